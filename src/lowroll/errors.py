@@ -1,0 +1,39 @@
+"""The one exception that lowroll raises when it refuses something, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+
+
+class LowrollError(Exception):
+    """A refusal. The message names the cause and, where there is one, the remedy."""
+
+
+def suggestion(wrong: object, known: Iterable[str]) -> str:
+    """A sentence offering the known names nearest to a wrong one, or nothing if none is near."""
+    near = difflib.get_close_matches(str(wrong), sorted(set(known)), n=3)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def listing(names: Sequence[str], most: int = 3) -> str:
+    """The first few names, and a count of the rest."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def check_choice(what: str, value: object, known: Iterable[str]) -> None:
+    choices = list(known)
+    if value not in choices:
+        raise LowrollError(
+            f"Unknown {what} {value!r}; choose from {', '.join(choices)}."
+            + suggestion(value, choices)
+        )
+
+
+def check_integer(what: str, value: object, least: int, most: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise LowrollError(f"{what} must be an integer, not {value!r}.")
+    if int(value) < least:
+        raise LowrollError(f"{what} must be at least {least}, not {value}.")
+    if most is not None and int(value) > most:
+        raise LowrollError(f"{what} must be at most {most:,}, not {int(value):,}.")

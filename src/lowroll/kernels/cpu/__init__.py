@@ -1,0 +1,24 @@
+"""Numba kernels with explicit vectors and threads, compiled for the host at their first call."""
+
+from lowroll.kernels.cpu.attention import attention, page_shape, write_kv
+from lowroll.kernels.cpu.experts import experts
+from lowroll.kernels.cpu.linear import linear
+from lowroll.kernels.cpu.packing import allocate
+from lowroll.kernels.cpu.quantize import quantize
+from lowroll.kernels.cpu.rowwise import rms_norm, rotary, route
+from lowroll.kernels.cpu.sampling import log_softmax, sample
+
+__all__ = [
+    "allocate",
+    "attention",
+    "experts",
+    "linear",
+    "log_softmax",
+    "page_shape",
+    "quantize",
+    "rms_norm",
+    "rotary",
+    "route",
+    "sample",
+    "write_kv",
+]

@@ -1,0 +1,168 @@
+"""Causal attention over a paged KV cache.
+
+For each KV head a page holds keys as [D, PAGE], so that one vector scores a whole page, and then
+values as [PAGE, D]. Each query walks its own context from the start, in prefill as in decode.
+"""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from lowroll.kernels.cpu import simd
+from lowroll.kernels.cpu.emit import LANES
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, threads
+from lowroll.kernels.interface import PAGE, PagedBatch
+
+assert PAGE == LANES
+# Two heads meet two vectors at a time, which makes enough independent chains. A last odd head or
+# page is simply done twice, and D is padded to this.
+_STEP = 2 * LANES
+
+
+def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    return (kv_heads, 2, PAGE * -(-head_dim // _STEP) * _STEP)
+
+
+@kernel(parallel=True)
+def _write_kv(pages: Array, keys: Array, values: Array, slots: Array) -> None:
+    tokens, heads, dim = keys.shape
+    size = pages.shape[3]
+    for item in prange(heads * tokens):
+        head, token = divmod(np.int64(item), tokens)
+        page, offset = divmod(slots[token], PAGE)
+        source, target = (token * heads + head) * dim, (page * heads + head) * 2 * size
+        for d in range(0, dim, LANES):
+            key, value = simd.load(keys, source + d, dim - d), simd.load(values, source + d, dim - d)
+            simd.store_bf16(pages, target + d * PAGE + offset, key, dim - d, PAGE)
+            simd.store_bf16(pages, target + size + offset * (size // PAGE) + d, value, LANES, 1)
+
+
+def write_kv(pages: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    threads()
+    assert pages.is_contiguous()
+    _write_kv(pages.view(torch.int16).numpy(), array(keys), array(values), array(slots))
+
+
+@helper
+def _score(
+    queries: Array,
+    a: int,
+    b: int,
+    pages: Array,
+    origins: Array,
+    first: int,
+    end: int,
+    scale: float,
+    scores: Array,
+) -> None:
+    """scores[0 or 1, t] = scale × (query at `a` or `b`) · key t; -inf outside [first, end)."""
+    last, factor = (end - 1) // PAGE, simd.splat(scale)
+    for page in range(first // PAGE, last + 1, 2):
+        left, right = origins[page], origins[min(page + 1, last)]
+        a_left = a_right = b_left = b_right = simd.splat(0.0)
+        for d in range(queries.shape[2]):
+            k_left = simd.load_bf16(pages, left + d * PAGE)
+            k_right = simd.load_bf16(pages, right + d * PAGE)
+            q = simd.splat_at(queries, a + d)
+            a_left, a_right = simd.fma(q, k_left, a_left), simd.fma(q, k_right, a_right)
+            q = simd.splat_at(queries, b + d)
+            b_left, b_right = simd.fma(q, k_left, b_left), simd.fma(q, k_right, b_right)
+        for i, dots in enumerate((a_left, a_right, b_left, b_right)):
+            t = (page + i % 2) * PAGE
+            masked = simd.keep_lanes(dots * factor, first - t, end - t, -np.inf)
+            simd.store(scores, i // 2 * scores.shape[1] + t, masked, LANES)
+
+
+@helper
+def _exponentiate(scores: Array, start: int, end: int) -> float:
+    """Turn whole pages of scores into unnormalized probabilities, and return their sum."""
+    largest = simd.splat(-np.inf)
+    for t in range(start, end, PAGE):
+        largest = simd.maximum(largest, simd.load(scores, t, LANES))
+    largest, total = simd.splat(simd.max_lane(largest)), simd.splat(0.0)
+    for t in range(start, end, PAGE):
+        weights = simd.exp(simd.load(scores, t, LANES) - largest)
+        simd.store(scores, t, weights, LANES)
+        total = total + weights
+    return simd.sum_lanes(total)
+
+
+@helper
+def _mix(
+    scores: Array, a: int, b: int, pages: Array, origins: Array, first: int, end: int, out: Array
+) -> None:
+    """Write the softmax-weighted sums of the values to `out` at `a` and `b`."""
+    dim, size, second = out.shape[2], pages.shape[3], scores.shape[1]
+    start = first // PAGE * PAGE
+    a_total = simd.splat(_exponentiate(scores, start, end))
+    b_total = simd.splat(_exponentiate(scores, second + start, second + end))
+    for d in range(0, dim, _STEP):
+        a_low = a_high = b_low = b_high = simd.splat(0.0)
+        for top in range(start, end, PAGE):
+            origin = origins[top // PAGE] + size + d
+            for t in range(max(first, top), min(end, top + PAGE)):
+                at = origin + (t - top) * (size // PAGE)
+                low, high = simd.load_bf16(pages, at), simd.load_bf16(pages, at + LANES)
+                p = simd.splat_at(scores, t)
+                a_low, a_high = simd.fma(p, low, a_low), simd.fma(p, high, a_high)
+                p = simd.splat_at(scores, second + t)
+                b_low, b_high = simd.fma(p, low, b_low), simd.fma(p, high, b_high)
+        simd.store(out, a + d, a_low / a_total, dim - d)
+        simd.store(out, b + d, b_low / b_total, dim - d)
+        simd.store(out, a + d + LANES, a_high / a_total, dim - d - LANES)
+        simd.store(out, b + d + LANES, b_high / b_total, dim - d - LANES)
+
+
+@kernel(parallel=True)
+def _attention(
+    queries: Array,
+    pages: Array,
+    tables: Array,
+    sequences: Array,
+    positions: Array,
+    scale: float,
+    window: int,
+    out: Array,
+    workers: int,
+    tickets: Array,
+) -> None:
+    tokens, heads, dim = queries.shape
+    _, kv_heads, _, size = pages.shape
+    group = heads // kv_heads
+    for _ in prange(workers):
+        origins = np.empty(tables.shape[1], np.int64)
+        scores = np.empty((2, (tables.shape[1] + 1) * PAGE), np.float32)
+        while True:
+            # Neighbouring tokens often share pages, so they follow each other within a head.
+            kv_head, token = divmod(simd.take_ticket(tickets), tokens)
+            if kv_head >= kv_heads:
+                break
+            end = positions[token] + 1
+            first = max(0, end - window) if window else 0
+            for page in range(first // PAGE, (end + PAGE - 1) // PAGE):
+                origins[page] = (tables[sequences[token], page] * kv_heads + kv_head) * 2 * size
+            for head in range(0, group, 2):
+                a = (token * heads + kv_head * group + head) * dim
+                b = a + dim if head + 1 < group else a
+                _score(queries, a, b, pages, origins, first, end, scale, scores)
+                _mix(scores, a, b, pages, origins, first, end, out)
+
+
+def attention(
+    queries: Tensor, pages: Tensor, batch: PagedBatch, scale: float, window: int | None
+) -> Tensor:
+    out = np.empty(queries.shape, np.float32)
+    _attention(
+        array(queries),
+        array(pages.view(torch.int16)),
+        array(batch.tables),
+        array(batch.sequences),
+        array(batch.positions),
+        float(scale),
+        window or 0,
+        out,
+        threads(),
+        np.zeros(1, np.int64),
+    )
+    return torch.from_numpy(out)

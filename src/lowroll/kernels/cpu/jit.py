@@ -1,0 +1,70 @@
+"""How CPU kernels are compiled, cached on disk and given threads."""
+
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+Array = npt.NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# No fast-math: the compiler must not reorder a sum. Dividing by zero gives inf, as in torch.
+_OPTIONS = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+
+
+@functools.cache
+def cache_folder() -> Path:
+    """Where compiled code is kept: with the user's caches, never in the install folder.
+
+    Numba notices a change to a kernel's own file, but not to one that it calls into. Naming the
+    folder after all the sources makes a stale kernel impossible.
+    """
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(root).expanduser() / "lowroll" / hashlib.sha256(sources).hexdigest()[:16]
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
+    """Compile, at its first call, a function that Python calls."""
+
+    def decorate(function: Function) -> Function:
+        dispatcher = numba.njit(parallel=parallel, **_OPTIONS)(function)
+        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder())
+        try:
+            dispatcher.enable_caching()
+        except RuntimeError:
+            warnings.warn(
+                f"{cache_folder()} cannot be written, so lowroll's kernels are compiled anew in "
+                "every process. Set NUMBA_CACHE_DIR to a writable folder.",
+                stacklevel=1,
+            )
+        finally:
+            numba.config.CACHE_DIR = usual
+        return dispatcher
+
+    return decorate
+
+
+def threads() -> int:
+    """The threads for a kernel about to run: as many as torch uses, if Numba's pool has them."""
+    count = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(count)
+    return count
+
+
+def array(tensor: Tensor) -> Array:
+    """A tensor's data as kernels need it: contiguous, and shared rather than copied if it is."""
+    return tensor.contiguous().numpy()

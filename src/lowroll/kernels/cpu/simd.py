@@ -1,0 +1,199 @@
+"""The vector operations that kernels are written in.
+
+Memory is addressed by an array and a flat index into its data, counted in elements. Nothing here
+checks bounds. Vectors also take `+`, `-`, `*` and `/`.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from lowroll.kernels.cpu import encodings
+from lowroll.kernels.cpu.emit import F32, I32, I64, LANES, VECTOR, Value, operation, vector_operator
+from lowroll.kernels.cpu.encodings import BF16, E4M3_DECODED, ENCODINGS, FP16, FP32
+
+for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
+    vector_operator(_operator)
+
+
+def _gather(start: Value, element: Any, count: Value, stride: Value) -> Value:
+    """Up to LANES elements, `stride` apart, then zeros."""
+    result = start.constant(element, 0).variable()
+    whole = (count >= LANES) & stride.equals(1)
+    with start.builder.if_else(whole.ir, likely=True) as (at_once, one_by_one):
+        with at_once:
+            result.set(start.read(ir.VectorType(element, LANES)))
+        with one_by_one, minimum(count, count.like(LANES)).times() as lane:
+            item = start.at(lane * stride, element).read(element)
+            result.set(item.wrap(item.builder.insert_element(result.get().ir, item.ir, lane.ir)))
+    return result.get()
+
+
+def _scatter(array: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
+    start = array.at(index, vector.element)
+    whole = (count >= LANES) & stride.equals(1)
+    with start.builder.if_else(whole.ir, likely=True) as (at_once, one_by_one):
+        with at_once:
+            start.write(vector)
+        with one_by_one, minimum(count, count.like(LANES)).times() as lane:
+            item = vector.wrap(vector.builder.extract_element(vector.ir, lane.ir))
+            start.at(lane * stride, vector.element).write(item)
+
+
+def load_as(encoding: int, array: Value, index: Value) -> Value:
+    kind = ENCODINGS[encoding]
+    return kind.decode(array.at(index, kind.element).read(ir.VectorType(kind.element, LANES)))
+
+
+@operation(VECTOR)
+def load(array: Value, index: Value, count: Value) -> Value:
+    """fp32 values. If `count` is below LANES only that many are read, and the rest are zero."""
+    return _gather(array.at(index, F32), F32, count, count.like(1))
+
+
+@operation(VECTOR)
+def load_bf16(array: Value, index: Value) -> Value:
+    return load_as(BF16, array, index)
+
+
+def sweep(
+    encoding: Value,
+    array: Value,
+    index: Value,
+    count: Value,
+    stride: Value,
+    visit: Callable[[Value, Value, Value], None],
+) -> None:
+    """Emit a loop over `count` floats, `stride` apart, whose encoding is known only at run time.
+
+    `visit` gets each vector, its offset in the run and how many values are left from there on.
+    """
+    whole = stride.equals(1).select(count / LANES, 0)
+    for candidate in (FP32, BF16, FP16):
+        kind = ENCODINGS[candidate]
+        with encoding.equals(candidate).when():
+            with whole.times() as i:
+                visit(load_as(candidate, array, index + i * LANES), i * LANES, count.like(LANES))
+            with ((count + (LANES - 1)) / LANES - whole).times() as i:
+                offset = (whole + i) * LANES
+                start = array.at(index + offset * stride, kind.element)
+                raw = _gather(start, kind.element, count - offset, stride)
+                visit(kind.decode(raw), offset, count - offset)
+
+
+@operation(types.none)
+def store(array: Value, index: Value, vector: Value, count: Value) -> None:
+    """Write the vector, or only its first `count` lanes."""
+    _scatter(array, index, vector, count, count.like(1))
+
+
+@operation(types.none)
+def store_bf16(array: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
+    _scatter(array, index, encodings.encode_bf16(vector), count, stride)
+
+
+def store_e4m3(array: Value, index: Value, vector: Value, count: Value) -> None:
+    _scatter(array, index, encodings.encode_e4m3(vector), count, count.like(1))
+
+
+@operation(VECTOR)
+def round_to_e4m3(vector: Value) -> Value:
+    """The nearest E4M3 values. NaN stays NaN, so that an overflow upstream is still seen."""
+    rounded = encodings.decode_e4m3(encodings.encode_e4m3(vector)) * E4M3_DECODED
+    return vector.equals(vector).select(rounded, vector)
+
+
+@operation(VECTOR)
+def splat(scalar: Value) -> Value:
+    return scalar.broadcast()
+
+
+@operation(VECTOR)
+def splat_at(array: Value, index: Value) -> Value:
+    return array.at(index, F32).read(F32).broadcast()
+
+
+@operation(VECTOR)
+def fma(a: Value, b: Value, c: Value) -> Value:
+    """a × b + c, rounded once, also on a CPU with no such instruction."""
+    return a.call(f"llvm.fma.v{LANES}f32", a.ir.type, a.like(b).ir, a.like(c).ir)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return (a < b).select(a, b)
+
+
+@operation(VECTOR)
+def maximum(a: Value, b: Value) -> Value:
+    return (a > b).select(a, b)
+
+
+@operation(VECTOR)
+def larger_magnitude(a: Value, b: Value) -> Value:
+    """max(a, |b|) for a ≥ 0. It compares bits, so NaN counts as the largest of all."""
+    bits = maximum(a.convert("bitcast", I32), b.convert("bitcast", I32) & 0x7FFFFFFF)
+    return bits.convert("bitcast", F32)
+
+
+@operation(VECTOR)
+def keep_lanes(vector: Value, first: Value, end: Value, filler: Value) -> Value:
+    """The vector's lanes from `first` up to `end`, and `filler` in the others."""
+    lanes = vector.wrap(ir.Constant(ir.VectorType(I32, LANES), list(range(LANES))))
+    low, high = (bound.convert("trunc", I32).broadcast() for bound in (first, end))
+    return ((lanes >= low) & (lanes < high)).select(vector, filler.broadcast())
+
+
+@operation(VECTOR)
+def keep_at_least(vector: Value, keys: Value, threshold: Value) -> Value:
+    """Zero in the lanes whose key is below the threshold; a NaN key is not."""
+    return (keys < threshold).select(vector.like(0), vector)
+
+
+def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduce the lanes by halving: one fixed order."""
+    half = LANES // 2
+    while half:
+        vector = combine(vector, vector.shuffle([lane ^ half for lane in range(LANES)]))
+        half //= 2
+    return vector.wrap(vector.builder.extract_element(vector.ir, I32(0)))
+
+
+@operation(types.float32)
+def sum_lanes(vector: Value) -> Value:
+    return _fold(vector, operator.add)
+
+
+@operation(types.float32)
+def max_lane(vector: Value) -> Value:
+    return _fold(vector, maximum)
+
+
+@operation(types.float32)
+def max_magnitude(vector: Value) -> Value:
+    return _fold(vector, larger_magnitude)
+
+
+@operation(VECTOR)
+def exp(x: Value) -> Value:
+    """e^x to about one unit in the last place; exactly 0 below -87, and capped at e^88."""
+    clamped = (x > 88.0).select(x.like(88.0), (x < -87.0).select(x.like(-87.0), x))
+    # Adding 1.5 × 2^23 rounds to a whole number n, which is left in the low bits.
+    shifted = fma(clamped, 1 / math.log(2), 1.5 * 2**23)
+    n = shifted - 1.5 * 2**23
+    coarse_ln2 = 355 / 512  # few enough bits that its product with n is exact
+    rest = fma(n, coarse_ln2 - math.log(2), fma(n, -coarse_ln2, clamped))
+    series = x.like(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = fma(series, rest, 1 / math.factorial(power))
+    two_to_n = ((shifted.convert("bitcast", I32) + 127) << 23).convert("bitcast", F32)
+    return (x < -87.0).select(x.like(0), series * two_to_n)
+
+
+@operation(types.int64)
+def take_ticket(counter: Value) -> Value:
+    """Add one to an int64 that threads share, and return what it held: how they divide work."""
+    return counter.wrap(counter.builder.atomic_rmw("add", counter.ir, I64(1), "monotonic"))

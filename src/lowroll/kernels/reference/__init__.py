@@ -1,0 +1,26 @@
+"""Plain PyTorch twins of every kernel: the specification, not a way to run fast.
+
+Sums are taken in float64 and rounded once, which puts torch's choice of summation order some
+eight digits below what fp32 can show.
+"""
+
+from lowroll.kernels.reference.attention import attention, page_shape, write_kv
+from lowroll.kernels.reference.linear import allocate, experts, linear
+from lowroll.kernels.reference.quantize import quantize
+from lowroll.kernels.reference.rowwise import rms_norm, rotary, route
+from lowroll.kernels.reference.sampling import log_softmax, sample
+
+__all__ = [
+    "allocate",
+    "attention",
+    "experts",
+    "linear",
+    "log_softmax",
+    "page_shape",
+    "quantize",
+    "rms_norm",
+    "rotary",
+    "route",
+    "sample",
+    "write_kv",
+]
