@@ -1,0 +1,54 @@
+"""Low-precision RL rollouts for Mixture-of-Experts models, with their mismatch measured.
+
+The names in `__all__` are the public interface; the modules behind them may move. Each is imported
+at its first use, so that `import lowroll` loads neither torch nor transformers.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lowroll.errors import LowrollError
+
+if TYPE_CHECKING:
+    from lowroll.engine import Engine
+    from lowroll.formats import QuantizedTensor
+    from lowroll.kernels import quantize
+    from lowroll.model import score
+    from lowroll.offpolicy import mismatch
+    from lowroll.planning import Plan, plan
+    from lowroll.rollout import Rollout, Sampling
+
+__all__ = [
+    "Engine",
+    "LowrollError",
+    "Plan",
+    "QuantizedTensor",
+    "Rollout",
+    "Sampling",
+    "mismatch",
+    "plan",
+    "quantize",
+    "score",
+]
+
+_HOMES = {
+    "Engine": "engine",
+    "Plan": "planning",
+    "QuantizedTensor": "formats",
+    "Rollout": "rollout",
+    "Sampling": "rollout",
+    "mismatch": "offpolicy",
+    "plan": "planning",
+    "quantize": "kernels",
+    "score": "model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lowroll' has no attribute {name!r}")
+    return getattr(import_module(f"lowroll.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -21,6 +21,11 @@ def listing(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
+def gist(error: BaseException) -> str:
+    """Another library's error, on one line."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
 def check_choice(what: str, value: object, known: Iterable[str]) -> None:
     choices = list(known)
     if value not in choices:

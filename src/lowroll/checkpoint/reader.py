@@ -1,0 +1,70 @@
+"""Reading safetensors weights one tensor at a time."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lowroll.errors import LowrollError, gist
+from lowroll.planning import fetch
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Checkpoint:
+    """The weights of a folder or a Hub model. Every file's header is checked at once."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.files = _weight_files(model)
+        for path in self.files:
+            with _open(path):
+                pass
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        for path in self.files:
+            with _open(path) as file:
+                for name in file.offset_keys():
+                    # Older checkpoints stored the rotary frequencies, which follow from the config.
+                    if not name.endswith(".rotary_emb.inv_freq"):
+                        yield name, file.get_tensor(name)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        # A mapped file would stay resident beside the quantized weights until it was closed.
+        with safe_open(path, framework="pt", backend="pread") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise LowrollError(
+            f"The weight file {path} is truncated or damaged ({gist(error)}). "
+            "Download or copy it again."
+        ) from error
+
+
+def _weight_files(model: str | os.PathLike[str]) -> list[Path]:
+    if single := fetch(model, _SINGLE):
+        return [single]
+    index = fetch(model, _INDEX)
+    if index is None:
+        raise LowrollError(
+            f"Found neither {_SINGLE} nor {_INDEX} for the model {os.fspath(model)!r}. Weights "
+            "must be safetensors: lowroll never unpickles a .bin or .pt file."
+        )
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise LowrollError(f"{index} is not an index of weights: {gist(error)}") from error
+    files = []
+    for name in names:
+        if not isinstance(name, str) or Path(name).name != name:
+            raise LowrollError(f"{index} names {name!r}, which is not a file beside it.")
+        if (path := fetch(model, name)) is None:
+            raise LowrollError(f"The weight file {name}, listed in {index}, is missing.")
+        files.append(path)
+    return files

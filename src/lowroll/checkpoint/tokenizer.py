@@ -1,0 +1,48 @@
+"""A model's tokenizer, and the tokens that end its turn."""
+
+import os
+
+from torch import nn
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+from lowroll.errors import LowrollError, gist
+from lowroll.planning import Model, fetch
+
+
+def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
+    """The tokenizer stored with the model, or where a model in memory was loaded from."""
+    source = model.name_or_path if isinstance(model, nn.Module) else model
+    assert isinstance(source, str | os.PathLike)
+    if isinstance(model, nn.Module) and not _still_there(source):
+        return None
+    # Given no vocabulary, transformers would make up an empty tokenizer.
+    if not any(fetch(source, name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(os.path.expanduser(source), trust_remote_code=False)  # noqa: PTH111
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise LowrollError(f"Cannot load the tokenizer of {source}: {gist(error)}") from error
+
+
+def _still_there(source: str | os.PathLike[str]) -> bool:
+    try:
+        return bool(source) and fetch(source, "config.json") is not None
+    except LowrollError:
+        return False
+
+
+def end_tokens(
+    model: Model, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None
+) -> frozenset[int]:
+    """Every token that the model's configurations or its tokenizer call end-of-sequence."""
+    generation = None
+    if isinstance(model, nn.Module):
+        generation = getattr(model, "generation_config", None)
+    elif path := fetch(model, "generation_config.json"):
+        try:
+            generation = GenerationConfig.from_pretrained(path.parent)
+        except (OSError, ValueError, TypeError) as error:
+            raise LowrollError(f"Cannot read {path}: {gist(error)}") from error
+    found = [getattr(holder, "eos_token_id", None) for holder in (config, generation, tokenizer)]
+    lists = (ids if isinstance(ids, list) else [ids] for ids in found if ids is not None)
+    return frozenset(token for ids in lists for token in ids)

@@ -1,0 +1,5 @@
+"""Generation: the scheduler, the KV cache, the runner and the sampler."""
+
+from lowroll.engine.engine import Engine
+
+__all__ = ["Engine"]

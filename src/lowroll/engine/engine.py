@@ -1,0 +1,337 @@
+"""`lowroll.Engine`."""
+
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from lowroll import memory
+from lowroll.checkpoint import Checkpoint, end_tokens, load_tokenizer
+from lowroll.engine import sampler
+from lowroll.engine.runner import Runner, page_bytes
+from lowroll.engine.sampler import Sample
+from lowroll.engine.scheduler import Scheduler, Stats, pages_for
+from lowroll.engine.sequence import Sequence
+from lowroll.engine.text import Prompt, Text
+from lowroll.errors import LowrollError, check_choice, check_integer
+from lowroll.formats import format_name, scheme_for
+from lowroll.kernels import PAGE, select_backend
+from lowroll.model import SwappedModel, Weights
+from lowroll.planning import Model, family_of, plan_skeleton, read_config, skeleton
+from lowroll.rollout import Rollout, Sampling, check_rollouts
+
+MAX_SAMPLES = 65_536
+_DEFAULT_CACHE_BYTES = 2**30
+_LEAST_DEFAULT_CACHE = 4096
+_WORKSPACE_BYTES = 2**28
+
+
+class Engine:
+    """Generates rollouts from a model held in low precision.
+
+    A sequence's tokens and logprobs have the same bits whatever shares its batch, however its
+    prompt is chunked or cached, and on any number of threads. The engine uses as many threads as
+    torch does.
+
+    Args:
+        model: a Hub name, a folder or a transformers model.
+        format: `fp8_block` (also `fp8`) or `bf16`. By default nothing is quantized.
+        activations: `dynamic` (the default for FP8) quantizes each quantized layer's input, with a
+            scale for each token and 128 channels, as a GPU would. `none` leaves it in fp32.
+        keep: more tensors to leave unquantized; see `plan`.
+        quantize_router: quantize the routers too, for comparison.
+        tokenizer: by default, the one stored with the model.
+        device: `cpu`.
+        backend: `auto` or `cpu` for the fast kernels, `reference` for their slow PyTorch twins.
+        kv_format: `bf16`.
+        kv_cache_tokens: the KV cache's size, which also bounds a sequence's length. By default as
+            many as fit in 1 GiB, and at least 4,096.
+        max_batch_tokens: the most tokens in a step. Longer prompts are prefilled in chunks.
+        max_sequences: the most sequences in a step.
+
+    Attributes:
+        plan: what is quantized, and why.
+        version: how many times `sync` has replaced the weights.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        format: str | None = None,
+        *,
+        activations: str | None = None,
+        keep: Iterable[str] | None = None,
+        quantize_router: bool = False,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        device: str | torch.device = "cpu",
+        backend: str = "auto",
+        kv_format: str = "bf16",
+        kv_cache_tokens: int | None = None,
+        max_batch_tokens: int = 512,
+        max_sequences: int = 128,
+    ) -> None:
+        format = format_name("bf16" if format is None else format)
+        choices = ("dynamic", "none") if scheme_for(format) else ("none",)
+        activations = choices[0] if activations is None else activations
+        check_choice(f"activations for {format}:", activations, choices)
+        check_choice("device", str(device), ["cpu"])
+        check_choice("kv_format", kv_format, ["bf16"])
+        check_integer("max_batch_tokens", max_batch_tokens, least=1)
+        check_integer("max_sequences", max_sequences, least=1)
+        if kv_cache_tokens is not None:
+            check_integer("kv_cache_tokens", kv_cache_tokens, least=1)
+        self._backend = select_backend(backend)
+
+        config = read_config(model)
+        family, stock = family_of(config), skeleton(config)
+        self.plan = plan_skeleton(stock, format, keep, quantize_router)
+        self.version = 0
+        self._weights = Weights(self.plan, self._backend, activations == "dynamic")
+        swapped = SwappedModel(stock, family, self._weights)
+        pages = self._size_cache(swapped, kv_cache_tokens)
+
+        tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
+        self._positions = config.max_position_embeddings
+        self._text = Text(tokenizer, config.vocab_size, self._positions)
+        self._end_tokens = end_tokens(model, config, tokenizer)
+        self._lock = threading.Lock()
+        self._runner = Runner(swapped, self._backend, pages)
+        self._scheduler = Scheduler(pages, max_batch_tokens, max_sequences, self._runner.copy_page)
+        self._weights.load(_named(model) if isinstance(model, nn.Module) else Checkpoint(model))
+        self._check_packing()
+
+    def _size_cache(self, model: SwappedModel, tokens: int | None) -> int:
+        """The number of pages, once it is clear that they and the weights will fit."""
+        size = page_bytes(model, self._backend)
+        weights = self.plan.bytes_after + _WORKSPACE_BYTES
+        if tokens is None:
+            room = min(_DEFAULT_CACHE_BYTES, (memory.available() - weights) // 2)
+            tokens = max(_LEAST_DEFAULT_CACHE, min(room // size * PAGE, 2**20))
+        memory.require(
+            weights + pages_for(tokens) * size,
+            f"this model in {self.plan.format}, with a KV cache of {tokens:,} tokens,",
+            "Choose a smaller model, format or KV cache.",
+        )
+        return pages_for(tokens)
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return self._text.tokenizer
+
+    @property
+    def weight_bytes(self) -> int:
+        """The memory that the weights take, as the kernels hold them."""
+        return self._weights.nbytes
+
+    @property
+    def stats(self) -> Stats:
+        """Totals of `computed_tokens`, `cached_tokens` and `preemptions`."""
+        return self._scheduler.stats
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        n: int = 1,
+        max_tokens: int = 64,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        seed: int | None = 0,
+        stop: str | Iterable[str] | None = None,
+        ignore_eos: bool = False,
+        progress: Callable[[int], object] | None = None,
+    ) -> list[Rollout]:
+        """Sample from the model. The result is a flat list, a prompt's `n` samples together.
+
+        Args:
+            prompts: strings (taken as they are), lists of chat messages, or lists of token ids.
+            n: samples for each prompt, which is prefilled once for all of them.
+            max_tokens: the most tokens in a sample.
+            temperature: divides the logits. 0 is greedy, and reports the model's own logprobs.
+            top_p: keep the fewest likeliest tokens that hold this share of the probability.
+            top_k: keep this many likeliest tokens, before `top_p`; 0 keeps all.
+            seed: with a sample's two indices, it fixes the sample's random numbers. Change it
+                between calls for fresh samples, or pass None for a random one.
+            stop: strings that end a sample.
+            ignore_eos: go on past an end-of-sequence token.
+            progress: called after each step with how many of the `max_tokens` of all samples it
+                drew or made needless.
+        """
+        check_integer("n", n, least=1, most=MAX_SAMPLES)
+        sampling = Sampling(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=secrets.randbits(63) if seed is None else seed,
+            stop=() if stop is None else tuple(_listed(stop)),
+            ignore_eos=ignore_eos,
+        )
+        if sampling.stop:
+            self._text.require_tokenizer("A stop string")
+        leaders = []
+        for index, prompt in enumerate(_listed(prompts)):
+            ids = self._text.encode(prompt, f"Prompt {index}")
+            self._check_length(len(ids), max_tokens, f"Prompt {index}")
+            leader, *forks = (
+                Sample(list(ids), len(ids) - 1, index=(index, i), sampling=sampling)
+                for i in range(n)
+            )
+            leader.forks = list(forks)
+            leaders.append(leader)
+
+        rollouts = {}
+        with self._serving(leaders):
+            while chunks := self._scheduler.schedule():
+                logits, settled = self._runner.run(chunks), 0
+                ready = [chunk.sequence for chunk in chunks if chunk.wanted]
+                for sample in self._draw(ready, logits):
+                    settled += 1
+                    if reason := self._finish_reason(sample):
+                        settled += max_tokens - len(sample.logprobs)
+                        rollouts[sample.index] = self._finish(sample, reason)
+                if progress:
+                    progress(settled)
+        return [rollouts[index] for index in sorted(rollouts)]
+
+    def _draw(self, ready: list[Sequence], logits: Tensor) -> list[Sample]:
+        """Give each ready sample a token. A prompt's forks draw their first from its logits."""
+        samples, rows = [], []
+        for row, sequence in enumerate(ready):
+            for sample in (sequence, *self._scheduler.fork(sequence)):
+                assert isinstance(sample, Sample)
+                samples.append(sample)
+                rows.append(row)
+        size = self._scheduler.max_sequences
+        for start in range(0, len(samples), size):
+            part = slice(start, start + size)
+            sampler.draw(self._backend, logits[rows[part]], samples[part])
+        return samples
+
+    def _finish_reason(self, sample: Sample) -> Literal["stop", "length"] | None:
+        sampling = sample.sampling
+        if sample.ids[-1] in self._end_tokens and not sampling.ignore_eos:
+            return "stop"
+        if self._text.reached_stop(sample.drawn, sampling.stop):
+            return "stop"
+        return "length" if len(sample.logprobs) == sampling.max_tokens else None
+
+    def _finish(self, sample: Sample, reason: Literal["stop", "length"]) -> Rollout:
+        rollout = Rollout(
+            prompt_ids=sample.ids[: -len(sample.logprobs)],
+            token_ids=sample.drawn,
+            logprobs=torch.tensor(sample.logprobs, dtype=torch.float32),
+            text=self._text.decode(sample.drawn, sample.sampling.stop),
+            finish_reason=reason,
+            experts=self._runner.experts(sample),
+            version=self.version,
+            sampling=sample.sampling,
+        )
+        self._scheduler.finish(sample)
+        return rollout
+
+    def evaluate(self, rollouts: Iterable[Rollout]) -> list[tuple[Tensor, Tensor | None]]:
+        """Run rollouts, from any engine, through this one.
+
+        Returns for each the logprobs [sampled tokens, vocabulary] that this engine would have
+        drawn its tokens from, and the experts that it would have chosen, as in `Rollout.experts`.
+        """
+        settings, logprobs, experts = {}, {}, {}
+        for index, rollout in enumerate(check_rollouts(rollouts, self._text.vocabulary)):
+            prompt, count = len(rollout.prompt_ids), len(rollout.token_ids)
+            self._check_length(prompt, count, f"Rollout {index}")
+            sequence = Sequence(rollout.fed_ids, logits_from=prompt - 1)
+            settings[sequence] = rollout.sampling
+            logprobs[sequence] = list[Tensor]()
+        with self._serving(settings):
+            while chunks := self._scheduler.schedule():
+                split = self._runner.run(chunks).split([len(chunk.wanted) for chunk in chunks])
+                for chunk, logits in zip(chunks, split, strict=True):
+                    sequence = chunk.sequence
+                    if len(logits):
+                        each = [settings[sequence]] * len(logits)
+                        logprobs[sequence].append(sampler.log_softmax(self._backend, logits, each))
+                        sequence.logits_from = sequence.computed
+                    if sequence.computed == len(sequence.ids):
+                        experts[sequence] = self._runner.experts(sequence)
+                        self._scheduler.finish(sequence)
+        return [(torch.cat(logprobs.pop(sequence)), experts[sequence]) for sequence in settings]
+
+    def sync(self, policy: nn.Module | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]) -> int:
+        """Replace the weights, quantizing them by the plan, and return their version.
+
+        `policy` is a model, or all of its tensors by their names in memory or on disk. Cached
+        prefixes are dropped. If a tensor is missing, unknown, misshapen or not finite, the error
+        names it and the old weights still serve.
+        """
+        tensors = _named(policy)
+        memory.require(
+            self.plan.bytes_after, "staging the new weights", "Free some, or use a smaller format."
+        )
+        with self._lock:
+            self._scheduler.clear()
+            self._weights.load(tensors)
+            self.version += 1
+            return self.version
+
+    @contextmanager
+    def _serving(self, sequences: Iterable[Sequence]) -> Iterator[None]:
+        with self._lock, torch.no_grad():
+            try:
+                self._scheduler.add(sequences)
+                yield
+            except BaseException:
+                # An interrupted step leaves pages that are listed as cached but were not written.
+                self._scheduler.clear()
+                raise
+
+    def _check_length(self, prompt: int, new: int, what: str) -> None:
+        cache = self._scheduler.pool.count * PAGE
+        if prompt + new > min(self._positions, cache):
+            limit = (
+                f"the model's context is {self._positions:,}. Shorten it or lower max_tokens."
+                if prompt + new > self._positions
+                else f"the KV cache holds {cache:,}. Shorten it, or raise kv_cache_tokens."
+            )
+            raise LowrollError(
+                f"{what} is too long: its {prompt:,} tokens and {new:,} new ones make "
+                f"{prompt + new:,}, but {limit}"
+            )
+
+    def _check_packing(self) -> None:
+        """Refuse a model in which something passes from one packed sequence to the next."""
+        vocabulary = self._text.vocabulary
+        first, second = (
+            Rollout(prompt_ids=[a % vocabulary], token_ids=[b % vocabulary] * 2, logprobs=Tensor())
+            for a, b in ((11, 12), (21, 22))
+        )
+        (packed, _), (alone, _) = self.evaluate([first, second])[1], self.evaluate([second])[0]
+        self._scheduler.stats = Stats()
+        if not torch.equal(packed, alone):
+            raise LowrollError(
+                f"Unsupported architecture: this {self.plan.model_type} model gives a sequence "
+                "other results when it is packed with another."
+            )
+
+
+def _listed(items: Any) -> Iterable[Any]:
+    """One string stands for a list of one."""
+    return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def _named(policy: Any) -> Iterable[tuple[str, Tensor]]:
+    if isinstance(policy, nn.Module):
+        return policy.state_dict().items()
+    if isinstance(policy, Mapping):
+        return policy.items()
+    if isinstance(policy, str | Tensor) or not isinstance(policy, Iterable):
+        raise LowrollError(
+            f"Expected a model or (name, tensor) pairs, not {type(policy).__name__}."
+        )
+    return policy

@@ -1,0 +1,94 @@
+"""Between text and tokens: prompts on the way in, stop strings and samples on the way out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from lowroll.errors import LowrollError, gist
+from lowroll.rollout import check_token_ids
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Tensor
+
+# No vocabulary's tokens average this many characters, so longer text is refused untokenized.
+_CHARACTERS_A_TOKEN = 256
+
+
+class Text:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase | None, vocabulary: int, context: int
+    ) -> None:
+        self.tokenizer, self.vocabulary, self.context = tokenizer, vocabulary, context
+
+    def require_tokenizer(self, purpose: str) -> PreTrainedTokenizerBase:
+        if self.tokenizer is None:
+            raise LowrollError(
+                f"{purpose} needs a tokenizer, and none is stored with this model. Save one "
+                "beside it, or pass tokenizer= to Engine."
+            )
+        return self.tokenizer
+
+    def encode(self, prompt: Prompt, what: str) -> list[int]:
+        """A prompt's token ids. `what` is its name in errors."""
+        items: Any = prompt.tolist() if isinstance(prompt, Tensor | np.ndarray) else prompt
+        if not isinstance(items, str | list | tuple):
+            raise LowrollError(
+                f"{what} is of type {type(items).__name__}. Prompts are a list, each of them a "
+                "string, a list of chat messages or a list of token ids."
+            )
+        if len(items) == 0:
+            raise LowrollError(f"{what} is empty.")
+        if isinstance(items, str):
+            bos = self.require_tokenizer("A text prompt").bos_token
+            items = self._tokenize(items, what, special=not (bos and items.startswith(bos)))
+        elif isinstance(items[0], Mapping):
+            items = self._tokenize(self._render(items, what), what, special=False)
+        check_token_ids(items, self.vocabulary, what)
+        return [int(token) for token in items]
+
+    def _tokenize(self, text: str, what: str, special: bool) -> list[int]:
+        if len(text) > _CHARACTERS_A_TOKEN * self.context:
+            raise LowrollError(
+                f"{what} is too long: {len(text):,} characters, for a context of "
+                f"{self.context:,} tokens."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise LowrollError(f"{what} is not valid Unicode: {error.reason}.") from error
+        tokenizer = self.require_tokenizer("A text prompt")
+        return tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+
+    def _render(self, messages: Sequence[Any], what: str) -> str:
+        tokenizer = self.require_tokenizer("A chat prompt")
+        if not tokenizer.chat_template:
+            raise LowrollError(f"{what} is a chat, but the model has no chat template; pass text.")
+        if not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages):
+            raise LowrollError(f"{what} has a message without a role.")
+        if not any(str(message.get("content") or "").strip() for message in messages):
+            raise LowrollError(f"{what} is empty: none of its messages has any content.")
+        try:
+            return tokenizer.apply_chat_template(
+                list(messages), add_generation_prompt=True, tokenize=False
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise LowrollError(f"{what} does not fit the chat template: {gist(error)}") from error
+
+    def reached_stop(self, tokens: list[int], stops: tuple[str, ...]) -> bool:
+        """Whether the latest token completed a stop string, which may be a special token."""
+        if not stops:
+            return False
+        # A token is at least a byte, so a string that has just ended lies within these.
+        tail = tokens[-(4 * max(map(len, stops)) + 1) :]
+        text = self.require_tokenizer("A stop string").decode(tail, clean_up_tokenization_spaces=False)
+        return any(stop in text for stop in stops)
+
+    def decode(self, tokens: list[int], stops: tuple[str, ...]) -> str:
+        """A sample's text, up to its first stop string."""
+        if self.tokenizer is None:
+            return ""
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]

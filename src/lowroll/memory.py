@@ -1,0 +1,47 @@
+"""Refusing work that will not fit in memory, before it starts."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from lowroll.errors import LowrollError
+
+_CGROUP = Path("/sys/fs/cgroup")
+# A container's limit, and the line of memory.stat that counts what it cannot drop: v2, then v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+def available() -> int:
+    """Bytes that this process can still take, within any container limit and `ulimit -v`."""
+    room = [psutil.virtual_memory().available]
+    for limit, statistics, held in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # not in a container, or it has no limit
+            lines = (_CGROUP / statistics).read_text().splitlines()
+            used = dict(line.split() for line in lines)[held]
+            room.append(int((_CGROUP / limit).read_text()) - int(used))
+    if psutil.LINUX:
+        process = psutil.Process()
+        address_space, _ = process.rlimit(psutil.RLIMIT_AS)
+        if address_space != psutil.RLIM_INFINITY:
+            room.append(address_space - process.memory_info().vms)
+    return max(0, min(room))
+
+
+def readable(nbytes: float) -> str:
+    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= size:
+            return f"{nbytes / size:.2f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def require(nbytes: int, what: str, remedy: str) -> None:
+    room = available()
+    if nbytes > room:
+        raise LowrollError(
+            f"Not enough memory: {what} needs {readable(nbytes)}, and {readable(room)} is "
+            f"available. {remedy}"
+        )

@@ -1,0 +1,21 @@
+"""From a model's configuration to the one plan that everything else follows."""
+
+from lowroll.planning.decide import plan, plan_skeleton
+from lowroll.planning.families import Family, family_of
+from lowroll.planning.records import Entry, Piece, Plan, Role
+from lowroll.planning.source import Model, fetch, read_config, skeleton
+
+__all__ = [
+    "Entry",
+    "Family",
+    "Model",
+    "Piece",
+    "Plan",
+    "Role",
+    "family_of",
+    "fetch",
+    "plan",
+    "plan_skeleton",
+    "read_config",
+    "skeleton",
+]

@@ -1,0 +1,127 @@
+"""The plan: what happens to each tensor, and why."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+import torch
+
+from lowroll.formats import Scheme
+
+
+class Role(Enum):
+    """What a tensor does in the model. The value is the reason that a plan gives."""
+
+    LINEAR = "linear layer"
+    EXPERTS = "expert weights"
+    ROUTER = "router: it decides which experts run"
+    ROUTER_BIAS = "router bias: it decides which experts run"
+    SHARED_GATE = "shared-expert gate"
+    EMBEDDING = "embedding"
+    HEAD = "LM head"
+    CONVOLUTION = "convolution"
+    TOWER = "outside the language model"
+    OTHER = "not a linear layer's weight"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A tensor on disk, and where it lies in the tensor that transformers holds in memory.
+
+    Attributes:
+        name: its name on disk.
+        shape: its shape on disk.
+        expert: the one expert that it holds; None if it holds all, or is no expert's.
+        part: 0 if it holds only the gate of a fused tensor, 1 if only the up projection.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    expert: int | None = None
+    part: int | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The decision for one tensor of the model in memory.
+
+    Attributes:
+        name: its name in the model's `state_dict`.
+        shape: its shape there.
+        dtype: its type before quantizing.
+        role: what it does.
+        scheme: how it is quantized; None if it is kept.
+        reason: why.
+        pieces: the tensors that hold it on disk.
+        tied: other names for the same tensor.
+        parts: 2 where gate and up are fused. They never share a block.
+        transposed: whether its matrices are stored [K, N] rather than [N, K].
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    role: Role
+    scheme: Scheme | None
+    reason: str
+    pieces: tuple[Piece, ...]
+    tied: tuple[str, ...] = ()
+    parts: int = 1
+    transposed: bool = False
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.role in (Role.LINEAR, Role.EXPERTS, Role.ROUTER, Role.EMBEDDING, Role.HEAD)
+
+    @property
+    def part_shape(self) -> tuple[int, int, int]:
+        """One part of a matrix, as [E, N, K]."""
+        *stack, rows, columns = self.shape
+        if self.transposed:
+            rows, columns = columns, rows
+        return math.prod(stack), rows // self.parts, columns
+
+    @property
+    def bytes_before(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def bytes_after(self) -> int:
+        """Kept matrices are BF16, except routers: those and small tensors are never cast down."""
+        if self.scheme:
+            return self.parts * self.scheme.nbytes(self.part_shape)
+        if self.is_matrix and self.role is not Role.ROUTER:
+            return math.prod(self.shape) * torch.bfloat16.itemsize
+        return self.bytes_before
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which of a model's tensors are quantized, and why the others are not. Made by `plan`."""
+
+    model_type: str
+    format: str
+    entries: tuple[Entry, ...]
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.quantized)} tensors quantized, {len(self.kept)} kept"
+        return f"<Plan for {self.model_type} in {self.format}: {counts}>"
+
+    @cached_property
+    def quantized(self) -> dict[str, str]:
+        """The reason for each quantized tensor, by its name on disk."""
+        return {p.name: e.reason for e in self.entries if e.scheme for p in e.pieces}
+
+    @cached_property
+    def kept(self) -> dict[str, str]:
+        """The reason for each kept tensor, by its name on disk."""
+        return {p.name: e.reason for e in self.entries if not e.scheme for p in e.pieces}
+
+    @property
+    def bytes_before(self) -> int:
+        return sum(entry.bytes_before for entry in self.entries)
+
+    @property
+    def bytes_after(self) -> int:
+        return sum(entry.bytes_after for entry in self.entries)

@@ -1,0 +1,104 @@
+"""What `model` may be: a Hub name, a folder or a transformers model."""
+
+import copy
+import os
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import errors as hub
+from huggingface_hub import hf_hub_download
+from torch import nn
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from lowroll.errors import LowrollError, gist, suggestion
+
+Model = str | os.PathLike[str] | nn.Module
+
+MAX_LAYERS = 2048
+
+
+def fetch(model: str | os.PathLike[str], filename: str) -> Path | None:
+    """A model's file on the local disk, downloaded if need be; None if it has no such file."""
+    folder = Path(model).expanduser()
+    if os.fspath(model) and os.path.isdir(folder):  # noqa: PTH112 (Path raises on long names)
+        return folder / filename if (folder / filename).is_file() else None
+    name = os.fspath(model)
+    if os.path.isfile(folder):  # noqa: PTH113
+        raise LowrollError(f"The model {name!r} is a file; give the folder that holds it.")
+    try:
+        return Path(hf_hub_download(name, filename))
+    except hub.EntryNotFoundError:  # also when the Hub is out of reach and the file is not cached
+        return None
+    except hub.GatedRepoError as error:
+        raise LowrollError(
+            f"The model {name!r} is gated: accept its terms on the Hub and run `hf auth login`."
+        ) from error
+    except (hub.HFValidationError, hub.RepositoryNotFoundError) as error:
+        raise LowrollError(
+            f"Unknown model {name!r}: it is neither a folder nor a Hugging Face Hub model that "
+            "you can read. Check the spelling; a private model needs `hf auth login`."
+        ) from error
+    except (hub.HTTPError, OSError) as error:
+        raise LowrollError(f"Cannot download {filename} of {name!r}: {gist(error)}") from error
+
+
+def read_config(model: Model) -> PreTrainedConfig:
+    """A private copy of the model's configuration. No code of the model's is ever run."""
+    if isinstance(model, PreTrainedModel):
+        config = copy.deepcopy(model.config)
+        config.dtype = model.dtype
+        return config
+    if not isinstance(model, str | os.PathLike):
+        raise LowrollError(
+            "A model is a Hub name, a folder or a transformers model, "
+            f"not {type(model).__name__}."
+        )
+    path = fetch(model, "config.json")
+    if path is None:
+        raise LowrollError(
+            f"Found no config.json for the model {os.fspath(model)!r}. Give a folder that holds "
+            "one, or check the name and that the Hugging Face Hub can be reached."
+        )
+    try:
+        values, _ = PreTrainedConfig.get_config_dict(path.parent)
+        _check_type(values.get("model_type"), path)
+        return AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+    except LowrollError:
+        raise
+    except Exception as error:  # transformers reports a bad value by whatever it trips over
+        raise LowrollError(f"Cannot read {path}: {gist(error)}") from error
+
+
+def _check_type(model_type: object, path: Path) -> None:
+    known = transformers.CONFIG_MAPPING
+    if not isinstance(model_type, str) or model_type not in known:
+        raise LowrollError(
+            f"Unsupported architecture: {path} has the model_type {model_type!r}, which "
+            f"transformers {transformers.__version__} does not define, and lowroll runs no "
+            f"remote code.{suggestion(model_type, known.keys())}"
+        )
+
+
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """The stock model on the meta device: every module and shape, and no memory."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        factory = transformers.AutoModelForCausalLM
+    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        factory = transformers.AutoModelForImageTextToText
+    else:
+        raise LowrollError(
+            f"Unsupported architecture: {config.model_type} is not a causal language model."
+        )
+    layers = getattr(config.get_text_config(), "num_hidden_layers", None) or 0
+    if layers > MAX_LAYERS:
+        raise LowrollError(f"The model has {layers:,} layers; the limit is {MAX_LAYERS:,}.")
+    try:
+        with torch.device("meta"):
+            dtype = config.dtype or torch.bfloat16
+            return factory.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+    except Exception as error:
+        raise LowrollError(
+            f"transformers cannot build a {config.model_type} model from this configuration: "
+            f"{gist(error)}"
+        ) from error

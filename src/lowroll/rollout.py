@@ -1,0 +1,111 @@
+"""A sampled sequence, and the settings that it was sampled with."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal
+
+from torch import Tensor
+
+from lowroll.errors import LowrollError, check_integer
+
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 4096
+_TEMPERATURES = (1e-6, 1e6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How tokens are drawn, and when drawing ends. `Engine.generate` describes each field."""
+
+    max_tokens: int = 64
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        check_integer("max_tokens", self.max_tokens, least=1)
+        check_integer("top_k (0 keeps every token)", self.top_k, least=0, most=2**31)
+        check_integer("seed", self.seed, least=0, most=2**64 - 1)
+        low, high = _TEMPERATURES
+        if not isinstance(self.temperature, Real) or not (
+            self.temperature == 0 or low <= self.temperature <= high
+        ):
+            raise LowrollError(
+                f"temperature must be 0 (greedy) or from {low:g} to {high:g}, "
+                f"not {self.temperature!r}."
+            )
+        if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
+            raise LowrollError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
+        check_integer("The number of stop strings", len(self.stop), least=0, most=MAX_STOPS)
+        for text in self.stop:
+            if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
+                raise LowrollError(
+                    f"A stop must be a string of 1 to {MAX_STOP_LENGTH} characters, "
+                    f"not {text!r:.40}."
+                )
+
+    @property
+    def distribution(self) -> tuple[float, int, float]:
+        """The temperature, top-k and top-p of the distribution that logprobs refer to.
+
+        Greedy decoding draws from none, so it reports the model's own.
+        """
+        if self.temperature == 0:
+            return 1.0, 0, 1.0
+        return float(self.temperature), int(self.top_k), float(self.top_p)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Rollout:
+    """One sample for one prompt.
+
+    Attributes:
+        prompt_ids: the prompt's tokens.
+        token_ids: every sampled token, the one that ended the sample included.
+        logprobs: fp32, one for each sampled token, after temperature and truncation.
+        text: the sample without special tokens or its stop string; empty with no tokenizer.
+        finish_reason: `stop` at an end-of-sequence token or a stop string, else `length`.
+        experts: int16 [tokens, MoE layers, top_k], best first, for the prompt and the sample
+            except its last token, which was never fed to the model. None for a dense model.
+        version: the weights that it was sampled from; 0 until the first `Engine.sync`.
+        sampling: the settings.
+    """
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logprobs: Tensor
+    text: str = ""
+    finish_reason: Literal["stop", "length"] = "length"
+    experts: Tensor | None = None
+    version: int = 0
+    sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
+
+    @property
+    def fed_ids(self) -> list[int]:
+        """The tokens that the model read: the prompt, and the sample without its last token."""
+        return [*self.prompt_ids, *self.token_ids[:-1]]
+
+
+def check_token_ids(ids: Sequence[int], vocabulary: int, what: str) -> None:
+    if len(ids) == 0:
+        raise LowrollError(f"{what} is empty.")
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= token < vocabulary:
+            raise LowrollError(
+                f"{what} holds {token!r:.40}, but this model's token ids are the integers from 0 "
+                f"to {vocabulary - 1}."
+            )
+
+
+def check_rollouts(rollouts: Iterable[Rollout], vocabulary: int) -> list[Rollout]:
+    listed = list(rollouts) if isinstance(rollouts, Iterable) else None
+    if listed is None or not all(isinstance(rollout, Rollout) for rollout in listed):
+        raise LowrollError("Expected a list of Rollout objects, as Engine.generate returns.")
+    for index, rollout in enumerate(listed):
+        check_token_ids(rollout.prompt_ids, vocabulary, f"The prompt of rollout {index}")
+        check_token_ids(rollout.token_ids, vocabulary, f"The sample of rollout {index}")
+    return listed
