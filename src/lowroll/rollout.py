@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError, check_integer
 
+MAX_SAMPLES = 65_536
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 _TEMPERATURES = (1e-6, 1e6)
@@ -82,7 +83,7 @@ class Rollout:
     finish_reason: Literal["stop", "length"] = "length"
     experts: Tensor | None = None
     version: int = 0
-    sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
+    sampling: Sampling = Sampling()
 
     @property
     def fed_ids(self) -> list[int]:
@@ -90,11 +91,19 @@ class Rollout:
         return [*self.prompt_ids, *self.token_ids[:-1]]
 
 
+def check_samples(n: int) -> None:
+    check_integer("n", n, least=1, most=MAX_SAMPLES)
+
+
 def check_token_ids(ids: Sequence[int], vocabulary: int, what: str) -> None:
     if len(ids) == 0:
         raise LowrollError(f"{what} is empty.")
     for token in ids:
-        if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= token < vocabulary:
+        if (
+            isinstance(token, bool)
+            or not isinstance(token, Integral)
+            or not 0 <= token < vocabulary
+        ):
             raise LowrollError(
                 f"{what} holds {token!r:.40}, but this model's token ids are the integers from 0 "
                 f"to {vocabulary - 1}."

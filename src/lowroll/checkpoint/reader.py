@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,31 +15,39 @@ from lowroll.errors import LowrollError, gist
 from lowroll.planning import fetch
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# What has been read of a mapped file stays resident until it is closed, so it is opened afresh
+# after this much.
+_MAPPED_BYTES = 2**26
 
 
 class Checkpoint:
     """The weights of a folder or a Hub model. Every file's header is checked at once."""
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.files = _weight_files(model)
-        for path in self.files:
-            with _open(path):
-                pass
+        self._names: dict[Path, list[str]] = {}
+        for path in _weight_files(model):
+            with _open(path) as file:
+                # Older checkpoints stored the rotary frequencies, which follow from the config.
+                names = file.offset_keys()
+                self._names[path] = [n for n in names if not n.endswith(".rotary_emb.inv_freq")]
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        for path in self.files:
-            with _open(path) as file:
-                for name in file.offset_keys():
-                    # Older checkpoints stored the rotary frequencies, which follow from the config.
-                    if not name.endswith(".rotary_emb.inv_freq"):
-                        yield name, file.get_tensor(name)
+        for path, names in self._names.items():
+            unread = deque(names)
+            while unread:
+                with _open(path) as file:
+                    mapped = 0
+                    while unread and mapped < _MAPPED_BYTES:
+                        name = unread.popleft()
+                        tensor = file.get_tensor(name)
+                        mapped += tensor.nbytes
+                        yield name, tensor
 
 
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
-        # A mapped file would stay resident beside the quantized weights until it was closed.
-        with safe_open(path, framework="pt", backend="pread") as file:
+        with safe_open(path, framework="pt") as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise LowrollError(

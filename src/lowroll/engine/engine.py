@@ -19,13 +19,12 @@ from lowroll.engine.scheduler import Scheduler, Stats, pages_for
 from lowroll.engine.sequence import Sequence
 from lowroll.engine.text import Prompt, Text
 from lowroll.errors import LowrollError, check_choice, check_integer
-from lowroll.formats import format_name, scheme_for
+from lowroll.formats import activations_for, format_name
 from lowroll.kernels import PAGE, select_backend
 from lowroll.model import SwappedModel, Weights
 from lowroll.planning import Model, family_of, plan_skeleton, read_config, skeleton
-from lowroll.rollout import Rollout, Sampling, check_rollouts
+from lowroll.rollout import Rollout, Sampling, check_rollouts, check_samples
 
-MAX_SAMPLES = 65_536
 _DEFAULT_CACHE_BYTES = 2**30
 _LEAST_DEFAULT_CACHE = 4096
 _WORKSPACE_BYTES = 2**28
@@ -76,9 +75,7 @@ class Engine:
         max_sequences: int = 128,
     ) -> None:
         format = format_name("bf16" if format is None else format)
-        choices = ("dynamic", "none") if scheme_for(format) else ("none",)
-        activations = choices[0] if activations is None else activations
-        check_choice(f"activations for {format}:", activations, choices)
+        activations = activations_for(format, activations)
         check_choice("device", str(device), ["cpu"])
         check_choice("kv_format", kv_format, ["bf16"])
         check_integer("max_batch_tokens", max_batch_tokens, least=1)
@@ -96,8 +93,7 @@ class Engine:
         pages = self._size_cache(swapped, kv_cache_tokens)
 
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
-        self._positions = config.max_position_embeddings
-        self._text = Text(tokenizer, config.vocab_size, self._positions)
+        self._text = Text(tokenizer, config)
         self._end_tokens = end_tokens(model, config, tokenizer)
         self._lock = threading.Lock()
         self._runner = Runner(swapped, self._backend, pages)
@@ -163,7 +159,7 @@ class Engine:
             progress: called after each step with how many of the `max_tokens` of all samples it
                 drew or made needless.
         """
-        check_integer("n", n, least=1, most=MAX_SAMPLES)
+        check_samples(n)
         sampling = Sampling(
             max_tokens=max_tokens,
             temperature=temperature,
@@ -177,8 +173,8 @@ class Engine:
             self._text.require_tokenizer("A stop string")
         leaders = []
         for index, prompt in enumerate(_listed(prompts)):
-            ids = self._text.encode(prompt, f"Prompt {index}")
-            self._check_length(len(ids), max_tokens, f"Prompt {index}")
+            ids = self._text.encode(prompt, max_tokens, f"Prompt {index}")
+            self._check_room(len(ids) + max_tokens, f"Prompt {index}")
             leader, *forks = (
                 Sample(list(ids), len(ids) - 1, index=(index, i), sampling=sampling)
                 for i in range(n)
@@ -245,7 +241,8 @@ class Engine:
         settings, logprobs, experts = {}, {}, {}
         for index, rollout in enumerate(check_rollouts(rollouts, self._text.vocabulary)):
             prompt, count = len(rollout.prompt_ids), len(rollout.token_ids)
-            self._check_length(prompt, count, f"Rollout {index}")
+            self._text.check_length(prompt, count, f"Rollout {index}")
+            self._check_room(prompt + count, f"Rollout {index}")
             sequence = Sequence(rollout.fed_ids, logits_from=prompt - 1)
             settings[sequence] = rollout.sampling
             logprobs[sequence] = list[Tensor]()
@@ -291,17 +288,11 @@ class Engine:
                 self._scheduler.clear()
                 raise
 
-    def _check_length(self, prompt: int, new: int, what: str) -> None:
-        cache = self._scheduler.pool.count * PAGE
-        if prompt + new > min(self._positions, cache):
-            limit = (
-                f"the model's context is {self._positions:,}. Shorten it or lower max_tokens."
-                if prompt + new > self._positions
-                else f"the KV cache holds {cache:,}. Shorten it, or raise kv_cache_tokens."
-            )
+    def _check_room(self, tokens: int, what: str) -> None:
+        if tokens > (room := self._scheduler.pool.count * PAGE):
             raise LowrollError(
-                f"{what} is too long: its {prompt:,} tokens and {new:,} new ones make "
-                f"{prompt + new:,}, but {limit}"
+                f"{what} is too long: with its sample it takes {tokens:,} tokens, and the KV cache "
+                f"holds {room:,}. Shorten it, lower max_tokens or raise kv_cache_tokens."
             )
 
     def _check_packing(self) -> None:

@@ -15,7 +15,9 @@ from lowroll.model import Step, SwappedModel
 def page_bytes(model: SwappedModel, backend: Backend) -> int:
     """What one page costs: keys and values in BF16, and experts in int16."""
     layers, *head = model.kv_shape
-    return 2 * (layers * math.prod(backend.page_shape(*head)) + PAGE * math.prod(model.routing_shape))
+    return 2 * (
+        layers * math.prod(backend.page_shape(*head)) + PAGE * math.prod(model.routing_shape)
+    )
 
 
 class Runner:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lowroll.errors import LowrollError, gist
 from lowroll.rollout import check_token_ids
@@ -18,10 +18,10 @@ _CHARACTERS_A_TOKEN = 256
 
 
 class Text:
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | None, vocabulary: int, context: int
-    ) -> None:
-        self.tokenizer, self.vocabulary, self.context = tokenizer, vocabulary, context
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> None:
+        self.tokenizer = tokenizer
+        self.vocabulary: int = config.vocab_size
+        self.context: int = config.max_position_embeddings
 
     def require_tokenizer(self, purpose: str) -> PreTrainedTokenizerBase:
         if self.tokenizer is None:
@@ -31,8 +31,8 @@ class Text:
             )
         return self.tokenizer
 
-    def encode(self, prompt: Prompt, what: str) -> list[int]:
-        """A prompt's token ids. `what` is its name in errors."""
+    def encode(self, prompt: Prompt, new: int, what: str) -> list[int]:
+        """The ids of a prompt that `new` tokens will follow. `what` is its name in errors."""
         items: Any = prompt.tolist() if isinstance(prompt, Tensor | np.ndarray) else prompt
         if not isinstance(items, str | list | tuple):
             raise LowrollError(
@@ -46,8 +46,16 @@ class Text:
             items = self._tokenize(items, what, special=not (bos and items.startswith(bos)))
         elif isinstance(items[0], Mapping):
             items = self._tokenize(self._render(items, what), what, special=False)
+        self.check_length(len(items), new, what)
         check_token_ids(items, self.vocabulary, what)
         return [int(token) for token in items]
+
+    def check_length(self, prompt: int, new: int, what: str) -> None:
+        if prompt + new > self.context:
+            raise LowrollError(
+                f"{what} is too long: its {prompt:,} tokens and {new:,} new ones exceed the "
+                f"model's context of {self.context:,}. Shorten it, or lower max_tokens."
+            )
 
     def _tokenize(self, text: str, what: str, special: bool) -> list[int]:
         if len(text) > _CHARACTERS_A_TOKEN * self.context:
@@ -83,12 +91,16 @@ class Text:
             return False
         # A token is at least a byte, so a string that has just ended lies within these.
         tail = tokens[-(4 * max(map(len, stops)) + 1) :]
-        text = self.require_tokenizer("A stop string").decode(tail, clean_up_tokenization_spaces=False)
+        text = self.require_tokenizer("A stop string").decode(
+            tail, clean_up_tokenization_spaces=False
+        )
         return any(stop in text for stop in stops)
 
     def decode(self, tokens: list[int], stops: tuple[str, ...]) -> str:
         """A sample's text, up to its first stop string."""
         if self.tokenizer is None:
             return ""
-        text = self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]

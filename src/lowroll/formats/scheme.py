@@ -54,3 +54,12 @@ def format_name(format: str) -> str:
 def scheme_for(format: str) -> Scheme | None:
     """A format's scheme; None for `bf16`, which quantizes nothing."""
     return _FORMATS[format_name(format)]
+
+
+def activations_for(format: str, activations: str | None) -> str:
+    """How a format's activations are treated: as asked, or by its default."""
+    choices = ("dynamic", "none") if scheme_for(format) else ("none",)
+    if activations is None:
+        return choices[0]
+    check_choice(f"{format} activations", activations, choices)
+    return activations

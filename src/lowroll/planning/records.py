@@ -15,12 +15,14 @@ class Role(Enum):
 
     LINEAR = "linear layer"
     EXPERTS = "expert weights"
-    ROUTER = "router: it decides which experts run"
-    ROUTER_BIAS = "router bias: it decides which experts run"
+    ROUTER = "router, which chooses the experts"
+    ROUTER_BIAS = "router bias, which chooses the experts"
     SHARED_GATE = "shared-expert gate"
     EMBEDDING = "embedding"
     HEAD = "LM head"
     CONVOLUTION = "convolution"
+    NORM = "norm"
+    BIAS = "bias"
     TOWER = "outside the language model"
     OTHER = "not a linear layer's weight"
 

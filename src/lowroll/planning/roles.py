@@ -55,7 +55,10 @@ def tensor_uses(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str,
         if isinstance(module, CONVOLUTIONS):
             return Role.CONVOLUTION
         if not isinstance(module, nn.Linear) or tensor is not module.weight:
-            return Role.OTHER
+            # All of these are kept. The names serve only to give a better reason.
+            if "Norm" in type(module).__name__:
+                return Role.NORM
+            return Role.BIAS if name.endswith("bias") else Role.OTHER
         # One number a token, inside an MoE block, can only weight a shared expert.
         if module.out_features == 1 and any(name.startswith(f"{b.name}.") for b in blocks):
             return Role.SHARED_GATE

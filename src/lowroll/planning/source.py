@@ -51,8 +51,7 @@ def read_config(model: Model) -> PreTrainedConfig:
         return config
     if not isinstance(model, str | os.PathLike):
         raise LowrollError(
-            "A model is a Hub name, a folder or a transformers model, "
-            f"not {type(model).__name__}."
+            f"A model is a Hub name, a folder or a transformers model, not {type(model).__name__}."
         )
     path = fetch(model, "config.json")
     if path is None:

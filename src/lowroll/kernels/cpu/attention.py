@@ -33,7 +33,10 @@ def _write_kv(pages: Array, keys: Array, values: Array, slots: Array) -> None:
         page, offset = divmod(slots[token], PAGE)
         source, target = (token * heads + head) * dim, (page * heads + head) * 2 * size
         for d in range(0, dim, LANES):
-            key, value = simd.load(keys, source + d, dim - d), simd.load(values, source + d, dim - d)
+            key, value = (
+                simd.load(keys, source + d, dim - d),
+                simd.load(values, source + d, dim - d),
+            )
             simd.store_bf16(pages, target + d * PAGE + offset, key, dim - d, PAGE)
             simd.store_bf16(pages, target + size + offset * (size // PAGE) + d, value, LANES, 1)
 

@@ -71,7 +71,9 @@ def _activate(
                 end = first + row_chunk(first, bounds[index + 1])
                 for column in range(left, right, STRIP):
                     strip = used[index] * strips + column // STRIP
-                    multiply_strip(gate_x, starts[first:end], gate, strip, strip + 1, scratch, gates)
+                    multiply_strip(
+                        gate_x, starts[first:end], gate, strip, strip + 1, scratch, gates
+                    )
                     multiply_strip(up_x, starts[first:end], up, strip, strip + 1, scratch, ups)
                     for pair in range(first, end):
                         for c in range(column, min(right, column + STRIP), LANES):

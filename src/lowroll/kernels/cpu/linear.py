@@ -45,7 +45,18 @@ def multiply_strip(
         scale = scales.flat[strip * scales.shape[2] + block]
         depth = min(DEPTH, inputs - k)
         multiply_block(
-            x, starts, len(starts), k, depth, encoding, data, offset, following, scale, scratch, sums
+            x,
+            starts,
+            len(starts),
+            k,
+            depth,
+            encoding,
+            data,
+            offset,
+            following,
+            scale,
+            scratch,
+            sums,
         )
 
 

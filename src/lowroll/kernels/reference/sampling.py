@@ -30,4 +30,6 @@ def log_softmax(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tenso
 def sample(logprobs: Tensor, uniforms: Tensor) -> Tensor:
     cumulative = logprobs.double().exp().cumsum(-1)
     targets = uniforms[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp(max=logprobs.shape[1] - 1)
+    return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp(
+        max=logprobs.shape[1] - 1
+    )

@@ -1,0 +1,3 @@
+from lowroll.cli import main
+
+main()

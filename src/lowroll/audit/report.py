@@ -1,0 +1,62 @@
+"""An audit's folder: report.html and audit.json, each whole or absent."""
+
+import json
+import os
+import tempfile
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from lowroll.audit.plots import plots
+from lowroll.audit.results import TIS_CAP, Audit
+from lowroll.audit.table import table_rows
+from lowroll.errors import LowrollError
+
+_REPORT, _DATA = "report.html", "audit.json"
+
+
+def render(audit: Audit) -> str:
+    """One page that loads nothing. Whatever a user or a model wrote is escaped."""
+    source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
+    template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
+    return template.render(
+        audit=audit, table=table_rows(audit), plots=plots(audit.variants), cap=TIS_CAP
+    )
+
+
+class ReportFolder:
+    """Checks at once that the folder can take a report, and touches nothing until `write`."""
+
+    def __init__(self, path: Path | None, overwrite: bool) -> None:
+        self.path = path or Path("lowroll-audit", f"{datetime.now():%Y%m%d-%H%M%S}")
+        self.report = self.path / _REPORT
+        try:
+            if not overwrite and any((self.path / name).exists() for name in (_REPORT, _DATA)):
+                raise LowrollError(
+                    f"{self.path} already holds an audit. Change --out, or pass --overwrite."
+                )
+            nearest = next(p for p in (self.path, *self.path.parents) if p.exists())
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def _unwritable(self, error: OSError) -> LowrollError:
+        return LowrollError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.")
+
+    def write(self, audit: Audit) -> None:
+        contents = {_DATA: json.dumps(audit.document(), indent=2) + "\n", _REPORT: render(audit)}
+        drafts = {name: self.path / f".{name}.{os.getpid()}" for name in contents}
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                for name, draft in drafts.items():
+                    draft.write_text(contents[name], encoding="utf-8", errors="replace")
+                for name, draft in drafts.items():
+                    draft.replace(self.path / name)
+            finally:
+                for draft in drafts.values():
+                    draft.unlink(missing_ok=True)
+        except OSError as error:
+            raise self._unwritable(error) from error

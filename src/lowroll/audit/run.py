@@ -1,0 +1,181 @@
+"""The audit from start to end. Only one model is in memory at a time."""
+
+import gc
+import math
+import platform
+import time
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+
+import torch
+from rich.progress import Progress
+
+from lowroll import memory
+from lowroll.audit.measures import Measured
+from lowroll.audit.results import Audit, Settings, Variant
+from lowroll.audit.trainer import Trainer, trainer_dtype
+from lowroll.audit.verdict import verdict
+from lowroll.checkpoint import load_tokenizer
+from lowroll.engine import Engine
+from lowroll.errors import LowrollError
+from lowroll.formats import activations_for, format_name
+from lowroll.model.scoring import sampled
+from lowroll.planning import Plan, Role, plan, read_config
+from lowroll.rollout import Rollout, Sampling, check_samples
+from lowroll.tasks import TextOrChat, encode_prompts
+
+COMMON_TOKENS = 4096
+"""The most tokens whose full distributions are held for each variant."""
+_CACHE_TOKENS = 16_384
+_TRAINER_WORKSPACE = 2**30
+
+
+def run_audit(
+    settings: Settings, prompts: list[TextOrChat], raw: bool, progress: Progress
+) -> Audit:
+    """Generate with each variant, then let the trainer score what they all produced."""
+    formats = dict.fromkeys(["bf16", *map(format_name, settings.formats)])
+    check_samples(settings.n)
+    Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=settings.seed)
+    if settings.temperature == 0:
+        raise LowrollError("An audit measures sampling, so its temperature must be above 0.")
+    for format in list(formats)[1:]:
+        activations_for(format, settings.activations)
+    encoded = encode_prompts(settings.model, prompts, settings.max_tokens, raw)
+    layout = plan(settings.model, list(formats)[-1], keep=settings.keep)
+    variants = _variants(list(formats), layout)
+    _check_memory(settings, layout, len(variants), len(encoded))
+
+    measured: list[Measured] = []
+    common: list[Rollout] = []
+    prompt_of: list[int] = []
+    for variant in variants:
+        engine, result = _generate(variant, settings, encoded, progress)
+        if not common:
+            common, prompt_of = _common_rollouts(result.rollouts, settings.n)
+        task = progress.add_task(f"{variant.name}: common tokens", total=None)
+        result.common = engine.evaluate(common)
+        progress.update(task, total=1, completed=1)
+        measured.append(result)
+        del engine
+        gc.collect()
+    _score(settings.model, layout, measured, common, progress)
+
+    lengths = [len(rollout.token_ids) for rollout in common]
+    findings = [result.finding(lengths, prompt_of) for result in measured]
+    comparisons = [result.against(measured[0], prompt_of) for result in measured[1:]]
+    by_variant = {result.variant: result for result in measured}
+    comparisons += [
+        result.against(by_variant[replace(result.variant, router="kept")], prompt_of)
+        for result in measured
+        if result.variant.router == "quantized"
+    ]
+    tokenizer = load_tokenizer(settings.model)
+    assert tokenizer is not None
+    return Audit(
+        settings=settings,
+        prompts=len(prompts),
+        common_tokens=sum(lengths),
+        environment={
+            "trainer_dtype": str(trainer_dtype()).removeprefix("torch."),
+            "machine": platform.machine(),
+            "threads": torch.get_num_threads(),
+            **{name: version(name) for name in ("lowroll", "torch", "transformers")},
+        },
+        example_prompt=tokenizer.decode(encoded[0], clean_up_tokenization_spaces=False),
+        variants=findings,
+        comparisons=comparisons,
+        verdict=verdict(findings, comparisons, len(set(prompt_of))),
+    )
+
+
+def _variants(formats: list[str], layout: Plan) -> list[Variant]:
+    if not any(entry.role is Role.ROUTER for entry in layout.entries):
+        return [Variant(format, None) for format in formats]
+    both = [Variant(format, router) for format in formats[1:] for router in ("quantized", "kept")]
+    return [Variant("bf16", "kept"), *both]
+
+
+def _check_memory(settings: Settings, layout: Plan, variants: int, prompts: int) -> None:
+    weights = sum(math.prod(entry.shape) for entry in layout.entries) * trainer_dtype().itemsize
+    tokens = min(COMMON_TOKENS, prompts * settings.n * settings.max_tokens)
+    distributions = 4 * tokens * read_config(settings.model).vocab_size * variants
+    memory.require(
+        weights + distributions + _TRAINER_WORKSPACE,
+        f"the audit, whose trainer holds {settings.model} in {trainer_dtype()},",
+        "Close other programs, or audit a smaller model of the same family.",
+    )
+
+
+def _generate(
+    variant: Variant, settings: Settings, prompts: list[list[int]], progress: Progress
+) -> tuple[Engine, Measured]:
+    task = progress.add_task(f"{variant.name}: loading", total=None)
+    engine = Engine(
+        settings.model,
+        variant.format,
+        activations=None if variant.format == "bf16" else settings.activations,
+        keep=settings.keep,
+        quantize_router=variant.router == "quantized",
+        kv_cache_tokens=max(_CACHE_TOKENS, max(map(len, prompts)) + settings.max_tokens),
+    )
+    engine.generate([[0]], max_tokens=1)  # so that no kernel is compiled on the clock
+    total = len(prompts) * settings.n * settings.max_tokens
+    progress.update(task, description=f"{variant.name}: rollouts", total=total)
+    start = time.perf_counter()
+    rollouts = engine.generate(
+        prompts,
+        n=settings.n,
+        max_tokens=settings.max_tokens,
+        temperature=settings.temperature,
+        seed=settings.seed,
+        progress=partial(progress.advance, task),
+    )
+    return engine, Measured(variant, rollouts, time.perf_counter() - start, engine.weight_bytes)
+
+
+def _common_rollouts(rollouts: list[Rollout], n: int) -> tuple[list[Rollout], list[int]]:
+    """BF16's samples, up to COMMON_TOKENS spread evenly over them, and the prompt of each."""
+    # Where there are too many, every prompt's first sample is worth more than any second one.
+    chosen = sorted(range(len(rollouts)), key=lambda index: index % n)[: COMMON_TOKENS // 16]
+    chosen.sort()
+    share = COMMON_TOKENS // len(chosen)
+    common = [
+        replace(r, token_ids=r.token_ids[:share], logprobs=r.logprobs[:share], experts=None)
+        for r in (rollouts[index] for index in chosen)
+    ]
+    return common, [index // n for index in chosen]
+
+
+def _score(
+    model: str, layout: Plan, measured: list[Measured], common: list[Rollout], progress: Progress
+) -> None:
+    """Score each distinct sequence once. Variants share a seed, so some samples coincide."""
+    task = progress.add_task("trainer: loading", total=None)
+    trainer = Trainer(model, layout)
+    own = [rollout for result in measured for rollout in result.rollouts]
+    pending = {_key(rollout): rollout for rollout in own}
+    total = len(common) + len(pending.keys() - set(map(_key, common)))
+    progress.update(task, description="trainer: scoring", total=total)
+
+    scores = {}
+    for rollout, evaluation in zip(common, trainer.evaluate(common), strict=True):
+        for result in measured:
+            result.compare_next(evaluation)
+        scores[_key(rollout)] = sampled(evaluation[0], rollout)
+        progress.advance(task)
+    rest = sorted((r for key, r in pending.items() if key not in scores), key=_length)
+    for rollout, (logprobs, _) in zip(rest, trainer.evaluate(rest), strict=True):
+        scores[_key(rollout)] = sampled(logprobs, rollout)
+        progress.advance(task)
+    for result in measured:
+        result.trainer_logprobs = [scores[_key(rollout)] for rollout in result.rollouts]
+
+
+def _key(rollout: Rollout) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(rollout.prompt_ids), tuple(rollout.token_ids)
+
+
+def _length(rollout: Rollout) -> int:
+    return len(rollout.fed_ids)

@@ -1,0 +1,52 @@
+"""Confidence intervals that resample prompts, since the tokens of one are far from independent."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+LEAST_PROMPTS = 5
+_RESAMPLES = 4000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval, whose ends are None where the data cannot give one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def excludes(self, value: float) -> bool:
+        return self.low is not None and self.high is not None and not self.low <= value <= self.high
+
+
+def _log_ratio(tops: NDArray[np.float64], bottoms: NDArray[np.float64]) -> NDArray[np.float64]:
+    """log(Σ tops / Σ bottoms) along the last axis, stacked with its standard error."""
+    top, bottom = tops.sum(-1, keepdims=True), bottoms.sum(-1, keepdims=True)
+    influence = tops / top - bottoms / bottom
+    return np.stack([np.log(top / bottom)[..., 0], np.sqrt(np.square(influence).sum(-1))])
+
+
+def ratio_of_sums(numerators: ArrayLike, denominators: ArrayLike) -> Estimate | None:
+    """Σ numerators / Σ denominators, given a pair for each prompt; None if that divides by zero.
+
+    Over token counts this is a mean; over another variant's sums, a paired ratio. The interval is
+    a symmetric bootstrap-t on the logarithm, which stays honest for the few, heavy-tailed values
+    that an audit has, where a percentile interval is too narrow.
+    """
+    tops, bottoms = np.asarray(numerators, np.float64), np.asarray(denominators, np.float64)
+    if bottoms.sum() <= 0:
+        return None
+    value = float(tops.sum() / bottoms.sum())
+    if len(tops) < LEAST_PROMPTS or value <= 0:
+        return Estimate(value)
+    picks = np.random.default_rng(0).integers(len(tops), size=(_RESAMPLES, len(tops)))
+    with np.errstate(all="ignore"):
+        centre, error = _log_ratio(tops, bottoms)
+        centres, errors = _log_ratio(tops[picks], bottoms[picks])
+        t = np.nan_to_num(np.abs(centres - centre) / errors, nan=np.inf, posinf=np.inf)
+        factor = np.exp(np.quantile(t, 0.95, method="higher") * error) if error > 1e-12 else 1.0
+    if not np.isfinite(factor):
+        return Estimate(value)
+    return Estimate(value, float(value / factor), float(value * factor))

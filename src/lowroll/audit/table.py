@@ -1,0 +1,32 @@
+"""The one table of figures, for the terminal and the report alike."""
+
+from lowroll.audit.results import Audit, Finding
+from lowroll.audit.statistics import Estimate
+from lowroll.memory import readable
+
+
+def _interval(estimate: Estimate | None, spec: str) -> str:
+    if estimate is None or estimate.low is None:
+        return "-"
+    return f"{estimate.low:{spec}} – {estimate.high:{spec}}"
+
+
+def _column(finding: Finding) -> dict[str, str]:
+    changed = finding.changed_expert_sets
+    return {
+        "tokens/s": f"{finding.tokens_per_second:.1f}",
+        "weights": readable(finding.weight_bytes),
+        "kl": f"{finding.kl:.2e}",
+        "k3_kl": f"{finding.k3_kl:.2e}",
+        "full-vocabulary KL": f"{finding.full_kl.value:.2e}",
+        "  95% interval": _interval(finding.full_kl, ".1e"),
+        "changed expert sets": f"{changed.value:.1%}" if changed else "-",
+        "capped by TIS": f"{finding.tis_capped:.2%}",
+    }
+
+
+def table_rows(audit: Audit) -> list[list[str]]:
+    """A header, then a row for each figure, with a column for each variant."""
+    columns = [_column(finding) for finding in audit.variants]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    return [["", *(finding.name for finding in audit.variants)], *rows]

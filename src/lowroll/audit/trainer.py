@@ -1,0 +1,50 @@
+"""The trainer's side: the stock transformers model, which shares no kernel with the engine."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from lowroll.model.scoring import batches, distributions
+from lowroll.planning import Plan, Role
+from lowroll.rollout import Rollout
+
+
+def trainer_dtype() -> torch.dtype:
+    """BF16, as in training, if this CPU multiplies it in hardware; elsewhere that would crawl."""
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    fast = features.get("avx512_bf16") or features.get("amx_bf16")
+    return torch.bfloat16 if fast else torch.float32
+
+
+class Trainer:
+    def __init__(self, model: str, plan: Plan) -> None:
+        self._model = AutoModelForCausalLM.from_pretrained(
+            os.path.expanduser(model),  # noqa: PTH111 (a Hub name is no path)
+            dtype=trainer_dtype(),
+            trust_remote_code=False,
+            use_safetensors=True,
+        )
+        self._chosen: list[Tensor] = []
+        stacks = (entry.name for entry in plan.entries if entry.role is Role.EXPERTS)
+        for name in dict.fromkeys(stack.rpartition(".")[0] for stack in stacks):
+            self._model.get_submodule(name).register_forward_pre_hook(self._record)
+
+    def _record(self, experts: nn.Module, arguments: tuple[Any, ...]) -> None:
+        # Routers change the order of their results between releases; the experts' input does not.
+        self._chosen.append(arguments[1])
+
+    @torch.no_grad()
+    def evaluate(self, rollouts: list[Rollout]) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """For each rollout, what `Engine.evaluate` gives: full logprobs, and experts."""
+        for batch in batches(self._model, rollouts):
+            self._chosen.clear()
+            for row, logprobs in enumerate(distributions(self._model, batch)):
+                fed = len(batch[row].fed_ids)
+                layers = [
+                    ids.view(len(batch), -1, ids.shape[-1])[row, :fed] for ids in self._chosen
+                ]
+                yield logprobs, torch.stack(layers, dim=1) if layers else None

@@ -1,0 +1,47 @@
+"""The `lowroll` command. Commands import torch only once they run, so `--help` answers at once."""
+
+import sys
+import warnings
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from lowroll.cli.audit import audit
+from lowroll.cli.generate import generate
+from lowroll.cli.plan import plan
+from lowroll.cli.terminal import tell
+from lowroll.errors import LowrollError, gist
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in (audit, generate, plan):
+    app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("lowroll"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Low-precision RL rollouts for Mixture-of-Experts models, with their mismatch measured."""
+
+
+def main() -> None:
+    """Run a command. Bad input ends with status 2 and one message; Ctrl-C ends with 130."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+        try:
+            app(prog_name="lowroll")
+        except LowrollError as error:
+            tell(f"Error: {error}")
+            sys.exit(2)
+        except MemoryError as error:
+            tell(f"Error: Not enough memory ({gist(error)}). Choose a smaller model or batch.")
+            sys.exit(2)

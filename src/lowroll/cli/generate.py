@@ -1,0 +1,99 @@
+"""`lowroll generate`."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from lowroll.cli import options, terminal
+from lowroll.errors import LowrollError
+
+if TYPE_CHECKING:
+    from lowroll.rollout import Rollout
+
+FORMAT_VERSION = 1
+
+
+def generate(
+    model: options.ModelName,
+    texts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="Prompts.")] = None,
+    format: options.Format = "bf16",
+    prompts: options.PromptFile = None,
+    column: options.Column = None,
+    raw: options.Raw = False,
+    n: options.Samples = 1,
+    max_tokens: options.MaxTokens = 64,
+    temperature: options.Temperature = 1.0,
+    top_p: Annotated[float, Option(help="Keep this share of the probability.")] = 1.0,
+    top_k: Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")] = 0,
+    seed: options.Seed = 0,
+    stop: Annotated[list[str] | None, Option(help="End a sample here. Repeatable.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end token.")] = False,
+    activations: options.Activations = None,
+    keep: options.Keep = None,
+    quantize_router: options.QuantizeRouter = False,
+    backend: Annotated[str, Option(help="auto, cpu or reference.")] = "auto",
+    kv_cache_tokens: Annotated[int | None, Option(help="By default, what fits in 1 GiB.")] = None,
+    experts: Annotated[bool, Option("--experts", help="Add routed experts to the JSON.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Sample from a model. With --json: token ids and logprobs too."""
+    if bool(texts) == bool(prompts):
+        raise LowrollError("Give prompts either after the model or with --prompts FILE.")
+    if experts and not as_json:
+        raise LowrollError("--experts adds to the JSON document, so it needs --json.")
+    from lowroll.engine import Engine
+    from lowroll.rollout import Sampling, check_samples
+    from lowroll.tasks import TextOrChat, encode_prompts, read_prompts
+
+    check_samples(n)
+    sampling = Sampling(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        stop=tuple(stop or ()),
+        ignore_eos=ignore_eos,
+    )
+    given: list[TextOrChat] = read_prompts(prompts, column) if prompts else list(texts or ())
+    encoded = encode_prompts(model, given, max_tokens, raw)
+    with terminal.progress_bars() as progress:
+        task = progress.add_task("loading", total=None)
+        engine = Engine(
+            model,
+            format,
+            activations=activations,
+            keep=keep,
+            quantize_router=quantize_router,
+            backend=backend,
+            kv_cache_tokens=kv_cache_tokens,
+        )
+        progress.update(task, description="generating", total=len(encoded) * n * max_tokens)
+        advance = partial(progress.advance, task)
+        rollouts = engine.generate(encoded, n=n, progress=advance, **asdict(sampling))
+
+    if as_json:
+        records = [_record(r, given[index // n], experts) for index, r in enumerate(rollouts)]
+        header = {"format_version": FORMAT_VERSION, "model": model, "format": engine.plan.format}
+        terminal.say_json({**header, "sampling": asdict(sampling), "rollouts": records})
+        return
+    for index, rollout in enumerate(rollouts):
+        if len(rollouts) > 1:
+            terminal.say(f"--- prompt {index // n + 1}, sample {index % n + 1} ---")
+        terminal.say(rollout.text)
+
+
+def _record(rollout: "Rollout", prompt: object, experts: bool) -> dict[str, Any]:
+    record = {
+        "prompt": prompt,
+        "text": rollout.text,
+        "finish_reason": rollout.finish_reason,
+        "prompt_ids": rollout.prompt_ids,
+        "token_ids": rollout.token_ids,
+        "logprobs": rollout.logprobs.tolist(),
+    }
+    if experts:
+        record["experts"] = None if rollout.experts is None else rollout.experts.tolist()
+    return record

@@ -1,0 +1,69 @@
+"""Results go to standard output and all else to standard error. Text is never read as markup."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_PIPE_WIDTH = 160
+
+
+def _console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    return console
+
+
+def inert(text: str) -> str:
+    """Text with its control characters spelled out, so that it cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    print(inert(text))
+
+
+def tell(text: str) -> None:
+    print(inert(text), file=sys.stderr)
+
+
+def say_wrapped(text: str) -> None:
+    _console().print(inert(text))
+
+
+def say_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def say_table(rows: Sequence[Sequence[str]], numeric: Sequence[int]) -> None:
+    """The first row is the header; the columns in `numeric` are aligned to the right."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for index, title in enumerate(rows[0]):
+        table.add_column(title, justify="right" if index in numeric else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*map(inert, row))
+    _console().print(table)
+
+
+def progress_bars() -> Progress:
+    from transformers.utils.logging import set_tqdm_hook
+
+    # transformers' own bars would draw over ours. The Hub's, for downloads, stay.
+    set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(text_format="{task.percentage:>3.0f}%", markup=False),
+        TimeElapsedColumn(),
+        console=_console(stderr=True),
+        refresh_per_second=2,
+        redirect_stdout=False,
+    )
