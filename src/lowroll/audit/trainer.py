@@ -15,7 +15,7 @@ from lowroll.rollout import Rollout
 
 def trainer_dtype() -> torch.dtype:
     """BF16, as in training, if this CPU multiplies it in hardware; elsewhere that would crawl."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     fast = features.get("avx512_bf16") or features.get("amx_bf16")
     return torch.bfloat16 if fast else torch.float32
 

@@ -37,11 +37,11 @@ def audit(
     """Measure what low-precision rollouts cost in mismatch, and gain in speed and memory."""
     from lowroll.audit import ReportFolder, Settings, run_audit
     from lowroll.audit.table import table_rows
-    from lowroll.tasks import BUILT_IN_PROMPTS, read_prompts
+    from lowroll.tasks import BUILT_IN_PROMPTS, TextOrChat, read_prompts
 
     if column is not None and prompts is None:
         raise LowrollError("--column names a column of --prompts FILE, which was not given.")
-    texts = read_prompts(prompts, column) if prompts else list(BUILT_IN_PROMPTS)
+    texts: list[TextOrChat] = read_prompts(prompts, column) if prompts else list(BUILT_IN_PROMPTS)
     if prompts and len(texts) > limit:
         terminal.tell(f"Using the first {limit} of {len(texts):,} prompts; --limit changes that.")
     folder = ReportFolder(out, overwrite)

@@ -28,7 +28,8 @@ class Weights:
     @property
     def nbytes(self) -> int:
         parts = {id(part): part for matrix in self.matrices.values() for part in matrix}
-        return sum(held.nbytes for held in (*parts.values(), *self.vectors.values()))
+        held: list[Weight | Tensor] = [*parts.values(), *self.vectors.values()]
+        return sum(each.nbytes for each in held)
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take a whole model, named as on disk or as in memory, one tensor at a time.

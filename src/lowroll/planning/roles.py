@@ -38,7 +38,7 @@ def tensor_uses(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str,
     inside = f"{inside}." if inside else ""
     blocks = find_moe_blocks(model, inside, model.config.get_text_config().hidden_size)
 
-    uses = {}
+    uses: dict[str, Use] = {}
     for block in blocks:
         uses |= _expert_uses(block, tensors)
         for name in block.router:

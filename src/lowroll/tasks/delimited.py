@@ -46,7 +46,8 @@ def _find_header(text: str, wanted: str | None, path: Path) -> tuple[str, Row]:
     ]
     if not headers:
         first_rows = [cells for rows in tops.values() for _, cells in rows[:1]]
-        raise missing_column(max(first_rows, key=len, default=[]), wanted, str(path))
+        widest = max(first_rows, key=len, default=[])
+        raise missing_column(widest, wanted, str(path))
 
     def doubt(header: tuple[str, Row]) -> tuple[bool, bool, int, int]:
         # "Questions", alone on its row, may be a title with the real header beneath it.

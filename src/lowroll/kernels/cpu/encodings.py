@@ -56,9 +56,10 @@ def encode_e4m3(values: Value) -> Value:
     lowest = (127 - 6) << 23
     power = magnitude.convert("bitcast", I32) & 0x7F800000
     power = (power > lowest).select(power, lowest)
-    rounder = power + (20 << 23)
-    steps = (magnitude + rounder.convert("bitcast", F32)).convert("bitcast", I32) - rounder
-    return ((steps + ((power - lowest) >> 20)) | ((bits >> 24) & 0x80)).convert("trunc", I8)
+    total = (magnitude + (power + (20 << 23)).convert("bitcast", F32)).convert("bitcast", I32)
+    # The sum's exponent follows that power, and each step of it is worth eight codes.
+    code = total + (total >> 20) - ((lowest >> 20) + 20 * 8)
+    return (code | ((bits >> 24) & 0x80)).convert("trunc", I8)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No fast-math: the compiler must not reorder a sum. Dividing by zero gives inf, as in torch.
 _OPTIONS = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+_calling_thread = threading.local()
 
 
 @functools.cache
@@ -61,7 +63,9 @@ def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
 def threads() -> int:
     """The threads for a kernel about to run: as many as torch uses, if Numba's pool has them."""
     count = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(count)
+    if getattr(_calling_thread, "count", None) != count:  # telling Numba takes longer than a norm
+        numba.set_num_threads(count)
+        _calling_thread.count = count
     return count
 
 

@@ -1,22 +1,25 @@
 """Block FP8 of weights and of activations."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import prange, types
 from torch import Tensor
 
 from lowroll.formats import ACTIVATIONS, E4M3_MAX, QuantizedTensor, Scheme
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import LANES, VECTOR, Value, operation
-from lowroll.kernels.cpu.encodings import ENCODING_OF
+from lowroll.kernels.cpu.emit import F32, LANES, Value, call_apart, operation
+from lowroll.kernels.cpu.encodings import ENCODING_OF, ENCODINGS
 from lowroll.kernels.cpu.jit import Array, helper, kernel, threads
 
 GROUP = ACTIVATIONS.block[1]
 # A thread takes neighbouring blocks of about this many columns together, row by row. That reads
 # memory in long runs, and what the first sweep fetched is still in cache for the second.
-_SWEEP = 512
+_SWEEP = 4096
 
 
 @helper
@@ -30,34 +33,90 @@ def _scale_for(amax: float, power_of_two: bool) -> np.float32:
     return scale
 
 
-@operation(VECTOR)
-def _run_maximum(
-    encoding: Value, data: Value, index: Value, count: Value, stride: Value, so_far: Value
-) -> Value:
-    largest = so_far.variable()
+def _emit_maxima(
+    encoding: int, row: Value, count: Value, stride: Value, side: Value, largest: Value
+) -> None:
+    """Fold one row into a running vector of maxima for each block, without decoding it."""
+    element = ENCODINGS[encoding].element
+    with ((count + side - 1) / side).times() as block:
+        slot = largest.at(block * LANES, F32)
+        running = slot.read(ir.VectorType(element, LANES)).variable()
 
-    def visit(x: Value, offset: Value, left: Value) -> None:
-        largest.set(simd.larger_magnitude(largest.get(), x))
+        def visit(raw: Value, offset: Value, lanes: Value) -> None:
+            running.set(simd.larger_magnitude(running.get(), raw))
 
-    simd.sweep(encoding, data, index, count, stride, visit)
-    return largest.get()
+        left = block * side
+        simd.sweep(row.at(left * stride, element), simd.minimum(side, count - left), stride, visit)
+        slot.write(running.get())
+
+
+def _emit_codes(
+    encoding: int,
+    row: Value,
+    count: Value,
+    stride: Value,
+    side: Value,
+    scales: Value,
+    codes: Value,
+    ahead: Value,
+) -> None:
+    """Encode one row, and meanwhile fetch the one that lies `ahead` elements further on."""
+    kind = ENCODINGS[encoding]
+    with ((count + side - 1) / side).times() as block:
+        left, scale = block * side, simd.splat_at(scales, block)
+
+        def visit(raw: Value, offset: Value, lanes: Value) -> None:
+            simd.prefetch(row.at(ahead + left + offset, kind.element))
+            simd.store_e4m3(codes, left + offset, kind.decode(raw) / scale, lanes)
+
+        start = row.at(left * stride, kind.element)
+        simd.sweep(start, simd.minimum(side, count - left), stride, visit)
+
+
+def _call_for(
+    encoding: Value, emit: Callable[..., None], data: Value, at: Value, *rest: Value
+) -> None:
+    for candidate in ENCODING_OF.values():
+        with encoding.equals(candidate).when():
+            row = data.at(at, ENCODINGS[candidate].element)
+            call_apart(f"{emit.__name__}.{candidate}", partial(emit, candidate), row, *rest)
 
 
 @operation(types.none)
-def _encode_run(
+def _row_maxima(
     encoding: Value,
     data: Value,
-    index: Value,
+    at: Value,
     count: Value,
     stride: Value,
-    scale: Value,
-    codes: Value,
-    target: Value,
+    side: Value,
+    largest: Value,
 ) -> None:
-    def visit(x: Value, offset: Value, left: Value) -> None:
-        simd.store_e4m3(codes, target + offset, x / scale.broadcast(), left)
+    _call_for(encoding, _emit_maxima, data, at, count, stride, side, largest)
 
-    simd.sweep(encoding, data, index, count, stride, visit)
+
+@operation(types.none)
+def _row_codes(
+    encoding: Value,
+    data: Value,
+    at: Value,
+    count: Value,
+    stride: Value,
+    side: Value,
+    scales: Value,
+    codes: Value,
+    ahead: Value,
+) -> None:
+    _call_for(encoding, _emit_codes, data, at, count, stride, side, scales, codes, ahead)
+
+
+@operation(types.float32)
+def _block_maximum(encoding: Value, largest: Value, block: Value) -> Value:
+    vector = largest.constant(F32, 0).variable()
+    for candidate in ENCODING_OF.values():
+        with encoding.equals(candidate).when():
+            vector.set(simd.load_as(candidate, largest.at(block * LANES, F32), block.like(0)))
+    return simd.max_magnitude(vector.get())
 
 
 @kernel(parallel=True)
@@ -73,33 +132,26 @@ def _quantize(
 ) -> None:
     _, rows, columns = codes.shape
     matrices, bands, blocks = scales.shape
-    together = max(1, _SWEEP // block[1])
+    (height, side), together = block, max(1, _SWEEP // block[1])
     sweeps = (blocks + together - 1) // together
-    for item in prange(matrices * bands * sweeps):
-        rest, sweep = divmod(np.int64(item), sweeps)
-        matrix, band = divmod(rest, bands)
-        top, bottom = band * block[0], min(rows, (band + 1) * block[0])
-        first, last = sweep * together, min(blocks, (sweep + 1) * together)
-        largest = np.zeros(together * LANES, np.float32)
+    for item in prange(matrices * sweeps * bands):
+        rest, band = divmod(np.int64(item), bands)
+        matrix, sweep = divmod(rest, sweeps)
+        top, bottom = band * height, min(rows, (band + 1) * height)
+        left = sweep * together * side
+        count, origin = min(together * side, columns - left), origins[matrix] + left * strides[1]
+        own = scales[matrix, band, sweep * together : (sweep + 1) * together]
 
+        largest = np.zeros(len(own) * LANES, np.float32)
         for row in range(top, bottom):
-            for b in range(first, last):
-                left, count = b * block[1], min(block[1], columns - b * block[1])
-                at = origins[matrix] + row * strides[0] + left * strides[1]
-                amax = simd.load(largest, (b - first) * LANES, LANES)
-                amax = _run_maximum(encoding, data, at, count, strides[1], amax)
-                simd.store(largest, (b - first) * LANES, amax, LANES)
-
-        for b in range(first, last):
-            amax = simd.load(largest, (b - first) * LANES, LANES)
-            scales[matrix, band, b] = _scale_for(simd.max_magnitude(amax), power_of_two)
-
+            _row_maxima(encoding, data, origin + row * strides[0], count, strides[1], side, largest)
+        for b in range(len(own)):
+            own[b] = _scale_for(_block_maximum(encoding, largest, b), power_of_two)
         for row in range(top, bottom):
-            for b in range(first, last):
-                left, count = b * block[1], min(block[1], columns - b * block[1])
-                at = origins[matrix] + row * strides[0] + left * strides[1]
-                scale, target = scales[matrix, band, b], (matrix * rows + row) * columns + left
-                _encode_run(encoding, data, at, count, strides[1], scale, codes, target)
+            at, target = origin + row * strides[0], codes[matrix, row, left:]
+            _row_codes(
+                encoding, data, at, count, strides[1], side, own, target, height * strides[0]
+            )
 
 
 def _origins(tensor: Tensor) -> Array:
@@ -126,7 +178,7 @@ def quantize(tensor: Tensor, scheme: Scheme) -> QuantizedTensor:
             data,
             ENCODING_OF[tensor.dtype],
             _origins(tensor),
-            tensor.stride()[-2:],
+            (tensor.stride(-2), tensor.stride(-1)),
             scheme.block,
             scheme.scale_rule == "ue8m0",
             codes.reshape(-1, *codes.shape[-2:]),

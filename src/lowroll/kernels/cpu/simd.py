@@ -13,8 +13,18 @@ from llvmlite import ir
 from numba import types
 
 from lowroll.kernels.cpu import encodings
-from lowroll.kernels.cpu.emit import F32, I32, I64, LANES, VECTOR, Value, operation, vector_operator
-from lowroll.kernels.cpu.encodings import BF16, E4M3_DECODED, ENCODINGS, FP16, FP32
+from lowroll.kernels.cpu.emit import (
+    F32,
+    I8,
+    I32,
+    I64,
+    LANES,
+    VECTOR,
+    Value,
+    operation,
+    vector_operator,
+)
+from lowroll.kernels.cpu.encodings import BF16, E4M3_DECODED, ENCODINGS
 
 for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
     vector_operator(_operator)
@@ -61,28 +71,26 @@ def load_bf16(array: Value, index: Value) -> Value:
 
 
 def sweep(
-    encoding: Value,
-    array: Value,
-    index: Value,
-    count: Value,
-    stride: Value,
-    visit: Callable[[Value, Value, Value], None],
+    start: Value, count: Value, stride: Value, visit: Callable[[Value, Value, Value], None]
 ) -> None:
-    """Emit a loop over `count` floats, `stride` apart, whose encoding is known only at run time.
+    """Emit a loop over `count` elements, `stride` apart, with no test inside its fast part.
 
-    `visit` gets each vector, its offset in the run and how many values are left from there on.
+    `visit` gets each vector undecoded, its offset in the run, and how many of its lanes count.
     """
+    element = start.ir.type.pointee
     whole = stride.equals(1).select(count / LANES, 0)
-    for candidate in (FP32, BF16, FP16):
-        kind = ENCODINGS[candidate]
-        with encoding.equals(candidate).when():
-            with whole.times() as i:
-                visit(load_as(candidate, array, index + i * LANES), i * LANES, count.like(LANES))
-            with ((count + (LANES - 1)) / LANES - whole).times() as i:
-                offset = (whole + i) * LANES
-                start = array.at(index + offset * stride, kind.element)
-                raw = _gather(start, kind.element, count - offset, stride)
-                visit(kind.decode(raw), offset, count - offset)
+    with whole.times() as i:
+        raw = start.at(i * LANES, element).read(ir.VectorType(element, LANES))
+        visit(raw, i * LANES, count.like(LANES))
+    with ((count + (LANES - 1)) / LANES - whole).times() as i:
+        offset = (whole + i) * LANES
+        raw = _gather(start.at(offset * stride, element), element, count - offset, stride)
+        visit(raw, offset, count - offset)
+
+
+def prefetch(address: Value) -> None:
+    """Ask for a cache line in L2. Any address will do: a wrong one is ignored."""
+    address.at(0, I8).call("llvm.prefetch.p0", ir.VoidType(), I32(0), I32(2), I32(1))
 
 
 @operation(types.none)
@@ -134,9 +142,10 @@ def maximum(a: Value, b: Value) -> Value:
 
 @operation(VECTOR)
 def larger_magnitude(a: Value, b: Value) -> Value:
-    """max(a, |b|) for a ≥ 0. It compares bits, so NaN counts as the largest of all."""
-    bits = maximum(a.convert("bitcast", I32), b.convert("bitcast", I32) & 0x7FFFFFFF)
-    return bits.convert("bitcast", F32)
+    """max(a, |b|) for a ≥ 0. It compares bits, so NaN is the largest, and any encoding will do."""
+    integer = I32 if a.element == F32 else a.element
+    magnitude = b.convert("bitcast", integer) & (2 ** (integer.width - 1) - 1)
+    return maximum(a.convert("bitcast", integer), magnitude).convert("bitcast", a.element)
 
 
 @operation(VECTOR)

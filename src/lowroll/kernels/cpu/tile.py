@@ -10,9 +10,9 @@ from functools import partial
 from llvmlite import ir
 from numba import types
 
-from lowroll.kernels.cpu.emit import F32, I8, I16, I32, I64, LANES, Value, call_apart, operation
+from lowroll.kernels.cpu.emit import F32, I8, I16, I64, LANES, Value, call_apart, operation
 from lowroll.kernels.cpu.encodings import BF16, E4M3, ENCODINGS, FP16, FP32, e4m3_to_fp16
-from lowroll.kernels.cpu.simd import fma, load_as, splat_at
+from lowroll.kernels.cpu.simd import fma, load_as, prefetch, splat_at
 
 STRIP = 64
 """Outputs whose weights are stored side by side, as [K, STRIP]."""
@@ -47,8 +47,7 @@ def _emit_tile(
         chains = [[out.constant(F32, 0).variable() for _ in range(vectors)] for _ in rows]
         with depth.times() as k:
             for line in range(lines):
-                address = ahead.at((part * DEPTH + k) * pace * vectors + line * CACHE_LINE, I8)
-                address.call("llvm.prefetch.p0", ir.VoidType(), I32(0), I32(2), I32(1))
+                prefetch(ahead.at((part * DEPTH + k) * pace * vectors + line * CACHE_LINE, I8))
             start = k * STRIP + part * width
             columns = [load_as(encoding, block, start + v * LANES) for v in range(vectors)]
             for row, row_chains in zip(rows, chains, strict=True):

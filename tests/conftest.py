@@ -1,0 +1,46 @@
+import os
+
+# Invariance is tested on up to three threads, however many cores there are.
+os.environ.setdefault("NUMBA_NUM_THREADS", str(max(3, min(8, os.cpu_count() or 1))))
+
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import tiny
+from support import absent
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside test vectors and data, which stays out of the repository."""
+    folder = Path(os.environ.get("LOWROLL_SHARED") or Path(__file__).parents[2] / "shared")
+    if not (folder / "vectors").is_dir():
+        absent(f"{folder} holds no test vectors; LOWROLL_SHARED names another folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """`saved(model_type)` is a folder with that tiny model and a tokenizer. Do not change it."""
+    folders = {}
+
+    def folder_of(model_type):
+        if model_type not in folders:
+            folders[model_type] = tiny.save(tiny.model(model_type), tmp_path_factory.mktemp("tiny"))
+        return folders[model_type]
+
+    return folder_of
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
