@@ -4,42 +4,61 @@ from collections.abc import Iterable
 
 from lowroll.errors import LowrollError, listing, suggestion
 
-_SINGULAR = ("prompt", "messages", "question", "problem", "query", "instruction", "input", "text")
-USUAL_NAMES = (*_SINGULAR, "prompts", "questions", "problems")
+_CERTAIN = ("prompt", "messages")
+_LIKELY = ("question", "problem", "query", "instruction", "input", "text")
+_PLURAL = ("prompts", "questions", "problems")
 
 
-def plain(name: str) -> str:
+def _plain(name: str) -> str:
     return name.strip().casefold()
 
 
-def find_column(names: Iterable[str], wanted: str | None) -> str | None:
-    """The column named `wanted`, or else the first of the usual names; case does not matter."""
+def _quoted(names: Iterable[str]) -> str:
+    return listing([repr(name[:40]) for name in names], most=12) or "nothing"
+
+
+def _matches(names: Iterable[str], wanted: str | None) -> list[str]:
+    """The columns that have the best claim; case does not matter."""
     names = list(names)
     if wanted in names:
-        return wanted
-    by_plain = {plain(name): name for name in reversed(names)}
-    choices = USUAL_NAMES if wanted is None else [plain(wanted)]
-    return next((by_plain[choice] for choice in choices if choice in by_plain), None)
+        return [name for name in names if name == wanted]
+    ranks = [*([name] for name in _CERTAIN), [*_LIKELY, *_PLURAL]]
+    for rank in ranks if wanted is None else [[_plain(wanted)]]:
+        if found := [name for name in names if _plain(name) in rank]:
+            return found
+    return []
 
 
-def missing_column(names: Iterable[str], wanted: str | None, where: str) -> LowrollError:
-    names = list(names)
-    found = listing([f"{name!r:.40}" for name in names], most=12) or "nothing"
+def is_plural(name: str) -> bool:
+    return _plain(name) in _PLURAL
+
+
+def find_column(names: Iterable[str], wanted: str | None) -> str | None:
+    """A column named `wanted`, or else one with a usual name."""
+    return next(iter(_matches(names, wanted)), None)
+
+
+def missing_column(names: list[str], wanted: str | None, where: str) -> LowrollError:
     if wanted is not None:
         return LowrollError(
-            f"{where}: no column is named {wanted!r}; found {found}.{suggestion(wanted, names)}"
+            f"{where}: no column is named {wanted!r}; found {_quoted(names)}."
+            + suggestion(wanted, names)
         )
     return LowrollError(
-        f"{where}: cannot tell which column holds the prompts; found {found}. Name one with "
-        f"--column, or call it one of {', '.join(_SINGULAR)}."
+        f"{where}: cannot tell which column holds the prompts; found {_quoted(names)}. Name one "
+        "with --column, or give it the header 'prompt'."
     )
 
 
 def require_column(names: Iterable[str], wanted: str | None, where: str) -> str:
-    """For formats whose columns always have names, so that a lone one must be meant."""
+    """The one column that must be meant. A lone column is, whatever its name."""
     names = list(names)
-    if (found := find_column(names, wanted)) is not None:
-        return found
+    found = _matches(names, wanted)
+    if len(found) > 1:
+        remedy = "Name one with --column" if len(set(found)) > 1 else "Rename all but one"
+        raise LowrollError(f"{where}: any of {_quoted(found)} may hold the prompts. {remedy}.")
+    if found:
+        return found[0]
     if wanted is None and len(names) == 1:
         return names[0]
     raise missing_column(names, wanted, where)

@@ -2,93 +2,135 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from lowroll.errors import LowrollError
-from lowroll.tasks.columns import USUAL_NAMES, find_column, missing_column, plain
+from lowroll.tasks.cells import Cell
+from lowroll.tasks.columns import find_column, is_plural, missing_column, require_column
+from lowroll.tasks.limits import counted
 
 _DELIMITERS = ("\t", ",", ";", "|")
 _NO_DELIMITER = "\0"
 _HEADER_WITHIN = 20
+_PROSE = re.compile(r"[,;|] ")
+_ESCAPED_QUOTE = re.compile(r'(?m)(^|\t)"[^"\t\n]*""')
 
-Row = tuple[int, list[str]]
+
+class Row(NamedTuple):
+    line: int
+    last_line: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
 
 
-def _rows(text: str, delimiter: str, *, strict: bool = False, quoted: bool = True) -> Iterator[Row]:
-    """The rows that are not blank, each with the line that it starts on."""
+def starts_with_header(text: str) -> bool:
+    """Whether a text file is really a table, such as Excel's "Unicode Text"."""
+    line = text.lstrip().partition("\n")[0]
+    rows = [line.replace('"', "").split(d) for d in _DELIMITERS if d in line]
+    return not _PROSE.search(line) and any(find_column(cells, None) for cells in rows)
+
+
+def _rows(
+    text: str, delimiter: str, line: int = 0, *, strict: bool = False, quoted: bool = True
+) -> Iterator[Row]:
+    """The rows below `line` that are not blank."""
     reader = csv.reader(
-        io.StringIO(text),
+        islice(io.StringIO(text), line, None),
         delimiter=delimiter,
         skipinitialspace=True,
         strict=strict,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
-    line = 1
+    start = line + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, [cell.strip() for cell in cells]
-            line = reader.line_num + 1
+            row = Row(start, line + reader.line_num, delimiter, [cell.strip() for cell in cells])
+            if row.filled:
+                yield row
+            start = row.last_line + 1
     except csv.Error as error:
-        raise csv.Error(line) from error
+        raise csv.Error(start) from error
 
 
-def _find_header(text: str, wanted: str | None, path: Path) -> tuple[str, Row]:
-    """The delimiter, and the first row that names the column. Rows above it are titles."""
+def _is_title(upper: Row, lower: Row, top: list[Row], wanted: str | None) -> bool:
+    """Of two rows that name the column, whether the upper is a title, such as "Questions"."""
+    plural = [is_plural(find_column(row.cells, wanted) or "") for row in (upper, lower)]
+    widths = {len(row.cells) for row in top if row.line >= lower.line}
+    if upper.filled == 1 and lower.filled > 1 and len(widths) == 1:
+        same_table = len(upper.cells) == len(lower.cells) and not upper.cells[0]
+        return lower.line < top[-1].line and not same_table
+    adjacent = not any(upper.line < row.line < lower.line for row in top)
+    return adjacent and plural == [True, False]
+
+
+def _find_header(text: str, wanted: str | None, path: Path) -> Row:
+    """The first row that names the column and is not a title, split by the right delimiter."""
     tops = {d: list(islice(_rows(text, d), _HEADER_WITHIN)) for d in _DELIMITERS}
-    headers = [
-        (delimiter, (line, cells))
-        for delimiter, rows in tops.items()
-        for line, cells in rows
-        if find_column(cells, wanted) is not None
-    ]
-    if not headers:
-        first_rows = [cells for rows in tops.values() for _, cells in rows[:1]]
-        widest = max(first_rows, key=len, default=[])
-        raise missing_column(widest, wanted, str(path))
+    rows = [row for top in tops.values() for row in top]
+    naming = [row for row in rows if find_column(row.cells, wanted) is not None]
+    if not naming:
+        # Titles are narrower than the header, and prompts hold stray delimiters.
+        firsts = [row for top in tops.values() for row in top[:3]]
+        widest = max(firsts, key=lambda row: (row.filled > 1, -row.line, row.filled), default=None)
+        raise missing_column(widest.cells if widest else [], wanted, str(path))
+    header, *others = sorted(naming, key=lambda row: (row.line, -len(row.cells)))
+    for row in others:
+        if row.line > header.line and _is_title(header, row, tops[row.delimiter], wanted):
+            header = row
+            break
 
-    def doubt(header: tuple[str, Row]) -> tuple[bool, bool, int, int]:
-        # "Questions", alone on its row, may be a title with the real header beneath it.
-        line, cells = header[1]
-        alone = sum(map(bool, cells)) == 1
-        plural = plain(find_column(cells, wanted) or "") in USUAL_NAMES[-3:]
-        return alone, alone and plural, line, -len(cells)
+    # A cell that says "question", under a header of unknown names, does not start the table.
+    if wanted is None and header.filled > 1:
+        lines = text.split("\n", header.line)
+        for row in tops[header.delimiter]:
+            as_wide = row.line < header.line and row.filled >= header.filled
+            if as_wide and not _PROSE.search(lines[row.line - 1]):
+                raise missing_column(row.cells, wanted, f"{path}, line {row.line}")
+    return header
 
-    delimiter, header = min(headers, key=doubt)
+
+def _body(text: str, header: Row, path: Path) -> list[Row]:
     # In a file of one column, a comma is just a comma.
-    return (delimiter if len(header[1]) > 1 else _NO_DELIMITER), header
+    delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
+    try:
+        return counted(_rows(text, delimiter, header.last_line, strict=True), path)
+    except csv.Error as error:
+        # TSV often has no quoting at all. Then every line is a whole row.
+        tabbed = delimiter == "\t" or path.suffix.lower() in (".tsv", ".tab")
+        if tabbed and not _ESCAPED_QUOTE.search(text):
+            rows = counted(_rows(text, delimiter, header.last_line, quoted=False), path)
+            if all(len(row.cells) == len(header.cells) for row in rows):
+                return rows
+        raise LowrollError(
+            f"{path}, line {error}: a quoted cell does not end where it should. Quote the whole "
+            'cell, and write a quote inside it as "".'
+        ) from error
 
 
-def read_column(text: str, wanted: str | None, path: Path) -> list[tuple[str, str]]:
-    """Each row's place in the file, and its cell."""
+def read_column(text: str, wanted: str | None, path: Path) -> Iterator[Cell]:
     usual_limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
-        delimiter, (header_line, header) = _find_header(text, wanted, path)
-        try:
-            body = "\n" * header_line + "".join(text.split("\n", header_line)[header_line:])
-            rows = list(_rows(body, delimiter, strict=True))
-        except csv.Error as error:
-            if delimiter != "\t":
-                raise LowrollError(
-                    f"{path}, line {error}: a quoted cell does not end where it should. Quote the "
-                    'whole cell, and write a quote inside it as "".'
-                ) from error
-            rows = list(_rows(body, delimiter, quoted=False))  # TSV often has no quoting at all
+        header = _find_header(text, wanted, path)
+        rows = [row for row in _body(text, header, path) if row.cells != header.cells]
     finally:
         csv.field_size_limit(usual_limit)
 
-    name = find_column(header, wanted)
-    if header.count(name or "") > 1:
-        raise LowrollError(f"{path}, line {header_line}: two columns are named {name!r}.")
-    index, cells = header.index(name or ""), []
-    for line, row in rows:
-        if any(row[len(header) :]):
+    names = header.cells
+    index = names.index(require_column(names, wanted, f"{path}, line {header.line}"))
+    # Empty cells past the header are harmless if every row has them. If not, a cell was split.
+    width = max(len(names), min((len(row.cells) for row in rows), default=0))
+    for line, _, delimiter, cells in rows:
+        if len(cells) > width or any(cells[len(names) :]):
             raise LowrollError(
-                f"{path}, line {line}: {len(row)} cells under a header of {len(header)}. Put "
+                f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}. Put "
                 f"quotes around a cell that holds {delimiter!r}."
             )
-        if row != header:
-            cells.append((f"{path}, line {line}", row[index] if index < len(row) else ""))
-    return cells
+        yield f"{path}, line {line}", cells[index] if index < len(cells) else ""
