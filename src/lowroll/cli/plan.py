@@ -65,16 +65,24 @@ def plan(
 
 def _tensors(result: "Plan") -> list[dict[str, Any]]:
     """Every tensor on disk. Those that make up one tensor in memory share its bytes by size."""
-    return [
-        {
-            "name": piece.name,
-            "name_in_memory": entry.name,
-            "shape": piece.shape,
-            "quantized": entry.scheme is not None,
-            "reason": entry.reason,
-            "bytes_before": entry.bytes_before * prod(piece.shape) // max(1, prod(entry.shape)),
-            "bytes_after": entry.bytes_after * prod(piece.shape) // max(1, prod(entry.shape)),
-        }
-        for entry in result.entries
-        for piece in entry.pieces
-    ]
+    tensors: dict[str, dict[str, Any]] = {}
+    for entry in result.entries:
+        before, after = entry.bytes_before, entry.bytes_after
+        whole = max(1, sum(prod(piece.shape) for piece in entry.pieces))
+        for piece in entry.pieces:
+            # A tensor that loading splits comes up once for each of its entries.
+            tensor = tensors.setdefault(
+                piece.name,
+                {
+                    "name": piece.name,
+                    "name_in_memory": entry.name,
+                    "shape": piece.shape,
+                    "quantized": entry.scheme is not None,
+                    "reason": entry.reason,
+                    "bytes_before": 0,
+                    "bytes_after": 0,
+                },
+            )
+            tensor["bytes_before"] += before * prod(piece.shape) // whole
+            tensor["bytes_after"] += after * prod(piece.shape) // whole
+    return list(tensors.values())

@@ -4,16 +4,19 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
-from lowroll.errors import LowrollError, check_integer
+from lowroll.errors import LowrollError, check_integer, gist
 from lowroll.formats import format_name, scheme_for
 from lowroll.planning.keep import kept_by
 from lowroll.planning.names import disk_pieces
 from lowroll.planning.records import Entry, Plan, Role
-from lowroll.planning.roles import tensor_uses
+from lowroll.planning.roles import Use, tensor_uses
 from lowroll.planning.source import Model, read_config, skeleton
+
+MAX_EXPERT_MATRICES = 2**19
 
 
 def plan(
@@ -38,47 +41,68 @@ def plan(
     """
     format = format_name(format)
     check_integer("tensor_parallel", tensor_parallel, least=1)
-    result = plan_skeleton(skeleton(read_config(model)), format, keep, quantize_router)
-    _check_expert_shards(result, tensor_parallel)
-    return result
+    stock = _whole_skeleton(read_config(model))
+    return plan_skeleton(stock, format, keep, quantize_router, tensor_parallel)
+
+
+def _whole_skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """All that a checkpoint holds. As a causal LM, a multimodal model may be just its text part."""
+    model = skeleton(config)
+    if type(model.config) is type(config):
+        return model
+    try:
+        with torch.device("meta"):
+            return AutoModelForImageTextToText.from_config(
+                config, dtype=model.dtype, trust_remote_code=False
+            ).eval()
+    except Exception as error:
+        raise LowrollError(
+            f"transformers cannot build a whole {config.model_type} model from this "
+            f"configuration: {gist(error)}"
+        ) from error
 
 
 def plan_skeleton(
-    model: PreTrainedModel, format: str, keep: Iterable[str] | None, quantize_router: bool
+    model: PreTrainedModel,
+    format: str,
+    keep: Iterable[str] | None,
+    quantize_router: bool,
+    tensor_parallel: int = 1,
 ) -> Plan:
     """The plan for a stock model on the meta device."""
-    scheme = scheme_for(format)
-    names: dict[Tensor, list[str]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        names.setdefault(tensor, []).append(name)
-    tensors = {first: tensor for tensor, (first, *_) in names.items()}
-    uses, pieces = tensor_uses(model, tensors), disk_pieces(model, tensors)
+    scheme, uses = scheme_for(format), tensor_uses(model)
     if quantize_router and not (scheme and any(u.role is Role.ROUTER for u in uses.values())):
         raise LowrollError(
             "Quantizing the router needs a quantized format and an MoE model, not "
             f"{format} and {model.config.model_type}."
         )
+    _check_expert_count(uses)
+    names = _names(model)
+    tensors = {first: tensor for tensor, (first, *_) in names.items()}
+    pieces = disk_pieces(model, tensors, uses)
 
     entries = []
     for name, tensor in tensors.items():
-        use = uses[name]
-        chosen, reason = None, use.role.value
-        if use.role in (Role.LINEAR, Role.EXPERTS):
+        role, layout = uses[tensor].role, uses[tensor].layout
+        chosen, reason = None, role.value
+        if role in (Role.LINEAR, Role.EXPERTS):
             chosen, reason = scheme, reason if scheme else f"the format is {format}"
-        elif use.role is Role.ROUTER and quantize_router:
+        elif role is Role.ROUTER and quantize_router:
             chosen, reason = scheme, "router, quantized on request"
         entries.append(
             Entry(
                 name=name,
                 shape=tuple(tensor.shape),
                 dtype=tensor.dtype,
-                role=use.role,
+                role=role,
                 scheme=chosen,
                 reason=reason,
                 pieces=pieces[name],
                 tied=tuple(names[tensor][1:]),
-                parts=use.parts,
-                transposed=use.transposed,
+                # A linear layer shows that it is fused by lying in two tensors on disk.
+                parts=layout.parts if pieces[name][0].part is None else 2,
+                transposed=layout.transposed,
+                interleaved=layout.interleaved,
             )
         )
 
@@ -87,22 +111,43 @@ def plan_skeleton(
         if entry.scheme and entry.name in kept:
             reason = f"matches the keep pattern {kept[entry.name]!r}"
             entries[index] = replace(entry, scheme=None, reason=reason)
-    return Plan(model.config.model_type, format, tuple(entries))
+    for entry in entries:
+        _check_shards(entry, uses[tensors[entry.name]].layout.inner, tensor_parallel)
+    result = Plan(model.config.model_type, format, tuple(entries))
+    if mixed := sorted(result.quantized.keys() & result.kept.keys()):
+        raise LowrollError(
+            f"Only part of {mixed[0]} would be quantized, but it is one tensor on disk. Keep all "
+            f"of it, with the pattern {mixed[0]!r}."
+        )
+    return result
 
 
-def _check_expert_shards(plan: Plan, ranks: int) -> None:
+def _names(model: PreTrainedModel) -> dict[Tensor, list[str]]:
+    """Each tensor's names. Where it has several, the first is the one that is saved."""
+    names: dict[Tensor, list[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, []).append(name)
+    copies = model.all_tied_weights_keys
+    return {tensor: sorted(each, key=lambda name: name in copies) for tensor, each in names.items()}
+
+
+def _check_expert_count(uses: dict[Tensor, Use]) -> None:
+    count = sum(len(t) * use.layout.parts for t, use in uses.items() if use.role is Role.EXPERTS)
+    if count > MAX_EXPERT_MATRICES:
+        raise LowrollError(
+            f"The model has {count:,} expert matrices; the limit is {MAX_EXPERT_MATRICES:,}."
+        )
+
+
+def _check_shards(entry: Entry, width: int | None, ranks: int) -> None:
     """Servers split an expert along its inner width, and a block cannot straddle two ranks."""
-    blocks: dict[str, Entry] = {}
-    for entry in plan.entries:
-        if entry.role is Role.EXPERTS and entry.scheme:
-            blocks.setdefault(entry.name.rpartition(".")[0], entry)
-    for entry in blocks.values():
-        assert entry.scheme
-        width, side = entry.part_shape[1], math.lcm(*entry.scheme.block)
-        working = [n for n in range(1, width + 1) if n == 1 or width % (n * side) == 0]
-        if ranks not in working:
-            raise LowrollError(
-                f"Experts of width {width} ({entry.name}) do not split into whole blocks of "
-                f"{side} over {ranks} tensor-parallel ranks. Rank counts that work: "
-                f"{', '.join(map(str, working))}. Expert parallelism has no such limit."
-            )
+    if not entry.scheme or width is None or ranks == 1:
+        return
+    side = math.lcm(*entry.scheme.block)
+    if width % (ranks * side):
+        working = [1, *(n for n in range(2, width // side + 1) if width % (n * side) == 0)]
+        raise LowrollError(
+            f"Experts of width {width} ({entry.name}) do not split into whole blocks of "
+            f"{side} over {ranks} tensor-parallel ranks. Rank counts that work: "
+            f"{', '.join(map(str, working))}. Expert parallelism has no such limit."
+        )

@@ -1,49 +1,89 @@
-"""Names on disk, taken from the conversions that transformers itself loads and saves with."""
+"""Names on disk, found by following each tensor through the conversions that saving applies."""
 
-import re
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from transformers.core_model_loading import revert_weight_conversion
 
-from lowroll.errors import LowrollError
-from lowroll.planning.records import Piece
+from lowroll.errors import LowrollError, gist
+from lowroll.planning.flow import DataFlow, aten, tensors_in
+from lowroll.planning.records import Piece, Role
+from lowroll.planning.roles import Use
 
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_SAME_VALUES = (aten.alias, aten.clone, aten.detach, aten.squeeze)
 
 
-def disk_pieces(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, tuple[Piece, ...]]:
+class _Cut(NamedTuple):
+    """Slice number `at` of `of`, along an axis counted from the end."""
+
+    axis: int
+    at: int
+    of: int
+
+
+class _Cuts(DataFlow):
+    """`cuts` says how a tensor was cut from a named one. It lacks those made in any other way."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__(tensors)
+        self.cuts: dict[Tensor, tuple[_Cut, ...]] = dict.fromkeys(tensors.values(), ())
+
+    def watch(self, op: Any, args: Any, result: Any) -> None:
+        whole = next(tensors_in(args), None)
+        if whole is None or whole not in self.cuts:
+            return
+        if op in _SAME_VALUES:
+            self.cuts[result] = self.cuts[whole]
+        elif op is aten.split:
+            axis = (args[2] if len(args) > 2 else 0) % whole.ndim - whole.ndim
+            for at, piece in enumerate(result):
+                self.cuts[piece] = (*self.cuts[whole], _Cut(axis, at, len(result)))
+
+
+def _piece(name: str, shape: tuple[int, ...], cuts: tuple[_Cut, ...] | None, use: Use) -> Piece:
+    if cuts is None:
+        return Piece(name, shape, rearranged=True)
+    expert = part = None
+    rows = -1 if use.layout.transposed else -2
+    halves = use.role is Role.LINEAR or (use.layout.parts == 2 and not use.layout.interleaved)
+    for cut in cuts:
+        if use.role is Role.EXPERTS and cut.axis == -3 and len(shape) == 2 and expert is None:
+            expert = cut.at
+        elif halves and (cut.axis, cut.of) == (rows, 2) and part is None:
+            part = cut.at
+        else:
+            return Piece(name, shape, rearranged=True)
+    return Piece(name, shape, expert, part)
+
+
+def disk_pieces(
+    model: PreTrainedModel, tensors: dict[str, Tensor], uses: Mapping[Tensor, Use]
+) -> dict[str, tuple[Piece, ...]]:
     """For each of a meta model's tensors, the tensors that a checkpoint holds it in."""
-    transforms = get_model_conversion_mapping(model, add_legacy=False)
-    renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-    converters = [t for t in transforms if isinstance(t, WeightConverter)]
-    # A converter joins its sources in the order that it lists them: gate, then up.
-    parts = {
-        pattern: index
-        for converter in converters
-        if len(converter.source_patterns) > 1
-        for index, pattern in enumerate(converter.source_patterns)
-    }
+    model_type = model.config.model_type
+    try:
+        with _Cuts(tensors) as flow:
+            saved = revert_weight_conversion(model, dict(tensors))
+    except Exception as error:  # a conversion may need real values, or have no reverse
+        raise LowrollError(
+            f"Unsupported architecture: transformers cannot give the names that a {model_type} "
+            f"model has on disk: {gist(error)}"
+        ) from error
 
     pieces = defaultdict(list)
-    for disk_name, tensor in revert_weight_conversion(model, dict(tensors)).items():
-        name, pattern = rename_source_key(disk_name, renamings, converters)
-        if name not in tensors:
-            name, pattern = disk_name, None
-        stacked = name in tensors and tensors[name].ndim > tensor.ndim
-        expert = int(_NUMBER.findall(disk_name)[-1]) if stacked and "*" in (pattern or "") else None
-        pieces[name].append(Piece(disk_name, tuple(tensor.shape), expert, parts.get(pattern)))
-
-    if unplaced := sorted(set(pieces) ^ set(tensors)):
+    lost = []
+    for disk_name, tensor in saved.items():
+        if not (sources := flow.sources(tensor)):
+            lost.append(disk_name)
+        for name in sources:
+            cuts = flow.cuts.get(tensor)
+            pieces[name].append(_piece(disk_name, tuple(tensor.shape), cuts, uses[tensors[name]]))
+    if lost := lost or [name for name in tensors if name not in pieces]:
         raise LowrollError(
-            f"Unsupported architecture: {model.config.model_type} rearranges {unplaced[0]} when "
-            "it loads a checkpoint, in a way that lowroll cannot follow."
+            f"Unsupported architecture: {model_type} rearranges {lost[0]} when it loads a "
+            "checkpoint, in a way that lowroll cannot follow."
         )
     return {name: tuple(found) for name, found in pieces.items()}

@@ -17,6 +17,7 @@ class Role(Enum):
     EXPERTS = "expert weights"
     ROUTER = "router, which chooses the experts"
     ROUTER_BIAS = "router bias, which chooses the experts"
+    ROUTER_PART = "part of the router, which chooses the experts"
     SHARED_GATE = "shared-expert gate"
     EMBEDDING = "embedding"
     HEAD = "LM head"
@@ -36,12 +37,15 @@ class Piece:
         shape: its shape on disk.
         expert: the one expert that it holds; None if it holds all, or is no expert's.
         part: 0 if it holds only the gate of a fused tensor, 1 if only the up projection.
+        rearranged: whether loading does more with it than `expert` and `part` say: transposes it,
+            reorders its rows, or splits it. One that is split is a piece of several entries.
     """
 
     name: str
     shape: tuple[int, ...]
     expert: int | None = None
     part: int | None = None
+    rearranged: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Entry:
         tied: other names for the same tensor.
         parts: 2 where gate and up are fused. They never share a block.
         transposed: whether its matrices are stored [K, N] rather than [N, K].
+        interleaved: whether gate and up alternate along N, gate even. If not, gate comes first.
     """
 
     name: str
@@ -71,6 +76,7 @@ class Entry:
     tied: tuple[str, ...] = ()
     parts: int = 1
     transposed: bool = False
+    interleaved: bool = False
 
     @property
     def is_matrix(self) -> bool:

@@ -1,67 +1,65 @@
 """What each tensor of a model does, read from the model's structure."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Conv1D, PreTrainedModel
 
+from lowroll.errors import LowrollError
+from lowroll.planning.layouts import Layout
 from lowroll.planning.records import Role
-from lowroll.planning.routers import CONVOLUTIONS, MoeBlock, find_moe_blocks
+from lowroll.planning.routers import CONVOLUTIONS, find_moe_blocks
 
 
 @dataclass(frozen=True)
 class Use:
-    """A tensor's role and, for experts, its layout. `Entry` describes the fields."""
+    """A tensor's role and, for a matrix, its layout."""
 
     role: Role
-    parts: int = 1
-    transposed: bool = False
+    layout: Layout = field(default_factory=Layout)
 
 
-def _expert_uses(block: MoeBlock, tensors: dict[str, Tensor]) -> dict[str, Use]:
-    """Tell [E, 2I, H] with [E, H, I] from their transposes, and from ungated experts."""
-    uses = dict.fromkeys(block.stacks, Use(Role.EXPERTS))
-    if len(block.stacks) == 2 and tensors[block.stacks[0]].ndim == 3:
-        first, second = block.stacks
-        (_, *up), (_, *down) = tensors[first].shape, tensors[second].shape
-        if up == [2 * down[1], down[0]]:
-            uses[first] = Use(Role.EXPERTS, parts=2)
-        elif up == [down[1], 2 * down[0]]:
-            uses[first] = Use(Role.EXPERTS, parts=2, transposed=True)
-            uses[second] = Use(Role.EXPERTS, transposed=True)
-    return uses
-
-
-def tensor_uses(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Use]:
+def tensor_uses(model: PreTrainedModel) -> dict[Tensor, Use]:
+    """The use of every tensor in the model's `state_dict`."""
     decoder, head = model.get_decoder(), model.get_output_embeddings()
-    inside = next((name for name, module in model.named_modules() if module is decoder), "")
-    inside = f"{inside}." if inside else ""
-    blocks = find_moe_blocks(model, inside, model.config.get_text_config().hidden_size)
+    prefix = next((name for name, module in model.named_modules() if module is decoder), None)
+    width = getattr(model.config.get_text_config(), "hidden_size", None)
+    if prefix is None or decoder is head or not isinstance(width, int):
+        raise LowrollError(
+            f"Unsupported architecture: found no single decoder in {type(model).__name__}."
+        )
+    tensors = model.state_dict(keep_vars=True)
 
-    uses: dict[str, Use] = {}
-    for block in blocks:
-        uses |= _expert_uses(block, tensors)
-        for name in block.router:
-            uses[name] = Use(Role.ROUTER if tensors[name].ndim == 2 else Role.ROUTER_BIAS)
+    uses: dict[Tensor, Use] = {}
+    for block in find_moe_blocks(decoder, prefix, width):
+        for name, layout in block.stacks.items():
+            uses[tensors[f"{block.name}.{name}"]] = Use(Role.EXPERTS, layout)
+        for name, role in block.router.items():
+            uses[tensors[f"{block.name}.{name}"]] = Use(role)
+        for module in model.get_submodule(block.name).modules():
+            # One number a token, inside an MoE block, can only weight a shared expert.
+            if isinstance(module, nn.Linear) and module.out_features == 1:
+                uses.setdefault(module.weight, Use(Role.SHARED_GATE))
 
-    def role_of(name: str, tensor: Tensor) -> Role:
-        module = model.get_submodule(name.rpartition(".")[0])
-        if module is head and tensor.ndim == 2:
-            return Role.HEAD
-        if isinstance(module, nn.Embedding):
-            return Role.EMBEDDING
-        if module is not head and not name.startswith(inside):
-            return Role.TOWER
-        if isinstance(module, CONVOLUTIONS):
-            return Role.CONVOLUTION
-        if not isinstance(module, nn.Linear) or tensor is not module.weight:
-            # All of these are kept. The names serve only to give a better reason.
-            if "Norm" in type(module).__name__:
-                return Role.NORM
-            return Role.BIAS if name.endswith("bias") else Role.OTHER
-        # One number a token, inside an MoE block, can only weight a shared expert.
-        if module.out_features == 1 and any(name.startswith(f"{b.name}.") for b in blocks):
-            return Role.SHARED_GATE
-        return Role.LINEAR
+    # The head comes last, so that a tensor tied to it counts as the embedding.
+    modules = [module for module in decoder.modules() if module is not head]
+    for module in [*modules, head] if isinstance(head, nn.Module) else modules:
+        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        for name, tensor in own:
+            is_head = module is head and tensor.ndim == 2
+            uses.setdefault(tensor, Use(Role.HEAD) if is_head else _use(module, name, tensor))
+    return {tensor: uses.get(tensor) or Use(Role.TOWER) for tensor in tensors.values()}
 
-    return {name: uses.get(name) or Use(role_of(name, tensor)) for name, tensor in tensors.items()}
+
+def _use(module: nn.Module, name: str, tensor: Tensor) -> Use:
+    if isinstance(module, nn.Embedding):
+        return Use(Role.EMBEDDING if tensor is module.weight else Role.OTHER)
+    if isinstance(module, CONVOLUTIONS):
+        return Use(Role.CONVOLUTION)
+    if isinstance(module, nn.Linear | Conv1D) and tensor is module.weight:
+        # GPT-2's Conv1D is no convolution: it is a linear layer that stores [K, N].
+        return Use(Role.LINEAR, Layout(transposed=isinstance(module, Conv1D)))
+    # All the rest are kept. The names serve only to give a better reason.
+    if "Norm" in type(module).__name__:
+        return Use(Role.NORM)
+    return Use(Role.BIAS if name.endswith("bias") else Role.OTHER)

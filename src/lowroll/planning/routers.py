@@ -1,129 +1,162 @@
 """Finding experts by their shape, and routers by data flow. No name is ever consulted.
 
-Each MoE block runs on the meta device while a dispatch mode follows every value back to the
-parameters that it came from. Those that reach the choice of experts are the router.
+Each MoE block runs on the meta device while every value is followed back to the tensors that it
+came from. Those that reach the choice of experts are the router.
 """
 
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import nn
 from transformers import GradientCheckpointingLayer
 
-from lowroll.errors import LowrollError
+from lowroll.errors import LowrollError, gist
+from lowroll.planning.flow import INPUT, PRODUCTS, DataFlow, aten
+from lowroll.planning.layouts import Layout, declares_experts, expert_layouts
+from lowroll.planning.records import Role
 
-_aten = torch.ops.aten
-_CHOICES = (_aten.topk, _aten.sort, _aten.argmax, _aten.max)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+_CHOICES = (aten.topk, aten.sort, aten.argmax, aten.max)
 
 
 @dataclass(frozen=True)
 class MoeBlock:
-    """A module that routes, with the full names of its router's tensors and its expert stacks."""
+    """A module that routes. Its router's tensors and its stacks go by their names within it."""
 
     name: str
-    router: tuple[str, ...]
-    stacks: tuple[str, ...]
+    router: dict[str, Role]
+    stacks: dict[str, Layout]
 
 
 class _ExpertsReachedError(Exception):
     """The choice has been made, so there is no need to go on."""
 
 
-class _DataFlow(TorchDispatchMode):
-    def __init__(self, tensors: dict[str, Tensor], stacks: set[str]) -> None:
-        super().__init__()
-        self.stacks = stacks
-        self.chosen_by: set[str] = set()
-        self.sources = WeakIdKeyDictionary({tensor: {name} for name, tensor in tensors.items()})
+class _Choices(DataFlow):
+    """Collects a module's tensors that reach a choice, and how each is used on the way."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        sources = set().union(*(self.sources.get(tensor, ()) for tensor in inputs))
-        if sources & self.stacks:
+    def __init__(self, module: nn.Module, stacks: Collection[str], choices: Any) -> None:
+        self._tensors = module.state_dict(keep_vars=True)
+        super().__init__(self._tensors)
+        self._stacks, self._choices = set(stacks), choices
+        self._tables = {name for name, t in self._tensors.items() if not t.is_floating_point()}
+        self._roles: dict[str, Role] = {}
+        self.router: dict[str, Role] = {}
+
+    def watch(self, op: Any, args: Any, result: Any) -> None:
+        sources = self.sources(args) - {INPUT}
+        if sources & self._stacks:
             raise _ExpertsReachedError
-        if op.overloadpacket in _CHOICES:
-            self.chosen_by |= sources
-        result = op(*args, **(kwargs or {}))
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, Tensor):
-                self.sources[leaf] = sources
-        return result
+        if op in PRODUCTS:
+            matrices = [name for name in self._constants(args[-2:]) if self._tensors[name].ndim > 1]
+            self._roles |= dict.fromkeys(self._constants(args[:-2]), Role.ROUTER_BIAS)
+            self._roles |= dict.fromkeys(matrices, Role.ROUTER)
+        elif op in (aten.add, aten.add_) and INPUT in self.sources(args):
+            self._roles |= dict.fromkeys(self._constants(args), Role.ROUTER_BIAS)
+        # A hash router looks its experts up in a table of integers, then gathers their scores.
+        elif op in self._choices or (op is aten.gather and sources & self._tables):
+            self.router |= {name: self._roles.get(name, Role.ROUTER_PART) for name in sources}
+
+    def _constants(self, args: Any) -> list[str]:
+        """The sources of the arguments that do not depend on the input."""
+        return [name for found in map(self.sources, args) if INPUT not in found for name in found]
 
 
-def _trace(module: nn.Module, stacks: set[str], width: int) -> set[str]:
-    """The module's tensors that reach a choice, by their names within it."""
-    tensors = module.state_dict(keep_vars=True)
-    dtype = next((t.dtype for t in tensors.values() if t.is_floating_point()), torch.float32)
-    for shape in ((1, 2, width), (2, width)):
-        flow = _DataFlow(tensors, stacks)
-        # What follows the choice often needs real values, and cannot run on the meta device.
-        # Whatever stops the run too early leaves nothing chosen, which the caller refuses.
-        with suppress(Exception), torch.no_grad(), torch.device("meta"), flow:
-            module(torch.empty(shape, dtype=dtype))
-        if flow.chosen_by:
-            return flow.chosen_by
-    return set()
+def _trace(
+    module: nn.Module, width: int, stacks: Collection[str] = (), choices: Any = _CHOICES
+) -> tuple[dict[str, Role], Exception | None]:
+    """The module's router; or if none is found, what stopped the first run."""
+    calls: list[tuple[Any, Any]] = [((1, 2, width), ()), ((2, width), ())]
+    if stacks:  # A block with a hash router takes the token ids too.
+        calls.append(((1, 2, width), (torch.empty(1, 2, dtype=torch.long, device="meta"),)))
+    errors = []
+    for shape, more in calls:
+        flow = _Choices(module, stacks, choices)
+        errors.append(flow.run(module, shape, *more))
+        if Role.ROUTER in flow.router.values():
+            return flow.router, None
+    return {}, errors[0]
 
 
-def _router_in(block: nn.Module, stacks: set[str], width: int) -> set[str]:
+def _router_in(name: str, block: nn.Module, stacks: list[str], width: int) -> dict[str, Role]:
+    router: dict[str, Role] = {}
+    error = None
     # A whole layer would pass its attention through the router too, so its children run alone.
-    if not isinstance(block, GradientCheckpointingLayer) and (
-        found := _trace(block, stacks, width)
-    ):
-        return found
-    return {
-        f"{name}.{tensor}"
-        for name, child in block.named_children()
-        if not any(stack.startswith(f"{name}.") for stack in stacks)
-        for tensor in _trace(child, set(), width)
+    if not isinstance(block, GradientCheckpointingLayer):
+        router, error = _trace(block, width, stacks)
+    router = router or {
+        f"{key}.{tensor}": role
+        for key, child in block.named_children()
+        if not any(stack.startswith(f"{key}.") for stack in stacks)
+        for tensor, role in _trace(child, width)[0].items()
     }
+    if not router:
+        cause = ""
+        if error and not isinstance(error, _ExpertsReachedError):
+            cause = f" Check the configuration: the block stopped at {gist(error)}"
+        raise LowrollError(
+            f"Unsupported architecture: {name}.{stacks[0]} looks like expert weights, but no "
+            f"router was found in {type(block).__name__}, so no plan for it would be safe.{cause}"
+        )
+    return router
 
 
-def _is_stack(module: nn.Module, tensor: Tensor) -> bool:
-    return tensor.ndim == 3 and min(tensor.shape[1:]) > 1 and not isinstance(module, CONVOLUTIONS)
+def _expert_sets(block: nn.Module) -> list[list[str]]:
+    """The 3-D weights of a module's children, grouped by the set of experts that they make up."""
+    declared, others = [], []
+    for key, child in block.named_children():
+        own = {f"{key}.{n}": p for n, p in child.named_parameters(recurse=False) if p.ndim == 3}
+        if declares_experts(child) and own:
+            declared.append(list(own))
+        elif not isinstance(child, CONVOLUTIONS):
+            others += [name for name, tensor in own.items() if min(tensor.shape[1:]) > 1]
+    # Experts project up and then down, so a lone 3-D tensor is something else.
+    return [*declared, others] if len(others) > 1 else declared
 
 
-def _expert_tensors(module: nn.Module) -> list[str]:
-    """A module's own 3-D stacks, or the matrices of the experts that it lists one by one."""
-    if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        experts = list(module.children())
-        if len(experts) > 1 and all(_is_mlp(expert) for expert in experts):
-            return [name for name, tensor in module.named_parameters() if tensor.ndim == 2]
-    return [n for n, tensor in module.named_parameters(recurse=False) if _is_stack(module, tensor)]
+def _kind(module: nn.Module) -> Hashable:
+    """Modules of one kind are traced once."""
+    return type(module), *((name, t.shape) for name, t in module.state_dict(keep_vars=True).items())
 
 
-def _is_mlp(module: nn.Module) -> bool:
-    weighted = [child for child in module.children() if list(child.parameters())]
-    return len(weighted) in (2, 3) and all(isinstance(child, nn.Linear) for child in weighted)
-
-
-def find_moe_blocks(model: nn.Module, within: str, width: int) -> list[MoeBlock]:
-    """Every MoE block among the modules whose names begin with `within`."""
-    stacks: dict[str, list[str]] = {}
-    for name, module in model.named_modules():
-        if name.startswith(within):
-            for tensor in _expert_tensors(module):
-                block, _, owner = name.rpartition(".")
-                stacks.setdefault(block, []).append(f"{owner}.{tensor}")
-
+def find_moe_blocks(decoder: nn.Module, prefix: str, width: int) -> list[MoeBlock]:
+    """Every MoE block of a decoder, whose own name is `prefix` and whose hidden size is `width`."""
     blocks = []
-    traced: dict[object, set[str]] = {}
-    for name, own in stacks.items():
-        module = model.get_submodule(name)
-        kind = (type(module), *((key, t.shape) for key, t in module.state_dict().items()))
-        if kind not in traced:
-            traced[kind] = _router_in(module, set(own), width)
-        if not traced[kind]:
-            raise LowrollError(
-                f"Unsupported architecture: {name}.{own[0]} looks like expert weights, but no "
-                f"router was found in {type(module).__name__}, so no plan for it would be safe."
-            )
-        router = tuple(f"{name}.{tensor}" for tensor in sorted(traced[kind]))
-        blocks.append(MoeBlock(name, router, tuple(f"{name}.{stack}" for stack in own)))
+    known: dict[Hashable, MoeBlock] = {}
+    for name, module in decoder.named_modules(prefix=prefix):
+        if not (sets := _expert_sets(module)):
+            continue
+        if (kind := _kind(module)) not in known:
+            router = _router_in(name, module, [stack for each in sets for stack in each], width)
+            layouts = {k: v for each in sets for k, v in expert_layouts(module, each).items()}
+            known[kind] = MoeBlock(name, router, layouts)
+        blocks.append(replace(known[kind], name=name))
+    _refuse_other_experts(decoder, prefix, width, {block.name for block in blocks})
     return blocks
+
+
+def _sublayers(decoder: nn.Module, prefix: str) -> Iterator[tuple[str, str, nn.Module]]:
+    """Each layer's children: the layer's name, the child's name and the child."""
+    for name, layer in decoder.named_modules(prefix=prefix):
+        if isinstance(layer, GradientCheckpointingLayer):
+            yield from ((name, f"{name}.{key}", child) for key, child in layer.named_children())
+
+
+def _refuse_other_experts(decoder: nn.Module, prefix: str, width: int, blocks: set[str]) -> None:
+    """A module that takes a top-k, yet has no stacks, holds experts that would be skipped."""
+    seen = set()
+    for layer, name, module in _sublayers(decoder, prefix):
+        if layer in blocks or name in blocks or (kind := _kind(module)) in seen:
+            continue
+        seen.add(kind)
+        # What has a convolution mixes along the sequence, and is slow to trace.
+        if any(isinstance(inner, CONVOLUTIONS) for inner in module.modules()):
+            continue
+        router, _ = _trace(module, width, choices=(aten.topk,))
+        if router and not any(block.startswith(f"{name}.") for block in blocks):
+            raise LowrollError(
+                f"Unsupported architecture: {name}.{min(router)} is a router, but the experts of "
+                f"{type(module).__name__} are not stacks of matrices, so they would be skipped."
+            )

@@ -1,0 +1,63 @@
+"""Following values back to the tensors that they came from, on the meta device."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+"""Matrix products. Their last two arguments are the factors."""
+
+INPUT = ""
+"""The source of whatever depends on a module's input. No tensor has this name."""
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+class DataFlow(TorchDispatchMode):
+    """While this is entered, every tensor's sources are known. Subclasses watch the operations."""
+
+    def __init__(self, named: dict[str, Tensor]) -> None:
+        super().__init__()
+        # Tensors hash by identity, and holding them here keeps an identity from being reused.
+        self._sources = {tensor: frozenset([name]) for name, tensor in named.items()}
+
+    def sources(self, value: Any) -> frozenset[str]:
+        """The named tensors that a tensor, or a list of them, was computed from."""
+        found = [self._sources.get(tensor, frozenset()) for tensor in tensors_in(value)]
+        return found[0] if len(found) == 1 else frozenset().union(*found)
+
+    def watch(self, op: Any, args: Any, result: Any) -> None:
+        """Called after each operation."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        sources = self.sources((args, list((kwargs or {}).values())))
+        for tensor in tensors_in(result):
+            self._sources[tensor] = sources
+        self.watch(op.overloadpacket, args, result)
+        return result
+
+    def run(self, module: nn.Module, shape: tuple[int, ...], *more: Any) -> Exception | None:
+        """Run a module on hidden states of that shape as far as it goes; return what stopped it.
+
+        Much of an MoE block needs real values, so few run to the end on the meta device.
+        """
+        dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
+        hidden = torch.empty(shape, dtype=dtype, device="meta")
+        self._sources[hidden] = frozenset([INPUT])
+        try:
+            with torch.no_grad(), torch.device("meta"), self:
+                module(hidden, *more)
+        except Exception as error:
+            return error
+        return None
