@@ -1,0 +1,112 @@
+"""Tiny configurations of MoE types, whether or not the engine runs them.
+
+Each has two layers, the last with experts, and the same sizes under its own names for them.
+"""
+
+import copy
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+import tiny
+
+HIDDEN, INNER, EXPERTS, TOP_K = 48, 40, 4, 2
+
+_COMMON = {
+    "vocab_size": tiny.VOCABULARY,
+    "hidden_size": HIDDEN,
+    "intermediate_size": INNER,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": TOP_K,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": tiny.END,
+    "pad_token_id": 0,
+}
+_LOCAL = {"num_local_experts": EXPERTS}
+_QWEN = {"num_experts": EXPERTS, "moe_intermediate_size": INNER}
+_ROUTED = {"n_routed_experts": EXPERTS, "moe_intermediate_size": INNER}
+_GROUPED = {**_ROUTED, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+_TOWER = {"hidden_size": 32, "intermediate_size": 64}
+
+_ALL = {
+    "deepseek_v3": {
+        **_GROUPED,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 24,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+    },
+    "minimax_m2": {**_LOCAL, "head_dim": 16},
+    "nemotron_h": {
+        **_ROUTED,
+        "hybrid_override_pattern": "ME",
+        "moe_shared_expert_intermediate_size": 56,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 8,
+    },
+    "step3p7": {**_ROUTED, "moe_layers_enum": "1", "share_expert_dim": 56, "head_dim": 16},
+    "qwen3_moe": _QWEN,
+    "qwen2_moe": {**_QWEN, "shared_expert_intermediate_size": 56},
+    "qwen3_5_moe": {
+        **_QWEN,
+        "shared_expert_intermediate_size": 56,
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 32,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "glm4_moe": {**_GROUPED, "head_dim": 16},
+    "mixtral": _LOCAL,
+    "olmoe": {"num_experts": EXPERTS},
+    "granitemoe": {**_LOCAL, "tie_word_embeddings": True},
+    "gpt_oss": {**_LOCAL, "head_dim": 16},
+    "llama4": {**_LOCAL, "head_dim": 16, "intermediate_size_mlp": 56},
+}
+OVERRIDES = {name: values for name, values in _ALL.items() if name in transformers.CONFIG_MAPPING}
+"""The language model's settings, for the types that this release of transformers has."""
+
+_VISION = {
+    "step3p7": {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 56},
+    "qwen3_5_moe": {
+        **_TOWER,
+        "depth": 1,
+        "num_heads": 2,
+        "out_hidden_size": HIDDEN,
+        "num_position_embeddings": 16,
+    },
+    "llama4": {
+        **_TOWER,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 28,
+        "projector_input_dim": 32,
+        "projector_output_dim": 32,
+        "vision_output_dim": 32,
+    },
+}
+
+
+def config(model_type, **changes):
+    """`changes` apply to the language model, also where a vision tower stands beside it."""
+    text = copy.deepcopy({**_COMMON, **OVERRIDES[model_type], **changes})
+    if model_type in _VISION:
+        vision = dict(_VISION[model_type])
+        return AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    return AutoConfig.for_model(model_type, **text)
+
+
+def model(model_type, seed=0, **changes):
+    """A stock model in fp32 whose weights BF16 holds exactly."""
+    factory = AutoModelForImageTextToText if model_type in _VISION else AutoModelForCausalLM
+    built = factory.from_config(config(model_type, **changes), dtype=torch.float32)
+    return tiny.randomize(built, seed).eval()
