@@ -36,15 +36,19 @@ class DataFlow(TorchDispatchMode):
         found = [self._sources.get(tensor, frozenset()) for tensor in tensors_in(value)]
         return found[0] if len(found) == 1 else frozenset().union(*found)
 
-    def watch(self, op: Any, args: Any, result: Any) -> None:
-        """Called after each operation."""
+    def before(self, op: Any, args: Any) -> None:
+        """Called for each operation, even one that then fails."""
+
+    def after(self, op: Any, args: Any, result: Any) -> None:
+        """Called for each operation that succeeds."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.before(op.overloadpacket, args)
         result = op(*args, **(kwargs or {}))
         sources = self.sources((args, list((kwargs or {}).values())))
         for tensor in tensors_in(result):
             self._sources[tensor] = sources
-        self.watch(op.overloadpacket, args, result)
+        self.after(op.overloadpacket, args, result)
         return result
 
     def run(self, module: nn.Module, shape: tuple[int, ...], *more: Any) -> Exception | None:

@@ -34,7 +34,7 @@ class _Products(DataFlow):
         self.transposed: dict[str, bool] = {}
         self.interleaved = False
 
-    def watch(self, op: Any, args: Any, result: Any) -> None:
+    def after(self, op: Any, args: Any, result: Any) -> None:
         if op in PRODUCTS and INPUT not in (stacks := self.sources(args[-1])):
             # The right factor is [K, N]; if N is its fastest axis, it is stored that way.
             self.transposed |= dict.fromkeys(stacks, args[-1].stride(-1) == 1)

@@ -31,7 +31,7 @@ class _Cuts(DataFlow):
         super().__init__(tensors)
         self.cuts: dict[Tensor, tuple[_Cut, ...]] = dict.fromkeys(tensors.values(), ())
 
-    def watch(self, op: Any, args: Any, result: Any) -> None:
+    def after(self, op: Any, args: Any, result: Any) -> None:
         whole = next(tensors_in(args), None)
         if whole is None or whole not in self.cuts:
             return

@@ -45,7 +45,7 @@ class _Choices(DataFlow):
         self._roles: dict[str, Role] = {}
         self.router: dict[str, Role] = {}
 
-    def watch(self, op: Any, args: Any, result: Any) -> None:
+    def before(self, op: Any, args: Any) -> None:
         sources = self.sources(args) - {INPUT}
         if sources & self._stacks:
             raise _ExpertsReachedError
