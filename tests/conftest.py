@@ -3,11 +3,15 @@ import os
 # Invariance is tested on up to three threads, however many cores there are.
 os.environ.setdefault("NUMBA_NUM_THREADS", str(max(3, min(8, os.cpu_count() or 1))))
 
+import sys
 from pathlib import Path
+from subprocess import CompletedProcess
 
 import pytest
 import torch
 from hypothesis import settings
+
+from lowroll.cli import main
 
 import tiny
 from support import absent
@@ -36,6 +40,21 @@ def saved(tmp_path_factory):
         return folders[model_type]
 
     return folder_of
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs `lowroll` in this process, in an empty folder, and returns what a shell would see."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["lowroll", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return CompletedProcess(arguments, ending.value.code, *capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture(autouse=True)

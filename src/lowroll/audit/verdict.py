@@ -39,12 +39,12 @@ def _ratio(estimate: Estimate) -> str:
     )
 
 
-def _difference(what: str, ratio: Estimate | None) -> str:
+def _difference(ratio: Estimate | None, baseline: str) -> str:
     if ratio is None:
-        return f"{what} cannot be compared, as the baseline's is zero"
+        return f"cannot be compared with {baseline}, which is zero"
     if not ratio.excludes(1):
-        return f"in {what} the two cannot be told apart ({_ratio(ratio)})"
-    return f"{what} is {'higher' if ratio.value > 1 else 'lower'} ({_ratio(ratio)})"
+        return f"cannot be told apart from {baseline} ({_ratio(ratio)})"
+    return f"is {'above' if ratio.value > 1 else 'below'} {baseline} ({_ratio(ratio)})"
 
 
 def _on_format(finding: Finding, baseline: Finding, comparison: Comparison) -> str:
@@ -52,8 +52,8 @@ def _on_format(finding: Finding, baseline: Finding, comparison: Comparison) -> s
     noise = " (within timing noise)" if 1 / _SPEED_NOISE < speed < _SPEED_NOISE else ""
     return (
         f"Against bf16, {finding.format} takes {finding.weight_bytes / baseline.weight_bytes:.0%} "
-        f"of the weight memory and runs at {_times(speed)} the speed here{noise}. Its KL is "
-        f"{finding.full_kl.value:.2g}; {_difference('KL', comparison.full_kl_ratio)}."
+        f"of the weight memory and runs at {_times(speed)} the speed here{noise}. Its KL of "
+        f"{finding.full_kl.value:.2g} {_difference(comparison.full_kl_ratio, 'the floor')}."
     )
 
 
@@ -72,8 +72,9 @@ def _advice(finding: Finding) -> str:
 
 def _on_router(quantized: Finding, kept: Finding, comparison: Comparison) -> str:
     saving = 1 - quantized.weight_bytes / kept.weight_bytes
-    experts = _difference("the share of changed expert sets", comparison.changed_expert_sets_ratio)
+    kl = _difference(comparison.full_kl_ratio, "that with it kept")
+    experts = _difference(comparison.changed_expert_sets_ratio, "that with it kept")
     return (
-        f"With the router quantized rather than kept, {_difference('KL', comparison.full_kl_ratio)}"
-        f"; {experts}. It saves only {saving:.2%} of the weights, so keep the router."
+        f"With the router quantized, the KL {kl}, and the share of changed expert sets {experts}. "
+        f"Quantizing it saves only {saving:.2%} of the weights, so keep the router."
     )

@@ -39,7 +39,8 @@ def fetch(model: str | os.PathLike[str], filename: str) -> Path | None:
             f"Unknown model {name!r}: it is neither a folder nor a Hugging Face Hub model that "
             "you can read. Check the spelling; a private model needs `hf auth login`."
         ) from error
-    except (hub.HfHubHTTPError, OSError) as error:
+    # The base of every error of whichever HTTP client this release of the Hub library uses.
+    except (hub.HTTPError, OSError) as error:  # type: ignore[attr-defined]
         raise LowrollError(f"Cannot download {filename} of {name!r}: {gist(error)}") from error
 
 

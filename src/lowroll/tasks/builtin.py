@@ -17,4 +17,12 @@ BUILT_IN_PROMPTS = (
     "Find and fix the bug: def mean(xs): return sum(xs) / len(xs) + 1",
     "Compare renting a home with buying one.",
     "Ann is older than Bo, and Cy is younger than Bo. Who is youngest? Reason it out.",
+    "A shirt costs 36 after a 20% discount. Work out its first price.",
+    "Explain recursion to a beginner, with an example in JavaScript.",
+    "Plan a three-day visit to Kyoto.",
+    "Erkläre auf Deutsch, wie ein Kühlschrank funktioniert.",
+    "Differentiate x^3 ln x, and find where the result is zero.",
+    "Write a short poem about the first frost.",
+    "What does a central bank do when inflation rises, and why?",
+    "Write a shell script that lists the ten largest files in a folder.",
 )

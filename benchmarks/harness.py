@@ -1,0 +1,49 @@
+"""What the benchmarks share: peers, separate processes and the table."""
+
+import hashlib
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from lowroll.cli.terminal import say_table
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+THREADS = 2
+# glibc otherwise returns each large temporary to the kernel, which slows the peers up to 4×.
+FAIR_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+
+
+def install_peers(*requirements: str) -> Path:
+    """A folder with exactly these packages. Their own requirements conflict, so none is taken."""
+    name = hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:12]
+    folder = Path(__file__).parent / ".peers" / name
+    if not folder.exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+        subprocess.run([*pip, *requirements], stdout=sys.stderr, check=True)
+    return folder
+
+
+def measure_apart(*arguments: object, **environment: str) -> Any:
+    """Run this script again with these arguments, and return what it passes to `report`."""
+    print("measuring", *arguments, file=sys.stderr)
+    result = subprocess.run(
+        [sys.executable, sys.argv[0], *map(str, arguments)],
+        env=os.environ | {"OMP_NUM_THREADS": str(THREADS)} | environment,
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def report(**figures: object) -> None:
+    """End a measurement, adding the process's peak resident memory in GiB."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps({**figures, "peak": peak / (2**30 if sys.platform == "darwin" else 2**20)}))
+
+
+def show(*rows: list[str]) -> None:
+    say_table(rows, numeric=range(1, len(rows[0])))

@@ -1,0 +1,98 @@
+"""Quantizing a 4096×4096 BF16 matrix, in lowroll and in its peers, on 2 threads.
+
+The contenders take turns in one process, and each one's result is checked against the input.
+
+python benchmarks/quantize.py
+"""
+
+import runpy
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import lowroll
+
+from harness import FAIR_MALLOC, install_peers, measure_apart, report, show
+
+PEERS = ("verl==0.9.1", "torchao==0.18.0", "compressed-tensors==0.21.0", "loguru", "pydantic")
+SIDE, ROUNDS = 4096, 15
+
+Contender = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+"""How it quantizes, and how its result is decoded."""
+
+
+def block_fp8(peers: Path) -> dict[str, Contender]:
+    from compressed_tensors.quantization import preset_name_to_scheme, quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+    from torchao.quantization import Float8Tensor, PerBlock
+
+    # Importing verl itself would need Ray.
+    verl = runpy.run_path(str(peers / "verl/utils/kernel/fp8_kernel.py"))["scaled_fp8_blockwise"]
+    preset = preset_name_to_scheme("FP8_BLOCK", ["Linear"]).weights
+
+    def blocks(x: Tensor) -> Tensor:
+        return x.view(SIDE // 128, 128, SIDE // 128, 128)
+
+    def plain(x: Tensor) -> tuple[Tensor, Tensor]:
+        wide = blocks(x).float()
+        scale = wide.abs().amax((1, 3), keepdim=True) / 448
+        return (wide / scale).to(torch.float8_e4m3fn).view(x.shape), scale
+
+    def compressed(x: Tensor) -> tuple[Tensor, Tensor]:
+        scale, zero = calculate_qparams(blocks(x).amin((1, 3)), blocks(x).amax((1, 3)), preset)
+        return quantize(x, scale, zero, preset, dtype=torch.float8_e4m3fn), scale
+
+    def decode(result: tuple[Tensor, Tensor]) -> Tensor:
+        codes, scale = result
+        return (blocks(codes.float()) * scale.view(SIDE // 128, 1, -1, 1)).view(codes.shape)
+
+    return {
+        "lowroll": (lambda x: lowroll.quantize(x, "fp8_block"), lambda q: q.dequantize()),
+        "torch.compile": (torch.compile(plain), decode),
+        "verl": (lambda x: verl(x, [128, 128]), decode),
+        "torchao": (
+            lambda x: Float8Tensor.from_hp(x, granularity=PerBlock([128, 128])),
+            lambda q: q.dequantize(),
+        ),
+        "compressed-tensors": (compressed, decode),
+    }
+
+
+def race(contenders: dict[str, Contender], largest_error: float) -> dict[str, float]:
+    """Each contender's median speed, in GB/s of input."""
+    # Taking turns among several inputs keeps each of them out of the cache.
+    inputs = [torch.randn(SIDE, SIDE).bfloat16() for _ in range(ROUNDS)]
+    for name, (run, decode) in contenders.items():
+        x = inputs[-1].float()
+        error = (decode(run(inputs[-1].clone())).float() - x).norm() / x.norm()
+        assert error < largest_error, f"{name} is off by {error:.1%}"
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(ROUNDS):
+        for offset, (name, (run, _)) in enumerate(contenders.items()):
+            x = inputs[(turn + 3 * offset) % ROUNDS]
+            start = time.perf_counter()
+            run(x)
+            seconds[name].append(time.perf_counter() - start)
+    return {name: 2e-9 * SIDE**2 / statistics.median(times) for name, times in seconds.items()}
+
+
+def main() -> None:
+    peers = install_peers(*PEERS)
+    if sys.argv[1:]:
+        sys.path.append(str(peers))
+        report(speeds=race(block_fp8(peers), 0.03))
+        return
+    speeds = measure_apart("fp8_block", **FAIR_MALLOC)["speeds"]
+    best = max(speed for name, speed in speeds.items() if name != "lowroll")
+    rows = ([name, f"{speed:.2f}", f"{speed / best:.2f}×"] for name, speed in speeds.items())
+    show(["fp8_block", "GB/s", "to the best peer"], *rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Low precision simulated in a stock transformers model. Nothing here comes from lowroll."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+
+def fp8_blocks(x, rows=128, columns=128):
+    """The values of [..., N, K] after block FP8, by way of a padded copy."""
+    n, k = x.shape[-2:]
+    padded = F.pad(x, (0, -k % columns, 0, -n % rows))
+    blocks = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
+    scale = blocks.abs().amax((-3, -1), keepdim=True) / 448
+    scale[scale == 0] = 1
+    rounded = (blocks / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+    return rounded.reshape(padded.shape)[..., :n, :k]
+
+
+fp8_groups = partial(fp8_blocks, rows=1)
+
+
+def _attention_over_bf16(module, query, key, value, *args, **options):
+    key, value = key.bfloat16().float(), value.bfloat16().float()
+    return sdpa_attention_forward(module, query, key, value, *args, **options)
+
+
+AttentionInterface.register("bf16_cache", _attention_over_bf16)
+AttentionMaskInterface.register("bf16_cache", sdpa_mask)
+
+
+def with_bf16_cache(model):
+    model.set_attn_implementation("bf16_cache")
+    return model
+
+
+def _experts(module, rounded, x, ids, shares):
+    out = torch.zeros_like(x)
+    for expert in ids.unique():
+        tokens, ranks = torch.where(ids == expert)
+        gate, up = F.linear(rounded(x[tokens]), module.gate_up_proj[expert]).chunk(2, -1)
+        y = F.linear(rounded(F.silu(gate) * up), module.down_proj[expert])
+        out[tokens] += shares[tokens, ranks, None] * y
+    return out
+
+
+@torch.no_grad()
+def quantize_weights(model, rounded=fp8_blocks, router=False):
+    for name, weight in model.model.layers.named_parameters():
+        if name.endswith("gate_up_proj"):
+            for half in weight.chunk(2, dim=1):
+                half.copy_(rounded(half))
+        elif weight.ndim > 1 and (router or not name.endswith(("router.weight", "gate.weight"))):
+            weight.copy_(rounded(weight))
+    return model
+
+
+def quantize_activations(model, rounded=fp8_groups):
+    for module in model.model.layers.modules():
+        if isinstance(module, nn.Linear):
+            module.register_forward_pre_hook(lambda _, args: (rounded(args[0]),))
+        elif hasattr(module, "gate_up_proj"):
+            module.forward = partial(_experts, module, rounded)
+    return model
+
+
+@torch.no_grad()
+def distributions(model, rollouts):
+    """[sampled tokens of all rollouts, V]: the logprobs at temperature 1, a rollout at a time."""
+    rows = [
+        model(torch.tensor([r.prompt_ids + r.token_ids[:-1]])).logits[0, -len(r.token_ids) :]
+        for r in rollouts
+    ]
+    return torch.cat(rows).log_softmax(-1)
+
+
+def gaps(model, rollouts):
+    """How far each logprob that the engine reported lies from the model's."""
+    tokens = torch.tensor([token for rollout in rollouts for token in rollout.token_ids])
+    theirs = distributions(model, rollouts).gather(1, tokens[:, None])[:, 0]
+    return (theirs - torch.cat([rollout.logprobs for rollout in rollouts])).abs()

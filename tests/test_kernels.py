@@ -1,0 +1,215 @@
+"""Each CPU kernel against its PyTorch twin, and against itself in other batches."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from lowroll.formats import Scheme
+from lowroll.kernels import PAGE, PagedBatch, Precision, cpu, reference
+from lowroll.routing import Routing
+
+from support import same_bits
+
+BACKENDS = pytest.mark.parametrize("backend", [cpu, reference], ids=["cpu", "reference"])
+PRECISIONS = {
+    "fp32": Precision(torch.float32),
+    "bf16": Precision(torch.bfloat16),
+    "fp8 weights": Precision(Scheme()),
+    "fp8 weights and inputs": Precision(Scheme(), quantize_input=True),
+}
+EACH_PRECISION = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
+
+
+def stored(backend, stack, precision):
+    weight = backend.allocate(stack.shape, precision)
+    quantized = isinstance(precision.storage, Scheme)
+    weight.write(0, reference.quantize(stack, precision.storage) if quantized else stack)
+    return weight
+
+
+def matrices(*shape):
+    return torch.randn(shape) * shape[-1] ** -0.5
+
+
+def assert_invariant(run, count):
+    """`run(rows)` gives each row the same bits in any company, and on any number of threads."""
+    whole = run(torch.arange(count))
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        for size in (1, 2, 3, 4, 5, 6, 7, 13, count):
+            rows = torch.randperm(count)[:size]
+            assert same_bits(run(rows), whole[rows]), (threads, size)
+
+
+@EACH_PRECISION
+@given(rows=st.integers(0, 110), outputs=st.integers(1, 200), inputs=st.integers(1, 300))
+def test_linear(precision, rows, outputs, inputs):
+    torch.manual_seed(rows)
+    x, w = torch.randn(rows, inputs), matrices(1, outputs, inputs)
+    ours, twin = (b.linear(x, stored(b, w, precision)) for b in (cpu, reference))
+    assert_close(ours, twin, rtol=1e-5, atol=1e-5)
+
+
+@EACH_PRECISION
+def test_linear_is_batch_invariant(precision):
+    x, weight = torch.randn(101, 300), stored(cpu, matrices(1, 200, 300), precision)
+    assert_invariant(lambda rows: cpu.linear(x[rows], weight), len(x))
+
+
+def expert_case(precision):
+    """Expert 0 gets no token, expert 1 one, and expert 2 all 63."""
+    x, shares = torch.randn(63, 150), torch.rand(63, 2)
+    ids = torch.stack([torch.full((63,), 2), torch.randint(3, 6, (63,))], dim=1)
+    ids[40, 1] = 1
+    stacks = matrices(6, 200, 150), matrices(6, 200, 150), matrices(6, 150, 200)
+
+    def run(backend, rows):
+        weights = [stored(backend, stack, precision) for stack in stacks]
+        return backend.experts(x[rows], ids[rows], shares[rows], *weights)
+
+    return run
+
+
+@EACH_PRECISION
+def test_experts_with_none_one_and_many_tokens(precision):
+    run = expert_case(precision)
+    ours, twin = run(cpu, slice(None)), run(reference, slice(None))
+    wrong = ~torch.isclose(ours, twin, rtol=1e-5, atol=1e-5).all(-1)
+    # A hidden value that lies within an fp32 rounding of a tie may take the other FP8 code.
+    assert wrong.sum() <= precision.quantize_input
+    assert_close(ours, twin, rtol=0, atol=0.02)
+
+
+@EACH_PRECISION
+def test_experts_are_batch_invariant(precision):
+    run = expert_case(precision)
+    assert_invariant(lambda rows: run(cpu, rows), 63)
+
+
+def test_an_expert_that_does_not_exist_is_never_read():
+    weight = stored(cpu, matrices(2, 8, 8), PRECISIONS["bf16"])
+    with pytest.raises(IndexError):
+        cpu.experts(torch.ones(1, 8), torch.tensor([[2]]), torch.ones(1, 1), *[weight] * 3)
+
+
+@given(rows=st.integers(1, 9), width=st.integers(1, 300), size=st.sampled_from([0, 1e-3, 1, 1e6]))
+def test_rms_norm(rows, width, size):
+    torch.manual_seed(width)
+    x, weight = torch.randn(rows, width) * size, torch.randn(width)
+    assert_close(cpu.rms_norm(x, weight, 1e-6), reference.rms_norm(x, weight, 1e-6))
+
+
+@given(tokens=st.integers(1, 9), heads=st.integers(1, 5), half=st.integers(1, 70))
+def test_rotary(tokens, heads, half):
+    torch.manual_seed(half)
+    x, angles = torch.randn(tokens, heads, 2 * half), torch.rand(tokens, half) * 7
+    cos, sin = angles.cos(), angles.sin()
+    assert same_bits(cpu.rotary(x, cos, sin), reference.rotary(x, cos, sin))
+
+
+def test_norm_and_routing_are_batch_invariant():
+    x, weight = torch.randn(40, 150), torch.randn(150)
+    assert_invariant(lambda rows: cpu.rms_norm(x[rows], weight, 1e-6), len(x))
+    routing = Routing(top_k=5, renormalize=False)
+    assert_invariant(lambda rows: cpu.route(x[rows], routing)[1], len(x))
+
+
+@BACKENDS
+def test_routing_vectors_from_peers(backend, shared):
+    tensors = load_file(shared / "vectors/routing.safetensors")
+    cases = json.loads((shared / "vectors/cases.json").read_text())["routing"]
+    cases = [case for case in cases if case["scoring"] == "softmax"]
+    assert len(cases) == 10
+    for case in cases:
+        name, routing = case["name"], Routing(top_k=case["top_k"], renormalize=case["renormalize"])
+        ids, weights = backend.route(tensors[f"{name}.logits"].float(), routing)
+        ids, order = ids.sort()
+        assert ids.tolist() == tensors[f"{name}.ids"].tolist(), name
+        assert_close(weights.gather(1, order), tensors[f"{name}.weights"], rtol=1e-5, atol=0)
+
+
+@BACKENDS
+def test_routing_ties_go_to_the_lower_index(backend):
+    logits = torch.tensor([[1.0, 5.0, 1.0, 5.0, 1.0]])
+    assert backend.route(logits, Routing(top_k=3, renormalize=True))[0].tolist() == [[1, 3, 0]]
+
+
+def attention_case(backend, heads, kv_heads, dim, window):
+    """Two sequences of 37 and 50 tokens on scattered pages, in a cache otherwise full of NaN."""
+    torch.manual_seed(dim)
+    tables = torch.tensor([[5, 0, 3, 0], [1, 7, 2, 6]])
+    positions = torch.cat([torch.arange(37), torch.arange(50)])
+    sequences = torch.tensor([0] * 37 + [1] * 50)
+    slots = tables[sequences, positions // PAGE] * PAGE + positions % PAGE
+    q, k, v = torch.randn(87, heads, dim), *torch.randn(2, 87, kv_heads, dim)
+    pages = torch.full((8, *backend.page_shape(kv_heads, dim)), torch.nan, dtype=torch.bfloat16)
+    backend.write_kv(pages, k, v, slots)
+
+    def run(rows):
+        batch = PagedBatch(positions[rows], sequences[rows], slots[rows], tables)
+        return backend.attention(q[rows], pages, batch, dim**-0.5, window)
+
+    return run
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 16, 21])
+@pytest.mark.parametrize("heads", [(4, 2, 64), (3, 1, 24), (2, 2, 130), (5, 5, 2)], ids=str)
+def test_attention(heads, window):
+    ours, twin = (attention_case(b, *heads, window)(slice(None)) for b in (cpu, reference))
+    assert_close(ours, twin)
+
+
+@pytest.mark.parametrize("window", [None, 21])
+def test_attention_is_batch_invariant(window):
+    assert_invariant(attention_case(cpu, 6, 2, 40, window), 87)
+
+
+def log_softmax(backend, logits, temperature=1.0, top_k=0, top_p=1.0):
+    rows = len(logits)
+    return backend.log_softmax(
+        logits,
+        torch.full((rows,), temperature),
+        torch.full((rows,), top_k),
+        torch.full((rows,), top_p, dtype=torch.float64),
+    )
+
+
+@given(
+    vocabulary=st.integers(1, 3000),
+    temperature=st.sampled_from([0.01, 0.7, 1.0, 30.0]),
+    top_k=st.sampled_from([0, 1, 7, 5000]),
+    top_p=st.sampled_from([1e-9, 0.31, 0.93, 1.0]),
+    ties=st.booleans(),
+)
+def test_log_softmax(vocabulary, temperature, top_k, top_p, ties):
+    torch.manual_seed(vocabulary)
+    logits = torch.randn(3, vocabulary) * 3
+    logits = logits.round() if ties else logits
+    ours, twin = (log_softmax(b, logits, temperature, top_k, top_p) for b in (cpu, reference))
+    assert_close(ours, twin)
+
+
+def test_log_softmax_is_batch_invariant():
+    logits = torch.randn(20, 5000) * 3
+    assert_invariant(lambda rows: log_softmax(cpu, logits[rows], 0.7, 900, 0.9), len(logits))
+
+
+@BACKENDS
+@pytest.mark.parametrize("cut", [{"top_k": 2}, {"top_p": 0.6}])
+def test_truncation_renormalizes(backend, cut):
+    logprobs = log_softmax(backend, torch.tensor([[0.5, 0.3, 0.2]]).log(), **cut)
+    assert_close(logprobs.exp(), torch.tensor([[0.625, 0.375, 0.0]]))
+
+
+@BACKENDS
+def test_each_token_is_drawn_with_its_probability(backend):
+    probabilities = torch.tensor([0.0, 0.5, 0.0, 0.125, 0.375, 0.0])
+    uniforms = (torch.arange(800, dtype=torch.float64) + 0.5) / 800
+    uniforms[0], uniforms[-1] = 0.0, 1 - 2**-53
+    tokens = backend.sample(probabilities.log().expand(800, -1), uniforms)
+    assert tokens.bincount(minlength=6).tolist() == [0, 400, 0, 100, 300, 0]

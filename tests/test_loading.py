@@ -1,0 +1,154 @@
+"""What `Engine` accepts as a model, and what it refuses."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lowroll import Engine, LowrollError, memory
+
+import tiny
+from support import same_rollouts
+
+EXPERT = "model.layers.2.mlp.experts.3.up_proj.weight"
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved("qwen3_moe"), tmp_path / "model")
+
+
+def sample(model):
+    return Engine(model, "fp8").generate([[1, 2, 3]], max_tokens=8)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, edit):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "qwen3_moe"])
+def test_a_folder_its_shards_and_a_model_in_memory_are_the_same(saved, tmp_path, model_type):
+    tiny.save(tiny.model(model_type), tmp_path, max_shard_size="200KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    expected = sample(saved(model_type))
+    assert same_rollouts(sample(str(tmp_path)), expected)
+    assert same_rollouts(sample(tiny.model(model_type)), expected)
+
+
+def test_a_model_in_memory_is_left_as_it_was():
+    stock, ids = tiny.model("granitemoe"), torch.tensor([[1, 2, 3]])
+    before = stock(ids).logits
+    sample(stock)
+    assert torch.equal(stock(ids).logits, before)
+
+
+def test_weights_stay_quantized_in_memory():
+    stock = tiny.model("granitemoe", hidden_size=384, intermediate_size=256)
+    for format in ("bf16", "fp8"):
+        engine = Engine(stock, format)
+        assert engine.weight_bytes == pytest.approx(engine.plan.bytes_after, rel=0.06)
+    assert engine.weight_bytes < 0.3 * engine.plan.bytes_before
+
+
+def test_without_a_tokenizer_only_ids_are_taken():
+    engine = Engine(tiny.model("llama"))
+    assert engine.generate([[1]], max_tokens=2)[0].text == ""
+    with pytest.raises(LowrollError, match="needs a tokenizer"):
+        engine.generate(["hello"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "int4"}, "Unknown format 'int4'"),
+        ({"format": "bf16", "activations": "dynamic"}, "bf16 activations 'dynamic'"),
+        ({"backend": "cuda"}, "Unknown backend"),
+        ({"device": "mps"}, "Unknown device"),
+        ({"kv_format": "int8"}, "Unknown kv_format"),
+        ({"max_batch_tokens": 0}, "at least 1"),
+        ({"format": "fp8", "keep": ["self_atn"]}, "Did you mean 'self_attn'"),
+    ],
+)
+def test_bad_arguments(saved, options, message):
+    with pytest.raises(LowrollError, match=message):
+        Engine(saved("llama"), **options)
+
+
+def test_a_folder_that_does_not_exist(tmp_path):
+    with pytest.raises(LowrollError, match=r"Unknown model.*neither a folder"):
+        Engine(tmp_path / "nothing")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "does not run mamba models"),
+        ({"hidden_act": "gelu", "num_key_value_heads": 4}, "gelu, not silu; its KV heads"),
+        ({"num_experts_per_tok": 6}, "at most 5, not 6"),
+        ({"hidden_size": 150}, r"has the shape \[259, 144\].*calls for \[259, 150\]"),
+    ],
+)
+def test_a_configuration_that_cannot_be_run(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(LowrollError, match=message):
+        Engine(folder)
+
+
+@pytest.mark.parametrize("size", [0, 100, -1])
+def test_a_truncated_file(folder, size):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:size])
+    with pytest.raises(LowrollError, match=r"model\.safetensors is truncated or damaged"):
+        Engine(folder)
+
+
+def test_pickles_are_never_opened(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(LowrollError, match="never unpickles"):
+        Engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"),
+    [("../other.safetensors", "not a file beside it"), ("gone.safetensors", "gone.*is missing")],
+)
+def test_a_bad_index(folder, shard, message):
+    (folder / "model.safetensors").rename(folder.parent / "other.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
+    with pytest.raises(LowrollError, match=message):
+        Engine(folder)
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8"])
+def test_a_nan_weight_is_named_with_its_position(folder, format):
+    edit_weights(folder, lambda tensors: tensors[EXPERT][7, 9].fill_(torch.nan))
+    with pytest.raises(LowrollError, match=rf"Found nan in {EXPERT} at \[7, 9\]"):
+        Engine(folder, format)
+
+
+def test_a_missing_expert_is_named(folder):
+    edit_weights(folder, lambda tensors: tensors.pop(EXPERT))
+    with pytest.raises(LowrollError, match=f"missing: {EXPERT}"):
+        Engine(folder)
+
+
+def test_weights_that_overflow(folder):
+    edit_weights(folder, lambda tensors: tensors["lm_head.weight"].fill_(3e38))
+    with pytest.raises(LowrollError, match="logits are not finite"):
+        Engine(folder)
+
+
+def test_too_little_memory_is_refused_before_the_weights_are_looked_for(folder, monkeypatch):
+    (folder / "model.safetensors").unlink()
+    monkeypatch.setattr(memory, "available", lambda: 2**20)
+    with pytest.raises(LowrollError, match=r"Not enough memory.*1\.00 MiB is available"):
+        Engine(folder)

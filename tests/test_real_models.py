@@ -1,0 +1,95 @@
+"""Granite and SmolLM2, against stock transformers and against the simulation.
+
+Rounding is chaotic: one activation that falls on the other side of a tie moves all that follow.
+So end to end only the size of the error can agree, and exact agreement is shown module by module.
+"""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import lowroll
+from lowroll.model import layers
+from lowroll.tasks import BUILT_IN_PROMPTS
+
+import simulation
+from support import same_rollouts
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [f"Question: {text}\nAnswer:" for text in BUILT_IN_PROMPTS[:4]]
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", [SMOLLM, GRANITE])]
+
+
+def stock(name, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+
+def sample(engine):
+    return engine.generate(PROMPTS, max_tokens=24, ignore_eos=True)
+
+
+def test_bf16_is_nearer_to_fp32_than_transformers_own_bf16(name):
+    engine = lowroll.Engine(name, "bf16")
+    rollouts = sample(engine)
+    with torch.no_grad():
+        exact, rounded = (
+            torch.cat(lowroll.score(stock(name, dtype), rollouts))
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+    ours = torch.cat([rollout.logprobs for rollout in rollouts])
+    assert (ours - exact).abs().mean() < 0.6 * (rounded - exact).abs().mean()
+    assert (ours - exact).abs().median() < 0.01
+
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    (answer,) = engine.generate([question], temperature=0, stop="\n", max_tokens=12)
+    assert "Paris" in answer.text
+
+
+def calls_of_each_module(engine, rollout):
+    """The input and output of each attention and MLP, by its name in the stock model."""
+    calls = {}
+
+    def record(module, args, options, output):
+        x = args[0] if args else options["hidden_states"]
+        calls[module.name] = x, output[0] if isinstance(output, tuple) else output
+
+    for module in engine._runner.model._model.modules():
+        if isinstance(module, layers.Attention | layers.Mlp | layers.Moe):
+            module.register_forward_hook(record, with_kwargs=True)
+    engine._scheduler.clear()
+    engine.evaluate([rollout])
+    return calls
+
+
+@torch.no_grad()
+def test_fp8_is_the_simulated_model_and_batch_invariant(name):
+    engine = lowroll.Engine(name, "fp8_block", max_batch_tokens=64)
+    rollouts = sample(engine)
+    torch.set_num_threads(1)
+    (alone,) = engine.generate(PROMPTS[:1], max_tokens=24, ignore_eos=True)
+    torch.set_num_threads(2)
+    assert same_rollouts([alone], rollouts[:1])
+    ours = torch.cat([logprobs for logprobs, _ in engine.evaluate(rollouts)])
+    calls = calls_of_each_module(engine, rollouts[2])
+
+    model = stock(name)
+    exact = simulation.distributions(model, rollouts)
+    simulation.quantize_activations(simulation.quantize_weights(simulation.with_bf16_cache(model)))
+    simulated = simulation.distributions(model, rollouts)
+    our_kl, its_kl = ((x.exp() * (x - exact)).sum(1).median() for x in (ours, simulated))
+    assert 1 / 1.5 < our_kl / its_kl < 1.5
+
+    errors = []
+    for module, (x, y) in calls.items():
+        options = {}
+        if module.endswith("self_attn"):
+            angles = model.model.rotary_emb(x, torch.arange(x.shape[1])[None])
+            options = {"position_embeddings": angles, "attention_mask": None}
+        theirs = model.get_submodule(module)(x, **options)
+        theirs = theirs[0] if isinstance(theirs, tuple) else theirs
+        errors.append(((y - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median())
+    assert len(errors) == 2 * model.config.num_hidden_layers
+    assert torch.stack(errors).median() < 2e-6
+    assert max(errors) < 5e-3  # quantizing moves a module's output by about 5e-2

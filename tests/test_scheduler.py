@@ -1,0 +1,61 @@
+"""The scheduler against a toy model whose cache holds each token's whole history."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lowroll.engine.scheduler import Scheduler, pages_for
+from lowroll.engine.sequence import Sequence
+from lowroll.kernels import PAGE
+
+# Runs of two tokens, so that prompts often share prefixes.
+PROMPT = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 20)), min_size=1, max_size=4).map(
+    lambda runs: [token for token, count in runs for _ in range(count)]
+)
+
+
+@settings(max_examples=200)
+@given(
+    prompts=st.lists(PROMPT, min_size=1, max_size=6),
+    n=st.integers(1, 4),
+    new=st.integers(1, 35),
+    spare_pages=st.integers(0, 12),
+    max_tokens=st.integers(1, 100),
+    max_sequences=st.integers(1, 9),
+)
+def test_every_sequence_finishes_and_reads_only_its_own_history(
+    prompts, n, new, spare_pages, max_tokens, max_sequences
+):
+    pages = pages_for(max(map(len, prompts)) + new) + spare_pages
+    cache = [[None] * PAGE for _ in range(pages)]
+
+    def copy_page(source, target):
+        cache[target] = list(cache[source])
+
+    scheduler, ends = Scheduler(pages, max_tokens, max_sequences, copy_page), {}
+    for prompt in prompts:
+        leader, *forks = group = [Sequence(list(prompt), len(prompt) - 1) for _ in range(n)]
+        leader.forks = forks
+        ends |= dict.fromkeys(group, len(prompt) + new)
+        scheduler.add([leader])
+    voices = {sequence: index % 3 for index, sequence in enumerate(ends)}
+
+    while chunks := scheduler.schedule():
+        assert len(chunks) <= max_sequences
+        assert sum(len(chunk.positions) for chunk in chunks) <= max_tokens
+        for chunk in chunks:
+            sequence = chunk.sequence
+            for p in chunk.positions:
+                cache[sequence.pages[p // PAGE]][p % PAGE] = sequence.ids[: p + 1]
+        for chunk in chunks:
+            sequence = chunk.sequence
+            for p in range(chunk.positions.stop):
+                assert cache[sequence.pages[p // PAGE]][p % PAGE] == sequence.ids[: p + 1]
+        ready = [chunk.sequence for chunk in chunks if chunk.wanted]
+        for sequence in [each for one in ready for each in (one, *scheduler.fork(one))]:
+            sequence.logits_from = len(sequence.ids)
+            sequence.ids.append(voices[sequence])
+            if len(sequence.ids) == ends[sequence]:
+                scheduler.finish(sequence)
+
+    assert all(len(sequence.ids) == end for sequence, end in ends.items())
+    assert scheduler.pool.free == pages
