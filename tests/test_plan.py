@@ -430,7 +430,7 @@ def test_patterns_match_at_dots(folder):
 def test_keeping_mlp_gate_spares_no_fused_gate_up_proj():
     stock = skeleton(moe_types.config("qwen3_moe", mlp_only_layers=[0]))
     stock.model.layers[0].mlp = skeleton(AutoConfig.for_model("phi3")).model.layers[0].mlp
-    plan = plan_skeleton(stock, "fp8_block", ["mlp.gate"], True)
+    plan = plan_skeleton(stock, "fp8_block", keep=["mlp.gate"], quantize_router=True)
     assert plan.quantized["model.layers.0.mlp.gate_up_proj.weight"] == "linear layer"
     assert [name for name in plan.kept if ".mlp." in name] == ["model.layers.1.mlp.gate.weight"]
 

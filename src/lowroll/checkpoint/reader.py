@@ -11,8 +11,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lowroll.checkpoint.parts import Part, parts_of
+from lowroll.checkpoint.scales import Scales
 from lowroll.errors import LowrollError, gist
-from lowroll.planning import fetch
+from lowroll.planning import Plan, fetch
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # What has been read of a mapped file stays resident until it is closed, so it is opened afresh
@@ -30,6 +32,18 @@ class Checkpoint:
                 # Older checkpoints stored the rotary frequencies, which follow from the config.
                 names = file.offset_keys()
                 self._names[path] = [n for n in names if not n.endswith(".rotary_emb.inv_freq")]
+
+    def stored_plan(self, unquantized: Plan) -> Plan | None:
+        """The plan that these files follow, given the model's `bf16` one; None if they are plain."""
+        return None
+
+    def parts(self, plan: Plan) -> Iterator[Part]:
+        """All of the model's values as they are stored, placed in the entries of any plan of it."""
+        return parts_of(plan, self)
+
+    def scales(self, plan: Plan) -> Scales:
+        """The calibrated scales that are stored."""
+        return Scales()
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for path, names in self._names.items():

@@ -1,18 +1,16 @@
 """What a quantized tensor is."""
 
-from lowroll.formats.scheme import (
-    ACTIVATIONS,
-    E4M3_MAX,
-    Scheme,
-    activations_for,
-    format_name,
-    scheme_for,
-)
+from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, Element
+from lowroll.formats.scheme import FORMATS, Scheme, activations_for, format_name, scheme_for
 from lowroll.formats.tensor import QuantizedTensor
 
 __all__ = [
-    "ACTIVATIONS",
-    "E4M3_MAX",
+    "E2M1",
+    "E4M3",
+    "E8M0",
+    "FORMATS",
+    "FP32",
+    "Element",
     "QuantizedTensor",
     "Scheme",
     "activations_for",

@@ -1,48 +1,124 @@
-"""Formats by name, and the one value that describes each."""
+"""Formats by name, and the one value that describes each. docs/formats.md has the arithmetic."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
 
 from lowroll.errors import LowrollError, check_choice, check_integer
+from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, Element
 
-E4M3_MAX = 448.0
-SCALE_RULES = ("amax/448", "ue8m0")
+_RULES = {FP32: ("amax/448", "ue8m0"), E4M3: ("modelopt",), E8M0: ("even", "floor", "rceil")}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scheme:
-    """E4M3 codes with one fp32 scale for each block of a matrix [N, K] = [out, in].
+    """Codes with one scale for each block of a matrix [N, K] = [out, in].
 
-    A value is its code times its block's scale. Blocks start at row 0 and column 0, so those on
-    the far edges may be partial. The rule `amax/448` maps a block's largest magnitude to the
-    largest code; `ue8m0` rounds that scale up to a power of two. A block of zeros has scale 1.
+    A value is its code times its block's scale, and times a global scale where scales are E4M3.
+
+    Attributes:
+        element: the codes' type.
+        block: the rows and columns that share a scale; None stands for all of them. Blocks start
+            at row 0 and column 0, so those on the far edges may be partial.
+        scale_type: the scales' type.
+        scale_rule: how a scale follows from its block's largest magnitude. Decoding ignores it.
     """
 
-    block: tuple[int, int] = (128, 128)
+    element: Element = E4M3
+    block: tuple[int | None, int | None] = (128, 128)
+    scale_type: Element = FP32
     scale_rule: str = "amax/448"
 
     def __post_init__(self) -> None:
         if not isinstance(self.block, Sequence) or len(self.block) != 2:
             raise LowrollError(f"block must be a pair (rows, columns), not {self.block!r}.")
         for side in self.block:
-            check_integer("A block's side", side, least=1, most=2**31)
-        check_choice("scale rule", self.scale_rule, SCALE_RULES)
-        object.__setattr__(self, "block", (int(self.block[0]), int(self.block[1])))
+            if side is not None:
+                check_integer("A block's side", side, least=1, most=2**31)
+        check_choice("scale rule", self.scale_rule, _RULES[self.scale_type])
+        object.__setattr__(self, "block", tuple(side and int(side) for side in self.block))
+
+    @property
+    def name(self) -> str:
+        """The format that this is, or is a variant of."""
+        names = [name for name, scheme in _FORMATS.items() if scheme == self]
+        names += [name for name, scheme in _FORMATS.items() if scheme and scheme.decodes_as(self)]
+        return names[0] if names else "fp8_block"
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.scale_type is E4M3
+
+    @property
+    def has_overall_scale(self) -> bool:
+        """Whether one number scales a whole matrix. Fused matrices must then share it."""
+        return self.has_global_scale or self.block == (None, None)
+
+    def overall_scale(self, amax: Tensor) -> Tensor:
+        """That number, from the largest magnitude that it has to cover."""
+        largest = self.element.largest * (self.scale_type.largest if self.has_global_scale else 1)
+        # On a GPU, torch divides by a Python number by multiplying with its reciprocal.
+        scale = amax.float() / torch.full_like(amax, largest, dtype=torch.float32)
+        return torch.where(scale == 0, 1.0, scale)
+
+    def decodes_as(self, other: "Scheme") -> bool:
+        return all(
+            getattr(self, field) == getattr(other, field)
+            for field in ("element", "block", "scale_type")
+        )
+
+    def block_of(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The block's size in a matrix of this shape."""
+        return self.block[0] or max(1, shape[-2]), self.block[1] or max(1, shape[-1])
+
+    def grid_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """[..., blocks down, blocks across]."""
+        sides = zip(shape[-2:], self.block, strict=True)
+        return (*shape[:-2], *(1 if side is None else -(-size // side) for size, side in sides))
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        *stack, rows, columns = shape
-        return (*stack, -(-rows // self.block[0]), -(-columns // self.block[1]))
+        """The grid's shape, except that a scale for a whole matrix is [..., 1]."""
+        return self.grid_shape(shape)[: -1 if self.block == (None, None) else None]
+
+    def codes_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (*shape[:-1], shape[-1] * self.element.bits // 8)
 
     def nbytes(self, shape: Sequence[int]) -> int:
-        return math.prod(shape) + 4 * math.prod(self.scale_shape(shape))
+        scales = math.prod(self.grid_shape(shape)) * self.scale_type.bits // 8
+        global_scales = 4 * math.prod(shape[:-2]) * self.has_global_scale
+        return math.prod(self.codes_shape(shape)) + scales + global_scales
+
+    def check_width(self, width: int, name: str) -> None:
+        """No reader of the formats with one-byte scales takes a partial group."""
+        if self.scale_type is not FP32 and width % (group := self.block[1] or 1):
+            raise LowrollError(
+                f"Cannot quantize {name} to {self.name}: its width, {width}, is not a multiple of "
+                f"{group}. Keep it (--keep), or use fp8_block, which takes any shape."
+            )
+
+    def for_inputs(self, activations: str) -> "Scheme | None":
+        """How a layer in this scheme rounds its input. Each token is a matrix [1, K] of its own."""
+        if activations == "none":
+            return None
+        per_row = self.block[1] is None or (activations == "static" and not self.has_global_scale)
+        return replace(self, block=(None, None)) if per_row else self
 
 
-ACTIVATIONS = Scheme(block=(1, 128))
-"""Dynamic activations: a scale for each token and 128 channels, never one over the batch."""
-
-_FORMATS = {"bf16": None, "fp8_block": Scheme()}
+_FORMATS = {
+    "bf16": None,
+    "fp8_block": Scheme(),
+    "fp8_block_ue8m0": Scheme(scale_rule="ue8m0"),
+    "fp8_tensor": Scheme(block=(None, None)),
+    "fp8_channel": Scheme(block=(1, None)),
+    "nvfp4": Scheme(element=E2M1, block=(1, 16), scale_type=E4M3, scale_rule="modelopt"),
+    "mxfp4": Scheme(element=E2M1, block=(1, 32), scale_type=E8M0, scale_rule="even"),
+    "mxfp8": Scheme(block=(1, 32), scale_type=E8M0, scale_rule="rceil"),
+}
 _ALIASES = {"fp8": "fp8_block"}
+FORMATS = tuple(_FORMATS)
 
 
 def format_name(format: str) -> str:
@@ -56,10 +132,16 @@ def scheme_for(format: str) -> Scheme | None:
     return _FORMATS[format_name(format)]
 
 
-def activations_for(format: str, activations: str | None) -> str:
-    """How a format's activations are treated: as asked, or by its default."""
-    choices = ("dynamic", "none") if scheme_for(format) else ("none",)
+def activations_for(scheme: Scheme | None, activations: str | None) -> str:
+    """How a layer's input is treated: as asked, or by the scheme's default."""
+    if scheme is None:
+        choices = ["none"]
+    else:
+        choices = ["dynamic", "none"] if scheme.element is E4M3 else ["none", "dynamic"]
+        # A static scale is one number for a whole input. The others have nowhere to put it.
+        if scheme.has_global_scale or scheme.block[1] is None:
+            choices.append("static")
     if activations is None:
         return choices[0]
-    check_choice(f"{format} activations", activations, choices)
+    check_choice(f"{scheme.name if scheme else 'bf16'} activations", activations, choices)
     return activations

@@ -1,6 +1,6 @@
 """Codes and scales, held together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,47 +14,72 @@ class QuantizedTensor:
     """A matrix, or a stack of matrices [..., N, K], in low precision.
 
     Attributes:
-        codes: uint8 [..., N, K], the E4M3 bytes, unpadded.
-        scale: fp32, one for each block. It multiplies: value = code × scale.
-        scheme: the block size and the scale rule.
-        global_scale: a second, tensor-wide scale. Block FP8 has none.
+        codes: uint8 [..., N, K], unpadded; for 4-bit formats [..., N, K/2], low half first.
+        scale: one for each block: fp32, or bytes of E4M3 (NVFP4) or E8M0 (MX). It multiplies.
+        scheme: the types, the block size and the scale rule.
+        global_scale: NVFP4's second scale, fp32 [..., 1]. Other formats have none.
+        inverted: whether the global scale divides, as in compressed-tensors, or multiplies.
     """
 
     codes: Tensor
     scale: Tensor
     scheme: Scheme
     global_scale: Tensor | None = None
+    inverted: bool = False
 
     def __post_init__(self) -> None:
-        expected = self.scheme.scale_shape(self.codes.shape)
-        if self.scale.shape != expected:
-            raise LowrollError(
-                f"Codes of shape {tuple(self.codes.shape)} in blocks of {self.scheme.block} need "
-                f"scales of shape {expected}, not {tuple(self.scale.shape)}."
-            )
+        scheme, shape = self.scheme, self.shape
+        global_shape = (*shape[:-2], 1) if scheme.has_global_scale else None
+        for what, held, expected, dtype in (
+            ("codes", self.codes, self.codes.shape, torch.uint8),
+            ("scales", self.scale, scheme.scale_shape(shape), scheme.scale_type.dtype),
+            ("global scales", self.global_scale, global_shape, torch.float32),
+        ):
+            found = "none" if held is None else f"{held.dtype} {list(held.shape)}"
+            if found != (needed := "none" if expected is None else f"{dtype} {list(expected)}"):
+                raise LowrollError(
+                    f"The {what} of {list(shape)} in {scheme.name} must be {needed}, not {found}."
+                )
 
     @property
     def shape(self) -> torch.Size:
-        return self.codes.shape
+        """That of the values."""
+        *stack, width = self.codes.shape
+        return torch.Size([*stack, width * 8 // self.scheme.element.bits])
 
     @property
     def nbytes(self) -> int:
         return self.scheme.nbytes(self.shape)
 
+    def __getitem__(self, index: int | slice | None) -> "QuantizedTensor":
+        """Some matrices of a stack; with None, a stack of this one."""
+        if index is not None and self.codes.ndim < 3:
+            raise LowrollError("Only a stack of quantized matrices can be indexed.")
+        overall = None if self.global_scale is None else self.global_scale[index]
+        return replace(self, codes=self.codes[index], scale=self.scale[index], global_scale=overall)
+
+    def block_scales(self) -> Tensor:
+        """fp32 [..., blocks down, blocks across], with any global scale applied."""
+        grid = self.scheme.scale_type.decode(self.scale).reshape(self.scheme.grid_shape(self.shape))
+        if self.global_scale is None:
+            return grid
+        overall = self.global_scale[..., None]
+        return grid / overall if self.inverted else grid * overall
+
     def dequantize(self) -> Tensor:
         """The values that the codes stand for, in fp32."""
-        values = self.codes.view(torch.float8_e4m3fn).float()
-        return values.mul_(spread(self.scale, self.scheme, self.shape))
+        values = self.scheme.element.decode(self.codes)
+        return values.mul_(spread(self.block_scales(), self.scheme, self.shape))
 
 
 def block_indices(scheme: Scheme, shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
     """The block that each row lies in, and the block that each column lies in."""
-    rows = torch.arange(shape[-2], device=device) // scheme.block[0]
-    columns = torch.arange(shape[-1], device=device) // scheme.block[1]
-    return rows, columns
+    height, width = scheme.block_of(shape)
+    rows, columns = (torch.arange(size, device=device) for size in shape[-2:])
+    return rows // height, columns // width
 
 
-def spread(scale: Tensor, scheme: Scheme, shape: torch.Size) -> Tensor:
+def spread(grid: Tensor, scheme: Scheme, shape: torch.Size) -> Tensor:
     """Each element's scale."""
-    rows, columns = block_indices(scheme, shape, scale.device)
-    return scale.index_select(-1, columns).index_select(-2, rows)
+    rows, columns = block_indices(scheme, shape, grid.device)
+    return grid.index_select(-1, columns).index_select(-2, rows)

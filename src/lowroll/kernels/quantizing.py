@@ -1,12 +1,14 @@
 """`lowroll.quantize`: the checks around a backend's quantizer."""
 
+import math
 from dataclasses import replace
+from numbers import Real
 
 import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError
-from lowroll.formats import QuantizedTensor, scheme_for
+from lowroll.formats import QuantizedTensor, Scheme, scheme_for
 from lowroll.kernels.selection import select_backend
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -18,35 +20,58 @@ def quantize(
     *,
     block: tuple[int, int] | None = None,
     scale_rule: str | None = None,
+    amax: float | None = None,
     name: str = "the tensor",
 ) -> QuantizedTensor:
-    """Quantize a matrix, or a stack of matrices.
+    """Quantize a matrix, or a stack of matrices, each with scales of its own.
 
     Args:
-        tensor: [..., N, K] in bf16, fp16 or fp32, of any shape and strides. It is only read. A
-            quantized tensor is decoded first, so its codes are recomputed for the new scales.
-        format: `fp8_block`, also spelled `fp8`.
-        block: the rows and columns that share a scale; (128, 128) by default.
-        scale_rule: `amax/448` (the default), or `ue8m0` for scales that are powers of two.
+        tensor: [..., N, K] in bf16, fp16 or fp32, with any strides. It is only read. A quantized
+            tensor is decoded first, so its codes are recomputed for the new scales.
+        format: `fp8_block` (also `fp8`), `fp8_block_ue8m0`, `fp8_tensor`, `fp8_channel`, `nvfp4`,
+            `mxfp4` or `mxfp8`.
+        block: for block FP8, the rows and columns that share a scale; (128, 128) by default.
+        scale_rule: another rule than the format's own: `ue8m0` for FP8, or `even`, `floor` or
+            `rceil` for the MX formats.
+        amax: for `fp8_tensor` and `nvfp4`, the magnitude that the overall scale is to cover, so
+            that fused matrices can share it. By default, each matrix's own largest.
         name: what an error calls the tensor.
     """
-    scheme = scheme_for(format)
-    if scheme is None:
-        raise LowrollError(f"{format} has no codes or scales; use tensor.bfloat16() instead.")
-    if block is not None:
-        scheme = replace(scheme, block=block)
-    if scale_rule is not None:
-        scheme = replace(scheme, scale_rule=scale_rule)
+    scheme = _variant(format, block, scale_rule)
     if isinstance(tensor, QuantizedTensor):
         tensor = tensor.dequantize()
     check_tensor(tensor, name)
     if tensor.ndim < 2:
         raise LowrollError(f"Cannot quantize {name}: it is {list(tensor.shape)}, not [..., N, K].")
+    scheme.check_width(tensor.shape[-1], name)
+    overall = None
+    if amax is not None:
+        amax = amax.item() if isinstance(amax, Tensor) and amax.numel() == 1 else amax
+        if not scheme.has_overall_scale:
+            raise LowrollError(f"{format} has no scale for a whole matrix, so it takes no amax.")
+        if not isinstance(amax, Real) or not 0 <= amax <= torch.finfo(torch.float32).max:
+            raise LowrollError(f"amax must be a finite number, at least 0, not {amax!r}.")
+        shape = (*tensor.shape[:-2], 1)
+        overall = scheme.overall_scale(torch.full(shape, float(amax), device=tensor.device))
     backend = select_backend("cpu" if tensor.is_cpu else "reference")
-    quantized = backend.quantize(tensor.detach(), scheme)
-    if not quantized.scale.isfinite().all():
+    quantized = backend.quantize(tensor.detach(), scheme, overall)
+    if scheme.scale_type.holds_nan(quantized.scale):
         check_finite(tensor, name)
     return quantized
+
+
+def _variant(format: str, block: tuple[int, int] | None, scale_rule: str | None) -> Scheme:
+    own = scheme_for(format)
+    if own is None:
+        raise LowrollError(f"{format} has no codes or scales; use tensor.bfloat16() instead.")
+    scheme = replace(
+        own,
+        block=own.block if block is None else block,
+        scale_rule=own.scale_rule if scale_rule is None else scale_rule,
+    )
+    if scheme.block != own.block and not own.decodes_as(Scheme()):
+        raise LowrollError(f"{format}'s blocks are fixed; only fp8_block takes another size.")
+    return scheme
 
 
 def check_tensor(tensor: object, name: str) -> None:
@@ -63,7 +88,7 @@ def check_tensor(tensor: object, name: str) -> None:
 
 def check_finite(tensor: Tensor, name: str) -> None:
     """Refuse NaN and inf, giving the position of the first."""
-    if tensor.numel() == 0 or all(extreme.isfinite() for extreme in tensor.aminmax()):
+    if tensor.numel() == 0 or all(map(math.isfinite, tensor.detach().aminmax())):
         return
     first = tensor.isfinite().flatten().byte().argmin()
     position = [int(index) for index in torch.unravel_index(first, tensor.shape)]

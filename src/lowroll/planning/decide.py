@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
 from torch import Tensor
-from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from lowroll.errors import LowrollError, check_integer, gist
-from lowroll.formats import format_name, scheme_for
+from lowroll.errors import LowrollError, check_integer
+from lowroll.formats import activations_for, format_name, scheme_for
+from lowroll.planning.fusion import group_of
 from lowroll.planning.keep import kept_by
 from lowroll.planning.names import disk_pieces
 from lowroll.planning.records import Entry, Plan, Role
@@ -23,6 +23,7 @@ def plan(
     model: Model,
     format: str = "fp8_block",
     *,
+    activations: str | None = None,
     keep: Iterable[str] | None = None,
     quantize_router: bool = False,
     tensor_parallel: int = 1,
@@ -34,43 +35,36 @@ def plan(
 
     Args:
         model: a Hub name, a folder or a transformers model.
-        format: `fp8_block` (also `fp8`) or `bf16`.
+        format: one of those that `quantize` takes, or `bf16`.
+        activations: `none`, `dynamic` or `static`; see `Engine`.
         keep: more tensors to keep, as patterns that match at dots: `self_attn`, `layers.0`.
         quantize_router: quantize the routers' matrices too. This is for comparison only.
         tensor_parallel: refuse unless the experts split into whole blocks over this many ranks.
     """
     format = format_name(format)
     check_integer("tensor_parallel", tensor_parallel, least=1)
-    stock = _whole_skeleton(read_config(model))
-    return plan_skeleton(stock, format, keep, quantize_router, tensor_parallel)
-
-
-def _whole_skeleton(config: PreTrainedConfig) -> PreTrainedModel:
-    """All that a checkpoint holds. As a causal LM, a multimodal model may be just its text part."""
-    model = skeleton(config)
-    if type(model.config) is type(config):
-        return model
-    try:
-        with torch.device("meta"):
-            return AutoModelForImageTextToText.from_config(
-                config, dtype=model.dtype, trust_remote_code=False
-            ).eval()
-    except Exception as error:
-        raise LowrollError(
-            f"transformers cannot build a whole {config.model_type} model from this "
-            f"configuration: {gist(error)}"
-        ) from error
+    return plan_skeleton(
+        skeleton(read_config(model)),
+        format,
+        activations=activations,
+        keep=keep,
+        quantize_router=quantize_router,
+        tensor_parallel=tensor_parallel,
+    )
 
 
 def plan_skeleton(
     model: PreTrainedModel,
     format: str,
-    keep: Iterable[str] | None,
-    quantize_router: bool,
+    *,
+    activations: str | None = None,
+    keep: Iterable[str] | None = None,
+    quantize_router: bool = False,
     tensor_parallel: int = 1,
 ) -> Plan:
     """The plan for a stock model on the meta device."""
-    scheme, uses = scheme_for(format), tensor_uses(model)
+    scheme = scheme_for(format)
+    activations, uses = activations_for(scheme, activations), tensor_uses(model)
     if quantize_router and not (scheme and any(u.role is Role.ROUTER for u in uses.values())):
         raise LowrollError(
             "Quantizing the router needs a quantized format and an MoE model, not "
@@ -81,6 +75,7 @@ def plan_skeleton(
     tensors = {first: tensor for tensor, (first, *_) in names.items()}
     pieces = disk_pieces(model, tensors, uses)
 
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     entries = []
     for name, tensor in tensors.items():
         role, layout = uses[tensor].role, uses[tensor].layout
@@ -92,12 +87,14 @@ def plan_skeleton(
         entries.append(
             Entry(
                 name=name,
-                shape=tuple(tensor.shape),
+                shape=shapes[name],
                 dtype=tensor.dtype,
                 role=role,
                 scheme=chosen,
                 reason=reason,
                 pieces=pieces[name],
+                group=group_of(name, shapes) if role is Role.LINEAR else name,
+                activations=activations if chosen else "none",
                 tied=tuple(names[tensor][1:]),
                 # A linear layer shows that it is fused by lying in two tensors on disk.
                 parts=layout.parts if pieces[name][0].part is None else 2,
@@ -110,8 +107,10 @@ def plan_skeleton(
     for index, entry in enumerate(entries):
         if entry.scheme and entry.name in kept:
             reason = f"matches the keep pattern {kept[entry.name]!r}"
-            entries[index] = replace(entry, scheme=None, reason=reason)
+            entries[index] = replace(entry, scheme=None, activations="none", reason=reason)
     for entry in entries:
+        if entry.scheme:
+            entry.scheme.check_width(entry.part_shape[2], entry.pieces[0].name)
         _check_shards(entry, uses[tensors[entry.name]].layout.inner, tensor_parallel)
     result = Plan(model.config.model_type, format, tuple(entries))
     if mixed := sorted(result.quantized.keys() & result.kept.keys()):
@@ -143,7 +142,7 @@ def _check_shards(entry: Entry, width: int | None, ranks: int) -> None:
     """Servers split an expert along its inner width, and a block cannot straddle two ranks."""
     if not entry.scheme or width is None or ranks == 1:
         return
-    side = math.lcm(*entry.scheme.block)
+    side = math.lcm(*(side or 1 for side in entry.scheme.block))
     if width % (ranks * side):
         working = [1, *(n for n in range(2, width // side + 1) if width % (n * side) == 0)]
         raise LowrollError(

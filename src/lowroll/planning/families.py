@@ -52,8 +52,6 @@ def family_of(config: PreTrainedConfig) -> Family:
             f"It runs {', '.join(_FAMILIES)}."
         )
     reasons = []
-    if getattr(config, "quantization_config", None):
-        reasons.append("it is already quantized (use the original BF16 model)")
     if config.hidden_act not in ("silu", "swish"):
         reasons.append(f"its activation is {config.hidden_act}, not silu")
     if getattr(config, "mlp_bias", False):

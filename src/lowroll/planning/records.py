@@ -60,6 +60,9 @@ class Entry:
         scheme: how it is quantized; None if it is kept.
         reason: why.
         pieces: the tensors that hold it on disk.
+        group: the first of the entries that servers fuse it with, or its own name. Those read the
+            same input, and share any scale that covers a whole matrix or input.
+        activations: how its input is rounded: `none`, `dynamic` or `static`.
         tied: other names for the same tensor.
         parts: 2 where gate and up are fused. They never share a block.
         transposed: whether its matrices are stored [K, N] rather than [N, K].
@@ -73,6 +76,8 @@ class Entry:
     scheme: Scheme | None
     reason: str
     pieces: tuple[Piece, ...]
+    group: str
+    activations: str = "none"
     tied: tuple[str, ...] = ()
     parts: int = 1
     transposed: bool = False
@@ -106,7 +111,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Plan:
-    """Which of a model's tensors are quantized, and why the others are not. Made by `plan`."""
+    """Which of a model's tensors are quantized, and why the others are not. Made by `plan`.
+
+    The `format` of a checkpoint that holds several is their names joined by `+`.
+    """
 
     model_type: str
     format: str

@@ -82,9 +82,12 @@ def _check_type(model_type: object, path: Path) -> None:
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The stock model on the meta device: every module and shape, and no memory."""
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    # As a causal LM, a multimodal model may be just its text part; a checkpoint holds all of it.
+    if causal and not (multimodal and causal.config_class is not type(config)):
         factory = transformers.AutoModelForCausalLM
-    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    elif multimodal:
         factory = transformers.AutoModelForImageTextToText
     else:
         raise LowrollError(

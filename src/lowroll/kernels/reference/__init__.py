@@ -6,12 +6,13 @@ eight digits below what fp32 can show.
 
 from lowroll.kernels.reference.attention import attention, page_shape, write_kv
 from lowroll.kernels.reference.linear import allocate, experts, linear
-from lowroll.kernels.reference.quantize import quantize
+from lowroll.kernels.reference.quantize import amax, quantize, round_inputs
 from lowroll.kernels.reference.rowwise import rms_norm, rotary, route
 from lowroll.kernels.reference.sampling import log_softmax, sample
 
 __all__ = [
     "allocate",
+    "amax",
     "attention",
     "experts",
     "linear",
@@ -20,6 +21,7 @@ __all__ = [
     "quantize",
     "rms_norm",
     "rotary",
+    "round_inputs",
     "route",
     "sample",
     "write_kv",

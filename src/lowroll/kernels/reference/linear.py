@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowroll.formats import ACTIVATIONS, QuantizedTensor, Scheme
+from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.kernels.interface import Precision
 from lowroll.kernels.reference.quantize import quantize
 
@@ -38,7 +38,7 @@ class PlainWeight:
 
     def multiply(self, x: Tensor, index: int) -> Tensor:
         if self.precision.quantize_input:
-            x = quantize(x, ACTIVATIONS).dequantize()
+            x = quantize(x, Scheme(block=(1, 128))).dequantize()
         matrix = self.matrices[index]
         if isinstance(matrix, QuantizedTensor):
             matrix = matrix.dequantize()

@@ -1,32 +1,81 @@
-"""Block FP8, as defined: work in fp32, divide, clamp, round to nearest even."""
+"""Every format, as defined: work in fp32, divide, clamp, round to nearest even."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from lowroll.formats import E4M3_MAX, QuantizedTensor, Scheme
+from lowroll.formats import E4M3, E8M0, QuantizedTensor, Scheme
 from lowroll.formats.tensor import block_indices, spread
 
+_FRACTION_BITS = 23
 
-def _block_maxima(magnitudes: Tensor, scheme: Scheme) -> Tensor:
-    blocks = block_indices(scheme, magnitudes.shape, magnitudes.device)
-    counts = scheme.scale_shape(magnitudes.shape)
-    for axis, index in ((-1, blocks[1]), (-2, blocks[0][:, None])):
-        shape = list(magnitudes.shape)
+
+def _block_maxima(values: Tensor, scheme: Scheme) -> Tensor:
+    maxima, counts = values.abs(), scheme.grid_shape(values.shape)
+    rows, columns = block_indices(scheme, values.shape, values.device)
+    for axis, index in ((-1, columns), (-2, rows[:, None])):
+        shape = list(maxima.shape)
         shape[axis] = counts[axis]
-        zeros = magnitudes.new_zeros(shape)
-        magnitudes = zeros.scatter_reduce(axis, index.expand_as(magnitudes), magnitudes, "amax")
-    return magnitudes
+        maxima = maxima.new_zeros(shape).scatter_reduce(
+            axis, index.expand_as(maxima), maxima, "amax"
+        )
+    return maxima
 
 
-def quantize(tensor: Tensor, scheme: Scheme) -> QuantizedTensor:
-    values = tensor.float()
-    maxima = _block_maxima(values.abs(), scheme)
+def amax(tensor: Tensor) -> Tensor:
+    return _block_maxima(tensor.float(), Scheme(block=(None, None)))[..., 0]
+
+
+def _exponent(values: Tensor, round_up_by: int) -> Tensor:
+    """The exponent field of each fp32, after that much is added to its fraction field."""
+    return (values.view(torch.int32) + round_up_by) >> _FRACTION_BITS
+
+
+def _scales(maxima: Tensor, scheme: Scheme, overall: Tensor | None) -> Tensor:
     # On a GPU, torch divides by a Python number by multiplying with its reciprocal.
-    scale = maxima / torch.full_like(maxima, E4M3_MAX)
+    element, largest = scheme.element, torch.full_like(maxima, scheme.element.largest)
+    upwards = 2**_FRACTION_BITS - 1
+    if scheme.scale_type is E8M0:
+        if scheme.scale_rule == "rceil":
+            exponent = _exponent(maxima / largest, upwards)
+        else:
+            half_step = 2 ** (_FRACTION_BITS - 1 - element.fraction_bits)
+            exponent = _exponent(maxima, half_step if scheme.scale_rule == "even" else 0)
+            exponent -= int(math.log2(element.largest))
+        return torch.where(maxima.isfinite(), exponent.clamp(min=0), 255).to(torch.uint8)
+    if scheme.has_global_scale:
+        assert overall is not None
+        scale = maxima / (largest * overall[..., None])
+        scale = E4M3.encode(torch.where(scale == 0, 1.0, scale).clamp(min=2**-9))
+        return torch.where(maxima.isfinite(), scale, 0x7F)
+    scale = maxima / largest
+    if overall is not None:
+        scale = torch.where(maxima.isfinite(), overall[..., None], scale)
     scale = torch.where(scale == 0, 1.0, scale)
     if scheme.scale_rule == "ue8m0":
-        powers = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+        powers = (_exponent(scale, upwards) << _FRACTION_BITS).view(torch.float32)
         scale = torch.where(scale.isfinite(), powers, scale)
-    scaled = (values / spread(scale, scheme, values.shape)).clamp(-E4M3_MAX, E4M3_MAX)
-    codes = scaled.to(torch.float8_e4m3fn).contiguous().view(torch.uint8)
-    return QuantizedTensor(codes, scale, scheme)
+    return scale
+
+
+def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> QuantizedTensor:
+    values = tensor.float()
+    if scheme.has_overall_scale and overall is None:
+        overall = scheme.overall_scale(amax(values))
+    scale = _scales(_block_maxima(values, scheme), scheme, overall)
+    quantized = QuantizedTensor(
+        values.new_empty(scheme.codes_shape(values.shape), dtype=torch.uint8),
+        scale.view(scheme.scale_shape(values.shape)),
+        scheme,
+        overall if scheme.has_global_scale else None,
+    )
+    divisors = spread(quantized.block_scales(), scheme, values.shape)
+    # A product of scales may underflow to zero. What lies under it is then zero too.
+    quantized.codes.copy_(scheme.element.encode(values / torch.where(divisors == 0, 1.0, divisors)))
+    return quantized
+
+
+def round_inputs(x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
+    static = None if overall is None else x.new_full((len(x), 1), overall)
+    return quantize(x[:, None], scheme, static).dequantize()[:, 0]

@@ -1,0 +1,16 @@
+"""The scales that come from calibration rather than from weights."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Scales:
+    """All are multipliers that fp32 holds exactly. A dialect that stores a divisor stores 1/x.
+
+    Attributes:
+        inputs: static activation scales, by `Entry.group`. A layer's experts share theirs.
+        kv: the FP8 KV cache's key and value scales, by the attention module's name in memory.
+    """
+
+    inputs: dict[str, float] = field(default_factory=dict)
+    kv: dict[str, tuple[float, float]] = field(default_factory=dict)

@@ -1,0 +1,65 @@
+"""The number types that codes and scales are stored in. All but fp32 are held as uint8."""
+
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Element(Enum):
+    """Each has its width in bits, its fraction's width, and its largest value."""
+
+    FP32 = 32, 23, torch.finfo(torch.float32).max
+    E4M3 = 8, 3, 448.0
+    E2M1 = 4, 1, 6.0  # two in a byte along K, the even one in the low half
+    E8M0 = 8, 0, 2.0**127
+
+    def __init__(self, bits: int, fraction_bits: int, largest: float) -> None:
+        self.bits, self.fraction_bits, self.largest = bits, fraction_bits, largest
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self is FP32 else torch.uint8
+
+    def decode(self, stored: Tensor) -> Tensor:
+        """The values, in fp32."""
+        if self is FP32:
+            return stored
+        # A table of all 256 bytes is several times faster than torch's own casts.
+        table = torch.arange(256, dtype=torch.uint8)
+        if self is E2M1:
+            values = torch.tensor(_E2M1_MAGNITUDES)
+            values = torch.cat([values, -values])
+            table = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
+        else:
+            table = table.view(torch.float8_e4m3fn if self is E4M3 else torch.float8_e8m0fnu)
+        decoded = table.float().to(stored.device).index_select(0, stored.flatten().int())
+        return decoded.view(*stored.shape[:-1], stored.shape[-1] * 8 // self.bits)
+
+    def encode(self, values: Tensor) -> Tensor:
+        """fp32 values as E4M3 or E2M1 codes: clamped, and rounded to nearest even."""
+        values = values.clamp(-self.largest, self.largest).contiguous()
+        if self is E4M3:
+            return values.to(torch.float8_e4m3fn).view(torch.uint8)
+        assert self is E2M1
+        steps = torch.tensor(_E2M1_MAGNITUDES, device=values.device)
+        middles, magnitudes = (steps[:-1] + steps[1:]) / 2, values.abs()
+        down, up = (torch.bucketize(magnitudes, middles, right=right) for right in (False, True))
+        codes = (torch.where(down % 2 == 0, down, up) + 8 * values.signbit()).to(torch.uint8)
+        return codes[..., 0::2] | codes[..., 1::2] << 4
+
+    def holds_nan(self, stored: Tensor) -> bool:
+        """Whether anything stored is NaN or infinite."""
+        if self is FP32:
+            return not stored.isfinite().all()
+        if self is E2M1 or stored.numel() == 0:
+            return False
+        return bool(stored.max() == 255 or (self is E4M3 and stored.view(torch.int8).max() == 127))
+
+
+FP32, E4M3, E2M1, E8M0 = Element
