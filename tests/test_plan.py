@@ -144,7 +144,7 @@ def plan_with_block(make, quantize_router=False):
     layer = stock.model.layers[1]
     with torch.device("meta"):
         layer.mlp = make(layer.mlp.experts).bfloat16()
-    return plan_skeleton(stock, "fp8_block", None, quantize_router)
+    return plan_skeleton(stock, "fp8_block", quantize_router=quantize_router)
 
 
 def test_a_router_is_found_whatever_it_is_called():
