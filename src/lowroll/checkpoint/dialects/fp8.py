@@ -1,0 +1,73 @@
+"""DeepSeek's dialect. Its `weight_scale_inv` multiplies, despite the name."""
+
+from typing import Any
+
+from lowroll.checkpoint.dialects.declaration import (
+    Declaration,
+    Rule,
+    Suffixes,
+    ignore_lists,
+    kv_format_of,
+    named,
+)
+from lowroll.checkpoint.documents import Section
+from lowroll.formats import E8M0, Scheme
+
+NAME = "fp8"
+METHODS: tuple[str, ...] = ("fp8", "mxfp8")
+WRITES: dict[str, tuple[str, ...]] = {
+    "fp8_block": ("dynamic",),
+    "fp8_block_ue8m0": ("dynamic",),
+    "fp8_tensor": ("dynamic", "static"),
+    "mxfp8": ("dynamic",),
+}
+_BLOCKS, _WHOLE = Suffixes(scale=".weight_scale_inv"), Suffixes()
+SPELLINGS: tuple[Suffixes, ...] = (
+    _BLOCKS,
+    _WHOLE,
+    Suffixes(scale=".scale", input_scale=".activation_scale"),
+    Suffixes(codes="", scale="_scale_inv", input_scale="_activation_scale"),  # stacked experts
+)
+KV_SUFFIXES: tuple[str, ...] = (".k_scale", ".v_scale")
+_IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert")
+
+
+def suffixes(scheme: Scheme) -> Suffixes:
+    return _WHOLE if scheme.has_overall_scale else _BLOCKS
+
+
+def parse(config: Section) -> Declaration:
+    config.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
+    config.choice("expert_dtype", ("fp8",), "fp8")
+    if config.choice("quant_method", METHODS) == "mxfp8":
+        scheme = named("mxfp8")
+    elif config.get("weight_block_size", list) is None:
+        scheme = named("fp8_tensor")
+    else:
+        powers = config.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0"
+        block = config.sides("weight_block_size")
+        scheme = Scheme(block=block, scale_rule="ue8m0" if powers else "amax/448")
+    activations = config.choice("activation_scheme", ("dynamic", "static"), "dynamic")
+    if activations == "static" and not scheme.has_overall_scale:
+        raise config.refuse("activation_scheme", "weights in blocks take only dynamic activations")
+    ignore = ignore_lists(config, *_IGNORE_KEYS)
+    return Declaration(
+        NAME, config.path, (Rule(scheme, activations),), ignore, kv_format_of(config)
+    )
+
+
+def declare(rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
+    scheme = rule.scheme
+    config: dict[str, Any] = {
+        "quant_method": "mxfp8" if scheme.scale_type is E8M0 else "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": rule.activations,
+        # Left out, this would mean 128 by 128 to transformers.
+        "weight_block_size": None if scheme.has_overall_scale else list(scheme.block),
+    }
+    if scheme.scale_rule == "ue8m0":
+        config["scale_fmt"] = "ue8m0"
+    if kv_format == "fp8":
+        config["kv_cache_scheme"] = "static"
+    # vLLM and SGLang prefer the first key, transformers the second.
+    return config | dict.fromkeys(_IGNORE_KEYS, ignore)

@@ -1,0 +1,134 @@
+"""Safetensors files: every header at once, and the tensors one at a time."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lowroll.checkpoint.documents import Section
+from lowroll.errors import LowrollError, gist, listing
+from lowroll.planning import fetch
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+# What has been read of a mapped file stays resident until it is closed, so files are opened
+# afresh after this much.
+_MAPPED_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a file says of a tensor."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
+
+
+class Tensors(Protocol):
+    """Named tensors that can be read in any order."""
+
+    @property
+    def headers(self) -> Mapping[str, Header]: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+
+class TensorFiles:
+    """The weights of a folder or a Hub model, whatever they hold.
+
+    Attributes:
+        headers: by tensor name.
+        paths: the file that holds each tensor.
+    """
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.headers: dict[str, Header] = {}
+        self.paths: dict[str, Path] = {}
+        self._open: dict[Path, Any] = {}
+        self._mapped = 0
+        for path, listed in _weight_files(model).items():
+            with _opened(path) as file:
+                for name in file.offset_keys():
+                    self._add(name, file.get_slice(name), path)
+            if absent := [name for name in listed if self.paths.get(name) != path]:
+                raise LowrollError(
+                    f"{INDEX} says that {path} holds {listing(absent)}, but it does not."
+                )
+
+    def _add(self, name: str, view: Any, path: Path) -> None:
+        if name in self.paths:
+            raise LowrollError(f"The tensor {name} is in both {self.paths[name]} and {path}.")
+        if (dtype := view.get_dtype()) not in DTYPES:
+            raise LowrollError(f"The tensor {name} in {path} has the unsupported type {dtype}.")
+        self.headers[name] = Header(name, DTYPES[dtype], tuple(view.get_shape()))
+        self.paths[name] = path
+
+    def read(self, name: str) -> Tensor:
+        """A view of the mapped file: only the pages that are used take memory."""
+        if self._mapped > _MAPPED_BYTES:
+            self._open, self._mapped = {}, 0
+        if (path := self.paths[name]) not in self._open:
+            self._open[path] = _opened(path)
+        self._mapped += self.headers[name].nbytes
+        return self._open[path].get_tensor(name)
+
+
+def _opened(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise LowrollError(
+            f"The weight file {path} is truncated or damaged ({gist(error)}). "
+            "Download or copy it again."
+        ) from error
+
+
+def _weight_files(model: str | os.PathLike[str]) -> dict[Path, list[str]]:
+    """Each file, and the tensors that the index promises in it."""
+    if single := fetch(model, SINGLE):
+        return {single: []}
+    index = fetch(model, INDEX)
+    if index is None:
+        raise LowrollError(
+            f"Found neither {SINGLE} nor {INDEX} for the model {os.fspath(model)!r}. Weights "
+            "must be safetensors: lowroll never unpickles a .bin or .pt file."
+        )
+    shards: dict[str, list[str]] = {}
+    for tensor, name in Section.read(index).need("weight_map", dict).items():
+        if not isinstance(name, str) or not name or Path(name).name != name:
+            raise LowrollError(f"{index} names {name!r}, which is not a file beside it.")
+        shards.setdefault(name, []).append(tensor)
+    files = {}
+    for name, listed in sorted(shards.items()):
+        if (path := fetch(model, name)) is None:
+            raise LowrollError(f"The weight file {name}, listed in {index}, is missing.")
+        files[path] = listed
+    return files

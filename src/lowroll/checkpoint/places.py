@@ -1,0 +1,80 @@
+"""The names under which a checkpoint may hold a model's tensors, and where each belongs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lowroll.planning import Entry, Piece, Plan, Role
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a named tensor lies in an entry, and whether its matrices are [K, N] on disk."""
+
+    entry: Entry
+    piece: Piece
+    transposed: bool = False
+
+    @property
+    def is_stack(self) -> bool:
+        return self.entry.is_matrix and len(self.piece.shape) == 3
+
+    @property
+    def experts(self) -> range:
+        """Those that it holds. Whatever is not a stack of experts counts as expert 0."""
+        first = self.piece.expert or 0
+        return range(first, first + (self.piece.shape[0] if self.is_stack else 1))
+
+    @property
+    def halves(self) -> range:
+        """Those that it holds: 0 is the gate, or all of an unfused matrix; 1 the up projection."""
+        half = self.piece.part
+        return range(self.entry.parts) if half is None else range(half, half + 1)
+
+
+def module_of(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+def parent_of(name: str) -> str:
+    """The module that holds a layer, given the layer's weight."""
+    return module_of(name).rpartition(".")[0]
+
+
+def saved_places(entry: Entry) -> list[Place]:
+    """As transformers saves the entry."""
+    return [Place(entry, piece, entry.transposed) for piece in entry.pieces]
+
+
+def experts_module(entry: Entry) -> str:
+    """What servers call the module that holds these experts."""
+    piece = entry.pieces[0]
+    parent = parent_of(piece.name)
+    if piece.expert is not None:
+        return parent.replace(f".experts.{piece.expert}", ".experts")
+    return parent if parent.endswith(".experts") else f"{parent}.experts"
+
+
+def unstacked_places(entry: Entry, module: str) -> Iterator[Place]:
+    """An [N, K] matrix for each expert and projection, as llm-compressor names them."""
+    count, *shape = entry.part_shape
+    leaf = module_of(entry.name).rpartition(".")[2]
+    for expert in range(count):
+        for half, projection in enumerate(("gate_proj", "up_proj") if entry.parts == 2 else [leaf]):
+            name = f"{module}.{expert}.{projection}.weight"
+            yield Place(
+                entry, Piece(name, tuple(shape), expert, half if entry.parts == 2 else None)
+            )
+
+
+def places_of(plan: Plan) -> dict[str, Place]:
+    """Every accepted name: as on disk, as in memory, and with experts taken apart."""
+    places: dict[str, Place] = {}
+    for entry in plan.entries:
+        found: list[Place] = []
+        if entry.role is Role.EXPERTS:
+            for module in {experts_module(entry), parent_of(entry.name)}:
+                found += unstacked_places(entry, module)
+        for name in (entry.name, *entry.tied):
+            found.append(Place(entry, Piece(name, entry.shape), entry.transposed))
+        places |= {place.piece.name: place for place in (*found, *saved_places(entry))}
+    return places
