@@ -14,15 +14,23 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
+Target = Annotated[
+    str | None, Option(help="The program that is to load it: vllm, sglang or transformers.")
+]
+TensorParallel = Annotated[
+    int,
+    Option("--tp", "--tensor-parallel-size", help="The shapes must split over this many ranks."),
+]
+
 
 def plan(
     model: options.ModelName,
     format: options.Format = "fp8_block",
+    activations: options.Activations = None,
     keep: options.Keep = None,
     quantize_router: options.QuantizeRouter = False,
-    tensor_parallel_size: Annotated[
-        int, Option(help="Refuse unless the experts split into whole blocks over this many ranks.")
-    ] = 1,
+    target: Target = None,
+    tensor_parallel: TensorParallel = 1,
     every: Annotated[bool, Option("--all", help="Give each layer and expert a row.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -33,9 +41,11 @@ def plan(
     result = planning.plan(
         model,
         format,
+        activations=activations,
         keep=keep,
         quantize_router=quantize_router,
-        tensor_parallel=tensor_parallel_size,
+        target=target,
+        tensor_parallel=tensor_parallel,
     )
     tensors = _tensors(result)
     before, after = result.bytes_before, result.bytes_after

@@ -1,14 +1,14 @@
 """`lowroll.plan`: deciding, once, what is quantized."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from lowroll.errors import LowrollError, check_integer
+from lowroll.errors import LowrollError, listing
 from lowroll.formats import activations_for, format_name, scheme_for
+from lowroll.planning import shapes
 from lowroll.planning.fusion import group_of
 from lowroll.planning.keep import kept_by
 from lowroll.planning.names import disk_pieces
@@ -26,6 +26,7 @@ def plan(
     activations: str | None = None,
     keep: Iterable[str] | None = None,
     quantize_router: bool = False,
+    target: str | None = None,
     tensor_parallel: int = 1,
 ) -> Plan:
     """Decide which tensors are quantized. Only the model's configuration is read.
@@ -39,18 +40,23 @@ def plan(
         activations: `none`, `dynamic` or `static`; see `Engine`.
         keep: more tensors to keep, as patterns that match at dots: `self_attn`, `layers.0`.
         quantize_router: quantize the routers' matrices too. This is for comparison only.
-        tensor_parallel: refuse unless the experts split into whole blocks over this many ranks.
+        target: `vllm`, `sglang` or `transformers`: refuse shapes that it refuses or misreads.
+        tensor_parallel: refuse shapes that do not split over this many ranks of the target or,
+            without one, of both servers. Neither argument changes any decision.
     """
     format = format_name(format)
-    check_integer("tensor_parallel", tensor_parallel, least=1)
-    return plan_skeleton(
-        skeleton(read_config(model)),
+    shapes.check_deployment(target, tensor_parallel)
+    config = read_config(model)
+    result = plan_skeleton(
+        skeleton(config),
         format,
         activations=activations,
         keep=keep,
         quantize_router=quantize_router,
-        tensor_parallel=tensor_parallel,
     )
+    if targets := shapes.required_targets(target, tensor_parallel):
+        _check_shapes(result, config, targets, tensor_parallel)
+    return result
 
 
 def plan_skeleton(
@@ -60,7 +66,6 @@ def plan_skeleton(
     activations: str | None = None,
     keep: Iterable[str] | None = None,
     quantize_router: bool = False,
-    tensor_parallel: int = 1,
 ) -> Plan:
     """The plan for a stock model on the meta device."""
     scheme = scheme_for(format)
@@ -75,7 +80,7 @@ def plan_skeleton(
     tensors = {first: tensor for tensor, (first, *_) in names.items()}
     pieces = disk_pieces(model, tensors, uses)
 
-    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    sizes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     entries = []
     for name, tensor in tensors.items():
         role, layout = uses[tensor].role, uses[tensor].layout
@@ -87,13 +92,13 @@ def plan_skeleton(
         entries.append(
             Entry(
                 name=name,
-                shape=shapes[name],
+                shape=sizes[name],
                 dtype=tensor.dtype,
                 role=role,
                 scheme=chosen,
                 reason=reason,
                 pieces=pieces[name],
-                group=group_of(name, shapes) if role is Role.LINEAR else name,
+                group=group_of(name, sizes) if role is Role.LINEAR else name,
                 activations=activations if chosen else "none",
                 tied=tuple(names[tensor][1:]),
                 # A linear layer shows that it is fused by lying in two tensors on disk.
@@ -111,7 +116,6 @@ def plan_skeleton(
     for entry in entries:
         if entry.scheme:
             entry.scheme.check_width(entry.part_shape[2], entry.pieces[0].name)
-        _check_shards(entry, uses[tensors[entry.name]].layout.inner, tensor_parallel)
     result = Plan(model.config.model_type, format, tuple(entries))
     if mixed := sorted(result.quantized.keys() & result.kept.keys()):
         raise LowrollError(
@@ -138,15 +142,13 @@ def _check_expert_count(uses: dict[Tensor, Use]) -> None:
         )
 
 
-def _check_shards(entry: Entry, width: int | None, ranks: int) -> None:
-    """Servers split an expert along its inner width, and a block cannot straddle two ranks."""
-    if not entry.scheme or width is None or ranks == 1:
-        return
-    side = math.lcm(*(side or 1 for side in entry.scheme.block))
-    if width % (ranks * side):
-        working = [1, *(n for n in range(2, width // side + 1) if width % (n * side) == 0)]
+def _check_shapes(
+    plan: Plan, config: PreTrainedConfig, targets: tuple[str, ...], ranks: int
+) -> None:
+    if found := shapes.misfits(plan, config, targets, ranks):
+        lines = "".join(f"- {listing(m.modules, 1)}: {m.cause} {m.remedy}\n" for m in found)
+        working = shapes.counts(shapes.working_ranks(plan, config, targets))
         raise LowrollError(
-            f"Experts of width {width} ({entry.name}) do not split into whole blocks of "
-            f"{side} over {ranks} tensor-parallel ranks. Rank counts that work: "
-            f"{', '.join(map(str, working))}. Expert parallelism has no such limit."
+            f"This {plan.model_type} model in {plan.format} would not load as it should.\n{lines}"
+            f"Rank counts that work for the whole model: {working}."
         )
