@@ -10,6 +10,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 
+def _fp8(x, scale):
+    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
 def fp8_blocks(x, rows=128, columns=128):
     """The values of [..., N, K] after block FP8, by way of a padded copy."""
     n, k = x.shape[-2:]
@@ -17,24 +21,32 @@ def fp8_blocks(x, rows=128, columns=128):
     blocks = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
     scale = blocks.abs().amax((-3, -1), keepdim=True) / 448
     scale[scale == 0] = 1
-    rounded = (blocks / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
-    return rounded.reshape(padded.shape)[..., :n, :k]
+    return _fp8(blocks, scale).reshape(padded.shape)[..., :n, :k]
 
 
 fp8_groups = partial(fp8_blocks, rows=1)
 
 
-def _attention_over_bf16(module, query, key, value, *args, **options):
-    key, value = key.bfloat16().float(), value.bfloat16().float()
+def _attention_over_a_cache(module, query, key, value, *args, **options):
+    key, value = (cached(x) for cached, x in zip(module.cached, (key, value), strict=True))
     return sdpa_attention_forward(module, query, key, value, *args, **options)
 
 
-AttentionInterface.register("bf16_cache", _attention_over_bf16)
-AttentionMaskInterface.register("bf16_cache", sdpa_mask)
+AttentionInterface.register("cached", _attention_over_a_cache)
+AttentionMaskInterface.register("cached", sdpa_mask)
 
 
 def with_bf16_cache(model):
-    model.set_attn_implementation("bf16_cache")
+    for layer in model.model.layers:
+        layer.self_attn.cached = [lambda x: x.bfloat16().float()] * 2
+    model.set_attn_implementation("cached")
+    return model
+
+
+def with_fp8_cache(model, scales):
+    """`scales` holds each layer's, for keys and for values."""
+    for layer, pair in zip(with_bf16_cache(model).model.layers, scales, strict=True):
+        layer.self_attn.cached = [partial(_fp8, scale=scale) for scale in pair]
     return model
 
 

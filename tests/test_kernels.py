@@ -1,6 +1,7 @@
 """Each CPU kernel against its PyTorch twin, and against itself in other batches."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -9,27 +10,41 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from lowroll.formats import Scheme
-from lowroll.kernels import PAGE, PagedBatch, Precision, cpu, reference
+from lowroll.formats import FORMATS, Scheme, scheme_for
+from lowroll.kernels import PAGE, Cache, PagedBatch, cpu, reference
 from lowroll.routing import Routing
 
 from support import same_bits
 
 BACKENDS = pytest.mark.parametrize("backend", [cpu, reference], ids=["cpu", "reference"])
+SCHEMES = {format: scheme_for(format) for format in FORMATS if format != "bf16"}
 PRECISIONS = {
-    "fp32": Precision(torch.float32),
-    "bf16": Precision(torch.bfloat16),
-    "fp8 weights": Precision(Scheme()),
-    "fp8 weights and inputs": Precision(Scheme(), quantize_input=True),
+    "fp32": (torch.float32, "none"),
+    "bf16": (torch.bfloat16, "none"),
+    **{format: (scheme, "none") for format, scheme in SCHEMES.items()},
+    "fp8 blocks of 64x256": (Scheme(block=(64, 256)), "none"),
+    "fp8_block, inputs too": (SCHEMES["fp8_block"], "dynamic"),
+    "nvfp4, inputs too": (SCHEMES["nvfp4"], "dynamic"),
 }
 EACH_PRECISION = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
 
 
 def stored(backend, stack, precision):
-    weight = backend.allocate(stack.shape, precision)
-    quantized = isinstance(precision.storage, Scheme)
-    weight.write(0, reference.quantize(stack, precision.storage) if quantized else stack)
+    storage, activations = precision
+    rounding = None
+    if activations != "none":
+        scheme = storage.for_inputs(activations)
+        rounding = partial(backend.round_inputs, scheme=scheme, overall=None)
+    weight = backend.allocate(stack.shape, storage, rounding)
+    weight.write(0, reference.quantize(stack, storage) if isinstance(storage, Scheme) else stack)
     return weight
+
+
+def whole_groups(size, precision):
+    """The size, rounded up to whole groups in the formats that need them."""
+    storage, _ = precision
+    group = storage.block[1] if isinstance(storage, Scheme) and storage.block[0] == 1 else None
+    return size + -size % (group or 1)
 
 
 def matrices(*shape):
@@ -50,6 +65,7 @@ def assert_invariant(run, count):
 @given(rows=st.integers(0, 110), outputs=st.integers(1, 200), inputs=st.integers(1, 300))
 def test_linear(precision, rows, outputs, inputs):
     torch.manual_seed(rows)
+    inputs = whole_groups(inputs, precision)
     x, w = torch.randn(rows, inputs), matrices(1, outputs, inputs)
     ours, twin = (b.linear(x, stored(b, w, precision)) for b in (cpu, reference))
     assert_close(ours, twin, rtol=1e-5, atol=1e-5)
@@ -57,16 +73,18 @@ def test_linear(precision, rows, outputs, inputs):
 
 @EACH_PRECISION
 def test_linear_is_batch_invariant(precision):
-    x, weight = torch.randn(101, 300), stored(cpu, matrices(1, 200, 300), precision)
+    inputs = whole_groups(300, precision)
+    x, weight = torch.randn(101, inputs), stored(cpu, matrices(1, 200, inputs), precision)
     assert_invariant(lambda rows: cpu.linear(x[rows], weight), len(x))
 
 
 def expert_case(precision):
     """Expert 0 gets no token, expert 1 one, and expert 2 all 63."""
-    x, shares = torch.randn(63, 150), torch.rand(63, 2)
+    hidden, inner = whole_groups(150, precision), whole_groups(200, precision)
+    x, shares = torch.randn(63, hidden), torch.rand(63, 2)
     ids = torch.stack([torch.full((63,), 2), torch.randint(3, 6, (63,))], dim=1)
     ids[40, 1] = 1
-    stacks = matrices(6, 200, 150), matrices(6, 200, 150), matrices(6, 150, 200)
+    stacks = *matrices(2, 6, inner, hidden), matrices(6, hidden, inner)
 
     def run(backend, rows):
         weights = [stored(backend, stack, precision) for stack in stacks]
@@ -81,7 +99,7 @@ def test_experts_with_none_one_and_many_tokens(precision):
     ours, twin = run(cpu, slice(None)), run(reference, slice(None))
     wrong = ~torch.isclose(ours, twin, rtol=1e-5, atol=1e-5).all(-1)
     # A hidden value that lies within an fp32 rounding of a tie may take the other FP8 code.
-    assert wrong.sum() <= precision.quantize_input
+    assert wrong.sum() <= (precision[1] != "none")
     assert_close(ours, twin, rtol=0, atol=0.02)
 
 
@@ -89,6 +107,29 @@ def test_experts_with_none_one_and_many_tokens(precision):
 def test_experts_are_batch_invariant(precision):
     run = expert_case(precision)
     assert_invariant(lambda rows: run(cpu, rows), 63)
+
+
+@pytest.mark.parametrize("format", SCHEMES)
+@pytest.mark.parametrize("static", [None, 0.004])
+@given(rows=st.integers(1, 5), size=st.integers(1, 300), exponent=st.integers(-30, 30))
+def test_inputs_are_rounded_to_the_bits_of_the_twin(format, static, rows, size, exponent):
+    torch.manual_seed(size)
+    scheme = SCHEMES[format].for_inputs("dynamic")
+    x = torch.randn(rows, whole_groups(size, (scheme, None))) * 2.0 ** (exponent * (not static))
+    x[0, :40] = 0
+    static = static if scheme.has_overall_scale else None
+    rounded = cpu.round_inputs(x, scheme, static)
+    assert same_bits(rounded, reference.round_inputs(x, scheme, static))
+    assert same_bits(rounded[-1:], cpu.round_inputs(x[-1:], scheme, static))
+
+
+@BACKENDS
+@pytest.mark.parametrize("format", SCHEMES)
+def test_rounding_does_not_hide_an_overflow(backend, format):
+    x = torch.ones(2, 32)
+    x[1, 3] = torch.inf
+    rounded = backend.round_inputs(x, SCHEMES[format].for_inputs("dynamic"), None)
+    assert rounded.isfinite().all(1).tolist() == [True, False]
 
 
 def test_an_expert_that_does_not_exist_is_never_read():
@@ -139,7 +180,7 @@ def test_routing_ties_go_to_the_lower_index(backend):
     assert backend.route(logits, Routing(top_k=3, renormalize=True))[0].tolist() == [[1, 3, 0]]
 
 
-def attention_case(backend, heads, kv_heads, dim, window):
+def attention_case(backend, heads, kv_heads, dim, window, fp8):
     """Two sequences of 37 and 50 tokens on scattered pages, in a cache otherwise full of NaN."""
     torch.manual_seed(dim)
     tables = torch.tensor([[5, 0, 3, 0], [1, 7, 2, 6]])
@@ -147,26 +188,31 @@ def attention_case(backend, heads, kv_heads, dim, window):
     sequences = torch.tensor([0] * 37 + [1] * 50)
     slots = tables[sequences, positions // PAGE] * PAGE + positions % PAGE
     q, k, v = torch.randn(87, heads, dim), *torch.randn(2, 87, kv_heads, dim)
-    pages = torch.full((8, *backend.page_shape(kv_heads, dim)), torch.nan, dtype=torch.bfloat16)
-    backend.write_kv(pages, k, v, slots)
+    shape = (8, *backend.page_shape(kv_heads, dim))
+    cache = Cache(torch.full(shape, torch.nan, dtype=torch.bfloat16))
+    if fp8:  # the largest keys are clamped
+        cache = Cache(torch.full(shape, 0x7F, dtype=torch.uint8), (0.007, 0.02))
+    backend.write_kv(cache, k, v, slots)
 
     def run(rows):
         batch = PagedBatch(positions[rows], sequences[rows], slots[rows], tables)
-        return backend.attention(q[rows], pages, batch, dim**-0.5, window)
+        return backend.attention(q[rows], cache, batch, dim**-0.5, window)
 
     return run
 
 
 @pytest.mark.parametrize("window", [None, 1, 5, 16, 21])
 @pytest.mark.parametrize("heads", [(4, 2, 64), (3, 1, 24), (2, 2, 130), (5, 5, 2)], ids=str)
-def test_attention(heads, window):
-    ours, twin = (attention_case(b, *heads, window)(slice(None)) for b in (cpu, reference))
+@pytest.mark.parametrize("fp8", [False, True])
+def test_attention(heads, window, fp8):
+    ours, twin = (attention_case(b, *heads, window, fp8)(slice(None)) for b in (cpu, reference))
     assert_close(ours, twin)
 
 
 @pytest.mark.parametrize("window", [None, 21])
-def test_attention_is_batch_invariant(window):
-    assert_invariant(attention_case(cpu, 6, 2, 40, window), 87)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_attention_is_batch_invariant(window, fp8):
+    assert_invariant(attention_case(cpu, 6, 2, 40, window, fp8), 87)
 
 
 def log_softmax(backend, logits, temperature=1.0, top_k=0, top_p=1.0):

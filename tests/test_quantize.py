@@ -8,31 +8,40 @@ from safetensors.torch import load_file
 
 import lowroll
 from lowroll import LowrollError, QuantizedTensor
-from lowroll.formats import Scheme
+from lowroll.formats import FORMATS, Scheme, scheme_for
 from lowroll.kernels import cpu, reference
 
 from simulation import fp8_blocks
 from support import same_bits
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+EACH_FORMAT = pytest.mark.parametrize("format", [name for name in FORMATS if name != "bf16"])
 
 
 def same_bytes(a, b):
-    return same_bits(a.codes, b.codes) and same_bits(a.scale, b.scale)
+    pairs = (a.codes, b.codes), (a.scale, b.scale), (a.global_scale, b.global_scale)
+    return all(x is y is None or same_bits(x, y) for x, y in pairs)
 
 
 def test_vectors_from_peers_are_met_bit_for_bit(shared):
     tensors = load_file(shared / "vectors/quant.safetensors")
     cases = json.loads((shared / "vectors/cases.json").read_text())["quant"]
-    cases = [case for case in cases if case["format"] == "fp8_block"]
-    assert len(cases) == 7
+    assert len(cases) == 32
     for case in cases:
-        name, x = case["name"], tensors[case["input"]]
-        q = lowroll.quantize(x, case["format"], block=case["block"], scale_rule=case["scale_rule"])
-        assert same_bits(q.codes, tensors[f"{name}.codes"]), name
-        assert same_bits(q.scale, tensors[f"{name}.scale"]), name
-        assert same_bits(q.dequantize(), tensors[f"{name}.dequant"]), name
-        assert same_bytes(reference.quantize(x, q.scheme), q), name
+        name, format, x = case["name"], case["format"], tensors[case["input"]]
+        codes, scale, overall = (
+            tensors.get(f"{name}.{k}") for k in ("codes", "scale", "global_scale")
+        )
+        if case.get("decode_only"):
+            theirs = QuantizedTensor(codes, scale, scheme_for(format), overall, inverted=True)
+        else:
+            fused = [tensors[key].abs().max() for key in case.get("global_amax_over", [])]
+            options = {key: case[key] for key in ("block", "scale_rule")}
+            q = lowroll.quantize(x, format, **options, amax=max(fused, default=None))
+            theirs = QuantizedTensor(codes, scale, q.scheme, overall)
+            assert same_bytes(q, theirs), name
+            assert same_bytes(reference.quantize(x, q.scheme, overall), theirs), name
+        assert torch.equal(theirs.dequantize(), tensors[f"{name}.dequant"]), name
 
 
 def test_a_ragged_matrix_is_not_padded_and_its_edge_comes_back():
@@ -94,11 +103,12 @@ def test_zero_blocks_get_a_usable_scale(rule):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
-def test_a_value_that_is_not_finite_is_named_with_its_position(value, dtype):
-    x = torch.randn(2, 200, 300).to(dtype)
+@EACH_FORMAT
+def test_a_value_that_is_not_finite_is_named_with_its_position(format, value, dtype):
+    x = torch.randn(2, 200, 320).to(dtype)
     x[1, 199, 17] = float(value)
     with pytest.raises(LowrollError, match=rf"Found {value} in up_proj at \[1, 199, 17\]"):
-        lowroll.quantize(x, name="up_proj")
+        lowroll.quantize(x, format, name="up_proj")
 
 
 def test_moving_to_powers_of_two_recomputes_the_codes():
@@ -132,6 +142,37 @@ def test_the_kernel_gives_the_bytes_of_its_twin(shape, block, rule, dtype, expon
     assert same_bytes(cpu.quantize(x, scheme), reference.quantize(x, scheme))
 
 
+@EACH_FORMAT
+@given(
+    shape=st.tuples(st.integers(0, 3), st.integers(0, 40), st.integers(0, 20)),
+    rule=st.integers(0, 2),
+    dtype=st.sampled_from(DTYPES),
+    exponent=st.integers(-149, 110),
+    view=st.sampled_from([lambda x: x, lambda x: x.mT.contiguous().mT, lambda x: x[:, 1::2]]),
+)
+def test_each_format_gives_the_bytes_of_its_twin(format, shape, rule, dtype, exponent, view):
+    torch.manual_seed(exponent)
+    # Groups differ so much in size that some scales underflow, and few bits make for many ties.
+    x = torch.randn(*shape, 32).mul(8).round() * 2.0 ** torch.randint(-12, 12, (*shape, 1))
+    x = view((x.flatten(2) * 2.0**exponent).to(dtype).nan_to_num())
+    rule = ["even", "floor", "rceil"][rule] if format.startswith("mx") else None
+    q = lowroll.quantize(x, format, scale_rule=rule)
+    assert same_bytes(q, reference.quantize(x, q.scheme))
+    assert q.shape == q.dequantize().shape == x.shape
+
+
+@EACH_FORMAT
+def test_each_matrix_of_a_stack_is_quantized_as_it_is_alone(format):
+    x = torch.randn(3, 70, 96) * torch.tensor([0.0, 1.0, 100.0])[:, None, None]
+    q = lowroll.quantize(x, format)
+    assert all(same_bytes(q[i], lowroll.quantize(x[i], format)) for i in range(3))
+    assert (q.block_scales() > 0).all()
+    assert not q[0].dequantize().any()
+    error = (q.dequantize() - x).norm() / x.norm()
+    assert error < (0.125 if "fp4" in format else 0.03)
+    assert q.nbytes == sum(t.nbytes for t in (q.codes, q.scale, q.global_scale) if t is not None)
+
+
 def test_a_parameter_is_quantized_without_a_gradient():
     assert not lowroll.quantize(torch.nn.Parameter(torch.ones(4, 4))).dequantize().requires_grad
 
@@ -144,6 +185,12 @@ def test_a_parameter_is_quantized_without_a_gradient():
         (torch.ones(2, 2), {"block": (0, 128)}, "at least 1, not 0"),
         (torch.ones(2, 2), {"block": 128}, "must be a pair"),
         (torch.ones(2, 2), {"scale_rule": "pow2"}, "Unknown scale rule"),
+        (torch.ones(2, 24), {"format": "nvfp4"}, "width, 24, is not a multiple of 16"),
+        (torch.ones(2, 48), {"format": "mxfp4"}, "width, 48, is not a multiple of 32"),
+        (torch.ones(2, 32), {"format": "nvfp4", "block": (1, 32)}, "blocks are fixed"),
+        (torch.ones(2, 32), {"format": "nvfp4", "scale_rule": "even"}, "Unknown scale rule"),
+        (torch.ones(2, 32), {"format": "nvfp4", "amax": -1}, "amax must be"),
+        (torch.ones(2, 2), {"amax": 1.0}, "takes no amax"),
         (torch.ones(2), {}, r"\[2\], not \[..., N, K\]"),
         (torch.ones(2, 2, dtype=torch.int8), {}, "not torch.int8"),
         (torch.ones(2, 2, device="meta"), {}, "meta"),

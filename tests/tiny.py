@@ -50,6 +50,15 @@ FAMILIES = {
 }
 
 
+GROUPED = {
+    "hidden_size": 192,
+    "intermediate_size": 160,
+    "moe_intermediate_size": 96,
+    "head_dim": 32,
+}
+"""Widths that the groups of the 4-bit and MX formats divide, though a block does not."""
+
+
 def config(model_type, **changes):
     return AutoConfig.for_model(model_type, **{**_COMMON, **FAMILIES[model_type], **changes})
 

@@ -22,6 +22,7 @@ class Measured:
 
     Attributes:
         rollouts: the variant's own samples.
+        calibration: what its engine reported of calibrating.
         common: its engine's view of each common rollout, until the trainer's has been compared.
         trainer_logprobs: the trainer's logprobs for each of `rollouts`.
         kl_sums: full-vocabulary KL, summed over each common rollout.
@@ -32,6 +33,7 @@ class Measured:
     rollouts: list[Rollout]
     seconds: float
     weight_bytes: int
+    calibration: list[str]
     common: list[Evaluation] = field(default_factory=list)
     trainer_logprobs: list[Tensor] = field(default_factory=list)
     kl_sums: list[float] = field(default_factory=list)
@@ -70,6 +72,7 @@ class Measured:
             changed_expert_sets_by_layer=by_layer.tolist(),
             tis_capped=float((gaps > math.log(TIS_CAP)).double().mean()),
             mismatch={name: v if math.isfinite(v) else None for name, v in metrics.items()},
+            calibration=self.calibration,
             example=self.rollouts[0].text,
             gaps=gaps.tolist(),
         )

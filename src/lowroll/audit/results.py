@@ -14,6 +14,7 @@ class Settings:
     model: str
     formats: tuple[str, ...]
     activations: str | None
+    kv_format: str
     keep: tuple[str, ...]
     n: int
     max_tokens: int
@@ -51,6 +52,7 @@ class Finding:
     changed_expert_sets_by_layer: list[float]
     tis_capped: float
     mismatch: dict[str, float | None]
+    calibration: list[str]
     example: str
     gaps: list[float] = field(repr=False)
 

@@ -18,8 +18,9 @@ from lowroll.audit.trainer import Trainer, trainer_dtype
 from lowroll.audit.verdict import verdict
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine import Engine
-from lowroll.errors import LowrollError
-from lowroll.formats import activations_for, format_name
+from lowroll.engine.loading import is_quantized
+from lowroll.errors import LowrollError, check_choice
+from lowroll.formats import format_name
 from lowroll.model.scoring import sampled
 from lowroll.planning import Plan, Role, plan, read_config
 from lowroll.rollout import Rollout, Sampling, check_samples
@@ -32,7 +33,11 @@ _TRAINER_WORKSPACE = 2**30
 
 
 def run_audit(
-    settings: Settings, prompts: list[TextOrChat], raw: bool, progress: Progress
+    settings: Settings,
+    prompts: list[TextOrChat],
+    raw: bool,
+    calibration: list[list[int]] | None,
+    progress: Progress,
 ) -> Audit:
     """Generate with each variant, then let the trainer score what they all produced."""
     formats = dict.fromkeys(["bf16", *map(format_name, settings.formats)])
@@ -40,10 +45,17 @@ def run_audit(
     Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=settings.seed)
     if settings.temperature == 0:
         raise LowrollError("An audit measures sampling, so its temperature must be above 0.")
-    for format in list(formats)[1:]:
-        activations_for(format, settings.activations)
+    check_choice("kv_format", settings.kv_format, ["bf16", "fp8"])
+    if calibration and settings.activations != "static" and settings.kv_format != "fp8":
+        raise LowrollError("Calibration is for --activations static or --kv-format fp8.")
+    if is_quantized(settings.model, read_config(settings.model)):
+        raise LowrollError(
+            f"{settings.model} is already quantized. An audit needs the model that is trained."
+        )
     encoded = encode_prompts(settings.model, prompts, settings.max_tokens, raw)
-    layout = plan(settings.model, list(formats)[-1], keep=settings.keep)
+    for format in formats:  # so that no variant is refused after the others have run
+        activations = None if format == "bf16" else settings.activations
+        layout = plan(settings.model, format, activations=activations, keep=settings.keep)
     variants = _variants(list(formats), layout)
     _check_memory(settings, layout, len(variants), len(encoded))
 
@@ -51,7 +63,7 @@ def run_audit(
     common: list[Rollout] = []
     prompt_of: list[int] = []
     for variant in variants:
-        engine, result = _generate(variant, settings, encoded, progress)
+        engine, result = _generate(variant, settings, encoded, calibration, progress)
         if not common:
             common, prompt_of = _common_rollouts(result.rollouts, settings.n)
         task = progress.add_task(f"{variant.name}: common tokens", total=None)
@@ -109,20 +121,30 @@ def _check_memory(settings: Settings, layout: Plan, variants: int, prompts: int)
 
 
 def _generate(
-    variant: Variant, settings: Settings, prompts: list[list[int]], progress: Progress
+    variant: Variant,
+    settings: Settings,
+    prompts: list[list[int]],
+    calibration: list[list[int]] | None,
+    progress: Progress,
 ) -> tuple[Engine, Measured]:
-    task = progress.add_task(f"{variant.name}: loading", total=None)
+    quantized = variant.format != "bf16"
+    calibration = calibration if quantized else None
+    tokens = sum(map(len, calibration)) if calibration else None
+    task = progress.add_task(f"{variant.name}: loading", total=tokens)
     engine = Engine(
         settings.model,
         variant.format,
-        activations=None if variant.format == "bf16" else settings.activations,
+        activations=settings.activations if quantized else None,
+        kv_format=settings.kv_format if quantized else "bf16",
+        calibration=calibration,
+        progress=partial(progress.advance, task),
         keep=settings.keep,
         quantize_router=variant.router == "quantized",
         kv_cache_tokens=max(_CACHE_TOKENS, max(map(len, prompts)) + settings.max_tokens),
     )
     engine.generate([[0]], max_tokens=1)  # so that no kernel is compiled on the clock
     total = len(prompts) * settings.n * settings.max_tokens
-    progress.update(task, description=f"{variant.name}: rollouts", total=total)
+    progress.reset(task, description=f"{variant.name}: rollouts", total=total)
     start = time.perf_counter()
     rollouts = engine.generate(
         prompts,
@@ -132,7 +154,9 @@ def _generate(
         seed=settings.seed,
         progress=partial(progress.advance, task),
     )
-    return engine, Measured(variant, rollouts, time.perf_counter() - start, engine.weight_bytes)
+    seconds = time.perf_counter() - start
+    report = engine.calibration.report() if engine.calibration else []
+    return engine, Measured(variant, rollouts, seconds, engine.weight_bytes, report)
 
 
 def _common_rollouts(rollouts: list[Rollout], n: int) -> tuple[list[Rollout], list[int]]:

@@ -22,6 +22,7 @@ def verdict(findings: list[Finding], comparisons: list[Comparison], prompts: int
             lines.append(_on_router(finding, by_name[comparison.baseline], comparison))
         elif finding.router != "quantized":
             lines += [_on_format(finding, baseline, comparison), _advice(finding)]
+            lines += [" ".join(finding.calibration)] if finding.calibration else []
     if prompts < LEAST_PROMPTS:
         lines.append(f"Intervals need at least {LEAST_PROMPTS} prompts; this audit had {prompts}.")
     return lines

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from lowroll.cli import options, terminal
+from lowroll.cli.calibration import calibration_prompts
 from lowroll.errors import LowrollError
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -26,6 +27,8 @@ def audit(
     temperature: options.Temperature = 1.0,
     seed: options.Seed = 0,
     activations: options.Activations = None,
+    kv_format: options.KvFormat = "bf16",
+    calibration: options.Calibration = None,
     keep: options.Keep = None,
     out: Annotated[
         Path | None,
@@ -39,7 +42,7 @@ def audit(
     from lowroll.audit.table import table_rows
     from lowroll.tasks import BUILT_IN_PROMPTS, TextOrChat, read_prompts
 
-    if column is not None and prompts is None:
+    if column is not None and prompts is calibration is None:
         raise LowrollError("--column names a column of --prompts FILE, which was not given.")
     texts: list[TextOrChat] = read_prompts(prompts, column) if prompts else list(BUILT_IN_PROMPTS)
     if prompts and len(texts) > limit:
@@ -49,14 +52,16 @@ def audit(
         model=model,
         formats=tuple(formats or ["fp8_block"]),
         activations=activations,
+        kv_format=kv_format,
         keep=tuple(keep or ()),
         n=n,
         max_tokens=max_tokens,
         temperature=temperature,
         seed=seed,
     )
+    samples = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.progress_bars() as progress:
-        result = run_audit(settings, texts[:limit], raw, progress)
+        result = run_audit(settings, texts[:limit], raw, samples, progress)
 
     # Shown before it is saved, so that a full disk does not lose it.
     if as_json:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from lowroll.cli import options, terminal
+from lowroll.cli.calibration import calibration_prompts
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
@@ -18,7 +19,9 @@ FORMAT_VERSION = 1
 def generate(
     model: options.ModelName,
     texts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="Prompts.")] = None,
-    format: options.Format = "bf16",
+    format: Annotated[
+        str | None, Option("--format", help=f"{options.FORMATS} or bf16. By default, as stored.")
+    ] = None,
     prompts: options.PromptFile = None,
     column: options.Column = None,
     raw: options.Raw = False,
@@ -31,6 +34,8 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="End a sample here. Repeatable.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end token.")] = False,
     activations: options.Activations = None,
+    kv_format: options.KvFormat = "bf16",
+    calibration: options.Calibration = None,
     keep: options.Keep = None,
     quantize_router: options.QuantizeRouter = False,
     backend: Annotated[str, Option(help="auto, cpu or reference.")] = "auto",
@@ -59,20 +64,26 @@ def generate(
     )
     given: list[TextOrChat] = read_prompts(prompts, column) if prompts else list(texts or ())
     encoded = encode_prompts(model, given, max_tokens, raw)
+    samples = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.progress_bars() as progress:
-        task = progress.add_task("loading", total=None)
+        task = progress.add_task("loading", total=sum(map(len, samples)) if samples else None)
+        advance = partial(progress.advance, task)
         engine = Engine(
             model,
             format,
             activations=activations,
+            calibration=samples,
+            progress=advance,
+            kv_format=kv_format,
             keep=keep,
             quantize_router=quantize_router,
             backend=backend,
             kv_cache_tokens=kv_cache_tokens,
         )
-        progress.update(task, description="generating", total=len(encoded) * n * max_tokens)
-        advance = partial(progress.advance, task)
+        progress.reset(task, description="generating", total=len(encoded) * n * max_tokens)
         rollouts = engine.generate(encoded, n=n, progress=advance, **asdict(sampling))
+    for line in engine.calibration.report() if engine.calibration else ():
+        terminal.tell(line)
 
     if as_json:
         records = [_record(r, given[index // n], experts) for index, r in enumerate(rollouts)]

@@ -5,10 +5,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+FORMATS = "fp8_block (also fp8), fp8_block_ue8m0, fp8_tensor, fp8_channel, nvfp4, mxfp4, mxfp8"
+
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face Hub name or a folder.")]
-Format = Annotated[str, Option("--format", help="fp8_block (also fp8) or bf16.")]
+Format = Annotated[str, Option("--format", help=f"{FORMATS} or bf16.")]
 Activations = Annotated[
-    str | None, Option(help="dynamic (the default for FP8) or none, which quantizes only weights.")
+    str | None,
+    Option(help="dynamic (the default for FP8), static, or none (the default for 4 bits)."),
+]
+KvFormat = Annotated[str, Option(help="The KV cache's format: bf16 or fp8.")]
+Calibration = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Prompts to find static activation and FP8 KV scales on."),
 ]
 Keep = Annotated[
     list[str] | None,

@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -11,23 +12,26 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from lowroll import memory
-from lowroll.checkpoint import Checkpoint, end_tokens, load_tokenizer
+from lowroll.checkpoint import end_tokens, load_tokenizer, parts_of
 from lowroll.engine import sampler
+from lowroll.engine.calibration import Calibration, calibrate
+from lowroll.engine.loading import Source, named_tensors
 from lowroll.engine.runner import Runner, page_bytes
 from lowroll.engine.sampler import Sample
 from lowroll.engine.scheduler import Scheduler, Stats, pages_for
 from lowroll.engine.sequence import Sequence
 from lowroll.engine.text import Prompt, Text
-from lowroll.errors import LowrollError, check_choice, check_integer
-from lowroll.formats import activations_for, format_name
+from lowroll.errors import LowrollError, check_choice, check_integer, listing
+from lowroll.formats import format_name
 from lowroll.kernels import PAGE, select_backend
 from lowroll.model import SwappedModel, Weights
-from lowroll.planning import Model, family_of, plan_skeleton, read_config, skeleton
+from lowroll.planning import Model, family_of, read_config, skeleton
 from lowroll.rollout import Rollout, Sampling, check_rollouts, check_samples
 
 _DEFAULT_CACHE_BYTES = 2**30
 _LEAST_DEFAULT_CACHE = 4096
 _WORKSPACE_BYTES = 2**28
+_KV_FORMATS = {"bf16": torch.bfloat16, "fp8": torch.uint8}
 
 
 class Engine:
@@ -39,15 +43,19 @@ class Engine:
 
     Args:
         model: a Hub name, a folder or a transformers model.
-        format: `fp8_block` (also `fp8`) or `bf16`. By default nothing is quantized.
-        activations: `dynamic` (the default for FP8) quantizes each quantized layer's input, with a
-            scale for each token and 128 channels, as a GPU would. `none` leaves it in fp32.
+        format: one of those that `quantize` takes, or `bf16`. By default the model is held as it
+            is stored: a quantized checkpoint in its own codes, and any other in BF16.
+        activations: how the input of a quantized layer is rounded to its format. `dynamic` (the
+            default for FP8) gives each token scales of its own, `static` uses a stored or
+            calibrated one, and `none` (the default for 4 bits) leaves the input in fp32.
+        calibration: prompts to find static activation scales and FP8 KV scales on.
+        progress: called during that with the number of tokens just done.
         keep: more tensors to leave unquantized; see `plan`.
         quantize_router: quantize the routers too, for comparison.
         tokenizer: by default, the one stored with the model.
         device: `cpu`.
         backend: `auto` or `cpu` for the fast kernels, `reference` for their slow PyTorch twins.
-        kv_format: `bf16`.
+        kv_format: `bf16`, or `fp8` with stored or calibrated scales.
         kv_cache_tokens: the KV cache's size, which also bounds a sequence's length. By default as
             many as fit in 1 GiB, and at least 4,096.
         max_batch_tokens: the most tokens in a step. Longer prompts are prefilled in chunks.
@@ -56,6 +64,7 @@ class Engine:
     Attributes:
         plan: what is quantized, and why.
         version: how many times `sync` has replaced the weights.
+        calibration: what the latest calibration found, if there was one.
     """
 
     def __init__(
@@ -64,6 +73,8 @@ class Engine:
         format: str | None = None,
         *,
         activations: str | None = None,
+        calibration: Iterable[Prompt] | None = None,
+        progress: Callable[[int], object] | None = None,
         keep: Iterable[str] | None = None,
         quantize_router: bool = False,
         tokenizer: PreTrainedTokenizerBase | None = None,
@@ -74,10 +85,9 @@ class Engine:
         max_batch_tokens: int = 512,
         max_sequences: int = 128,
     ) -> None:
-        format = format_name("bf16" if format is None else format)
-        activations = activations_for(format, activations)
+        format = None if format is None else format_name(format)
         check_choice("device", str(device), ["cpu"])
-        check_choice("kv_format", kv_format, ["bf16"])
+        check_choice("kv_format", kv_format, _KV_FORMATS)
         check_integer("max_batch_tokens", max_batch_tokens, least=1)
         check_integer("max_sequences", max_sequences, least=1)
         if kv_cache_tokens is not None:
@@ -86,24 +96,56 @@ class Engine:
 
         config = read_config(model)
         family, stock = family_of(config), skeleton(config)
-        self.plan = plan_skeleton(stock, format, keep, quantize_router)
-        self.version = 0
-        self._weights = Weights(self.plan, self._backend, activations == "dynamic")
+        source = Source(model, stock, format, activations, keep, quantize_router)
+        self.plan, self.version = source.plan, 0
+        self.calibration: Calibration | None = None
+        self._weights = Weights(self.plan, self._backend, fp8_cache=kv_format == "fp8")
         swapped = SwappedModel(stock, family, self._weights)
-        pages = self._size_cache(swapped, kv_cache_tokens)
+        self._weights.scales = source.scales
+        pages = self._size_cache(swapped, kv_cache_tokens, _KV_FORMATS[kv_format])
 
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
         self._text = Text(tokenizer, config)
         self._end_tokens = end_tokens(model, config, tokenizer)
         self._lock = threading.Lock()
-        self._runner = Runner(swapped, self._backend, pages)
+        self._runner = Runner(swapped, self._backend, pages, _KV_FORMATS[kv_format])
         self._scheduler = Scheduler(pages, max_batch_tokens, max_sequences, self._runner.copy_page)
-        self._weights.load(_named(model) if isinstance(model, nn.Module) else Checkpoint(model))
+        if calibration is None:
+            self._check_scales()
+        else:
+            calibration = self._calibration_ids(calibration)
+        self._weights.load(source.parts())
+        if calibration is not None:
+            self.calibrate(calibration, progress=progress)
         self._check_packing()
 
-    def _size_cache(self, model: SwappedModel, tokens: int | None) -> int:
+    def _check_scales(self) -> None:
+        known = self._weights.scales
+        if missing := [name for name in self._weights.input_scales if name not in known.inputs]:
+            raise LowrollError(
+                f"Static activations need scales, and none is stored for {listing(missing, 1)}. "
+                "Give prompts to calibrate on (calibration=, --calibration)."
+            )
+        if len(known.kv) < len(self._weights.kv_scales):
+            warnings.warn(
+                "No scales are stored for the FP8 KV cache, so it uses 1, and clamps keys and "
+                "values to ±448. Give prompts to calibrate on (calibration=, --calibration).",
+                stacklevel=3,
+            )
+
+    def _calibration_ids(self, prompts: Iterable[Prompt]) -> list[list[int]]:
+        if not self._weights.static_scales:
+            raise LowrollError(
+                "There is nothing to calibrate: that needs static activations or an FP8 KV cache."
+            )
+        listed = enumerate(_listed(prompts))
+        if ids := [self._text.encode(p, 0, f"Calibration prompt {i}") for i, p in listed]:
+            return ids
+        raise LowrollError("Calibration needs at least one prompt.")
+
+    def _size_cache(self, model: SwappedModel, tokens: int | None, dtype: torch.dtype) -> int:
         """The number of pages, once it is clear that they and the weights will fit."""
-        size = page_bytes(model, self._backend)
+        size = page_bytes(model, self._backend, dtype)
         weights = self.plan.bytes_after + _WORKSPACE_BYTES
         if tokens is None:
             room = min(_DEFAULT_CACHE_BYTES, (memory.available() - weights) // 2)
@@ -260,6 +302,16 @@ class Engine:
                         self._scheduler.finish(sequence)
         return [(torch.cat(logprobs.pop(sequence)), experts[sequence]) for sequence in settings]
 
+    def calibrate(
+        self, prompts: Iterable[Prompt], *, progress: Callable[[int], object] | None = None
+    ) -> Calibration:
+        """Find the static scales anew, on the present weights. `sync` leaves them as they are."""
+        ids = self._calibration_ids(prompts)
+        with self._lock:
+            self._scheduler.clear()
+            self.calibration = calibrate(self._runner.model, self._weights, ids, progress)
+            return self.calibration
+
     def sync(self, policy: nn.Module | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]) -> int:
         """Replace the weights, quantizing them by the plan, and return their version.
 
@@ -267,13 +319,13 @@ class Engine:
         prefixes are dropped. If a tensor is missing, unknown, misshapen or not finite, the error
         names it and the old weights still serve.
         """
-        tensors = _named(policy)
+        tensors = named_tensors(policy)
         memory.require(
             self.plan.bytes_after, "staging the new weights", "Free some, or use a smaller format."
         )
         with self._lock:
             self._scheduler.clear()
-            self._weights.load(tensors)
+            self._weights.load(parts_of(self.plan, tensors))
             self.version += 1
             return self.version
 
@@ -314,15 +366,3 @@ class Engine:
 def _listed(items: Any) -> Iterable[Any]:
     """One string stands for a list of one."""
     return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
-
-
-def _named(policy: Any) -> Iterable[tuple[str, Tensor]]:
-    if isinstance(policy, nn.Module):
-        return policy.state_dict().items()
-    if isinstance(policy, Mapping):
-        return policy.items()
-    if isinstance(policy, str | Tensor) or not isinstance(policy, Iterable):
-        raise LowrollError(
-            f"Expected a model or (name, tensor) pairs, not {type(policy).__name__}."
-        )
-    return policy

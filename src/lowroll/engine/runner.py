@@ -12,22 +12,23 @@ from lowroll.kernels import PAGE, Backend, PagedBatch
 from lowroll.model import Step, SwappedModel
 
 
-def page_bytes(model: SwappedModel, backend: Backend) -> int:
-    """What one page costs: keys and values in BF16, and experts in int16."""
+def page_bytes(model: SwappedModel, backend: Backend, dtype: torch.dtype) -> int:
+    """What one page costs: keys and values, and experts in int16."""
     layers, *head = model.kv_shape
-    return 2 * (
-        layers * math.prod(backend.page_shape(*head)) + PAGE * math.prod(model.routing_shape)
-    )
+    keys_and_values = layers * math.prod(backend.page_shape(*head)) * dtype.itemsize
+    return keys_and_values + 2 * PAGE * math.prod(model.routing_shape)
 
 
 class Runner:
     """A token's experts are cached beside its keys and values, so a cached prefix has them too."""
 
-    def __init__(self, model: SwappedModel, backend: Backend, pages: int) -> None:
+    def __init__(
+        self, model: SwappedModel, backend: Backend, pages: int, dtype: torch.dtype
+    ) -> None:
         self.model = model
         layers, *head = model.kv_shape
         # Left uninitialized, a page takes no memory until it is used.
-        self._kv = torch.empty(layers, pages, *backend.page_shape(*head), dtype=torch.bfloat16)
+        self._kv = torch.empty(layers, pages, *backend.page_shape(*head), dtype=dtype)
         self._experts = torch.empty(pages, PAGE, *model.routing_shape, dtype=torch.int16)
 
     def copy_page(self, source: int, target: int) -> None:

@@ -103,8 +103,7 @@ class Scheme:
         """How a layer in this scheme rounds its input. Each token is a matrix [1, K] of its own."""
         if activations == "none":
             return None
-        per_row = self.block[1] is None or (activations == "static" and not self.has_global_scale)
-        return replace(self, block=(None, None)) if per_row else self
+        return replace(self, block=(None, None)) if self.block[1] is None else self
 
 
 _FORMATS = {

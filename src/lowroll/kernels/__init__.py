@@ -1,14 +1,14 @@
 """The operations that a model is made of, in each backend."""
 
-from lowroll.kernels.interface import PAGE, Backend, PagedBatch, Precision, Weight
+from lowroll.kernels.interface import PAGE, Backend, Cache, PagedBatch, Weight
 from lowroll.kernels.quantizing import check_finite, check_tensor, quantize
 from lowroll.kernels.selection import select_backend
 
 __all__ = [
     "PAGE",
     "Backend",
+    "Cache",
     "PagedBatch",
-    "Precision",
     "Weight",
     "check_finite",
     "check_tensor",

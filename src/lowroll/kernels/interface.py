@@ -4,6 +4,7 @@ Activations are fp32 throughout. Every operation is batch-invariant: a row's res
 on the other rows, on their number or on the number of threads.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,13 +17,26 @@ from lowroll.routing import Routing
 PAGE = 16
 """Tokens in a page of the KV cache."""
 
+Storage = Scheme | torch.dtype
+Rounding = Callable[[Tensor], Tensor]
+"""What is done to a weight's input [T, K] before it is multiplied."""
+
 
 @dataclass(frozen=True)
-class Precision:
-    """How a weight is stored, and whether its input is rounded to `formats.ACTIVATIONS`."""
+class Cache:
+    """One layer's keys and values.
 
-    storage: Scheme | torch.dtype
-    quantize_input: bool = False
+    Attributes:
+        pages: [pages, ...] in BF16, or E4M3 codes as uint8.
+        scales: what the stored keys, and the stored values, are multiplied by.
+    """
+
+    pages: Tensor
+    scales: tuple[float, float] = (1.0, 1.0)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.pages.dtype == torch.uint8
 
 
 @dataclass(frozen=True)
@@ -58,10 +72,23 @@ class Weight(Protocol):
 class Backend(Protocol):
     """A package of kernels. Each takes only the weights that its own `allocate` made."""
 
-    def quantize(self, tensor: Tensor, scheme: Scheme) -> QuantizedTensor:
-        """Quantize [..., N, K]. A block that holds NaN or inf gets a scale that is not finite."""
+    def amax(self, tensor: Tensor) -> Tensor:
+        """[..., N, K] -> each matrix's largest magnitude, fp32 [..., 1]; NaN if it holds one."""
 
-    def allocate(self, shape: tuple[int, int, int], precision: Precision) -> Weight:
+    def quantize(
+        self, tensor: Tensor, scheme: Scheme, overall: Tensor | None = None
+    ) -> QuantizedTensor:
+        """Quantize [..., N, K], with this overall scale [..., 1] if the scheme has one.
+
+        A block that holds NaN or inf gets a scale that is not finite.
+        """
+
+    def round_inputs(self, x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
+        """[T, K] after quantizing each token alone, with a static overall scale if one is given."""
+
+    def allocate(
+        self, shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
+    ) -> Weight:
         """Room for a weight, to be filled with `Weight.write`."""
 
     def linear(self, x: Tensor, weight: Any) -> Tensor:
@@ -82,13 +109,13 @@ class Backend(Protocol):
         """Rotate [T, heads, D] by angles [T, D/2]; channel i pairs with channel i + D/2."""
 
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        """The shape of one layer's page of BF16 keys and values."""
+        """The shape of one layer's page of keys and values."""
 
-    def write_kv(self, pages: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        """Round [T, kv_heads, D] to BF16 and store it."""
+    def write_kv(self, cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        """Round [T, kv_heads, D] and store it."""
 
     def attention(
-        self, queries: Tensor, pages: Tensor, batch: PagedBatch, scale: float, window: int | None
+        self, queries: Tensor, cache: Cache, batch: PagedBatch, scale: float, window: int | None
     ) -> Tensor:
         """Causal attention of [T, heads, D], over the last `window` tokens if that is given."""
 

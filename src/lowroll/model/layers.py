@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowroll.kernels import PagedBatch
+from lowroll.kernels import Cache, PagedBatch
 from lowroll.model.weights import Weights
 from lowroll.routing import Routing
 
@@ -86,7 +86,7 @@ class Attention(Layer):
     def __init__(self, weights: Weights, name: str, stock: Any, window: int | None) -> None:
         super().__init__(weights, name)
         self.index, self.head_dim, self.scale = stock.layer_idx, stock.head_dim, stock.scaling
-        self.window = window
+        self.window, self.cache_scales = window, weights.cache_scales(name)
         self.q_norm = getattr(stock, "q_norm", None)
         self.k_norm = getattr(stock, "k_norm", None)
 
@@ -97,7 +97,7 @@ class Attention(Layer):
         step: Step,
         **unused: object,
     ) -> tuple[Tensor, None]:
-        x, kernels, pages = hidden_states[0], self.kernels, step.pages[self.index]
+        x, kernels = hidden_states[0], self.kernels
         q, k, v = (
             self.project(x, f"{self.name}.{part}").view(len(x), -1, self.head_dim)
             for part in ("q_proj", "k_proj", "v_proj")
@@ -105,9 +105,18 @@ class Attention(Layer):
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = kernels.rotary(q, *position_embeddings), kernels.rotary(k, *position_embeddings)
-        kernels.write_kv(pages, k, v, step.batch.slots)
-        mixed = kernels.attention(q, pages, step.batch, self.scale, self.window)
+        cache = self._cache(step.pages[self.index], k, v)
+        kernels.write_kv(cache, k, v, step.batch.slots)
+        mixed = kernels.attention(q, cache, step.batch, self.scale, self.window)
         return self.project(mixed.view(len(x), -1), f"{self.name}.o_proj")[None], None
+
+    def _cache(self, pages: Tensor, keys: Tensor, values: Tensor) -> Cache:
+        if not self.cache_scales:
+            return Cache(pages)
+        for_keys, for_values = self.cache_scales
+        if for_keys.observes(keys) & for_values.observes(values):
+            return Cache(pages)
+        return Cache(pages, (for_keys.value or 1.0, for_values.value or 1.0))
 
 
 class Mlp(Layer):

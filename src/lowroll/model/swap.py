@@ -18,6 +18,7 @@ class SwappedModel:
     Attributes:
         kv_shape: layers, KV heads and head size.
         routing_shape: MoE layers and experts a token; (0, 0) for a dense model.
+        experts: how many each MoE block has, by its name.
     """
 
     def __init__(self, stock: PreTrainedModel, family: Family, weights: Weights) -> None:
@@ -41,6 +42,7 @@ class SwappedModel:
         if not attentions:
             raise LowrollError("Unsupported architecture: the model has no attention layer.")
         self.kv_shape = (len(attentions), config.num_key_value_heads, attentions[0].head_dim)
+        self.experts = {moe.name: self._routers[moe.name][1] for moe in self._moes}
         self.routing_shape = (len(self._moes), self._moes[0].routing.top_k if self._moes else 0)
 
     def _swap_children(self, parent: nn.Module, prefix: str) -> None:

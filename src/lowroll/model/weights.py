@@ -1,15 +1,17 @@
-"""The weights that the kernels read: built from named tensors by the plan, and replaced whole."""
+"""The weights that the kernels read: built from a stream of parts, and replaced whole."""
 
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.errors import LowrollError, listing, suggestion
-from lowroll.formats import QuantizedTensor
-from lowroll.kernels import Backend, Precision, Weight, check_finite, check_tensor
-from lowroll.planning import Entry, Piece, Plan, Role
+from lowroll.checkpoint import Part, Scales, as_planned
+from lowroll.formats import Scheme
+from lowroll.kernels import Backend, Weight
+from lowroll.model.inputs import InputRounding, StaticScale
+from lowroll.planning import Entry, Plan, Role
+
+_FP8_CACHE = Scheme(block=(None, None))
 
 
 class Weights:
@@ -18,12 +20,25 @@ class Weights:
     Attributes:
         matrices: each matrix's parts, in the backend's layout: one, or gate and up.
         vectors: norms and biases, in fp32.
+        input_scales: static activation scales, by fused group. They outlast any `load`.
+        kv_scales: likewise those of an FP8 cache's keys and values, by attention module.
     """
 
-    def __init__(self, plan: Plan, backend: Backend, quantize_activations: bool) -> None:
-        self.plan, self.backend, self.quantize_activations = plan, backend, quantize_activations
+    def __init__(self, plan: Plan, backend: Backend, fp8_cache: bool) -> None:
+        self.plan, self.backend, self.fp8_cache = plan, backend, fp8_cache
         self.matrices: dict[str, list[Weight]] = {}
         self.vectors: dict[str, Tensor] = {}
+        self.input_scales: dict[str, StaticScale] = {}
+        self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
+        self._roundings: dict[str, InputRounding] = {}
+        shared: dict[object, InputRounding] = {}
+        for entry in plan.entries:
+            if entry.scheme and (scheme := entry.scheme.for_inputs(entry.activations)):
+                static = None
+                if entry.activations == "static":
+                    static = self.input_scales.setdefault(entry.group, StaticScale(scheme))
+                rounding = InputRounding(backend, scheme, static)
+                self._roundings[entry.name] = shared.setdefault((entry.group, scheme), rounding)
 
     @property
     def nbytes(self) -> int:
@@ -31,105 +46,49 @@ class Weights:
         held: list[Weight | Tensor] = [*parts.values(), *self.vectors.values()]
         return sum(each.nbytes for each in held)
 
-    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Take a whole model, named as on disk or as in memory, one tensor at a time.
+    def cache_scales(self, attention: str) -> tuple[StaticScale, ...]:
+        """An attention module's key and value scales; none for a BF16 cache."""
+        if not self.fp8_cache:
+            return ()
+        fresh = StaticScale(_FP8_CACHE), StaticScale(_FP8_CACHE)
+        return self.kv_scales.setdefault(attention, fresh)
 
-        The new weights are staged apart. If any is refused, the old ones stay as they were.
-        """
-        staging = _Staging(self)
-        for item in tensors:
-            if not isinstance(item, tuple | list) or len(item) != 2:
-                raise LowrollError(f"Expected (name, tensor) pairs, not {type(item).__name__}.")
-            staging.receive(*item)
-        staging.check_complete()
-        self.matrices, self.vectors = staging.matrices, staging.vectors
+    @property
+    def static_scales(self) -> list[StaticScale]:
+        return [*self.input_scales.values(), *(s for pair in self.kv_scales.values() for s in pair)]
 
+    @property
+    def scales(self) -> Scales:
+        inputs = {name: scale.value for name, scale in self.input_scales.items() if scale.value}
+        pairs = {
+            name: (keys.value, values.value) for name, (keys, values) in self.kv_scales.items()
+        }
+        return Scales(inputs, {name: (k, v) for name, (k, v) in pairs.items() if k and v})
 
-class _Staging:
-    def __init__(self, weights: Weights) -> None:
-        self.plan, self.backend = weights.plan, weights.backend
-        self.quantize_activations = weights.quantize_activations
-        self.matrices: dict[str, list[Weight]] = {}
-        self.vectors: dict[str, Tensor] = {}
-        self.places: dict[str, tuple[Entry, Piece]] = {}
-        self.filled: dict[str, np.ndarray] = {}
-        self.tied: dict[str, tuple[str, Tensor]] = {}
-        for entry in self.plan.entries:
-            wholes = [Piece(name, entry.shape) for name in (entry.name, *entry.tied)]
-            self.places |= {piece.name: (entry, piece) for piece in (*wholes, *entry.pieces)}
-            experts = entry.part_shape[0] if entry.is_matrix else 1
-            self.filled[entry.name] = np.zeros((experts, entry.parts), bool)
+    @scales.setter
+    def scales(self, scales: Scales) -> None:
+        for name, scale in self.input_scales.items():
+            scale.value = scales.inputs.get(name)
+        for name, (keys, values) in self.kv_scales.items():
+            keys.value, values.value = scales.kv.get(name, (None, None))
 
-    def _region(self, entry: Entry, piece: Piece) -> np.ndarray:
-        """A view of the flags, by expert and part, for what this piece holds."""
-        experts, parts = (
-            slice(None) if index is None else slice(index, index + 1)
-            for index in (piece.expert, piece.part)
-        )
-        return self.filled[entry.name][experts, parts]
+    def load(self, parts: Iterable[Part]) -> None:
+        """Take a whole model. It is staged apart, so if any of it is refused, nothing changes."""
+        matrices: dict[str, list[Weight]] = {}
+        vectors = {}
+        for part in as_planned(self.plan, parts, self.backend):
+            entry = part.entry
+            if not entry.is_matrix:
+                assert isinstance(part.values, Tensor)
+                vectors[entry.name] = part.values.to(torch.float32, copy=True).contiguous()
+                continue
+            if entry.name not in matrices:
+                halves = [self._allocate(entry) for _ in range(entry.parts)]
+                matrices |= dict.fromkeys((entry.name, *entry.tied), halves)
+            matrices[entry.name][part.half].write(part.first, part.values)
+        self.matrices, self.vectors = matrices, vectors
 
-    def receive(self, name: str, tensor: Tensor) -> None:
-        if not isinstance(name, str) or name not in self.places:
-            raise LowrollError(
-                f"Unknown tensor {name!r}: this {self.plan.model_type} model has none of that "
-                f"name.{suggestion(name, self.places)}"
-            )
-        entry, piece = self.places[name]
-        check_tensor(tensor, name)
-        if tensor.shape != piece.shape:
-            raise LowrollError(
-                f"The tensor {name} has the shape {list(tensor.shape)}, but the model's "
-                f"configuration calls for {list(piece.shape)}."
-            )
-        tensor = tensor.detach().cpu()
-        if entry.tied and self._repeats_its_twin(entry, name, tensor):
-            return
-        region = self._region(entry, piece)
-        if region.any():
-            raise LowrollError(f"The tensor {name} was given twice.")
-        if not entry.scheme:
-            check_finite(tensor, name)
-        if entry.is_matrix:
-            self._write_matrix(entry, piece, tensor)
-        else:
-            self.vectors[entry.name] = tensor.to(torch.float32, copy=True).contiguous()
-        region[:] = True
-
-    def _repeats_its_twin(self, entry: Entry, name: str, tensor: Tensor) -> bool:
-        first_name, first = self.tied.setdefault(entry.name, (name, tensor))
-        if first_name != name and not torch.equal(first, tensor):
-            check_finite(tensor, name)
-            raise LowrollError(
-                f"The configuration ties {name} to {first_name}, but their values differ. "
-                "If they are meant to, set tie_word_embeddings to false."
-            )
-        return first_name != name
-
-    def _write_matrix(self, entry: Entry, piece: Piece, tensor: Tensor) -> None:
-        if entry.name not in self.matrices:
-            kept_as = torch.float32 if entry.role is Role.ROUTER else torch.bfloat16
-            rounds_input = self.quantize_activations and entry.scheme is not None
-            precision = Precision(entry.scheme or kept_as, rounds_input)
-            parts = [self.backend.allocate(entry.part_shape, precision) for _ in range(entry.parts)]
-            self.matrices |= dict.fromkeys((entry.name, *entry.tied), parts)
-        targets = self.matrices[entry.name]
-        if piece.part is not None:
-            targets = [targets[piece.part]]
-        stack = tensor if tensor.ndim == 3 else tensor[None]
-        for target, part in zip(targets, stack.chunk(len(targets), dim=1), strict=True):
-            source: Tensor | QuantizedTensor = part
-            if entry.scheme:
-                source = self.backend.quantize(part, entry.scheme)
-                if not source.scale.isfinite().all():
-                    check_finite(tensor, piece.name)
-            target.write(piece.expert or 0, source)
-
-    def check_complete(self) -> None:
-        missing = [
-            piece.name
-            for entry in self.plan.entries
-            for piece in entry.pieces
-            if not self._region(entry, piece).all()
-        ]
-        if missing:
-            raise LowrollError(f"The weights are incomplete; missing: {listing(missing)}.")
+    def _allocate(self, entry: Entry) -> Weight:
+        kept_as = torch.float32 if entry.role is Role.ROUTER else torch.bfloat16
+        rounding = self._roundings.get(entry.name)
+        return self.backend.allocate(entry.part_shape, entry.scheme or kept_as, rounding)

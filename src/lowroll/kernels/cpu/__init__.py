@@ -4,12 +4,14 @@ from lowroll.kernels.cpu.attention import attention, page_shape, write_kv
 from lowroll.kernels.cpu.experts import experts
 from lowroll.kernels.cpu.linear import linear
 from lowroll.kernels.cpu.packing import allocate
-from lowroll.kernels.cpu.quantize import quantize
+from lowroll.kernels.cpu.quantize import amax, quantize
+from lowroll.kernels.cpu.rounding import round_inputs
 from lowroll.kernels.cpu.rowwise import rms_norm, rotary, route
 from lowroll.kernels.cpu.sampling import log_softmax, sample
 
 __all__ = [
     "allocate",
+    "amax",
     "attention",
     "experts",
     "linear",
@@ -18,6 +20,7 @@ __all__ = [
     "quantize",
     "rms_norm",
     "rotary",
+    "round_inputs",
     "route",
     "sample",
     "write_kv",

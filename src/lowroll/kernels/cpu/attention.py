@@ -1,18 +1,21 @@
 """Causal attention over a paged KV cache.
 
 For each KV head a page holds keys as [D, PAGE], so that one vector scores a whole page, and then
-values as [PAGE, D]. Each query walks its own context from the start, in prefill as in decode.
+values as [PAGE, D], in BF16 or as E4M3 codes. Each query walks its own context from the start, in
+prefill as in decode.
 """
 
 import numpy as np
 import torch
-from numba import prange
+from numba import prange, types
 from torch import Tensor
 
+from lowroll.formats import Element
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import LANES
+from lowroll.kernels.cpu.emit import I8, LANES, VECTOR, Value, operation
+from lowroll.kernels.cpu.encodings import BF16, E4M3, E4M3_DECODED, encode, encode_bf16
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, threads
-from lowroll.kernels.interface import PAGE, PagedBatch
+from lowroll.kernels.interface import PAGE, Cache, PagedBatch
 
 assert PAGE == LANES
 # Two heads meet two vectors at a time, which makes enough independent chains. A last odd head or
@@ -24,8 +27,28 @@ def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
     return (kv_heads, 2, PAGE * -(-head_dim // _STEP) * _STEP)
 
 
+def _pages(cache: Cache) -> Array:
+    """Numba compiles a kernel anew for each type of array, which is how it knows the encoding."""
+    assert cache.pages.is_contiguous()
+    return cache.pages.view(torch.uint8 if cache.is_fp8 else torch.int16).numpy()
+
+
+@operation(VECTOR)
+def _load(pages: Value, index: Value) -> Value:
+    return simd.load_as(E4M3 if pages.ir.type.pointee == I8 else BF16, pages, index)
+
+
+@operation(types.none)
+def _store(pages: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
+    fp8 = pages.ir.type.pointee == I8
+    stored = encode(vector, Element.E4M3) if fp8 else encode_bf16(vector)
+    simd.scatter(pages, index, stored, count, stride)
+
+
 @kernel(parallel=True)
-def _write_kv(pages: Array, keys: Array, values: Array, slots: Array) -> None:
+def _write_kv(
+    pages: Array, scales: tuple[float, float], keys: Array, values: Array, slots: Array
+) -> None:
     tokens, heads, dim = keys.shape
     size = pages.shape[3]
     for item in prange(heads * tokens):
@@ -33,18 +56,15 @@ def _write_kv(pages: Array, keys: Array, values: Array, slots: Array) -> None:
         page, offset = divmod(slots[token], PAGE)
         source, target = (token * heads + head) * dim, (page * heads + head) * 2 * size
         for d in range(0, dim, LANES):
-            key, value = (
-                simd.load(keys, source + d, dim - d),
-                simd.load(values, source + d, dim - d),
-            )
-            simd.store_bf16(pages, target + d * PAGE + offset, key, dim - d, PAGE)
-            simd.store_bf16(pages, target + size + offset * (size // PAGE) + d, value, LANES, 1)
+            key = simd.load(keys, source + d, dim - d) / simd.splat(scales[0])
+            value = simd.load(values, source + d, dim - d) / simd.splat(scales[1])
+            _store(pages, target + d * PAGE + offset, key, dim - d, PAGE)
+            _store(pages, target + size + offset * (size // PAGE) + d, value, LANES, 1)
 
 
-def write_kv(pages: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+def write_kv(cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     threads()
-    assert pages.is_contiguous()
-    _write_kv(pages.view(torch.int16).numpy(), array(keys), array(values), array(slots))
+    _write_kv(_pages(cache), cache.scales, array(keys), array(values), array(slots))
 
 
 @helper
@@ -65,8 +85,8 @@ def _score(
         left, right = origins[page], origins[min(page + 1, last)]
         a_left = a_right = b_left = b_right = simd.splat(0.0)
         for d in range(queries.shape[2]):
-            k_left = simd.load_bf16(pages, left + d * PAGE)
-            k_right = simd.load_bf16(pages, right + d * PAGE)
+            k_left = _load(pages, left + d * PAGE)
+            k_right = _load(pages, right + d * PAGE)
             q = simd.splat_at(queries, a + d)
             a_left, a_right = simd.fma(q, k_left, a_left), simd.fma(q, k_right, a_right)
             q = simd.splat_at(queries, b + d)
@@ -93,20 +113,28 @@ def _exponentiate(scores: Array, start: int, end: int) -> float:
 
 @helper
 def _mix(
-    scores: Array, a: int, b: int, pages: Array, origins: Array, first: int, end: int, out: Array
+    scores: Array,
+    a: int,
+    b: int,
+    pages: Array,
+    origins: Array,
+    first: int,
+    end: int,
+    scale: float,
+    out: Array,
 ) -> None:
-    """Write the softmax-weighted sums of the values to `out` at `a` and `b`."""
+    """Write the softmax-weighted sums of the values, times `scale`, to `out` at `a` and `b`."""
     dim, size, second = out.shape[2], pages.shape[3], scores.shape[1]
     start = first // PAGE * PAGE
-    a_total = simd.splat(_exponentiate(scores, start, end))
-    b_total = simd.splat(_exponentiate(scores, second + start, second + end))
+    a_total = simd.splat(_exponentiate(scores, start, end) / scale)
+    b_total = simd.splat(_exponentiate(scores, second + start, second + end) / scale)
     for d in range(0, dim, _STEP):
         a_low = a_high = b_low = b_high = simd.splat(0.0)
         for top in range(start, end, PAGE):
             origin = origins[top // PAGE] + size + d
             for t in range(max(first, top), min(end, top + PAGE)):
                 at = origin + (t - top) * (size // PAGE)
-                low, high = simd.load_bf16(pages, at), simd.load_bf16(pages, at + LANES)
+                low, high = _load(pages, at), _load(pages, at + LANES)
                 p = simd.splat_at(scores, t)
                 a_low, a_high = simd.fma(p, low, a_low), simd.fma(p, high, a_high)
                 p = simd.splat_at(scores, second + t)
@@ -124,7 +152,7 @@ def _attention(
     tables: Array,
     sequences: Array,
     positions: Array,
-    scale: float,
+    scales: tuple[float, float],
     window: int,
     out: Array,
     workers: int,
@@ -148,21 +176,22 @@ def _attention(
             for head in range(0, group, 2):
                 a = (token * heads + kv_head * group + head) * dim
                 b = a + dim if head + 1 < group else a
-                _score(queries, a, b, pages, origins, first, end, scale, scores)
-                _mix(scores, a, b, pages, origins, first, end, out)
+                _score(queries, a, b, pages, origins, first, end, scales[0], scores)
+                _mix(scores, a, b, pages, origins, first, end, scales[1], out)
 
 
 def attention(
-    queries: Tensor, pages: Tensor, batch: PagedBatch, scale: float, window: int | None
+    queries: Tensor, cache: Cache, batch: PagedBatch, scale: float, window: int | None
 ) -> Tensor:
     out = np.empty(queries.shape, np.float32)
+    keys, values = (each * (E4M3_DECODED if cache.is_fp8 else 1) for each in cache.scales)
     _attention(
         array(queries),
-        array(pages.view(torch.int16)),
+        _pages(cache),
         array(batch.tables),
         array(batch.sequences),
         array(batch.positions),
-        float(scale),
+        (scale * keys, values),
         window or 0,
         out,
         threads(),

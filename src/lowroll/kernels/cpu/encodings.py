@@ -1,19 +1,24 @@
 """How vectors of fp32 are read from, and rounded to, each storage type."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lowroll.formats import E4M3_MAX
-from lowroll.kernels.cpu.emit import F16, F32, I8, I16, I32, Value
+from lowroll.formats import Element
+from lowroll.kernels.cpu.emit import F16, F32, I8, I16, I32, LANES, Value
 
-FP32, BF16, FP16, E4M3 = range(4)
-ENCODING_OF = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+FP32, BF16, FP16, E4M3, E2M1, E8M0 = range(6)
+PLAIN = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+CODED = {Element.FP32: FP32, Element.E4M3: E4M3, Element.E2M1: E2M1, Element.E8M0: E8M0}
 
-E4M3_DECODED = 256.0
-"""E4M3 codes decode to their value divided by this; the caller folds it into the scale."""
+# Moved to the same places in an fp16, a code's bits mean a fixed fraction of its value, subnormals
+# too. So codes decode to their value divided by these, which callers fold into a scale.
+E4M3_DECODED, E2M1_DECODED = 2.0**8, 2.0**14
+
+_LOWEST_EXPONENT = {Element.E4M3: -6, Element.E2M1: 0}
 
 
 def _decode_bf16(bits: Value) -> Value:
@@ -26,7 +31,7 @@ def encode_bf16(values: Value) -> Value:
     return (values.equals(values).select(nearest_even, 0x7FC00000) >> 16).convert("trunc", I16)
 
 
-def _decode_fp16(bits: Value) -> Value:
+def decode_fp16(bits: Value) -> Value:
     triple, _, features = bits.context.codegen().magic_tuple()
     if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
         return bits.convert("bitcast", F16).convert("fpext", F32)
@@ -38,40 +43,79 @@ def _decode_fp16(bits: Value) -> Value:
     return (unsigned | (wide & -(2**31))).convert("bitcast", F32)
 
 
-def e4m3_to_fp16(codes: Value) -> Value:
-    # Moved to the same places in an fp16, a code's bits mean 1/256 of its value, subnormals too.
-    return (codes.convert("sext", I16) << 7) & ~0x4000
+def _e4m3_to_fp16(codes: Value) -> list[Value]:
+    return [(codes.convert("sext", I16) << 7) & ~0x4000]
 
 
-def decode_e4m3(codes: Value) -> Value:
-    return _decode_fp16(e4m3_to_fp16(codes))
+def _e2m1_to_fp16(pairs: Value) -> list[Value]:
+    wide, sign_and_magnitude = pairs.convert("sext", I16), 0x8E00 - 2**16
+    return [(wide << 12 >> 3) & sign_and_magnitude, (wide << 5) & sign_and_magnitude]
 
 
-def encode_e4m3(values: Value) -> Value:
-    bits = values.convert("bitcast", I32)
-    magnitude = (bits & 0x7FFFFFFF).convert("bitcast", F32)
-    magnitude = (magnitude < E4M3_MAX).select(magnitude, E4M3_MAX)
-    # Adding 2^20 times the value's own power of two leaves three fraction bits, rounded to
-    # nearest even, at the bottom of the sum. Subnormals share the smallest normal power, 2^-6.
-    lowest = (127 - 6) << 23
-    power = magnitude.convert("bitcast", I32) & 0x7F800000
-    power = (power > lowest).select(power, lowest)
-    total = (magnitude + (power + (20 << 23)).convert("bitcast", F32)).convert("bitcast", I32)
-    # The sum's exponent follows that power, and each step of it is worth eight codes.
-    code = total + (total >> 20) - ((lowest >> 20) + 20 * 8)
-    return (code | ((bits >> 24) & 0x80)).convert("trunc", I8)
+def _decode_e8m0(exponents: Value) -> Value:
+    bits = exponents.convert("zext", I32) << 23
+    return (bits > 0).select(bits, 1 << 22).convert("bitcast", F32)
+
+
+def _lifted(values: Value, element: Element) -> tuple[Value, Value]:
+    """Each clamped magnitude plus a power of two, and that power.
+
+    The power is so large that the sum keeps only the element's fraction bits, rounded to nearest
+    even, at its very bottom. Subnormals share the power of the smallest normal value.
+    """
+    magnitude = (values.convert("bitcast", I32) & 0x7FFFFFFF).convert("bitcast", F32)
+    magnitude = (magnitude < element.largest).select(magnitude, element.largest)
+    lowest = (127 + _LOWEST_EXPONENT[element]) << 23
+    own = magnitude.convert("bitcast", I32) & 0x7F800000
+    power = (own > lowest).select(own, lowest) + ((23 - element.fraction_bits) << 23)
+    return magnitude + power.convert("bitcast", F32), power.convert("bitcast", F32)
+
+
+def encode(values: Value, element: Element) -> Value:
+    """E4M3 codes, or half as many bytes of E2M1 pairs."""
+    total, fraction = _lifted(values, element)[0].convert("bitcast", I32), element.fraction_bits
+    # The sum's exponent follows the value's, and each step of it is worth a fraction's codes.
+    first = (127 + _LOWEST_EXPONENT[element] + 23 - fraction) << fraction
+    sign = (values.convert("bitcast", I32) >> (32 - element.bits)) & 1 << (element.bits - 1)
+    codes = ((total + (total >> (23 - fraction)) - first) | sign).convert("trunc", I8)
+    if element.bits == 8:
+        return codes
+    low, high = (codes.shuffle(list(range(start, LANES, 2))) for start in (0, 1))
+    return low | (high << 4)
+
+
+def nearest(values: Value, element: Element) -> Value:
+    """The values that `encode`'s codes stand for."""
+    total, power = _lifted(values, element)
+    sign = values.convert("bitcast", I32) & -(2**31)
+    return ((total - power).convert("bitcast", I32) | sign).convert("bitcast", F32)
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """`to_fp16` gives each value of a stored element; `decode` is for elements that hold one."""
+
     element: Any
-    size: int
-    decode: Callable[[Value], Value]
+    bits: int
+    decode: Callable[[Value], Value] = lambda values: values
+    to_fp16: Callable[[Value], list[Value]] | None = None
+
+    @property
+    def together(self) -> int:
+        """The values in a stored element."""
+        return math.ceil(8 / self.bits)
+
+    def decode_all(self, stored: Value) -> list[Value]:
+        return (
+            list(map(decode_fp16, self.to_fp16(stored))) if self.to_fp16 else [self.decode(stored)]
+        )
 
 
 ENCODINGS = {
-    FP32: Encoding(F32, 4, lambda values: values),
-    BF16: Encoding(I16, 2, _decode_bf16),
-    FP16: Encoding(I16, 2, _decode_fp16),
-    E4M3: Encoding(I8, 1, decode_e4m3),
+    FP32: Encoding(F32, 32),
+    BF16: Encoding(I16, 16, _decode_bf16),
+    FP16: Encoding(I16, 16, decode_fp16),
+    E4M3: Encoding(I8, 8, lambda codes: decode_fp16(*_e4m3_to_fp16(codes)), _e4m3_to_fp16),
+    E2M1: Encoding(I8, 4, to_fp16=_e2m1_to_fp16),
+    E8M0: Encoding(I8, 8, _decode_e8m0),
 }

@@ -1,4 +1,4 @@
-"""Grouped experts, in two passes that gather, multiply, activate, quantize and combine.
+"""Grouped experts, in two passes that gather, multiply, activate and combine.
 
 A pair is a token with one of its experts. Pairs are sorted by expert, so each weight is read once.
 """
@@ -11,10 +11,9 @@ from torch import Tensor
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.jit import Array, array, kernel, threads
-from lowroll.kernels.cpu.linear import ROWS, multiply_strip, row_chunk
+from lowroll.kernels.cpu.linear import ROWS, multiply_strip, row_chunk, workspace
 from lowroll.kernels.cpu.packing import PackedWeight, Strips
-from lowroll.kernels.cpu.quantize import GROUP, round_group
-from lowroll.kernels.cpu.tile import DEPTH, STRIP
+from lowroll.kernels.cpu.tile import STRIP
 
 
 @kernel()
@@ -50,40 +49,33 @@ def _activate(
     bounds: Array,
     gate: Strips,
     up: Strips,
-    quantize: bool,
     hidden: Array,
     workers: int,
     tickets: Array,
 ) -> None:
-    """hidden[pair] = silu(gate(x)) × up(x). A ticket is one expert's one group of channels."""
-    width, strips = hidden.shape[1], gate.scales.shape[1]
+    """hidden[pair] = silu(gate(x)) × up(x). A ticket is one expert's one strip of channels."""
+    width, strips = hidden.shape[1], gate.strips
     for _ in prange(workers):
-        scratch = np.empty(DEPTH * STRIP, np.int16)
+        scratch = workspace()
         gates, ups = np.empty(ROWS * STRIP, np.float32), np.empty(ROWS * STRIP, np.float32)
         zero, one = simd.splat(0.0), simd.splat(1.0)
         while True:
-            index, group = divmod(simd.take_ticket(tickets), (width + GROUP - 1) // GROUP)
+            index, part = divmod(simd.take_ticket(tickets), strips)
             if index >= len(used):
                 break
-            left, right = group * GROUP, min(width, (group + 1) * GROUP)
-            first = bounds[index]
+            left, right = part * STRIP, min(width, (part + 1) * STRIP)
+            strip, first = used[index] * strips + part, bounds[index]
             while first < bounds[index + 1]:
                 end = first + row_chunk(first, bounds[index + 1])
-                for column in range(left, right, STRIP):
-                    strip = used[index] * strips + column // STRIP
-                    multiply_strip(
-                        gate_x, starts[first:end], gate, strip, strip + 1, scratch, gates
-                    )
-                    multiply_strip(up_x, starts[first:end], up, strip, strip + 1, scratch, ups)
-                    for pair in range(first, end):
-                        for c in range(column, min(right, column + STRIP), LANES):
-                            at = (pair - first) * STRIP + c - column
-                            g, u = simd.load(gates, at, LANES), simd.load(ups, at, LANES)
-                            activated = g / (one + simd.exp(zero - g)) * u
-                            simd.store(hidden, pair * width + c, activated, right - c)
-                if quantize:
-                    for pair in range(first, end):
-                        round_group(hidden, hidden, pair * width + left, pair * width + right)
+                rows, upcoming = starts[first:end], strip + workers
+                multiply_strip(gate_x, rows, gate, strip, upcoming, scratch, gates)
+                multiply_strip(up_x, rows, up, strip, upcoming, scratch, ups)
+                for pair in range(first, end):
+                    for c in range(left, right, LANES):
+                        at = (pair - first) * STRIP + c - left
+                        g, u = simd.load(gates, at, LANES), simd.load(ups, at, LANES)
+                        activated = g / (one + simd.exp(zero - g)) * u
+                        simd.store(hidden, pair * width + c, activated, right - c)
                 first = end
 
 
@@ -105,9 +97,9 @@ def _combine(
     A ticket is one strip of outputs for all experts. So no two threads write to one place, and
     each token's experts are added in the order of their ids.
     """
-    width, strips = out.shape[1], down.scales.shape[1]
+    width, strips = out.shape[1], down.strips
     for _ in prange(workers):
-        scratch, sums = np.empty(DEPTH * STRIP, np.int16), np.empty(ROWS * STRIP, np.float32)
+        scratch, sums = workspace(), np.empty(ROWS * STRIP, np.float32)
         while True:
             part = simd.take_ticket(tickets)
             if part >= strips:
@@ -139,9 +131,9 @@ def experts(
     down: PackedWeight,
 ) -> Tensor:
     workers = threads()
-    used, bounds, tokens, shares = _sort_pairs(array(ids), array(weights), len(gate.strips.scales))
+    used, bounds, tokens, shares = _sort_pairs(array(ids), array(weights), gate.count)
     gate_x = gate.input(x)
-    up_x = gate_x if up.precision == gate.precision else up.input(x)
+    up_x = gate_x if up.rounding is gate.rounding else up.input(x)
     hidden = np.empty((len(tokens), gate.outputs), np.float32)
     out = np.zeros((len(x), down.outputs), np.float32)
     _activate(
@@ -152,11 +144,11 @@ def experts(
         bounds,
         gate.strips,
         up.strips,
-        down.precision.quantize_input,
         hidden,
         workers,
         np.zeros(1, np.int64),
     )
+    hidden = down.input(torch.from_numpy(hidden))
     starts = np.arange(0, hidden.size, gate.outputs)
     tickets = np.zeros(1, np.int64)
     _combine(hidden, starts, used, bounds, tokens, shares, down.strips, out, workers, tickets)

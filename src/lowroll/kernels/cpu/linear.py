@@ -8,7 +8,7 @@ from torch import Tensor
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.jit import Array, helper, kernel, threads
-from lowroll.kernels.cpu.packing import PackedWeight, Strips
+from lowroll.kernels.cpu.packing import PackedWeight, Strips, unpack_scales
 from lowroll.kernels.cpu.tile import DEPTH, STRIP, multiply_block
 
 ROWS = 48
@@ -22,40 +22,46 @@ def row_chunk(first: int, end: int) -> int:
 
 
 @helper
+def workspace() -> tuple[Array, Array]:
+    """A thread's room for one block of weights in fp16, and for its scales in fp32."""
+    return np.empty(DEPTH * STRIP, np.int16), np.empty(DEPTH // LANES * STRIP, np.float32)
+
+
+@helper
 def multiply_strip(
     x: Array,
     starts: Array,
     weight: Strips,
     strip: int,
     next_strip: int,
-    scratch: Array,
+    scratch: tuple[Array, Array],
     sums: Array,
 ) -> None:
     """sums[r] = (the row of `x` that begins at starts[r]) @ one strip of the weight.
 
     Strips are numbered through the whole stack. `next_strip` is the one to prefetch at the end.
     """
-    data, scales, encoding, inputs = weight
+    (halves, scales), inputs = scratch, weight.inputs
     for i in range(0, len(starts) * STRIP, LANES):
         simd.store(sums, i, simd.splat(0.0), LANES)
-    for block in range(scales.shape[2]):
-        k = block * DEPTH
+    for k in range(0, inputs, DEPTH):
         offset = (strip * inputs + k) * STRIP
         following = offset + DEPTH * STRIP if k + DEPTH < inputs else next_strip * inputs * STRIP
-        scale = scales.flat[strip * scales.shape[2] + block]
         depth = min(DEPTH, inputs - k)
+        unpack_scales(weight, strip, k, depth, scales)
         multiply_block(
             x,
             starts,
             len(starts),
             k,
             depth,
-            encoding,
-            data,
+            min(depth, weight.group),
+            weight.encoding,
+            weight.data,
             offset,
             following,
-            scale,
-            scratch,
+            scales,
+            halves,
             sums,
         )
 
@@ -66,9 +72,9 @@ def _linear(
 ) -> None:
     """A ticket is one strip for one chunk of rows."""
     rows, outputs = out.shape
-    strips, chunks = weight.scales.shape[1], (rows + ROWS - 1) // ROWS
+    strips, chunks = weight.strips, (rows + ROWS - 1) // ROWS
     for _ in prange(workers):
-        scratch, sums = np.empty(DEPTH * STRIP, np.int16), np.empty(ROWS * STRIP, np.float32)
+        scratch, sums = workspace(), np.empty(ROWS * STRIP, np.float32)
         while True:
             chunk, strip = divmod(simd.take_ticket(tickets), strips)
             if chunk >= chunks:

@@ -7,76 +7,150 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.formats import QuantizedTensor, Scheme
-from lowroll.kernels.cpu.encodings import E4M3, E4M3_DECODED, ENCODING_OF
-from lowroll.kernels.cpu.jit import Array, array
-from lowroll.kernels.cpu.quantize import round_activations
+from lowroll.errors import LowrollError
+from lowroll.formats import Element, QuantizedTensor, Scheme
+from lowroll.kernels.cpu import simd
+from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
+from lowroll.kernels.cpu.encodings import CODED, E2M1_DECODED, E4M3, E4M3_DECODED, E8M0, FP32, PLAIN
+from lowroll.kernels.cpu.jit import Array, array, helper
 from lowroll.kernels.cpu.tile import CACHE_LINE, DEPTH, STRIP
-from lowroll.kernels.interface import Precision
+from lowroll.kernels.interface import Rounding, Storage
+
+_NO_SCALES = -1
+_DECODED = {Element.E4M3: E4M3_DECODED, Element.E2M1: E2M1_DECODED}
 
 
 class Strips(NamedTuple):
-    """A packed weight as a kernel sees it.
+    """A packed weight as a kernel sees it. A weight is its code × its factor × its own scale.
 
     Attributes:
-        data: the bytes of [E, strips, K, STRIP]. Outputs past N are zero.
-        scales: fp32 [E, strips, blocks of DEPTH inputs]; all ones for unquantized weights.
-        encoding: how an element of `data` is stored.
+        data: the bytes of [E, strips, K, STRIP]; for 4-bit codes [E, strips, K/2, STRIP], two
+            inputs in a byte. Outputs past N are zero.
+        encoding: how `data` is stored.
+        factors: fp32 [E × strips, blocks of DEPTH inputs], which a strip's outputs share.
+        scales: the bytes of [E, strips, groups, STRIP], where each output has scales of its own.
+        scale_type: how `scales` is stored, if there are any.
+        group: the inputs within a block that share a scale.
+        strips: those of one matrix.
         inputs: K.
     """
 
     data: Array
-    scales: Array
     encoding: int
+    factors: Array
+    scales: Array
+    scale_type: int
+    group: int
+    strips: int
     inputs: int
+
+
+@operation(VECTOR)
+def _load_scales(kind: Value, scales: Value, index: Value) -> Value:
+    result = scales.constant(F32, 1).variable()
+    for candidate in (FP32, E4M3, E8M0):
+        with kind.equals(candidate).when():
+            result.set(simd.load_as(candidate, scales, index))
+    return result.get()
+
+
+@helper
+def unpack_scales(weight: Strips, strip: int, k: int, depth: int, out: Array) -> None:
+    """out[group, output] = all that multiplies the decoded codes, for one block of one strip."""
+    factor, group = simd.splat(weight.factors[strip, k // DEPTH]), weight.group
+    first, groups = strip, 1
+    if group < DEPTH:
+        first, groups = (strip * weight.inputs + k) // group, depth // group
+    for i in range(0, groups * STRIP, LANES):
+        own = _load_scales(weight.scale_type, weight.scales, first * STRIP + i)
+        simd.store(out, i, own * factor, LANES)
+
+
+def _zeros(layout: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, Tensor]:
+    """Memory that begins on a cache line: as bytes, and as a tensor."""
+    size = math.prod(layout) * dtype.itemsize
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    data = memory[-memory.ctypes.data % CACHE_LINE :][:size]
+    return data, torch.from_numpy(data).view(dtype).view(layout) if size else torch.empty(0)
+
+
+def _write_strips(target: Tensor, source: Tensor) -> None:
+    """[count, N, K] into [count, strips, K, STRIP]."""
+    target = target.transpose(2, 3)
+    whole, rest = divmod(source.shape[1], STRIP)
+    target[:, :whole] = source[:, : whole * STRIP].unflatten(1, (whole, STRIP))
+    if rest:
+        target[:, whole, :rest] = source[:, whole * STRIP :]
+
+
+def _check_blocks(scheme: Scheme) -> None:
+    rows, columns = scheme.block
+    whole_tiles = (rows or STRIP) % STRIP == 0 and (columns or DEPTH) % DEPTH == 0
+    if scheme.scale_type is Element.FP32 and not whole_tiles and scheme.block != (1, None):
+        raise LowrollError(
+            f"The CPU kernels take FP8 blocks whose sides are multiples of {STRIP} and {DEPTH}, "
+            f"not {rows}×{columns}. Give a format, and the weights are quantized again."
+        )
 
 
 class PackedWeight:
     """[E, N, K] with STRIP outputs side by side, so that a product streams through memory."""
 
-    def __init__(self, shape: tuple[int, int, int], precision: Precision) -> None:
-        count, self.outputs, inputs = shape
-        self.precision = precision
-        storage = precision.storage
+    def __init__(
+        self, shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
+    ) -> None:
+        self.count, self.outputs, inputs = shape
+        self.rounding = rounding
+        strips = -(-self.outputs // STRIP)
+        scale_type, scale_dtype, groups, group = _NO_SCALES, torch.uint8, 0, DEPTH
         if isinstance(storage, Scheme):
-            assert storage.block[0] % STRIP == 0
-            assert storage.block[1] == DEPTH
-            dtype, encoding = torch.uint8, E4M3
+            _check_blocks(storage)
+            encoding, dtype = CODED[storage.element], torch.uint8
+            length = storage.codes_shape(shape)[-1]
+            if storage.block[0] == 1:
+                scale_type, scale_dtype = CODED[storage.scale_type], storage.scale_type.dtype
+                groups, group = storage.grid_shape(shape)[-1], storage.block[1] or DEPTH
         else:
-            dtype, encoding = storage, ENCODING_OF[storage]
-        layout = (count, -(-self.outputs // STRIP), inputs, STRIP)
-        size = math.prod(layout) * dtype.itemsize
-        memory = np.zeros(size + CACHE_LINE, np.uint8)
-        data = memory[-memory.ctypes.data % CACHE_LINE :][:size]
-        scales = np.ones((*layout[:2], -(-inputs // DEPTH)), np.float32)
-        self.strips = Strips(data, scales, encoding, inputs)
-        self._elements = torch.from_numpy(data).view(dtype).view(layout)
+            encoding, dtype, length = PLAIN[storage], storage, inputs
+        data, self._data = _zeros((self.count, strips, length, STRIP), dtype)
+        scales, self._scales = _zeros((self.count, strips, groups, STRIP), scale_dtype)
+        self._factors = torch.ones(self.count, strips, -(-inputs // DEPTH))
+        factors = self._factors.flatten(0, 1).numpy()
+        self.strips = Strips(data, encoding, factors, scales, scale_type, group, strips, inputs)
 
     @property
     def nbytes(self) -> int:
-        return self.strips.data.nbytes + self.strips.scales.nbytes
+        return self._data.nbytes + self._scales.nbytes + self._factors.nbytes
 
     def write(self, first: int, source: Tensor | QuantizedTensor) -> None:
         matrices = slice(first, first + source.shape[0])
         if isinstance(source, QuantizedTensor):
-            bands = torch.arange(0, self.outputs, STRIP) // source.scheme.block[0]
-            self.strips.scales[matrices] = (source.scale[:, bands] * E4M3_DECODED).numpy()
+            self._factors[matrices] = self._shared_scales(source) * _DECODED[source.scheme.element]
+            if self._scales.numel():
+                _write_strips(self._scales[matrices], source.scale)
             source = source.codes
-        target = self._elements[matrices].transpose(2, 3)
-        whole, rest = divmod(self.outputs, STRIP)
-        target[:, :whole] = source[:, : whole * STRIP].unflatten(1, (whole, STRIP))
-        if rest:
-            target[:, whole, :rest] = source[:, whole * STRIP :]
+        _write_strips(self._data[matrices], source)
+
+    def _shared_scales(self, source: QuantizedTensor) -> Tensor:
+        if source.global_scale is not None:
+            # Dialects store g or 1/g. Going by way of 1/g gives both the same bits.
+            divisor = source.global_scale if source.inverted else 1 / source.global_scale
+            return (E4M3_DECODED / divisor)[..., None]
+        if self._scales.numel():
+            return torch.ones(())
+        rows, columns = source.scheme.block_of(source.shape)
+        bands = torch.arange(0, self.outputs, STRIP) // rows
+        blocks = torch.arange(0, self.strips.inputs, DEPTH) // columns
+        return source.block_scales()[:, bands[:, None], blocks]
 
     def rows(self, indices: Tensor) -> Tensor:
-        return self._elements[0, indices // STRIP, :, indices % STRIP].float()
+        return self._data[0, indices // STRIP, :, indices % STRIP].float()
 
     def input(self, x: Tensor) -> Array:
         """[T, K] as this weight takes it."""
         assert x.dtype == torch.float32
         assert x.shape[1] == self.strips.inputs
-        return round_activations(array(x)) if self.precision.quantize_input else array(x)
+        return array(self.rounding(x) if self.rounding else x)
 
 
-def allocate(shape: tuple[int, int, int], precision: Precision) -> PackedWeight:
-    return PackedWeight(shape, precision)
+allocate = PackedWeight

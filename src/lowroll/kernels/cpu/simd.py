@@ -12,7 +12,6 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from lowroll.kernels.cpu import encodings
 from lowroll.kernels.cpu.emit import (
     F32,
     I8,
@@ -24,7 +23,7 @@ from lowroll.kernels.cpu.emit import (
     operation,
     vector_operator,
 )
-from lowroll.kernels.cpu.encodings import BF16, E4M3_DECODED, ENCODINGS
+from lowroll.kernels.cpu.encodings import ENCODINGS
 
 for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
     vector_operator(_operator)
@@ -43,7 +42,7 @@ def _gather(start: Value, element: Any, count: Value, stride: Value) -> Value:
     return result.get()
 
 
-def _scatter(array: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
+def scatter(array: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
     start = array.at(index, vector.element)
     whole = (count >= LANES) & stride.equals(1)
     with start.builder.if_else(whole.ir, likely=True) as (at_once, one_by_one):
@@ -63,11 +62,6 @@ def load_as(encoding: int, array: Value, index: Value) -> Value:
 def load(array: Value, index: Value, count: Value) -> Value:
     """fp32 values. If `count` is below LANES only that many are read, and the rest are zero."""
     return _gather(array.at(index, F32), F32, count, count.like(1))
-
-
-@operation(VECTOR)
-def load_bf16(array: Value, index: Value) -> Value:
-    return load_as(BF16, array, index)
 
 
 def sweep(
@@ -96,23 +90,7 @@ def prefetch(address: Value) -> None:
 @operation(types.none)
 def store(array: Value, index: Value, vector: Value, count: Value) -> None:
     """Write the vector, or only its first `count` lanes."""
-    _scatter(array, index, vector, count, count.like(1))
-
-
-@operation(types.none)
-def store_bf16(array: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
-    _scatter(array, index, encodings.encode_bf16(vector), count, stride)
-
-
-def store_e4m3(array: Value, index: Value, vector: Value, count: Value) -> None:
-    _scatter(array, index, encodings.encode_e4m3(vector), count, count.like(1))
-
-
-@operation(VECTOR)
-def round_to_e4m3(vector: Value) -> Value:
-    """The nearest E4M3 values. NaN stays NaN, so that an overflow upstream is still seen."""
-    rounded = encodings.decode_e4m3(encodings.encode_e4m3(vector)) * E4M3_DECODED
-    return vector.equals(vector).select(rounded, vector)
+    scatter(array, index, vector, count, count.like(1))
 
 
 @operation(VECTOR)

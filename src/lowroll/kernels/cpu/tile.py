@@ -1,8 +1,8 @@
 """The inner loops of every matrix product: rows of input times one block of weights.
 
-Each output is one chain of fused multiply-adds along K within a block of DEPTH inputs, and then
-one more that adds the scaled block to the running total. The shape of a tile decides only which
-chains run side by side, so no output's bits depend on how many rows there are.
+Each output is one chain of fused multiply-adds along K within a group of inputs that share a scale,
+and then one more that adds the scaled chain to the running total. The shape of a tile decides only
+which chains run side by side, so no output's bits depend on how many rows there are.
 """
 
 from functools import partial
@@ -11,19 +11,19 @@ from llvmlite import ir
 from numba import types
 
 from lowroll.kernels.cpu.emit import F32, I8, I16, I64, LANES, Value, call_apart, operation
-from lowroll.kernels.cpu.encodings import BF16, E4M3, ENCODINGS, FP16, FP32, e4m3_to_fp16
+from lowroll.kernels.cpu.encodings import BF16, E2M1, E4M3, ENCODINGS, FP16, FP32
 from lowroll.kernels.cpu.simd import fma, load_as, prefetch, splat_at
 
 STRIP = 64
 """Outputs whose weights are stored side by side, as [K, STRIP]."""
 DEPTH = 128
-"""Inputs that share a scale."""
+"""Inputs in a block, and the most that a chain runs over."""
 
 # Vectors across a tile, by its rows: enough chains to hide the latency of a multiply-add, and few
 # enough to stay within AVX2's 16 registers.
 _VECTORS = {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1}
 _TALLEST = max(_VECTORS)
-# Up to this many rows decode E4M3 in registers. For more it pays to widen the block to fp16 first,
+# Up to this many rows decode codes in registers. For more it pays to widen the block to fp16 first,
 # which then loads as fp32 without taking issue slots from the multiply-adds.
 _FEW = 2
 CACHE_LINE = 64
@@ -32,39 +32,47 @@ CACHE_LINE = 64
 def _emit_tile(
     encoding: int,
     block: Value,
-    depth: Value,
-    scale: Value,
+    groups: Value,
+    group: Value,
+    scales: Value,
     out: Value,
     ahead: Value,
     pace: Value,
     *rows: Value,
 ) -> None:
-    """out += scale × rows @ block, prefetching from `ahead` at `pace` bytes a step."""
-    vectors = _VECTORS[len(rows)]
-    width = vectors * LANES
-    lines = -(-width * ENCODINGS[encoding].size // CACHE_LINE)
-    with depth.like(STRIP // width).times() as part:
+    """out += rows @ (scales × block), prefetching from `ahead` at `pace` bytes an input."""
+    kind, vectors = ENCODINGS[encoding], _VECTORS[len(rows)]
+    width, steps = vectors * LANES, group / kind.together
+    lines = -(-width * kind.together * kind.bits // 8 // CACHE_LINE)
+    with group.like(STRIP // width).times() as part, groups.times() as g:
         chains = [[out.constant(F32, 0).variable() for _ in range(vectors)] for _ in rows]
-        with depth.times() as k:
+        with steps.times() as i:
+            step = g * steps + i
+            k = step * kind.together
             for line in range(lines):
                 prefetch(ahead.at((part * DEPTH + k) * pace * vectors + line * CACHE_LINE, I8))
-            start = k * STRIP + part * width
-            columns = [load_as(encoding, block, start + v * LANES) for v in range(vectors)]
-            for row, row_chains in zip(rows, chains, strict=True):
-                x = splat_at(row, k)
-                for chain, column in zip(row_chains, columns, strict=True):
-                    chain.set(fma(x, column, chain.get()))
-        for r, row_chains in enumerate(chains):
-            for v, chain in enumerate(row_chains):
-                index = part * width + (r * STRIP + v * LANES)
-                total = fma(chain.get(), scale.broadcast(), load_as(FP32, out, index))
-                out.at(index, F32).write(total)
+            for v in range(vectors):
+                at = block.at(step * STRIP + part * width + v * LANES, kind.element)
+                columns = kind.decode_all(at.read(ir.VectorType(kind.element, LANES)))
+                for j, column in enumerate(columns):
+                    for row, row_chains in zip(rows, chains, strict=True):
+                        row_chains[v].set(fma(splat_at(row, k + j), column, row_chains[v].get()))
+        for v in range(vectors):
+            left = part * width + v * LANES
+            scale = load_as(FP32, scales, g * STRIP + left)
+            for r, row_chains in enumerate(chains):
+                total = fma(row_chains[v].get(), scale, load_as(FP32, out, left + r * STRIP))
+                out.at(left + r * STRIP, F32).write(total)
 
 
-def _emit_widening(codes: Value, depth: Value, halves: Value) -> None:
-    with (depth * (STRIP // LANES)).times() as vector:
-        chunk = codes.at(vector * LANES, I8).read(ir.VectorType(I8, LANES))
-        halves.at(vector * LANES, I16).write(e4m3_to_fp16(chunk))
+def _emit_widening(encoding: int, codes: Value, depth: Value, halves: Value) -> None:
+    kind = ENCODINGS[encoding]
+    assert kind.to_fp16
+    with (depth / kind.together).times() as step:
+        for left in range(0, STRIP, LANES):
+            stored = codes.at(step * STRIP + left, I8).read(ir.VectorType(I8, LANES))
+            for j, wide in enumerate(kind.to_fp16(stored)):
+                halves.at((step * kind.together + j) * STRIP + left, I16).write(wide)
 
 
 @operation(types.none)
@@ -74,46 +82,47 @@ def multiply_block(
     count: Value,
     k: Value,
     depth: Value,
+    group: Value,
     encoding: Value,
     weights: Value,
     offset: Value,
     following: Value,
-    scale: Value,
-    scratch: Value,
+    scales: Value,
+    halves: Value,
     out: Value,
 ) -> None:
-    """out[r, :] += scale × x[starts[r] + k :][:depth] @ block, for each r below `count`.
+    """out[r, :] += x[starts[r] + k :][:depth] @ (scales × block), for each r below `count`.
 
-    The block is [depth, STRIP] and begins at element `offset` of `weights`. `out` is
-    [count, STRIP], and `scratch` has room for a block in fp16. While the block is multiplied, the
-    one at element `following` is fetched at an even pace.
+    The block is [depth, STRIP] and begins at value number `offset` of `weights`; `scales` is
+    [depth / group, STRIP]. `out` is [count, STRIP], and `halves` has room for a block in fp16.
+    While the block is multiplied, the one at value number `following` is fetched at an even pace.
     """
 
     def multiply(stored: int, read_as: int, heights: range) -> None:
         kind = ENCODINGS[stored]
-        block = weights.at(offset, kind.element)
-        ahead = weights.at(following, kind.element)
+        block, ahead = (weights.at(at / kind.together, kind.element) for at in (offset, following))
         if read_as != stored:
-            call_apart("widen", _emit_widening, block, depth, scratch)
-            block = scratch.at(0, I16)
+            call_apart(f"widen.{stored}", partial(_emit_widening, stored), block, depth, halves)
+            block = halves.at(0, I16)
         tiles = (count + (_TALLEST - 1)) / _TALLEST
-        pace = (tiles + (LANES * kind.size - 1)) / tiles
+        pace = (tiles + (LANES * kind.bits // 8 - 1)) / tiles
         done = count.like(0).variable()
         with tiles.times() as tile:
             first = done.get()
             height = (count - first) / (tiles - tile)
             share = ahead.at(tile * pace * (DEPTH * STRIP // LANES), I8)
+            common = (block, depth / group, group, scales, out.at(first * STRIP, F32), share, pace)
             for rows in heights:
                 with height.equals(rows).when():
                     at = [x.at(starts.at(first + r, I64).read(I64) + k, F32) for r in range(rows)]
-                    arguments = (block, depth, scale, out.at(first * STRIP, F32), share, pace, *at)
-                    call_apart(f"tile.{read_as}.{rows}", partial(_emit_tile, read_as), *arguments)
+                    call_apart(f"tile.{read_as}.{rows}", partial(_emit_tile, read_as), *common, *at)
             done.set(first + height)
 
     for plain in (FP32, BF16):
         with encoding.equals(plain).when():
             multiply(plain, plain, range(1, _TALLEST + 1))
-    with (encoding.equals(E4M3) & (count < _FEW + 1)).when():
-        multiply(E4M3, E4M3, range(1, _FEW + 1))
-    with (encoding.equals(E4M3) & (count > _FEW)).when():
-        multiply(E4M3, FP16, range(_FEW + 1, _TALLEST + 1))
+    for coded in (E4M3, E2M1):
+        with (encoding.equals(coded) & (count < _FEW + 1)).when():
+            multiply(coded, coded, range(1, _FEW + 1))
+        with (encoding.equals(coded) & (count > _FEW)).when():
+            multiply(coded, FP16, range(_FEW + 1, _TALLEST + 1))

@@ -4,16 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowroll.formats import QuantizedTensor, Scheme
-from lowroll.kernels.interface import Precision
-from lowroll.kernels.reference.quantize import quantize
+from lowroll.formats import QuantizedTensor
+from lowroll.kernels.interface import Rounding, Storage
 
 
 class PlainWeight:
     """Each matrix as it was given."""
 
-    def __init__(self, count: int, precision: Precision) -> None:
-        self.precision = precision
+    def __init__(self, count: int, storage: Storage, rounding: Rounding | None) -> None:
+        self.storage, self.rounding = storage, rounding
         self.matrices: list[Tensor | QuantizedTensor] = [torch.empty(0)] * count
 
     @property
@@ -21,15 +20,11 @@ class PlainWeight:
         return sum(matrix.nbytes for matrix in self.matrices)
 
     def write(self, first: int, source: Tensor | QuantizedTensor) -> None:
-        storage = self.precision.storage
         for index in range(source.shape[0]):
-            matrix: Tensor | QuantizedTensor
-            if isinstance(storage, Scheme):
-                assert isinstance(source, QuantizedTensor)
-                matrix = QuantizedTensor(source.codes[index], source.scale[index], storage)
-            else:
-                assert isinstance(source, Tensor)
-                matrix = source[index].to(storage, copy=True)
+            matrix = source[index]
+            if isinstance(matrix, Tensor):
+                assert isinstance(self.storage, torch.dtype)
+                matrix = matrix.to(self.storage, copy=True)
             self.matrices[first + index] = matrix
 
     def rows(self, indices: Tensor) -> Tensor:
@@ -37,16 +32,18 @@ class PlainWeight:
         return self.matrices[0][indices].float()
 
     def multiply(self, x: Tensor, index: int) -> Tensor:
-        if self.precision.quantize_input:
-            x = quantize(x, Scheme(block=(1, 128))).dequantize()
+        if self.rounding:
+            x = self.rounding(x)
         matrix = self.matrices[index]
         if isinstance(matrix, QuantizedTensor):
             matrix = matrix.dequantize()
         return F.linear(x.double(), matrix.double()).float()
 
 
-def allocate(shape: tuple[int, int, int], precision: Precision) -> PlainWeight:
-    return PlainWeight(shape[0], precision)
+def allocate(
+    shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
+) -> PlainWeight:
+    return PlainWeight(shape[0], storage, rounding)
 
 
 def linear(x: Tensor, weight: PlainWeight) -> Tensor:

@@ -1,0 +1,95 @@
+"""Finding static scales by running prompts through the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from lowroll.checkpoint import Scales
+from lowroll.engine.runner import Runner
+from lowroll.engine.scheduler import Scheduler, pages_for
+from lowroll.engine.sequence import Sequence
+from lowroll.errors import listing
+from lowroll.model import SwappedModel, Weights
+
+_STEP_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What calibration found.
+
+    Attributes:
+        scales: `inputs` by fused group, and `kv` by attention module.
+        tokens: how many the prompts held.
+        expert_tokens: for each MoE block, how many of them each of its experts received.
+    """
+
+    scales: Scales
+    tokens: int
+    expert_tokens: dict[str, list[int]]
+
+    @property
+    def unreached(self) -> dict[str, list[int]]:
+        """The experts that received no token. Like the others, they use their layer's scale."""
+        found = {
+            block: [expert for expert, count in enumerate(counts) if count == 0]
+            for block, counts in self.expert_tokens.items()
+        }
+        return {block: experts for block, experts in found.items() if experts}
+
+    def report(self) -> list[str]:
+        """The coverage, in sentences."""
+        scales = len(self.scales.inputs) + 2 * len(self.scales.kv)
+        lines = [f"Calibrated {scales:,} scales on {self.tokens:,} tokens."]
+        counts = sorted(count for block in self.expert_tokens.values() for count in block)
+        if not counts or not self.scales.inputs:
+            return lines
+        lines.append(
+            f"They reached {sum(map(bool, counts)):,} of {len(counts):,} experts: the least used "
+            f"got {counts[0]:,} tokens, and the median one {counts[len(counts) // 2]:,}."
+        )
+        if missed := [f"{b}: {e}" for b, experts in self.unreached.items() for e in experts]:
+            lines.append(
+                f"Not reached: {listing(missed, most=6)}. Those fall back on the scales of their "
+                "layer's other experts; more varied prompts would cover them."
+            )
+        return lines
+
+
+@torch.no_grad()
+def calibrate(
+    model: SwappedModel,
+    weights: Weights,
+    prompts: list[list[int]],
+    progress: Callable[[int], object] | None,
+) -> Calibration:
+    """Set every static scale to cover the largest magnitude that the prompts bring to it.
+
+    Meanwhile none of them rounds anything and the cache is BF16, so the result does not depend on
+    the scales before, nor on the order of the prompts. If it is interrupted, those scales stay.
+    """
+    pages = pages_for(max(map(len, prompts)) + 2 * _STEP_TOKENS)
+    runner = Runner(model, weights.backend, pages, torch.bfloat16)
+    scheduler = Scheduler(pages, _STEP_TOKENS, _STEP_TOKENS, runner.copy_page)
+    scheduler.add(Sequence(list(ids), logits_from=len(ids) - 1) for ids in prompts)
+    counts = {block: torch.zeros(size, dtype=torch.int64) for block, size in model.experts.items()}
+    try:
+        for scale in weights.static_scales:
+            scale.largest = torch.zeros(())
+        while chunks := scheduler.schedule():
+            runner.run(chunks)
+            for sequence in (chunk.sequence for chunk in chunks if chunk.wanted):
+                if (experts := runner.experts(sequence)) is not None:
+                    for total, ids in zip(counts.values(), experts.unbind(1), strict=True):
+                        total += ids.flatten().bincount(minlength=len(total))
+                scheduler.finish(sequence)
+                if progress:
+                    progress(len(sequence.ids))
+        for scale in weights.static_scales:
+            scale.settle()
+    finally:
+        for scale in weights.static_scales:
+            scale.largest = None
+    expert_tokens = {block: total.tolist() for block, total in counts.items()}
+    return Calibration(weights.scales, sum(map(len, prompts)), expert_tokens)

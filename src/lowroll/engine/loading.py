@@ -1,0 +1,83 @@
+"""Which plan an engine follows: the one that a checkpoint was written by, or a new one."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lowroll.checkpoint import Checkpoint, Part, Scales, parts_of
+from lowroll.errors import LowrollError
+from lowroll.formats import activations_for
+from lowroll.planning import Model, Plan, fetch, plan_skeleton
+
+
+def is_quantized(model: Model, config: Any) -> bool:
+    """Whether a model's files say that they are. No weights are downloaded to find out."""
+    return not isinstance(model, nn.Module) and bool(
+        getattr(config, "quantization_config", None) or fetch(model, "hf_quant_config.json")
+    )
+
+
+class Source:
+    """A model's weights and stored scales, with the plan to hold them by."""
+
+    def __init__(
+        self,
+        model: Model,
+        stock: PreTrainedModel,
+        format: str | None,
+        activations: str | None,
+        keep: Iterable[str] | None,
+        quantize_router: bool,
+    ) -> None:
+        self._model, self._checkpoint, stored = model, None, None
+        if is_quantized(model, stock.config):
+            assert not isinstance(model, nn.Module)
+            self._checkpoint = Checkpoint(model)
+            stored = self._checkpoint.stored_plan(plan_skeleton(stock, "bf16"))
+        if stored and format is None and (keep or quantize_router):
+            raise LowrollError(
+                f"This model is stored in {stored.format}, so what is kept is settled. Give a "
+                "format to quantize it again, or start from the unquantized model."
+            )
+        self.scales = self._checkpoint.scales(stored) if self._checkpoint and stored else Scales()
+        if stored and format in (None, stored.format) and not (keep or quantize_router):
+            self.plan = _with_activations(stored, activations)
+        else:
+            self.scales = Scales(kv=self.scales.kv)
+            self.plan = plan_skeleton(
+                stock,
+                format or "bf16",
+                activations=activations,
+                keep=keep,
+                quantize_router=quantize_router,
+            )
+
+    def parts(self) -> Iterator[Part]:
+        if isinstance(self._model, nn.Module):
+            return parts_of(self.plan, named_tensors(self._model))
+        return (self._checkpoint or Checkpoint(self._model)).parts(self.plan)
+
+
+def _with_activations(plan: Plan, activations: str | None) -> Plan:
+    if activations is None:
+        return plan
+    entries = (
+        replace(e, activations=activations_for(e.scheme, activations)) if e.scheme else e
+        for e in plan.entries
+    )
+    return replace(plan, entries=tuple(entries))
+
+
+def named_tensors(policy: Any) -> Iterable[tuple[str, Tensor]]:
+    if isinstance(policy, nn.Module):
+        return policy.state_dict().items()
+    if isinstance(policy, Mapping):
+        return policy.items()
+    if isinstance(policy, str | Tensor) or not isinstance(policy, Iterable):
+        raise LowrollError(
+            f"Expected a model or (name, tensor) pairs, not {type(policy).__name__}."
+        )
+    return policy
