@@ -7,8 +7,9 @@ import torch
 
 from lowroll.checkpoint.dialects import DIALECTS, Declaration, Rule, Suffixes
 from lowroll.checkpoint.files import Header
-from lowroll.checkpoint.places import Place, module_of, parent_of, places_of
+from lowroll.checkpoint.places import Place, parent_of, places_of
 from lowroll.planning import Plan, Role
+from lowroll.planning.modules import module_of
 
 _ATTRIBUTES = {
     suffix: field.name
@@ -109,13 +110,17 @@ def take_inventory(
     for name, tensors in weights.items():
         place = places.get(name)
         modules = [module_of(each) for each in ([name, place.entry.name] if place else [name])]
-        stored = Stored(name, place, declaration and declaration.rule_for(modules), **tensors)
+        rule = declaration.rule_for(modules) if declaration else None
+        stored = Stored(name, place, rule, **tensors)
         (inventory.placed[place.entry.name] if place else inventory.strays).append(stored)
-    for stored_weights in inventory.placed.values():
-        stored_weights.sort(
-            key=lambda s: (s.place and (s.place.experts[0], s.place.halves[0])) or ()
-        )
+    for each in inventory.placed.values():
+        each.sort(key=_position)
     return inventory
+
+
+def _position(stored: Stored) -> tuple[int, int, bool]:
+    assert stored.place
+    return stored.place.experts[0], stored.place.halves[0], stored.name in stored.place.entry.tied
 
 
 def _owner(

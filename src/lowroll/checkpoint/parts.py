@@ -1,16 +1,23 @@
 """From named tensors, however they are stacked or fused, to the matrices of a plan."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lowroll.checkpoint.places import (
+    Place,
+    experts_module,
+    places_of,
+    saved_places,
+    unstacked_places,
+)
 from lowroll.errors import LowrollError, listing, suggestion
 from lowroll.formats import QuantizedTensor
 from lowroll.kernels import check_finite, check_tensor
-from lowroll.planning import Entry, Piece, Plan
+from lowroll.planning import Entry, Plan, Role
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,80 +48,112 @@ def halves(entry: Entry, stack: Tensor) -> tuple[Tensor, ...]:
     return stack.chunk(entry.parts, dim=-2)
 
 
-class Assembly:
-    """Takes a whole model piece by piece, and sees that each value comes exactly once."""
+def cut(place: Place, tensor: Tensor, experts: range) -> list[Part]:
+    """The parts of an unquantized tensor that lie among these experts."""
+    entry, name = place.entry, place.piece.name
+    if place.piece.rearranged:
+        raise LowrollError(f"transformers rearranges {name} in a way that lowroll cannot follow.")
+    if not entry.is_matrix:
+        return [Part(entry, name, tensor, origin=tensor)]
+    stack = tensor[experts.start : experts.stop] if place.is_stack else tensor[None]
+    stack = stack.mT if place.transposed else stack
+    views = halves(entry, stack) if place.piece.part is None else [stack]
+    return [
+        Part(entry, name, view, experts.start, half, tensor)
+        for half, view in zip(place.halves, views, strict=True)
+    ]
+
+
+def check_shape(place: Place, shape: Sequence[int]) -> None:
+    if tuple(shape) != place.piece.shape:
+        raise LowrollError(
+            f"The tensor {place.piece.name} has the shape {list(shape)}, but the model's "
+            f"configuration calls for {list(place.piece.shape)}."
+        )
+
+
+def check_tied(first_name: str, first: Tensor, name: str, tensor: Tensor) -> None:
+    if not torch.equal(first, tensor):
+        check_finite(tensor, name)
+        raise LowrollError(
+            f"The configuration ties {name} to {first_name}, but their values differ. "
+            "If they are meant to, set tie_word_embeddings to false."
+        )
+
+
+def unknown_tensor(plan: Plan, name: object) -> LowrollError:
+    known = (piece.name for entry in plan.entries for piece in entry.pieces)
+    return LowrollError(
+        f"Unknown tensor {name!r}: this {plan.model_type} model has none of that name."
+        + suggestion(name, [*known, *(entry.name for entry in plan.entries)])
+    )
+
+
+class Coverage:
+    """Sees that each of a model's values comes exactly once."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.places: dict[str, tuple[Entry, Piece]] = {}
-        self._filled: dict[str, np.ndarray] = {}
-        self._tied: dict[str, tuple[str, Tensor]] = {}
-        for entry in plan.entries:
-            wholes = [Piece(name, entry.shape) for name in (entry.name, *entry.tied)]
-            self.places |= {piece.name: (entry, piece) for piece in (*wholes, *entry.pieces)}
-            experts = entry.part_shape[0] if entry.is_matrix else 1
-            self._filled[entry.name] = np.zeros((experts, entry.parts), bool)
+        self._plan = plan
+        self._names: set[str] = set()
+        self._filled = {
+            entry.name: np.zeros((entry.part_shape[0] if entry.is_matrix else 1, entry.parts), bool)
+            for entry in plan.entries
+        }
 
-    def split(self, name: str, tensor: Tensor) -> list[Part]:
-        """The parts of an unquantized tensor, named as on disk or as in memory."""
-        if not isinstance(name, str) or name not in self.places:
-            raise LowrollError(
-                f"Unknown tensor {name!r}: this {self.plan.model_type} model has none of that "
-                f"name.{suggestion(name, self.places)}"
-            )
-        entry, piece = self.places[name]
-        check_tensor(tensor, name)
-        if tensor.shape != piece.shape:
-            raise LowrollError(
-                f"The tensor {name} has the shape {list(tensor.shape)}, but the model's "
-                f"configuration calls for {list(piece.shape)}."
-            )
-        if piece.rearranged:
-            raise LowrollError(
-                f"transformers rearranges {name} in a way that lowroll cannot follow."
-            )
-        tensor = tensor.detach().cpu()
-        if entry.tied and self._repeats_its_twin(entry, name, tensor):
-            return []
-        if not entry.is_matrix:
-            return [self.admit(Part(entry, name, tensor, origin=tensor))]
-        stack = tensor if tensor.ndim == 3 else tensor[None]
-        stack = stack.mT if entry.transposed else stack
-        views = enumerate(halves(entry, stack)) if piece.part is None else [(piece.part, stack)]
-        first = piece.expert or 0
-        return [self.admit(Part(entry, name, view, first, half, tensor)) for half, view in views]
+    def _region(self, place: Place) -> np.ndarray:
+        experts, parts = place.experts, place.halves
+        return self._filled[place.entry.name][
+            experts.start : experts.stop, parts.start : parts.stop
+        ]
 
-    def admit(self, part: Part) -> Part:
-        count = part.values.shape[0] if part.entry.is_matrix else 1
-        region = self._filled[part.entry.name][part.first : part.first + count, part.half]
-        if region.any():
-            raise LowrollError(f"The tensor {part.name} was given twice.")
+    def add(self, place: Place) -> None:
+        self._names.add(place.piece.name)
+        if place.piece.rearranged:  # nobody knows where it lies, but its name is enough
+            return
+        if (region := self._region(place)).any():
+            raise LowrollError(f"The tensor {place.piece.name} was given twice.")
         region[:] = True
-        return part
 
-    def _repeats_its_twin(self, entry: Entry, name: str, tensor: Tensor) -> bool:
-        first_name, first = self._tied.setdefault(entry.name, (name, tensor))
-        if first_name != name and not torch.equal(first, tensor):
-            check_finite(tensor, name)
-            raise LowrollError(
-                f"The configuration ties {name} to {first_name}, but their values differ. "
-                "If they are meant to, set tie_word_embeddings to false."
-            )
-        return first_name != name
+    def missing(self) -> list[str]:
+        """The names of what has not come, in the layout of what has."""
+        absent: list[str] = []
+        for entry in self._plan.entries:
+            if not self._filled[entry.name].all():
+                places = saved_places(entry)
+                if entry.role is Role.EXPERTS and places[0].is_stack:
+                    apart = list(unstacked_places(entry, experts_module(entry)))
+                    places = apart if any(p.piece.name in self._names for p in apart) else places
+                gaps = (p.piece.name for p in places if not self._region(p).all())
+                absent += [name for name in gaps if name not in self._names]
+        return list(dict.fromkeys(absent))
 
     def check_complete(self) -> None:
-        missing = [
-            piece.name
-            for entry in self.plan.entries
-            for piece in entry.pieces
-            if not self._filled[entry.name][_index(piece.expert), _index(piece.part)].all()
-        ]
-        if missing:
+        if missing := self.missing():
             raise LowrollError(f"The weights are incomplete; missing: {listing(missing)}.")
 
 
-def _index(index: int | None) -> int | slice:
-    return slice(None) if index is None else index
+class Assembly:
+    """Takes a whole unquantized model piece by piece, in any order."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.places, self.coverage = plan, places_of(plan), Coverage(plan)
+        self._tied: dict[str, tuple[str, Tensor]] = {}
+
+    def split(self, name: str, tensor: Tensor) -> list[Part]:
+        """The parts of a tensor, named as on disk or as in memory."""
+        if not isinstance(name, str) or name not in self.places:
+            raise unknown_tensor(self.plan, name)
+        place = self.places[name]
+        check_tensor(tensor, name)
+        check_shape(place, tensor.shape)
+        tensor = tensor.detach().cpu()
+        if place.entry.tied:
+            first_name, first = self._tied.setdefault(place.entry.name, (name, tensor))
+            if first_name != name:
+                check_tied(first_name, first, name, tensor)
+                return []
+        self.coverage.add(place)
+        return cut(place, tensor, place.experts)
 
 
 def parts_of(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Part]:
@@ -124,4 +163,4 @@ def parts_of(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Part
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise LowrollError(f"Expected (name, tensor) pairs, not {type(item).__name__}.")
         yield from assembly.split(*item)
-    assembly.check_complete()
+    assembly.coverage.check_complete()

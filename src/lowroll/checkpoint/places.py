@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lowroll.planning import Entry, Piece, Plan, Role
+from lowroll.planning.modules import module_of
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,6 @@ class Place:
         """Those that it holds: 0 is the gate, or all of an unfused matrix; 1 the up projection."""
         half = self.piece.part
         return range(self.entry.parts) if half is None else range(half, half + 1)
-
-
-def module_of(name: str) -> str:
-    return name.removesuffix(".weight")
 
 
 def parent_of(name: str) -> str:

@@ -72,4 +72,9 @@ def _quantized(part: Part, backend: Backend, overall: Tensor | None) -> Part:
 
 def _check_finite(part: Part) -> None:
     assert isinstance(part.values, Tensor)
-    check_finite(part.values.squeeze(0) if part.origin is None else part.origin, part.name)
+    try:
+        check_finite(part.values.squeeze(0), part.name)
+    except LowrollError:
+        if part.origin is not None:  # it may be far larger, so it is searched only for the message
+            check_finite(part.origin, part.name)
+        raise

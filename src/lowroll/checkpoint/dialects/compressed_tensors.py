@@ -26,6 +26,7 @@ WRITES: dict[str, tuple[str, ...]] = {
 }
 PACKED = Suffixes(".weight_packed", ".weight_scale", ".weight_global_scale", ".input_global_scale")
 SPELLINGS: tuple[Suffixes, ...] = (Suffixes(), PACKED)
+KEEPS_UNIT_AXIS = True
 KV_SUFFIXES: tuple[str, ...] = (".k_scale", ".v_scale")
 _STORAGE = {
     "nvfp4": "nvfp4-pack-quantized",
@@ -113,7 +114,8 @@ def declare(rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
         inputs = inputs | {"strategy": "group", "group_size": columns}
     else:
         weights = weights | {"strategy": "channel" if rows else "tensor"}
-        inputs = inputs | {"strategy": "token" if dynamic else "tensor"}
+        # vLLM's experts take scales by token only beside weights with scales by channel.
+        inputs = inputs | {"strategy": "token" if rows and dynamic else "tensor"}
     storage = _STORAGE.get(scheme.name, "float-quantized")
     group = {
         "targets": list(rule.targets),

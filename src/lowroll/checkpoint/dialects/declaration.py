@@ -48,6 +48,10 @@ class Declaration:
     kv_format: str = "bf16"
 
     @cached_property
+    def ignored(self) -> dict[str, frozenset[str]]:
+        return {key: frozenset(names) for key, names in self.ignore.items()}
+
+    @cached_property
     def _targets(self) -> dict[str, Rule]:
         return {target: rule for rule in reversed(self.rules) for target in rule.targets}
 
@@ -91,6 +95,8 @@ class Dialect(Protocol):
     """The formats that it is written in, each with the activations that it can declare."""
     SPELLINGS: tuple[Suffixes, ...]
     """Every naming of tensors that is read."""
+    KEEPS_UNIT_AXIS: bool
+    """Whether a matrix's scale is written [1] and its rows' scales [N, 1], or [] and [N]."""
     KV_SUFFIXES: tuple[str, ...]
     """What follows an attention module's name in those of its key and value scales."""
 

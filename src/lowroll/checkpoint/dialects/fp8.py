@@ -28,6 +28,7 @@ SPELLINGS: tuple[Suffixes, ...] = (
     Suffixes(scale=".scale", input_scale=".activation_scale"),
     Suffixes(codes="", scale="_scale_inv", input_scale="_activation_scale"),  # stacked experts
 )
+KEEPS_UNIT_AXIS = False
 KV_SUFFIXES: tuple[str, ...] = (".k_scale", ".v_scale")
 _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert")
 

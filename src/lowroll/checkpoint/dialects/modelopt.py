@@ -28,6 +28,7 @@ SPELLINGS: tuple[Suffixes, ...] = (
     Suffixes(),
     Suffixes("", "_weight_scale", "_weight_scale_2", "_input_scale"),  # stacked experts
 )
+KEEPS_UNIT_AXIS = False
 KV_SUFFIXES: tuple[str, ...] = (".k_proj.k_scale", ".v_proj.v_scale")
 _ALGORITHMS = {
     "FP8": ("fp8_tensor", "static"),
@@ -95,7 +96,9 @@ def declare(rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
 
 def nested(flat: dict[str, Any]) -> dict[str, Any]:
     """What `declare` says, as hf_quant_config.json says it."""
-    quantization = {key: flat[key] for key in ("quant_algo", "group_size") if key in flat}
-    quantization["kv_cache_quant_algo"] = "FP8" if "kv_cache_scheme" in flat else None
-    quantization["exclude_modules"] = flat["ignore"]
+    quantization = {
+        **{key: flat[key] for key in ("quant_algo", "group_size") if key in flat},
+        "kv_cache_quant_algo": "FP8" if "kv_cache_scheme" in flat else None,
+        "exclude_modules": flat["ignore"],
+    }
     return {"producer": flat["producer"], "quantization": quantization}

@@ -17,6 +17,7 @@ METHODS: tuple[str, ...] = ("mxfp4",)
 WRITES: dict[str, tuple[str, ...]] = {"mxfp4": ("none",)}
 BLOCKS = Suffixes(codes="_blocks", scale="_scales")
 SPELLINGS: tuple[Suffixes, ...] = (BLOCKS,)
+KEEPS_UNIT_AXIS = False
 KV_SUFFIXES: tuple[str, ...] = ()
 
 
