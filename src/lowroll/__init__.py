@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
+    from lowroll.conversion import convert
     from lowroll.engine import Engine
     from lowroll.formats import QuantizedTensor
     from lowroll.kernels import quantize
@@ -25,6 +26,7 @@ __all__ = [
     "QuantizedTensor",
     "Rollout",
     "Sampling",
+    "convert",
     "mismatch",
     "plan",
     "quantize",
@@ -37,6 +39,7 @@ _HOMES = {
     "QuantizedTensor": "formats",
     "Rollout": "rollout",
     "Sampling": "rollout",
+    "convert": "conversion",
     "mismatch": "offpolicy",
     "plan": "planning",
     "quantize": "kernels",

@@ -1,0 +1,92 @@
+"""`lowroll convert`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lowroll.cli import options, terminal
+from lowroll.cli.calibration import calibration_prompts
+from lowroll.errors import LowrollError
+
+FORMAT_VERSION = 1
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
+
+
+def convert(
+    model: options.ModelName,
+    out: Annotated[Path, Argument(metavar="OUT", help="The folder to make.")],
+    format: options.Format = "fp8_block",
+    dialect: Annotated[
+        str | None,
+        Option(help="fp8, modelopt, compressed-tensors or mxfp4. The default suits the format."),
+    ] = None,
+    activations: options.Activations = None,
+    kv_format: options.KvFormat = "bf16",
+    calibration: options.Calibration = None,
+    column: options.Column = None,
+    keep: options.Keep = None,
+    shard_size: Annotated[str, Option(metavar="SIZE", help="The most in one file.")] = "5GB",
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the checkpoint at OUT.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a checkpoint in another format. If it is interrupted, the same command resumes it."""
+    limit = _bytes(shard_size)
+
+    from lowroll import conversion
+    from lowroll.memory import readable
+
+    samples = calibration_prompts(model, calibration, column, activations, kv_format)
+    with terminal.progress_bars() as bars:
+        task, current = bars.add_task("reading", total=None), None
+
+        def advance(stage: str, amount: int, total: int | None) -> None:
+            nonlocal current
+            if stage != current:
+                current = stage
+                bars.reset(task, description=stage, total=total or sum(map(len, samples or ())))
+            bars.advance(task, amount)
+
+        result = conversion.convert(
+            model,
+            out,
+            format,
+            dialect=dialect,
+            activations=activations,
+            calibration=samples,
+            kv_format=kv_format,
+            keep=keep,
+            overwrite=overwrite,
+            shard_size=limit,
+            progress=advance,
+        )
+
+    plan = result.plan
+    if as_json:
+        header = {"format_version": FORMAT_VERSION, "model": model, "format": plan.format}
+        fields = {key: value for key, value in vars(result).items() if key != "plan"}
+        counts = {"quantized": len(plan.quantized), "kept": len(plan.kept)}
+        terminal.say_json({**header, **fields, "path": str(result.path), **counts})
+        return
+    for line in result.calibration:
+        terminal.say(line)
+    if result.bytes_resumed:
+        terminal.say(f"Resumed after {readable(result.bytes_resumed)}.")
+    details = f" ({result.dialect} dialect, activations {result.activations})"
+    terminal.say(f"Wrote {result.path} in {plan.format}{details if result.dialect else ''}.")
+    before, after = result.bytes_before, result.bytes_after
+    terminal.say(
+        f"{len(plan.quantized):,} tensors quantized, {len(plan.kept):,} kept. "
+        f"{readable(before)} before, {readable(after)} after ({after / before:.0%})."
+    )
+
+
+def _bytes(size: str) -> int:
+    if not (match := _SIZE.fullmatch(size.strip())):
+        raise LowrollError(f"--shard-size must be a size such as 5GB or 512MiB, not {size!r}.")
+    number, prefix, binary = match.groups("")
+    power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)

@@ -1,0 +1,64 @@
+"""The static input scales and KV scales that a conversion writes."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from lowroll.checkpoint import Checkpoint, Scales
+from lowroll.checkpoint.inventory import Inventory
+from lowroll.conversion.target import Target
+from lowroll.errors import LowrollError, listing
+from lowroll.planning import Model
+
+
+def needs_scales(target: Target) -> bool:
+    return target.activations == "static" or target.kv_format == "fp8"
+
+
+def stored_scales(checkpoint: Checkpoint, inventory: Inventory, target: Target) -> Scales | None:
+    """The source's own scales, if they are all that the target needs."""
+    scales = checkpoint.scales(target.plan)
+    if target.kv_format == "fp8" and not scales.kv:
+        return None
+    for entry in target.plan.entries:
+        if entry.scheme and entry.activations == "static":
+            rule = inventory.placed[entry.name][0].rule
+            if entry.group not in scales.inputs or rule is None:
+                return None
+            # An input's scale depends on the type that it is rounded to, not on the weights.
+            if rule.scheme.element is not entry.scheme.element:
+                return None
+    return scales
+
+
+def calibrate(
+    model: Model,
+    target: Target,
+    keep: Iterable[str] | None,
+    prompts: Iterable[Any] | None,
+    progress: Callable[[int], None],
+) -> tuple[Scales, list[str]]:
+    """Scales from running the model on the prompts, and the report on their coverage."""
+    if prompts is None:
+        raise LowrollError(
+            "Static activations and an FP8 KV cache need scales that this model does not store. "
+            "Give prompts to calibrate on (calibration=, or --calibration FILE)."
+        )
+    from lowroll.engine import Engine
+
+    engine = Engine(
+        model,
+        target.plan.format,
+        activations=target.activations,
+        calibration=prompts,
+        kv_format=target.kv_format,
+        keep=keep,
+        progress=progress,
+    )
+    assert engine.calibration
+    static = (entry for entry in target.plan.entries if entry.activations == "static")
+    if lacking := [e.name for e in static if e.group not in engine.calibration.scales.inputs]:
+        raise LowrollError(
+            f"The source holds {listing(lacking)} unquantized, and is run as it is stored, so "
+            "calibration gave them no scale. Keep them (--keep), or convert to bf16 first."
+        )
+    return engine.calibration.scales, engine.calibration.report()

@@ -1,0 +1,159 @@
+"""Where a conversion is written until it is complete: a hidden folder beside its destination."""
+
+import errno
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lowroll.checkpoint import Scales
+from lowroll.errors import LowrollError, gist
+
+STATE_VERSION = 1
+_OURS = ("lock", "state.json", "state.json.new", "model", "replaced")
+_LOCK, _STATE, _NEXT_STATE, _MODEL, _REPLACED = _OURS
+
+
+@dataclass
+class Record:
+    """All that a later run needs in order to go on. A change to it needs a new STATE_VERSION."""
+
+    jobs_done: int = 0
+    scales: Scales = field(default_factory=Scales)
+    calibration: list[str] = field(default_factory=list)
+
+
+class Staging:
+    """Holds the unfinished checkpoint in `folder`, and a record of how far it has got."""
+
+    def __init__(self, out: str | os.PathLike[str], overwrite: bool) -> None:
+        if not isinstance(out, str | os.PathLike) or not os.fspath(out):
+            raise LowrollError(f"The output must be the path of a folder, not {out!r}.")
+        self.out, self._overwrite = Path(os.path.realpath(Path(out).expanduser())), overwrite
+        self._root = self.out.parent / f".{self.out.name}.partial"
+        self.folder = self._root / _MODEL
+        self._identity: str | None = None
+
+    def check(self, sources: Iterable[Path]) -> None:
+        """Refuse a destination that would touch these files, or replace something unasked."""
+        for path in sources:
+            folder = path.parent.resolve()
+            if self.out.is_relative_to(folder) or any(
+                each.is_relative_to(ours)
+                for each in (folder, path.resolve())
+                for ours in (self.out, self._root)
+            ):
+                raise LowrollError(
+                    f"The output {self.out} overlaps the source {folder}, which is never changed. "
+                    "Choose a folder elsewhere."
+                )
+        with self._worded():
+            if self.out.exists():
+                self._check_replaceable()
+
+    def _check_replaceable(self) -> None:
+        if not self.out.is_dir():
+            raise LowrollError(f"The output {self.out} is a file; it must be a folder.")
+        if os.path.ismount(self.out) or Path.cwd().is_relative_to(self.out):
+            raise LowrollError(
+                f"The output {self.out} cannot be replaced in one step, as it is a mount point or "
+                "holds the working directory. Name a new folder inside it."
+            )
+        if any(self.out.iterdir()):
+            if not self._overwrite:
+                raise LowrollError(f"{self.out} already exists; --overwrite replaces it.")
+            if not ((self.out / "config.json").is_file() and any(self.out.glob("*.safetensors"))):
+                raise LowrollError(f"{self.out} is not a checkpoint, so it is not overwritten.")
+
+    @contextmanager
+    def held(self, identity: str | None) -> Iterator[Record]:
+        """Keeps other conversions out, and gives the record that the same one left, or a new one.
+
+        `identity` sums up the source and the settings. Without one, nothing is ever resumed.
+        """
+        self._identity = identity
+        with self._worded():
+            self._root.mkdir(parents=True, exist_ok=True)
+            if any(path.name not in _OURS for path in self._root.iterdir()):
+                raise LowrollError(f"{self._root} is in the way, and is not lowroll's. Move it.")
+            try:
+                lock = FileLock(self._root / _LOCK).acquire(timeout=0)
+            except Timeout as error:
+                raise LowrollError(f"Another conversion is writing {self.out}.") from error
+            try:
+                with lock:
+                    yield self._last_record() or Record()
+            finally:
+                if not (self._root / _STATE).exists():
+                    shutil.rmtree(self._root, ignore_errors=True)
+
+    @contextmanager
+    def _worded(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise LowrollError(
+                    f"The disk is too full for {self.out}: {error.strerror}. Make room, and the "
+                    "same command goes on where it stopped."
+                ) from error
+            raise LowrollError(f"Cannot write {self.out}: {gist(error)}") from error
+
+    def _last_record(self) -> Record | None:
+        try:
+            state = json.loads((self._root / _STATE).read_bytes())
+            reason = "had another source, other settings or another release of lowroll"
+            if (state["version"], state["identity"]) == (STATE_VERSION, self._identity):
+                record = state["record"]
+                return Record(**record | {"scales": Scales(**record["scales"])})
+        except FileNotFoundError:
+            return None
+        except (ValueError, LookupError, TypeError) as error:
+            reason = f"left a damaged record ({gist(error)})"
+        warnings.warn(f"Starting afresh: the interrupted conversion {reason}.", stacklevel=5)
+        return None
+
+    def save(self, record: Record) -> None:
+        if self._identity is not None:
+            state = {"version": STATE_VERSION, "identity": self._identity, "record": asdict(record)}
+            (self._root / _NEXT_STATE).write_text(json.dumps(state))
+            _sync(self._root / _NEXT_STATE)
+            (self._root / _NEXT_STATE).replace(self._root / _STATE)
+
+    def forget(self) -> None:
+        """Without a record, all that is staged is deleted when `held` ends."""
+        (self._root / _STATE).unlink(missing_ok=True)
+
+    def restart(self) -> None:
+        self.forget()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+
+    def publish(self) -> None:
+        """Move the finished folder into place. One that it replaces is deleted only afterwards."""
+        for path in self.folder.rglob("*"):
+            if path.is_file():
+                _sync(path)
+        self.check([])  # hours may have passed
+        replaced = self._root / _REPLACED
+        if self.out.exists():
+            shutil.rmtree(replaced, ignore_errors=True)
+            self.out.rename(replaced)
+        try:
+            self.folder.rename(self.out)
+        except OSError:
+            if replaced.exists():
+                replaced.rename(self.out)
+            raise
+        self.forget()
+
+
+def _sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
