@@ -6,6 +6,7 @@ import os
 import resource
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,22 @@ THREADS = 2
 FAIR_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
 
+def peer_folder(*requirements: str) -> Path:
+    """Where exactly these packages are, once they have been installed."""
+    name = hashlib.sha256(" ".join([sys.implementation.cache_tag, *requirements]).encode())
+    return Path(__file__).parent / ".peers" / name.hexdigest()[:12]
+
+
 def install_peers(*requirements: str) -> Path:
-    """A folder with exactly these packages. Their own requirements conflict, so none is taken."""
-    name = hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:12]
-    folder = Path(__file__).parent / ".peers" / name
+    """A folder with these packages. Their own requirements conflict, so none is taken."""
+    folder = peer_folder(*requirements)
     if not folder.exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
-        subprocess.run([*pip, *requirements], stdout=sys.stderr, check=True)
+        folder.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            target = Path(scratch) / "packages"
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+            subprocess.run([*pip, "--target", target, *requirements], stdout=sys.stderr, check=True)
+            target.rename(folder)
     return folder
 
 
