@@ -58,7 +58,7 @@ def plan(
 
     groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for tensor in tensors:
-        name = tensor["name"] if every else _INDEX.sub("*", tensor["name"])
+        name = tensor["name"] if every else folded(tensor["name"])
         decision = f"{result.format if tensor['quantized'] else 'kept'}: {tensor['reason']}"
         groups.setdefault((name, "×".join(map(str, tensor["shape"])), decision), []).append(tensor)
     rows = [["tensor", "count", "shape", "before", "after", "decision"]]
@@ -71,6 +71,11 @@ def plan(
         f"\n{len(result.quantized):,} tensors quantized, {len(result.kept):,} kept. "
         f"{readable(before)} before, {readable(after)} after ({after / before:.0%})."
     )
+
+
+def folded(name: str) -> str:
+    """The name with a star for the number of each layer and expert."""
+    return _INDEX.sub("*", name)
 
 
 def _tensors(result: "Plan") -> list[dict[str, Any]]:

@@ -1,5 +1,12 @@
 """How other programs read a quantized checkpoint. docs/check.md tabulates their rules."""
 
-from lowroll.checkpoint.targets.ignore_lists import READERS, Misreading, Mistake, misreadings
+from lowroll.checkpoint.targets.ignore_lists import (
+    READERS,
+    Misreading,
+    Mistake,
+    declared_kept,
+    misreadings,
+)
+from lowroll.checkpoint.targets.loaders import Gap, gap_in
 
-__all__ = ["READERS", "Misreading", "Mistake", "misreadings"]
+__all__ = ["READERS", "Gap", "Misreading", "Mistake", "declared_kept", "gap_in", "misreadings"]

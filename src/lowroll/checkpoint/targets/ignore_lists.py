@@ -1,6 +1,6 @@
 """Where a reader would disagree with a checkpoint about which modules are quantized."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -10,6 +10,7 @@ from lowroll.checkpoint.targets import sglang, transformers, vllm
 from lowroll.checkpoint.targets.matching import BadPatternError, Config, PartlyExemptError, Reading
 from lowroll.errors import check_choice
 from lowroll.planning import Plan
+from lowroll.planning.modules import Module
 
 _READ = {
     "vllm": vllm.read,
@@ -30,12 +31,20 @@ class Mistake(Enum):
 
 @dataclass(frozen=True)
 class Misreading:
-    """One mistake, with the config's key, the reader's name for the module, and the entry."""
+    """One mistake of one reader.
+
+    Attributes:
+        key: where it looks for the list; None if it reads none.
+        module: its name for the module.
+        entry: the entry of the list that is at fault, if one is.
+        weights: the names in the plan of the module's matrices.
+    """
 
     mistake: Mistake
     key: str | None
     module: str | None = None
     entry: str | None = None
+    weights: tuple[str, ...] = ()
 
 
 def misreadings(
@@ -56,22 +65,36 @@ def misreadings(
     except BadPatternError as error:
         key, entry = error.args
         return [Misreading(Mistake.RAISES, key, entry=entry)]
-    return list(_mistakes(reading)) if reading else []
+    if reading is None:
+        return []
+    # No list can describe a module of mixed formats; the rules for shapes report it.
+    found = ((module, *_mistake(reading, module)) for module in reading.modules if not module.mixed)
+    return [
+        Misreading(mistake, reading.key, module.name, entry, tuple(e.name for e in module.entries))
+        for module, mistake, entry in found
+        if mistake
+    ]
 
 
-def _mistakes(reading: Reading) -> Iterator[Misreading]:
-    for module in reading.modules:
-        if module.mixed:  # no list can describe it; it is a matter of shape
-            continue
-        try:
-            entry = reading.exempting(module)
-        except PartlyExemptError as error:
-            yield Misreading(Mistake.SPLITS, reading.key, module.name, error.args[0])
-            continue
-        if not module.quantized:
-            if entry is None and reading.targeted(module):
-                yield Misreading(Mistake.MISSES, reading.key, module.name)
-        elif entry is not None:
-            yield Misreading(Mistake.EXEMPTS, reading.key, module.name, entry)
-        elif not reading.targeted(module):
-            yield Misreading(Mistake.UNTARGETED, reading.key, module.name)
+def declared_kept(dialect: str, config: Config, model: PreTrainedModel, plan: Plan) -> set[str]:
+    """The plan's unquantized entries that at least one reader expects to find so."""
+    names: set[str] = set()
+    for read in _READ.values():
+        with suppress(BadPatternError):
+            if reading := read(dialect, config, model, plan):
+                for module in reading.modules:
+                    if not module.quantized and _mistake(reading, module)[0] is None:
+                        names.update(entry.name for entry in module.entries)
+    return names
+
+
+def _mistake(reading: Reading, module: Module) -> tuple[Mistake | None, str | None]:
+    try:
+        entry = reading.exempting(module)
+    except PartlyExemptError as error:
+        return Mistake.SPLITS, error.args[0]
+    if entry is not None:
+        return (Mistake.EXEMPTS if module.quantized else None), entry
+    if module.quantized == reading.targeted(module):
+        return None, None
+    return (Mistake.UNTARGETED if module.quantized else Mistake.MISSES), None

@@ -1,0 +1,26 @@
+"""Quantizes models with llm-compressor, and saves what its library decodes each result to.
+
+python compress.py '[[SOURCE, OUT, {keywords of QuantizationModifier}], ...]'
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from llmcompressor import oneshot
+from llmcompressor.modifiers.quantization import QuantizationModifier
+from read import library
+from transformers import AutoModelForCausalLM
+
+for source, out, recipe in json.loads(sys.argv[1]):
+    data = {}
+    if recipe.pop("calibrate", False):
+        ids = [list(range(1, 33)), list(range(200, 232))]
+        dataset = Dataset.from_dict({"input_ids": ids, "attention_mask": [[1] * 32] * 2})
+        data = {"dataset": dataset, "num_calibration_samples": 2, "pipeline": "basic"}
+    model = AutoModelForCausalLM.from_pretrained(source)
+    oneshot(model=model, recipe=QuantizationModifier(**recipe), output_dir=out, **data)
+    if "config_groups" not in recipe:  # its dequantizer takes one scheme only
+        torch.save(library(Path(out)), Path(out) / "library.pt")

@@ -1,0 +1,57 @@
+"""Loads checkpoints with other projects' readers, and saves the weights that they arrive at.
+
+python read.py READER=FOLDER...    # writes FOLDER/READER.pt
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+
+def library(folder):
+    from compressed_tensors.entrypoints.convert.converters import CompressedTensorsDequantizer
+
+    dequantizer = CompressedTensorsDequantizer(folder, dtype=torch.float32)
+    return dequantizer.process(load_file(folder / "model.safetensors"))
+
+
+def transformers(folder):
+    from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+    options = CompressedTensorsConfig(dequantize=True)
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=options).state_dict()
+
+
+def modelopt(folder):
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
+
+    algorithm = json.loads((folder / "hf_quant_config.json").read_text())["quantization"]
+    algorithm, stored = algorithm["quant_algo"], load_file(folder / "model.safetensors")
+    weights = {}
+    for name, codes in stored.items():
+        if (scale := stored.get(f"{name}_scale")) is None:
+            continue
+        rows, columns = codes.shape
+        if "NVFP4" in algorithm:
+            tensor = NVFP4QTensor(torch.Size([rows, 2 * columns]), torch.float32, codes)
+            overall = stored[f"{name}_scale_2"]
+            weights[name] = tensor.dequantize(
+                scale=scale, double_scale=overall, block_sizes={-1: 16}
+            )
+        elif algorithm == "MXFP8":
+            weights[name] = MXFP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale)
+        else:
+            tensor = FP8QTensor(codes.shape, torch.float32, codes)
+            weights[name] = tensor.dequantize(scale=scale.reshape(-1, 1))
+    return weights
+
+
+if __name__ == "__main__":
+    readers = {reader.__name__: reader for reader in (library, transformers, modelopt)}
+    # ModelOpt patches transformers when it is imported, so it goes last.
+    for task in sorted(sys.argv[1:], key=lambda task: task.startswith("modelopt")):
+        reader, _, folder = task.partition("=")
+        torch.save(readers[reader](Path(folder)), Path(folder) / f"{reader}.pt")
