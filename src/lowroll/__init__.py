@@ -13,36 +13,47 @@ if TYPE_CHECKING:
     from lowroll.conversion import convert
     from lowroll.engine import Engine
     from lowroll.formats import QuantizedTensor
-    from lowroll.kernels import quantize
+    from lowroll.kernels import MoeBackend, Supports, quantize, route
     from lowroll.model import score
     from lowroll.offpolicy import mismatch
     from lowroll.planning import Plan, plan
     from lowroll.rollout import Rollout, Sampling
+    from lowroll.routing import Routing, RoutingMethod
 
 __all__ = [
     "Engine",
     "LowrollError",
+    "MoeBackend",
     "Plan",
     "QuantizedTensor",
     "Rollout",
+    "Routing",
+    "RoutingMethod",
     "Sampling",
+    "Supports",
     "convert",
     "mismatch",
     "plan",
     "quantize",
+    "route",
     "score",
 ]
 
 _HOMES = {
     "Engine": "engine",
+    "MoeBackend": "kernels",
     "Plan": "planning",
     "QuantizedTensor": "formats",
     "Rollout": "rollout",
+    "Routing": "routing",
+    "RoutingMethod": "routing",
     "Sampling": "rollout",
+    "Supports": "kernels",
     "convert": "conversion",
     "mismatch": "offpolicy",
     "plan": "planning",
     "quantize": "kernels",
+    "route": "kernels",
     "score": "model",
 }
 

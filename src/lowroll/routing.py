@@ -1,15 +1,128 @@
-"""What a routing method is."""
+"""What a routing method is, and which of FlashInfer's compute the same thing."""
 
+import math
 from dataclasses import dataclass
+from enum import IntEnum
+from numbers import Real
+
+from lowroll.errors import LowrollError, check_choice, check_integer
+
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus", "none")
+
+
+class RoutingMethod(IntEnum):
+    """The names and values of `RoutingMethodType` in FlashInfer 0.7.8."""
+
+    Default = 0
+    Renormalize = 1
+    DeepSeekV3 = 2
+    Llama4 = 3
+    RenormalizeNaive = 4
+    TopK = 5
+    SigmoidRenorm = 6
+    MiniMax2 = 7
+    Sigmoid = 8
+    TopKSigmoid = 9
+    Unspecified = 10
+    LogitBiasSigmoidRenorm = 11
+    LogitBiasSigmoid = 12
+
+    def value_in(self, engine: str) -> int:
+        """The value of this name in `flashinfer`, `vllm` (0.32.0) or `sglang` (1.0.1).
+
+        The last two end at 9, which they call Unspecified, so a value must never be passed as it is.
+        """
+        check_choice("engine", engine, ("flashinfer", "vllm", "sglang"))
+        if engine == "flashinfer" or self <= RoutingMethod.Sigmoid:
+            return int(self)
+        if self is RoutingMethod.Unspecified:
+            return 9
+        raise LowrollError(f"{engine} has no routing method called {self.name}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """How router logits become experts and their weights.
+    """How router logits become experts and their weights. All is fp32; ties go to the lower index.
 
-    Scores are the fp32 softmax of the logits. The `top_k` best experts are chosen, ties going to
-    the lower index, and weighted by their scores; `renormalize` makes those sum to 1.
+    Attributes:
+        top_k: the experts that a token gets.
+        scoring: from logits to scores: `softmax`, `sigmoid`, `sqrtsoftplus` or `none`.
+        renormalize: divide the chosen experts' scores by their sum.
+        num_groups: split the experts into this many runs, each ranked by its two best; 0 for none.
+        topk_groups: choose only within this many of the best groups.
+        scale: multiplies the weights, last of all.
+        bias_space: what a bias is added to, `score` or `logit`; None if there is no bias. It moves
+            the choice, and never the weights.
     """
 
     top_k: int
-    renormalize: bool
+    scoring: str = "softmax"
+    renormalize: bool = False
+    num_groups: int = 0
+    topk_groups: int = 0
+    scale: float = 1.0
+    bias_space: str | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("top_k", self.top_k, least=1)
+        check_choice("scoring", self.scoring, SCORINGS)
+        check_integer("num_groups", self.num_groups, least=0)
+        check_integer("topk_groups", self.topk_groups, min(1, self.num_groups), self.num_groups)
+        if self.bias_space is not None:
+            check_choice("bias_space", self.bias_space, ("score", "logit"))
+        if not isinstance(self.scale, Real) or not 0 < self.scale < math.inf:
+            raise LowrollError(f"The routing's scale must be positive, not {self.scale!r}.")
+        if self.renormalize and self.scoring == "none":
+            raise LowrollError("Raw logits cannot be renormalized: their sum may be zero.")
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether groups exclude any expert."""
+        return self.topk_groups < self.num_groups
+
+    def check_experts(self, experts: int) -> None:
+        if self.num_groups and experts % self.num_groups:
+            raise LowrollError(f"{self.num_groups} groups do not divide {experts} experts.")
+        eligible, among = experts, f"there are only {experts} experts"
+        if self.is_grouped:
+            if (size := experts // self.num_groups) < 2:
+                raise LowrollError("A group is ranked by its two best experts, so it needs two.")
+            eligible = size * self.topk_groups
+            among = f"the {self.topk_groups} best groups hold only {eligible} experts"
+        if self.top_k > eligible:
+            raise LowrollError(f"top_k is {self.top_k}, but {among}.")
+
+    @property
+    def methods(self) -> tuple[RoutingMethod, ...]:
+        """Every method that computes this, the usual name first. There may be none."""
+        m, sigmoid = RoutingMethod, self.scoring == "sigmoid"
+        if sigmoid and self.bias_space == "score" and self.renormalize:
+            if self.is_grouped:
+                return (m.DeepSeekV3,)
+            return (m.DeepSeekV3, m.MiniMax2) if self.num_groups else (m.MiniMax2, m.DeepSeekV3)
+        if self.is_grouped:
+            return ()
+        if sigmoid and self.bias_space == "logit":
+            return (m.LogitBiasSigmoidRenorm if self.renormalize else m.LogitBiasSigmoid,)
+        if self.bias_space or self.scale != 1:  # no other method takes either
+            return ()
+        if sigmoid and not self.renormalize:
+            return (m.Llama4,) * (self.top_k == 1) + (m.Sigmoid, m.TopKSigmoid)
+        return {
+            "softmax": (m.RenormalizeNaive, m.Renormalize) if self.renormalize else (m.Default,),
+            "sigmoid": (m.SigmoidRenorm,),
+            "none": (m.TopK,),
+        }.get(self.scoring, ())
+
+    @property
+    def method(self) -> RoutingMethod:
+        """The method that computes this, or Unspecified. It is never one that is nearly right."""
+        return next(iter(self.methods), RoutingMethod.Unspecified)
+
+    def __str__(self) -> str:
+        parts = [f"top {self.top_k} by {'logit' if self.scoring == 'none' else self.scoring}"]
+        parts += [f"with a bias on the {self.bias_space}"] * bool(self.bias_space)
+        parts += [f"within {self.topk_groups} of {self.num_groups} groups"] * self.is_grouped
+        parts += ["renormalized"] * bool(self.renormalize)
+        parts += [f"times {self.scale:g}"] * (self.scale != 1)
+        return ", ".join(parts)

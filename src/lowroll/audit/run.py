@@ -18,6 +18,7 @@ from lowroll.audit.trainer import Trainer, trainer_dtype
 from lowroll.audit.verdict import verdict
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine import Engine
+from lowroll.engine.cache import KV_FORMATS
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, check_choice
 from lowroll.formats import format_name
@@ -45,7 +46,7 @@ def run_audit(
     Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=settings.seed)
     if settings.temperature == 0:
         raise LowrollError("An audit measures sampling, so its temperature must be above 0.")
-    check_choice("kv_format", settings.kv_format, ["bf16", "fp8"])
+    check_choice("kv_format", settings.kv_format, KV_FORMATS)
     if calibration and settings.activations != "static" and settings.kv_format != "fp8":
         raise LowrollError("Calibration is for --activations static or --kv-format fp8.")
     if is_quantized(settings.model, read_config(settings.model)):
@@ -112,7 +113,7 @@ def _variants(formats: list[str], layout: Plan) -> list[Variant]:
 def _check_memory(settings: Settings, layout: Plan, variants: int, prompts: int) -> None:
     weights = sum(math.prod(entry.shape) for entry in layout.entries) * trainer_dtype().itemsize
     tokens = min(COMMON_TOKENS, prompts * settings.n * settings.max_tokens)
-    distributions = 4 * tokens * read_config(settings.model).vocab_size * variants
+    distributions = 4 * tokens * read_config(settings.model).get_text_config().vocab_size * variants
     memory.require(
         weights + distributions + _TRAINER_WORKSPACE,
         f"the audit, whose trainer holds {settings.model} in {trainer_dtype()},",

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from torch import Tensor
 
 from lowroll.model.scoring import batches, distributions
-from lowroll.planning import Plan, Role
+from lowroll.planning import Plan, Role, read_config, skeleton
 from lowroll.rollout import Rollout
 
 
@@ -22,7 +21,7 @@ def trainer_dtype() -> torch.dtype:
 
 class Trainer:
     def __init__(self, model: str, plan: Plan) -> None:
-        self._model = AutoModelForCausalLM.from_pretrained(
+        self._model = type(skeleton(read_config(model))).from_pretrained(
             os.path.expanduser(model),  # noqa: PTH111 (a Hub name is no path)
             dtype=trainer_dtype(),
             trust_remote_code=False,
@@ -33,9 +32,15 @@ class Trainer:
         for name in dict.fromkeys(stack.rpartition(".")[0] for stack in stacks):
             self._model.get_submodule(name).register_forward_pre_hook(self._record)
 
-    def _record(self, experts: nn.Module, arguments: tuple[Any, ...]) -> None:
+    def _record(self, experts: Any, arguments: tuple[Any, ...]) -> None:
         # Routers change the order of their results between releases; the experts' input does not.
-        self._chosen.append(arguments[1])
+        if len(arguments) > 1:
+            self._chosen.append(arguments[1])
+            return
+        # Llama 4 hands every expert every token, times a weight that is zero if it was not chosen.
+        sizes = arguments[0].abs().amax(-1).view(experts.num_experts, -1)
+        top_k = self._model.config.get_text_config().num_experts_per_tok
+        self._chosen.append(sizes.T.topk(top_k).indices)
 
     @torch.no_grad()
     def evaluate(self, rollouts: list[Rollout]) -> Iterator[tuple[Tensor, Tensor | None]]:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from lowroll.cli.audit import audit
+from lowroll.cli.backends import backends
 from lowroll.cli.convert import convert
 from lowroll.cli.generate import generate
 from lowroll.cli.plan import plan
@@ -15,7 +16,7 @@ from lowroll.cli.terminal import tell
 from lowroll.errors import LowrollError, gist
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (audit, convert, generate, plan):
+for _command in (audit, convert, generate, plan, backends):
     app.command()(_command)
 
 

@@ -38,7 +38,7 @@ def generate(
     calibration: options.Calibration = None,
     keep: options.Keep = None,
     quantize_router: options.QuantizeRouter = False,
-    backend: Annotated[str, Option(help="auto, cpu or reference.")] = "auto",
+    backend: Annotated[str, Option(help="auto, or one that `lowroll backends` lists.")] = "auto",
     kv_cache_tokens: Annotated[int | None, Option(help="By default, what fits in 1 GiB.")] = None,
     experts: Annotated[bool, Option("--experts", help="Add routed experts to the JSON.")] = False,
     as_json: options.Json = False,

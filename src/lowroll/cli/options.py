@@ -13,7 +13,7 @@ Activations = Annotated[
     str | None,
     Option(help="dynamic (the default for FP8), static, or none (the default for 4 bits)."),
 ]
-KvFormat = Annotated[str, Option(help="The KV cache's format: bf16 or fp8.")]
+KvFormat = Annotated[str, Option(help="The KV cache's format: bf16, fp8 or fp32.")]
 Calibration = Annotated[
     Path | None,
     Option(metavar="FILE", help="Prompts to find static activation and FP8 KV scales on."),

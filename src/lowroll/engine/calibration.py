@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from lowroll.checkpoint import Scales
-from lowroll.engine.runner import Runner
-from lowroll.engine.scheduler import Scheduler, pages_for
+from lowroll.engine.cache import Memory, pages_for
+from lowroll.engine.runner import run
+from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Sequence
 from lowroll.errors import listing
 from lowroll.model import SwappedModel, Weights
 
-_STEP_TOKENS = 512
+_STEP_TOKENS, _STEP_SEQUENCES = 512, 8
 
 
 @dataclass(frozen=True)
@@ -70,17 +71,17 @@ def calibrate(
     the scales before, nor on the order of the prompts. If it is interrupted, those scales stay.
     """
     pages = pages_for(max(map(len, prompts)) + 2 * _STEP_TOKENS)
-    runner = Runner(model, weights.backend, pages, torch.bfloat16)
-    scheduler = Scheduler(pages, _STEP_TOKENS, _STEP_TOKENS, runner.copy_page)
+    memory = Memory(model, weights.backend, torch.bfloat16, pages, states=_STEP_SEQUENCES + 1)
+    scheduler = Scheduler(memory, _STEP_TOKENS, _STEP_SEQUENCES)
     scheduler.add(Sequence(list(ids), logits_from=len(ids) - 1) for ids in prompts)
     counts = {block: torch.zeros(size, dtype=torch.int64) for block, size in model.experts.items()}
     try:
         for scale in weights.static_scales:
             scale.largest = torch.zeros(())
         while chunks := scheduler.schedule():
-            runner.run(chunks)
+            run(model, memory, chunks)
             for sequence in (chunk.sequence for chunk in chunks if chunk.wanted):
-                if (experts := runner.experts(sequence)) is not None:
+                if (experts := memory.experts(sequence)) is not None:
                     for total, ids in zip(counts.values(), experts.unbind(1), strict=True):
                         total += ids.flatten().bincount(minlength=len(total))
                 scheduler.finish(sequence)

@@ -14,24 +14,20 @@ from transformers import PreTrainedTokenizerBase
 from lowroll import memory
 from lowroll.checkpoint import end_tokens, load_tokenizer, parts_of
 from lowroll.engine import sampler
+from lowroll.engine.cache import KV_FORMATS, allocate
 from lowroll.engine.calibration import Calibration, calibrate
 from lowroll.engine.loading import Source, named_tensors
-from lowroll.engine.runner import Runner, page_bytes
+from lowroll.engine.runner import run
 from lowroll.engine.sampler import Sample
-from lowroll.engine.scheduler import Scheduler, Stats, pages_for
+from lowroll.engine.scheduler import Scheduler, Stats
 from lowroll.engine.sequence import Sequence
 from lowroll.engine.text import Prompt, Text
 from lowroll.errors import LowrollError, check_choice, check_integer, listing
 from lowroll.formats import format_name
-from lowroll.kernels import PAGE, select_backend
+from lowroll.kernels import PAGE, choose_kernels
 from lowroll.model import SwappedModel, Weights
-from lowroll.planning import Model, family_of, read_config, skeleton
+from lowroll.planning import Model, family_of, moe_blocks, needs_of, read_config, skeleton
 from lowroll.rollout import Rollout, Sampling, check_rollouts, check_samples
-
-_DEFAULT_CACHE_BYTES = 2**30
-_LEAST_DEFAULT_CACHE = 4096
-_WORKSPACE_BYTES = 2**28
-_KV_FORMATS = {"bf16": torch.bfloat16, "fp8": torch.uint8}
 
 
 class Engine:
@@ -54,8 +50,9 @@ class Engine:
         quantize_router: quantize the routers too, for comparison.
         tokenizer: by default, the one stored with the model.
         device: `cpu`.
-        backend: `auto` or `cpu` for the fast kernels, `reference` for their slow PyTorch twins.
-        kv_format: `bf16`, or `fp8` with stored or calibrated scales.
+        backend: `auto` for the fastest kernels that fit, or `cpu`, `reference` (their slow PyTorch
+            twins) or a third party's. A named one runs, or refuses with every reason.
+        kv_format: `bf16`, `fp32`, or `fp8` with stored or calibrated scales.
         kv_cache_tokens: the KV cache's size, which also bounds a sequence's length. By default as
             many as fit in 1 GiB, and at least 4,096.
         max_batch_tokens: the most tokens in a step. Longer prompts are prefilled in chunks.
@@ -63,6 +60,7 @@ class Engine:
 
     Attributes:
         plan: what is quantized, and why.
+        backend: the name of the one in use.
         version: how many times `sync` has replaced the weights.
         calibration: what the latest calibration found, if there was one.
     """
@@ -86,30 +84,34 @@ class Engine:
         max_sequences: int = 128,
     ) -> None:
         format = None if format is None else format_name(format)
-        check_choice("device", str(device), ["cpu"])
-        check_choice("kv_format", kv_format, _KV_FORMATS)
+        check_choice("kv_format", kv_format, KV_FORMATS)
         check_integer("max_batch_tokens", max_batch_tokens, least=1)
         check_integer("max_sequences", max_sequences, least=1)
         if kv_cache_tokens is not None:
             check_integer("kv_cache_tokens", kv_cache_tokens, least=1)
-        self._backend = select_backend(backend)
 
         config = read_config(model)
         family, stock = family_of(config), skeleton(config)
         source = Source(model, stock, format, activations, keep, quantize_router)
         self.plan, self.version = source.plan, 0
         self.calibration: Calibration | None = None
-        self._weights = Weights(self.plan, self._backend, fp8_cache=kv_format == "fp8")
-        swapped = SwappedModel(stock, family, self._weights)
+        blocks = moe_blocks(stock, self.plan, family)
+        kernels = choose_kernels(
+            backend, needs_of(self.plan, blocks, str(device).partition(":")[0])
+        )
+        self.backend, self._backend = kernels.name, kernels.base
+        self._weights = Weights(self.plan, kernels, fp8_cache=kv_format == "fp8")
+        self._model = SwappedModel(stock, family, blocks, self._weights)
         self._weights.scales = source.scales
-        pages = self._size_cache(swapped, kv_cache_tokens, _KV_FORMATS[kv_format])
+        self._memory = allocate(
+            self._model, self._weights, kv_format, kv_cache_tokens, max_sequences
+        )
 
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
         self._text = Text(tokenizer, config)
         self._end_tokens = end_tokens(model, config, tokenizer)
         self._lock = threading.Lock()
-        self._runner = Runner(swapped, self._backend, pages, _KV_FORMATS[kv_format])
-        self._scheduler = Scheduler(pages, max_batch_tokens, max_sequences, self._runner.copy_page)
+        self._scheduler = Scheduler(self._memory, max_batch_tokens, max_sequences)
         if calibration is None:
             self._check_scales()
         else:
@@ -142,20 +144,6 @@ class Engine:
         if ids := [self._text.encode(p, 0, f"Calibration prompt {i}") for i, p in listed]:
             return ids
         raise LowrollError("Calibration needs at least one prompt.")
-
-    def _size_cache(self, model: SwappedModel, tokens: int | None, dtype: torch.dtype) -> int:
-        """The number of pages, once it is clear that they and the weights will fit."""
-        size = page_bytes(model, self._backend, dtype)
-        weights = self.plan.bytes_after + _WORKSPACE_BYTES
-        if tokens is None:
-            room = min(_DEFAULT_CACHE_BYTES, (memory.available() - weights) // 2)
-            tokens = max(_LEAST_DEFAULT_CACHE, min(room // size * PAGE, 2**20))
-        memory.require(
-            weights + pages_for(tokens) * size,
-            f"this model in {self.plan.format}, with a KV cache of {tokens:,} tokens,",
-            "Choose a smaller model, format or KV cache.",
-        )
-        return pages_for(tokens)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -227,7 +215,7 @@ class Engine:
         rollouts = {}
         with self._serving(leaders):
             while chunks := self._scheduler.schedule():
-                logits, settled = self._runner.run(chunks), 0
+                logits, settled = run(self._model, self._memory, chunks), 0
                 ready = [chunk.sequence for chunk in chunks if chunk.wanted]
                 for sample in self._draw(ready, logits):
                     settled += 1
@@ -267,7 +255,7 @@ class Engine:
             logprobs=torch.tensor(sample.logprobs, dtype=torch.float32),
             text=self._text.decode(sample.drawn, sample.sampling.stop),
             finish_reason=reason,
-            experts=self._runner.experts(sample),
+            experts=self._memory.experts(sample),
             version=self.version,
             sampling=sample.sampling,
         )
@@ -290,7 +278,9 @@ class Engine:
             logprobs[sequence] = list[Tensor]()
         with self._serving(settings):
             while chunks := self._scheduler.schedule():
-                split = self._runner.run(chunks).split([len(chunk.wanted) for chunk in chunks])
+                split = run(self._model, self._memory, chunks).split(
+                    [len(chunk.wanted) for chunk in chunks]
+                )
                 for chunk, logits in zip(chunks, split, strict=True):
                     sequence = chunk.sequence
                     if len(logits):
@@ -298,7 +288,7 @@ class Engine:
                         logprobs[sequence].append(sampler.log_softmax(self._backend, logits, each))
                         sequence.logits_from = sequence.computed
                     if sequence.computed == len(sequence.ids):
-                        experts[sequence] = self._runner.experts(sequence)
+                        experts[sequence] = self._memory.experts(sequence)
                         self._scheduler.finish(sequence)
         return [(torch.cat(logprobs.pop(sequence)), experts[sequence]) for sequence in settings]
 
@@ -309,7 +299,7 @@ class Engine:
         ids = self._calibration_ids(prompts)
         with self._lock:
             self._scheduler.clear()
-            self.calibration = calibrate(self._runner.model, self._weights, ids, progress)
+            self.calibration = calibrate(self._model, self._weights, ids, progress)
             return self.calibration
 
     def sync(self, policy: nn.Module | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]) -> int:

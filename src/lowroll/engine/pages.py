@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 def page_key(previous: bytes, tokens: list[int]) -> bytes:
@@ -40,6 +41,13 @@ class PagePool:
             del self._page_of[self._key_of.pop(page)]
         self._holders[page] = 1
         return page
+
+    def copy(self, shared: int, copy_contents: Callable[[int, int], None]) -> int:
+        """Trade a reference to a shared page for a copy of one's own."""
+        own = self.take()
+        copy_contents(shared, own)
+        self.release([shared])
+        return own
 
     def share(self, pages: list[int]) -> list[int]:
         for page in pages:

@@ -1,9 +1,10 @@
 """Continuous batching: which tokens each step computes, and in which pages."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from lowroll.engine.cache import Memory, pages_for
 from lowroll.engine.pages import PagePool, page_key
 from lowroll.engine.sequence import Chunk, Sequence
 from lowroll.kernels import PAGE
@@ -24,22 +25,21 @@ class Stats:
     preemptions: int = 0
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
-
-
 class Scheduler:
     """Serves sequences in their order of arrival.
 
     When the cache is full the youngest gives up its pages. No sequence is longer than the whole
     cache, so the oldest can always go on.
+
+    Recurrent states are held like pages, and copied when a fork first writes to one. They exist
+    only for a sequence's latest token, so such models have no prefix cache.
     """
 
-    def __init__(
-        self, pages: int, max_tokens: int, max_sequences: int, copy_page: Callable[[int, int], None]
-    ) -> None:
-        self.max_tokens, self.max_sequences, self.copy_page = max_tokens, max_sequences, copy_page
-        self.pool = PagePool(pages)
+    def __init__(self, memory: Memory, max_tokens: int, max_sequences: int) -> None:
+        self.memory, self.max_tokens = memory, max_tokens
+        self.pool, self.states = PagePool(memory.page_count), PagePool(memory.state_count)
+        # One state is left for the forks that wait for their turn.
+        self.max_sequences = min(max_sequences, (memory.state_count or max_sequences + 1) - 1)
         self.stats = Stats()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -52,6 +52,7 @@ class Scheduler:
         self.waiting.clear()
         self.running.clear()
         self.pool.clear()
+        self.states.clear()
 
     def schedule(self) -> list[Chunk]:
         """The next step, which the caller must then run; empty when all are finished."""
@@ -77,7 +78,7 @@ class Scheduler:
         forks, sequence.forks = sequence.forks, []
         for fork in forks:
             fork.pages, fork.keys = self.pool.share(sequence.pages), list(sequence.keys)
-            fork.computed = sequence.computed
+            fork.state, fork.computed = self.states.share(sequence.state), sequence.computed
         if forks:
             after = self.running.index(sequence) + 1
             self.running[after:after] = forks
@@ -89,7 +90,7 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Start the next waiting sequence on its longest cached prefix, if the rest will fit."""
-        if not self.waiting:
+        if not self.waiting or self.states.free == 0 < self.states.count:
             return False
         sequence, cached = self.waiting[0], []
         for index in range(sequence.logits_from // PAGE):
@@ -100,6 +101,7 @@ class Scheduler:
         if pages_for(len(sequence.ids)) - len(cached) > self.pool.free:
             self._release(sequence)
             return False
+        sequence.state = [self.states.take()] if self.states.count else []
         self.stats.cached_tokens += sequence.computed
         self.running.append(self.waiting.popleft())
         return True
@@ -108,16 +110,18 @@ class Scheduler:
         pages, pool = sequence.pages, self.pool
         shares_last = positions.start % PAGE > 0 and pool.is_shared(pages[-1])
         growth = pages_for(positions.stop) - len(pages)
-        if growth + shares_last > pool.free:
+        shares_state = any(map(self.states.is_shared, sequence.state))
+        if growth + shares_last > pool.free or shares_state > self.states.free:
             return False
         if shares_last:
-            shared, pages[-1] = pages[-1], pool.take()
-            self.copy_page(shared, pages[-1])
-            pool.release([shared])
+            pages[-1] = pool.copy(pages[-1], self.memory.copy_page)
+        if shares_state:
+            sequence.state = [self.states.copy(sequence.state[0], self.memory.copy_state)]
         pages.extend(pool.take() for _ in range(growth))
         # A layer writes the whole step's keys before it attends to any, so a page that this step
         # fills can already serve another sequence in the same step.
-        for index in range(positions.start // PAGE, positions.stop // PAGE):
+        filled = range(positions.start // PAGE, positions.stop // PAGE)
+        for index in () if sequence.state else filled:
             pool.remember(self._key(sequence, index), pages[index])
         sequence.computed = positions.stop
         return True
@@ -136,4 +140,5 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        self.states.release(sequence.state)
+        sequence.pages, sequence.state, sequence.computed = [], [], 0

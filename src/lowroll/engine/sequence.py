@@ -13,6 +13,7 @@ class Sequence:
         forks: sequences with the same prompt, which wait to share this one's prefill.
         computed: how many tokens have their keys and values in the cache.
         pages: the cache pages that hold them.
+        state: its row of the recurrent states, once it runs in a model that has them.
         keys: the prefix cache's key for each full page.
     """
 
@@ -21,6 +22,7 @@ class Sequence:
     forks: list["Sequence"] = field(default_factory=list)
     computed: int = 0
     pages: list[int] = field(default_factory=list)
+    state: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
 
 

@@ -20,8 +20,8 @@ _CHARACTERS_A_TOKEN = 256
 class Text:
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> None:
         self.tokenizer = tokenizer
-        self.vocabulary: int = config.vocab_size
-        self.context: int = config.max_position_embeddings
+        self.vocabulary: int = config.get_text_config().vocab_size
+        self.context: int = config.get_text_config().max_position_embeddings
 
     def require_tokenizer(self, purpose: str) -> PreTrainedTokenizerBase:
         if self.tokenizer is None:

@@ -1,17 +1,30 @@
 """The operations that a model is made of, in each backend."""
 
-from lowroll.kernels.interface import PAGE, Backend, Cache, PagedBatch, Weight
+from lowroll.kernels.interface import PAGE, Backend, Cache, Experts, Function, PagedBatch, Weight
 from lowroll.kernels.quantizing import check_finite, check_tensor, quantize
-from lowroll.kernels.selection import select_backend
+from lowroll.kernels.routes import route
+from lowroll.kernels.selection import Kernels, MoeBackend, Verdict, choose_kernels, select_backend
+from lowroll.kernels.supports import MoeNeeds, Needs, Precision, Supports
 
 __all__ = [
     "PAGE",
     "Backend",
     "Cache",
+    "Experts",
+    "Function",
+    "Kernels",
+    "MoeBackend",
+    "MoeNeeds",
+    "Needs",
     "PagedBatch",
+    "Precision",
+    "Supports",
+    "Verdict",
     "Weight",
     "check_finite",
     "check_tensor",
+    "choose_kernels",
     "quantize",
+    "route",
     "select_backend",
 ]

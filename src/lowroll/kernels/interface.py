@@ -4,8 +4,9 @@ Activations are fp32 throughout. Every operation is batch-invariant: a row's res
 on the other rows, on their number or on the number of threads.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -27,7 +28,7 @@ class Cache:
     """One layer's keys and values.
 
     Attributes:
-        pages: [pages, ...] in BF16, or E4M3 codes as uint8.
+        pages: [pages, ...] in BF16 or fp32, or E4M3 codes as uint8.
         scales: what the stored keys, and the stored values, are multiplied by.
     """
 
@@ -48,12 +49,14 @@ class PagedBatch:
         sequences: [T], each token's row of `tables`.
         slots: [T], where its key and value go: page × PAGE + offset.
         tables: [S, pages], the pages of each sequence, in order.
+        states: [S], each sequence's row of the recurrent states, if the model has any.
     """
 
     positions: Tensor
     sequences: Tensor
     slots: Tensor
     tables: Tensor
+    states: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))
 
 
 class Weight(Protocol):
@@ -69,7 +72,45 @@ class Weight(Protocol):
         """Rows of an unquantized matrix, in fp32: an embedding's look-up."""
 
 
-class Backend(Protocol):
+@dataclass(frozen=True)
+class Function:
+    """What an expert computes from g = gate(x) and u = up(x), before its down projection.
+
+    silu          silu(g) × u
+    clamped_silu  min(silu(g), limit) × clamp(u, ±limit)
+    gpt_oss       h × sigmoid(alpha × h) × (clamp(u, ±limit) + 1), with h = min(g, limit)
+    relu2         max(u, 0)², with no gate
+    """
+
+    name: str = "silu"
+    limit: float = math.inf
+    alpha: float = 1.0
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A block's stacks, each from the backend's `allocate`, and their fp32 biases [E, N] or None."""
+
+    gate: Any
+    up: Any
+    down: Any
+    function: Function = Function()
+    biases: tuple[Tensor | None, ...] = (None, None, None)
+
+
+class MoeKernels(Protocol):
+    """What runs routed experts. A third party's backend is this, and perhaps `Backend.route`."""
+
+    def allocate(
+        self, shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
+    ) -> Weight:
+        """Room for a weight, to be filled with `Weight.write`."""
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
+        """For each token of [T, K], the sum of its experts [T, top_k] times their weights."""
+
+
+class Backend(MoeKernels, Protocol):
     """A package of kernels. Each takes only the weights that its own `allocate` made."""
 
     def amax(self, tensor: Tensor) -> Tensor:
@@ -86,27 +127,45 @@ class Backend(Protocol):
     def round_inputs(self, x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
         """[T, K] after quantizing each token alone, with a static overall scale if one is given."""
 
-    def allocate(
-        self, shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
-    ) -> Weight:
-        """Room for a weight, to be filled with `Weight.write`."""
-
     def linear(self, x: Tensor, weight: Any) -> Tensor:
-        """[T, K] -> [T, N]."""
+        """[T, K] -> [T, N]. A stack's matrices each take their own part: [T, E × K] -> [T, E × N]."""
 
-    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """[T, E] -> expert ids (int64) and their weights, both [T, top_k], best first."""
-
-    def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate: Any, up: Any, down: Any
-    ) -> Tensor:
-        """The weighted sum of down(silu(gate(x)) × up(x)) over each token's experts."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Normalize the last axis."""
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Rotate [T, heads, D] by angles [T, D/2]; channel i pairs with channel i + D/2."""
+        """Rotate [T, heads, D] by angles [T, R]: channel i with channel i + R. The rest stay."""
+
+    def pointwise(self, x: Tensor, function: str) -> Tensor:
+        """`sigmoid`, `silu`, `softplus` or `exp`."""
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, batch: PagedBatch
+    ) -> Tensor:
+        """silu of each channel of [T, C] filtered along its sequence by taps [W, C], oldest first.
+
+        `states` [rows, W - 1, C] holds each sequence's latest inputs, and is brought up to date.
+        """
+
+    def scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: tuple[Tensor, Tensor],
+        delta: bool,
+        states: Tensor,
+        batch: PagedBatch,
+    ) -> Tensor:
+        """A linear recurrence on each sequence's state S, of `states` [rows, heads, K, V].
+
+        With gates (decay, rate), both [T, heads]: S ← decay × S; S ← S + rate × k ⊗ v; the result
+        is q · S. The `delta` rule first takes k · S from v. Values are [T, heads, V]; queries and
+        keys are [T, fewer heads, K].
+        """
 
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         """The shape of one layer's page of keys and values."""
@@ -115,9 +174,18 @@ class Backend(Protocol):
         """Round [T, kv_heads, D] and store it."""
 
     def attention(
-        self, queries: Tensor, cache: Cache, batch: PagedBatch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: PagedBatch,
+        scale: float,
+        firsts: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention of [T, heads, D], over the last `window` tokens if that is given."""
+        """Causal attention of [T, heads, D], each token from its position in `firsts` or from 0.
+
+        A sink [heads] is one more score, whose value is zero.
+        """
 
     def log_softmax(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor

@@ -93,4 +93,4 @@ def check_finite(tensor: Tensor, name: str) -> None:
     first = tensor.isfinite().flatten().byte().argmin()
     position = [int(index) for index in torch.unravel_index(first, tensor.shape)]
     value = tensor[tuple(position)].item()
-    raise LowrollError(f"Found {value} in {name} at {position}; every weight must be finite.")
+    raise LowrollError(f"Found {value} in {name} at {position}; every value must be finite.")

@@ -1,16 +1,131 @@
-"""Choosing a backend."""
+"""Choosing kernels for a model, and saying why the others do not fit."""
 
-from lowroll.errors import check_choice
-from lowroll.kernels.interface import Backend
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.metadata import entry_points
+from typing import Any
+
+from lowroll.errors import LowrollError, check_choice, gist
+from lowroll.kernels.interface import Backend, MoeKernels
+from lowroll.kernels.supports import Needs, Supports
+
+ENTRY_POINTS = "lowroll.backends"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeBackend:
+    """Kernels for MoE blocks. A third party's is an entry point in the group `lowroll.backends`.
+
+    Attributes:
+        supports: what they honour.
+        load: imports them, once they are chosen. docs/backends.md says what it must return.
+        speed: a rough ratio to lowroll's CPU kernels. `auto` takes the highest that fits.
+    """
+
+    supports: Supports
+    load: Callable[[], Any]
+    speed: float = 1.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`reasons` rule a backend out. `routing_reasons` rule out only its own routing."""
+
+    backend: str
+    reasons: tuple[str, ...]
+    routing_reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The choice: `moe` for routed experts, `router` to choose them, and `base` for all else."""
+
+    name: str
+    base: Backend
+    moe: MoeKernels
+    router: Backend
 
 
 def select_backend(name: str) -> Backend:
-    """The backend of that name. Each is imported only when chosen: Numba takes a while."""
-    check_choice("backend", name, ("auto", "cpu", "reference"))
-    if name == "reference":
-        from lowroll.kernels import reference
+    """One of our own. Each is imported only when it is chosen: Numba takes a while."""
+    return import_module(f"lowroll.kernels.{name}")
 
-        return reference
-    from lowroll.kernels import cpu
 
-    return cpu
+_OWN = {
+    "cpu": MoeBackend(
+        supports=Supports(block_multiple=(64, 128)), load=partial(select_backend, "cpu")
+    ),
+    "reference": MoeBackend(
+        supports=Supports(), load=partial(select_backend, "reference"), speed=0.001
+    ),
+}
+
+
+def _installed() -> dict[str, MoeBackend | str]:
+    """Every backend, or why it could not be loaded."""
+    found: dict[str, MoeBackend | str] = dict(_OWN)
+    for point in entry_points(group=ENTRY_POINTS):
+        try:
+            backend = point.load()
+        except Exception as error:  # whatever another package's import raises
+            backend = f"its entry point {point.value} cannot be loaded: {gist(error)}"
+        if not isinstance(backend, MoeBackend | str):
+            backend = f"its entry point {point.value} is not a lowroll.MoeBackend"
+        found.setdefault(point.name, backend)
+    return found
+
+
+def _distinct(lists: Iterable[list[str]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(reason for reasons in lists for reason in reasons))
+
+
+def _judge(name: str, backend: MoeBackend | str, needs: Needs) -> Verdict:
+    if isinstance(backend, str):
+        return Verdict(name, (backend,), ())
+    supports, base = backend.supports, _OWN.get(name, _OWN["cpu"]).supports
+    reasons = [
+        supports.against_device(needs.device),
+        *map(supports.against_experts, needs.moes),
+        *map(base.against_precision, needs.linears),
+        [] if needs.moes or name in _OWN else ["it runs experts, and the model has none"],
+    ]
+    return Verdict(name, _distinct(reasons), _distinct(map(supports.against_routing, needs.moes)))
+
+
+def verdicts(needs: Needs) -> list[Verdict]:
+    """Of every backend, the fastest first."""
+    backends = sorted(_installed().items(), key=lambda item: -getattr(item[1], "speed", 0))
+    return [_judge(name, backend, needs) for name, backend in backends]
+
+
+def decide(name: str, needs: Needs) -> Verdict:
+    """A named backend fits whole or is refused. `auto` may route outside the one that it takes."""
+    judged = {verdict.backend: verdict for verdict in verdicts(needs)}
+    check_choice("backend", name, ["auto", *judged])
+    if name == "auto":
+        if fitting := [verdict for verdict in judged.values() if not verdict.reasons]:
+            return fitting[0]
+        lines = (f"{v.backend}: {'; '.join(v.reasons)}." for v in judged.values())
+        raise LowrollError(" ".join(["No backend can run this model.", *lines]))
+    verdict = judged[name]
+    if reasons := verdict.reasons + verdict.routing_reasons:
+        remedy = "" if verdict.reasons else " The backend 'auto' would route outside it."
+        raise LowrollError(
+            f"The backend {name} cannot run this model: {'; '.join(reasons)}.{remedy}"
+        )
+    return verdict
+
+
+def choose_kernels(name: str, needs: Needs) -> Kernels:
+    verdict = decide(name, needs)
+    if verdict.backend == "reference" != name:
+        reasons = "; ".join(_judge("cpu", _OWN["cpu"], needs).reasons)
+        warnings.warn(f"Using the slow reference backend, not cpu: {reasons}.", stacklevel=3)
+    backend = _installed()[verdict.backend]
+    assert isinstance(backend, MoeBackend)
+    moe = backend.load()
+    base = moe if verdict.backend in _OWN else select_backend("cpu")
+    return Kernels(verdict.backend, base, moe, base if verdict.routing_reasons else moe)

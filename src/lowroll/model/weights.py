@@ -1,13 +1,13 @@
 """The weights that the kernels read: built from a stream of parts, and replaced whole."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from lowroll.checkpoint import Part, Scales, as_planned
-from lowroll.formats import Scheme
-from lowroll.kernels import Backend, Weight
+from lowroll.formats import QuantizedTensor, Scheme
+from lowroll.kernels import Kernels, Weight
 from lowroll.model.inputs import InputRounding, StaticScale
 from lowroll.planning import Entry, Plan, Role
 
@@ -24,20 +24,26 @@ class Weights:
         kv_scales: likewise those of an FP8 cache's keys and values, by attention module.
     """
 
-    def __init__(self, plan: Plan, backend: Backend, fp8_cache: bool) -> None:
-        self.plan, self.backend, self.fp8_cache = plan, backend, fp8_cache
+    def __init__(self, plan: Plan, kernels: Kernels, fp8_cache: bool) -> None:
+        self.plan, self.kernels, self.backend, self.fp8_cache = (
+            plan,
+            kernels,
+            kernels.base,
+            fp8_cache,
+        )
         self.matrices: dict[str, list[Weight]] = {}
         self.vectors: dict[str, Tensor] = {}
         self.input_scales: dict[str, StaticScale] = {}
         self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
         self._roundings: dict[str, InputRounding] = {}
+        self._rearranged: dict[str, Callable[[Tensor], list[Tensor]]] = {}
         shared: dict[object, InputRounding] = {}
         for entry in plan.entries:
             if entry.scheme and (scheme := entry.scheme.for_inputs(entry.activations)):
                 static = None
                 if entry.activations == "static":
                     static = self.input_scales.setdefault(entry.group, StaticScale(scheme))
-                rounding = InputRounding(backend, scheme, static)
+                rounding = InputRounding(self.backend, scheme, static)
                 self._roundings[entry.name] = shared.setdefault((entry.group, scheme), rounding)
 
     @property
@@ -45,6 +51,13 @@ class Weights:
         parts = {id(part): part for matrix in self.matrices.values() for part in matrix}
         held: list[Weight | Tensor] = [*parts.values(), *self.vectors.values()]
         return sum(each.nbytes for each in held)
+
+    def rearrange(self, name: str, into_stacks: Callable[[Tensor], list[Tensor]]) -> None:
+        """Hold a matrix as these stacks instead. Its scales do not survive that, so it is decoded."""
+        self._rearranged[name] = into_stacks
+
+    def round_input(self, name: str, x: Tensor) -> Tensor:
+        return self._roundings[name](x) if name in self._roundings else x
 
     def cache_scales(self, attention: str) -> tuple[StaticScale, ...]:
         """An attention module's key and value scales; none for a BF16 cache."""
@@ -77,18 +90,32 @@ class Weights:
         matrices: dict[str, list[Weight]] = {}
         vectors = {}
         for part in as_planned(self.plan, parts, self.backend):
-            entry = part.entry
-            if not entry.is_matrix:
-                assert isinstance(part.values, Tensor)
-                vectors[entry.name] = part.values.to(torch.float32, copy=True).contiguous()
-                continue
-            if entry.name not in matrices:
-                halves = [self._allocate(entry) for _ in range(entry.parts)]
-                matrices |= dict.fromkeys((entry.name, *entry.tied), halves)
-            matrices[entry.name][part.half].write(part.first, part.values)
+            entry, values = part.entry, part.values
+            if entry.name in self._rearranged:
+                whole = values.dequantize() if isinstance(values, QuantizedTensor) else values
+                dtype = torch.float32 if entry.scheme else torch.bfloat16
+                stacks = self._rearranged[entry.name](whole[0])
+                matrices[entry.name] = [self._plain(stack, dtype) for stack in stacks]
+            elif entry.is_matrix:
+                if entry.name not in matrices:
+                    halves = [self._allocate(entry) for _ in range(entry.parts)]
+                    matrices |= dict.fromkeys((entry.name, *entry.tied), halves)
+                matrices[entry.name][part.half].write(part.first, values)
+            elif entry.role is Role.SHARED_GATE:
+                matrices[entry.name] = [self._plain(values[None], torch.float32)]
+            elif entry.role is not Role.TOWER:
+                assert isinstance(values, Tensor)
+                vectors[entry.name] = values.to(torch.float32, copy=True).contiguous()
         self.matrices, self.vectors = matrices, vectors
 
     def _allocate(self, entry: Entry) -> Weight:
         kept_as = torch.float32 if entry.role is Role.ROUTER else torch.bfloat16
+        backend = self.kernels.moe if entry.role is Role.EXPERTS else self.backend
         rounding = self._roundings.get(entry.name)
-        return self.backend.allocate(entry.part_shape, entry.scheme or kept_as, rounding)
+        return backend.allocate(entry.part_shape, entry.scheme or kept_as, rounding)
+
+    def _plain(self, stack: Tensor | QuantizedTensor, dtype: torch.dtype) -> Weight:
+        count, rows, columns = stack.shape
+        weight = self.backend.allocate((count, rows, columns), dtype)
+        weight.write(0, stack)
+        return weight

@@ -1,11 +1,13 @@
 """From a model's configuration to the one plan that everything else follows."""
 
+from lowroll.planning.blocks import Block, moe_blocks, needs_of
 from lowroll.planning.decide import plan, plan_skeleton
 from lowroll.planning.families import Family, family_of
 from lowroll.planning.records import Entry, Piece, Plan, Role
 from lowroll.planning.source import Model, fetch, read_config, skeleton
 
 __all__ = [
+    "Block",
     "Entry",
     "Family",
     "Model",
@@ -14,6 +16,8 @@ __all__ = [
     "Role",
     "family_of",
     "fetch",
+    "moe_blocks",
+    "needs_of",
     "plan",
     "plan_skeleton",
     "read_config",

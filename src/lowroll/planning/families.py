@@ -1,9 +1,10 @@
 """The architectures that the engine runs. Any model can be planned; only these are executed.
 
-All of them are stacks of RMS norms, rotary attention with grouped KV heads, and SiLU-gated MLPs or
-experts. transformers supplies the rest: residuals, multipliers and the order of the layers.
+transformers supplies the order of the layers, residuals and multipliers, and `model/` reads most
+other things off the stock modules. docs/families.md says how to add one.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,10 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from lowroll.errors import LowrollError
+from lowroll.kernels import Function
 from lowroll.routing import Routing
 
-
-def _own_window(attention: Any) -> int | None:
-    return getattr(attention, "sliding_window", None)
+_ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
@@ -24,46 +24,119 @@ class Family:
 
     Attributes:
         routing: how its MoE blocks choose experts, given its configuration; None if it has none.
+        function: the activation function of a stock MLP or experts module.
         window: how far back a stock attention module looks; None for all the way.
+        chunk: the size of the aligned runs of positions that it looks within, if it does.
+        interleaved_rotary: whether it rotates neighbouring channels, or those half a head apart.
+        weights_inputs: whether a routing weight multiplies an expert's input, or its output.
+        activation_key: the setting that must name `activation`.
     """
 
-    routing: Callable[[PreTrainedConfig], Routing] | None = None
-    window: Callable[[Any], int | None] = _own_window
+    routing: Callable[[Any], Routing] | None = None
+    function: Callable[[Any], Function] = lambda module: Function()
+    window: Callable[[Any], int | None] = lambda module: getattr(module, "sliding_window", None)
+    chunk: Callable[[Any], int | None] = lambda module: None
+    interleaved_rotary: Callable[[Any], bool] = lambda config: False
+    weights_inputs: bool = False
+    activation_key: str = "hidden_act"
+    activation: tuple[str, ...] = ("silu", "swish")
 
 
-_FAMILIES = {
-    "granitemoe": Family(lambda c: Routing(top_k=c.num_experts_per_tok, renormalize=True)),
-    "qwen3_moe": Family(
-        lambda c: Routing(top_k=c.num_experts_per_tok, renormalize=c.norm_topk_prob)
+def _softmax(config: Any) -> Routing:
+    renormalize = getattr(config, "norm_topk_prob", True)
+    return Routing(top_k=config.num_experts_per_tok, renormalize=renormalize)
+
+
+def _always_renormalized(config: Any) -> Routing:
+    return Routing(top_k=config.num_experts_per_tok, renormalize=True)
+
+
+def _sigmoid(config: Any, **rest: Any) -> Routing:
+    return Routing(scoring="sigmoid", top_k=config.num_experts_per_tok, **rest)
+
+
+def _deepseek(config: Any) -> Routing:
+    return _sigmoid(
+        config,
+        bias_space="score",
+        renormalize=config.norm_topk_prob,
+        num_groups=config.n_group,
+        topk_groups=config.topk_group,
+        scale=config.routed_scaling_factor,
+    )
+
+
+def _minimax(config: Any, scale: float = 1.0) -> Routing:
+    return _sigmoid(config, bias_space="score", renormalize=True, scale=scale)
+
+
+def _clamped(module: Any) -> Function:
+    limit = module.limit or math.inf
+    return Function("clamped_silu", limit) if limit < math.inf else Function()
+
+
+def _configured_window(attention: Any) -> int | None:
+    return attention.config.sliding_window
+
+
+def _llama4_chunk(attention: Any) -> int | None:
+    chunked = attention.config.layer_types[attention.layer_idx] == "chunked_attention"
+    return attention.config.attention_chunk_size if chunked else None
+
+
+FAMILIES = {
+    "deepseek_v3": Family(_deepseek, interleaved_rotary=lambda config: config.rope_interleave),
+    "minimax_m2": Family(_minimax),
+    "nemotron_h": Family(
+        _deepseek,
+        function=lambda module: Function("relu2"),
+        activation_key="mlp_hidden_act",
+        activation=("relu2",),
+    ),
+    "step3p7": Family(lambda c: _minimax(c, c.moe_router_scaling_factor), function=_clamped),
+    "qwen3_moe": Family(_softmax),
+    "qwen2_moe": Family(_softmax),
+    "qwen3_5_moe": Family(_always_renormalized),
+    "glm4_moe": Family(_deepseek),
+    "mixtral": Family(_always_renormalized, window=_configured_window),
+    "olmoe": Family(_softmax),
+    "granitemoe": Family(_always_renormalized),
+    "gpt_oss": Family(
+        _always_renormalized,
+        function=lambda module: Function("gpt_oss", module.limit, module.alpha),
+    ),
+    "llama4": Family(
+        _sigmoid, chunk=_llama4_chunk, interleaved_rotary=lambda config: True, weights_inputs=True
     ),
     "granite": Family(),
     "llama": Family(),
-    "mistral": Family(window=lambda attention: attention.config.sliding_window),
+    "mistral": Family(window=_configured_window),
     "qwen2": Family(),
     "qwen3": Family(),
 }
+_TEXT_PARTS = {"llama4_text": "llama4", "qwen3_5_moe_text": "qwen3_5_moe"}
 
 
-def family_of(config: PreTrainedConfig) -> Family:
+def family_of(whole: PreTrainedConfig) -> Family:
     """The model's family. Refuses, with every reason, a model that the engine would run wrongly."""
-    if config.model_type not in _FAMILIES:
+    model_type, config = whole.model_type, whole.get_text_config()
+    if (family := FAMILIES.get(_TEXT_PARTS.get(model_type, model_type))) is None:
         raise LowrollError(
-            f"Unsupported architecture: the engine does not run {config.model_type} models. "
-            f"It runs {', '.join(_FAMILIES)}."
+            f"Unsupported architecture: the engine does not run {model_type} models. "
+            f"It runs {', '.join(FAMILIES)}."
         )
     reasons = []
-    if config.hidden_act not in ("silu", "swish"):
-        reasons.append(f"its activation is {config.hidden_act}, not silu")
-    if getattr(config, "mlp_bias", False):
-        reasons.append("its MLPs have biases")
-    if (rope := config.rope_parameters["rope_type"]) not in ("default", "linear", "llama3", "yarn"):
-        reasons.append(f"its rotary type is {rope}, not default, linear, llama3 or yarn")
-    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
-        reasons.append("it rotates only part of each head")
-    if config.num_attention_heads % config.num_key_value_heads:
-        reasons.append("its KV heads do not divide its attention heads")
+    for key, known in ((family.activation_key, family.activation), ("mamba_hidden_act", ("silu",))):
+        if (activation := getattr(config, key, known[0])) not in known:
+            reasons.append(f"its {key} is {activation}, not {known[0]}")
+    rotary = getattr(config, "rope_parameters", None) or {}
+    for each in [rotary] if "rope_type" in rotary else filter(None, rotary.values()):
+        if each["rope_type"] not in _ROTARY_TYPES:
+            reasons.append(
+                f"its rotary type is {each['rope_type']}, not {', '.join(_ROTARY_TYPES)}"
+            )
+    if getattr(config, "moe_latent_size", None):
+        reasons.append("its experts work in a latent space")
     if reasons:
-        raise LowrollError(
-            f"The engine cannot run this {config.model_type} model: {'; '.join(reasons)}."
-        )
-    return _FAMILIES[config.model_type]
+        raise LowrollError(f"The engine cannot run this {model_type} model: {'; '.join(reasons)}.")
+    return family

@@ -5,23 +5,28 @@ from lowroll.kernels.cpu.experts import experts
 from lowroll.kernels.cpu.linear import linear
 from lowroll.kernels.cpu.packing import allocate
 from lowroll.kernels.cpu.quantize import amax, quantize
+from lowroll.kernels.cpu.recurrent import convolve, scan
 from lowroll.kernels.cpu.rounding import round_inputs
-from lowroll.kernels.cpu.rowwise import rms_norm, rotary, route
+from lowroll.kernels.cpu.routing import route
+from lowroll.kernels.cpu.rowwise import pointwise, rms_norm, rotary
 from lowroll.kernels.cpu.sampling import log_softmax, sample
 
 __all__ = [
     "allocate",
     "amax",
     "attention",
+    "convolve",
     "experts",
     "linear",
     "log_softmax",
     "page_shape",
+    "pointwise",
     "quantize",
     "rms_norm",
     "rotary",
     "round_inputs",
     "route",
     "sample",
+    "scan",
     "write_kv",
 ]

@@ -1,7 +1,7 @@
 """Causal attention over a paged KV cache.
 
 For each KV head a page holds keys as [D, PAGE], so that one vector scores a whole page, and then
-values as [PAGE, D], in BF16 or as E4M3 codes. Each query walks its own context from the start, in
+values as [PAGE, D], in BF16, fp32 or E4M3. Each query walks its own context from the start, in
 prefill as in decode.
 """
 
@@ -12,15 +12,17 @@ from torch import Tensor
 
 from lowroll.formats import Element
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import I8, LANES, VECTOR, Value, operation
-from lowroll.kernels.cpu.encodings import BF16, E4M3, E4M3_DECODED, encode, encode_bf16
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, threads
+from lowroll.kernels.cpu.emit import F32, I8, I16, LANES, VECTOR, Value, operation
+from lowroll.kernels.cpu.encodings import BF16, E4M3, E4M3_DECODED, FP32, encode, encode_bf16
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, threads
 from lowroll.kernels.interface import PAGE, Cache, PagedBatch
 
 assert PAGE == LANES
 # Two heads meet two vectors at a time, which makes enough independent chains. A last odd head or
 # page is simply done twice, and D is padded to this.
 _STEP = 2 * LANES
+_NO_SINK = np.float32(-np.inf)
+_ENCODINGS = {I8: E4M3, I16: BF16, F32: FP32}
 
 
 def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
@@ -30,19 +32,20 @@ def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
 def _pages(cache: Cache) -> Array:
     """Numba compiles a kernel anew for each type of array, which is how it knows the encoding."""
     assert cache.pages.is_contiguous()
-    return cache.pages.view(torch.uint8 if cache.is_fp8 else torch.int16).numpy()
+    pages = cache.pages
+    return (pages.view(torch.int16) if pages.dtype == torch.bfloat16 else pages).numpy()
 
 
 @operation(VECTOR)
 def _load(pages: Value, index: Value) -> Value:
-    return simd.load_as(E4M3 if pages.ir.type.pointee == I8 else BF16, pages, index)
+    return simd.load_as(_ENCODINGS[pages.ir.type.pointee], pages, index)
 
 
 @operation(types.none)
 def _store(pages: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
-    fp8 = pages.ir.type.pointee == I8
-    stored = encode(vector, Element.E4M3) if fp8 else encode_bf16(vector)
-    simd.scatter(pages, index, stored, count, stride)
+    if (encoding := _ENCODINGS[pages.ir.type.pointee]) != FP32:
+        vector = encode(vector, Element.E4M3) if encoding == E4M3 else encode_bf16(vector)
+    simd.scatter(pages, index, vector, count, stride)
 
 
 @kernel(parallel=True)
@@ -98,9 +101,9 @@ def _score(
 
 
 @helper
-def _exponentiate(scores: Array, start: int, end: int) -> float:
+def _exponentiate(scores: Array, start: int, end: int, sink: float) -> float:
     """Turn whole pages of scores into unnormalized probabilities, and return their sum."""
-    largest = simd.splat(-np.inf)
+    largest = simd.splat(sink)
     for t in range(start, end, PAGE):
         largest = simd.maximum(largest, simd.load(scores, t, LANES))
     largest, total = simd.splat(simd.max_lane(largest)), simd.splat(0.0)
@@ -108,7 +111,7 @@ def _exponentiate(scores: Array, start: int, end: int) -> float:
         weights = simd.exp(simd.load(scores, t, LANES) - largest)
         simd.store(scores, t, weights, LANES)
         total = total + weights
-    return simd.sum_lanes(total)
+    return simd.sum_lanes(total) + simd.max_lane(simd.exp(simd.splat(sink) - largest))
 
 
 @helper
@@ -121,13 +124,14 @@ def _mix(
     first: int,
     end: int,
     scale: float,
+    sinks: tuple[float, float],
     out: Array,
 ) -> None:
     """Write the softmax-weighted sums of the values, times `scale`, to `out` at `a` and `b`."""
     dim, size, second = out.shape[2], pages.shape[3], scores.shape[1]
     start = first // PAGE * PAGE
-    a_total = simd.splat(_exponentiate(scores, start, end) / scale)
-    b_total = simd.splat(_exponentiate(scores, second + start, second + end) / scale)
+    a_total = simd.splat(_exponentiate(scores, start, end, sinks[0]) / scale)
+    b_total = simd.splat(_exponentiate(scores, second + start, second + end, sinks[1]) / scale)
     for d in range(0, dim, _STEP):
         a_low = a_high = b_low = b_high = simd.splat(0.0)
         for top in range(start, end, PAGE):
@@ -153,7 +157,8 @@ def _attention(
     sequences: Array,
     positions: Array,
     scales: tuple[float, float],
-    window: int,
+    firsts: Array,
+    sinks: Array,
     out: Array,
     workers: int,
     tickets: Array,
@@ -169,19 +174,24 @@ def _attention(
             kv_head, token = divmod(simd.take_ticket(tickets), tokens)
             if kv_head >= kv_heads:
                 break
-            end = positions[token] + 1
-            first = max(0, end - window) if window else 0
+            first, end = firsts[token] if len(firsts) else 0, positions[token] + 1
             for page in range(first // PAGE, (end + PAGE - 1) // PAGE):
                 origins[page] = (tables[sequences[token], page] * kv_heads + kv_head) * 2 * size
-            for head in range(0, group, 2):
-                a = (token * heads + kv_head * group + head) * dim
-                b = a + dim if head + 1 < group else a
+            for head in range(kv_head * group, (kv_head + 1) * group, 2):
+                other = min(head + 1, (kv_head + 1) * group - 1)
+                a, b = (token * heads + head) * dim, (token * heads + other) * dim
+                own = (sinks[head], sinks[other]) if len(sinks) else (_NO_SINK, _NO_SINK)
                 _score(queries, a, b, pages, origins, first, end, scales[0], scores)
-                _mix(scores, a, b, pages, origins, first, end, scales[1], out)
+                _mix(scores, a, b, pages, origins, first, end, scales[1], own, out)
 
 
 def attention(
-    queries: Tensor, cache: Cache, batch: PagedBatch, scale: float, window: int | None
+    queries: Tensor,
+    cache: Cache,
+    batch: PagedBatch,
+    scale: float,
+    firsts: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     out = np.empty(queries.shape, np.float32)
     keys, values = (each * (E4M3_DECODED if cache.is_fp8 else 1) for each in cache.scales)
@@ -192,7 +202,8 @@ def attention(
         array(batch.sequences),
         array(batch.positions),
         (scale * keys, values),
-        window or 0,
+        np.empty(0, np.int64) if firsts is None else array(firsts),
+        optional(sinks),
         out,
         threads(),
         np.zeros(1, np.int64),

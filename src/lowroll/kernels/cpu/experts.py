@@ -3,6 +3,9 @@
 A pair is a token with one of its experts. Pairs are sorted by expert, so each weight is read once.
 """
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numba import prange
@@ -10,10 +13,37 @@ from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.jit import Array, array, kernel, threads
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, threads
 from lowroll.kernels.cpu.linear import ROWS, multiply_strip, row_chunk, workspace
-from lowroll.kernels.cpu.packing import PackedWeight, Strips
+from lowroll.kernels.cpu.packing import Strips
 from lowroll.kernels.cpu.tile import STRIP
+from lowroll.kernels.interface import Experts, Function
+
+
+class _Curve(NamedTuple):
+    """Every gated function as one: min(silu(min(g, before), alpha), after) × (clamp(u) + shift)."""
+
+    gated: bool
+    alpha: float
+    before: float
+    after: float
+    limit: float
+    shift: float
+
+
+def _curve(function: Function) -> _Curve:
+    limit = float(function.limit)
+    if function.name == "gpt_oss":
+        return _Curve(True, float(function.alpha), limit, math.inf, limit, 1.0)
+    return _Curve(function.name != "relu2", 1.0, math.inf, limit, limit, 0.0)
+
+
+@helper
+def _add_bias(sums: Array, rows: int, bias: Array, start: int, count: int) -> None:
+    for c in range(0, count if len(bias) else 0, LANES):
+        values = simd.load(bias, start + c, count - c)
+        for at in range(c, rows * STRIP, STRIP):
+            simd.store(sums, at, simd.load(sums, at, LANES) + values, LANES)
 
 
 @kernel()
@@ -49,16 +79,18 @@ def _activate(
     bounds: Array,
     gate: Strips,
     up: Strips,
+    biases: tuple[Array, Array],
+    curve: _Curve,
     hidden: Array,
     workers: int,
     tickets: Array,
 ) -> None:
-    """hidden[pair] = silu(gate(x)) × up(x). A ticket is one expert's one strip of channels."""
+    """hidden[pair] = f(gate(x), up(x)). A ticket is one expert's one strip of channels."""
     width, strips = hidden.shape[1], gate.strips
     for _ in prange(workers):
         scratch = workspace()
         gates, ups = np.empty(ROWS * STRIP, np.float32), np.empty(ROWS * STRIP, np.float32)
-        zero, one = simd.splat(0.0), simd.splat(1.0)
+        alpha, shift = simd.splat(curve.alpha), simd.splat(curve.shift)
         while True:
             index, part = divmod(simd.take_ticket(tickets), strips)
             if index >= len(used):
@@ -68,14 +100,22 @@ def _activate(
             while first < bounds[index + 1]:
                 end = first + row_chunk(first, bounds[index + 1])
                 rows, upcoming = starts[first:end], strip + workers
-                multiply_strip(gate_x, rows, gate, strip, upcoming, scratch, gates)
+                if curve.gated:
+                    multiply_strip(gate_x, rows, gate, strip, upcoming, scratch, gates)
+                    _add_bias(gates, len(rows), biases[0], used[index] * width + left, right - left)
                 multiply_strip(up_x, rows, up, strip, upcoming, scratch, ups)
+                _add_bias(ups, len(rows), biases[1], used[index] * width + left, right - left)
                 for pair in range(first, end):
                     for c in range(left, right, LANES):
                         at = (pair - first) * STRIP + c - left
-                        g, u = simd.load(gates, at, LANES), simd.load(ups, at, LANES)
-                        activated = g / (one + simd.exp(zero - g)) * u
-                        simd.store(hidden, pair * width + c, activated, right - c)
+                        u = simd.load(ups, at, LANES)
+                        if curve.gated:
+                            g = simd.clamp(simd.load(gates, at, LANES), -np.inf, curve.before)
+                            g = simd.clamp(simd.silu(g, alpha), -np.inf, curve.after)
+                            u = simd.clamp(u, -curve.limit, curve.limit) + shift
+                        else:
+                            g = u = simd.clamp(u, 0.0, np.inf)
+                        simd.store(hidden, pair * width + c, g * u, right - c)
                 first = end
 
 
@@ -88,6 +128,7 @@ def _combine(
     tokens: Array,
     shares: Array,
     down: Strips,
+    bias: Array,
     out: Array,
     workers: int,
     tickets: Array,
@@ -112,6 +153,7 @@ def _combine(
                 while first < bounds[index + 1]:
                     end = first + row_chunk(first, bounds[index + 1])
                     multiply_strip(hidden, starts[first:end], down, strip, upcoming, scratch, sums)
+                    _add_bias(sums, end - first, bias, used[index] * width + left, right - left)
                     for pair in range(first, end):
                         share = simd.splat(shares[pair])
                         for c in range(left, right, LANES):
@@ -122,34 +164,39 @@ def _combine(
                     first = end
 
 
-def experts(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate: PackedWeight,
-    up: PackedWeight,
-    down: PackedWeight,
-) -> Tensor:
-    workers = threads()
-    used, bounds, tokens, shares = _sort_pairs(array(ids), array(weights), gate.count)
-    gate_x = gate.input(x)
-    up_x = gate_x if up.rounding is gate.rounding else up.input(x)
-    hidden = np.empty((len(tokens), gate.outputs), np.float32)
-    out = np.zeros((len(x), down.outputs), np.float32)
+def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
+    workers, gate, up, down = threads(), block.gate or block.up, block.up, block.down
+    assert x.shape[1] == up.strips.inputs
+    used, bounds, tokens, shares = _sort_pairs(array(ids), array(weights), up.count)
+    gate_bias, up_bias, down_bias = map(optional, block.biases)
+    up_x = up.input(x)
+    hidden = np.empty((len(tokens), up.outputs), np.float32)
     _activate(
-        gate_x,
+        up_x if gate.rounding is up.rounding else gate.input(x),
         up_x,
         tokens * x.shape[1],
         used,
         bounds,
         gate.strips,
         up.strips,
+        (gate_bias, up_bias),
+        _curve(block.function),
         hidden,
         workers,
         np.zeros(1, np.int64),
     )
-    hidden = down.input(torch.from_numpy(hidden))
-    starts = np.arange(0, hidden.size, gate.outputs)
-    tickets = np.zeros(1, np.int64)
-    _combine(hidden, starts, used, bounds, tokens, shares, down.strips, out, workers, tickets)
+    out = np.zeros((len(x), down.outputs), np.float32)
+    _combine(
+        down.input(torch.from_numpy(hidden)),
+        np.arange(0, hidden.size, up.outputs),
+        used,
+        bounds,
+        tokens,
+        shares,
+        down.strips,
+        down_bias,
+        out,
+        workers,
+        np.zeros(1, np.int64),
+    )
     return torch.from_numpy(out)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # No fast-math: the compiler must not reorder a sum. Dividing by zero gives inf, as in torch.
 _OPTIONS = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
 _calling_thread = threading.local()
+_NOTHING = np.empty(0, np.float32)
 
 
 @functools.cache
@@ -72,3 +74,8 @@ def threads() -> int:
 def array(tensor: Tensor) -> Array:
     """A tensor's data as kernels need it: contiguous, and shared rather than copied if it is."""
     return tensor.contiguous().numpy()
+
+
+def optional(tensor: Tensor | None) -> Array:
+    """A small fp32 tensor's values in a row. None is an empty row, so that one kernel takes both."""
+    return _NOTHING if tensor is None else array(tensor).ravel()

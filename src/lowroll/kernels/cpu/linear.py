@@ -71,8 +71,8 @@ def _linear(
     x: Array, starts: Array, weight: Strips, out: Array, workers: int, tickets: Array
 ) -> None:
     """A ticket is one strip for one chunk of rows."""
-    rows, outputs = out.shape
-    strips, chunks = weight.strips, (rows + ROWS - 1) // ROWS
+    rows, matrices, outputs = out.shape
+    strips, chunks = matrices * weight.strips, (rows + ROWS - 1) // ROWS
     for _ in prange(workers):
         scratch, sums = workspace(), np.empty(ROWS * STRIP, np.float32)
         while True:
@@ -80,17 +80,20 @@ def _linear(
             if chunk >= chunks:
                 break
             first, end = chunk * rows // chunks, (chunk + 1) * rows // chunks
-            multiply_strip(x, starts[first:end], weight, strip, strip + workers, scratch, sums)
-            left = strip * STRIP
+            matrix, left = strip // weight.strips, strip % weight.strips * STRIP
+            own = x[matrix * weight.inputs :]
+            multiply_strip(own, starts[first:end], weight, strip, strip + workers, scratch, sums)
             for row in range(first, end):
+                origin = (row * matrices + matrix) * outputs + left
                 for c in range(0, min(STRIP, outputs - left), LANES):
                     total = simd.load(sums, (row - first) * STRIP + c, LANES)
-                    simd.store(out, row * outputs + left + c, total, outputs - left - c)
+                    simd.store(out, origin + c, total, outputs - left - c)
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     workers = threads()
-    out = np.empty((len(x), weight.outputs), np.float32)
+    assert x.shape[1] == weight.count * weight.strips.inputs
+    out = np.empty((len(x), weight.count, weight.outputs), np.float32)
     starts = np.arange(0, x.numel(), x.shape[1])
     _linear(weight.input(x), starts, weight.strips, out, workers, np.zeros(1, np.int64))
-    return torch.from_numpy(out)
+    return torch.from_numpy(out.reshape(len(x), weight.count * weight.outputs))

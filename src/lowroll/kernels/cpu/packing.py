@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.errors import LowrollError
 from lowroll.formats import Element, QuantizedTensor, Scheme
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
@@ -83,16 +82,6 @@ def _write_strips(target: Tensor, source: Tensor) -> None:
         target[:, whole, :rest] = source[:, whole * STRIP :]
 
 
-def _check_blocks(scheme: Scheme) -> None:
-    rows, columns = scheme.block
-    whole_tiles = (rows or STRIP) % STRIP == 0 and (columns or DEPTH) % DEPTH == 0
-    if scheme.scale_type is Element.FP32 and not whole_tiles and scheme.block != (1, None):
-        raise LowrollError(
-            f"The CPU kernels take FP8 blocks whose sides are multiples of {STRIP} and {DEPTH}, "
-            f"not {rows}×{columns}. Give a format, and the weights are quantized again."
-        )
-
-
 class PackedWeight:
     """[E, N, K] with STRIP outputs side by side, so that a product streams through memory."""
 
@@ -104,7 +93,6 @@ class PackedWeight:
         strips = -(-self.outputs // STRIP)
         scale_type, scale_dtype, groups, group = _NO_SCALES, torch.uint8, 0, DEPTH
         if isinstance(storage, Scheme):
-            _check_blocks(storage)
             encoding, dtype = CODED[storage.element], torch.uint8
             length = storage.codes_shape(shape)[-1]
             if storage.block[0] == 1:
@@ -139,6 +127,8 @@ class PackedWeight:
         if self._scales.numel():
             return torch.ones(())
         rows, columns = source.scheme.block_of(source.shape)
+        assert self.outputs <= rows or rows % STRIP == 0
+        assert self.strips.inputs <= columns or columns % DEPTH == 0
         bands = torch.arange(0, self.outputs, STRIP) // rows
         blocks = torch.arange(0, self.strips.inputs, DEPTH) // columns
         return source.block_scales()[:, bands[:, None], blocks]
@@ -147,10 +137,9 @@ class PackedWeight:
         return self._data[0, indices // STRIP, :, indices % STRIP].float()
 
     def input(self, x: Tensor) -> Array:
-        """[T, K] as this weight takes it."""
+        """The values of [T, K] as this weight takes them, in a row."""
         assert x.dtype == torch.float32
-        assert x.shape[1] == self.strips.inputs
-        return array(self.rounding(x) if self.rounding else x)
+        return array(self.rounding(x) if self.rounding else x).ravel()
 
 
 allocate = PackedWeight

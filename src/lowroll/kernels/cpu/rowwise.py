@@ -1,4 +1,4 @@
-"""Operations on one token at a time: norm, rotary and routing."""
+"""Operations on one token at a time: norm, rotary and pointwise functions."""
 
 import numpy as np
 import torch
@@ -8,7 +8,10 @@ from torch import Tensor
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.jit import Array, array, kernel, threads
-from lowroll.routing import Routing
+from lowroll.kernels.cpu.routing import softplus
+
+_FUNCTIONS = ("sigmoid", "silu", "softplus", "exp")
+_SIGMOID, _SILU, _SOFTPLUS, _EXP = range(len(_FUNCTIONS))
 
 
 @kernel(parallel=True)
@@ -38,7 +41,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 @kernel(parallel=True)
 def _rotary(x: Array, cos: Array, sin: Array, out: Array) -> None:
     tokens, heads, dim = x.shape
-    half = dim // 2
+    half = cos.shape[1]
     for row in prange(tokens * heads):
         origin, angles = np.int64(row) * dim, np.int64(row) // heads * half
         for i in range(0, half, LANES):
@@ -47,47 +50,35 @@ def _rotary(x: Array, cos: Array, sin: Array, out: Array) -> None:
             first, second = simd.load(x, at, count), simd.load(x, at + half, count)
             simd.store(out, at, first * c - second * s, count)
             simd.store(out, at + half, second * c + first * s, count)
+        for i in range(2 * half, dim, LANES):
+            simd.store(out, origin + i, simd.load(x, origin + i, dim - i), dim - i)
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     threads()
-    assert cos.shape == sin.shape == (x.shape[0], x.shape[2] / 2)
+    assert cos.shape == sin.shape == (len(x), min(cos.shape[1], x.shape[2] // 2))
     out = np.empty(x.shape, np.float32)
     _rotary(array(x), array(cos), array(sin), out)
     return torch.from_numpy(out)
 
 
 @kernel(parallel=True)
-def _route(logits: Array, renormalize: bool, ids: Array, weights: Array) -> None:
-    tokens, count = logits.shape
-    top_k = ids.shape[1]
-    for token in prange(tokens):
-        # An insertion sort that never moves an expert past an equal one.
-        row, best = logits[token], ids[token]
-        for expert in range(count):
-            rank = min(expert, top_k)
-            while rank > 0 and row[expert] > row[best[rank - 1]]:
-                if rank < top_k:
-                    best[rank] = best[rank - 1]
-                rank -= 1
-            if rank < top_k:
-                best[rank] = expert
-
-        scores = np.empty(count, np.float32)
-        for c in range(0, count, LANES):
-            shifted = simd.load(row, c, count - c) - simd.splat(row[best[0]])
-            simd.store(scores, c, simd.exp(shifted), count - c)
-        total = 0.0
-        for i in range(top_k if renormalize else count):
-            total += scores[best[i] if renormalize else i]
-        for rank in range(top_k):
-            weights[token, rank] = scores[best[rank]] / total
+def _pointwise(x: Array, function: int, out: Array) -> None:
+    for vector in prange((len(x) + LANES - 1) // LANES):
+        i, one = np.int64(vector) * LANES, simd.splat(1.0)
+        values = simd.load(x, i, len(x) - i)
+        if function == _SOFTPLUS:
+            for j in range(i, min(len(x), i + LANES)):
+                out[j] = softplus(np.float64(x[j]))
+        elif function == _SIGMOID:
+            simd.store(out, i, one / (one + simd.exp(simd.splat(0.0) - values)), len(x) - i)
+        else:
+            result = simd.silu(values, one) if function == _SILU else simd.exp(values)
+            simd.store(out, i, result, len(x) - i)
 
 
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def pointwise(x: Tensor, function: str) -> Tensor:
     threads()
-    assert routing.top_k <= logits.shape[1]
-    ids = np.empty((len(logits), routing.top_k), np.int64)
-    weights = np.empty(ids.shape, np.float32)
-    _route(array(logits), routing.renormalize, ids, weights)
-    return torch.from_numpy(ids), torch.from_numpy(weights)
+    out = np.empty(x.shape, np.float32)
+    _pointwise(array(x).ravel(), _FUNCTIONS.index(function), out.ravel())
+    return torch.from_numpy(out)

@@ -180,6 +180,18 @@ def exp(x: Value) -> Value:
     return (x < -87.0).select(x.like(0), series * two_to_n)
 
 
+@operation(VECTOR)
+def silu(x: Value, alpha: Value) -> Value:
+    """x × sigmoid(alpha × x)."""
+    return x / (exp(x.like(0) - x * alpha) + 1.0)
+
+
+@operation(VECTOR)
+def clamp(x: Value, low: Value, high: Value) -> Value:
+    """NaN stays NaN."""
+    return maximum(low.broadcast(), minimum(high.broadcast(), x))
+
+
 @operation(types.int64)
 def take_ticket(counter: Value) -> Value:
     """Add one to an int64 that threads share, and return what it held: how they divide work."""

@@ -7,22 +7,27 @@ eight digits below what fp32 can show.
 from lowroll.kernels.reference.attention import attention, page_shape, write_kv
 from lowroll.kernels.reference.linear import allocate, experts, linear
 from lowroll.kernels.reference.quantize import amax, quantize, round_inputs
-from lowroll.kernels.reference.rowwise import rms_norm, rotary, route
+from lowroll.kernels.reference.recurrent import convolve, scan
+from lowroll.kernels.reference.routing import route
+from lowroll.kernels.reference.rowwise import pointwise, rms_norm, rotary
 from lowroll.kernels.reference.sampling import log_softmax, sample
 
 __all__ = [
     "allocate",
     "amax",
     "attention",
+    "convolve",
     "experts",
     "linear",
     "log_softmax",
     "page_shape",
+    "pointwise",
     "quantize",
     "rms_norm",
     "rotary",
     "round_inputs",
     "route",
     "sample",
+    "scan",
     "write_kv",
 ]

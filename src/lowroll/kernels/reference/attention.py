@@ -18,20 +18,26 @@ def _scales(cache: Cache) -> Tensor:
 def write_kv(cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     both = torch.stack([keys, values], dim=1) / _scales(cache)
     cache.pages[slots // PAGE, slots % PAGE] = (
-        E4M3.encode(both) if cache.is_fp8 else both.bfloat16()
+        E4M3.encode(both) if cache.is_fp8 else both.to(cache.pages.dtype)
     )
 
 
 def attention(
-    queries: Tensor, cache: Cache, batch: PagedBatch, scale: float, window: int | None
+    queries: Tensor,
+    cache: Cache,
+    batch: PagedBatch,
+    scale: float,
+    firsts: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     out, pages = torch.empty_like(queries), cache.pages
     group = queries.shape[1] // pages.shape[3]
     for token, position in enumerate(batch.positions.tolist()):
-        seen = torch.arange(max(0, position + 1 - window) if window else 0, position + 1)
+        seen = torch.arange(0 if firsts is None else int(firsts[token]), position + 1)
         cached = pages[batch.tables[batch.sequences[token], seen // PAGE], seen % PAGE]
         cached = (E4M3.decode(cached) if cache.is_fp8 else cached).double() * _scales(cache)
         keys, values = cached.repeat_interleave(group, dim=2).unbind(1)
         scores = torch.einsum("hd,shd->hs", queries[token].double(), keys) * scale
-        out[token] = torch.einsum("hs,shd->hd", scores.softmax(-1), values)
+        scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], dim=1)
+        out[token] = torch.einsum("hs,shd->hd", scores.softmax(-1)[:, : len(seen)], values)
     return out

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels.interface import Rounding, Storage
+from lowroll.kernels.interface import Experts, Function, Rounding, Storage
 
 
 class PlainWeight:
@@ -47,16 +47,30 @@ def allocate(
 
 
 def linear(x: Tensor, weight: PlainWeight) -> Tensor:
-    return weight.multiply(x, 0)
+    parts = x.tensor_split(len(weight.matrices), dim=1)
+    return torch.cat([weight.multiply(part, index) for index, part in enumerate(parts)], dim=1)
 
 
-def experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate: PlainWeight, up: PlainWeight, down: PlainWeight
-) -> Tensor:
+def _activate(gate: Tensor, up: Tensor, function: Function) -> Tensor:
+    if function.name == "relu2":
+        return up.relu().square()
+    limit = function.limit
+    if function.name == "gpt_oss":
+        gate = gate.clamp(max=limit).double()
+        return (gate * F.sigmoid(function.alpha * gate)).float() * (up.clamp(-limit, limit) + 1)
+    return F.silu(gate.double()).float().clamp(max=limit) * up.clamp(-limit, limit)
+
+
+def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
+    def project(x: Tensor, which: int, expert: int) -> Tensor:
+        weight, bias = (block.gate, block.up, block.down)[which], block.biases[which]
+        y = x if weight is None else weight.multiply(x, expert)
+        return y if bias is None else y + bias.reshape(-1, y.shape[1])[expert]
+
     out = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         tokens, ranks = torch.where(ids == expert)
-        gated = F.silu(gate.multiply(x[tokens], expert).double()).float()
-        hidden = gated * up.multiply(x[tokens], expert)
-        out[tokens] += weights[tokens, ranks, None] * down.multiply(hidden, expert)
+        gate, up = (project(x[tokens], which, expert) for which in (0, 1))
+        hidden = _activate(gate, up, block.function)
+        out[tokens] += weights[tokens, ranks, None] * project(hidden, 2, expert)
     return out

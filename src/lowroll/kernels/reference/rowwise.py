@@ -1,9 +1,8 @@
-"""Operations on one token at a time: norm, rotary and routing."""
+"""Operations on one token at a time: norm, rotary and pointwise functions."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-from lowroll.routing import Routing
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -12,14 +11,11 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
+    first, second, rest = x.split([half, half, x.shape[2] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    ids = logits.argsort(dim=-1, descending=True, stable=True)[:, : routing.top_k]
-    weights = logits.double().softmax(-1).gather(-1, ids)
-    if routing.renormalize:
-        weights = weights / weights.sum(-1, keepdim=True)
-    return ids, weights.float()
+def pointwise(x: Tensor, function: str) -> Tensor:
+    functions = {"sigmoid": F.sigmoid, "silu": F.silu, "softplus": F.softplus, "exp": torch.exp}
+    return functions[function](x.double()).float()  # type: ignore[operator]

@@ -1,0 +1,79 @@
+"""`lowroll backends`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from lowroll.cli import options, terminal
+from lowroll.errors import check_choice
+
+if TYPE_CHECKING:
+    from lowroll.kernels import MoeNeeds, Verdict
+
+FORMAT_VERSION = 1
+
+
+def backends(
+    model: options.ModelName,
+    format: options.Format = "fp8_block",
+    activations: options.Activations = None,
+    target: Annotated[
+        str | None, Option(help="vllm: judge its flashinfer_trtllm backend too.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show how a model routes, and which kernels can run it. Needs only its config.json."""
+    check_choice("target", target or "vllm", ["vllm"])
+    from lowroll import planning
+    from lowroll.formats import format_name
+    from lowroll.kernels import selection, trtllm
+
+    format, config = format_name(format), planning.read_config(model)
+    family, stock = planning.family_of(config), planning.skeleton(config)
+    plan = planning.plan_skeleton(stock, format, activations=activations)
+    needs = planning.needs_of(plan, planning.moe_blocks(stock, plan, family), "cpu")
+    ours, chosen = selection.verdicts(needs), selection.decide("auto", needs).backend
+    theirs, cautions = trtllm.judge(needs), trtllm.cautions(needs)
+
+    if as_json:
+        document = {
+            "format_version": FORMAT_VERSION,
+            "model": model,
+            "format": format,
+            "blocks": list(map(_record, needs.moes)),
+            "auto": chosen,
+            "backends": list(map(asdict, ours)),
+        }
+        if target:
+            document["target"] = {
+                **asdict(theirs),
+                "versions": trtllm.VERSIONS,
+                "cautions": cautions,
+            }
+        terminal.say_json(document)
+        return
+    for moe in needs.moes:
+        terminal.say(f"Experts: {moe.experts} of {moe.hidden}×{moe.inner}, {moe.function.name}")
+        terminal.say(f"Routing: {moe.routing}")
+        terminal.say(f"FlashInfer method: {moe.routing.method.name}\n")
+    for verdict in ours:
+        _say(verdict, " (chosen by auto)" if verdict.backend == chosen else "")
+    if target:
+        terminal.say(f"\nBy the sources of {trtllm.VERSIONS}:")
+        _say(theirs, "")
+        for line in cautions:
+            terminal.say_wrapped(line)
+
+
+def _record(moe: "MoeNeeds") -> dict[str, object]:
+    shape = {"experts": moe.experts, "hidden": moe.hidden, "inner": moe.inner}
+    routing = {"routing": asdict(moe.routing), "method": moe.routing.method.name}
+    return {**shape, "function": moe.function.name, **routing}
+
+
+def _say(verdict: "Verdict", remark: str) -> None:
+    words = "runs, with the routing done outside it" if verdict.routing_reasons else "runs"
+    terminal.say(f"{verdict.backend}: {'refuses' if verdict.reasons else words}{remark}")
+    for reason in verdict.reasons + verdict.routing_reasons:
+        terminal.say(f"  - {reason}")

@@ -1,0 +1,126 @@
+"""What a model needs of its kernels, what kernels support, and every way in which those differ."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from lowroll.formats import FP32, Scheme
+from lowroll.kernels.interface import Function
+from lowroll.routing import Routing, RoutingMethod
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A layer's weights, None for BF16, and its activations."""
+
+    scheme: Scheme | None
+    activations: str
+
+    @property
+    def format(self) -> str:
+        return self.scheme.name if self.scheme else "bf16"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeNeeds:
+    """One kind of MoE block: `experts` of `hidden` × `inner`, routed on logits of this type."""
+
+    routing: Routing
+    function: Function
+    precisions: tuple[Precision, ...]
+    experts: int
+    hidden: int
+    inner: int
+    biased: bool = False
+    logits: str = "float32"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A whole model: its device, each precision of its linear layers, each kind of MoE block."""
+
+    device: str
+    linears: tuple[Precision, ...]
+    moes: tuple[MoeNeeds, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supports:
+    """What a backend's kernels honour. None means anything.
+
+    Attributes:
+        devices: device types.
+        formats: for each weight format, its activation schemes.
+        block_multiple: what the sides of an FP8 block must be multiples of.
+        functions: the experts' activation functions, by `Function.name`.
+        biases: whether experts may have biases.
+        width_multiple: what an expert's two widths must be multiples of.
+        routing_methods: those that its own routing computes; none if it has no routing.
+        routing_scale: whether its routing applies `Routing.scale`, or fixes that at 1.
+        logits: the types of logits that its routing takes.
+        max_experts: the most that its routing chooses among.
+        max_top_k: the most that it chooses.
+    """
+
+    devices: Collection[str] = ("cpu",)
+    formats: Mapping[str, Collection[str]] | None = None
+    block_multiple: tuple[int, int] = (1, 1)
+    functions: Collection[str] | None = None
+    biases: bool = True
+    width_multiple: int = 1
+    routing_methods: Collection[RoutingMethod] | None = None
+    routing_scale: bool = True
+    logits: Collection[str] = ("bfloat16", "float32")
+    max_experts: int | None = None
+    max_top_k: int | None = None
+
+    def against_device(self, device: str) -> list[str]:
+        return [] if device in self.devices else [f"it runs on {_any(self.devices)}, not {device}"]
+
+    def against_precision(self, precision: Precision) -> list[str]:
+        reasons, format, scheme = [], precision.format, precision.scheme
+        if self.formats is not None and format not in self.formats:
+            reasons.append(f"it takes {_any(self.formats)} weights, not {format}")
+        elif self.formats is not None and precision.activations not in self.formats[format]:
+            reasons.append(
+                f"with {format} weights its activations are {_any(self.formats[format])}, not "
+                f"{precision.activations}"
+            )
+        if scheme and scheme.scale_type is FP32 and None not in scheme.block:
+            (rows, columns), (down, across) = scheme.block_of(()), self.block_multiple
+            if rows % down or columns % across:
+                reasons.append(
+                    f"its FP8 blocks are multiples of {down}×{across}, not {rows}×{columns}"
+                )
+        return reasons
+
+    def against_experts(self, moe: MoeNeeds) -> list[str]:
+        reasons = [reason for each in moe.precisions for reason in self.against_precision(each)]
+        if self.functions is not None and moe.function.name not in self.functions:
+            reasons.append(f"its experts compute {_any(self.functions)}, not {moe.function.name}")
+        if moe.biased and not self.biases:
+            reasons.append("its experts have no biases")
+        if ragged := [str(w) for w in (moe.hidden, moe.inner) if w % self.width_multiple]:
+            reasons.append(f"its widths are multiples of {self.width_multiple}, not {_any(ragged)}")
+        return reasons
+
+    def against_routing(self, moe: MoeNeeds) -> list[str]:
+        reasons, routing, methods = [], moe.routing, self.routing_methods
+        if methods is not None and not set(methods) & set(routing.methods):
+            known = _any([method.name for method in methods]) or "nothing"
+            reasons.append(f"its routing computes {known}, not {routing.method.name} ({routing})")
+        if routing.scale != 1 and not self.routing_scale:
+            reasons.append(
+                f"its routing fixes the scale at 1, and the model's is {routing.scale:g}"
+            )
+        if moe.logits not in self.logits:
+            reasons.append(f"its routing takes {_any(self.logits)} logits, not {moe.logits}")
+        if moe.experts > (self.max_experts or moe.experts):
+            reasons.append(f"it routes among at most {self.max_experts} experts, not {moe.experts}")
+        if routing.top_k > (self.max_top_k or routing.top_k):
+            reasons.append(f"it chooses at most {self.max_top_k} experts, not {routing.top_k}")
+        return reasons
+
+
+def _any(names: Collection[str]) -> str:
+    *most, last = list(names) or [""]
+    return f"{', '.join(most)} or {last}" if most else last

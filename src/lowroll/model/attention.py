@@ -1,0 +1,150 @@
+"""Attention over the paged cache: with grouped KV heads, or over DeepSeek's latent."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowroll.errors import LowrollError
+from lowroll.kernels import Cache
+from lowroll.model.layers import Layer, Step
+from lowroll.model.rotary import Angles
+from lowroll.model.weights import Weights
+from lowroll.planning import Family
+
+
+class Attention(Layer):
+    """`kv_shape` is what it caches of a token: KV heads, and their size."""
+
+    kv_shape: tuple[int, int]
+
+    def __init__(self, weights: Weights, name: str, stock: Any, family: Family) -> None:
+        super().__init__(weights, name)
+        self.scale, self.cache_scales = stock.scaling, weights.cache_scales(name)
+        self.window, self.chunk = family.window(stock), family.chunk(stock)
+        self.interleaved = family.interleaved_rotary(stock.config)
+
+    def rotate(self, x: Tensor, angles: Angles) -> Tensor:
+        if self.interleaved:  # queries and keys are reordered alike, which no score can see
+            x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
+        return self.kernels.rotary(x, *angles)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+        cache, batch, firsts = self._cache(step.pages[self.name], keys, values), step.batch, None
+        if self.window:
+            firsts = (batch.positions - (self.window - 1)).clamp(min=0)
+        elif self.chunk:
+            firsts = batch.positions // self.chunk * self.chunk
+        self.kernels.write_kv(cache, keys, values, batch.slots)
+        return self.kernels.attention(
+            queries, cache, batch, self.scale, firsts, self.vector("sinks")
+        )
+
+    def _cache(self, pages: Tensor, keys: Tensor, values: Tensor) -> Cache:
+        if not self.cache_scales:
+            return Cache(pages)
+        for_keys, for_values = self.cache_scales
+        if for_keys.observes(keys) & for_values.observes(values):
+            return Cache(pages)
+        return Cache(pages, (for_keys.value or 1.0, for_values.value or 1.0))
+
+
+class GroupedAttention(Attention):
+    """Llama's, with each addition that the stock module shows."""
+
+    def __init__(self, weights: Weights, name: str, stock: Any, family: Family) -> None:
+        super().__init__(weights, name, stock, family)
+        self.kv_shape = (stock.k_proj.out_features // stock.head_dim, stock.head_dim)
+        if stock.o_proj.in_features % stock.k_proj.out_features:
+            raise LowrollError(f"The KV heads of {name} do not divide its attention heads.")
+        self.q_norm, self.k_norm, self.qk_norm = (
+            getattr(stock, norm, None) for norm in ("q_norm", "k_norm", "qk_norm")
+        )
+        self.clip = getattr(stock.config, "clip_qkv", None)
+        self.rotates = bool(getattr(stock, "use_rope", True))
+        self.gate_in_query = stock.q_proj.out_features == 2 * stock.o_proj.in_features
+        self.gate_apart = hasattr(stock, "g_proj")
+        self.tuning = None
+        if getattr(stock, "attn_temperature_tuning", False) and not self.rotates:
+            self.tuning = stock.floor_scale, stock.attn_scale
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        step: Step,
+        position_embeddings: Angles | None = None,
+        **unused: object,
+    ) -> tuple[Tensor, None]:
+        x, gate, size = hidden_states[0], None, self.kv_shape[1]
+        q, k, v = (
+            self.project(x, part).view(len(x), -1, size) for part in ("q_proj", "k_proj", "v_proj")
+        )
+        if self.gate_in_query:
+            q, gate = q[:, 0::2], q[:, 1::2]
+        elif self.gate_apart:
+            gate = self.project(x, "g_proj").view(*q.shape[:2], -1)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if self.clip:
+            q, k, v = (each.clamp(-self.clip, self.clip) for each in (q, k, v))
+        if self.rotates and position_embeddings:
+            q, k = self.rotate(q, position_embeddings), self.rotate(k, position_embeddings)
+        if self.qk_norm:
+            q, k = self.qk_norm(q), self.qk_norm(k)
+        if self.tuning:
+            q = q * self._sharpness(step.batch.positions)[:, None, None]
+        mixed = self.attend(q, k, v, step)
+        if gate is not None:
+            mixed = mixed * self.kernels.pointwise(gate, "sigmoid")
+        return self.project(mixed.view(len(x), -1), "o_proj")[None], None
+
+    def _sharpness(self, positions: Tensor) -> Tensor:
+        """Llama 4's layers without rotary attend more sharply the further a sequence has come."""
+        assert self.tuning
+        period, slope = self.tuning
+        return torch.from_numpy(np.log1p((positions.numpy() + 1) // period) * slope + 1).float()
+
+
+class LatentAttention(Attention):
+    """Multi-head latent attention. Only the latent and the rotated key are cached.
+
+    Keys and values are linear in the latent, so their projection moves to the queries and to the
+    result. That is done in prefill too, or its bits would differ from decode's.
+    """
+
+    def __init__(self, weights: Weights, name: str, stock: Any, family: Family) -> None:
+        super().__init__(weights, name, stock, family)
+        self.heads, self.rank = stock.num_heads, stock.kv_lora_rank
+        self.plain, self.rotated = stock.qk_nope_head_dim, stock.qk_rope_head_dim
+        self.kv_shape = (1, self.rank + self.rotated)
+        self.q_norm, self.kv_norm = getattr(stock, "q_a_layernorm", None), stock.kv_a_layernorm
+        self.expansion = f"{name}.kv_b_proj.weight"
+        weights.rearrange(self.expansion, self._by_head)
+
+    def _by_head(self, expansion: Tensor) -> list[Tensor]:
+        heads = expansion.unflatten(0, (self.heads, -1))
+        return [heads[:, : self.plain].mT, heads[:, self.plain :]]
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: Angles, step: Step, **unused: object
+    ) -> tuple[Tensor, None]:
+        x, linear = hidden_states[0], self.kernels.linear
+        if self.q_norm:
+            q = self.project(self.q_norm(self.project(x, "q_a_proj")), "q_b_proj")
+        else:
+            q = self.project(x, "q_proj")
+        q, q_rotated = q.view(len(x), self.heads, -1).split([self.plain, self.rotated], dim=-1)
+        latent, k_rotated = self.project(x, "kv_a_proj_with_mqa").split(
+            [self.rank, self.rotated], -1
+        )
+        latent = self.weights.round_input(self.expansion, self.kv_norm(latent))
+
+        to_latent, from_latent = self.weights.matrices[self.expansion]
+        q = linear(q.flatten(1), to_latent).view(len(x), self.heads, -1)
+        q = torch.cat([q, self.rotate(q_rotated, position_embeddings)], dim=-1)
+        k = torch.cat(
+            [latent[:, None], self.rotate(k_rotated[:, None], position_embeddings)], dim=-1
+        )
+        mixed = self.attend(q, k, k, step)[..., : self.rank]
+        return self.project(linear(mixed.flatten(1), from_latent), "o_proj")[None], None

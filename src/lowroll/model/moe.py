@@ -1,0 +1,71 @@
+"""MLPs, and whole MoE blocks."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowroll.kernels import Experts, Function
+from lowroll.model.layers import Layer
+from lowroll.model.weights import Weights
+from lowroll.planning import Block, Family
+
+
+class Mlp(Layer):
+    """A dense MLP is one expert that every token chooses."""
+
+    def __init__(self, weights: Weights, name: str, function: Function) -> None:
+        super().__init__(weights, name)
+        self.function = function
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x, parts = hidden_states[0], ("gate_proj", "up_proj", "down_proj")
+        gate, up, down = (
+            self.weights.matrices.get(f"{self.name}.{p}.weight", [None])[0] for p in parts
+        )
+        biases = tuple(self.vector(f"{part}.bias") for part in parts)
+        ids, shares = torch.zeros(len(x), 1, dtype=torch.int64), torch.ones(len(x), 1)
+        return self.kernels.experts(x, ids, shares, Experts(gate, up, down, self.function, biases))[
+            None
+        ]
+
+
+class Moe(Layer):
+    """A router, its experts and any shared one. `chosen` holds the latest call's [T, top_k]."""
+
+    def __init__(self, weights: Weights, block: Block, stock: Any, family: Family) -> None:
+        super().__init__(weights, block.name)
+        self.block, self.weights_inputs = block, family.weights_inputs
+        self.router = block.router.name.removeprefix(f"{block.name}.").removesuffix(".weight")
+        self.shared = next((child for child in stock.children() if isinstance(child, Mlp)), None)
+        self.gates_shared = hasattr(stock, "shared_expert_gate")
+        self.chosen = torch.empty(0, block.needs.routing.top_k, dtype=torch.int64)
+
+    def _experts(self) -> Experts:
+        (first, last), weights = self.block.stacks, self.weights
+        (*gate, up), (down,) = weights.matrices[first.name], weights.matrices[last.name]
+        biases: tuple[Tensor | None, ...] = (None, None, None)
+        if self.block.needs.biased:
+            assert first.interleaved
+            both = weights.vectors[f"{first.name}_bias"]
+            biases = both[:, 0::2], both[:, 1::2], weights.vectors[f"{last.name}_bias"]
+        return Experts(gate[0] if gate else None, up, down, self.block.needs.function, biases)
+
+    def forward(self, hidden_states: Tensor) -> Tensor | tuple[Tensor, None]:
+        x, block, chosen = hidden_states[0], self.block, self.weights.kernels
+        bias = self.weights.vectors[block.bias] if block.bias else None
+        ids, shares = chosen.router.route(self.project(x, self.router), block.needs.routing, bias)
+        self.chosen = ids
+        if self.weights_inputs:
+            pairs, ones = (x[:, None] * shares[..., None]).flatten(0, 1), torch.ones(ids.numel(), 1)
+            each = chosen.moe.experts(pairs, ids.reshape(-1, 1), ones, self._experts())
+            y = reduce(torch.add, each.unflatten(0, ids.shape).unbind(1))[None]
+        else:
+            y = chosen.moe.experts(x, ids, shares, self._experts())[None]
+        if self.shared:
+            shared = self.shared(hidden_states)
+            if self.gates_shared:
+                shared *= self.kernels.pointwise(self.project(x, "shared_expert_gate"), "sigmoid")
+            y += shared
+        return (y, None) if block.returns_pair else y

@@ -1,0 +1,81 @@
+"""Layers that keep a state of fixed size for each sequence: Mamba-2, and the gated delta rule."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowroll.model.layers import Layer, Step
+from lowroll.model.weights import Weights
+
+
+class Recurrent(Layer):
+    """`state_shapes` are those of one sequence: the convolution's inputs, and the recurrence's."""
+
+    def __init__(self, weights: Weights, name: str, stock: Any, state: tuple[int, ...]) -> None:
+        super().__init__(weights, name)
+        channels, _, taps = stock.conv1d.weight.shape
+        self.state_shapes = [(taps - 1, channels), state]
+        self.epsilon = float(stock.norm.variance_epsilon)
+
+    def convolve(self, x: Tensor, step: Step) -> Tensor:
+        taps, bias = self.vector("conv1d.weight")[:, 0].T, self.vector("conv1d.bias")
+        return self.kernels.convolve(x, taps, bias, step.states[self.name][0], step.batch)
+
+    def time_steps(self, raw: Tensor) -> Tensor:
+        return self.kernels.pointwise(raw + self.vector("dt_bias"), "softplus")
+
+    def decays(self, time_steps: Tensor) -> Tensor:
+        pointwise = self.kernels.pointwise
+        return pointwise(-pointwise(self.vector("A_log"), "exp") * time_steps, "exp")
+
+
+class Mamba2(Recurrent):
+    def __init__(self, weights: Weights, name: str, stock: Any) -> None:
+        state = stock.num_heads, stock.ssm_state_size, stock.head_dim
+        super().__init__(weights, name, stock, state)
+        self.heads, self.groups, self.limits = (
+            stock.num_heads,
+            stock.n_groups,
+            stock.time_step_limit,
+        )
+        self.projected = [stock.intermediate_size, stock.conv_dim, stock.num_heads]
+        self.convolved = [stock.intermediate_size, *[stock.n_groups * stock.ssm_state_size] * 2]
+
+    def forward(self, hidden_states: Tensor, step: Step, **unused: object) -> Tensor:
+        kernels = self.kernels
+        gate, mixed, raw = self.project(hidden_states[0], "in_proj").split(self.projected, dim=-1)
+        x, b, c = self.convolve(mixed, step).split(self.convolved, dim=-1)
+        x = x.unflatten(1, (self.heads, -1))
+        b, c = (each.unflatten(1, (self.groups, -1)) for each in (b, c))
+        time_steps = self.time_steps(raw).clamp(*self.limits)
+        gates = self.decays(time_steps), time_steps
+        y = kernels.scan(c, b, x, gates, False, step.states[self.name][1], step.batch)
+        y = (y + self.vector("D")[:, None] * x).flatten(1) * kernels.pointwise(gate, "silu")
+        groups = y.unflatten(1, (self.groups, -1))
+        y = kernels.rms_norm(groups, torch.ones(groups.shape[-1]), self.epsilon).flatten(1)
+        return self.project(y * self.vector("norm.weight"), "out_proj")[None]
+
+
+class GatedDelta(Recurrent):
+    def __init__(self, weights: Weights, name: str, stock: Any) -> None:
+        state = stock.num_v_heads, stock.head_k_dim, stock.head_v_dim
+        super().__init__(weights, name, stock, state)
+        _, self.key_size, self.value_size = state
+        self.convolved = [stock.key_dim, stock.key_dim, stock.value_dim]
+
+    def _of_length(self, x: Tensor, length: float) -> Tensor:
+        size = self.key_size
+        weight = torch.full((size,), length * size**-0.5)
+        return self.kernels.rms_norm(x.unflatten(1, (-1, size)), weight, 1e-6 / size)
+
+    def forward(self, hidden_states: Tensor, step: Step, **unused: object) -> Tensor:
+        x, kernels = hidden_states[0], self.kernels
+        mixed, gate, b, a = (self.project(x, f"in_proj_{part}") for part in ("qkv", "z", "b", "a"))
+        q, k, v = self.convolve(mixed, step).split(self.convolved, dim=-1)
+        q, k = self._of_length(q, self.key_size**-0.5), self._of_length(k, 1.0)
+        v = v.unflatten(1, (-1, self.value_size))
+        gates = self.decays(self.time_steps(a)), kernels.pointwise(b, "sigmoid")
+        y = kernels.scan(q, k, v, gates, True, step.states[self.name][1], step.batch)
+        y = kernels.rms_norm(y, self.vector("norm.weight"), self.epsilon).flatten(1)
+        return self.project(y * kernels.pointwise(gate, "silu"), "out_proj")[None]

@@ -1,0 +1,79 @@
+"""A model's MoE blocks as the engine runs them, and what the whole model needs of its kernels."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel
+
+from lowroll.errors import check_integer
+from lowroll.kernels import MoeNeeds, Needs, Precision
+from lowroll.planning.families import Family
+from lowroll.planning.probe import check_routing
+from lowroll.planning.records import Entry, Plan, Role
+
+
+@dataclass(frozen=True)
+class Block:
+    """One MoE block, by names in memory.
+
+    Attributes:
+        name: the block's.
+        router: its router's matrix.
+        bias: the bias of its routing, if that has one.
+        stacks: gate and up (or only up), then down.
+        needs: what it asks of a kernel.
+        returns_pair: whether the stock block returns its router's results beside its own.
+    """
+
+    name: str
+    router: Entry
+    bias: str | None
+    stacks: tuple[Entry, ...]
+    needs: MoeNeeds
+    returns_pair: bool
+
+
+def _precisions(entries: list[Entry]) -> tuple[Precision, ...]:
+    return tuple(dict.fromkeys(Precision(entry.scheme, entry.activations) for entry in entries))
+
+
+def moe_blocks(stock: PreTrainedModel, plan: Plan, family: Family) -> dict[str, Block]:
+    """Each block by its name, once its declared routing has been checked against the model's."""
+    stacks: dict[str, list[Entry]] = {}
+    for entry in plan.entries:
+        if entry.role is Role.EXPERTS:
+            stacks.setdefault(entry.name.rsplit(".", 2)[0], []).append(entry)
+    routers = [e for e in plan.entries if e.role in (Role.ROUTER, Role.ROUTER_BIAS)]
+
+    blocks, checked = {}, {}
+    for name, own in stacks.items():
+        assert family.routing
+        module, routing = stock.get_submodule(name), family.routing(stock.config.get_text_config())
+        parts = [entry for entry in routers if entry.name.startswith(f"{name}.")]
+        (router,) = (entry for entry in parts if entry.role is Role.ROUTER)
+        linear_bias = router.name.removesuffix("weight") + "bias"
+        bias = next((e.name for e in parts if e.name not in (router.name, linear_bias)), None)
+        experts, inner, hidden = own[0].part_shape
+        check_integer("The number of experts", experts, least=1, most=2**15)
+        routing.check_experts(experts)
+        if (kind := (type(module), router.shape)) not in checked:
+            inside = [
+                each and each.removeprefix(f"{name}.") for each in (router.name, linear_bias, bias)
+            ]
+            checked[kind] = check_routing(module, routing, *inside)
+        needs = MoeNeeds(
+            routing=routing,
+            function=family.function(module.experts),
+            precisions=_precisions(own),
+            experts=experts,
+            hidden=hidden,
+            inner=inner,
+            biased=len(list(module.experts.parameters())) > len(own),
+        )
+        blocks[name] = Block(name, router, bias, tuple(own), needs, checked[kind])
+    return blocks
+
+
+def needs_of(plan: Plan, blocks: dict[str, Block], device: str) -> Needs:
+    linears = [entry for entry in plan.entries if entry.role in (Role.LINEAR, Role.ROUTER)]
+    moes = dict.fromkeys(block.needs for block in blocks.values())
+    return Needs(device, _precisions(linears), tuple(moes))
