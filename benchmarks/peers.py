@@ -27,6 +27,9 @@ LLM_COMPRESSOR = (
 )
 """It brings its own transformers, so it runs in a process of its own."""
 
+FLASHINFER = ("flashinfer-python==0.7.8",)
+"""Only its source is read."""
+
 if __name__ == "__main__":
-    for requirements in (READERS, LLM_COMPRESSOR):
+    for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER):
         print(install_peers(*requirements))

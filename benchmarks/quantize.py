@@ -17,23 +17,25 @@ import torch
 from torch import Tensor
 
 import lowroll
+from lowroll.formats import E2M1
 
+import peers
 from harness import FAIR_MALLOC, install_peers, measure_apart, report, show
 
-PEERS = ("verl==0.9.1", "torchao==0.18.0", "compressed-tensors==0.21.0", "loguru", "pydantic")
+PEERS = ("verl==0.9.1", "torchao==0.18.0", *peers.READERS)
 SIDE, ROUNDS = 4096, 15
 
 Contender = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 """How it quantizes, and how its result is decoded."""
 
 
-def block_fp8(peers: Path) -> dict[str, Contender]:
+def block_fp8(folder: Path) -> dict[str, Contender]:
     from compressed_tensors.quantization import preset_name_to_scheme, quantize
     from compressed_tensors.quantization.utils import calculate_qparams
     from torchao.quantization import Float8Tensor, PerBlock
 
     # Importing verl itself would need Ray.
-    verl = runpy.run_path(str(peers / "verl/utils/kernel/fp8_kernel.py"))["scaled_fp8_blockwise"]
+    verl = runpy.run_path(str(folder / "verl/utils/kernel/fp8_kernel.py"))["scaled_fp8_blockwise"]
     preset = preset_name_to_scheme("FP8_BLOCK", ["Linear"]).weights
 
     def blocks(x: Tensor) -> Tensor:
@@ -64,6 +66,44 @@ def block_fp8(peers: Path) -> dict[str, Contender]:
     }
 
 
+def nvfp4() -> dict[str, Contender]:
+    from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
+    from compressed_tensors.quantization import preset_name_to_scheme, quantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
+
+    preset = preset_name_to_scheme("NVFP4A16", ["Linear"]).weights
+
+    def torchao(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        overall = x.abs().max().float() / 2688
+        result = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=overall)
+        return result.qdata, result.scale, overall
+
+    def modelopt(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        result, scale, overall = NVFP4QTensor.quantize(x, 16)
+        return result._quantized_data, scale, overall
+
+    def compressed(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        low, high = x.view(SIDE, -1, 16).aminmax(dim=-1)
+        overall = generate_gparam(low.min(), high.max())
+        scale, zero = calculate_qparams(low, high, preset, global_scale=overall)
+        codes = pack_fp4_to_uint8(quantize(x, scale, zero, preset, global_scale=overall))
+        return codes, scale.to(torch.float8_e4m3fn), 1 / overall
+
+    def decode(result: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        codes, scale, overall = result
+        values = E2M1.decode(codes.view(torch.uint8)).view(SIDE, -1, 16)
+        return (values * scale.float().view(SIDE, -1, 1) * overall).view(SIDE, SIDE)
+
+    return {
+        "lowroll": (lambda x: lowroll.quantize(x, "nvfp4"), lambda q: q.dequantize()),
+        "torchao": (torchao, decode),
+        "ModelOpt": (modelopt, decode),
+        "compressed-tensors": (compressed, decode),
+    }
+
+
 def race(contenders: dict[str, Contender], largest_error: float) -> dict[str, float]:
     """Each contender's median speed, in GB/s of input."""
     # Taking turns among several inputs keeps each of them out of the cache.
@@ -83,15 +123,17 @@ def race(contenders: dict[str, Contender], largest_error: float) -> dict[str, fl
 
 
 def main() -> None:
-    peers = install_peers(*PEERS)
+    folder = install_peers(*PEERS)
     if sys.argv[1:]:
-        sys.path.append(str(peers))
-        report(speeds=race(block_fp8(peers), 0.03))
+        sys.path.append(str(folder))
+        is_fp8 = sys.argv[1] == "fp8_block"
+        report(speeds=race(block_fp8(folder), 0.03) if is_fp8 else race(nvfp4(), 0.1))
         return
-    speeds = measure_apart("fp8_block", **FAIR_MALLOC)["speeds"]
-    best = max(speed for name, speed in speeds.items() if name != "lowroll")
-    rows = ([name, f"{speed:.2f}", f"{speed / best:.2f}×"] for name, speed in speeds.items())
-    show(["fp8_block", "GB/s", "to the best peer"], *rows)
+    for format in ("fp8_block", "nvfp4"):
+        speeds = measure_apart(format, **FAIR_MALLOC)["speeds"]
+        best = max(speed for name, speed in speeds.items() if name != "lowroll")
+        rows = ([name, f"{speed:.2f}", f"{speed / best:.2f}×"] for name, speed in speeds.items())
+        show([format, "GB/s", "to the best peer"], *rows)
 
 
 if __name__ == "__main__":

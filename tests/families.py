@@ -6,6 +6,8 @@ prompts, limits are low enough to clamp, and no bias is zero.
 
 import torch
 
+from lowroll import planning
+
 import moe_types
 
 _SIZES = {"hidden_size": 128, "intermediate_size": 96}
@@ -70,6 +72,7 @@ SETTINGS = {
     "gpt_oss": {"sliding_window": 6, "swiglu_limit": 1.2, "rope_parameters": _YARN},
     "llama4": {
         "intermediate_size_mlp": 64,
+        "num_experts_per_tok": 1,
         "num_hidden_layers": 3,
         "moe_layers": [0, 2],
         "no_rope_layers": [1, 0, 1],
@@ -77,6 +80,21 @@ SETTINGS = {
         "floor_scale": 4,
         "attn_scale": 0.5,
     },
+}
+FEATURES = {
+    "deepseek_v3": "Latent cache (MLA), YaRN, shared expert",
+    "minimax_m2": "Partial rotary, norm over all heads",
+    "nemotron_h": "Mamba-2, ungated relu², shared expert",
+    "step3p7": "Sliding window, gated heads, clamps, shared expert",
+    "qwen3_moe": "Norm by head",
+    "qwen2_moe": "Sliding window, gated shared expert",
+    "qwen3_5_moe": "Linear attention, gated attention and shared expert",
+    "glm4_moe": "Partial rotary, biases, shared expert",
+    "mixtral": "Sliding window",
+    "olmoe": "Clipped QKV, norm over all heads",
+    "granitemoe": "Multipliers, tied head",
+    "gpt_oss": "Sinks, sliding window, biases, clamps, YaRN",
+    "llama4": "Chunked attention, layers without rotary, weights on the inputs",
 }
 REAL_WEIGHTS = {"granitemoe": "Granite 3.1 1B-A400M"}
 
@@ -88,3 +106,23 @@ def model(model_type, seed=0, **changes):
         if name.endswith("e_score_correction_bias"):  # a buffer, with more bits than BF16 holds
             tensor.normal_(std=0.2, generator=torch.Generator().manual_seed(seed))
     return stock
+
+
+def table():
+    """The one in docs/families.md."""
+    lines = [
+        "| Type | Routing method | Tested with | Prefix cache | Real weights |",
+        "|---" * 5 + "|",
+    ]
+    for name, settings in SETTINGS.items():
+        config = moe_types.config(name, **settings)
+        method = planning.family_of(config).routing(config.get_text_config()).method.name
+        stateful = any("conv1d" in key for key in planning.skeleton(config).state_dict())
+        real = REAL_WEIGHTS.get(name, "Not tried")
+        cells = f"`{name}`", method, FEATURES[name], "No" if stateful else "Yes", real
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(table())

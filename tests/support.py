@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from harness import peer_folder
+
 
 def absent(reason):
     """Skip a test whose outside material is missing. In CI nothing may be."""
@@ -24,3 +26,20 @@ def same_rollouts(first, second):
         and (a.experts is b.experts is None or same_bits(a.experts, b.experts))
         for a, b in zip(first, second, strict=True)
     )
+
+
+def assert_invariant(run, count):
+    """`run(rows)` gives each row the same bits in any company, and on any number of threads."""
+    whole = run(torch.arange(count))
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        for size in (1, 2, 3, 4, 5, 6, 7, 13, count):
+            rows = torch.randperm(count)[:size]
+            assert same_bits(run(rows), whole[rows]), (threads, size)
+
+
+def installed(requirements):
+    """The folder that holds these peers."""
+    if not (packages := peer_folder(*requirements)).is_dir():
+        absent("the peers are not installed; `python benchmarks/peers.py` installs them")
+    return packages

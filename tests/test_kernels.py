@@ -1,20 +1,17 @@
 """Each CPU kernel against its PyTorch twin, and against itself in other batches."""
 
-import json
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from lowroll.formats import FORMATS, Scheme, scheme_for
-from lowroll.kernels import PAGE, Cache, PagedBatch, cpu, reference
-from lowroll.routing import Routing
+from lowroll.kernels import PAGE, Cache, Experts, Function, PagedBatch, cpu, reference
 
-from support import same_bits
+from support import assert_invariant, same_bits
 
 BACKENDS = pytest.mark.parametrize("backend", [cpu, reference], ids=["cpu", "reference"])
 SCHEMES = {format: scheme_for(format) for format in FORMATS if format != "bf16"}
@@ -26,6 +23,8 @@ PRECISIONS = {
     "fp8_block, inputs too": (SCHEMES["fp8_block"], "dynamic"),
     "nvfp4, inputs too": (SCHEMES["nvfp4"], "dynamic"),
 }
+SILU = Function()
+EACH_CACHE = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.float32], ids=str)
 EACH_PRECISION = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
 
 
@@ -51,16 +50,6 @@ def matrices(*shape):
     return torch.randn(shape) * shape[-1] ** -0.5
 
 
-def assert_invariant(run, count):
-    """`run(rows)` gives each row the same bits in any company, and on any number of threads."""
-    whole = run(torch.arange(count))
-    for threads in (1, 2, 3):
-        torch.set_num_threads(threads)
-        for size in (1, 2, 3, 4, 5, 6, 7, 13, count):
-            rows = torch.randperm(count)[:size]
-            assert same_bits(run(rows), whole[rows]), (threads, size)
-
-
 @EACH_PRECISION
 @given(rows=st.integers(0, 110), outputs=st.integers(1, 200), inputs=st.integers(1, 300))
 def test_linear(precision, rows, outputs, inputs):
@@ -78,17 +67,30 @@ def test_linear_is_batch_invariant(precision):
     assert_invariant(lambda rows: cpu.linear(x[rows], weight), len(x))
 
 
-def expert_case(precision):
+def test_each_matrix_of_a_stack_takes_its_own_part_of_the_input():
+    x, stack = torch.randn(9, 3, 40), matrices(3, 70, 40)
+    expected = torch.einsum("tek,enk->ten", x, stack).flatten(1)
+    for backend in (cpu, reference):
+        weight = stored(backend, stack, PRECISIONS["fp32"])
+        assert_close(backend.linear(x.flatten(1), weight), expected)
+
+
+def expert_case(precision, function=SILU, biased=False):
     """Expert 0 gets no token, expert 1 one, and expert 2 all 63."""
     hidden, inner = whole_groups(150, precision), whole_groups(200, precision)
     x, shares = torch.randn(63, hidden), torch.rand(63, 2)
     ids = torch.stack([torch.full((63,), 2), torch.randint(3, 6, (63,))], dim=1)
     ids[40, 1] = 1
     stacks = *matrices(2, 6, inner, hidden), matrices(6, hidden, inner)
+    biases = tuple(torch.randn(stack.shape[:2]) if biased else None for stack in stacks)
+
+    @cache
+    def block(backend):
+        gate, up, down = (stored(backend, stack, precision) for stack in stacks)
+        return Experts(None if function.name == "relu2" else gate, up, down, function, biases)
 
     def run(backend, rows):
-        weights = [stored(backend, stack, precision) for stack in stacks]
-        return backend.experts(x[rows], ids[rows], shares[rows], *weights)
+        return backend.experts(x[rows], ids[rows], shares[rows], block(backend))
 
     return run
 
@@ -106,6 +108,18 @@ def test_experts_with_none_one_and_many_tokens(precision):
 @EACH_PRECISION
 def test_experts_are_batch_invariant(precision):
     run = expert_case(precision)
+    assert_invariant(lambda rows: run(cpu, rows), 63)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [SILU, Function("clamped_silu", 0.7), Function("gpt_oss", 1.2, 1.702), Function("relu2")],
+    ids=lambda function: function.name,
+)
+def test_each_function_of_the_experts(function, biased):
+    run = expert_case(PRECISIONS["fp8_block"], function, biased)
+    assert_close(run(cpu, slice(None)), run(reference, slice(None)), rtol=1e-5, atol=1e-5)
     assert_invariant(lambda rows: run(cpu, rows), 63)
 
 
@@ -135,7 +149,7 @@ def test_rounding_does_not_hide_an_overflow(backend, format):
 def test_an_expert_that_does_not_exist_is_never_read():
     weight = stored(cpu, matrices(2, 8, 8), PRECISIONS["bf16"])
     with pytest.raises(IndexError):
-        cpu.experts(torch.ones(1, 8), torch.tensor([[2]]), torch.ones(1, 1), *[weight] * 3)
+        cpu.experts(torch.ones(1, 8), torch.tensor([[2]]), torch.ones(1, 1), Experts(*[weight] * 3))
 
 
 @given(rows=st.integers(1, 9), width=st.integers(1, 300), size=st.sampled_from([0, 1e-3, 1, 1e6]))
@@ -145,42 +159,25 @@ def test_rms_norm(rows, width, size):
     assert_close(cpu.rms_norm(x, weight, 1e-6), reference.rms_norm(x, weight, 1e-6))
 
 
-@given(tokens=st.integers(1, 9), heads=st.integers(1, 5), half=st.integers(1, 70))
-def test_rotary(tokens, heads, half):
+@given(
+    tokens=st.integers(1, 9),
+    heads=st.integers(1, 5),
+    half=st.integers(1, 70),
+    rest=st.integers(0, 9),
+)
+def test_rotary(tokens, heads, half, rest):
     torch.manual_seed(half)
-    x, angles = torch.randn(tokens, heads, 2 * half), torch.rand(tokens, half) * 7
+    x, angles = torch.randn(tokens, heads, 2 * half + rest), torch.rand(tokens, half) * 7
     cos, sin = angles.cos(), angles.sin()
     assert same_bits(cpu.rotary(x, cos, sin), reference.rotary(x, cos, sin))
 
 
-def test_norm_and_routing_are_batch_invariant():
+def test_norm_is_batch_invariant():
     x, weight = torch.randn(40, 150), torch.randn(150)
     assert_invariant(lambda rows: cpu.rms_norm(x[rows], weight, 1e-6), len(x))
-    routing = Routing(top_k=5, renormalize=False)
-    assert_invariant(lambda rows: cpu.route(x[rows], routing)[1], len(x))
 
 
-@BACKENDS
-def test_routing_vectors_from_peers(backend, shared):
-    tensors = load_file(shared / "vectors/routing.safetensors")
-    cases = json.loads((shared / "vectors/cases.json").read_text())["routing"]
-    cases = [case for case in cases if case["scoring"] == "softmax"]
-    assert len(cases) == 10
-    for case in cases:
-        name, routing = case["name"], Routing(top_k=case["top_k"], renormalize=case["renormalize"])
-        ids, weights = backend.route(tensors[f"{name}.logits"].float(), routing)
-        ids, order = ids.sort()
-        assert ids.tolist() == tensors[f"{name}.ids"].tolist(), name
-        assert_close(weights.gather(1, order), tensors[f"{name}.weights"], rtol=1e-5, atol=0)
-
-
-@BACKENDS
-def test_routing_ties_go_to_the_lower_index(backend):
-    logits = torch.tensor([[1.0, 5.0, 1.0, 5.0, 1.0]])
-    assert backend.route(logits, Routing(top_k=3, renormalize=True))[0].tolist() == [[1, 3, 0]]
-
-
-def attention_case(backend, heads, kv_heads, dim, window, fp8):
+def attention_case(backend, heads, kv_heads, dim, window, dtype, sunk=False):
     """Two sequences of 37 and 50 tokens on scattered pages, in a cache otherwise full of NaN."""
     torch.manual_seed(dim)
     tables = torch.tensor([[5, 0, 3, 0], [1, 7, 2, 6]])
@@ -189,30 +186,77 @@ def attention_case(backend, heads, kv_heads, dim, window, fp8):
     slots = tables[sequences, positions // PAGE] * PAGE + positions % PAGE
     q, k, v = torch.randn(87, heads, dim), *torch.randn(2, 87, kv_heads, dim)
     shape = (8, *backend.page_shape(kv_heads, dim))
-    cache = Cache(torch.full(shape, torch.nan, dtype=torch.bfloat16))
-    if fp8:  # the largest keys are clamped
-        cache = Cache(torch.full(shape, 0x7F, dtype=torch.uint8), (0.007, 0.02))
-    backend.write_kv(cache, k, v, slots)
+    if dtype == torch.uint8:  # the largest keys are clamped
+        pages = Cache(torch.full(shape, 0x7F, dtype=dtype), (0.007, 0.02))
+    else:
+        pages = Cache(torch.full(shape, torch.nan, dtype=dtype))
+    sinks = torch.randn(heads) * 3 if sunk else None
+    backend.write_kv(pages, k, v, slots)
 
     def run(rows):
         batch = PagedBatch(positions[rows], sequences[rows], slots[rows], tables)
-        return backend.attention(q[rows], cache, batch, dim**-0.5, window)
+        firsts = window and (batch.positions - window + 1).clamp(min=0)
+        return backend.attention(q[rows], pages, batch, dim**-0.5, firsts, sinks)
 
     return run
 
 
 @pytest.mark.parametrize("window", [None, 1, 5, 16, 21])
 @pytest.mark.parametrize("heads", [(4, 2, 64), (3, 1, 24), (2, 2, 130), (5, 5, 2)], ids=str)
-@pytest.mark.parametrize("fp8", [False, True])
-def test_attention(heads, window, fp8):
-    ours, twin = (attention_case(b, *heads, window, fp8)(slice(None)) for b in (cpu, reference))
+@EACH_CACHE
+@pytest.mark.parametrize("sunk", [False, True])
+def test_attention(heads, window, dtype, sunk):
+    runs = (attention_case(backend, *heads, window, dtype, sunk) for backend in (cpu, reference))
+    ours, twin = (run(slice(None)) for run in runs)
     assert_close(ours, twin)
 
 
 @pytest.mark.parametrize("window", [None, 21])
-@pytest.mark.parametrize("fp8", [False, True])
-def test_attention_is_batch_invariant(window, fp8):
-    assert_invariant(attention_case(cpu, 6, 2, 40, window, fp8), 87)
+@EACH_CACHE
+def test_attention_is_batch_invariant(window, dtype):
+    assert_invariant(attention_case(cpu, 6, 2, 40, window, dtype, sunk=True), 87)
+
+
+@pytest.mark.parametrize("function", ["sigmoid", "silu", "softplus", "exp"])
+def test_pointwise(function):
+    x = torch.cat([torch.randn(30, 7) * 4, torch.tensor([[-200.0, -30, -1e-9, 0, 1e-9, 30, 80]])])
+    assert_close(cpu.pointwise(x, function), reference.pointwise(x, function))
+    assert_invariant(lambda rows: cpu.pointwise(x[rows], function), len(x))
+
+
+def in_chunks(run, state_shape, size):
+    """`run(rows, states, batch)` over two sequences of 11 tokens, `size` of each at a time."""
+    states, out = torch.full((3, *state_shape), torch.nan), []
+    for positions in torch.arange(11).split(size):
+        sequences = torch.tensor([0, 1]).repeat_interleave(len(positions))
+        unused, rows = torch.empty(0), sequences * 11 + positions.repeat(2)
+        batch = PagedBatch(positions.repeat(2), sequences, unused, unused, torch.tensor([2, 0]))
+        out.append(run(rows, states, batch).unflatten(0, (2, -1)))
+    return torch.cat(out, dim=1)
+
+
+def assert_recurrent(run, state_shape):
+    whole = in_chunks(partial(run, cpu), state_shape, 11)
+    assert_close(whole, in_chunks(partial(run, reference), state_shape, 11))
+    for size in (1, 2, 3):
+        torch.set_num_threads(size)
+        assert same_bits(in_chunks(partial(run, cpu), state_shape, size), whole)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_convolve(biased):
+    x, taps, bias = torch.randn(22, 300), torch.randn(4, 300), torch.randn(300) if biased else None
+    assert_recurrent(lambda b, rows, *rest: b.convolve(x[rows], taps, bias, *rest), (3, 300))
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_scan(delta):
+    (q, k), v, gates = matrices(2, 22, 2, 9), torch.randn(22, 6, 37), torch.rand(2, 22, 6)
+
+    def run(backend, rows, *rest):
+        return backend.scan(q[rows], k[rows], v[rows], tuple(gates[:, rows]), delta, *rest)
+
+    assert_recurrent(run, (6, 9, 37))
 
 
 def log_softmax(backend, logits, temperature=1.0, top_k=0, top_p=1.0):

@@ -72,7 +72,7 @@ def test_without_a_tokenizer_only_ids_are_taken():
         ({"format": "int4"}, "Unknown format 'int4'"),
         ({"format": "bf16", "activations": "dynamic"}, "bf16 activations 'dynamic'"),
         ({"backend": "cuda"}, "Unknown backend"),
-        ({"device": "mps"}, "Unknown device"),
+        ({"device": "mps"}, "it runs on cpu, not mps"),
         ({"kv_format": "int8"}, "Unknown kv_format"),
         ({"max_batch_tokens": 0}, "at least 1"),
         ({"format": "fp8", "keep": ["self_atn"]}, "Did you mean 'self_attn'"),
@@ -92,8 +92,9 @@ def test_a_folder_that_does_not_exist(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "does not run mamba models"),
-        ({"hidden_act": "gelu", "num_key_value_heads": 4}, "gelu, not silu; its KV heads"),
-        ({"num_experts_per_tok": 6}, "at most 5, not 6"),
+        ({"hidden_act": "gelu"}, "gelu, not silu"),
+        ({"num_key_value_heads": 4}, "KV heads of model.layers.0.self_attn do not divide"),
+        ({"num_experts_per_tok": 6}, "top_k is 6, but there are only 5 experts"),
         ({"hidden_size": 150}, r"has the shape \[259, 144\].*calls for \[259, 150\]"),
     ],
 )

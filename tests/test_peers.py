@@ -21,8 +21,7 @@ import folders
 import moe_types
 import peers
 import tiny
-from harness import peer_folder
-from support import absent
+from support import installed
 
 WHOLE_BLOCKS = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4}
 QWEN = {**WHOLE_BLOCKS, "moe_intermediate_size": 128, "head_dim": 64, "num_experts": 3}
@@ -30,8 +29,7 @@ BF16_STEP = 2**-7
 
 
 def run_peer(requirements, program, *arguments):
-    if not (packages := peer_folder(*requirements)).is_dir():
-        absent("the peers are not installed; `python benchmarks/peers.py` installs them")
+    packages = installed(requirements)
     path = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         [sys.executable, Path(__file__).parent / "peer_programs" / program, *arguments],

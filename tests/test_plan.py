@@ -3,10 +3,8 @@
 import json
 import sys
 
-import moe_types
 import pytest
 import torch
-from moe_types import EXPERTS, HIDDEN, INNER
 from safetensors.torch import load_file
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig
@@ -16,7 +14,9 @@ from lowroll import LowrollError
 from lowroll.cli import main
 from lowroll.planning import Role, plan_skeleton, skeleton
 
+import moe_types
 import tiny
+from moe_types import EXPERTS, HIDDEN, INNER
 
 TYPES = list(moe_types.OVERRIDES)
 ROUTER, BIAS = Role.ROUTER.value, Role.ROUTER_BIAS.value

@@ -4,14 +4,19 @@ Rounding is chaotic: one activation that falls on the other side of a tie moves 
 So end to end only the size of the error can agree, and exact agreement is shown module by module.
 """
 
+import shutil
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import lowroll
-from lowroll.model import layers
+from lowroll.formats import FORMATS
+from lowroll.model.attention import Attention
+from lowroll.model.moe import Mlp, Moe
 from lowroll.tasks import BUILT_IN_PROMPTS
 
+import folders
 import simulation
 from support import same_rollouts
 
@@ -19,7 +24,9 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [f"Question: {text}\nAnswer:" for text in BUILT_IN_PROMPTS[:4]]
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", [SMOLLM, GRANITE])]
+EACH_MODEL = pytest.mark.parametrize("name", [SMOLLM, GRANITE])
+
+pytestmark = pytest.mark.slow
 
 
 def stock(name, dtype=torch.float32):
@@ -30,6 +37,7 @@ def sample(engine):
     return engine.generate(PROMPTS, max_tokens=24, ignore_eos=True)
 
 
+@EACH_MODEL
 def test_bf16_is_nearer_to_fp32_than_transformers_own_bf16(name):
     engine = lowroll.Engine(name, "bf16")
     rollouts = sample(engine)
@@ -55,14 +63,15 @@ def calls_of_each_module(engine, rollout):
         x = args[0] if args else options["hidden_states"]
         calls[module.name] = x, output[0] if isinstance(output, tuple) else output
 
-    for module in engine._runner.model._model.modules():
-        if isinstance(module, layers.Attention | layers.Mlp | layers.Moe):
+    for module in engine._model._decoder.modules():
+        if isinstance(module, Attention | Mlp | Moe):
             module.register_forward_hook(record, with_kwargs=True)
     engine._scheduler.clear()
     engine.evaluate([rollout])
     return calls
 
 
+@EACH_MODEL
 @torch.no_grad()
 def test_fp8_is_the_simulated_model_and_batch_invariant(name):
     engine = lowroll.Engine(name, "fp8_block", max_batch_tokens=64)
@@ -93,3 +102,17 @@ def test_fp8_is_the_simulated_model_and_batch_invariant(name):
     assert len(errors) == 2 * model.config.num_hidden_layers
     assert torch.stack(errors).median() < 2e-6
     assert max(errors) < 5e-3  # quantizing moves a module's output by about 5e-2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", FORMATS)
+def test_granite_converts_to_every_format_and_generates_the_same_bits(format, tmp_path):
+    def answer(engine):
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        return engine.generate([question], temperature=0, max_tokens=12)
+
+    out = folders.convert(GRANITE, tmp_path / "out", format)
+    converted = answer(lowroll.Engine(out))
+    shutil.rmtree(out)
+    assert same_rollouts(converted, answer(lowroll.Engine(GRANITE, format)))
+    assert "Paris" in converted[0].text

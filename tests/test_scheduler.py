@@ -1,5 +1,7 @@
 """The scheduler against a toy model whose cache holds each token's whole history."""
 
+from types import SimpleNamespace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,9 +23,10 @@ PROMPT = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 20)), min_size=1, 
     spare_pages=st.integers(0, 12),
     max_tokens=st.integers(1, 100),
     max_sequences=st.integers(1, 9),
+    state_count=st.sampled_from([0, 0, 2, 3, 10]),
 )
 def test_every_sequence_finishes_and_reads_only_its_own_history(
-    prompts, n, new, spare_pages, max_tokens, max_sequences
+    prompts, n, new, spare_pages, max_tokens, max_sequences, state_count
 ):
     pages = pages_for(max(map(len, prompts)) + new) + spare_pages
     cache = [[None] * PAGE for _ in range(pages)]
@@ -31,7 +34,10 @@ def test_every_sequence_finishes_and_reads_only_its_own_history(
     def copy_page(source, target):
         cache[target] = list(cache[source])
 
-    scheduler, ends = Scheduler(pages, max_tokens, max_sequences, copy_page), {}
+    states = [None] * state_count
+    memory = SimpleNamespace(page_count=pages, state_count=state_count, copy_page=copy_page)
+    memory.copy_state = lambda source, target: states.__setitem__(target, states[source])
+    scheduler, ends = Scheduler(memory, max_tokens, max_sequences), {}
     for prompt in prompts:
         leader, *forks = group = [Sequence(list(prompt), len(prompt) - 1) for _ in range(n)]
         leader.forks = forks
@@ -43,7 +49,11 @@ def test_every_sequence_finishes_and_reads_only_its_own_history(
         assert len(chunks) <= max_sequences
         assert sum(len(chunk.positions) for chunk in chunks) <= max_tokens
         for chunk in chunks:
-            sequence = chunk.sequence
+            sequence, start = chunk.sequence, chunk.positions.start
+            assert len(sequence.state) == bool(state_count)
+            for row in sequence.state:
+                assert start == 0 or states[row] == sequence.ids[:start]
+                states[row] = sequence.ids[: chunk.positions.stop]
             for p in chunk.positions:
                 cache[sequence.pages[p // PAGE]][p % PAGE] = sequence.ids[: p + 1]
         for chunk in chunks:
@@ -58,4 +68,4 @@ def test_every_sequence_finishes_and_reads_only_its_own_history(
                 scheduler.finish(sequence)
 
     assert all(len(sequence.ids) == end for sequence, end in ends.items())
-    assert scheduler.pool.free == pages
+    assert (scheduler.pool.free, scheduler.states.free) == (pages, state_count)

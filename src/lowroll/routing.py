@@ -30,7 +30,7 @@ class RoutingMethod(IntEnum):
     def value_in(self, engine: str) -> int:
         """The value of this name in `flashinfer`, `vllm` (0.32.0) or `sglang` (1.0.1).
 
-        The last two end at 9, which they call Unspecified, so a value must never be passed as it is.
+        The last two end at 9, which they call Unspecified, so no value may be passed as it is.
         """
         check_choice("engine", engine, ("flashinfer", "vllm", "sglang"))
         if engine == "flashinfer" or self <= RoutingMethod.Sigmoid:

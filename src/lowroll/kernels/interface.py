@@ -89,7 +89,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Experts:
-    """A block's stacks, each from the backend's `allocate`, and their fp32 biases [E, N] or None."""
+    """A block's stacks, each from the backend's `allocate`, and any fp32 biases [E, N]."""
 
     gate: Any
     up: Any
@@ -128,7 +128,7 @@ class Backend(MoeKernels, Protocol):
         """[T, K] after quantizing each token alone, with a static overall scale if one is given."""
 
     def linear(self, x: Tensor, weight: Any) -> Tensor:
-        """[T, K] -> [T, N]. A stack's matrices each take their own part: [T, E × K] -> [T, E × N]."""
+        """[T, K] -> [T, N]. A stack's matrices each take a part: [T, E × K] -> [T, E × N]."""
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """[T, E] -> expert ids (int64) and their weights, both [T, top_k], best first."""

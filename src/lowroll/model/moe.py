@@ -26,9 +26,8 @@ class Mlp(Layer):
         )
         biases = tuple(self.vector(f"{part}.bias") for part in parts)
         ids, shares = torch.zeros(len(x), 1, dtype=torch.int64), torch.ones(len(x), 1)
-        return self.kernels.experts(x, ids, shares, Experts(gate, up, down, self.function, biases))[
-            None
-        ]
+        block = Experts(gate, up, down, self.function, biases)
+        return self.kernels.experts(x, ids, shares, block)[None]
 
 
 class Moe(Layer):

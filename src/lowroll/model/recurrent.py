@@ -34,11 +34,8 @@ class Mamba2(Recurrent):
     def __init__(self, weights: Weights, name: str, stock: Any) -> None:
         state = stock.num_heads, stock.ssm_state_size, stock.head_dim
         super().__init__(weights, name, stock, state)
-        self.heads, self.groups, self.limits = (
-            stock.num_heads,
-            stock.n_groups,
-            stock.time_step_limit,
-        )
+        self.heads, self.groups = stock.num_heads, stock.n_groups
+        self.limits = stock.time_step_limit
         self.projected = [stock.intermediate_size, stock.conv_dim, stock.num_heads]
         self.convolved = [stock.intermediate_size, *[stock.n_groups * stock.ssm_state_size] * 2]
 

@@ -25,12 +25,8 @@ class Weights:
     """
 
     def __init__(self, plan: Plan, kernels: Kernels, fp8_cache: bool) -> None:
-        self.plan, self.kernels, self.backend, self.fp8_cache = (
-            plan,
-            kernels,
-            kernels.base,
-            fp8_cache,
-        )
+        self.plan, self.fp8_cache = plan, fp8_cache
+        self.kernels, self.backend = kernels, kernels.base
         self.matrices: dict[str, list[Weight]] = {}
         self.vectors: dict[str, Tensor] = {}
         self.input_scales: dict[str, StaticScale] = {}
@@ -53,7 +49,7 @@ class Weights:
         return sum(each.nbytes for each in held)
 
     def rearrange(self, name: str, into_stacks: Callable[[Tensor], list[Tensor]]) -> None:
-        """Hold a matrix as these stacks instead. Its scales do not survive that, so it is decoded."""
+        """Hold a matrix as these stacks instead. Scales do not survive that, so it is decoded."""
         self._rearranged[name] = into_stacks
 
     def round_input(self, name: str, x: Tensor) -> Tensor:

@@ -77,5 +77,5 @@ def array(tensor: Tensor) -> Array:
 
 
 def optional(tensor: Tensor | None) -> Array:
-    """A small fp32 tensor's values in a row. None is an empty row, so that one kernel takes both."""
+    """A small fp32 tensor's values in a row. None is an empty row, so one kernel takes both."""
     return _NOTHING if tensor is None else array(tensor).ravel()

@@ -1,0 +1,47 @@
+"""One MoE block of each of four large models, at its real widths and number of experts."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from lowroll import planning, quantize
+from lowroll.kernels import Experts, cpu, reference
+
+import full_size
+
+pytestmark = pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
+@pytest.mark.parametrize("name", full_size.NAMES)
+def test_a_block_matches_the_reference(name, format):
+    config = full_size.config(name)
+    stock = planning.skeleton(config)
+    plan = planning.plan_skeleton(stock, format)
+    block, *_ = planning.moe_blocks(stock, plan, planning.family_of(config)).values()
+    needs, scheme = block.needs, block.stacks[0].scheme
+    x = torch.randn(2, needs.hidden)
+    router = torch.randn(1, needs.experts, needs.hidden) * needs.hidden**-0.5
+    bias = torch.randn(needs.experts) * 0.05
+    bias[-1] = 9  # the last expert lies gigabytes into its stack
+    matrices = [torch.randn(e.part_shape[1:]) / 64 for e in block.stacks for _ in range(e.parts)]
+
+    results = []
+    for backend in (cpu, reference):
+        (gate := backend.allocate(router.shape, torch.float32)).write(0, router)
+        ids, shares = backend.route(backend.linear(x, gate), needs.routing, bias)
+        rounding = scheme.for_inputs(block.stacks[0].activations)
+        rounding = rounding and partial(backend.round_inputs, scheme=rounding, overall=None)
+        stacks = [backend.allocate((needs.experts, *m.shape), scheme, rounding) for m in matrices]
+        # Experts that no token chooses stay unwritten, and so take no memory.
+        for expert in ids.unique().tolist():
+            for stack, matrix in zip(stacks, matrices, strict=True):
+                stack.write(expert, quantize(matrix.roll(expert, 0)[None], format))
+        experts = Experts(*[None, *stacks][-3:], needs.function)
+        results.append((ids, backend.experts(x, ids, shares, experts)))
+
+    (ids, ours), (expected_ids, expected) = results
+    assert torch.equal(ids, expected_ids)
+    # With FP8 inputs, a hidden value within an fp32 rounding of a tie may take the other code.
+    assert (ours - expected).norm() / expected.norm() < (1e-5 if format == "nvfp4" else 1e-3)
