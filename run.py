@@ -63,7 +63,7 @@ def main(arguments: list[str]) -> int:
     command = [str(python), "-m", "lowroll", *arguments]
     if arguments[:1] == ["test"]:
         os.chdir(ROOT)
-        command = [str(python), "-m", "pytest", *arguments[1:]]
+        command = [str(python), "-m", "pytest", "-n", "2", *arguments[1:]]
     if os.name != "nt":
         os.execv(python, command)
     return subprocess.call(command)

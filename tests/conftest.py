@@ -2,6 +2,8 @@ import os
 
 # Invariance is tested on up to three threads, however many cores there are.
 os.environ.setdefault("NUMBA_NUM_THREADS", str(max(3, min(8, os.cpu_count() or 1))))
+# Tests run side by side, and a thread that spins while it waits would starve the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import sys
 from pathlib import Path

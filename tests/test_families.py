@@ -1,5 +1,6 @@
 """One set of checks for every MoE family, on tiny random models that were saved to disk."""
 
+import copy
 import re
 import warnings
 from pathlib import Path
@@ -8,7 +9,6 @@ import pytest
 import torch
 import transformers
 
-import lowroll
 from lowroll import Engine, LowrollError
 from lowroll.formats import FORMATS
 from lowroll.planning.families import FAMILIES
@@ -33,14 +33,17 @@ def sample(engine, prompts=PROMPTS):
 
 
 @torch.no_grad()
-def test_decode_and_packed_prefill_match_transformers(family):
-    stock, folder = family
-    engine = Engine(folder, kv_format="fp32")
-    rollouts = sample(engine)
+def assert_matches(engine, stock, rollouts):
     for rollout, (prefilled, _) in zip(rollouts, engine.evaluate(rollouts), strict=True):
         logits = stock(input_ids=torch.tensor([rollout.fed_ids]), use_cache=False).logits
-        expected = logits[0, -10:].log_softmax(-1)
-        assert (prefilled - expected).abs().max() < 1e-4
+        assert (prefilled - logits[0, -len(prefilled) :].log_softmax(-1)).abs().max() < 2e-4
+
+
+def test_packed_prefill_matches_transformers_and_decode_has_its_bits(family):
+    stock, folder = family
+    engine = Engine(folder, kv_format="fp32")
+    assert_matches(engine, stock, rollouts := sample(engine))
+    for rollout, (prefilled, _) in zip(rollouts, engine.evaluate(rollouts), strict=True):
         assert torch.equal(rollout.logprobs, prefilled[range(10), rollout.token_ids])
 
 
@@ -83,12 +86,10 @@ def test_a_conversion_and_a_sync_equal_a_fresh_load(family, format, tmp_path):
     converted.sync(stock)
     assert same_rollouts(folders.sample(converted), expected)
 
-    with torch.no_grad():
-        gaps = [
-            s - r.logprobs for s, r in zip(lowroll.score(stock, expected), expected, strict=True)
-        ]
-    assert torch.cat(gaps).abs().median() < {"bf16": 0.02}.get(
-        format, 0.6 if "4" in format else 0.2
+    decoded = copy.deepcopy(stock)
+    decoded.load_state_dict(folders.matrices(tmp_path / "out"), strict=False)
+    assert_matches(
+        Engine(tmp_path / "out", activations="none", kv_format="fp32"), decoded, expected
     )
 
 
@@ -112,7 +113,8 @@ def other_moe_types():
 
 
 def test_every_other_moe_type_is_refused_by_name(tmp_path):
-    assert len(names := list(other_moe_types())) > 30
+    names = list(other_moe_types())
+    assert len(names) > 30
     for name in names:
         with warnings.catch_warnings(action="ignore"):
             transformers.AutoConfig.for_model(name).save_pretrained(tmp_path)

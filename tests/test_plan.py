@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -495,18 +496,21 @@ def test_bf16_quantizes_nothing(folder):
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "llama4"])
 def test_experts_must_split_into_whole_blocks(folder, model_type):
-    model = folder(model_type, intermediate_size=384)
-    with pytest.raises(LowrollError, match=r"width 384 .* over 2 .* that work: 1, 3\."):
-        lowroll.plan(model, tensor_parallel=2)
-    assert lowroll.plan(model, tensor_parallel=3) == lowroll.plan(model)
+    model = folder(model_type, intermediate_size=384, num_attention_heads=6, num_key_value_heads=6)
+    plan = partial(lowroll.plan, model, keep=["self_attn"])
+    with pytest.raises(LowrollError, match=r"(?s)width 384 .* over 2 .* whole model: 1, 3\."):
+        plan(tensor_parallel=2)
+    assert plan(tensor_parallel=3) == plan()
 
 
-def test_only_quantized_experts_must_split(folder):
-    model = folder("mixtral", hidden_size=256, intermediate_size=384)
-    with pytest.raises(LowrollError, match=r"width 384 \(model\.layers\.0\.mlp\.experts\.down_"):
-        lowroll.plan(model, keep=["gate_up_proj"], tensor_parallel=2)
+def test_only_what_is_quantized_must_split_into_blocks(folder):
+    model = folder("mixtral", hidden_size=512, intermediate_size=384)
     assert lowroll.plan(model, keep=["experts"], tensor_parallel=2).format == "fp8_block"
     assert lowroll.plan(model, "bf16", tensor_parallel=2).format == "bf16"
+    with pytest.raises(LowrollError, match="run fused as experts differ in format"):
+        lowroll.plan(model, keep=["gate_up_proj"], tensor_parallel=2)
+    with pytest.raises(LowrollError, match="4 attention heads do not split over 3"):
+        lowroll.plan(model, "bf16", tensor_parallel=3)
 
 
 # Bad input

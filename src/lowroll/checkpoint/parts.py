@@ -51,6 +51,8 @@ def halves(entry: Entry, stack: Tensor) -> tuple[Tensor, ...]:
 def cut(place: Place, tensor: Tensor, experts: range) -> list[Part]:
     """The parts of an unquantized tensor that lie among these experts."""
     entry, name = place.entry, place.piece.name
+    if place.piece.rearranged and entry.role is Role.TOWER:  # which nothing here runs
+        return []
     if place.piece.rearranged:
         raise LowrollError(f"transformers rearranges {name} in a way that lowroll cannot follow.")
     if not entry.is_matrix:

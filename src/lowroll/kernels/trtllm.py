@@ -31,7 +31,7 @@ _LIMITS = {1: (2048, 32), 2: (1024, 22), 3: (128, 1), 4: (2048, 32), 7: (1024, 3
 
 
 def _against_groups(moe: MoeNeeds, format: str) -> list[str]:
-    routing, reasons = moe.routing, []
+    routing, reasons = moe.routing, list[str]()
     if routing.method is not RoutingMethod.DeepSeekV3:
         return reasons
     if routing.num_groups > 1:
@@ -49,7 +49,7 @@ def _against_groups(moe: MoeNeeds, format: str) -> list[str]:
 def judge(needs: Needs) -> Verdict:
     """vLLM tries the kernel that routes inside first, and then one that is handed the experts."""
     reasons = [] if needs.moes else ["it runs experts, and the model has none"]
-    routing_reasons = []
+    routing_reasons: list[str] = []
     for moe in needs.moes:
         format = moe.precisions[0].format
         experts, top_k = _LIMITS.get(moe.routing.method, (256, 8))

@@ -82,7 +82,7 @@ def declare(rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
     group: dict[str, Any] = {"targets": [EVERY_LAYER], "weights": weights}
     if rule.activations != "none":
         group["input_activations"] = weights | {"dynamic": rule.activations == "dynamic"}
-    config = {
+    config: dict[str, Any] = {
         "quant_method": NAME,
         "producer": {"name": "lowroll", "version": version("lowroll")},
         "quant_algo": algorithms[scheme.name, rule.activations],
@@ -96,8 +96,7 @@ def declare(rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
 
 def nested(flat: dict[str, Any]) -> dict[str, Any]:
     """What `declare` says, as hf_quant_config.json says it."""
-    quantization = {
-        **{key: flat[key] for key in ("quant_algo", "group_size") if key in flat},
+    quantization = {key: flat[key] for key in ("quant_algo", "group_size") if key in flat} | {
         "kv_cache_quant_algo": "FP8" if "kv_cache_scheme" in flat else None,
         "exclude_modules": flat["ignore"],
     }

@@ -124,7 +124,7 @@ def _mix(
     first: int,
     end: int,
     scale: float,
-    sinks: tuple[float, float],
+    sinks: tuple[np.float32, np.float32],
     out: Array,
 ) -> None:
     """Write the softmax-weighted sums of the values, times `scale`, to `out` at `a` and `b`."""

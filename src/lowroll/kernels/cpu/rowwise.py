@@ -65,7 +65,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @kernel(parallel=True)
 def _pointwise(x: Array, function: int, out: Array) -> None:
     for vector in prange((len(x) + LANES - 1) // LANES):
-        i, one = np.int64(vector) * LANES, simd.splat(1.0)
+        i, one = int(np.int64(vector)) * LANES, simd.splat(1.0)
         values = simd.load(x, i, len(x) - i)
         if function == _SOFTPLUS:
             for j in range(i, min(len(x), i + LANES)):

@@ -18,4 +18,4 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def pointwise(x: Tensor, function: str) -> Tensor:
     functions = {"sigmoid": F.sigmoid, "silu": F.silu, "softplus": F.softplus, "exp": torch.exp}
-    return functions[function](x.double()).float()  # type: ignore[operator]
+    return functions[function](x.double()).float()
