@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 import lowroll
 from lowroll.tasks import BUILT_IN_PROMPTS
@@ -54,6 +54,7 @@ def with_implementation(blocks: Blocks, name: str, dtype: torch.dtype) -> Blocks
 @torch.no_grad()
 def race() -> dict[str, dict[int, float]]:
     """Median milliseconds a block, by contender and tokens."""
+    logging.set_verbosity_error()  # it would list the layers that are left out
     stock, inputs = stock_blocks()
     contenders: dict[str, tuple[Blocks, int]] = {}
     for format in FORMATS:

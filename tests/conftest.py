@@ -11,14 +11,17 @@ from subprocess import CompletedProcess
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from lowroll.cli import main
 
 import tiny
 from support import absent
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+# Shrinking a failure to compile a kernel would try to compile it hundreds of times.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, phases=[Phase.generate]
+)
 settings.load_profile("seeded")
 
 

@@ -1,12 +1,10 @@
 """One MoE block of each of four large models, at its real widths and number of experts."""
 
-from functools import partial
-
 import pytest
 import torch
 
 from lowroll import planning, quantize
-from lowroll.kernels import Experts, cpu, reference
+from lowroll.kernels import Experts, Rounding, cpu, reference
 
 import full_size
 
@@ -32,7 +30,7 @@ def test_a_block_matches_the_reference(name, format):
         (gate := backend.allocate(router.shape, torch.float32)).write(0, router)
         ids, shares = backend.route(backend.linear(x, gate), needs.routing, bias)
         rounding = scheme.for_inputs(block.stacks[0].activations)
-        rounding = rounding and partial(backend.round_inputs, scheme=rounding, overall=None)
+        rounding = rounding and Rounding(backend.round_inputs, rounding)
         stacks = [backend.allocate((needs.experts, *m.shape), scheme, rounding) for m in matrices]
         # Experts that no token chooses stay unwritten, and so take no memory.
         for expert in ids.unique().tolist():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lowroll.formats import FORMATS, Scheme, scheme_for
-from lowroll.kernels import PAGE, Cache, Experts, Function, PagedBatch, cpu, reference
+from lowroll.kernels import PAGE, Cache, Experts, Function, PagedBatch, Rounding, cpu, reference
 
 from support import assert_invariant, same_bits
 
@@ -33,7 +33,7 @@ def stored(backend, stack, precision):
     rounding = None
     if activations != "none":
         scheme = storage.for_inputs(activations)
-        rounding = partial(backend.round_inputs, scheme=scheme, overall=None)
+        rounding = Rounding(backend.round_inputs, scheme)
     weight = backend.allocate(stack.shape, storage, rounding)
     weight.write(0, reference.quantize(stack, storage) if isinstance(storage, Scheme) else stack)
     return weight

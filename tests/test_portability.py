@@ -66,3 +66,11 @@ def test_kernels_are_cached_outside_the_install(elsewhere):
     (first, second), added = elsewhere
     assert (first[1], second[1], added) == (1, 0, set())
     assert first[2:] == second[2:]
+
+
+def test_torch_keeps_its_number_of_threads_when_the_first_kernel_runs():
+    program = (
+        "import torch, lowroll; torch.set_num_threads(1); lowroll.quantize(torch.ones(1, 1)); "
+        "print(torch.get_num_threads())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"1"

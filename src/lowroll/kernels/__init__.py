@@ -1,5 +1,6 @@
 """The operations that a model is made of, in each backend."""
 
+from lowroll.kernels.inputs import Rounding, StaticScale
 from lowroll.kernels.interface import PAGE, Backend, Cache, Experts, Function, PagedBatch, Weight
 from lowroll.kernels.quantizing import check_finite, check_tensor, quantize
 from lowroll.kernels.routes import route
@@ -18,6 +19,8 @@ __all__ = [
     "Needs",
     "PagedBatch",
     "Precision",
+    "Rounding",
+    "StaticScale",
     "Supports",
     "Verdict",
     "Weight",

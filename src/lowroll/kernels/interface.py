@@ -5,7 +5,6 @@ on the other rows, on their number or on the number of threads.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,14 +12,13 @@ import torch
 from torch import Tensor
 
 from lowroll.formats import QuantizedTensor, Scheme
+from lowroll.kernels.inputs import Rounding
 from lowroll.routing import Routing
 
 PAGE = 16
 """Tokens in a page of the KV cache."""
 
 Storage = Scheme | torch.dtype
-Rounding = Callable[[Tensor], Tensor]
-"""What is done to a weight's input [T, K] before it is multiplied."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Mlp(Layer):
 
 
 class Moe(Layer):
-    """A router, its experts and any shared one. `chosen` holds the latest call's [T, top_k]."""
+    """A router, its experts and any shared one. `chosen` holds the latest call's ids."""
 
     def __init__(self, weights: Weights, block: Block, stock: Any, family: Family) -> None:
         super().__init__(weights, block.name)
@@ -39,7 +39,7 @@ class Moe(Layer):
         self.router = block.router.name.removeprefix(f"{block.name}.").removesuffix(".weight")
         self.shared = next((child for child in stock.children() if isinstance(child, Mlp)), None)
         self.gates_shared = hasattr(stock, "shared_expert_gate")
-        self.chosen = torch.empty(0, block.needs.routing.top_k, dtype=torch.int64)
+        self.chosen: list[Tensor] = []
 
     def _experts(self) -> Experts:
         (first, last), weights = self.block.stacks, self.weights
@@ -55,7 +55,7 @@ class Moe(Layer):
         x, block, chosen = hidden_states[0], self.block, self.weights.kernels
         bias = self.weights.vectors[block.bias] if block.bias else None
         ids, shares = chosen.router.route(self.project(x, self.router), block.needs.routing, bias)
-        self.chosen = ids
+        self.chosen[:] = [ids]
         if self.weights_inputs:
             pairs, ones = (x[:, None] * shares[..., None]).flatten(0, 1), torch.ones(ids.numel(), 1)
             each = chosen.moe.experts(pairs, ids.reshape(-1, 1), ones, self._experts())

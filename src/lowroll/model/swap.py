@@ -49,7 +49,10 @@ class SwappedModel:
         self.state_shapes = {m.name: m.state_shapes for m in layers if isinstance(m, Recurrent)}
         self.experts = {name: block.needs.experts for name, block in blocks.items()}
         self._moes = [m for m in layers if isinstance(m, Moe)]
-        self.routing_shape = (len(self._moes), self._moes[0].chosen.shape[1] if blocks else 0)
+        self.routing_shape = (
+            len(blocks),
+            max((b.needs.routing.top_k for b in blocks.values()), default=0),
+        )
 
     def _swap_children(self, parent: nn.Module, prefix: str) -> None:
         for key, child in parent.named_children():
@@ -94,5 +97,5 @@ class SwappedModel:
         )[0]
         logits = self._head.project(hidden[0, wanted])
         logits = logits if self._divisor == 1 else logits.div_(self._divisor)
-        chosen = [moe.chosen for moe in self._moes]
+        chosen = [moe.chosen.pop() for moe in self._moes]
         return logits, torch.stack(chosen, 1) if chosen else torch.empty(len(ids), 0, 0)

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from lowroll.checkpoint import Part, Scales, as_planned
 from lowroll.formats import QuantizedTensor, Scheme
-from lowroll.kernels import Kernels, Weight
-from lowroll.model.inputs import InputRounding, StaticScale
+from lowroll.kernels import Kernels, Rounding, StaticScale, Weight
 from lowroll.planning import Entry, Plan, Role
 
 _FP8_CACHE = Scheme(block=(None, None))
@@ -31,15 +30,15 @@ class Weights:
         self.vectors: dict[str, Tensor] = {}
         self.input_scales: dict[str, StaticScale] = {}
         self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
-        self._roundings: dict[str, InputRounding] = {}
+        self._roundings: dict[str, Rounding] = {}
         self._rearranged: dict[str, Callable[[Tensor], list[Tensor]]] = {}
-        shared: dict[object, InputRounding] = {}
+        shared: dict[object, Rounding] = {}
         for entry in plan.entries:
             if entry.scheme and (scheme := entry.scheme.for_inputs(entry.activations)):
                 static = None
                 if entry.activations == "static":
                     static = self.input_scales.setdefault(entry.group, StaticScale(scheme))
-                rounding = InputRounding(self.backend, scheme, static)
+                rounding = Rounding(self.backend.round_inputs, scheme, static)
                 self._roundings[entry.name] = shared.setdefault((entry.group, scheme), rounding)
 
     @property

@@ -111,6 +111,15 @@ class Value:
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.wrap(self.builder.call(function, arguments))
 
+    def fma(self, factor: "Value | float", addend: "Value | float") -> "Value":
+        others = self.like(factor).ir, self.like(addend).ir
+        return self.call(f"llvm.fma.v{LANES}f32", self.ir.type, *others)
+
+    def recut(self, element: Any) -> "Value":
+        """The same bits, as a vector of narrower or wider integers."""
+        count = self.ir.type.count * self.element.width // element.width
+        return self.wrap(self.builder.bitcast(self.ir, ir.VectorType(element, count)))
+
     def at(self, index: "Value | int", element: Any) -> "Value":
         """The address of element `index`, reading this pointer as an array of `element`."""
         start = self.builder.bitcast(self.ir, element.as_pointer())

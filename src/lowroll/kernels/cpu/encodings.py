@@ -19,6 +19,7 @@ CODED = {Element.FP32: FP32, Element.E4M3: E4M3, Element.E2M1: E2M1, Element.E8M
 E4M3_DECODED, E2M1_DECODED = 2.0**8, 2.0**14
 
 _LOWEST_EXPONENT = {Element.E4M3: -6, Element.E2M1: 0}
+_LARGEST_CODE = {Element.E4M3: 0x7E, Element.E2M1: 7}
 
 
 def _decode_bf16(bits: Value) -> Value:
@@ -57,38 +58,60 @@ def _decode_e8m0(exponents: Value) -> Value:
     return (bits > 0).select(bits, 1 << 22).convert("bitcast", F32)
 
 
-def _lifted(values: Value, element: Element) -> tuple[Value, Value]:
-    """Each clamped magnitude plus a power of two, and that power.
+def _lifted(magnitudes: Value, element: Element) -> tuple[Value, Value]:
+    """Each magnitude plus a multiple of its own power of two, and that power.
 
-    The power is so large that the sum keeps only the element's fraction bits, rounded to nearest
+    The multiple is so large that the sum keeps only the element's fraction bits, rounded to nearest
     even, at its very bottom. Subnormals share the power of the smallest normal value.
     """
-    magnitude = (values.convert("bitcast", I32) & 0x7FFFFFFF).convert("bitcast", F32)
-    magnitude = (magnitude < element.largest).select(magnitude, element.largest)
     lowest = (127 + _LOWEST_EXPONENT[element]) << 23
-    own = magnitude.convert("bitcast", I32) & 0x7F800000
-    power = (own > lowest).select(own, lowest) + ((23 - element.fraction_bits) << 23)
-    return magnitude + power.convert("bitcast", F32), power.convert("bitcast", F32)
+    own = magnitudes.convert("bitcast", I32) & 0x7F800000
+    power = (own > lowest).select(own, lowest).convert("bitcast", F32)
+    return power.fma(2.0 ** (23 - element.fraction_bits), magnitudes), power
 
 
-def encode(values: Value, element: Element) -> Value:
-    """E4M3 codes, or half as many bytes of E2M1 pairs."""
-    total, fraction = _lifted(values, element)[0].convert("bitcast", I32), element.fraction_bits
+def _magnitudes(values: Value) -> Value:
+    return (values.convert("bitcast", I32) & 0x7FFFFFFF).convert("bitcast", F32)
+
+
+def _evens_then_odds(stored: Value, encoding: int) -> Value:
+    """The magnitudes in fp32. In this order, BF16 needs no shuffle in or out."""
+    if encoding == BF16:
+        pairs = (stored & 0x7FFF).recut(I32)
+        return (pairs << 16).shuffle(list(range(LANES)), pairs & -(2**16)).convert("bitcast", F32)
+    order = [*range(0, LANES, 2), *range(1, LANES, 2)]
+    return _magnitudes(ENCODINGS[encoding].decode(stored)).shuffle(order)
+
+
+def encode(
+    stored: Value, element: Element, encoding: int = FP32, divisor: Value | None = None
+) -> Value:
+    """E4M3 codes, or half as many bytes of E2M1 pairs, after division by one positive number."""
+    magnitudes, fraction = _evens_then_odds(stored, encoding), element.fraction_bits
+    total, _ = _lifted(magnitudes if divisor is None else magnitudes / divisor, element)
     # The sum's exponent follows the value's, and each step of it is worth a fraction's codes.
+    bits = total.convert("bitcast", I32)
+    bits += bits >> (23 - fraction)
+    even, odd = (bits.shuffle(list(range(at, at + LANES // 2))) for at in (0, LANES // 2))
     first = (127 + _LOWEST_EXPONENT[element] + 23 - fraction) << fraction
-    sign = (values.convert("bitcast", I32) >> (32 - element.bits)) & 1 << (element.bits - 1)
-    codes = ((total + (total >> (23 - fraction)) - first) | sign).convert("trunc", I8)
-    if element.bits == 8:
-        return codes
-    low, high = (codes.shuffle(list(range(start, LANES, 2))) for start in (0, 1))
-    return low | (high << 4)
+    codes = ((even & 0xFFFF) | (odd << 16)).recut(I16) - first
+    largest = _LARGEST_CODE[element]
+    if encoding == FP32:
+        stored = (stored.convert("bitcast", I32) >> 16).convert("trunc", I16)
+    signs = (stored >> (16 - element.bits)) & 1 << (element.bits - 1)
+    codes = (codes < largest).select(codes, largest) | signs
+    if element.bits == 4:
+        codes = codes.recut(I32) | (codes.recut(I32) >> 12)
+    return codes.convert("trunc", I8)
 
 
 def nearest(values: Value, element: Element) -> Value:
     """The values that `encode`'s codes stand for."""
-    total, power = _lifted(values, element)
-    sign = values.convert("bitcast", I32) & -(2**31)
-    return ((total - power).convert("bitcast", I32) | sign).convert("bitcast", F32)
+    magnitudes = _magnitudes(values)
+    clamped = (magnitudes < element.largest).select(magnitudes, element.largest)
+    total, power = _lifted(clamped, element)
+    rounded = power.fma(-(2.0 ** (23 - element.fraction_bits)), total).convert("bitcast", I32)
+    return (rounded | (values.convert("bitcast", I32) & -(2**31))).convert("bitcast", F32)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 A pair is a token with one of its experts. Pairs are sorted by expert, so each weight is read once.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, threads
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, parallel_helper, threads
 from lowroll.kernels.cpu.linear import ROWS, multiply_strip, row_chunk, workspace
 from lowroll.kernels.cpu.packing import Strips
+from lowroll.kernels.cpu.rounding import Inputs, rounded
 from lowroll.kernels.cpu.tile import STRIP
 from lowroll.kernels.interface import Experts, Function
 
@@ -31,6 +33,7 @@ class _Curve(NamedTuple):
     shift: float
 
 
+@functools.cache
 def _curve(function: Function) -> _Curve:
     limit = float(function.limit)
     if function.name == "gpt_oss":
@@ -46,7 +49,7 @@ def _add_bias(sums: Array, rows: int, bias: Array, start: int, count: int) -> No
             simd.store(sums, at, simd.load(sums, at, LANES) + values, LANES)
 
 
-@kernel()
+@helper
 def _sort_pairs(ids: Array, weights: Array, count: int) -> tuple[Array, Array, Array, Array]:
     """The experts in use, where each one's pairs begin, and each pair's token and weight."""
     cursors = np.zeros(count, np.int64)
@@ -70,23 +73,22 @@ def _sort_pairs(ids: Array, weights: Array, count: int) -> tuple[Array, Array, A
     return used[:groups], bounds, tokens, shares
 
 
-@kernel(parallel=True)
+@parallel_helper
 def _activate(
-    gate_x: Array,
-    up_x: Array,
+    xs: tuple[Array, Array],
     starts: Array,
     used: Array,
     bounds: Array,
     gate: Strips,
     up: Strips,
-    biases: tuple[Array, Array],
+    biases: tuple[Array, Array, Array],
     curve: _Curve,
     hidden: Array,
     workers: int,
     tickets: Array,
 ) -> None:
     """hidden[pair] = f(gate(x), up(x)). A ticket is one expert's one strip of channels."""
-    width, strips = hidden.shape[1], gate.strips
+    (gate_x, up_x), width, strips = xs, hidden.shape[1], gate.strips
     for _ in prange(workers):
         scratch = workspace()
         gates, ups = np.empty(ROWS * STRIP, np.float32), np.empty(ROWS * STRIP, np.float32)
@@ -119,7 +121,7 @@ def _activate(
                 first = end
 
 
-@kernel(parallel=True)
+@parallel_helper
 def _combine(
     hidden: Array,
     starts: Array,
@@ -164,39 +166,52 @@ def _combine(
                     first = end
 
 
+@kernel()
+def _experts(
+    x: Array,
+    ids: Array,
+    weights: Array,
+    sizes: tuple[int, int, int],
+    stacks: tuple[Strips, Strips, Strips],
+    inputs: tuple[Inputs, Inputs, Inputs],
+    biases: tuple[Array, Array, Array],
+    curve: _Curve,
+) -> tuple[Array, Array]:
+    """One call, since at one token each costs as much as an expert. Also returns `hidden`."""
+    (count, inner, workers), (gate, up, down) = sizes, stacks
+    used, bounds, tokens, shares = _sort_pairs(ids, weights, count)
+    starts, tickets = np.empty(len(tokens), np.int64), np.empty(1, np.int64)
+    for pair in range(len(tokens)):
+        starts[pair] = tokens[pair] * x.shape[1]
+    up_x = rounded(x, inputs[1])
+    gate_x = up_x if inputs[0] == inputs[1] else rounded(x, inputs[0])
+    hidden, tickets[0] = np.empty((len(tokens), inner), np.float32), 0
+    xs = gate_x.reshape(-1), up_x.reshape(-1)
+    _activate(xs, starts, used, bounds, gate, up, biases, curve, hidden, workers, tickets)
+
+    for pair in range(len(tokens)):
+        starts[pair] = pair * inner
+    out, tickets[0] = np.zeros(x.shape, np.float32), 0
+    down_x = rounded(hidden, inputs[2]).reshape(-1)
+    _combine(down_x, starts, used, bounds, tokens, shares, down, biases[2], out, workers, tickets)
+    return out, hidden
+
+
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
-    workers, gate, up, down = threads(), block.gate or block.up, block.up, block.down
-    assert x.shape[1] == up.strips.inputs
-    used, bounds, tokens, shares = _sort_pairs(array(ids), array(weights), up.count)
+    gate, up, down, values = block.gate or block.up, block.up, block.down, array(x)
+    assert values.shape[1] == up.strips.inputs == down.outputs
+    assert values.dtype == np.float32
     gate_bias, up_bias, down_bias = map(optional, block.biases)
-    up_x = up.input(x)
-    hidden = np.empty((len(tokens), up.outputs), np.float32)
-    _activate(
-        up_x if gate.rounding is up.rounding else gate.input(x),
-        up_x,
-        tokens * x.shape[1],
-        used,
-        bounds,
-        gate.strips,
-        up.strips,
-        (gate_bias, up_bias),
+    out, hidden = _experts(
+        values,
+        array(ids),
+        array(weights),
+        (up.count, up.outputs, threads()),
+        (gate.strips, up.strips, down.strips),
+        (gate.inputs, up.inputs, down.inputs),
+        (gate_bias, up_bias, down_bias),
         _curve(block.function),
-        hidden,
-        workers,
-        np.zeros(1, np.int64),
     )
-    out = np.zeros((len(x), down.outputs), np.float32)
-    _combine(
-        down.input(torch.from_numpy(hidden)),
-        np.arange(0, hidden.size, up.outputs),
-        used,
-        bounds,
-        tokens,
-        shares,
-        down.strips,
-        down_bias,
-        out,
-        workers,
-        np.zeros(1, np.int64),
-    )
+    for weight, seen in ((gate, values), (up, values), (down, hidden)):
+        weight.show(seen)
     return torch.from_numpy(out)

@@ -41,6 +41,10 @@ def helper(function: Function) -> Function:
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
+def parallel_helper(function: Function) -> Function:
+    return numba.njit(no_cpython_wrapper=True, parallel=True, **_OPTIONS)(function)
+
+
 def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
     """Compile, at its first call, a function that Python calls."""
 
@@ -64,9 +68,10 @@ def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
 
 def threads() -> int:
     """The threads for a kernel about to run: as many as torch uses, if Numba's pool has them."""
-    count = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    count = min(asked := torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if getattr(_calling_thread, "count", None) != count:  # telling Numba takes longer than a norm
         numba.set_num_threads(count)
+        torch.set_num_threads(asked)  # when Numba starts its pool, it resets OpenMP's count
         _calling_thread.count = count
     return count
 

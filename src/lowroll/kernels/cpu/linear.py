@@ -7,8 +7,9 @@ from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.jit import Array, helper, kernel, threads
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, threads
 from lowroll.kernels.cpu.packing import PackedWeight, Strips, unpack_scales
+from lowroll.kernels.cpu.rounding import rounded
 from lowroll.kernels.cpu.tile import DEPTH, STRIP, multiply_block
 
 ROWS = 48
@@ -68,10 +69,10 @@ def multiply_strip(
 
 @kernel(parallel=True)
 def _linear(
-    x: Array, starts: Array, weight: Strips, out: Array, workers: int, tickets: Array
+    x: Array, starts: Array, weight: Strips, matrices: int, out: Array, workers: int, tickets: Array
 ) -> None:
     """A ticket is one strip for one chunk of rows."""
-    rows, matrices, outputs = out.shape
+    rows, outputs = len(out), out.shape[1] // matrices
     strips, chunks = matrices * weight.strips, (rows + ROWS - 1) // ROWS
     for _ in prange(workers):
         scratch, sums = workspace(), np.empty(ROWS * STRIP, np.float32)
@@ -91,9 +92,13 @@ def _linear(
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
-    workers = threads()
-    assert x.shape[1] == weight.count * weight.strips.inputs
-    out = np.empty((len(x), weight.count, weight.outputs), np.float32)
-    starts = np.arange(0, x.numel(), x.shape[1])
-    _linear(weight.input(x), starts, weight.strips, out, workers, np.zeros(1, np.int64))
-    return torch.from_numpy(out.reshape(len(x), weight.count * weight.outputs))
+    workers, values = threads(), array(x)
+    rows, width = values.shape
+    assert width == weight.count * weight.strips.inputs
+    assert values.dtype == np.float32
+    weight.show(values)
+    values = rounded(values, weight.inputs) if weight.rounding else values
+    out = np.empty((rows, weight.count * weight.outputs), np.float32)
+    starts, tickets = np.arange(0, values.size, width), np.zeros(1, np.int64)
+    _linear(values.ravel(), starts, weight.strips, weight.count, out, workers, tickets)
+    return torch.from_numpy(out)

@@ -5,15 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from llvmlite import ir
+from numba import prange, types
 from torch import Tensor
 
 from lowroll.formats import Element, QuantizedTensor, Scheme
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
+from lowroll.kernels.cpu.emit import F32, I8, I16, I32, LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import CODED, E2M1_DECODED, E4M3, E4M3_DECODED, E8M0, FP32, PLAIN
-from lowroll.kernels.cpu.jit import Array, array, helper
+from lowroll.kernels.cpu.jit import Array, helper, kernel, threads
+from lowroll.kernels.cpu.rounding import UNROUNDED, Inputs, inputs_for
 from lowroll.kernels.cpu.tile import CACHE_LINE, DEPTH, STRIP
-from lowroll.kernels.interface import Rounding, Storage
+from lowroll.kernels.inputs import Rounding
+from lowroll.kernels.interface import Storage
 
 _NO_SCALES = -1
 _DECODED = {Element.E4M3: E4M3_DECODED, Element.E2M1: E2M1_DECODED}
@@ -73,13 +78,43 @@ def _zeros(layout: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, Tensor]:
     return data, torch.from_numpy(data).view(dtype).view(layout) if size else torch.empty(0)
 
 
+@operation(types.none)
+def _turn_square(
+    size: Value, source: Value, at: Value, stride: Value, target: Value, to: Value
+) -> None:
+    """LANES rows of LANES elements of `size` bytes become columns of a strip."""
+    for element in (I8, I16, I32):
+        with size.equals(element.width // 8).when():
+            vector = ir.VectorType(element, LANES)
+            rows = [source.at(at + stride * r, element).read(vector) for r in range(LANES)]
+            for k, column in enumerate(simd.transposed(rows)):
+                target.at(to + k * STRIP, element).write(column)
+
+
+@kernel(parallel=True)
+def _turn_squares(source: Array, shape: tuple[int, int, int], size: int, target: Array) -> None:
+    (count, rows, columns), strips = shape, (shape[1] + STRIP - 1) // STRIP
+    for item in prange(count * strips):
+        matrix, strip = divmod(np.int64(item), strips)
+        for k in range(0, columns - LANES + 1, LANES):
+            for r in range(0, min(STRIP, rows - strip * STRIP) - LANES + 1, LANES):
+                at = (matrix * rows + strip * STRIP + r) * columns + k
+                to = ((matrix * strips + strip) * columns + k) * STRIP + r
+                _turn_square(size, source, at, columns, target, to)
+
+
 def _write_strips(target: Tensor, source: Tensor) -> None:
-    """[count, N, K] into [count, strips, K, STRIP]."""
-    target = target.transpose(2, 3)
-    whole, rest = divmod(source.shape[1], STRIP)
-    target[:, :whole] = source[:, : whole * STRIP].unflatten(1, (whole, STRIP))
-    if rest:
-        target[:, whole, :rest] = source[:, whole * STRIP :]
+    """[count, N, K] into [count, strips, K, STRIP]: whole squares by a kernel, then the edges."""
+    source, (count, rows, columns) = source.to(target.dtype).contiguous(), source.shape
+    threads()
+    raw = [each.view(-1).view(torch.uint8).numpy() for each in (source, target)]
+    _turn_squares(raw[0], (count, rows, columns), source.itemsize, raw[1])
+    if rest := columns % LANES:
+        edge = F.pad(source[..., -rest:], (0, 0, 0, -rows % STRIP))
+        target[:, :, -rest:] = edge.unflatten(1, (-1, STRIP)).mT
+    if rest := rows % LANES:
+        left = (rows - rest) % STRIP
+        target[:, -1, :, left : left + rest] = source[:, -rest:].mT
 
 
 class PackedWeight:
@@ -90,6 +125,7 @@ class PackedWeight:
     ) -> None:
         self.count, self.outputs, inputs = shape
         self.rounding = rounding
+        self._dynamic = inputs_for(rounding.scheme, inputs, None) if rounding else UNROUNDED
         strips = -(-self.outputs // STRIP)
         scale_type, scale_dtype, groups, group = _NO_SCALES, torch.uint8, 0, DEPTH
         if isinstance(storage, Scheme):
@@ -136,10 +172,22 @@ class PackedWeight:
     def rows(self, indices: Tensor) -> Tensor:
         return self._data[0, indices // STRIP, :, indices % STRIP].float()
 
-    def input(self, x: Tensor) -> Array:
-        """The values of [T, K] as this weight takes them, in a row."""
-        assert x.dtype == torch.float32
-        return array(self.rounding(x) if self.rounding else x).ravel()
+    @property
+    def inputs(self) -> Inputs:
+        """How a kernel is to round what this weight multiplies."""
+        rounding = self.rounding
+        if rounding is None or rounding.static is None:
+            return self._dynamic
+        return (
+            UNROUNDED
+            if rounding.is_observing
+            else inputs_for(rounding.scheme, self.strips.inputs, rounding.static.value)
+        )
+
+    def show(self, x: Array) -> None:
+        """Let calibration see an input, if it is running."""
+        if self.rounding and self.rounding.is_observing:
+            self.rounding(torch.from_numpy(x))
 
 
 allocate = PackedWeight

@@ -1,28 +1,31 @@
 """Quantizing weights. The input is read where it lies, in its own type and with its own strides."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import prange, types
+from numba import prange
 from torch import Tensor
 
 from lowroll.formats import Element, QuantizedTensor, Scheme
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import F32, I8, LANES, Value, call_apart, operation
-from lowroll.kernels.cpu.encodings import E2M1, ENCODINGS, PLAIN, encode
-from lowroll.kernels.cpu.jit import Array, array, kernel, threads
+from lowroll.kernels.cpu.emit import LANES
+from lowroll.kernels.cpu.encodings import E2M1, PLAIN
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, threads
 from lowroll.kernels.cpu.scaling import (
     Recipe,
-    divisor_of,
     find_scales,
-    group_maxima,
     recipe_for,
     store_scale_bytes,
+    to_divisors,
+)
+from lowroll.kernels.cpu.sweeps import (
+    block_maximum,
+    group_codes,
+    group_maxima,
+    row_codes,
+    row_maxima,
 )
 
 # A thread takes neighbouring blocks of about this many columns together, row by row. That reads
@@ -52,117 +55,6 @@ def _source(tensor: Tensor) -> _Source:
     return _Source(data, PLAIN[tensor.dtype], origins, *tensor.stride()[-2:], *tensor.shape[-2:])
 
 
-def _emit_maxima(
-    encoding: int, row: Value, count: Value, stride: Value, side: Value, largest: Value
-) -> None:
-    """Fold one row into a running vector of maxima for each block, without decoding it."""
-    element = ENCODINGS[encoding].element
-    with ((count + side - 1) / side).times() as block:
-        slot = largest.at(block * LANES, F32)
-        running = slot.read(ir.VectorType(element, LANES)).variable()
-
-        def visit(raw: Value, offset: Value, lanes: Value) -> None:
-            running.set(simd.larger_magnitude(running.get(), raw))
-
-        left = block * side
-        simd.sweep(row.at(left * stride, element), simd.minimum(side, count - left), stride, visit)
-        slot.write(running.get())
-
-
-def _emit_codes(
-    encoding: int,
-    row: Value,
-    count: Value,
-    stride: Value,
-    side: Value,
-    scales: Value,
-    codes: Value,
-    ahead: Value,
-) -> None:
-    """Encode one row, and meanwhile fetch the one that lies `ahead` elements further on."""
-    kind = ENCODINGS[encoding]
-    with ((count + side - 1) / side).times() as block:
-        left, scale = block * side, simd.splat_at(scales, block)
-
-        def visit(raw: Value, offset: Value, lanes: Value) -> None:
-            simd.prefetch(row.at(ahead + left + offset, kind.element))
-            encoded = encode(kind.decode(raw) / scale, Element.E4M3)
-            simd.scatter(codes, left + offset, encoded, lanes, lanes.like(1))
-
-        start = row.at(left * stride, kind.element)
-        simd.sweep(start, simd.minimum(side, count - left), stride, visit)
-
-
-def _emit_widening(encoding: int, row: Value, count: Value, stride: Value, out: Value) -> None:
-    def visit(raw: Value, offset: Value, lanes: Value) -> None:
-        simd.store(out, offset, ENCODINGS[encoding].decode(raw), lanes)
-
-    simd.sweep(row, count, stride, visit)
-
-
-def _call_for(
-    encoding: Value, emit: Callable[..., None], data: Value, at: Value, *rest: Value
-) -> None:
-    for candidate in PLAIN.values():
-        with encoding.equals(candidate).when():
-            row = data.at(at, ENCODINGS[candidate].element)
-            call_apart(f"{emit.__name__}.{candidate}", partial(emit, candidate), row, *rest)
-
-
-@operation(types.none)
-def _row_maxima(
-    encoding: Value,
-    data: Value,
-    at: Value,
-    count: Value,
-    stride: Value,
-    side: Value,
-    largest: Value,
-) -> None:
-    _call_for(encoding, _emit_maxima, data, at, count, stride, side, largest)
-
-
-@operation(types.none)
-def _row_codes(
-    encoding: Value,
-    data: Value,
-    at: Value,
-    count: Value,
-    stride: Value,
-    side: Value,
-    scales: Value,
-    codes: Value,
-    ahead: Value,
-) -> None:
-    _call_for(encoding, _emit_codes, data, at, count, stride, side, scales, codes, ahead)
-
-
-@operation(types.float32)
-def _block_maximum(encoding: Value, largest: Value, block: Value) -> Value:
-    vector = largest.constant(F32, 0).variable()
-    for candidate in PLAIN.values():
-        with encoding.equals(candidate).when():
-            vector.set(simd.load_as(candidate, largest.at(block * LANES, F32), block.like(0)))
-    return simd.max_magnitude(vector.get())
-
-
-@operation(types.none)
-def _widen_row(
-    encoding: Value, data: Value, at: Value, count: Value, stride: Value, out: Value
-) -> None:
-    _call_for(encoding, _emit_widening, data, at, count, stride, out)
-
-
-@operation(types.none)
-def _store_codes(codes: Value, index: Value, values: Value, element: Value) -> None:
-    """A whole vector's codes, at the place of value number `index`."""
-    with codes.builder.if_else(element.equals(E2M1).ir) as (pairs, singles):
-        with pairs:
-            codes.at(index >> 1, I8).write(encode(values, Element.E2M1))
-        with singles:
-            codes.at(index, I8).write(encode(values, Element.E4M3))
-
-
 @kernel(parallel=True)
 def _band_maxima(source: _Source, maxima: Array) -> None:
     data, encoding, origins, row_stride, stride, rows, columns = source
@@ -172,8 +64,22 @@ def _band_maxima(source: _Source, maxima: Array) -> None:
         largest = np.zeros(LANES, np.float32)
         for row in range(band * _BAND, min(rows, (band + 1) * _BAND)):
             at = origins[matrix] + row * row_stride
-            _row_maxima(encoding, data, at, columns, stride, columns, largest)
-        maxima[matrix, band] = _block_maximum(encoding, largest, 0)
+            row_maxima(encoding, data, at, columns, stride, columns, largest)
+        maxima[matrix, band] = block_maximum(encoding, largest, 0)
+
+
+@helper
+def _locate(
+    source: _Source, block: tuple[int, int], together: int, item: int
+) -> tuple[int, int, int, int, int, int]:
+    """A sweep's matrix, band and first block; where it begins; and its rows and columns."""
+    (height, side), width = block, together * block[1]
+    rest, band = divmod(item, (source.rows + height - 1) // height)
+    matrix, sweep = divmod(rest, (source.columns + width - 1) // width)
+    top, left = band * height, sweep * width
+    origin = source.origins[matrix] + top * source.row_stride + left * source.column_stride
+    size = min(height, source.rows - top), min(width, source.columns - left)
+    return matrix, band, left // side, origin, size[0], size[1]
 
 
 @kernel(parallel=True)
@@ -184,54 +90,62 @@ def _quantize_blocks(
     overall: Array,
     codes: Array,
     scales: Array,
+    workers: int,
 ) -> None:
-    """FP8 with fp32 scales, in blocks of any size."""
-    data, encoding, origins, row_stride, stride, rows, columns = source
+    """FP8 with fp32 scales, in blocks of any size.
+
+    While a thread encodes one sweep it finds the maxima of the next, so memory is never waited for.
+    """
+    data, encoding, _, row_stride, stride, _, _ = source
     matrices, bands, blocks = scales.shape
     (height, side), together = block, max(1, _SWEEP // block[1])
-    sweeps = (blocks + together - 1) // together
-    for item in prange(matrices * sweeps * bands):
-        rest, band = divmod(np.int64(item), bands)
-        matrix, sweep = divmod(rest, sweeps)
-        top, bottom = band * height, min(rows, (band + 1) * height)
-        left = sweep * together * side
-        count, origin = min(together * side, columns - left), origins[matrix] + left * stride
-        own = scales[matrix, band, sweep * together : (sweep + 1) * together]
-
-        largest = np.zeros(len(own) * LANES, np.float32)
-        for row in range(top, bottom):
-            _row_maxima(encoding, data, origin + row * row_stride, count, stride, side, largest)
-        for b in range(len(own)):
-            own[b] = _block_maximum(encoding, largest, b)
-        find_scales(own, len(own), recipe, overall[matrix])
-        for row in range(top, bottom):
-            at, target = origin + row * row_stride, codes[matrix, row, left:]
-            _row_codes(encoding, data, at, count, stride, side, own, target, height * row_stride)
+    items = matrices * bands * ((blocks + together - 1) // together)
+    for worker in prange(workers):
+        start, end = np.int64(worker) * items // workers, (np.int64(worker) + 1) * items // workers
+        largest = np.empty(together * LANES, np.float32)
+        for item in range(start - 1, end if start < end else -1):
+            matrix, band, first, at, rows, count = _locate(
+                source, block, together, max(item, start)
+            )
+            coming = _locate(source, block, together, min(item + 1, end - 1))
+            rows, next_rows = rows * (item >= start), coming[4] * (item + 1 < end)
+            for i in range(0, len(largest), LANES):
+                simd.store(largest, i, simd.splat(0.0), LANES)
+            own, ahead = scales[matrix, band, first:], coming[3] - at
+            for row in range(max(rows, next_rows)):
+                here = at + row * row_stride
+                if row < rows:
+                    target = codes[matrix, band * height + row, first * side :]
+                    row_codes(encoding, data, here, count, stride, side, own, target, ahead)
+                if row < next_rows:
+                    row_maxima(encoding, data, here + ahead, coming[5], stride, side, largest)
+            if next_rows:
+                found = scales[coming[0], coming[1], coming[2] : coming[2] + together]
+                for b in range(len(found)):
+                    found[b] = block_maximum(encoding, largest, b)
+                find_scales(found, len(found), recipe, overall[coming[0]])
 
 
 @kernel(parallel=True)
 def _quantize_groups(
     source: _Source, side: int, recipe: Recipe, overall: Array, codes: Array, stored: Array
 ) -> None:
-    """Short groups within a row, of whole vectors, with scales of one byte."""
+    """Short groups within a row, of one or two vectors, with scales of one byte."""
     data, encoding, origins, row_stride, stride, rows, columns = source
     bands, groups = (rows + _BAND - 1) // _BAND, columns // side
     for item in prange(len(origins) * bands):
         matrix, band = divmod(int(np.int64(item)), bands)
-        values, scales = np.empty(columns, np.float32), np.empty(groups, np.float32)
+        copy = np.zeros(columns + LANES * side, np.float32)
+        scales, bits = np.empty(groups + LANES, np.float32), 4 if recipe.element == E2M1 else 8
         for row in range(band * _BAND, min(rows, (band + 1) * _BAND)):
-            _widen_row(encoding, data, origins[matrix] + row * row_stride, columns, stride, values)
-            group_maxima(values, 0, columns, side, scales)
+            at, number = origins[matrix] + row * row_stride, matrix * rows + row
+            group_maxima(encoding, data, at, columns, stride, side, copy, scales)
             find_scales(scales, groups, recipe, overall[matrix])
-            number = matrix * rows + row
             for g in range(0, groups, LANES):
-                some = simd.load(scales, g, groups - g)
+                some = simd.load(scales, g, LANES)
                 store_scale_bytes(stored, number * groups + g, some, groups - g, recipe.scale_type)
-            for g in range(groups):
-                divisor = simd.splat(divisor_of(scales[g], recipe, overall[matrix]))
-                for i in range(g * side, (g + 1) * side, LANES):
-                    scaled = simd.load(values, i, LANES) / divisor
-                    _store_codes(codes, number * columns + i, scaled, recipe.element)
+            to_divisors(scales, groups, recipe, overall[matrix])
+            group_codes(encoding, copy, columns, side, scales, bits, codes[matrix, row])
 
 
 def _is_transposed(tensor: Tensor) -> bool:
@@ -264,15 +178,16 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
     codes = np.empty(scheme.codes_shape(shape), np.uint8)
     scales = np.ones(cut.grid_shape(shape), np.uint8 if grouped else np.float32)
     if tensor.numel():
-        threads()
+        workers = threads()
         source, block, recipe = _source(tensor), cut.block_of(shape), recipe_for(scheme)
         given = torch.zeros(len(source.origins)) if overall is None else overall.flatten()
         arrays = array(given), *(each.reshape(-1, *each.shape[-2:]) for each in (codes, scales))
         if grouped:
             assert shape[-1] % block[1] == 0
+            assert block[1] in (LANES, 2 * LANES)
             _quantize_groups(source, block[1], recipe, *arrays)
         else:
-            _quantize_blocks(source, block, recipe, *arrays)
+            _quantize_blocks(source, block, recipe, *arrays, workers)
     if cut is not scheme:
         scales = scales.max(-2) if shape[-2] else np.ones(scheme.scale_shape(shape), np.float32)
     global_scale = overall if scheme.has_global_scale else None

@@ -1,5 +1,7 @@
 """Activations rounded to a format. They stay in fp32, which is what the CPU multiplies."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numba import prange
@@ -9,8 +11,8 @@ from lowroll.formats import Element, Scheme
 from lowroll.kernels.cpu import encodings, simd
 from lowroll.kernels.cpu.emit import LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import E2M1, E4M3
-from lowroll.kernels.cpu.jit import Array, array, kernel, threads
-from lowroll.kernels.cpu.scaling import Recipe, divisor_of, find_scales, group_maxima, recipe_for
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, parallel_helper, threads
+from lowroll.kernels.cpu.scaling import Recipe, find_scales, recipe_for, to_divisors
 
 _LARGEST_SCALE = Element.E4M3.largest
 
@@ -24,28 +26,62 @@ def _nearest(values: Value, element: Value) -> Value:
     return result.get()
 
 
-@kernel(parallel=True)
-def _round_rows(x: Array, side: int, recipe: Recipe, static: float, out: Array) -> None:
+class Inputs(NamedTuple):
+    """A `Rounding` as a kernel sees it. A group of 0 rounds nothing, and a scale of 0 is none."""
+
+    group: int
+    static: float
+    recipe: Recipe
+
+
+def inputs_for(scheme: Scheme, width: int, static: float | None) -> Inputs:
+    return Inputs(scheme.block[1] or width, static or 0.0, recipe_for(scheme))
+
+
+UNROUNDED = Inputs(0, 0.0, recipe_for(Scheme()))
+
+
+@helper
+def _group_maxima(values: Array, start: int, count: int, side: int, maxima: Array) -> int:
+    """The largest magnitude in each group of `side` values. Returns how many there are."""
+    groups = (count + side - 1) // side
+    for group in range(groups):
+        end, largest = start + min(count, (group + 1) * side), simd.splat(0.0)
+        for i in range(start + group * side, end, LANES):
+            largest = simd.larger_magnitude(largest, simd.load(values, i, end - i))
+        maxima[group] = simd.max_magnitude(largest)
+    return groups
+
+
+@parallel_helper
+def _round_rows(x: Array, side: int, static: float, recipe: Recipe, out: Array) -> None:
     rows, width = x.shape
     for row in prange(rows):
         origin, scales = np.int64(row) * width, np.empty(width // side + 1, np.float32)
         overall = np.float32(static)
         if recipe.scale_type == E4M3 and not static:
-            group_maxima(x, origin, width, width, scales)
+            _group_maxima(x, origin, width, width, scales)
             overall = scales[0] / np.float32(recipe.divisor * _LARGEST_SCALE)
             overall = overall if overall != 0 else np.float32(1)
-        groups = group_maxima(x, origin, width, side, scales)
+        groups = _group_maxima(x, origin, width, side, scales)
         find_scales(scales, groups, recipe, overall)
+        to_divisors(scales, groups, recipe, overall)
         for group in range(groups):
-            scale = simd.splat(divisor_of(scales[group], recipe, overall))
-            end = origin + min(width, (group + 1) * side)
+            scale, end = simd.splat(scales[group]), origin + min(width, (group + 1) * side)
             for i in range(origin + group * side, end, LANES):
-                rounded = _nearest(simd.load(x, i, end - i) / scale, recipe.element)
-                simd.store(out, i, rounded * scale, end - i)
+                nearest = _nearest(simd.load(x, i, end - i) / scale, recipe.element)
+                simd.store(out, i, nearest * scale, end - i)
+
+
+@kernel()
+def rounded(x: Array, inputs: Inputs) -> Array:
+    if inputs.group == 0:
+        return x
+    out = np.empty(x.shape, np.float32)
+    _round_rows(x, inputs.group, inputs.static, inputs.recipe, out)
+    return out
 
 
 def round_inputs(x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
     threads()
-    out = np.empty(x.shape, np.float32)
-    _round_rows(array(x), scheme.block_of(x.shape)[1], recipe_for(scheme), overall or 0.0, out)
-    return torch.from_numpy(out)
+    return torch.from_numpy(rounded(array(x), inputs_for(scheme, x.shape[1], overall)))

@@ -85,22 +85,11 @@ def find_scales(scales: Array, count: int, recipe: Recipe, overall: np.float32) 
 
 
 @helper
-def group_maxima(values: Array, start: int, count: int, side: int, maxima: Array) -> int:
-    """The largest magnitude in each group of `side` fp32 values. Returns how many there are."""
-    groups = (count + side - 1) // side
-    for group in range(groups):
-        end, largest = start + min(count, (group + 1) * side), simd.splat(0.0)
-        for i in range(start + group * side, end, LANES):
-            largest = simd.larger_magnitude(largest, simd.load(values, i, end - i))
-        maxima[group] = simd.max_magnitude(largest)
-    return groups
-
-
-@helper
-def divisor_of(scale: np.float32, recipe: Recipe, overall: np.float32) -> np.float32:
-    """What a block's values are divided by. Where that underflows, they are all but zero too."""
-    product = scale * overall if recipe.scale_type == E4M3 else scale
-    return product if product != 0 else np.float32(1)
+def to_divisors(scales: Array, count: int, recipe: Recipe, overall: np.float32) -> None:
+    """What each block's values are divided by. Where that underflows, they are all but zero too."""
+    factor = simd.splat(overall if recipe.scale_type == E4M3 else 1.0)
+    for i in range(0, count, LANES):
+        simd.store(scales, i, _one_for_zero(simd.load(scales, i, count - i) * factor), count - i)
 
 
 @operation(types.none)

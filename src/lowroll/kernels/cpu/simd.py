@@ -106,7 +106,7 @@ def splat_at(array: Value, index: Value) -> Value:
 @operation(VECTOR)
 def fma(a: Value, b: Value, c: Value) -> Value:
     """a × b + c, rounded once, also on a CPU with no such instruction."""
-    return a.call(f"llvm.fma.v{LANES}f32", a.ir.type, a.like(b).ir, a.like(c).ir)
+    return a.fma(b, c)
 
 
 def minimum(a: Value, b: Value) -> Value:
@@ -162,6 +162,27 @@ def max_lane(vector: Value) -> Value:
 @operation(types.float32)
 def max_magnitude(vector: Value) -> Value:
     return _fold(vector, larger_magnitude)
+
+
+def max_magnitudes(vectors: list[Value]) -> Value:
+    """For LANES vectors of magnitudes in any encoding, each one's largest, side by side."""
+    while half := len(vectors) // 2:
+        low = [lane + (LANES - half) * bool(lane & half) for lane in range(LANES)]
+        high = [lane + half for lane in low]
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [larger_magnitude(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
+    return vectors[0]
+
+
+def transposed(vectors: list[Value]) -> list[Value]:
+    """A square of LANES vectors, by interleaving its halves until every element has moved."""
+    half = LANES // 2
+    zipped = [lane // 2 + LANES * (lane % 2) for lane in range(LANES)]
+    masks = zipped, [lane + half for lane in zipped]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [a.shuffle(mask, b) for a, b in pairs for mask in masks]
+    return vectors
 
 
 @operation(VECTOR)

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels.interface import Experts, Function, Rounding, Storage
+from lowroll.kernels.inputs import Rounding
+from lowroll.kernels.interface import Experts, Function, Storage
 
 
 class PlainWeight:

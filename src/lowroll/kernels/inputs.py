@@ -1,12 +1,12 @@
 """Rounding what flows through the model: the inputs of quantized layers, and keys and values."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lowroll.formats import Scheme
-from lowroll.kernels import Backend
 
 
 @dataclass(eq=False)
@@ -36,17 +36,25 @@ class StaticScale:
 
 
 @dataclass(frozen=True, eq=False)
-class InputRounding:
-    """Rounds the input of a fused group. Without a static scale, each token has its own."""
+class Rounding:
+    """What is done to the input [T, K] of a fused group before it is multiplied.
 
-    backend: Backend
+    A kernel may call it, or round to `scheme` by itself: with the `static` scale if there is one,
+    and otherwise with scales for each token. While it `is_observing`, it must be called.
+    """
+
+    round_inputs: Callable[[Tensor, Scheme, float | None], Tensor]
     scheme: Scheme
-    static: StaticScale | None
+    static: StaticScale | None = None
+
+    @property
+    def is_observing(self) -> bool:
+        return self.static is not None and self.static.largest is not None
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.static is None:
-            return self.backend.round_inputs(x, self.scheme, None)
+            return self.round_inputs(x, self.scheme, None)
         if self.static.observes(x):
             return x
         assert self.static.value
-        return self.backend.round_inputs(x, self.scheme, self.static.value)
+        return self.round_inputs(x, self.scheme, self.static.value)

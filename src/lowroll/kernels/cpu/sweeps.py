@@ -1,0 +1,161 @@
+"""The quantizers' inner loops, each over one row of the input in any of its encodings."""
+
+from collections.abc import Callable
+from functools import partial
+
+from llvmlite import ir
+from numba import types
+
+from lowroll.formats import Element
+from lowroll.kernels.cpu import simd
+from lowroll.kernels.cpu.emit import F32, I8, LANES, Value, call_apart, operation
+from lowroll.kernels.cpu.encodings import ENCODINGS, PLAIN, encode
+
+# How many values further on a row of groups fetches while it is read.
+_AHEAD = 2048
+
+
+def _emit_maxima(
+    encoding: int, row: Value, count: Value, stride: Value, side: Value, largest: Value
+) -> None:
+    """Fold one row into a running vector of maxima for each block, without decoding it."""
+    element = ENCODINGS[encoding].element
+    with ((count + side - 1) / side).times() as block:
+        slot = largest.at(block * LANES, F32)
+        running = slot.read(ir.VectorType(element, LANES)).variable()
+
+        def visit(raw: Value, offset: Value, lanes: Value) -> None:
+            running.set(simd.larger_magnitude(running.get(), raw))
+
+        left = block * side
+        simd.sweep(row.at(left * stride, element), simd.minimum(side, count - left), stride, visit)
+        slot.write(running.get())
+
+
+def _emit_codes(
+    encoding: int,
+    row: Value,
+    count: Value,
+    stride: Value,
+    side: Value,
+    scales: Value,
+    codes: Value,
+    ahead: Value,
+) -> None:
+    """Encode one row, and meanwhile fetch the one that lies `ahead` elements further on."""
+    kind = ENCODINGS[encoding]
+    with ((count + side - 1) / side).times() as block:
+        left, scale = block * side, simd.splat_at(scales, block)
+
+        def visit(raw: Value, offset: Value, lanes: Value) -> None:
+            simd.prefetch(row.at(ahead + left + offset, kind.element))
+            encoded = encode(raw, Element.E4M3, encoding, scale)
+            simd.scatter(codes, left + offset, encoded, lanes, lanes.like(1))
+
+        start = row.at(left * stride, kind.element)
+        simd.sweep(start, simd.minimum(side, count - left), stride, visit)
+
+
+def _emit_group_maxima(
+    encoding: int, row: Value, count: Value, stride: Value, side: Value, copy: Value, maxima: Value
+) -> None:
+    """Copy one row, padded, and find the maxima of its groups of one or two vectors."""
+    kind = ENCODINGS[encoding]
+    vector = ir.VectorType(kind.element, LANES)
+
+    def visit(raw: Value, offset: Value, lanes: Value) -> None:
+        simd.prefetch(row.at(offset + _AHEAD, kind.element))
+        copy.at(offset, kind.element).write(raw)
+
+    simd.sweep(row, count, stride, visit)
+    with ((count / side + (LANES - 1)) / LANES).times() as i:
+        groups = []
+        for group in range(LANES):
+            start = (i * LANES + group) * side
+            a, b = (copy.at(at, kind.element).read(vector) for at in (start, start + side - LANES))
+            groups.append(simd.larger_magnitude(simd.larger_magnitude(a.like(0), a), b))
+        maxima.at(i * LANES, F32).write(kind.decode(simd.max_magnitudes(groups)))
+
+
+def _emit_group_codes(
+    encoding: int, row: Value, count: Value, side: Value, divisors: Value, bits: Value, codes: Value
+) -> None:
+    kind, shift = ENCODINGS[encoding], side / LANES - 1
+    for element in (Element.E4M3, Element.E2M1):
+        with bits.equals(element.bits).when(), (count / LANES).times() as i:
+            raw = row.at(i * LANES, kind.element).read(ir.VectorType(kind.element, LANES))
+            encoded = encode(raw, element, encoding, simd.splat_at(divisors, i >> shift))
+            codes.at(i * (LANES * element.bits // 8), I8).write(encoded)
+
+
+def _call_for(
+    encoding: Value, emit: Callable[..., None], data: Value, at: Value, *rest: Value
+) -> None:
+    for candidate in PLAIN.values():
+        with encoding.equals(candidate).when():
+            row = data.at(at, ENCODINGS[candidate].element)
+            call_apart(f"{emit.__name__}.{candidate}", partial(emit, candidate), row, *rest)
+
+
+@operation(types.none)
+def row_maxima(
+    encoding: Value,
+    data: Value,
+    at: Value,
+    count: Value,
+    stride: Value,
+    side: Value,
+    largest: Value,
+) -> None:
+    _call_for(encoding, _emit_maxima, data, at, count, stride, side, largest)
+
+
+@operation(types.none)
+def row_codes(
+    encoding: Value,
+    data: Value,
+    at: Value,
+    count: Value,
+    stride: Value,
+    side: Value,
+    scales: Value,
+    codes: Value,
+    ahead: Value,
+) -> None:
+    _call_for(encoding, _emit_codes, data, at, count, stride, side, scales, codes, ahead)
+
+
+@operation(types.float32)
+def block_maximum(encoding: Value, largest: Value, block: Value) -> Value:
+    vector = largest.constant(F32, 0).variable()
+    for candidate in PLAIN.values():
+        with encoding.equals(candidate).when():
+            vector.set(simd.load_as(candidate, largest.at(block * LANES, F32), block.like(0)))
+    return simd.max_magnitude(vector.get())
+
+
+@operation(types.none)
+def group_maxima(
+    encoding: Value,
+    data: Value,
+    at: Value,
+    count: Value,
+    stride: Value,
+    side: Value,
+    copy: Value,
+    maxima: Value,
+) -> None:
+    _call_for(encoding, _emit_group_maxima, data, at, count, stride, side, copy, maxima)
+
+
+@operation(types.none)
+def group_codes(
+    encoding: Value,
+    row: Value,
+    count: Value,
+    side: Value,
+    divisors: Value,
+    bits: Value,
+    codes: Value,
+) -> None:
+    _call_for(encoding, _emit_group_codes, row, count.like(0), count, side, divisors, bits, codes)
