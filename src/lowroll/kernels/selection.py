@@ -21,7 +21,7 @@ class MoeBackend:
 
     Attributes:
         supports: what they honour.
-        load: imports them, once they are chosen. docs/backends.md says what it must return.
+        load: imports them, once they are chosen. docs/routing.md says what it must return.
         speed: a rough ratio to lowroll's CPU kernels. `auto` takes the highest that fits.
     """
 

@@ -11,7 +11,7 @@ class Problem:
     """One thing that can be wrong, in any number of places.
 
     Attributes:
-        kind: a stable name for it. docs/check.md lists them.
+        kind: a stable name for it. docs/checkpoints.md lists them.
         fails: whether it fails the check. If not, it is only noted.
     """
 

@@ -1,4 +1,4 @@
-"""How other programs read a quantized checkpoint. docs/check.md tabulates their rules."""
+"""How other programs read a quantized checkpoint. docs/checkpoints.md tabulates their rules."""
 
 from lowroll.checkpoint.targets.ignore_lists import (
     READERS,
