@@ -7,8 +7,12 @@ import resource
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from lowroll.cli.terminal import say_table
 
@@ -24,14 +28,15 @@ def peer_folder(*requirements: str) -> Path:
     return Path(__file__).parent / ".peers" / name.hexdigest()[:12]
 
 
-def install_peers(*requirements: str) -> Path:
-    """A folder with these packages. Their own requirements conflict, so none is taken."""
+def install_peers(*requirements: str, whole: bool = False) -> Path:
+    """A folder with these packages, and only if `whole` with those that they require."""
     folder = peer_folder(*requirements)
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             target = Path(scratch) / "packages"
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
+            pip += [] if whole else ["--no-deps"]
             subprocess.run([*pip, "--target", target, *requirements], stdout=sys.stderr, check=True)
             target.rename(folder)
     return folder
@@ -49,10 +54,27 @@ def measure_apart(*arguments: object, **environment: str) -> Any:
     return json.loads(result.stdout.splitlines()[-1])
 
 
+@contextmanager
+def server(*options: str) -> Iterator[tuple[str, psutil.Process]]:
+    """`lowroll serve` with Granite in block FP8, on a free loopback port: its URL and process."""
+    command = [sys.executable, "-m", "lowroll", "serve", GRANITE, "--format", "fp8", "--port", "0"]
+    environment = os.environ | {"OMP_NUM_THREADS": str(THREADS)}
+    with subprocess.Popen(
+        [*command, *options], env=environment, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            url = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
+            yield url, psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
 def report(**figures: object) -> None:
     """End a measurement, adding the process's peak resident memory in GiB."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({**figures, "peak": peak / (2**30 if sys.platform == "darwin" else 2**20)}))
+    if sys.platform == "linux":  # where that figure is inherited from the parent
+        peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    print(json.dumps({**figures, "peak": peak / 2**30}))
 
 
 def show(*rows: list[str]) -> None:

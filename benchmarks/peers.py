@@ -30,6 +30,9 @@ LLM_COMPRESSOR = (
 FLASHINFER = ("flashinfer-python==0.7.8",)
 """Only its source is read."""
 
+LM_EVAL = ("lm-eval[api]==0.4.13",)
+"""It needs no torch, so it comes with its own requirements."""
+
 if __name__ == "__main__":
-    for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER):
-        print(install_peers(*requirements))
+    for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL):
+        print(install_peers(*requirements, whole=requirements is LM_EVAL))

@@ -39,7 +39,7 @@ def block_fp8(folder: Path) -> dict[str, Contender]:
     preset = preset_name_to_scheme("FP8_BLOCK", ["Linear"]).weights
 
     def blocks(x: Tensor) -> Tensor:
-        return x.view(SIDE // 128, 128, SIDE // 128, 128)
+        return x.view(len(x) // 128, 128, -1, 128)
 
     def plain(x: Tensor) -> tuple[Tensor, Tensor]:
         wide = blocks(x).float()
@@ -56,7 +56,7 @@ def block_fp8(folder: Path) -> dict[str, Contender]:
 
     return {
         "lowroll": (lambda x: lowroll.quantize(x, "fp8_block"), lambda q: q.dequantize()),
-        "torch.compile": (torch.compile(plain), decode),
+        "torch.compile": (torch.compile(plain, dynamic=False), decode),
         "verl": (lambda x: verl(x, [128, 128]), decode),
         "torchao": (
             lambda x: Float8Tensor.from_hp(x, granularity=PerBlock([128, 128])),

@@ -28,11 +28,10 @@ def prompt_ids(gsm8k: Path) -> list[list[int]]:
     tokenizer = AutoTokenizer.from_pretrained(GRANITE)
     with gsm8k.open(encoding="utf-8") as file:
         questions = [json.loads(line)["question"] for line in islice(file, PROMPTS)]
-    return tokenizer.apply_chat_template(
-        [[{"role": "user", "content": question}] for question in questions],
-        add_generation_prompt=True,
-        strftime_now=lambda _: "December 25, 2026",  # the template would insert today's date
-    )["input_ids"]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    today = time.strftime("%B %d, %Y")  # which the template inserts
+    return tokenizer([text.replace(today, "December 25, 2026") for text in texts])["input_ids"]
 
 
 def time_lowroll(format: str, prompts: list[list[int]]) -> float:

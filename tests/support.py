@@ -1,6 +1,8 @@
 """Small things that many tests need."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -43,3 +45,15 @@ def installed(requirements):
     if not (packages := peer_folder(*requirements)).is_dir():
         absent("the peers are not installed; `python benchmarks/peers.py` installs them")
     return packages
+
+
+def run_beside(requirements, *arguments, **environment):
+    """Run Python, offline, with these peers on its path."""
+    path = os.pathsep.join(
+        filter(None, [str(installed(requirements)), os.environ.get("PYTHONPATH")])
+    )
+    environment |= {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "TORCH_COMPILE_DISABLE": "1"}
+    result = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]

@@ -4,9 +4,6 @@
 """
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +18,7 @@ import folders
 import moe_types
 import peers
 import tiny
-from support import installed
+from support import run_beside
 
 WHOLE_BLOCKS = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4}
 QWEN = {**WHOLE_BLOCKS, "moe_intermediate_size": 128, "head_dim": 64, "num_experts": 3}
@@ -29,15 +26,7 @@ BF16_STEP = 2**-7
 
 
 def run_peer(requirements, program, *arguments):
-    packages = installed(requirements)
-    path = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
-    result = subprocess.run(
-        [sys.executable, Path(__file__).parent / "peer_programs" / program, *arguments],
-        env=os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "TORCH_COMPILE_DISABLE": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
+    run_beside(requirements, Path(__file__).parent / "peer_programs" / program, *arguments)
 
 
 def assert_same_weights(folder, theirs, tolerance=BF16_STEP):

@@ -21,7 +21,7 @@ rollouts = engine.generate([list(range(40)), [5, 6, 7]], n=2, max_tokens=9, top_
 halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
 codes = lowroll.quantize(halves[halves.isfinite()].view(-1, 64), block=(1, 16)).codes
 results = [(r.token_ids, r.logprobs.tolist(), r.experts.tolist()) for r in rollouts]
-compiled = sum(_linear.stats.cache_misses.values())
+compiled = sum(_linear.__wrapped__.stats.cache_misses.values())
 print(json.dumps([lowroll.__file__, compiled, results, codes.tolist()]))
 """
 

@@ -66,7 +66,7 @@ def calls_of_each_module(engine, rollout):
     for module in engine._model._decoder.modules():
         if isinstance(module, Attention | Mlp | Moe):
             module.register_forward_hook(record, with_kwargs=True)
-    engine._scheduler.clear()
+    engine._loop.scheduler.clear()
     engine.evaluate([rollout])
     return calls
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lowroll.model import score
     from lowroll.offpolicy import mismatch
     from lowroll.planning import Plan, plan
+    from lowroll.remote import connect
     from lowroll.rollout import Rollout, Sampling
     from lowroll.routing import Routing, RoutingMethod
 
@@ -31,6 +32,7 @@ __all__ = [
     "RoutingMethod",
     "Sampling",
     "Supports",
+    "connect",
     "convert",
     "mismatch",
     "plan",
@@ -49,6 +51,7 @@ _HOMES = {
     "RoutingMethod": "routing",
     "Sampling": "rollout",
     "Supports": "kernels",
+    "connect": "remote",
     "convert": "conversion",
     "mismatch": "offpolicy",
     "plan": "planning",

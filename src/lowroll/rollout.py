@@ -1,9 +1,10 @@
 """A sampled sequence, and the settings that it was sampled with."""
 
+import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -13,6 +14,10 @@ MAX_SAMPLES = 65_536
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 _TEMPERATURES = (1e-6, 1e6)
+
+RUNNING = ("wait", "abort", "keep")
+"""What a sync may do about running requests, in vLLM's words."""
+FinishReason = Literal["stop", "length", "abort"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +74,14 @@ class Rollout:
         token_ids: every sampled token, the one that ended the sample included.
         logprobs: fp32, one for each sampled token, after temperature and truncation.
         text: the sample without special tokens or its stop string; empty with no tokenizer.
-        finish_reason: `stop` at an end-of-sequence token or a stop string, else `length`.
+        finish_reason: `stop` at an end-of-sequence token or a stop string, `abort` if a sync was
+            told to cut it short, else `length`.
         experts: int16 [tokens, MoE layers, top_k], best first, for the prompt and the sample
-            except its last token, which was never fed to the model. None for a dense model.
+            except its last token, which was never fed to the model. None for a dense model, or
+            after an abort.
         version: the weights that it was sampled from; 0 until the first `Engine.sync`.
+        later_versions: if a sync was told to keep it running, the index of the first token of each
+            later version, and that version.
         sampling: the settings.
     """
 
@@ -80,15 +89,27 @@ class Rollout:
     token_ids: list[int]
     logprobs: Tensor
     text: str = ""
-    finish_reason: Literal["stop", "length"] = "length"
+    finish_reason: FinishReason = "length"
     experts: Tensor | None = None
     version: int = 0
+    later_versions: tuple[tuple[int, int], ...] = ()
     sampling: Sampling = Sampling()
 
     @property
     def fed_ids(self) -> list[int]:
         """The tokens that the model read: the prompt, and the sample without its last token."""
         return [*self.prompt_ids, *self.token_ids[:-1]]
+
+
+def sampling_for(*, seed: int | None, stop: str | Iterable[str] | None, **rest: Any) -> Sampling:
+    """From the arguments of `generate`."""
+    stops = () if stop is None else tuple(listed(stop))
+    return Sampling(seed=secrets.randbits(63) if seed is None else seed, stop=stops, **rest)
+
+
+def listed(items: Any) -> Iterable[Any]:
+    """One string stands for a list of one."""
+    return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def check_samples(n: int) -> None:
@@ -111,10 +132,10 @@ def check_token_ids(ids: Sequence[int], vocabulary: int, what: str) -> None:
 
 
 def check_rollouts(rollouts: Iterable[Rollout], vocabulary: int) -> list[Rollout]:
-    listed = list(rollouts) if isinstance(rollouts, Iterable) else None
-    if listed is None or not all(isinstance(rollout, Rollout) for rollout in listed):
+    given = list(rollouts) if isinstance(rollouts, Iterable) else None
+    if given is None or not all(isinstance(rollout, Rollout) for rollout in given):
         raise LowrollError("Expected a list of Rollout objects, as Engine.generate returns.")
-    for index, rollout in enumerate(listed):
+    for index, rollout in enumerate(given):
         check_token_ids(rollout.prompt_ids, vocabulary, f"The prompt of rollout {index}")
         check_token_ids(rollout.token_ids, vocabulary, f"The sample of rollout {index}")
-    return listed
+    return given

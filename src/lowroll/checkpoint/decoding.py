@@ -109,12 +109,12 @@ def decode(stored: Stored, tensors: Tensors, experts: range) -> list[QuantizedTe
     for part in parts:
         if scheme.element.holds_nan(part.codes):
             raise LowrollError(f"The tensor {stored.codes.name} holds NaN codes.")
-        if fault := _scale_fault(part):
+        if fault := scale_fault(part):
             raise LowrollError(f"The tensor {stored.scale.name} holds a scale that is {fault}.")
     return parts
 
 
-def _scale_fault(part: QuantizedTensor) -> str | None:
+def scale_fault(part: QuantizedTensor) -> str | None:
     kind, scale = part.scheme.scale_type, part.scale
     if kind.holds_nan(scale):
         return "not finite"

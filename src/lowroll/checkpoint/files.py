@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -99,6 +99,12 @@ class TensorFiles:
             self._open[path] = _opened(path)
         self._mapped += self.headers[name].nbytes
         return self._open[path].get_tensor(name)
+
+
+def identity_of(files: Iterable[Path]) -> list[object]:
+    """Something that changes when these files do."""
+    stats = ((os.fspath(path.resolve()), path.stat()) for path in files)
+    return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
 
 
 def _opened(path: Path) -> Any:

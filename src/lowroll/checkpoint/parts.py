@@ -1,7 +1,7 @@
 """From named tensors, however they are stacked or fused, to the matrices of a plan."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -75,7 +75,7 @@ def check_shape(place: Place, shape: Sequence[int]) -> None:
 
 
 def check_tied(first_name: str, first: Tensor, name: str, tensor: Tensor) -> None:
-    if not torch.equal(first, tensor):
+    if not (first.is_set_to(tensor) or torch.equal(first, tensor)):
         check_finite(tensor, name)
         raise LowrollError(
             f"The configuration ties {name} to {first_name}, but their values differ. "
@@ -135,17 +135,20 @@ class Coverage:
 
 
 class Assembly:
-    """Takes a whole unquantized model piece by piece, in any order."""
+    """Takes a whole unquantized model piece by piece, in any order. Towers may be left out."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.places, self.coverage = plan, places_of(plan), Coverage(plan)
+        needed = tuple(entry for entry in plan.entries if entry.role is not Role.TOWER)
+        self.plan, self.places = plan, places_of(plan)
+        self.coverage = Coverage(replace(plan, entries=needed))
         self._tied: dict[str, tuple[str, Tensor]] = {}
 
     def split(self, name: str, tensor: Tensor) -> list[Part]:
         """The parts of a tensor, named as on disk or as in memory."""
-        if not isinstance(name, str) or name not in self.places:
+        if name not in self.places:
             raise unknown_tensor(self.plan, name)
-        place = self.places[name]
+        if (place := self.places[name]).entry.role is Role.TOWER:
+            return []
         check_tensor(tensor, name)
         check_shape(place, tensor.shape)
         tensor = tensor.detach().cpu()
@@ -161,8 +164,6 @@ class Assembly:
 def parts_of(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Part]:
     """The parts of a whole unquantized model, as its tensors arrive."""
     assembly = Assembly(plan)
-    for item in tensors:
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise LowrollError(f"Expected (name, tensor) pairs, not {type(item).__name__}.")
-        yield from assembly.split(*item)
+    for name, tensor in tensors:
+        yield from assembly.split(name, tensor)
     assembly.coverage.check_complete()

@@ -11,14 +11,17 @@ from lowroll.cli.audit import audit
 from lowroll.cli.backends import backends
 from lowroll.cli.check import check
 from lowroll.cli.convert import convert
+from lowroll.cli.evaluate import evaluate
 from lowroll.cli.generate import generate
 from lowroll.cli.plan import plan
+from lowroll.cli.serve import serve
 from lowroll.cli.terminal import tell
 from lowroll.errors import LowrollError, gist
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (audit, generate, plan, convert, check, backends):
+for _command in (audit, generate, plan, convert, check, backends, serve):
     app.command()(_command)
+app.command("eval")(evaluate)
 
 
 def _show_version(asked: bool) -> None:

@@ -19,9 +19,7 @@ FORMAT_VERSION = 1
 def generate(
     model: options.ModelName,
     texts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="Prompts.")] = None,
-    format: Annotated[
-        str | None, Option("--format", help=f"{options.FORMATS} or bf16. By default, as stored.")
-    ] = None,
+    format: options.StoredFormat = None,
     prompts: options.PromptFile = None,
     column: options.Column = None,
     raw: options.Raw = False,
@@ -38,8 +36,8 @@ def generate(
     calibration: options.Calibration = None,
     keep: options.Keep = None,
     quantize_router: options.QuantizeRouter = False,
-    backend: Annotated[str, Option(help="auto, or one that `lowroll backends` lists.")] = "auto",
-    kv_cache_tokens: Annotated[int | None, Option(help="By default, what fits in 1 GiB.")] = None,
+    backend: options.Backend = "auto",
+    kv_cache_tokens: options.KvCacheTokens = None,
     experts: Annotated[bool, Option("--experts", help="Add routed experts to the JSON.")] = False,
     as_json: options.Json = False,
 ) -> None:

@@ -38,3 +38,9 @@ MaxTokens = Annotated[int, Option(help="The most tokens in a sample.")]
 Temperature = Annotated[float, Option(help="Divides the logits.")]
 Seed = Annotated[int, Option(help="The same seed gives the same samples.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
+StoredFormat = Annotated[
+    str | None, Option("--format", help=f"{FORMATS} or bf16. By default, as stored.")
+]
+Backend = Annotated[str, Option(help="auto, or one that `lowroll backends` lists.")]
+KvCacheTokens = Annotated[int | None, Option(help="By default, what fits in 1 GiB.")]
+ApiKey = Annotated[str | None, Option(envvar="LOWROLL_API_KEY", help="The server's key.")]

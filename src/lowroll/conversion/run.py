@@ -13,6 +13,7 @@ from typing import Any
 
 from lowroll.checkpoint import Scales
 from lowroll.checkpoint.dialects import modelopt
+from lowroll.checkpoint.files import identity_of
 from lowroll.conversion.calibrating import calibrate, needs_scales, stored_scales
 from lowroll.conversion.caveats import caveats
 from lowroll.conversion.ignore import ignore_list
@@ -153,8 +154,8 @@ def _write_configs(folder: Path, config: dict[str, Any], declared: dict[str, Any
 
 
 def _identity(source: Source, target: Target, *settings: object) -> str | None:
-    """A digest of all that the output depends on; None if that cannot be known."""
-    if (files := source.identity()) is None:
+    """A digest of all that the output depends on; None for a model in memory."""
+    if not (files := identity_of(source.files)):
         return None
     versions = [version(name) for name in ("lowroll", "transformers")]
     everything = [versions, files, target.plan.format, sorted(target.plan.quantized), settings]

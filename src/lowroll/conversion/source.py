@@ -55,11 +55,6 @@ class Source:
     files: list[Path]
     copy_companions: Callable[[Path], None]
 
-    def identity(self) -> list[object] | None:
-        """Something that changes when the files do. A model in memory may change unseen."""
-        stats = ((os.fspath(path.resolve()), path.stat()) for path in self.files)
-        return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats] or None
-
 
 def open_source(model: Model, stock: PreTrainedModel, plan: Plan) -> Source:
     """`stock` is the same model on the meta device."""

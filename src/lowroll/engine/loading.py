@@ -1,16 +1,21 @@
 """Which plan an engine follows: the one that a checkpoint was written by, or a new one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from lowroll.checkpoint import Checkpoint, Part, Scales, parts_of
+from lowroll.checkpoint.files import TensorFiles, identity_of
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
 from lowroll.planning import Model, Plan, fetch, plan_skeleton
+from lowroll.sync import named_tensors
 
 
 def is_quantized(model: Model, config: Any) -> bool:
@@ -18,6 +23,15 @@ def is_quantized(model: Model, config: Any) -> bool:
     return not isinstance(model, nn.Module) and bool(
         getattr(config, "quantization_config", None) or fetch(model, "hf_quant_config.json")
     )
+
+
+def fingerprint(model: str, format: str | None, **options: object) -> str:
+    """Changes with anything that could change an engine's results: files, settings or release."""
+    config = fetch(model, "config.json")
+    assert config
+    files = sorted({config, *TensorFiles(model).paths.values()})
+    everything = [version("lowroll"), identity_of(files), format, options]
+    return hashlib.sha256(json.dumps(everything, sort_keys=True).encode()).hexdigest()[:32]
 
 
 class Source:
@@ -69,15 +83,3 @@ def _with_activations(plan: Plan, activations: str | None) -> Plan:
         for e in plan.entries
     )
     return replace(plan, entries=tuple(entries))
-
-
-def named_tensors(policy: Any) -> Iterable[tuple[str, Tensor]]:
-    if isinstance(policy, nn.Module):
-        return policy.state_dict().items()
-    if isinstance(policy, Mapping):
-        return policy.items()
-    if isinstance(policy, str | Tensor) or not isinstance(policy, Iterable):
-        raise LowrollError(
-            f"Expected a model or (name, tensor) pairs, not {type(policy).__name__}."
-        )
-    return policy

@@ -1,5 +1,6 @@
 """Drawing tokens, each sequence from a random stream of its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,26 +9,53 @@ from torch import Tensor
 
 from lowroll.engine.sequence import Sequence
 from lowroll.kernels import Backend
-from lowroll.rollout import Sampling
+from lowroll.rollout import Rollout, Sampling
+
+Alternatives = list[tuple[int, float]]
+"""The likeliest tokens at one position with their logprobs, best first."""
 
 
 @dataclass(eq=False, kw_only=True)
 class Sample(Sequence):
-    """A sequence that is being generated.
+    """A sequence that is being generated, or only scored.
+
+    Its lists only grow, `logprobs` last, so another thread may read as many tokens as that holds.
 
     Attributes:
         index: its prompt's index, and its own among that prompt's samples.
         sampling: its settings.
+        draws: whether tokens are to follow the prompt.
+        observe: is given the logits that are wanted but not drawn from, and their positions.
+        top: how many alternatives to note at each token.
+        prompt_length: how many of `ids` it began with.
         logprobs: one for each token drawn so far.
+        alternatives: likewise, if `top` asks for them.
+        versions: the first drawn token of each version of the weights, and that version.
+        rollout: the result, once it has ended.
     """
 
     index: tuple[int, int]
     sampling: Sampling
+    draws: bool = True
+    observe: Callable[[range, Tensor], None] | None = None
+    top: int = 0
+    prompt_length: int = field(init=False)
     logprobs: list[float] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)
+    versions: list[tuple[int, int]] = field(default_factory=list)
+    rollout: Rollout | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.ids)
 
     @property
     def drawn(self) -> list[int]:
-        return self.ids[len(self.ids) - len(self.logprobs) :]
+        return self.ids[self.prompt_length :]
+
+    @property
+    def result(self) -> Rollout:
+        assert self.rollout
+        return self.rollout
 
     def uniform(self) -> float:
         """The random number for its next token: a function of seed, index and position alone."""
@@ -46,6 +74,13 @@ def log_softmax(backend: Backend, logits: Tensor, settings: list[Sampling]) -> T
     )
 
 
+def likeliest(logprobs: Tensor, count: int) -> Alternatives:
+    """Of one distribution. Tokens that top-k or top-p cut off are left out."""
+    values, tokens = logprobs.topk(min(count, len(logprobs)))
+    pairs = zip(tokens.tolist(), values.tolist(), strict=True)
+    return [pair for pair in pairs if pair[1] > -torch.inf]
+
+
 def draw(backend: Backend, logits: Tensor, samples: list[Sample]) -> None:
     """Add a token and its logprob to each sample, from its row of `logits`."""
     logprobs = log_softmax(backend, logits, [sample.sampling for sample in samples])
@@ -53,7 +88,9 @@ def draw(backend: Backend, logits: Tensor, samples: list[Sample]) -> None:
     tokens = backend.sample(logprobs, uniforms).tolist()
     for row, (sample, token) in enumerate(zip(samples, tokens, strict=True)):
         if sample.sampling.temperature == 0:
-            token = int(logits[row].argmax())
+            token = int(logits[row].numpy().argmax())
+        if sample.top:
+            sample.alternatives.append(likeliest(logprobs[row], sample.top))
         sample.logits_from = len(sample.ids)
         sample.ids.append(token)
         sample.logprobs.append(float(logprobs[row, token]))

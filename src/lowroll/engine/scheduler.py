@@ -54,6 +54,12 @@ class Scheduler:
         self.pool.clear()
         self.states.clear()
 
+    def start_over(self) -> None:
+        """Forget all that was computed. Running sequences will be computed again."""
+        while self.running:
+            self._preempt(self.running.pop())
+        self.pool.clear()
+
     def schedule(self) -> list[Chunk]:
         """The next step, which the caller must then run; empty when all are finished."""
         chunks: list[Chunk] = []
@@ -85,7 +91,11 @@ class Scheduler:
         return forks
 
     def finish(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        """Also one that is waiting, or a fork that has not begun."""
+        for queue in (self.running, self.waiting):
+            if sequence in queue:
+                queue.remove(sequence)
+                break
         self._release(sequence)
 
     def _admit(self) -> bool:

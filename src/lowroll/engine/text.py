@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lowroll.errors import LowrollError, gist
-from lowroll.rollout import check_token_ids
+from lowroll.rollout import FinishReason, Sampling, check_token_ids
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Tensor
 
@@ -18,8 +18,13 @@ _CHARACTERS_A_TOKEN = 256
 
 
 class Text:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase | None,
+        config: PreTrainedConfig,
+        end_tokens: frozenset[int] = frozenset(),
+    ) -> None:
+        self.tokenizer, self._end_tokens = tokenizer, end_tokens
         self.vocabulary: int = config.get_text_config().vocab_size
         self.context: int = config.get_text_config().max_position_embeddings
 
@@ -85,7 +90,14 @@ class Text:
         except (TemplateError, TypeError, ValueError) as error:
             raise LowrollError(f"{what} does not fit the chat template: {gist(error)}") from error
 
-    def reached_stop(self, tokens: list[int], stops: tuple[str, ...]) -> bool:
+    def finish_reason(self, tokens: list[int], sampling: Sampling) -> FinishReason | None:
+        if tokens[-1] in self._end_tokens and not sampling.ignore_eos:
+            return "stop"
+        if self._reached_stop(tokens, sampling.stop):
+            return "stop"
+        return "length" if len(tokens) == sampling.max_tokens else None
+
+    def _reached_stop(self, tokens: list[int], stops: tuple[str, ...]) -> bool:
         """Whether the latest token completed a stop string, which may be a special token."""
         if not stops:
             return False
@@ -103,4 +115,8 @@ class Text:
         text = self.tokenizer.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+        return before_stop(text, stops)
+
+
+def before_stop(text: str, stops: tuple[str, ...]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]

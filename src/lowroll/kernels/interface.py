@@ -66,6 +66,9 @@ class Weight(Protocol):
     def write(self, first: int, source: Tensor | QuantizedTensor) -> None:
         """Fill the matrices from `first` on with `source` [count, N, K]."""
 
+    def read(self, index: int) -> Tensor | QuantizedTensor:
+        """One matrix [1, N, K] as it was written. Without this, a backend takes no deltas."""
+
     def rows(self, indices: Tensor) -> Tensor:
         """Rows of an unquantized matrix, in fp32: an embedding's look-up."""
 

@@ -19,7 +19,7 @@ class Weights:
     Attributes:
         matrices: each matrix's parts, in the backend's layout: one, or gate and up.
         vectors: norms and biases, in fp32.
-        input_scales: static activation scales, by fused group. They outlast any `load`.
+        input_scales: static activation scales, by fused group. They outlast any sync.
         kv_scales: likewise those of an FP8 cache's keys and values, by attention module.
     """
 
@@ -32,6 +32,7 @@ class Weights:
         self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
         self._roundings: dict[str, Rounding] = {}
         self._rearranged: dict[str, Callable[[Tensor], list[Tensor]]] = {}
+        self._originals: dict[str, Tensor | QuantizedTensor] = {}
         shared: dict[object, Rounding] = {}
         for entry in plan.entries:
             if entry.scheme and (scheme := entry.scheme.for_inputs(entry.activations)):
@@ -80,15 +81,16 @@ class Weights:
         for name, (keys, values) in self.kv_scales.items():
             keys.value, values.value = scales.kv.get(name, (None, None))
 
-    def load(self, parts: Iterable[Part]) -> None:
-        """Take a whole model. It is staged apart, so if any of it is refused, nothing changes."""
+    def stage(self, parts: Iterable[Part]) -> Callable[[], None]:
+        """Take a whole model, apart from the one in use. Returns the function that swaps it in."""
         matrices: dict[str, list[Weight]] = {}
-        vectors = {}
+        vectors, originals = {}, {}
         for part in as_planned(self.plan, parts, self.backend):
             entry, values = part.entry, part.values
             if entry.name in self._rearranged:
+                originals[entry.name] = values.clone() if isinstance(values, Tensor) else values
                 whole = values.dequantize() if isinstance(values, QuantizedTensor) else values
-                dtype = torch.float32 if entry.scheme else torch.bfloat16
+                dtype = torch.float32 if entry.scheme else entry.kept_as
                 stacks = self._rearranged[entry.name](whole[0])
                 matrices[entry.name] = [self._plain(stack, dtype) for stack in stacks]
             elif entry.is_matrix:
@@ -96,18 +98,34 @@ class Weights:
                     halves = [self._allocate(entry) for _ in range(entry.parts)]
                     matrices |= dict.fromkeys((entry.name, *entry.tied), halves)
                 matrices[entry.name][part.half].write(part.first, values)
-            elif entry.role is Role.SHARED_GATE:
-                matrices[entry.name] = [self._plain(values[None], torch.float32)]
             elif entry.role is not Role.TOWER:
                 assert isinstance(values, Tensor)
                 vectors[entry.name] = values.to(torch.float32, copy=True).contiguous()
-        self.matrices, self.vectors = matrices, vectors
+                if entry.role is Role.SHARED_GATE:
+                    matrices[entry.name] = [self._plain(values[None], torch.float32)]
+
+        def swap() -> None:
+            self.matrices, self.vectors, self._originals = matrices, vectors, originals
+
+        return swap
+
+    @property
+    def is_readable(self) -> bool:
+        """A third party's weights need not be."""
+        return all(hasattr(matrix[0], "read") for matrix in self.matrices.values())
+
+    def read(self, entry: Entry, half: int, expert: int) -> Tensor | QuantizedTensor:
+        """One matrix [1, N, K], or a small tensor, as it was given."""
+        if not entry.is_matrix:
+            return self.vectors[entry.name]
+        if entry.name in self._originals:
+            return self._originals[entry.name]
+        return self.matrices[entry.name][half].read(expert)
 
     def _allocate(self, entry: Entry) -> Weight:
-        kept_as = torch.float32 if entry.role is Role.ROUTER else torch.bfloat16
         backend = self.kernels.moe if entry.role is Role.EXPERTS else self.backend
         rounding = self._roundings.get(entry.name)
-        return backend.allocate(entry.part_shape, entry.scheme or kept_as, rounding)
+        return backend.allocate(entry.part_shape, entry.scheme or entry.kept_as, rounding)
 
     def _plain(self, stack: Tensor | QuantizedTensor, dtype: torch.dtype) -> Weight:
         count, rows, columns = stack.shape

@@ -96,6 +96,11 @@ class Entry:
         return math.prod(stack), rows // self.parts, columns
 
     @property
+    def kept_as(self) -> torch.dtype:
+        """The type that an engine holds a matrix in, if it is not quantized."""
+        return torch.float32 if self.role is Role.ROUTER else torch.bfloat16
+
+    @property
     def bytes_before(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 

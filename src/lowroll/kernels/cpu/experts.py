@@ -16,7 +16,7 @@ from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, parallel_helper, threads
 from lowroll.kernels.cpu.linear import ROWS, multiply_strip, row_chunk, workspace
-from lowroll.kernels.cpu.packing import Strips
+from lowroll.kernels.cpu.packing import Strips, address_of
 from lowroll.kernels.cpu.rounding import Inputs, rounded
 from lowroll.kernels.cpu.tile import STRIP
 from lowroll.kernels.interface import Experts, Function
@@ -101,10 +101,11 @@ def _activate(
             strip, first = used[index] * strips + part, bounds[index]
             while first < bounds[index + 1]:
                 end = first + row_chunk(first, bounds[index + 1])
-                rows, upcoming = starts[first:end], strip + workers
+                rows, upcoming = starts[first:end], address_of(up, strip, 0)
                 if curve.gated:
                     multiply_strip(gate_x, rows, gate, strip, upcoming, scratch, gates)
                     _add_bias(gates, len(rows), biases[0], used[index] * width + left, right - left)
+                upcoming = address_of(gate, strip + workers, 0)
                 multiply_strip(up_x, rows, up, strip, upcoming, scratch, ups)
                 _add_bias(ups, len(rows), biases[1], used[index] * width + left, right - left)
                 for pair in range(first, end):
@@ -150,7 +151,7 @@ def _combine(
             left, right = part * STRIP, min(width, (part + 1) * STRIP)
             for index in range(len(used)):
                 strip = used[index] * strips + part
-                upcoming = used[min(index + 1, len(used) - 1)] * strips + part
+                upcoming = address_of(down, used[min(index + 1, len(used) - 1)] * strips + part, 0)
                 first = bounds[index]
                 while first < bounds[index + 1]:
                     end = first + row_chunk(first, bounds[index + 1])

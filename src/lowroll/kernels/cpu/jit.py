@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
@@ -21,6 +21,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # No fast-math: the compiler must not reorder a sum. Dividing by zero gives inf, as in torch.
 _OPTIONS = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
 _calling_thread = threading.local()
+# Kernels take turns: each uses every core, and without OpenMP two at once end the process.
+_running = threading.Lock()
 _NOTHING = np.empty(0, np.float32)
 
 
@@ -61,7 +63,13 @@ def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
             )
         finally:
             numba.config.CACHE_DIR = usual
-        return dispatcher
+
+        @functools.wraps(dispatcher, updated=())
+        def alone(*arguments: Any) -> Any:
+            with _running:
+                return dispatcher(*arguments)
+
+        return cast(Function, alone)
 
     return decorate
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, threads
-from lowroll.kernels.cpu.packing import PackedWeight, Strips, unpack_scales
-from lowroll.kernels.cpu.rounding import rounded
+from lowroll.kernels.cpu.packing import PackedWeight, Strips, address_of, unpack_scales
+from lowroll.kernels.cpu.rounding import round_alone
 from lowroll.kernels.cpu.tile import DEPTH, STRIP, multiply_block
 
 ROWS = 48
@@ -34,20 +34,20 @@ def multiply_strip(
     starts: Array,
     weight: Strips,
     strip: int,
-    next_strip: int,
+    following: int,
     scratch: tuple[Array, Array],
     sums: Array,
 ) -> None:
     """sums[r] = (the row of `x` that begins at starts[r]) @ one strip of the weight.
 
-    Strips are numbered through the whole stack. `next_strip` is the one to prefetch at the end.
+    Strips are numbered through the whole stack. `following` is the address to prefetch at the end.
     """
     (halves, scales), inputs = scratch, weight.inputs
     for i in range(0, len(starts) * STRIP, LANES):
         simd.store(sums, i, simd.splat(0.0), LANES)
     for k in range(0, inputs, DEPTH):
         offset = (strip * inputs + k) * STRIP
-        following = offset + DEPTH * STRIP if k + DEPTH < inputs else next_strip * inputs * STRIP
+        ahead = address_of(weight, strip, k + DEPTH) if k + DEPTH < inputs else following
         depth = min(DEPTH, inputs - k)
         unpack_scales(weight, strip, k, depth, scales)
         multiply_block(
@@ -60,7 +60,7 @@ def multiply_strip(
             weight.encoding,
             weight.data,
             offset,
-            following,
+            ahead,
             scales,
             halves,
             sums,
@@ -83,7 +83,8 @@ def _linear(
             first, end = chunk * rows // chunks, (chunk + 1) * rows // chunks
             matrix, left = strip // weight.strips, strip % weight.strips * STRIP
             own = x[matrix * weight.inputs :]
-            multiply_strip(own, starts[first:end], weight, strip, strip + workers, scratch, sums)
+            upcoming = address_of(weight, strip + workers, 0)
+            multiply_strip(own, starts[first:end], weight, strip, upcoming, scratch, sums)
             for row in range(first, end):
                 origin = (row * matrices + matrix) * outputs + left
                 for c in range(0, min(STRIP, outputs - left), LANES):
@@ -97,7 +98,7 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     assert width == weight.count * weight.strips.inputs
     assert values.dtype == np.float32
     weight.show(values)
-    values = rounded(values, weight.inputs) if weight.rounding else values
+    values = round_alone(values, weight.inputs) if weight.rounding else values
     out = np.empty((rows, weight.count * weight.outputs), np.float32)
     starts, tickets = np.arange(0, values.size, width), np.zeros(1, np.int64)
     _linear(values.ravel(), starts, weight.strips, weight.count, out, workers, tickets)

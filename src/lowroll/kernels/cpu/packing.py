@@ -5,18 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from llvmlite import ir
-from numba import prange, types
 from torch import Tensor
 
 from lowroll.formats import Element, QuantizedTensor, Scheme
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import F32, I8, I16, I32, LANES, VECTOR, Value, operation
-from lowroll.kernels.cpu.encodings import CODED, E2M1_DECODED, E4M3, E4M3_DECODED, E8M0, FP32, PLAIN
-from lowroll.kernels.cpu.jit import Array, helper, kernel, threads
+from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
+from lowroll.kernels.cpu.encodings import (
+    CODED,
+    E2M1_DECODED,
+    E4M3,
+    E4M3_DECODED,
+    E8M0,
+    ENCODINGS,
+    FP32,
+    PLAIN,
+)
+from lowroll.kernels.cpu.jit import Array, helper
 from lowroll.kernels.cpu.rounding import UNROUNDED, Inputs, inputs_for
 from lowroll.kernels.cpu.tile import CACHE_LINE, DEPTH, STRIP
+from lowroll.kernels.cpu.turning import read_strips, write_strips
 from lowroll.kernels.inputs import Rounding
 from lowroll.kernels.interface import Storage
 
@@ -37,6 +44,7 @@ class Strips(NamedTuple):
         group: the inputs within a block that share a scale.
         strips: those of one matrix.
         inputs: K.
+        pitch: the bytes that one input takes in a strip.
     """
 
     data: Array
@@ -47,6 +55,7 @@ class Strips(NamedTuple):
     group: int
     strips: int
     inputs: int
+    pitch: int
 
 
 @operation(VECTOR)
@@ -56,6 +65,12 @@ def _load_scales(kind: Value, scales: Value, index: Value) -> Value:
         with kind.equals(candidate).when():
             result.set(simd.load_as(candidate, scales, index))
     return result.get()
+
+
+@helper
+def address_of(weight: Strips, strip: int, k: int) -> int:
+    """Where input k of a strip lies in memory, or would lie."""
+    return int(np.int64(weight.data.ctypes.data)) + (strip * weight.inputs + k) * weight.pitch
 
 
 @helper
@@ -78,45 +93,6 @@ def _zeros(layout: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, Tensor]:
     return data, torch.from_numpy(data).view(dtype).view(layout) if size else torch.empty(0)
 
 
-@operation(types.none)
-def _turn_square(
-    size: Value, source: Value, at: Value, stride: Value, target: Value, to: Value
-) -> None:
-    """LANES rows of LANES elements of `size` bytes become columns of a strip."""
-    for element in (I8, I16, I32):
-        with size.equals(element.width // 8).when():
-            vector = ir.VectorType(element, LANES)
-            rows = [source.at(at + stride * r, element).read(vector) for r in range(LANES)]
-            for k, column in enumerate(simd.transposed(rows)):
-                target.at(to + k * STRIP, element).write(column)
-
-
-@kernel(parallel=True)
-def _turn_squares(source: Array, shape: tuple[int, int, int], size: int, target: Array) -> None:
-    (count, rows, columns), strips = shape, (shape[1] + STRIP - 1) // STRIP
-    for item in prange(count * strips):
-        matrix, strip = divmod(np.int64(item), strips)
-        for k in range(0, columns - LANES + 1, LANES):
-            for r in range(0, min(STRIP, rows - strip * STRIP) - LANES + 1, LANES):
-                at = (matrix * rows + strip * STRIP + r) * columns + k
-                to = ((matrix * strips + strip) * columns + k) * STRIP + r
-                _turn_square(size, source, at, columns, target, to)
-
-
-def _write_strips(target: Tensor, source: Tensor) -> None:
-    """[count, N, K] into [count, strips, K, STRIP]: whole squares by a kernel, then the edges."""
-    source, (count, rows, columns) = source.to(target.dtype).contiguous(), source.shape
-    threads()
-    raw = [each.view(-1).view(torch.uint8).numpy() for each in (source, target)]
-    _turn_squares(raw[0], (count, rows, columns), source.itemsize, raw[1])
-    if rest := columns % LANES:
-        edge = F.pad(source[..., -rest:], (0, 0, 0, -rows % STRIP))
-        target[:, :, -rest:] = edge.unflatten(1, (-1, STRIP)).mT
-    if rest := rows % LANES:
-        left = (rows - rest) % STRIP
-        target[:, -1, :, left : left + rest] = source[:, -rest:].mT
-
-
 class PackedWeight:
     """[E, N, K] with STRIP outputs side by side, so that a product streams through memory."""
 
@@ -124,7 +100,8 @@ class PackedWeight:
         self, shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
     ) -> None:
         self.count, self.outputs, inputs = shape
-        self.rounding = rounding
+        self.rounding, self._storage = rounding, storage
+        self._shared = torch.ones(self.count, 1)  # the scales that `_factors` are made from
         self._dynamic = inputs_for(rounding.scheme, inputs, None) if rounding else UNROUNDED
         strips = -(-self.outputs // STRIP)
         scale_type, scale_dtype, groups, group = _NO_SCALES, torch.uint8, 0, DEPTH
@@ -134,13 +111,18 @@ class PackedWeight:
             if storage.block[0] == 1:
                 scale_type, scale_dtype = CODED[storage.scale_type], storage.scale_type.dtype
                 groups, group = storage.grid_shape(shape)[-1], storage.block[1] or DEPTH
+            else:
+                self._shared = torch.ones(storage.scale_shape(shape))
         else:
             encoding, dtype, length = PLAIN[storage], storage, inputs
         data, self._data = _zeros((self.count, strips, length, STRIP), dtype)
         scales, self._scales = _zeros((self.count, strips, groups, STRIP), scale_dtype)
         self._factors = torch.ones(self.count, strips, -(-inputs // DEPTH))
         factors = self._factors.flatten(0, 1).numpy()
-        self.strips = Strips(data, encoding, factors, scales, scale_type, group, strips, inputs)
+        pitch = STRIP * ENCODINGS[encoding].bits // 8
+        self.strips = Strips(
+            data, encoding, factors, scales, scale_type, group, strips, inputs, pitch
+        )
 
     @property
     def nbytes(self) -> int:
@@ -151,9 +133,22 @@ class PackedWeight:
         if isinstance(source, QuantizedTensor):
             self._factors[matrices] = self._shared_scales(source) * _DECODED[source.scheme.element]
             if self._scales.numel():
-                _write_strips(self._scales[matrices], source.scale)
+                write_strips(self._scales[matrices], source.scale)
+            else:
+                self._shared[matrices] = source.scale
+            if source.global_scale is not None:
+                overall = source.global_scale
+                self._shared[matrices] = 1 / overall if source.inverted else overall
             source = source.codes
-        _write_strips(self._data[matrices], source)
+        write_strips(self._data[matrices], source)
+
+    def read(self, index: int) -> Tensor | QuantizedTensor:
+        matrix, scheme = slice(index, index + 1), self._storage
+        values, shared = read_strips(self._data[matrix], self.outputs), self._shared[matrix]
+        if not isinstance(scheme, Scheme):
+            return values
+        scale = read_strips(self._scales[matrix], self.outputs) if self._scales.numel() else shared
+        return QuantizedTensor(values, scale, scheme, shared if scheme.has_global_scale else None)
 
     def _shared_scales(self, source: QuantizedTensor) -> Tensor:
         if source.global_scale is not None:

@@ -73,7 +73,7 @@ def _round_rows(x: Array, side: int, static: float, recipe: Recipe, out: Array) 
                 simd.store(out, i, nearest * scale, end - i)
 
 
-@kernel()
+@helper
 def rounded(x: Array, inputs: Inputs) -> Array:
     if inputs.group == 0:
         return x
@@ -82,6 +82,11 @@ def rounded(x: Array, inputs: Inputs) -> Array:
     return out
 
 
+@kernel()
+def round_alone(x: Array, inputs: Inputs) -> Array:
+    return rounded(x, inputs)
+
+
 def round_inputs(x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
     threads()
-    return torch.from_numpy(rounded(array(x), inputs_for(scheme, x.shape[1], overall)))
+    return torch.from_numpy(round_alone(array(x), inputs_for(scheme, x.shape[1], overall)))

@@ -98,7 +98,7 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
     assert bias is None or bias.shape == logits.shape[1:]
     method = (
         SCORINGS.index(routing.scoring),
-        routing.bias_space == "score" or (routing.is_grouped and bias is None),
+        routing.bias_space == "score" or (bias is None and routing.is_grouped),
         int(routing.num_groups),
         int(routing.topk_groups),
         bool(routing.renormalize),

@@ -95,12 +95,13 @@ def multiply_block(
 
     The block is [depth, STRIP] and begins at value number `offset` of `weights`; `scales` is
     [depth / group, STRIP]. `out` is [count, STRIP], and `halves` has room for a block in fp16.
-    While the block is multiplied, the one at value number `following` is fetched at an even pace.
+    While the block is multiplied, the one at the address `following` is fetched at an even pace.
     """
 
     def multiply(stored: int, read_as: int, heights: range) -> None:
         kind = ENCODINGS[stored]
-        block, ahead = (weights.at(at / kind.together, kind.element) for at in (offset, following))
+        block = weights.at(offset / kind.together, kind.element)
+        ahead = following.wrap(following.builder.inttoptr(following.ir, I8.as_pointer()))
         if read_as != stored:
             call_apart(f"widen.{stored}", partial(_emit_widening, stored), block, depth, halves)
             block = halves.at(0, I16)

@@ -28,6 +28,9 @@ class PlainWeight:
                 matrix = matrix.to(self.storage, copy=True)
             self.matrices[first + index] = matrix
 
+    def read(self, index: int) -> Tensor | QuantizedTensor:
+        return self.matrices[index][None]
+
     def rows(self, indices: Tensor) -> Tensor:
         assert isinstance(self.matrices[0], Tensor)
         return self.matrices[0][indices].float()

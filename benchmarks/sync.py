@@ -1,0 +1,93 @@
+"""Syncing Granite in block FP8, on 2 threads: in process, and as a delta over HTTP.
+
+The peers only quantize the same matrices. The delta follows one AdamW step at a learning rate of
+1e-6 on the BF16 weights, with the gradient of 4 GSM8K solutions.
+
+python benchmarks/sync.py GSM8K_FOLDER
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+import lowroll
+from lowroll.tasks import gsm8k
+
+import quantize
+from harness import FAIR_MALLOC, GRANITE, install_peers, measure_apart, report, server, show
+
+ROUNDS = 5
+
+
+def timed(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def race(policy: PreTrainedModel) -> dict[str, float]:
+    """Median seconds. The two fastest peers of benchmarks/quantize.py take part."""
+    sys.path.append(str(folder := install_peers(*quantize.PEERS)))
+    peers, engine, tensors = (
+        quantize.block_fp8(folder),
+        lowroll.Engine(policy, "fp8"),
+        policy.state_dict(),
+    )
+    matrices = [tensors[e.name].flatten(0, -2) for e in engine.plan.entries if e.scheme]
+    runs: dict[str, Callable[[], object]] = {"lowroll, the whole sync": lambda: engine.sync(policy)}
+    for name in ("torch.compile", "verl"):
+        runs[f"{name}, quantizing only"] = lambda run=peers[name][0]: list(map(run, matrices))
+    times = [{name: timed(run) for name, run in runs.items()} for _ in range(ROUNDS + 1)]
+    return {name: statistics.median(each[name] for each in times[1:]) for name in runs}
+
+
+def step(policy: PreTrainedModel, data: Path) -> float:
+    """Returns the share of weights that changed. Gradients are found in fp32, for speed."""
+    twin = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    texts = [f"{p.question}\n{p.answer}" for p in gsm8k.load("train", data)[:4]]
+    ids = AutoTokenizer.from_pretrained(GRANITE)("\n\n".join(texts), return_tensors="pt")[
+        "input_ids"
+    ]
+    twin(ids, labels=ids).loss.backward()
+    changed = 0
+    for parameter, wide in zip(policy.parameters(), twin.parameters(), strict=True):
+        parameter.grad = wide.grad.bfloat16()
+        torch.optim.AdamW([parameter], lr=1e-6).step()
+        parameter.grad, changed = None, changed + int((parameter != wide).sum())
+    return changed / policy.num_parameters()
+
+
+def deltas(policy: PreTrainedModel, data: Path) -> None:
+    rows = [["over HTTP", "MiB", "of the full update", "seconds"]]
+    with server("--enable-weight-updates") as (url, _), lowroll.connect(url) as remote:
+        seconds, full = timed(lambda: remote.sync(policy)), remote.last_update.nbytes
+        rows.append(["full", f"{full / 2**20:.1f}", "", f"{seconds:.1f}"])
+        label = f"delta, {step(policy, data):.1%} of the BF16 weights changed"
+        seconds, size = timed(lambda: remote.sync(policy)), remote.last_update.nbytes
+        rows.append([label, f"{size / 2**20:.1f}", f"{size / full:.2%}", f"{seconds:.1f}"])
+        ours, fresh = (
+            e.generate([[1, 2]], max_tokens=8) for e in (remote, lowroll.Engine(policy, "fp8"))
+        )
+        assert torch.equal(ours[0].logprobs, fresh[0].logprobs)
+    show(*rows)
+
+
+def main() -> None:
+    policy = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
+    if sys.argv[1] == "race":
+        report(seconds=race(policy))
+        return
+    seconds = measure_apart("race", **FAIR_MALLOC)["seconds"]
+    best = min(each for name, each in seconds.items() if "lowroll" not in name)
+    rows = ([name, f"{each:.2f}", f"{each / best:.2f}"] for name, each in seconds.items())
+    show(["in process", "seconds", "of the best peer's time"], *rows)
+    deltas(policy, Path(sys.argv[1]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""`lowroll serve`."""
+
+import signal
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from lowroll.cli import options, terminal
+from lowroll.cli.calibration import calibration_prompts
+from lowroll.errors import LowrollError
+
+
+def serve(
+    model: options.ModelName,
+    format: options.StoredFormat = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: options.ApiKey = None,
+    served_model_name: Annotated[str | None, Option(help="By default, MODEL.")] = None,
+    enable_weight_updates: Annotated[
+        bool, Option("--enable-weight-updates", help="Take lowroll.connect(url).sync.")
+    ] = False,
+    watch_folder: Annotated[
+        Path | None, Option(metavar="DIR", help="Take lowroll.connect(DIR).sync.")
+    ] = None,
+    activations: options.Activations = None,
+    kv_format: Annotated[
+        str, Option("--kv-cache-dtype", "--kv-format", help="bf16 (also auto), fp8 or fp32.")
+    ] = "bf16",
+    calibration: options.Calibration = None,
+    keep: options.Keep = None,
+    backend: options.Backend = "auto",
+    kv_cache_tokens: options.KvCacheTokens = None,
+    max_model_len: Annotated[
+        int | None, Option(min=2, help="The most tokens in a sequence.")
+    ] = None,
+    max_num_seqs: Annotated[int, Option(min=1, help="The most sequences in a step.")] = 128,
+    max_num_batched_tokens: Annotated[int, Option(min=1, help="The most tokens in a step.")] = 512,
+    max_logprobs: Annotated[int, Option(min=0, help="The most alternatives for a token.")] = 20,
+    max_queued_seqs: Annotated[int, Option(min=1, help="Beyond this many, answer 429.")] = 4096,
+    max_body_bytes: Annotated[int, Option(min=1, help="Beyond this size, answer 413.")] = 2**24,
+) -> None:
+    """Serve a model over OpenAI's completion and chat routes."""
+    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+        raise LowrollError("Serving needs lowroll's `serve` extra: pip install 'lowroll[serve]'.")
+    if api_key is not None and not api_key.strip():
+        raise LowrollError("--api-key is empty. Give a key, or leave the option out.")
+    from lowroll import server
+    from lowroll.engine import Engine
+    from lowroll.engine.loading import fingerprint
+
+    settings = server.Settings(
+        name=served_model_name or model,
+        api_key=api_key,
+        weight_updates=enable_weight_updates,
+        max_model_len=max_model_len,
+        max_logprobs=max_logprobs,
+        max_queued_seqs=max_queued_seqs,
+        max_body_bytes=max_body_bytes,
+    )
+    with ExitStack() as stack:
+        listener = stack.enter_context(server.bind(host, port, settings))
+        kv_format = "bf16" if kv_format == "auto" else kv_format
+        samples = calibration_prompts(model, calibration, None, activations, kv_format)
+        precision: dict[str, Any] = {
+            "activations": activations,
+            "kv_format": kv_format,
+            "keep": keep,
+        }
+        precision |= {"calibration": samples, "backend": backend}
+        terminal.tell(f"Loading {model}.")
+        engine = Engine(
+            model,
+            format,
+            kv_cache_tokens=kv_cache_tokens,
+            max_batch_tokens=max_num_batched_tokens,
+            max_sequences=max_num_seqs,
+            **precision,
+        )
+        engine.generate([[0]], max_tokens=1)  # so that no request waits for a kernel to compile
+        if watch_folder:
+            stack.enter_context(engine.watch(watch_folder))
+        settings = replace(settings, fingerprint=fingerprint(model, format, **precision))
+        running = server.Server(server.make_app(engine, settings), listener)
+        # uvicorn raises the signal again once it has drained, and that is no failure.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(running, "should_exit", True))
+        terminal.tell(f"Serving {settings.name} in {engine.plan.format} at {running.url}")
+        running.serve_until_stopped()

@@ -1,0 +1,196 @@
+"""The loop that serves every thread's requests in one batch."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+
+import torch
+from torch import Tensor
+
+from lowroll.engine import sampler
+from lowroll.engine.jobs import Interlude, Job, Request
+from lowroll.engine.runner import run
+from lowroll.engine.sampler import Sample
+from lowroll.engine.scheduler import Scheduler
+from lowroll.engine.sequence import Chunk
+from lowroll.engine.text import Text
+from lowroll.errors import LowrollError, gist
+from lowroll.kernels import Backend
+from lowroll.model import SwappedModel
+from lowroll.rollout import FinishReason, Rollout
+
+_POLL_SECONDS = 0.02
+
+
+class Loop:
+    """It has no thread of its own: whoever waits for a job takes turns, for everyone's jobs.
+
+    Jobs begin in their order of arrival, so requests that follow an interlude wait for it.
+
+    Attributes:
+        version: that of the weights.
+        drawn_tokens: a running total.
+    """
+
+    def __init__(
+        self, model: SwappedModel, backend: Backend, scheduler: Scheduler, text: Text
+    ) -> None:
+        self.scheduler, self.version, self.drawn_tokens = scheduler, 0, 0
+        self._model, self._backend, self._text = model, backend, text
+        self._arrivals: deque[Job] = deque()
+        self._requests: dict[Request, None] = {}
+        self._request_of: dict[Sample, Request] = {}
+        self._turn = threading.Lock()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._arrivals or self._requests)
+
+    def submit(self, job: Job) -> None:
+        self._arrivals.append(job)
+
+    def turns(self, job: Job) -> Generator[None, None, None]:
+        """Submit a job, and yield after each turn until it is done. Leaving early cancels it."""
+        self.submit(job)
+        try:
+            done = False
+            while not done:
+                if not self.turn():
+                    job.done.wait(_POLL_SECONDS)
+                done = job.done.is_set()
+                yield
+            if job.error:
+                raise job.error
+        finally:
+            job.cancelled = True
+
+    def complete(self, job: Job) -> None:
+        for _ in self.turns(job):
+            pass
+
+    def commit(self, swap: Callable[[], None], running: str) -> int:
+        """Swap in new weights, and return their version."""
+
+        def action() -> None:
+            swap()
+            self.version += 1
+
+        self.complete(Interlude(action=action, running=running))
+        return self.version
+
+    def turn(self) -> bool:
+        """Take up new jobs and run one step, unless another thread is doing that."""
+        if not self._turn.acquire(blocking=False):
+            return False
+        try:
+            for request in [request for request in self._requests if request.cancelled]:
+                self._abort(request)
+            self._take_arrivals()
+            with torch.no_grad():
+                if chunks := self.scheduler.schedule():
+                    self._advance(chunks, run(self._model, self.scheduler.memory, chunks))
+        except BaseException as error:
+            self._fail(error)
+            raise
+        finally:
+            self._turn.release()
+        return True
+
+    def _take_arrivals(self) -> None:
+        while self._arrivals:
+            job = self._arrivals[0]
+            waits = isinstance(job, Interlude) and job.running == "wait" and self._requests
+            if waits and not job.cancelled:
+                return
+            self._arrivals.popleft()
+            if job.cancelled or (isinstance(job, Request) and not job.samples):
+                job.end()
+            elif isinstance(job, Interlude):
+                self._interrupt(job)
+            elif isinstance(job, Request):
+                self._requests[job] = None
+                self._request_of |= dict.fromkeys(job.samples, job)
+                self.scheduler.add(sample for sample in job.samples if sample.index[1] == 0)
+
+    def _interrupt(self, interlude: Interlude) -> None:
+        for request in list(self._requests) if interlude.running == "abort" else ():
+            self._abort(request)
+        self.scheduler.start_over()
+        try:
+            interlude.action()
+        except BaseException as error:  # it belongs to the thread that asked
+            interlude.end(error)
+        else:
+            interlude.end()
+
+    def _abort(self, request: Request) -> None:
+        for sample in request.samples:
+            if sample.rollout is None:
+                self._finish(sample, "abort")
+        self._report(request)
+
+    def _fail(self, error: BaseException) -> None:
+        # An interrupted step leaves pages that are listed as cached but were not written.
+        self.scheduler.clear()
+        for request in self._requests:
+            request.end(LowrollError(f"A step of the engine failed: {gist(error)}"))
+        self._requests, self._request_of = {}, {}
+
+    def _advance(self, chunks: list[Chunk], logits: Tensor) -> None:
+        """Give each ready sample a token. A prompt's forks draw their first from its logits."""
+        samples, rows, end = list[Sample](), [], 0
+        touched: dict[Request, None] = {}
+        for chunk in chunks:
+            sample, wanted = chunk.sequence, chunk.wanted
+            assert isinstance(sample, Sample)
+            start, end = end, end + len(wanted)
+            ready = sample.computed == len(sample.ids)
+            if sample.observe and (known := wanted[: len(wanted) - (ready and sample.draws)]):
+                sample.observe(known, logits[start : start + len(known)])
+                sample.logits_from = known.stop
+            if ready:
+                touched[self._request_of[sample]] = None
+            if ready and sample.draws:
+                group = [sample, *self.scheduler.fork(sample)]
+                samples += [each for each in group if isinstance(each, Sample)]
+                rows += [end - 1] * len(group)
+            elif ready:
+                self._finish(sample, "length")
+
+        size = self.scheduler.max_sequences
+        for start in range(0, len(samples), size):
+            part = slice(start, start + size)
+            sampler.draw(self._backend, logits[rows[part]], samples[part])
+        self.drawn_tokens += len(samples)
+        for sample in samples:
+            self._request_of[sample].settled += 1
+            if not sample.versions or sample.versions[-1][1] != self.version:
+                sample.versions.append((len(sample.logprobs) - 1, self.version))
+            if reason := self._text.finish_reason(sample.drawn, sample.sampling):
+                self._finish(sample, reason)
+        for request in touched:
+            self._report(request)
+
+    def _finish(self, sample: Sample, reason: FinishReason) -> None:
+        request, drawn = self._request_of.pop(sample), sample.drawn
+        sample.rollout = Rollout(
+            prompt_ids=sample.ids[: sample.prompt_length],
+            token_ids=drawn,
+            logprobs=torch.tensor(sample.logprobs, dtype=torch.float32),
+            text=self._text.decode(drawn, sample.sampling.stop),
+            finish_reason=reason,
+            experts=None if reason == "abort" else self.scheduler.memory.experts(sample),
+            version=sample.versions[0][1] if drawn else self.version,
+            later_versions=tuple(sample.versions[1:]),
+            sampling=sample.sampling,
+        )
+        self.scheduler.finish(sample)
+        request.settled += sample.sampling.max_tokens - len(drawn)
+        request.finished.append(sample)
+
+    def _report(self, request: Request) -> None:
+        if len(request.finished) < len(request.samples):
+            request.notify()
+        else:
+            del self._requests[request]
+            request.end()

@@ -1,0 +1,55 @@
+"""Prometheus metrics, named as vLLM's where they mean the same."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from lowroll.engine.jobs import Request
+from lowroll.engine.loop import Loop
+
+_SECONDS = [0.1 * 2**power for power in range(15)]
+
+
+class Metrics(Collector):
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self.registry = loop, CollectorRegistry()
+        registry = self.registry
+        self.updates = Counter(
+            "lowroll:weight_updates", "Updates over HTTP.", ["result"], registry=registry
+        )
+        self._ended = Counter(
+            "lowroll:request_success", "Sequences.", ["finished_reason"], registry=registry
+        )
+        self._latency = Histogram(
+            "lowroll:e2e_request_latency_seconds",
+            "Of requests.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def observe(self, request: Request, seconds: float) -> None:
+        self._latency.observe(seconds)
+        for sample in request.samples:
+            self._ended.labels(sample.rollout.finish_reason if sample.rollout else "error").inc()
+
+    def collect(self) -> Iterator[Metric]:
+        loop, scheduler = self._loop, self._loop.scheduler
+        stats, used = scheduler.stats, 1 - scheduler.pool.free / scheduler.pool.count
+        for name, meaning, value in (
+            ("num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
+            ("num_requests_waiting", "Sequences that wait for them.", len(scheduler.waiting)),
+            ("kv_cache_usage_perc", "The share of pages in use, up to 1.", used),
+            ("weight_version", "Updates that have landed.", loop.version),
+        ):
+            yield GaugeMetricFamily(f"lowroll:{name}", meaning, value)
+        for name, meaning, value in (
+            ("generation_tokens", "Tokens sampled.", loop.drawn_tokens),
+            ("computed_tokens", "Tokens that went through the model.", stats.computed_tokens),
+            ("prefix_cache_hits", "Tokens that the prefix cache served.", stats.cached_tokens),
+            ("num_preemptions", "Sequences that were computed again.", stats.preemptions),
+        ):
+            yield CounterMetricFamily(f"lowroll:{name}", meaning, value)

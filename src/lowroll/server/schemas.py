@@ -1,0 +1,101 @@
+"""The bodies of requests. Whatever is not listed is refused, and null means the default."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from lowroll.server.settings import MAX_N
+
+# Clients send these unasked. They are taken only at the value that changes nothing.
+_NEUTRAL: dict[str, object] = {
+    "best_of": 1,
+    "frequency_penalty": 0,
+    "logit_bias": {},
+    "min_p": 0,
+    "min_tokens": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "response_format": {"type": "text"},
+    "skip_special_tokens": True,
+    "store": False,
+    "tool_choice": "none",
+    "tools": [],
+}
+Count = Annotated[int, Field(ge=0)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_defaults(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {k: v for k, v in fields.items() if v is not None and v != _NEUTRAL.get(k)}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Body):
+    role: str
+    content: str | list[TextPart]
+    name: str | None = None
+
+    def for_template(self) -> dict[str, str]:
+        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
+        return self.model_dump(exclude_none=True) | {"content": "\n".join(parts)}
+
+
+class Generation(Body):
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: str | list[str] | None = None
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    user: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_routed_experts: bool = False
+    return_weight_version: bool = False
+    first_prompt_index: Annotated[int, Field(ge=0, lt=2**62)] = 0
+
+
+class Completion(Generation):
+    prompt: str | list[Any]
+    max_tokens: Count = 16
+    logprobs: Count | None = None
+    echo: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        many = (
+            isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        )
+        return list(self.prompt) if many else [self.prompt]
+
+
+class Chat(Generation):
+    messages: list[Message]
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+
+
+class Tokenization(Body):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = None

@@ -1,0 +1,148 @@
+"""The trainer's side of an update that travels."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from lowroll import memory
+from lowroll.checkpoint import as_planned, parts_of
+from lowroll.errors import LowrollError, check_choice
+from lowroll.kernels import select_backend
+from lowroll.planning import Plan
+from lowroll.planning.documents import from_document
+from lowroll.rollout import RUNNING
+from lowroll.sync import frames, slots
+from lowroll.sync.frames import Array
+from lowroll.sync.policy import Named, Policy, send_once
+from lowroll.sync.slots import Slot
+
+BUCKET = 2**24
+"""Bytes that are gathered before they are sent."""
+BUSY = "Another update is in progress. Send this one again when that has ended."
+
+
+@dataclass(frozen=True)
+class State:
+    """What a receiver says of itself.
+
+    Attributes:
+        version: of its weights.
+        plan: the checksum of its plan.
+        digest: that of its weights, if it can take a delta on them.
+        busy: whether it is in an update.
+    """
+
+    version: int
+    plan: str
+    digest: str | None
+    busy: bool
+
+
+def state_in(document: dict[str, Any]) -> State:
+    try:
+        return State(**{field.name: document[field.name] for field in fields(State)})
+    except KeyError as error:
+        raise LowrollError(f"The receiver's state lacks {error}.") from None
+
+
+@dataclass(frozen=True)
+class Sent:
+    """An update that landed: its version, whether it was a delta, and its size in bytes."""
+
+    version: int
+    delta: bool
+    nbytes: int
+
+
+class Sender(ABC):
+    """Quantizes by the receiver's plan, and sends through whatever a subclass provides.
+
+    Attributes:
+        last_update: the `version`, `delta` and `nbytes` of the latest that landed.
+    """
+
+    def __init__(self) -> None:
+        self.last_update: Sent | None = None
+        self._plans: dict[str, Plan] = {}
+        self._base: dict[Slot, Array] = {}
+        self._digest: str | None = None
+        self._sending = threading.Lock()
+
+    @abstractmethod
+    def _state(self) -> State: ...
+
+    @abstractmethod
+    def _plan_document(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _send(self, buckets: Iterator[bytes]) -> int:
+        """Deliver an update, and return the version that it became."""
+
+    def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
+        """As `Engine.sync`. With a sharded policy, every rank calls it and the first one sends.
+
+        With `delta`, this side keeps a quantized copy, and sends only what differs from it while
+        the receiver still holds the same.
+        """
+        check_choice("running", running, RUNNING)
+        if not self._sending.acquire(blocking=False):
+            raise LowrollError(BUSY)
+        try:
+            return send_once(policy, partial(self._update, running, delta))
+        finally:
+            self._sending.release()
+
+    def _update(self, running: str, keep: bool, tensors: Named) -> int:
+        if (state := self._state()).busy:
+            raise LowrollError(BUSY)
+        if state.plan not in self._plans:
+            self._plans, self._digest = {state.plan: from_document(self._plan_document())}, None
+        plan, sizes = self._plans[state.plan], []
+        base = self._digest if keep and self._base and self._digest == state.digest else None
+        self._digest = None  # the copy is overwritten as the update goes
+        if base is None:
+            self._base = {}
+        if keep and base is None:
+            memory.require(
+                plan.bytes_after, "the copy that deltas are taken from", "Pass delta=False."
+            )
+        manifest = {"plan": state.plan, "base": base, "running": running}
+
+        def counted(buckets: Iterable[bytes]) -> Iterator[bytes]:
+            for bucket in buckets:
+                sizes.append(len(bucket))
+                yield bucket
+
+        version = self._send(counted(_in_buckets(self._frames(plan, manifest, tensors, keep))))
+        self.last_update = Sent(version, base is not None, sum(sizes))
+        return version
+
+    def _frames(
+        self, plan: Plan, manifest: dict[str, Any], tensors: Named, keep: bool
+    ) -> Iterator[bytes | Array]:
+        yield frames.MAGIC + frames.header(format_version=frames.FORMAT_VERSION, **manifest)
+        parts, checksums = as_planned(plan, parts_of(plan, tensors), select_backend("cpu")), {}
+        for slot, data in slots.slots_in(parts):
+            checksums[slot] = slots.checksum(data)
+            changes = frames.difference(data, self._base[slot]) if manifest["base"] else None
+            payload = data if changes is None or len(changes) >= len(data) else changes
+            about = {"checksum": checksums[slot], "size": len(payload), "delta": payload is changes}
+            yield frames.header(**slot._asdict(), **about)
+            yield payload
+            if keep:
+                self._base[slot] = data
+        self._digest = slots.digest(checksums)
+        yield frames.header(digest=self._digest)
+
+
+def _in_buckets(pieces: Iterable[bytes | Array]) -> Iterator[bytes]:
+    bucket, size = [], 0
+    for piece in pieces:
+        bucket.append(memoryview(piece))
+        if (size := size + len(piece)) >= BUCKET:
+            yield b"".join(bucket)
+            bucket, size = [], 0
+    yield b"".join(bucket)

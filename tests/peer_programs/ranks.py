@@ -1,0 +1,42 @@
+"""One of two ranks that sync from DDP and from FSDP2. It halves the weights.
+
+python ranks.py RANK URL MODEL STORE
+"""
+
+import os
+import sys
+
+import pytest
+import torch
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM
+
+import lowroll
+
+rank, url, folder, store = sys.argv[1:]
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
+policy = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+engine, remote = lowroll.Engine(folder, "fp8"), lowroll.connect(url)
+
+
+def logprobs():
+    return engine.generate([[1, 2, 3]], max_tokens=4)[0].logprobs.tolist()
+
+
+before = logprobs()
+for parameter in policy.parameters():
+    parameter.data.mul_(0.5)
+engine.sync(torch.nn.parallel.DistributedDataParallel(policy))
+halved = logprobs()
+fully_shard(policy, mesh=distributed.device_mesh.init_device_mesh("cpu", (2,)))
+engine.sync(policy)
+assert logprobs() == halved != before
+
+# The first rank fails early, and must not leave the other waiting.
+first, *rest = policy.state_dict().items()
+with pytest.raises(lowroll.LowrollError, match="Unknown tensor" if rank == "0" else "first rank"):
+    remote.sync([("nothing", first[1]), *rest])
+assert remote.sync(policy) == 1
+distributed.destroy_process_group()
