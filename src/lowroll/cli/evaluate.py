@@ -63,7 +63,8 @@ def evaluate(
             "calibration": samples,
         }
         contenders = [
-            evaluation.local(model, each, **settings) for each in dict.fromkeys(formats or [None])
+            evaluation.local(model, each, **settings)
+            for each in [*dict.fromkeys(formats or ())] or [None]
         ]
         if changes and all(contender.format == "bf16" for contender in contenders):
             raise LowrollError("Those options apply to quantized formats; give one with --format.")

@@ -139,11 +139,13 @@ class Receiver:
         has_base: bool,
     ) -> Array | None:
         size, whole = reader.field(header, "size", int), slots.size_of(entry)
-        is_delta = reader.field(header, "delta", bool)
+        is_delta = header.get("delta") is not None
         if not (has_base and 0 <= size < whole if is_delta else size == whole):
             raise reader.corrupt(f"it has {size:,} bytes, where the plan calls for {whole:,}")
         payload = reader.exactly(size)
         if not is_delta:
             return np.frombuffer(payload, np.uint8).copy()
+        if slots.checksum(payload) != header["delta"]:
+            return None
         held = slots.to_bytes(entry, self._weights.read(entry, slot.half, slot.expert))
         return frames.patched(held, payload)

@@ -129,8 +129,9 @@ class Sender(ABC):
             checksums[slot] = slots.checksum(data)
             changes = frames.difference(data, self._base[slot]) if manifest["base"] else None
             payload = data if changes is None or len(changes) >= len(data) else changes
-            about = {"checksum": checksums[slot], "size": len(payload), "delta": payload is changes}
-            yield frames.header(**slot._asdict(), **about)
+            about = {"checksum": checksums[slot], "size": len(payload)}
+            delta = slots.checksum(payload) if payload is changes else None
+            yield frames.header(**slot._asdict(), **about, delta=delta)
             yield payload
             if keep:
                 self._base[slot] = data
@@ -141,7 +142,7 @@ class Sender(ABC):
 def _in_buckets(pieces: Iterable[bytes | Array]) -> Iterator[bytes]:
     bucket, size = [], 0
     for piece in pieces:
-        bucket.append(memoryview(piece))
+        bucket.append(piece if isinstance(piece, bytes) else piece.data)
         if (size := size + len(piece)) >= BUCKET:
             yield b"".join(bucket)
             bucket, size = [], 0

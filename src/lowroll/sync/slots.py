@@ -91,7 +91,7 @@ def to_part(slot: Slot, entry: Entry, data: Array) -> Part:
     if entry.scheme is None:
         return Part(entry, name, tensors[0], slot.expert, slot.half)
     *overall, scale, codes = tensors
-    values = QuantizedTensor(codes, scale, entry.scheme, *overall)
+    values = QuantizedTensor(codes, scale, entry.scheme, next(iter(overall), None))
     sound = all(0 < each.item() < math.inf for each in overall) and not scale_fault(values)
     if not sound or entry.scheme.element.holds_nan(codes):
         raise LowrollError(f"{name} holds NaN codes, or a scale that is not positive and finite.")
@@ -99,7 +99,7 @@ def to_part(slot: Slot, entry: Entry, data: Array) -> Part:
 
 
 def checksum(data: bytes | Array) -> str:
-    return xxhash.xxh3_128_hexdigest(memoryview(data))
+    return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else data.data)
 
 
 def digest(checksums: Mapping[Slot, str]) -> str:

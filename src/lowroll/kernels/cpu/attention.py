@@ -101,7 +101,7 @@ def _score(
 
 
 @helper
-def _exponentiate(scores: Array, start: int, end: int, sink: float) -> float:
+def _exponentiate(scores: Array, start: int, end: int, sink: np.float32) -> float:
     """Turn whole pages of scores into unnormalized probabilities, and return their sum."""
     largest = simd.splat(sink)
     for t in range(start, end, PAGE):

@@ -181,7 +181,8 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
         workers = threads()
         source, block, recipe = _source(tensor), cut.block_of(shape), recipe_for(scheme)
         given = torch.zeros(len(source.origins)) if overall is None else overall.flatten()
-        arrays = array(given), *(each.reshape(-1, *each.shape[-2:]) for each in (codes, scales))
+        stacks = [each.reshape(-1, *each.shape[-2:]) for each in (codes, scales)]
+        arrays = array(given), stacks[0], stacks[1]
         if grouped:
             assert shape[-1] % block[1] == 0
             assert block[1] in (LANES, 2 * LANES)

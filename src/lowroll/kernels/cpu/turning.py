@@ -32,7 +32,7 @@ def _turn_squares(
 ) -> None:
     (count, rows, columns), across = shape, (shape[1] + STRIP - 1) // STRIP
     for item in prange(count * across):
-        matrix, strip = divmod(np.int64(item), across)
+        matrix, strip = divmod(int(np.int64(item)), across)
         for k in range(0, columns - LANES + 1, LANES):
             for r in range(0, min(STRIP, rows - strip * STRIP) - LANES + 1, LANES):
                 at = (matrix * rows + strip * STRIP + r) * columns + k
@@ -46,8 +46,8 @@ def _turn_squares(
 def _turn(plain: Tensor, strips: Tensor, packs: bool) -> None:
     threads()
     count, rows, columns = plain.shape
-    raw = (each.view(-1).view(torch.uint8).numpy() for each in (plain, strips))
-    _turn_squares(*raw, (count, rows, columns), plain.itemsize, packs)
+    a, b = (each.view(-1).view(torch.uint8).numpy() for each in (plain, strips))
+    _turn_squares(a, b, (count, rows, columns), plain.itemsize, packs)
 
 
 def write_strips(strips: Tensor, source: Tensor) -> None:
