@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -134,36 +135,38 @@ class Coverage:
             raise LowrollError(f"The weights are incomplete; missing: {listing(missing)}.")
 
 
-class Assembly:
-    """Takes a whole unquantized model piece by piece, in any order. Towers may be left out."""
+class Assembler:
+    """Takes whole unquantized models piece by piece, in any order. Towers may be left out."""
 
     def __init__(self, plan: Plan) -> None:
-        needed = tuple(entry for entry in plan.entries if entry.role is not Role.TOWER)
-        self.plan, self.places = plan, places_of(plan)
-        self.coverage = Coverage(replace(plan, entries=needed))
-        self._tied: dict[str, tuple[str, Tensor]] = {}
+        self._plan = plan
 
-    def split(self, name: str, tensor: Tensor) -> list[Part]:
-        """The parts of a tensor, named as on disk or as in memory."""
-        if name not in self.places:
-            raise unknown_tensor(self.plan, name)
-        if (place := self.places[name]).entry.role is Role.TOWER:
-            return []
-        check_tensor(tensor, name)
-        check_shape(place, tensor.shape)
-        tensor = tensor.detach().cpu()
-        if place.entry.tied:
-            first_name, first = self._tied.setdefault(place.entry.name, (name, tensor))
-            if first_name != name:
-                check_tied(first_name, first, name, tensor)
-                return []
-        self.coverage.add(place)
-        return cut(place, tensor, place.experts)
+    @cached_property
+    def _places(self) -> dict[str, Place]:
+        return places_of(self._plan)
+
+    def parts(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Part]:
+        """As the tensors arrive, named as on disk or as in memory."""
+        needed = tuple(entry for entry in self._plan.entries if entry.role is not Role.TOWER)
+        coverage = Coverage(replace(self._plan, entries=needed))
+        tied: dict[str, tuple[str, Tensor]] = {}
+        for name, tensor in tensors:
+            if (place := self._places.get(name)) is None:
+                raise unknown_tensor(self._plan, name)
+            if place.entry.role is Role.TOWER:
+                continue
+            check_tensor(tensor, name)
+            check_shape(place, tensor.shape)
+            tensor = tensor.detach().cpu()
+            if place.entry.tied:
+                first_name, first = tied.setdefault(place.entry.name, (name, tensor))
+                if first_name != name:
+                    check_tied(first_name, first, name, tensor)
+                    continue
+            coverage.add(place)
+            yield from cut(place, tensor, place.experts)
+        coverage.check_complete()
 
 
 def parts_of(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Part]:
-    """The parts of a whole unquantized model, as its tensors arrive."""
-    assembly = Assembly(plan)
-    for name, tensor in tensors:
-        yield from assembly.split(name, tensor)
-    assembly.coverage.check_complete()
+    return Assembler(plan).parts(tensors)

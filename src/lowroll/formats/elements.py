@@ -1,5 +1,6 @@
 """The number types that codes and scales are stored in. All but fp32 are held as uint8."""
 
+import math
 from enum import Enum
 
 import torch
@@ -56,7 +57,7 @@ class Element(Enum):
     def holds_nan(self, stored: Tensor) -> bool:
         """Whether anything stored is NaN or infinite."""
         if self is FP32:
-            return not stored.isfinite().all()
+            return not math.isfinite(stored.sum(dtype=torch.float64))
         if self is E2M1 or stored.numel() == 0:
             return False
         return bool(stored.max() == 255 or (self is E4M3 and stored.view(torch.int8).max() == 127))

@@ -32,6 +32,7 @@ class Weights:
         self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
         self._roundings: dict[str, Rounding] = {}
         self._rearranged: dict[str, Callable[[Tensor], list[Tensor]]] = {}
+        self._retired: dict[str, list[Weight]] = {}
         self._originals: dict[str, Tensor | QuantizedTensor] = {}
         shared: dict[object, Rounding] = {}
         for entry in plan.entries:
@@ -82,7 +83,11 @@ class Weights:
             keys.value, values.value = scales.kv.get(name, (None, None))
 
     def stage(self, parts: Iterable[Part]) -> Callable[[], None]:
-        """Take a whole model, apart from the one in use. Returns the function that swaps it in."""
+        """Take a whole model, apart from the one in use. Returns the function that swaps it in.
+
+        The matrices that a swap retires are filled by the next call: fresh memory would cost a
+        third of a sync's time.
+        """
         matrices: dict[str, list[Weight]] = {}
         vectors, originals = {}, {}
         for part in as_planned(self.plan, parts, self.backend):
@@ -95,7 +100,7 @@ class Weights:
                 matrices[entry.name] = [self._plain(stack, dtype) for stack in stacks]
             elif entry.is_matrix:
                 if entry.name not in matrices:
-                    halves = [self._allocate(entry) for _ in range(entry.parts)]
+                    halves = self._retired.get(entry.name) or self._allocate(entry)
                     matrices |= dict.fromkeys((entry.name, *entry.tied), halves)
                 matrices[entry.name][part.half].write(part.first, values)
             elif entry.role is not Role.TOWER:
@@ -105,9 +110,15 @@ class Weights:
                     matrices[entry.name] = [self._plain(values[None], torch.float32)]
 
         def swap() -> None:
+            self._retired = self.matrices
             self.matrices, self.vectors, self._originals = matrices, vectors, originals
 
         return swap
+
+    @property
+    def staging_bytes(self) -> int:
+        """The further memory that `stage` will take."""
+        return 0 if self._retired else self.plan.bytes_after
 
     @property
     def is_readable(self) -> bool:
@@ -122,10 +133,10 @@ class Weights:
             return self._originals[entry.name]
         return self.matrices[entry.name][half].read(expert)
 
-    def _allocate(self, entry: Entry) -> Weight:
+    def _allocate(self, entry: Entry) -> list[Weight]:
         backend = self.kernels.moe if entry.role is Role.EXPERTS else self.backend
-        rounding = self._roundings.get(entry.name)
-        return backend.allocate(entry.part_shape, entry.scheme or entry.kept_as, rounding)
+        storage, rounding = entry.scheme or entry.kept_as, self._roundings.get(entry.name)
+        return [backend.allocate(entry.part_shape, storage, rounding) for _ in range(entry.parts)]
 
     def _plain(self, stack: Tensor | QuantizedTensor, dtype: torch.dtype) -> Weight:
         count, rows, columns = stack.shape

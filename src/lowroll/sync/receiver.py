@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lowroll import memory
-from lowroll.checkpoint import Part, parts_of
+from lowroll.checkpoint import Assembler, Part
 from lowroll.errors import LowrollError, check_choice, listing
 from lowroll.model import Weights
 from lowroll.planning import Entry
@@ -35,7 +35,7 @@ class Receiver:
 
     def __init__(self, weights: Weights, commit: Commit) -> None:
         self._weights, self._commit = weights, commit
-        self._busy = threading.Lock()
+        self._assembler, self._busy = Assembler(weights.plan), threading.Lock()
         self._held: tuple[int, str | None] = (0, None)
 
     @cached_property
@@ -62,7 +62,7 @@ class Receiver:
         if not self._busy.acquire(blocking=False):
             raise Conflict(BUSY)
         try:
-            needed = self._weights.plan.bytes_after
+            needed = self._weights.staging_bytes
             memory.require(needed, "staging the new weights", "Free some, or use a smaller format.")
             yield
         finally:
@@ -79,7 +79,7 @@ class Receiver:
         """From this process. Nothing travels, so there is nothing to checksum."""
         check_choice("running", running, RUNNING)
         with self._transaction():
-            parts = parts_of(self._weights.plan, named_tensors(policy))
+            parts = self._assembler.parts(named_tensors(policy))
             return self._land(self._weights.stage(parts), running, None)
 
     def receive(self, read: frames.Read) -> int:
