@@ -62,10 +62,8 @@ def evaluate(
             "keep": keep,
             "calibration": samples,
         }
-        contenders = [
-            evaluation.local(model, each, **settings)
-            for each in [*dict.fromkeys(formats or ())] or [None]
-        ]
+        wanted = dict.fromkeys(formats) if formats else (None,)
+        contenders = [evaluation.local(model, each, **settings) for each in wanted]
         if changes and all(contender.format == "bf16" for contender in contenders):
             raise LowrollError("Those options apply to quantized formats; give one with --format.")
 
