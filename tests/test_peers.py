@@ -17,6 +17,7 @@ from lowroll.checkpoint import Checkpoint, parts_of
 import folders
 import moe_types
 import peers
+import simulation
 import tiny
 from support import run_beside
 
@@ -181,12 +182,19 @@ def test_lowroll_reads_what_llm_compressor_writes(sources, compressed, case):
     assert max(folders.error(v, source[k]) for k, v in folders.matrices(folder).items()) < limit
 
     has_kv = "kv_cache_scheme" in WRITTEN[case]
-    engine = Engine(folder, kv_format="fp8" if has_kv else "bf16")
+    engine = Engine(folder, kv_format=(kv_format := "fp8" if has_kv else "bf16"))
     assert engine.plan.format == format
     assert {e.activations for e in engine.plan.entries if e.scheme} == {activations}
     assert len(Checkpoint(folder).scales(engine.plan).kv) == 3 * has_kv
-    # A scale taken the wrong way round would leave nothing of the model.
-    rollouts = engine.generate([[1, 2, 3]], n=8, max_tokens=8, ignore_eos=True)
+    # A scale taken the wrong way round would leave far less of the model than our own codes do.
+    calibration = [list(range(1, 33)), list(range(200, 232))] if activations == "static" else None
+    options = {"activations": activations, "calibration": calibration, "kv_format": kv_format}
+    own = Engine(sources[model_type], format.rpartition("+")[2], **options)
     policy = AutoModelForCausalLM.from_pretrained(sources[model_type], dtype=torch.float32)
-    gaps = [s - r.logprobs for s, r in zip(lowroll.score(policy, rollouts), rollouts, strict=True)]
-    assert torch.cat(gaps).abs().mean() < 3 * limit
+    rollouts = (e.generate([[1, 2, 3]], n=32, max_tokens=8, ignore_eos=True) for e in (engine, own))
+    theirs, ours = (simulation.gaps(policy, each).mean() for each in rollouts)
+    assert theirs < 1.5 * ours
+    if calibration:
+        stored = Checkpoint(folder).scales(engine.plan).inputs
+        first = "model.layers.0.self_attn.q_proj.weight"  # no quantized layer comes before it
+        assert stored[first] == pytest.approx(own.calibration.scales.inputs[first], rel=0.02)

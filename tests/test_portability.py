@@ -57,11 +57,13 @@ def elsewhere(saved, tmp_path_factory):
     return runs, set(package.rglob("*")) - before
 
 
+@pytest.mark.exhaustive
 def test_a_generic_cpu_gives_the_same_bits(elsewhere, saved):
     (generic, _), _ = elsewhere
     assert generic[2:] == run(saved("granitemoe"))[2:]
 
 
+@pytest.mark.exhaustive
 def test_kernels_are_cached_outside_the_install(elsewhere):
     (first, second), added = elsewhere
     assert (first[1], second[1], added) == (1, 0, set())

@@ -23,4 +23,4 @@ for source, out, recipe in json.loads(sys.argv[1]):
     model = AutoModelForCausalLM.from_pretrained(source)
     oneshot(model=model, recipe=QuantizationModifier(**recipe), output_dir=out, **data)
     if "config_groups" not in recipe:  # its dequantizer takes one scheme only
-        torch.save(library(Path(out)), Path(out) / "library.pt")
+        torch.save(library(Path(out), "re:.*(gate|router.*)$"), Path(out) / "library.pt")

@@ -11,10 +11,13 @@ import torch
 from safetensors.torch import load_file
 
 
-def library(folder):
+def library(folder, *ignore):
+    """It sees only names, so it must be told that the embedding is no linear layer."""
     from compressed_tensors.entrypoints.convert.converters import CompressedTensorsDequantizer
 
-    dequantizer = CompressedTensorsDequantizer(folder, dtype=torch.float32)
+    dequantizer = CompressedTensorsDequantizer(
+        folder, ["model.embed_tokens", *ignore], torch.float32
+    )
     return dequantizer.process(load_file(folder / "model.safetensors"))
 
 
