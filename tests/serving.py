@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-from lowroll.server import Server, Settings, bind, make_app
+from lowroll.server import Server, Settings, bind
 
 NAME = "tiny"
 
@@ -14,13 +14,13 @@ def served(engine, **settings):
     """Yields the URL. Weight updates are on unless they are turned off."""
     settings = Settings(**{"name": NAME, "weight_updates": True, **settings})
     with bind("127.0.0.1", 0, settings) as listener:
-        server = Server(make_app(engine, settings), listener)
-        thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
+        server = Server(engine, settings, listener)
+        thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         try:
             yield server.url
         finally:
-            server.should_exit = True
+            server.drain()
             thread.join(60)
 
 

@@ -67,6 +67,18 @@ def test_linear_is_batch_invariant(precision):
     assert_invariant(lambda rows: cpu.linear(x[rows], weight), len(x))
 
 
+@EACH_PRECISION
+@given(outputs=st.integers(1, 200), inputs=st.integers(1, 300))
+def test_a_packed_weight_reads_back_as_it_was_written(precision, outputs, inputs):
+    stack = matrices(2, outputs, whole_groups(inputs, precision))
+    ours, twin = (stored(backend, stack, precision).read(1) for backend in (cpu, reference))
+    if isinstance(twin, torch.Tensor):
+        assert same_bits(ours, twin)
+    else:
+        assert same_bits(ours.codes, twin.codes)
+        assert same_bits(ours.block_scales(), twin.block_scales())
+
+
 def test_each_matrix_of_a_stack_takes_its_own_part_of_the_input():
     x, stack = torch.randn(9, 3, 40), matrices(3, 70, 40)
     expected = torch.einsum("tek,enk->ten", x, stack).flatten(1)

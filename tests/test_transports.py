@@ -121,6 +121,8 @@ def test_a_fault_that_the_sender_meets_midway_changes_nothing(
         with pytest.raises(LowrollError, match=message):
             remote.sync(tensors)
         assert serves(engine, policy(1))
+        with pytest.raises(LowrollError, match=message):
+            remote.sync(tensors)
         assert remote.sync(policy(2)) == 2
     assert serves(engine, policy(2))
 

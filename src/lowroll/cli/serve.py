@@ -85,8 +85,7 @@ def serve(
         if watch_folder:
             stack.enter_context(engine.watch(watch_folder))
         settings = replace(settings, fingerprint=fingerprint(model, format, **precision))
-        running = server.Server(server.make_app(engine, settings), listener)
-        # uvicorn raises the signal again once it has drained, and that is no failure.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(running, "should_exit", True))
+        running = server.Server(engine, settings, listener)
+        signal.signal(signal.SIGTERM, lambda *_: running.drain())
         terminal.tell(f"Serving {settings.name} in {engine.plan.format} at {running.url}")
-        running.serve_until_stopped()
+        running.run()

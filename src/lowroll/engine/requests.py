@@ -90,8 +90,6 @@ class Requests:
         return Request(samples=samples), results
 
     def _fill(self, rows: Tensor, rollout: Rollout, positions: range, logits: Tensor) -> None:
-        first, settings = (
-            positions.start + 1 - len(rollout.prompt_ids),
-            [rollout.sampling] * len(logits),
-        )
+        first = positions.start + 1 - len(rollout.prompt_ids)
+        settings = [rollout.sampling] * len(logits)
         rows[first : first + len(logits)] = sampler.log_softmax(self._backend, logits, settings)

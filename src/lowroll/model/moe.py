@@ -40,6 +40,10 @@ class Moe(Layer):
         self.shared = next((child for child in stock.children() if isinstance(child, Mlp)), None)
         self.gates_shared = hasattr(stock, "shared_expert_gate")
         self.chosen: list[Tensor] = []
+        # A backend may have one operation for the usual block. At one token, calls are the cost.
+        has_bias = getattr(stock.get_submodule(self.router), "bias", None) is not None
+        is_usual = weights.kernels.moe is self.kernels and not (has_bias or self.weights_inputs)
+        self.fused = getattr(self.kernels, "routed_experts", None) if is_usual else None
 
     def _experts(self) -> Experts:
         (first, last), weights = self.block.stacks, self.weights
@@ -51,20 +55,28 @@ class Moe(Layer):
             biases = both[:, 0::2], both[:, 1::2], weights.vectors[f"{last.name}_bias"]
         return Experts(gate[0] if gate else None, up, down, self.block.needs.function, biases)
 
+    def _in_parts(self, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        chosen, routing = self.weights.kernels, self.block.needs.routing
+        ids, shares = chosen.router.route(self.project(x, self.router), routing, bias)
+        if not self.weights_inputs:
+            return chosen.moe.experts(x, ids, shares, self._experts())[None], ids
+        pairs, ones = (x[:, None] * shares[..., None]).flatten(0, 1), torch.ones(ids.numel(), 1)
+        each = chosen.moe.experts(pairs, ids.reshape(-1, 1), ones, self._experts())
+        return reduce(torch.add, each.unflatten(0, ids.shape).unbind(1))[None], ids
+
     def forward(self, hidden_states: Tensor) -> Tensor | tuple[Tensor, None]:
-        x, block, chosen = hidden_states[0], self.block, self.weights.kernels
-        bias = self.weights.vectors[block.bias] if block.bias else None
-        ids, shares = chosen.router.route(self.project(x, self.router), block.needs.routing, bias)
-        self.chosen[:] = [ids]
-        if self.weights_inputs:
-            pairs, ones = (x[:, None] * shares[..., None]).flatten(0, 1), torch.ones(ids.numel(), 1)
-            each = chosen.moe.experts(pairs, ids.reshape(-1, 1), ones, self._experts())
-            y = reduce(torch.add, each.unflatten(0, ids.shape).unbind(1))[None]
+        block, weights = self.block, self.weights
+        bias = weights.vectors[block.bias] if block.bias else None
+        if self.fused:
+            (router,) = weights.matrices[block.router.name]
+            y, ids = self.fused(hidden_states, router, block.needs.routing, bias, self._experts())
         else:
-            y = chosen.moe.experts(x, ids, shares, self._experts())[None]
+            y, ids = self._in_parts(hidden_states[0], bias)
+        self.chosen[:] = [ids]
         if self.shared:
             shared = self.shared(hidden_states)
             if self.gates_shared:
-                shared *= self.kernels.pointwise(self.project(x, "shared_expert_gate"), "sigmoid")
+                gate = self.project(hidden_states[0], "shared_expert_gate")
+                shared *= self.kernels.pointwise(gate, "sigmoid")
             y += shared
         return (y, None) if block.returns_pair else y

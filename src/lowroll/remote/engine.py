@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError
-from lowroll.remote.http import Http, Overloaded, Unreachable, is_url
+from lowroll.remote.http import Http, Overloaded, Unreachable, as_json, is_url
 from lowroll.rollout import Rollout, Sampling, check_samples, listed, sampling_for
 from lowroll.sync import FolderSender, Sender, State
 from lowroll.sync.frames import MEDIA_TYPE
@@ -24,9 +24,13 @@ _SEQUENCES, _PROMPT_ITEMS = 1024, 2**20  # the most in one request
 _RETRY_SECONDS = 0.5
 
 
+@overload
+def connect(target: str, *, api_key: str | None = ..., timeout: float = ...) -> "RemoteEngine": ...
+@overload
+def connect(target: os.PathLike[str]) -> FolderSender: ...
 def connect(
     target: str | os.PathLike[str], *, api_key: str | None = None, timeout: float = 3600
-) -> Any:
+) -> Sender:
     """An engine elsewhere, with the same `generate` and `sync`.
 
     Args:
@@ -119,8 +123,10 @@ class RemoteEngine(Sender):
                 f"A prompt is text, messages or token ids, not {type(prompt).__name__}."
             )
         if prompt and isinstance(prompt[0], Mapping):
-            return self._http.document("POST", "/tokenize", json={"messages": prompt})["tokens"]
-        return [token.item() if isinstance(token, np.generic) else token for token in prompt]
+            return self._http.document("POST", "/tokenize", **as_json({"messages": prompt}))[
+                "tokens"
+            ]
+        return list(prompt)
 
     def _choices(
         self, prompts: list[Any], first: int, n: int, sampling: Sampling
@@ -133,9 +139,7 @@ class RemoteEngine(Sender):
             "logprobs": 0,
             "stream": True,
         }
-        body |= {
-            k: v.item() if isinstance(v, np.generic) else v for k, v in asdict(sampling).items()
-        }
+        body |= asdict(sampling)
         body |= {f"return_{name}": True for name in wanted}
         deadline = time.monotonic() + self._timeout
         while True:
@@ -165,10 +169,8 @@ class RemoteEngine(Sender):
 
     def _outcome(self, error: Unreachable) -> int:
         """Only the answer may have been lost, so ask rather than send the update again."""
-        deadline = time.monotonic() + self._timeout
         try:
-            while (state := self._state()).busy and time.monotonic() < deadline:
-                time.sleep(_RETRY_SECONDS)
+            state = self._state_when_idle(self._timeout)
         except Unreachable:
             raise Unreachable(f"{error} The update may or may not have landed.") from error
         if state.digest != self._digest:

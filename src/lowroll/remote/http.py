@@ -25,6 +25,15 @@ def is_url(target: object) -> bool:
     return isinstance(target, str) and bool(re.match("https?://", target, re.IGNORECASE))
 
 
+def as_json(body: dict[str, Any]) -> dict[str, Any]:
+    """The options that send it. Numbers may be NumPy's, and text may hold anything."""
+    try:
+        content = json.dumps(body, default=lambda value: value.tolist())
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise LowrollError(f"The request cannot be written as JSON: {gist(error)}") from error
+    return {"content": content, "headers": {"Content-Type": "application/json"}}
+
+
 class Http:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         if api_key is not None and not re.fullmatch("[!-~]+", api_key):
@@ -75,7 +84,7 @@ class Http:
             return self._parsed(response.read())
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        with self._response("POST", path, json=body) as response:
+        with self._response("POST", path, **as_json(body)) as response:
             for line in response.iter_lines():
                 if line == "data: [DONE]":
                     return

@@ -1,7 +1,6 @@
 """An OpenAI-compatible HTTP server around one engine. docs/server.md lists its routes."""
 
-from lowroll.server.app import make_app
 from lowroll.server.listening import Server, bind
 from lowroll.server.settings import Settings
 
-__all__ = ["Server", "Settings", "bind", "make_app"]
+__all__ = ["Server", "Settings", "bind"]

@@ -1,29 +1,17 @@
 """The routes, put together."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from lowroll.engine import Engine
 from lowroll.server import completions, updates
 from lowroll.server.guard import Guard
 from lowroll.server.refusals import word_errors
 from lowroll.server.service import Service
-from lowroll.server.settings import Settings
 from lowroll.server.wire import json_response
 
 
-def make_app(engine: Engine, settings: Settings) -> FastAPI:
-    service = Service(engine, settings)
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with service.driving():
-            yield
-
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+def make_app(service: Service) -> FastAPI:
+    app, engine, settings = FastAPI(openapi_url=None), service.engine, service.settings
     app.add_middleware(Guard, settings=settings)
     word_errors(app)
     app.include_router(completions.routes(service))

@@ -96,18 +96,11 @@ def _prepare(
         seed=None if body.seed is None else body.seed % 2**64,
         **body.model_dump(include={"temperature", "top_p", "stop", "ignore_eos"}),
     )
-    request, choices, scores = (
-        service.requests.generation(prompts, body.n, sampling, first, top),
-        [],
-        None,
-    )
+    request = service.requests.generation(prompts, body.n, sampling, first, top)
+    scored = isinstance(body, Completion) and body.echo and body.logprobs is not None
+    choices, scores = [], None
     for index, sample in enumerate(request.samples):
-        if (
-            index % body.n == 0
-            and isinstance(body, Completion)
-            and body.echo
-            and body.logprobs is not None
-        ):
+        if scored and index % body.n == 0:
             scores = service.requests.score_prompt(sample)
         choices.append(Choice(index, sample, body, text, scores))
     return request, choices

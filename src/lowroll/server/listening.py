@@ -3,11 +3,14 @@
 import ipaddress
 import os
 import socket
+import threading
 
 import uvicorn
-from fastapi import FastAPI
 
+from lowroll.engine import Engine
 from lowroll.errors import LowrollError, gist
+from lowroll.server.app import make_app
+from lowroll.server.service import Service
 from lowroll.server.settings import Settings
 
 
@@ -30,18 +33,35 @@ def bind(host: str, port: int, settings: Settings) -> socket.socket:
     return listener
 
 
-class Server(uvicorn.Server):
-    """On SIGTERM it takes no new connection, and ends when the open requests have."""
+class Server:
+    """Listens from the start, and answers once it is run."""
 
-    def __init__(self, app: FastAPI, listener: socket.socket) -> None:
+    def __init__(self, engine: Engine, settings: Settings, listener: socket.socket) -> None:
+        self._service, self._listener = Service(engine, settings), listener
         # A connection that closes just as a client uses it again would fail that request.
-        super().__init__(
-            uvicorn.Config(app, log_level="warning", timeout_keep_alive=120, ws="none")
+        config = uvicorn.Config(
+            make_app(self._service), log_level="warning", timeout_keep_alive=120, ws="none"
         )
+        self._http = uvicorn.Server(config)
         host, port, *_ = listener.getsockname()
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        self._listener = listener
-        listener.listen(self.config.backlog)
+        listener.listen(config.backlog)
 
-    def serve_until_stopped(self) -> None:
-        self.run([self._listener])
+    def drain(self) -> None:
+        """Take no new connection, and end `run` when the open requests have ended."""
+        self._http.should_exit = True
+
+    def run(self) -> None:
+        """The engine gets the calling thread, which loaded it, and HTTP a new one.
+
+        Each thread that runs kernels has an OpenMP team, and with two teams neither waits actively.
+        """
+
+        def answer() -> None:
+            try:
+                self._http.run([self._listener])
+            finally:
+                self._service.stop()
+
+        threading.Thread(target=answer, name="lowroll-http", daemon=True).start()
+        self._service.drive()

@@ -11,7 +11,12 @@ from lowroll.errors import LowrollError
 from lowroll.server.wire import json_response
 from lowroll.sync import Conflict
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+}
 
 
 class Refusal(LowrollError):
@@ -20,11 +25,7 @@ class Refusal(LowrollError):
         self.status, self.param = status, param
 
     def document(self) -> dict[str, Any]:
-        kind = (
-            "server_error"
-            if self.status >= 500
-            else _TYPES.get(self.status, "invalid_request_error")
-        )
+        kind = _TYPES.get(self.status, "invalid_request_error")
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}
         }

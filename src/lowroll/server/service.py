@@ -1,12 +1,11 @@
-"""Between the event loop and the engine's loop, which gets a thread of its own."""
+"""Between the event loop and the engine's loop, which are on different threads."""
 
 import asyncio
 import logging
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
 
 from starlette.types import Receive
 
@@ -36,18 +35,12 @@ class Service:
         synced = state.digest or f"{self._instance}-{state.version}"
         return self.settings.fingerprint + (f"-{synced}" if state.version else "")
 
-    @contextmanager
-    def driving(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._drive, name="lowroll-engine", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            self._stopping = True
-            self._work.set()
-            thread.join()
+    def stop(self) -> None:
+        self._stopping = True
+        self._work.set()
 
-    def _drive(self) -> None:
+    def drive(self) -> None:
+        """Run the engine's steps until `stop`."""
         while self._work.wait() and not self._stopping:
             self._work.clear()
             while not (self.loop.is_idle or self._stopping):

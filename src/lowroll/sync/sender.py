@@ -1,6 +1,7 @@
 """The trainer's side of an update that travels."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
@@ -21,6 +22,7 @@ from lowroll.sync.slots import Slot
 
 BUCKET = 2**24
 """Bytes that are gathered before they are sent."""
+_GRACE_SECONDS = 10
 BUSY = "Another update is in progress. Send this one again when that has ended."
 
 
@@ -69,7 +71,7 @@ class Sender(ABC):
         self._plans: dict[str, Plan] = {}
         self._base: dict[Slot, Array] = {}
         self._digest: str | None = None
-        self._sending = threading.Lock()
+        self._sending, self._broke_off = threading.Lock(), False
 
     @abstractmethod
     def _state(self) -> State: ...
@@ -95,8 +97,15 @@ class Sender(ABC):
         finally:
             self._sending.release()
 
+    def _state_when_idle(self, seconds: float) -> State:
+        deadline = time.monotonic() + seconds
+        while (state := self._state()).busy and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return state
+
     def _update(self, running: str, keep: bool, tensors: Named) -> int:
-        if (state := self._state()).busy:
+        # A receiver takes a moment to notice that this sender's last update broke off.
+        if (state := self._state_when_idle(_GRACE_SECONDS * self._broke_off)).busy:
             raise LowrollError(BUSY)
         if state.plan not in self._plans:
             self._plans, self._digest = {state.plan: from_document(self._plan_document())}, None
@@ -116,7 +125,9 @@ class Sender(ABC):
                 sizes.append(len(bucket))
                 yield bucket
 
+        self._broke_off = True
         version = self._send(counted(_in_buckets(self._frames(plan, manifest, tensors, keep))))
+        self._broke_off = False
         self.last_update = Sent(version, base is not None, sum(sizes))
         return version
 

@@ -1,7 +1,7 @@
 """Numba kernels with explicit vectors and threads, compiled for the host at their first call."""
 
 from lowroll.kernels.cpu.attention import attention, page_shape, write_kv
-from lowroll.kernels.cpu.experts import experts
+from lowroll.kernels.cpu.experts import experts, routed_experts
 from lowroll.kernels.cpu.linear import linear
 from lowroll.kernels.cpu.packing import allocate
 from lowroll.kernels.cpu.quantize import amax, quantize
@@ -26,6 +26,7 @@ __all__ = [
     "rotary",
     "round_inputs",
     "route",
+    "routed_experts",
     "sample",
     "scan",
     "write_kv",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from llvmlite import ir
 
 from lowroll.formats import Element
 from lowroll.kernels.cpu.emit import F16, F32, I8, I16, I32, LANES, Value
@@ -46,6 +47,13 @@ def decode_fp16(bits: Value) -> Value:
 
 def _e4m3_to_fp16(codes: Value) -> list[Value]:
     return [(codes.convert("sext", I16) << 7) & ~0x4000]
+
+
+def e4m3_evens_then_odds(at: Value) -> Value:
+    """The codes at this address, decoded with no shuffle. It also reads the byte before them."""
+    words = (at.at(offset, I8).read(ir.VectorType(I16, LANES // 2)) for offset in (-1, 0))
+    even, odd = (decode_fp16((each >> 1) & (0xBF80 - 2**16)) for each in words)
+    return even.shuffle(list(range(LANES)), odd)
 
 
 def _e2m1_to_fp16(pairs: Value) -> list[Value]:

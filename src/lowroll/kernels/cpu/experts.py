@@ -15,11 +15,13 @@ from torch import Tensor
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, parallel_helper, threads
-from lowroll.kernels.cpu.linear import ROWS, multiply_strip, row_chunk, workspace
-from lowroll.kernels.cpu.packing import Strips, address_of
+from lowroll.kernels.cpu.linear import ROWS, multiply_strip, product, row_chunk, workspace
+from lowroll.kernels.cpu.packing import PackedWeight, Strips, address_of
 from lowroll.kernels.cpu.rounding import Inputs, rounded
+from lowroll.kernels.cpu.routing import choices
 from lowroll.kernels.cpu.tile import STRIP
 from lowroll.kernels.interface import Experts, Function
+from lowroll.routing import Routing
 
 
 class _Curve(NamedTuple):
@@ -198,15 +200,15 @@ def _experts(
     return out, hidden
 
 
-def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
-    gate, up, down, values = block.gate or block.up, block.up, block.down, array(x)
+def _mixture(values: Array, ids: Array, weights: Array, block: Experts) -> Array:
+    gate, up, down = block.gate or block.up, block.up, block.down
     assert values.shape[1] == up.strips.inputs == down.outputs
     assert values.dtype == np.float32
     gate_bias, up_bias, down_bias = map(optional, block.biases)
     out, hidden = _experts(
         values,
-        array(ids),
-        array(weights),
+        ids,
+        weights,
         (up.count, up.outputs, threads()),
         (gate.strips, up.strips, down.strips),
         (gate.inputs, up.inputs, down.inputs),
@@ -215,4 +217,17 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
     )
     for weight, seen in ((gate, values), (up, values), (down, hidden)):
         weight.show(seen)
-    return torch.from_numpy(out)
+    return out
+
+
+def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
+    return torch.from_numpy(_mixture(array(x), array(ids), array(weights), block))
+
+
+def routed_experts(
+    x: Tensor, router: PackedWeight, routing: Routing, bias: Tensor | None, block: Experts
+) -> tuple[Tensor, Tensor]:
+    """`linear`, `route` and `experts` on [1, T, K], with no tensor between them. Also the ids."""
+    values = array(x)[0]
+    ids, weights = choices(product(values, router), routing, bias)
+    return torch.from_numpy(_mixture(values, ids, weights, block)[None]), torch.from_numpy(ids)

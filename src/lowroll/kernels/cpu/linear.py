@@ -92,9 +92,8 @@ def _linear(
                     simd.store(out, origin + c, total, outputs - left - c)
 
 
-def linear(x: Tensor, weight: PackedWeight) -> Tensor:
-    workers, values = threads(), array(x)
-    rows, width = values.shape
+def product(values: Array, weight: PackedWeight) -> Array:
+    workers, (rows, width) = threads(), values.shape
     assert width == weight.count * weight.strips.inputs
     assert values.dtype == np.float32
     weight.show(values)
@@ -102,4 +101,8 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     out = np.empty((rows, weight.count * weight.outputs), np.float32)
     starts, tickets = np.arange(0, values.size, width), np.zeros(1, np.int64)
     _linear(values.ravel(), starts, weight.strips, weight.count, out, workers, tickets)
-    return torch.from_numpy(out)
+    return out
+
+
+def linear(x: Tensor, weight: PackedWeight) -> Tensor:
+    return torch.from_numpy(product(array(x), weight))

@@ -86,10 +86,10 @@ def unpack_scales(weight: Strips, strip: int, k: int, depth: int, out: Array) ->
 
 
 def _zeros(layout: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, Tensor]:
-    """Memory that begins on a cache line: as bytes, and as a tensor."""
+    """Memory that begins on a cache line, after at least one spare byte: as bytes and a tensor."""
     size = math.prod(layout) * dtype.itemsize
     memory = np.zeros(size + CACHE_LINE, np.uint8)
-    data = memory[-memory.ctypes.data % CACHE_LINE :][:size]
+    data = memory[CACHE_LINE - memory.ctypes.data % CACHE_LINE :][:size]
     return data, torch.from_numpy(data).view(dtype).view(layout) if size else torch.empty(0)
 
 
@@ -160,9 +160,9 @@ class PackedWeight:
         rows, columns = source.scheme.block_of(source.shape)
         assert self.outputs <= rows or rows % STRIP == 0
         assert self.strips.inputs <= columns or columns % DEPTH == 0
-        bands = torch.arange(0, self.outputs, STRIP) // rows
-        blocks = torch.arange(0, self.strips.inputs, DEPTH) // columns
-        return source.block_scales()[:, bands[:, None], blocks]
+        bands = np.arange(0, self.outputs, STRIP) // rows
+        blocks = np.arange(0, self.strips.inputs, DEPTH) // columns
+        return torch.from_numpy(source.block_scales().numpy().take(bands, 1).take(blocks, 2))
 
     def rows(self, indices: Tensor) -> Tensor:
         return self._data[0, indices // STRIP, :, indices % STRIP].float()

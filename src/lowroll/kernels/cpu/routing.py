@@ -92,7 +92,7 @@ def _route(
             )
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def choices(logits: Array, routing: Routing, bias: Tensor | None) -> tuple[Array, Array]:
     threads()
     assert routing.top_k <= logits.shape[1]
     assert bias is None or bias.shape == logits.shape[1:]
@@ -106,5 +106,10 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
     )
     ids = np.empty((len(logits), routing.top_k), np.int64)
     weights = np.empty(ids.shape, np.float32)
-    _route(array(logits), optional(bias), method, ids, weights)
+    _route(logits, optional(bias), method, ids, weights)
+    return ids, weights
+
+
+def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    ids, weights = choices(array(logits), routing, bias)
     return torch.from_numpy(ids), torch.from_numpy(weights)

@@ -175,9 +175,9 @@ def max_magnitudes(vectors: list[Value]) -> Value:
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
-    """A square of LANES vectors, by interleaving its halves until every element has moved."""
-    half = LANES // 2
-    zipped = [lane // 2 + LANES * (lane % 2) for lane in range(LANES)]
+    """LANES vectors hold one square, or several side by side. Each is turned where it lies."""
+    half, width = LANES // 2, vectors[0].ir.type.count
+    zipped = [i - i % LANES + i % LANES // 2 + width * (i % 2) for i in range(width)]
     masks = zipped, [lane + half for lane in zipped]
     for _ in range(half.bit_length()):
         pairs = zip(vectors[:half], vectors[half:], strict=True)

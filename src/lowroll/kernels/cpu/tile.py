@@ -11,7 +11,15 @@ from llvmlite import ir
 from numba import types
 
 from lowroll.kernels.cpu.emit import F32, I8, I16, I64, LANES, Value, call_apart, operation
-from lowroll.kernels.cpu.encodings import BF16, E2M1, E4M3, ENCODINGS, FP16, FP32
+from lowroll.kernels.cpu.encodings import (
+    BF16,
+    E2M1,
+    E4M3,
+    ENCODINGS,
+    FP16,
+    FP32,
+    e4m3_evens_then_odds,
+)
 from lowroll.kernels.cpu.simd import fma, load_as, prefetch, splat_at
 
 STRIP = 64
@@ -27,6 +35,7 @@ _TALLEST = max(_VECTORS)
 # which then loads as fp32 without taking issue slots from the multiply-adds.
 _FEW = 2
 CACHE_LINE = 64
+_IN_ORDER = [lane // 2 + lane % 2 * LANES // 2 for lane in range(LANES)]
 
 
 def _emit_tile(
@@ -53,7 +62,10 @@ def _emit_tile(
                 prefetch(ahead.at((part * DEPTH + k) * pace * vectors + line * CACHE_LINE, I8))
             for v in range(vectors):
                 at = block.at(step * STRIP + part * width + v * LANES, kind.element)
-                columns = kind.decode_all(at.read(ir.VectorType(kind.element, LANES)))
+                if encoding == E4M3:
+                    columns = [e4m3_evens_then_odds(at)]
+                else:
+                    columns = kind.decode_all(at.read(ir.VectorType(kind.element, LANES)))
                 for j, column in enumerate(columns):
                     for row, row_chains in zip(rows, chains, strict=True):
                         row_chains[v].set(fma(splat_at(row, k + j), column, row_chains[v].get()))
@@ -61,7 +73,9 @@ def _emit_tile(
             left = part * width + v * LANES
             scale = load_as(FP32, scales, g * STRIP + left)
             for r, row_chains in enumerate(chains):
-                total = fma(row_chains[v].get(), scale, load_as(FP32, out, left + r * STRIP))
+                chain = row_chains[v].get()
+                chain = chain.shuffle(_IN_ORDER) if encoding == E4M3 else chain
+                total = fma(chain, scale, load_as(FP32, out, left + r * STRIP))
                 out.at(left + r * STRIP, F32).write(total)
 
 

@@ -12,18 +12,36 @@ from lowroll.kernels.cpu.emit import I8, I16, I32, LANES, Value, operation
 from lowroll.kernels.cpu.jit import Array, kernel, threads
 from lowroll.kernels.cpu.tile import STRIP
 
+# Inputs packed at a time. What they fill of a strip stays in L1 until all its rows have come.
+_RUN = 128
+
+
+def _emit_squares(
+    element: ir.IntType, squares: int, source: Value, stride: Value, target: Value, step: Value
+) -> None:
+    vector = ir.VectorType(element, squares * LANES)
+    rows = [source.at(stride * r, element).read(vector) for r in range(LANES)]
+    for k, columns in enumerate(simd.transposed(rows)):
+        for left in range(0, squares * LANES, LANES):
+            column = columns.shuffle(list(range(left, left + LANES)))
+            target.at(step * (left + k), element).write(column)
+
 
 @operation(types.none)
-def _turn_square(
-    size: Value, source: Value, at: Value, stride: Value, target: Value, to: Value, step: Value
+def _turn_band(
+    size: Value, width: Value, source: Value, stride: Value, target: Value, step: Value
 ) -> None:
-    """LANES rows of LANES elements of `size` bytes become columns."""
+    """LANES rows become columns, as far as they are whole squares. An element has `size` bytes."""
+    count = width / LANES
     for element in (I8, I16, I32):
         with size.equals(element.width // 8).when():
-            vector = ir.VectorType(element, LANES)
-            rows = [source.at(at + stride * r, element).read(vector) for r in range(LANES)]
-            for k, column in enumerate(simd.transposed(rows)):
-                target.at(to + step * k, element).write(column)
+            done = count.like(0)
+            for squares in (2, 1) if element is I8 else (1,):  # two of bytes fill a register
+                with ((count - done) / squares).times() as i:
+                    left = (done + i * squares) * LANES
+                    at, to = source.at(left, element), target.at(left * step, element)
+                    _emit_squares(element, squares, at, stride, to, step)
+                done = count / squares * squares
 
 
 @kernel(parallel=True)
@@ -33,14 +51,19 @@ def _turn_squares(
     (count, rows, columns), across = shape, (shape[1] + STRIP - 1) // STRIP
     for item in prange(count * across):
         matrix, strip = divmod(int(np.int64(item)), across)
-        for k in range(0, columns - LANES + 1, LANES):
-            for r in range(0, min(STRIP, rows - strip * STRIP) - LANES + 1, LANES):
-                at = (matrix * rows + strip * STRIP + r) * columns + k
-                to = ((matrix * across + strip) * columns + k) * STRIP + r
-                if packs:
-                    _turn_square(size, plain, at, columns, strips, to, STRIP)
-                else:
-                    _turn_square(size, strips, to, STRIP, plain, at, columns)
+        height, top = min(STRIP, rows - strip * STRIP), (matrix * rows + strip * STRIP) * columns
+        own = strips[(matrix * across + strip) * columns * STRIP * size :]
+        if packs:
+            for k in range(0, columns, _RUN):
+                width = min(_RUN, columns - k)
+                for r in range(0, height - LANES + 1, LANES):
+                    at, to = (top + r * columns + k) * size, (k * STRIP + r) * size
+                    _turn_band(size, width, plain[at:], columns, own[to:], STRIP)
+        else:
+            for k in range(0, columns - LANES + 1, LANES):
+                _turn_band(
+                    size, height, own[k * STRIP * size :], STRIP, plain[(top + k) * size :], columns
+                )
 
 
 def _turn(plain: Tensor, strips: Tensor, packs: bool) -> None:
