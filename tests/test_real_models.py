@@ -24,7 +24,6 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [f"Question: {text}\nAnswer:" for text in BUILT_IN_PROMPTS[:4]]
 
-EACH_MODEL = pytest.mark.parametrize("name", [SMOLLM, GRANITE])
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +36,7 @@ def sample(engine):
     return engine.generate(PROMPTS, max_tokens=24, ignore_eos=True)
 
 
-@EACH_MODEL
+@pytest.mark.parametrize("name", [SMOLLM, GRANITE])
 def test_bf16_is_nearer_to_fp32_than_transformers_own_bf16(name):
     engine = lowroll.Engine(name, "bf16")
     rollouts = sample(engine)
@@ -71,7 +70,7 @@ def calls_of_each_module(engine, rollout):
     return calls
 
 
-@EACH_MODEL
+@pytest.mark.parametrize("name", [SMOLLM, pytest.param(GRANITE, marks=pytest.mark.exhaustive)])
 @torch.no_grad()
 def test_fp8_is_the_simulated_model_and_batch_invariant(name):
     engine = lowroll.Engine(name, "fp8_block", max_batch_tokens=64)
