@@ -34,14 +34,12 @@ class Weights:
         self._rearranged: dict[str, Callable[[Tensor], list[Tensor]]] = {}
         self._retired: dict[str, list[Weight]] = {}
         self._originals: dict[str, Tensor | QuantizedTensor] = {}
-        shared: dict[object, Rounding] = {}
         for entry in plan.entries:
             if entry.scheme and (scheme := entry.scheme.for_inputs(entry.activations)):
                 static = None
                 if entry.activations == "static":
                     static = self.input_scales.setdefault(entry.group, StaticScale(scheme))
-                rounding = Rounding(self.backend.round_inputs, scheme, static)
-                self._roundings[entry.name] = shared.setdefault((entry.group, scheme), rounding)
+                self._roundings[entry.name] = Rounding(self.backend.round_inputs, scheme, static)
 
     @property
     def nbytes(self) -> int:

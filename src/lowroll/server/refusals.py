@@ -45,7 +45,7 @@ def _invalid(error: RequestValidationError) -> Refusal:
     if first["type"] == "extra_forbidden":
         path = ".".join(map(str, first["loc"][1:]))[:100]
         return Refusal(400, f"The parameter {path} is not supported.", param)
-    return Refusal(400, f"{param}: {first['msg'].removeprefix('Value error, ')}", param)
+    return Refusal(400, f"{param}: {first['msg']}", param)
 
 
 async def _respond(request: Request, error: Exception) -> Response:

@@ -43,9 +43,13 @@ def _pairs(policy: Any) -> Iterator[tuple[str, Tensor]]:
         yield _stock_name(item[0]), item[1]
 
 
+def _gathered(pairs: Named) -> Named:
+    return ((name, _whole(tensor)) for name, tensor in pairs)
+
+
 def named_tensors(policy: Policy) -> Named:
     """One at a time. Shards are gathered, so every rank must consume this."""
-    return ((name, _whole(tensor)) for name, tensor in _pairs(policy))
+    return _gathered(_pairs(policy))
 
 
 def _with_adapters_merged(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -97,7 +101,7 @@ def send_once(policy: Policy, send: Callable[[Named], int]) -> int:
     """Of the ranks that share a sharded policy, all gather, one sends, and all learn the result."""
     pairs = _pairs(policy)
     first = list(itertools.islice(pairs, 1))
-    tensors = ((name, _whole(tensor)) for name, tensor in itertools.chain(first, pairs))
+    tensors = _gathered(itertools.chain(first, pairs))
     if (mesh := getattr(first[0][1], "device_mesh", None) if first else None) is None:
         return send(tensors)
     version = torch.tensor(-1, device=mesh.device_type)

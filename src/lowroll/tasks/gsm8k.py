@@ -12,7 +12,7 @@ from lowroll.errors import LowrollError, gist
 from lowroll.tasks.prompts import read_prompts
 
 DATASET = "openai/gsm8k"
-SHOTS, MAX_TOKENS = 5, 256
+SHOTS = 5
 STOPS = ("Question:", "</s>", "<|im_end|>")
 FILTERS = ("flexible", "strict")
 _SHOT_SEED = 1234
