@@ -10,8 +10,20 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 
+class _Fp8(torch.autograd.Function):
+    """Rounding, through which a gradient passes unchanged."""
+
+    @staticmethod
+    def forward(ctx, x, scale):
+        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
 def _fp8(x, scale):
-    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+    return _Fp8.apply(x, scale)
 
 
 def fp8_blocks(x, rows=128, columns=128):
@@ -19,7 +31,7 @@ def fp8_blocks(x, rows=128, columns=128):
     n, k = x.shape[-2:]
     padded = F.pad(x, (0, -k % columns, 0, -n % rows))
     blocks = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
-    scale = blocks.abs().amax((-3, -1), keepdim=True) / 448
+    scale = blocks.detach().abs().amax((-3, -1), keepdim=True) / 448
     scale[scale == 0] = 1
     return _fp8(blocks, scale).reshape(padded.shape)[..., :n, :k]
 
@@ -68,6 +80,29 @@ def quantize_weights(model, rounded=fp8_blocks, router=False):
                 half.copy_(rounded(half))
         elif weight.ndim > 1 and (router or not name.endswith(("router.weight", "gate.weight"))):
             weight.copy_(rounded(weight))
+    return model
+
+
+def nvfp4(x, amax):
+    """The values of [..., N, K] after NVFP4, under a global scale that covers `amax`."""
+    groups, overall = x.unflatten(-1, (-1, 16)), amax[..., None] / (6 * 448)
+    scale = _fp8(groups.abs().amax(-1, keepdim=True) / (6 * overall), 1.0) * overall
+    ratio = (groups / scale).clamp(-6, 6)
+    step = 2 ** (ratio.abs().clamp(min=1).log2().floor() - 1)
+    return ((ratio / step).round() * step * scale).flatten(-2)
+
+
+@torch.no_grad()
+def with_nvfp4_weights(model, entries):
+    """`entries` say which tensors are rounded, which are transposed and which share a scale."""
+    matrices, largest = {}, {}
+    for entry in (entry for entry in entries if entry.scheme):
+        weight = model.get_parameter(entry.name)
+        matrices[entry] = matrix = weight.mT if entry.transposed else weight
+        amax = matrix.abs().amax((-2, -1), keepdim=True)
+        largest[entry.group] = amax.maximum(largest.get(entry.group, amax))
+    for entry, matrix in matrices.items():
+        matrix.copy_(nvfp4(matrix, largest[entry.group]))
     return model
 
 

@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+from lowroll import score
+
 from harness import peer_folder
 
 
@@ -28,6 +30,27 @@ def same_rollouts(first, second):
         and (a.experts is b.experts is None or same_bits(a.experts, b.experts))
         for a, b in zip(first, second, strict=True)
     )
+
+
+def assert_exact(policy, rollouts):
+    with torch.no_grad():
+        for logprobs, rollout in zip(score(policy, rollouts), rollouts, strict=True):
+            assert same_bits(logprobs, rollout.logprobs)
+
+
+def gradients(policy, rollouts, **options):
+    """Of a sum of the logprobs in which each has a weight of its own."""
+    policy.zero_grad()
+    logprobs = torch.cat(score(policy, rollouts, **options))
+    (logprobs * torch.arange(len(logprobs)).cos()).sum().backward()
+    return {name: p.grad for name, p in policy.named_parameters() if p.grad is not None}
+
+
+def assert_gradients_match(ours, theirs, tolerance):
+    assert ours.keys() == theirs.keys()
+    floor = 1e-4 * max(gradient.norm() for gradient in theirs.values())  # some are zero in theory
+    for name, gradient in theirs.items():
+        assert (ours[name] - gradient).norm() <= tolerance * max(gradient.norm(), floor), name
 
 
 def assert_invariant(run, count):

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from lowroll.engine import Engine
     from lowroll.formats import QuantizedTensor
     from lowroll.kernels import MoeBackend, Supports, quantize, route
-    from lowroll.model import score
-    from lowroll.offpolicy import mismatch
+    from lowroll.offpolicy import correct, mismatch
     from lowroll.planning import Plan, plan
+    from lowroll.policy import make_exact, score
     from lowroll.remote import connect
     from lowroll.rollout import Rollout, Sampling
     from lowroll.routing import Routing, RoutingMethod
@@ -34,6 +34,8 @@ __all__ = [
     "Supports",
     "connect",
     "convert",
+    "correct",
+    "make_exact",
     "mismatch",
     "plan",
     "quantize",
@@ -53,11 +55,13 @@ _HOMES = {
     "Supports": "kernels",
     "connect": "remote",
     "convert": "conversion",
+    "correct": "offpolicy",
+    "make_exact": "policy",
     "mismatch": "offpolicy",
     "plan": "planning",
     "quantize": "kernels",
     "route": "kernels",
-    "score": "model",
+    "score": "policy",
 }
 
 

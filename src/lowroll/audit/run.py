@@ -18,12 +18,12 @@ from lowroll.audit.trainer import Trainer, trainer_dtype
 from lowroll.audit.verdict import verdict
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine import Engine
-from lowroll.engine.cache import KV_FORMATS
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, check_choice
 from lowroll.formats import format_name
-from lowroll.model.scoring import sampled
+from lowroll.kernels import KV_FORMATS
 from lowroll.planning import Plan, Role, plan, read_config
+from lowroll.policy.scoring import sampled
 from lowroll.rollout import Rollout, Sampling, check_samples
 from lowroll.tasks import TextOrChat, encode_prompts
 

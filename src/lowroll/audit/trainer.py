@@ -1,32 +1,25 @@
 """The trainer's side: the stock transformers model, which shares no kernel with the engine."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowroll.model.scoring import batches, distributions
-from lowroll.planning import Plan, Role, read_config, skeleton
+from lowroll.planning import Plan, Role
+from lowroll.policy import stock
+from lowroll.policy.scoring import batches, distributions
 from lowroll.rollout import Rollout
 
 
 def trainer_dtype() -> torch.dtype:
-    """BF16, as in training, if this CPU multiplies it in hardware; elsewhere that would crawl."""
-    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    fast = features.get("avx512_bf16") or features.get("amx_bf16")
-    return torch.bfloat16 if fast else torch.float32
+    """BF16, as in training, where that is fast."""
+    return torch.bfloat16 if stock.multiplies_bf16(torch.device("cpu")) else torch.float32
 
 
 class Trainer:
     def __init__(self, model: str, plan: Plan) -> None:
-        self._model = type(skeleton(read_config(model))).from_pretrained(
-            os.path.expanduser(model),  # noqa: PTH111 (a Hub name is no path)
-            dtype=trainer_dtype(),
-            trust_remote_code=False,
-            use_safetensors=True,
-        )
+        self._model = stock.load(model, trainer_dtype())
         self._chosen: list[Tensor] = []
         stacks = (entry.name for entry in plan.entries if entry.role is Role.EXPERTS)
         for name in dict.fromkeys(stack.rpartition(".")[0] for stack in stacks):

@@ -14,12 +14,14 @@ from lowroll.cli.convert import convert
 from lowroll.cli.evaluate import evaluate
 from lowroll.cli.generate import generate
 from lowroll.cli.plan import plan
+from lowroll.cli.plot import plot
 from lowroll.cli.serve import serve
 from lowroll.cli.terminal import tell
+from lowroll.cli.train import train
 from lowroll.errors import LowrollError, gist
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (audit, generate, plan, convert, check, backends, serve):
+for _command in (audit, generate, plan, convert, check, backends, serve, train, plot):
     app.command()(_command)
 app.command("eval")(evaluate)
 

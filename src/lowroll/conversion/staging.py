@@ -1,6 +1,5 @@
 """Where a conversion is written until it is complete: a hidden folder beside its destination."""
 
-import errno
 import json
 import os
 import shutil
@@ -14,10 +13,11 @@ from filelock import FileLock, Timeout
 
 from lowroll.checkpoint import Scales
 from lowroll.errors import LowrollError, gist
+from lowroll.files import flush, write_whole, writing
 
 STATE_VERSION = 1
 _OURS = ("lock", "state.json", "state.json.new", "model", "replaced")
-_LOCK, _STATE, _NEXT_STATE, _MODEL, _REPLACED = _OURS
+_LOCK, _STATE, _, _MODEL, _REPLACED = _OURS
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Staging:
                     f"The output {self.out} overlaps the source {folder}, which is never changed. "
                     "Choose a folder elsewhere."
                 )
-        with self._worded():
+        with writing(self.out):
             if self.out.exists():
                 self._check_replaceable()
 
@@ -78,7 +78,7 @@ class Staging:
         `identity` sums up the source and the settings. Without one, nothing is ever resumed.
         """
         self._identity = identity
-        with self._worded():
+        with writing(self.out):
             self._root.mkdir(parents=True, exist_ok=True)
             if any(path.name not in _OURS for path in self._root.iterdir()):
                 raise LowrollError(f"{self._root} is in the way, and is not lowroll's. Move it.")
@@ -92,18 +92,6 @@ class Staging:
             finally:
                 if not (self._root / _STATE).exists():
                     shutil.rmtree(self._root, ignore_errors=True)
-
-    @contextmanager
-    def _worded(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise LowrollError(
-                    f"The disk is too full for {self.out}: {error.strerror}. Make room, and the "
-                    "same command goes on where it stopped."
-                ) from error
-            raise LowrollError(f"Cannot write {self.out}: {gist(error)}") from error
 
     def _last_record(self) -> Record | None:
         try:
@@ -122,9 +110,7 @@ class Staging:
     def save(self, record: Record) -> None:
         if self._identity is not None:
             state = {"version": STATE_VERSION, "identity": self._identity, "record": asdict(record)}
-            (self._root / _NEXT_STATE).write_text(json.dumps(state))
-            _sync(self._root / _NEXT_STATE)
-            (self._root / _NEXT_STATE).replace(self._root / _STATE)
+            write_whole(self._root / _STATE, json.dumps(state))
 
     def forget(self) -> None:
         """Without a record, all that is staged is deleted when `held` ends."""
@@ -137,9 +123,7 @@ class Staging:
 
     def publish(self) -> None:
         """Move the finished folder into place. One that it replaces is deleted only afterwards."""
-        for path in self.folder.rglob("*"):
-            if path.is_file():
-                _sync(path)
+        flush(self.folder)
         self.check([])  # hours may have passed
         replaced = self._root / _REPLACED
         if self.out.exists():
@@ -152,8 +136,3 @@ class Staging:
                 replaced.rename(self.out)
             raise
         self.forget()
-
-
-def _sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())

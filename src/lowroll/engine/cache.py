@@ -7,10 +7,9 @@ from torch import Tensor
 
 from lowroll import memory
 from lowroll.engine.sequence import Sequence
-from lowroll.kernels import PAGE, Backend
+from lowroll.kernels import KV_FORMATS, PAGE, Backend
 from lowroll.model import SwappedModel, Weights
 
-KV_FORMATS = {"bf16": torch.bfloat16, "fp8": torch.uint8, "fp32": torch.float32}
 _DEFAULT_BYTES = 2**30
 _DEFAULT_TOKENS = (4096, 2**20)
 _WORKSPACE_BYTES = 2**28
@@ -67,11 +66,9 @@ class Memory:
         return self.routes[sequence.pages].flatten(0, 1)[: sequence.computed].clone()
 
 
-def allocate(
-    model: SwappedModel, weights: Weights, kv_format: str, tokens: int | None, sequences: int
-) -> Memory:
+def allocate(model: SwappedModel, weights: Weights, tokens: int | None, sequences: int) -> Memory:
     """An engine's memory, once it is clear that it and the weights will fit."""
-    dtype, plan = KV_FORMATS[kv_format], weights.plan
+    dtype, plan = KV_FORMATS[weights.kv_format], weights.plan
     page, state = _page_bytes(model, weights.backend, dtype), _state_bytes(model)
     fixed = plan.bytes_after + _WORKSPACE_BYTES
     room = (memory.available() - fixed) // 3

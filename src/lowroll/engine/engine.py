@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lowroll.checkpoint import end_tokens, load_tokenizer
-from lowroll.engine.cache import KV_FORMATS, allocate
+from lowroll.engine.cache import allocate
 from lowroll.engine.calibration import Calibration, calibrate
 from lowroll.engine.jobs import Interlude
 from lowroll.engine.loading import Source
@@ -20,7 +20,7 @@ from lowroll.engine.scheduler import Scheduler, Stats
 from lowroll.engine.text import Prompt, Text
 from lowroll.errors import LowrollError, check_choice, check_integer, listing
 from lowroll.formats import format_name
-from lowroll.kernels import PAGE, choose_kernels
+from lowroll.kernels import KV_FORMATS, PAGE, choose_kernels
 from lowroll.model import SwappedModel, Weights
 from lowroll.planning import Model, family_of, moe_blocks, needs_of, read_config, skeleton
 from lowroll.rollout import Rollout, listed, sampling_for
@@ -96,10 +96,10 @@ class Engine:
             backend, needs_of(self.plan, blocks, str(device).partition(":")[0])
         )
         self.backend = kernels.name
-        self._weights = Weights(self.plan, kernels, fp8_cache=kv_format == "fp8")
+        self._weights = Weights(self.plan, kernels, kv_format)
         self._model = SwappedModel(stock, family, blocks, self._weights)
         self._weights.scales = source.scales
-        memory = allocate(self._model, self._weights, kv_format, kv_cache_tokens, max_sequences)
+        memory = allocate(self._model, self._weights, kv_cache_tokens, max_sequences)
 
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
         self._text = Text(tokenizer, config, end_tokens(model, config, tokenizer))
@@ -252,6 +252,10 @@ class Engine:
         """
         return self._receiver.sync(policy, running)
 
+    def trim(self) -> None:
+        """Free the weights that the last sync replaced. The next would have used their memory."""
+        self._receiver.trim()
+
     def watch(self, folder: str | os.PathLike[str]) -> Watcher:
         """Take updates from `lowroll.connect(folder).sync`, until the result is closed."""
         return Watcher(self._receiver, folder)
@@ -270,3 +274,8 @@ class Engine:
                 f"Unsupported architecture: this {self.plan.model_type} model gives a sequence "
                 "other results when it is packed with another."
             )
+
+
+def weights_of(engine: Engine) -> Weights:
+    """For lowroll's own use."""
+    return engine._weights

@@ -1,13 +1,23 @@
 """The operations that a model is made of, in each backend."""
 
 from lowroll.kernels.inputs import Rounding, StaticScale
-from lowroll.kernels.interface import PAGE, Backend, Cache, Experts, Function, PagedBatch, Weight
+from lowroll.kernels.interface import (
+    KV_FORMATS,
+    PAGE,
+    Backend,
+    Cache,
+    Experts,
+    Function,
+    PagedBatch,
+    Weight,
+)
 from lowroll.kernels.quantizing import check_finite, check_tensor, quantize
 from lowroll.kernels.routes import route
 from lowroll.kernels.selection import Kernels, MoeBackend, Verdict, choose_kernels, select_backend
 from lowroll.kernels.supports import MoeNeeds, Needs, Precision, Supports
 
 __all__ = [
+    "KV_FORMATS",
     "PAGE",
     "Backend",
     "Cache",

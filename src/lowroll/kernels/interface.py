@@ -18,6 +18,8 @@ from lowroll.routing import Routing
 PAGE = 16
 """Tokens in a page of the KV cache."""
 
+KV_FORMATS = {"bf16": torch.bfloat16, "fp8": torch.uint8, "fp32": torch.float32}
+
 Storage = Scheme | torch.dtype
 
 
@@ -68,6 +70,9 @@ class Weight(Protocol):
 
     def read(self, index: int) -> Tensor | QuantizedTensor:
         """One matrix [1, N, K] as it was written. Without this, a backend takes no deltas."""
+
+    def decoded(self, index: int) -> Tensor:
+        """The values of one matrix, fp32 [N, K] with any strides. Exact training needs this."""
 
     def rows(self, indices: Tensor) -> Tensor:
         """Rows of an unquantized matrix, in fp32: an embedding's look-up."""

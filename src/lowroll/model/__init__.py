@@ -1,8 +1,7 @@
-"""A transformers model that runs on lowroll's kernels, and scoring with a stock one."""
+"""A transformers model that runs on lowroll's kernels."""
 
 from lowroll.model.layers import Step
-from lowroll.model.scoring import score
 from lowroll.model.swap import SwappedModel
 from lowroll.model.weights import Weights
 
-__all__ = ["Step", "SwappedModel", "Weights", "score"]
+__all__ = ["Step", "SwappedModel", "Weights"]

@@ -36,10 +36,8 @@ class Attention(Layer):
             firsts = (batch.positions - (self.window - 1)).clamp(min=0)
         elif self.chunk:
             firsts = batch.positions // self.chunk * self.chunk
-        self.kernels.write_kv(cache, keys, values, batch.slots)
-        return self.kernels.attention(
-            queries, cache, batch, self.scale, firsts, self.vector("sinks")
-        )
+        inputs, sinks = (queries, keys, values), self.vector("sinks")
+        return step.attend(self.kernels, cache, inputs, self.scale, firsts, sinks)
 
     def _cache(self, pages: Tensor, keys: Tensor, values: Tensor) -> Cache:
         if not self.cache_scales:

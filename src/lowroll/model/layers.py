@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowroll.kernels import PagedBatch
+from lowroll.kernels import Backend, Cache, PagedBatch
 from lowroll.model.weights import Weights
 
 
 @dataclass(frozen=True)
 class Step:
     """What layers with a memory need beside their input. transformers hands it down as a keyword.
+
+    Every operation across tokens goes through here, so that training can differentiate it.
 
     Attributes:
         batch: where the step's tokens stand.
@@ -23,6 +25,29 @@ class Step:
     batch: PagedBatch
     pages: dict[str, Tensor]
     states: dict[str, list[Tensor]]
+
+    def attend(
+        self,
+        kernels: Backend,
+        cache: Cache,
+        inputs: tuple[Tensor, Tensor, Tensor],
+        scale: float,
+        firsts: Tensor | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        queries, keys, values = inputs
+        kernels.write_kv(cache, keys, values, self.batch.slots)
+        return kernels.attention(queries, cache, self.batch, scale, firsts, sinks)
+
+    def convolve(
+        self, kernels: Backend, name: str, x: Tensor, taps: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return kernels.convolve(x, taps, bias, self.states[name][0], self.batch)
+
+    def scan(self, kernels: Backend, name: str, delta: bool, *inputs: Tensor) -> Tensor:
+        queries, keys, values, decays, rates = inputs
+        states = self.states[name][1]
+        return kernels.scan(queries, keys, values, (decays, rates), delta, states, self.batch)
 
 
 class Layer(nn.Module):

@@ -77,6 +77,6 @@ class Moe(Layer):
             shared = self.shared(hidden_states)
             if self.gates_shared:
                 gate = self.project(hidden_states[0], "shared_expert_gate")
-                shared *= self.kernels.pointwise(gate, "sigmoid")
-            y += shared
+                shared = shared * self.kernels.pointwise(gate, "sigmoid")
+            y = y + shared
         return (y, None) if block.returns_pair else y

@@ -20,7 +20,7 @@ class Recurrent(Layer):
 
     def convolve(self, x: Tensor, step: Step) -> Tensor:
         taps, bias = self.vector("conv1d.weight")[:, 0].T, self.vector("conv1d.bias")
-        return self.kernels.convolve(x, taps, bias, step.states[self.name][0], step.batch)
+        return step.convolve(self.kernels, self.name, x, taps, bias)
 
     def time_steps(self, raw: Tensor) -> Tensor:
         return self.kernels.pointwise(raw + self.vector("dt_bias"), "softplus")
@@ -46,8 +46,7 @@ class Mamba2(Recurrent):
         x = x.unflatten(1, (self.heads, -1))
         b, c = (each.unflatten(1, (self.groups, -1)) for each in (b, c))
         time_steps = self.time_steps(raw).clamp(*self.limits)
-        gates = self.decays(time_steps), time_steps
-        y = kernels.scan(c, b, x, gates, False, step.states[self.name][1], step.batch)
+        y = step.scan(kernels, self.name, False, c, b, x, self.decays(time_steps), time_steps)
         y = (y + self.vector("D")[:, None] * x).flatten(1) * kernels.pointwise(gate, "silu")
         groups = y.unflatten(1, (self.groups, -1))
         y = kernels.rms_norm(groups, torch.ones(groups.shape[-1]), self.epsilon).flatten(1)
@@ -73,6 +72,6 @@ class GatedDelta(Recurrent):
         q, k = self._of_length(q, self.key_size**-0.5), self._of_length(k, 1.0)
         v = v.unflatten(1, (-1, self.value_size))
         gates = self.decays(self.time_steps(a)), kernels.pointwise(b, "sigmoid")
-        y = kernels.scan(q, k, v, gates, True, step.states[self.name][1], step.batch)
+        y = step.scan(kernels, self.name, True, q, k, v, *gates)
         y = kernels.rms_norm(y, self.vector("norm.weight"), self.epsilon).flatten(1)
         return self.project(y * kernels.pointwise(gate, "silu"), "out_proj")[None]

@@ -21,17 +21,19 @@ class Weights:
         vectors: norms and biases, in fp32.
         input_scales: static activation scales, by fused group. They outlast any sync.
         kv_scales: likewise those of an FP8 cache's keys and values, by attention module.
+        roundings: what is done to the input of each matrix whose activations are quantized.
+        rearranged: how each matrix that is held as other stacks is cut into them.
     """
 
-    def __init__(self, plan: Plan, kernels: Kernels, fp8_cache: bool) -> None:
-        self.plan, self.fp8_cache = plan, fp8_cache
+    def __init__(self, plan: Plan, kernels: Kernels, kv_format: str) -> None:
+        self.plan, self.kv_format = plan, kv_format
         self.kernels, self.backend = kernels, kernels.base
         self.matrices: dict[str, list[Weight]] = {}
         self.vectors: dict[str, Tensor] = {}
         self.input_scales: dict[str, StaticScale] = {}
         self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
-        self._roundings: dict[str, Rounding] = {}
-        self._rearranged: dict[str, Callable[[Tensor], list[Tensor]]] = {}
+        self.roundings: dict[str, Rounding] = {}
+        self.rearranged: dict[str, Callable[[Tensor], list[Tensor]]] = {}
         self._retired: dict[str, list[Weight]] = {}
         self._originals: dict[str, Tensor | QuantizedTensor] = {}
         for entry in plan.entries:
@@ -39,7 +41,14 @@ class Weights:
                 static = None
                 if entry.activations == "static":
                     static = self.input_scales.setdefault(entry.group, StaticScale(scheme))
-                self._roundings[entry.name] = Rounding(self.backend.round_inputs, scheme, static)
+                self.roundings[entry.name] = Rounding(self.backend.round_inputs, scheme, static)
+
+    def blank(self) -> "Weights":
+        """Room for other weights that are held alike. The static scales are shared, not copied."""
+        other = Weights(self.plan, self.kernels, self.kv_format)
+        other.input_scales, other.kv_scales = self.input_scales, self.kv_scales
+        other.roundings = self.roundings
+        return other
 
     @property
     def nbytes(self) -> int:
@@ -49,14 +58,14 @@ class Weights:
 
     def rearrange(self, name: str, into_stacks: Callable[[Tensor], list[Tensor]]) -> None:
         """Hold a matrix as these stacks instead. Scales do not survive that, so it is decoded."""
-        self._rearranged[name] = into_stacks
+        self.rearranged[name] = into_stacks
 
     def round_input(self, name: str, x: Tensor) -> Tensor:
-        return self._roundings[name](x) if name in self._roundings else x
+        return self.roundings[name](x) if name in self.roundings else x
 
     def cache_scales(self, attention: str) -> tuple[StaticScale, ...]:
         """An attention module's key and value scales; none for a BF16 cache."""
-        if not self.fp8_cache:
+        if self.kv_format != "fp8":
             return ()
         fresh = StaticScale(_FP8_CACHE), StaticScale(_FP8_CACHE)
         return self.kv_scales.setdefault(attention, fresh)
@@ -90,11 +99,11 @@ class Weights:
         vectors, originals = {}, {}
         for part in as_planned(self.plan, parts, self.backend):
             entry, values = part.entry, part.values
-            if entry.name in self._rearranged:
+            if entry.name in self.rearranged:
                 originals[entry.name] = values.clone() if isinstance(values, Tensor) else values
                 whole = values.dequantize() if isinstance(values, QuantizedTensor) else values
                 dtype = torch.float32 if entry.scheme else entry.kept_as
-                stacks = self._rearranged[entry.name](whole[0])
+                stacks = self.rearranged[entry.name](whole[0])
                 matrices[entry.name] = [self._plain(stack, dtype) for stack in stacks]
             elif entry.is_matrix:
                 if entry.name not in matrices:
@@ -112,6 +121,15 @@ class Weights:
             self.matrices, self.vectors, self._originals = matrices, vectors, originals
 
         return swap
+
+    def overwrite(self, parts: Iterable[Part]) -> None:
+        """Take a whole model into the memory of the one in use, which an error leaves broken."""
+        self._retired = self.matrices
+        self.stage(parts)()
+        self.trim()
+
+    def trim(self) -> None:
+        self._retired = {}
 
     @property
     def staging_bytes(self) -> int:
@@ -133,7 +151,7 @@ class Weights:
 
     def _allocate(self, entry: Entry) -> list[Weight]:
         backend = self.kernels.moe if entry.role is Role.EXPERTS else self.backend
-        storage, rounding = entry.scheme or entry.kept_as, self._roundings.get(entry.name)
+        storage, rounding = entry.scheme or entry.kept_as, self.roundings.get(entry.name)
         return [backend.allocate(entry.part_shape, storage, rounding) for _ in range(entry.parts)]
 
     def _plain(self, stack: Tensor | QuantizedTensor, dtype: torch.dtype) -> Weight:

@@ -1,5 +1,6 @@
-"""The gap between the rollout model and the trainer."""
+"""The gap between the rollout model and the trainer: measured, and corrected."""
 
+from lowroll.offpolicy.correction import correct
 from lowroll.offpolicy.metrics import mismatch
 
-__all__ = ["mismatch"]
+__all__ = ["correct", "mismatch"]

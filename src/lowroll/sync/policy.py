@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,7 +32,10 @@ def _whole(tensor: Tensor) -> Tensor:
 
 def _pairs(policy: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(policy, nn.Module):
-        yield from _with_adapters_merged(policy)
+        for name, source in effective_tensors(policy, keep_vars=False).items():
+            with torch.no_grad():
+                tensor = source()
+            yield name, tensor
         return
     if isinstance(policy, str | Tensor) or not isinstance(policy, Iterable):
         raise LowrollError(
@@ -52,9 +56,29 @@ def named_tensors(policy: Policy) -> Named:
     return _gathered(_pairs(policy))
 
 
-def _with_adapters_merged(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The state dict, with each LoRA product added in fp32. The model is left as it is."""
-    tensors = {_stock_name(name): tensor for name, tensor in model.state_dict().items()}
+@dataclass(eq=False)
+class Effective:
+    """A tensor of a model, and the LoRA layers, each with an adapter's name, that add to it."""
+
+    base: Tensor
+    adapters: list[tuple[Any, str]]
+
+    def __call__(self) -> Tensor:
+        """With each product added in fp32. The model is left as it is."""
+        tensor = self.base
+        for module, adapter in self.adapters:
+            tensor = _whole(tensor).float() + _whole(module.get_delta_weight(adapter)).float()
+        return tensor
+
+    @property
+    def scales(self) -> list[tuple[str, float]]:
+        return [(adapter, module.scaling[adapter]) for module, adapter in self.adapters]
+
+
+def effective_tensors(model: nn.Module, keep_vars: bool = True) -> dict[str, Effective]:
+    """The state dict, under stock names."""
+    state = model.state_dict(keep_vars=keep_vars)
+    tensors = {_stock_name(name): tensor for name, tensor in state.items()}
     adapters: dict[str, list[tuple[Any, str]]] = {}
     module: Any
     for name, module in model.named_modules():
@@ -73,11 +97,7 @@ def _with_adapters_merged(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             for key, tensor in _drop(tensors, prefix).items():
                 if key.startswith(f"{used}."):
                     tensors[prefix + key.removeprefix(f"{used}.")] = tensor
-    for name, tensor in tensors.items():
-        for module, adapter in adapters.get(name, ()):
-            with torch.no_grad():
-                tensor = _whole(tensor).float() + _whole(module.get_delta_weight(adapter)).float()
-        yield name, tensor
+    return {name: Effective(tensor, adapters.get(name, [])) for name, tensor in tensors.items()}
 
 
 def _drop(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

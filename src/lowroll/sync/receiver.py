@@ -82,6 +82,10 @@ class Receiver:
             parts = self._assembler.parts(named_tensors(policy))
             return self._land(self._weights.stage(parts), running, None)
 
+    def trim(self) -> None:
+        with self._busy:
+            self._weights.trim()
+
     def receive(self, read: frames.Read) -> int:
         """From a stream that a `Sender` made."""
         with self._transaction():

@@ -4,26 +4,37 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from lowroll.errors import LowrollError
 from lowroll.tasks import delimited, jsonfile, parquetfile, textfile
 from lowroll.tasks.cells import Cell, TextOrChat, as_prompt
 from lowroll.tasks.limits import check_size, counted
 
-__all__ = ["TextOrChat", "read_prompts"]
+__all__ = ["TextOrChat", "read_answers", "read_prompts"]
 
 _STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*[\[{"])')
 
 
 def read_prompts(path: Path, column: str | None = None) -> list[TextOrChat]:
     """Every prompt of a file, as text or as chat messages. docs/prompts.md gives the layouts."""
+    return [as_prompt(value, where) for where, value in _read(path, column)]
+
+
+def read_answers(path: Path, column: str) -> list[Any]:
+    """A column beside the prompts. Numbers become text, as they would be in a CSV file."""
+    values = (value for _, value in _read(path, column))
+    return [str(value) if isinstance(value, int | float) else value for value in values]
+
+
+def _read(path: Path, column: str | None) -> list[Cell]:
     try:
         data = b"".join(_blocks(path))
     except OSError as error:
         raise LowrollError(f"Cannot read the prompt file {path}: {error.strerror}.") from error
     if not (cells := counted(_cells(data, column, path), path)):
         raise LowrollError(f"{path} holds no prompts.")
-    return [as_prompt(value, where) for where, value in cells]
+    return cells
 
 
 def _blocks(path: Path) -> Iterator[bytes]:

@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import prange
 from torch import Tensor
 
 from lowroll.formats import Element, QuantizedTensor, Scheme
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
+from lowroll.kernels.cpu.emit import F32, I8, LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import (
+    BF16,
     CODED,
+    E2M1,
     E2M1_DECODED,
     E4M3,
     E4M3_DECODED,
@@ -20,7 +24,7 @@ from lowroll.kernels.cpu.encodings import (
     FP32,
     PLAIN,
 )
-from lowroll.kernels.cpu.jit import Array, helper
+from lowroll.kernels.cpu.jit import Array, helper, kernel, threads
 from lowroll.kernels.cpu.rounding import UNROUNDED, Inputs, inputs_for
 from lowroll.kernels.cpu.tile import CACHE_LINE, DEPTH, STRIP
 from lowroll.kernels.cpu.turning import read_strips, write_strips
@@ -83,6 +87,37 @@ def unpack_scales(weight: Strips, strip: int, k: int, depth: int, out: Array) ->
     for i in range(0, groups * STRIP, LANES):
         own = _load_scales(weight.scale_type, weight.scales, first * STRIP + i)
         simd.store(out, i, own * factor, LANES)
+
+
+@operation(VECTOR)
+def _load_codes(encoding: Value, data: Value, k: Value, left: Value) -> Value:
+    """The decoded codes of outputs from `left` on, for input k, counted through all strips."""
+    result = data.constant(F32, 0).variable()
+    for candidate in (FP32, BF16, E4M3):
+        with encoding.equals(candidate).when():
+            result.set(simd.load_as(candidate, data, k * STRIP + left))
+    with encoding.equals(E2M1).when():
+        pairs = data.at((k >> 1) * STRIP + left, I8).read(ir.VectorType(I8, LANES))
+        even, odd = ENCODINGS[E2M1].decode_all(pairs)
+        result.set((k & 1).equals(0).select(even, odd))
+    return result.get()
+
+
+@kernel(parallel=True)
+def _decode(weight: Strips, index: int, out: Array) -> None:
+    """out[K, strips × STRIP] = one matrix, transposed."""
+    inputs, width = out.shape
+    for block in prange((inputs + DEPTH - 1) // DEPTH):
+        top, scales = int(np.int64(block)) * DEPTH, np.empty(DEPTH // LANES * STRIP, np.float32)
+        depth = min(DEPTH, inputs - top)
+        for part in range(weight.strips):
+            strip = index * weight.strips + part
+            unpack_scales(weight, strip, top, depth, scales)
+            for k in range(depth):
+                for c in range(0, STRIP, LANES):
+                    codes = _load_codes(weight.encoding, weight.data, strip * inputs + top + k, c)
+                    values = codes * simd.load(scales, k // weight.group * STRIP + c, LANES)
+                    simd.store(out, (top + k) * width + part * STRIP + c, values, LANES)
 
 
 def _zeros(layout: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, Tensor]:
@@ -149,6 +184,12 @@ class PackedWeight:
             return values
         scale = read_strips(self._scales[matrix], self.outputs) if self._scales.numel() else shared
         return QuantizedTensor(values, scale, scheme, shared if scheme.has_global_scale else None)
+
+    def decoded(self, index: int) -> Tensor:
+        threads()
+        out = torch.empty(self.strips.inputs, self.strips.strips * STRIP)
+        _decode(self.strips, index, out.numpy())
+        return out[:, : self.outputs].T
 
     def _shared_scales(self, source: QuantizedTensor) -> Tensor:
         if source.global_scale is not None:

@@ -31,6 +31,10 @@ class PlainWeight:
     def read(self, index: int) -> Tensor | QuantizedTensor:
         return self.matrices[index][None]
 
+    def decoded(self, index: int) -> Tensor:
+        matrix = self.matrices[index]
+        return matrix.dequantize() if isinstance(matrix, QuantizedTensor) else matrix.float()
+
     def rows(self, indices: Tensor) -> Tensor:
         assert isinstance(self.matrices[0], Tensor)
         return self.matrices[0][indices].float()
@@ -38,10 +42,7 @@ class PlainWeight:
     def multiply(self, x: Tensor, index: int) -> Tensor:
         if self.rounding:
             x = self.rounding(x)
-        matrix = self.matrices[index]
-        if isinstance(matrix, QuantizedTensor):
-            matrix = matrix.dequantize()
-        return F.linear(x.double(), matrix.double()).float()
+        return F.linear(x.double(), self.decoded(index).double()).float()
 
 
 def allocate(
@@ -55,14 +56,16 @@ def linear(x: Tensor, weight: PlainWeight) -> Tensor:
     return torch.cat([weight.multiply(part, index) for index, part in enumerate(parts)], dim=1)
 
 
-def _activate(gate: Tensor, up: Tensor, function: Function) -> Tensor:
+def activate(
+    gate: Tensor, up: Tensor, function: Function, within: torch.dtype = torch.float64
+) -> Tensor:
     if function.name == "relu2":
         return up.relu().square()
     limit = function.limit
     if function.name == "gpt_oss":
-        gate = gate.clamp(max=limit).double()
+        gate = gate.clamp(max=limit).to(within)
         return (gate * F.sigmoid(function.alpha * gate)).float() * (up.clamp(-limit, limit) + 1)
-    return F.silu(gate.double()).float().clamp(max=limit) * up.clamp(-limit, limit)
+    return F.silu(gate.to(within)).float().clamp(max=limit) * up.clamp(-limit, limit)
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
@@ -75,6 +78,6 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
     for expert in ids.unique().tolist():
         tokens, ranks = torch.where(ids == expert)
         gate, up = (project(x[tokens], which, expert) for which in (0, 1))
-        hidden = _activate(gate, up, block.function)
+        hidden = activate(gate, up, block.function)
         out[tokens] += weights[tokens, ranks, None] * project(hidden, 2, expert)
     return out

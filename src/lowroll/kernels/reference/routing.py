@@ -14,15 +14,18 @@ _SCORINGS = {
 }
 
 
+def _scores(logits: Tensor, routing: Routing) -> Tensor:
+    return _SCORINGS[routing.scoring](logits.double()).float()
+
+
 def _best(keys: Tensor, count: int) -> Tensor:
     return keys.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
 
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    scores = _SCORINGS[routing.scoring](logits.double()).float()
     # Every scoring keeps the logits' order, and logits still differ where scores have saturated.
     by_score = routing.bias_space == "score" or (routing.is_grouped and bias is None)
-    keys = scores if by_score else logits
+    keys = _scores(logits, routing) if by_score else logits
     keys = keys if bias is None else keys + bias
     if routing.is_grouped:
         groups = keys.unflatten(-1, (routing.num_groups, -1))
@@ -30,7 +33,12 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
         closed = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(-1, kept, False)
         keys = groups.masked_fill(closed[..., None], -torch.inf).flatten(-2)
     ids = _best(keys, routing.top_k)
-    weights = scores.gather(-1, ids).double()
+    return ids, weigh(logits, ids, routing)
+
+
+def weigh(logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
+    """The weights of these experts."""
+    weights = _scores(logits, routing).gather(-1, ids).double()
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return ids, (weights * routing.scale).float()
+    return (weights * routing.scale).float()

@@ -1,0 +1,6 @@
+"""The model that is trained: scoring with it, replaying routes in it, and making it exact."""
+
+from lowroll.policy.exact import make_exact
+from lowroll.policy.scoring import score
+
+__all__ = ["make_exact", "score"]

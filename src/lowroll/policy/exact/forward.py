@@ -1,0 +1,198 @@
+"""`lowroll.make_exact`, and the forward pass that it gives a model."""
+
+import copy
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from lowroll.engine import Engine, weights_of
+from lowroll.errors import LowrollError, check_choice, listing
+from lowroll.formats import format_name
+from lowroll.kernels import KV_FORMATS, choose_kernels
+from lowroll.model import SwappedModel, Weights
+from lowroll.planning import family_of, moe_blocks, needs_of, plan_skeleton, read_config, skeleton
+from lowroll.policy.exact.mixing import TreeStep
+from lowroll.policy.exact.tree import Tree, grow
+from lowroll.policy.exact.weights import TrainedWeights
+from lowroll.policy.stock import layers_of, unwrapped
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_IGNORED = ("use_cache", "return_dict", "num_items_in_batch", "cache_position", "shift_labels")
+
+
+def make_exact(
+    policy: Module,
+    format: str | Engine = "fp8_block",
+    *,
+    activations: str | None = None,
+    keep: Iterable[str] | None = None,
+    quantize_router: bool = False,
+    kv_format: str = "bf16",
+    backend: str = "auto",
+) -> Module:
+    """Make the policy's forward pass the engine's, in place, and return the policy.
+
+    `score` then equals the logprobs of an engine with these settings, bit for bit. The weights are
+    quantized whenever they have changed, and gradients pass straight through every rounding to the
+    parameters, whose names and types stay as they are.
+
+    Args:
+        policy: a transformers model, which PEFT or DDP may wrap before or after.
+        format: a format, with the other settings as for `Engine`. Or an engine, which gives all of
+            them, and its calibrated scales too.
+    """
+    model = unwrapped(policy)
+    config = read_config(model)
+    family, stock = family_of(config), skeleton(config)
+    if isinstance(format, Engine):
+        if activations or keep or quantize_router or (kv_format, backend) != ("bf16", "auto"):
+            raise LowrollError("The engine settles every setting, so give make_exact no other.")
+        weights = weights_of(format)
+    else:
+        check_choice("kv_format", kv_format, KV_FORMATS)
+        choices = {"activations": activations, "keep": keep, "quantize_router": quantize_router}
+        plan = plan_skeleton(stock, format_name(format), **choices)  # type: ignore[arg-type]
+        needs = needs_of(plan, moe_blocks(stock, plan, family), model.device.type)
+        weights = Weights(plan, choose_kernels(backend, needs), kv_format)
+        if weights.input_scales:
+            raise LowrollError(
+                "Static activations need calibrated scales. Pass the engine that has them, as in "
+                "make_exact(policy, engine)."
+            )
+    forward = ExactForward(model, weights)
+    forward.follow()
+    model.forward = forward
+    return policy
+
+
+class ExactForward:
+    """Takes the place of a model's `forward`. `like` gives the plan, kernels and static scales."""
+
+    def __init__(self, model: PreTrainedModel, like: Weights) -> None:
+        self._model, self._held, self.backend = model, like.blank(), like.backend
+        self._weights: Any = TrainedWeights(self._held)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ExactForward":
+        return ExactForward(copy.deepcopy(self._model, memo), self._held)
+
+    @cached_property
+    def _swapped(self) -> SwappedModel:
+        config = read_config(self._model)
+        family, stock = family_of(config), skeleton(config)
+        if {e.name for e in self._held.plan.entries} - stock.state_dict().keys():
+            raise LowrollError("The engine holds another model than the policy.")
+        for layer in layers_of(stock):
+            layer.forward = partial(self._run_layer, layer.forward)
+        return SwappedModel(
+            stock, family, moe_blocks(stock, self._held.plan, family), self._weights
+        )
+
+    def _run_layer(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._checkpoints:
+            return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
+        return forward(*arguments, **options)
+
+    def follow(self) -> SwappedModel:
+        """The engine's model, on the policy's present weights."""
+        swapped = self._swapped  # its layers say how some weights are to be held
+        self._weights.follow(self._model)
+        self._checkpoints = torch.is_grad_enabled() and any(
+            layer.gradient_checkpointing and layer.training for layer in layers_of(self._model)
+        )
+        return swapped
+
+    def __call__(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        *,
+        logits_at: Tensor | None = None,
+        **options: Any,
+    ) -> CausalLMOutputWithPast:
+        """As a causal LM's, with fp32 logits that are zero at padding.
+
+        Given a mask `logits_at` [B, T], the logits are only those at its places: [count, V].
+        """
+        given = (
+            name for name, value in options.items() if value is not None and value is not False
+        )
+        if unknown := [name for name in given if name not in _IGNORED]:
+            raise LowrollError(
+                f"An exact policy takes no {listing(unknown)}: it reads token ids, keeps no cache "
+                "and returns only logits. To sample, use the engine."
+            )
+        valid = self._valid(input_ids, attention_mask)
+        assert input_ids is not None
+        columns = torch.arange(valid.shape[1], device=valid.device)
+        columns = columns[-logits_to_keep:] if isinstance(logits_to_keep, int) else logits_to_keep
+        wanted = valid & (
+            torch.zeros_like(valid).index_fill_(1, columns, True)
+            if logits_at is None
+            else logits_at
+        )
+
+        swapped = self.follow()
+        sequences = _sequences(input_ids, valid, position_ids)
+        tree = grow(sequences, share=not swapped.state_shapes, device=input_ids.device)
+        distinct, copies = tree.places[wanted[valid]].unique(return_inverse=True)
+        logits, _ = swapped(tree.ids, self._step(swapped, tree), distinct)
+        logits = logits.index_select(0, copies)
+        if logits_at is not None:
+            return CausalLMOutputWithPast(logits=logits)
+        padded = logits.new_zeros(*valid.shape, logits.shape[1]).index_put_((wanted,), logits)
+        logits = padded if len(columns) == valid.shape[1] else padded[:, columns]
+        if labels is None:
+            return CausalLMOutputWithPast(logits=logits)
+        loss = self._model.loss_function(logits, labels, logits.shape[-1], **options)
+        return CausalLMOutputWithPast(loss=loss, logits=logits)
+
+    def _valid(self, ids: Tensor | None, mask: Tensor | None) -> Tensor:
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
+            raise LowrollError("An exact policy needs input_ids, as integers [batch, tokens].")
+        if mask is not None and getattr(mask, "shape", None) != ids.shape:
+            raise LowrollError("An exact policy's attention_mask must have the shape of input_ids.")
+        valid = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        vocabulary = self._model.config.get_text_config().vocab_size
+        if not valid.any() or not 0 <= ids[valid].min() <= ids[valid].max() < vocabulary:
+            raise LowrollError(f"input_ids must hold tokens, each from 0 to {vocabulary - 1}.")
+        return valid
+
+    def _step(self, swapped: SwappedModel, tree: Tree) -> TreeStep:
+        empty = partial(torch.empty, device=tree.ids.device)
+        count, dtype = int(tree.batch.tables.max()) + 1, KV_FORMATS[self._held.kv_format]
+        pages = {
+            shape: empty(count, *self.backend.page_shape(*shape), dtype=dtype)
+            for shape in set(swapped.kv_shapes.values())
+        }
+        states = {
+            shape: empty(len(tree.paths), *shape)
+            for shapes in swapped.state_shapes.values()
+            for shape in shapes
+        }
+        return TreeStep(
+            tree.batch,
+            {name: pages[shape] for name, shape in swapped.kv_shapes.items()},
+            {name: [states[s] for s in shapes] for name, shapes in swapped.state_shapes.items()},
+            tree,
+            self.backend,
+        )
+
+
+def _sequences(ids: Tensor, valid: Tensor, positions: Tensor | None) -> list[list[int]]:
+    """Each row without its padding. Rows are packed where `positions` start again at 0."""
+    counted = valid.cumsum(1) - 1
+    positions = (counted if positions is None else positions.expand_as(ids))[valid]
+    starts = (positions == 0) | (counted[valid] == 0)
+    if (positions != (positions.roll(1) + 1).masked_fill(starts, 0)).any():
+        raise LowrollError("An exact policy's position_ids must count up from 0 in each sequence.")
+    return [run.tolist() for run in ids[valid].tensor_split(starts.nonzero()[1:, 0].tolist())]

@@ -1,0 +1,84 @@
+"""A stock transformers model as a trainer holds it."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lowroll.errors import LowrollError
+from lowroll.planning import read_config, skeleton
+
+
+def multiplies_bf16(device: torch.device) -> bool:
+    """Whether it does so in hardware. Elsewhere a backward pass in BF16 is 100 times slower."""
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return device.type != "cpu" or bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def load(model: str | os.PathLike[str], dtype: torch.dtype) -> PreTrainedModel:
+    return type(skeleton(read_config(model))).from_pretrained(
+        os.path.expanduser(model),  # noqa: PTH111 (a Hub name is no path)
+        dtype=dtype,
+        trust_remote_code=False,
+        use_safetensors=True,
+    )
+
+
+def unwrapped(policy: object) -> PreTrainedModel:
+    """The transformers model within whatever wraps it."""
+    for module in policy.modules() if isinstance(policy, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise LowrollError(f"The policy must be a transformers model, not {type(policy).__name__}.")
+
+
+def layers_of(model: nn.Module) -> list[Any]:
+    """Those that activation checkpointing runs again."""
+    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+
+
+class _Widening:
+    """While a module runs, its parameters are fp32 copies, through which gradients flow back."""
+
+    def __init__(self) -> None:
+        self._stored: list[tuple[nn.Module, str, Tensor]] = []
+
+    def enter(self, unit: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        for module in unit.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                self._stored.append((module, name, parameter))
+                module._parameters[name] = parameter.float()  # type: ignore[assignment]
+        # Some models round an input to the type that they saw a weight in.
+        return tuple(
+            x.float() if getattr(x, "dtype", None) is torch.bfloat16 else x for x in arguments
+        )
+
+    def leave(self, *call: object) -> None:
+        while self._stored:
+            module, name, parameter = self._stored.pop()
+            module._parameters[name] = parameter  # type: ignore[assignment]
+
+
+def compute_in_fp32(module: nn.Module, is_unit: bool = False) -> None:
+    """Let a model that is stored in BF16 compute in fp32, widening half a layer at a time.
+
+    A whole layer's hooks would not run again under activation checkpointing. Its children's do.
+    """
+    if is_unit or list(module.parameters(recurse=False)):
+        widening = _Widening()
+        module.register_forward_pre_hook(widening.enter)
+        module.register_forward_hook(widening.leave, always_call=True)
+        return
+    for child in module.children():
+        compute_in_fp32(child, isinstance(module, GradientCheckpointingLayer))
+
+
+def checkpoint_activations(model: PreTrainedModel) -> None:
+    """Only the layers themselves are put in training mode, so dropout and jitter stay off."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    for layer in layers_of(model):
+        layer.training = True

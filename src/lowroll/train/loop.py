@@ -1,0 +1,160 @@
+"""A run: sample, score, update, sync."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from lowroll.errors import LowrollError
+from lowroll.train import checkpoints, models, records
+from lowroll.train.config import Config
+from lowroll.train.learner import Learner
+from lowroll.train.records import STEP, Records
+from lowroll.train.sampling import Metrics, Sampler
+from lowroll.train.task import Task
+
+# Past these, verl's documentation expects training to suffer.
+_ALARMS = {
+    "rollout_corr/kl": ("beyond ±0.1", lambda value: abs(value) > 0.1),
+    "rollout_corr/chi2_token": ("above 1", lambda value: value > 1),
+    "rollout_corr/rollout_is_eff_sample_size": ("below 0.3", lambda value: value < 0.3),
+}
+
+
+class Display(Protocol):
+    def begin(self, activity: str, total: int | None = None) -> None: ...
+
+    def advance(self, amount: int) -> None: ...
+
+    def report(self, metrics: Metrics) -> None: ...
+
+
+def train(config: Config, display: Display) -> Metrics:
+    """Run, or go on from the last checkpoint in `config.out`. Returns the last step's metrics."""
+    display.begin("Reading the task")
+    models.checked_plan(config)
+    task = Task(config)
+    with records.held(config) as log, _deterministic():
+        run = Run(config, task, log, display)
+        if run.done < config.steps:
+            run.start()
+        while run.done < config.steps:
+            run.step()
+        return next(reversed(records.read_metrics(log.folder)), {})
+
+
+class Run:
+    """`done` counts the steps so far."""
+
+    def __init__(self, config: Config, task: Task, log: Records, display: Display) -> None:
+        self._config, self._task, self._log, self._display = config, task, log, display
+        self._saved = checkpoints.Checkpoints(log.folder, config.checkpoint.keep)
+        self.done, self._alarmed = 0, set[str]()
+        self._evaluates = bool(config.eval.every and task.held_out)
+        if latest := self._saved.latest:
+            self.done = checkpoints.read_state(latest)["step"]
+            for key, (before, now) in log.changes().items():
+                if self.done >= config.steps:
+                    raise LowrollError(
+                        f"{log.folder} holds a finished run with {key} = {before!r}. Give another "
+                        "--out to start a new one, or more steps to go on."
+                    )
+                warnings.warn(
+                    f"From step {self.done + 1}, {key} is {now!r}, not {before!r}.", stacklevel=1
+                )
+
+    def start(self) -> None:
+        config, latest, advance = self._config, self._saved.latest, self._display.advance
+        self._display.begin(f"Loading step {self.done}" if latest else "Loading")
+        self._engine = models.build_engine(config, self._task)
+        build = partial(models.build_policy, config, self._engine)
+        policy = build(latest if latest and not config.lora.rank else config.model, trained=True)
+        apart = config.grpo.kl_coef and not config.lora.rank
+        self._learner = Learner(
+            config, policy, build(config.model, trained=False) if apart else None, advance
+        )
+        self._sampler = Sampler(config, self._task, self._engine, advance)
+        if latest:
+            checkpoints.restore(self._learner, latest)
+            self._sampler.drawn = checkpoints.read_state(latest)["drawn"]
+        self._sync()
+        self._log.start(self.done)
+        if self._evaluates and not latest:
+            self._record({STEP: 0} | self._evaluate())
+
+    def step(self) -> None:
+        config, step, started = self._config, self.done + 1, time.perf_counter()
+        metrics: Metrics = {STEP: step}
+        count = config.rollout.prompts * config.rollout.n
+
+        with self._phase(metrics, "gen", "Sampling", count * config.rollout.max_tokens):
+            groups, rewards = self._sampler.sample()
+        with self._phase(metrics, "old_log_prob", "Scoring"):
+            batches = self._learner.score(groups)
+        with self._phase(metrics, "update_actor", "Updating", sum(map(len, batches))):
+            metrics |= rewards | self._learner.update(batches, step)
+        with self._phase(metrics, "update_weights", "Syncing"):
+            self._sync()
+
+        metrics["timing_s/step"] = time.perf_counter() - started
+        if self._evaluates and self._is_due(step, config.eval.every):
+            metrics |= self._evaluate()
+        self._record(metrics)
+        if self._is_due(step, config.checkpoint.every):
+            self._display.begin("Saving")
+            self._saved.save(self._learner, self._engine.tokenizer, step, self._sampler.drawn)
+        self.done = step
+
+    def _sync(self) -> None:
+        self._engine.sync(self._learner.policy)
+        self._engine.trim()  # the gradients need that memory
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step == self._config.steps or (every > 0 and step % every == 0)
+
+    def _evaluate(self) -> Metrics:
+        config, metrics = self._config, Metrics()
+        total = len(self._task.held_out) * config.eval.n * config.rollout.max_tokens
+        with self._phase(metrics, "testing", "Evaluating", total):
+            metrics |= self._sampler.evaluate()
+        return metrics
+
+    @contextmanager
+    def _phase(
+        self, metrics: Metrics, name: str, activity: str, total: int | None = None
+    ) -> Iterator[None]:
+        self._display.begin(activity, total)
+        started = time.perf_counter()
+        yield
+        metrics[f"timing_s/{name}"] = time.perf_counter() - started
+
+    def _record(self, metrics: Metrics) -> None:
+        self._log.add(metrics)
+        self._display.report(metrics)
+        for name, (bound, is_past) in _ALARMS.items():
+            if name in metrics and is_past(metrics[name]) and name not in self._alarmed:
+                self._alarmed.add(name)
+                warnings.warn(
+                    f"At step {metrics[STEP]}, {name} is {metrics[name]:.3g}, which is {bound}. "
+                    "The mismatch may harm training: set mismatch.handling to exact, or keep more "
+                    "tensors unquantized.",
+                    stacklevel=1,
+                )
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """Some of torch's gradients are otherwise summed in whatever order its threads come."""
+    settings = torch.utils.deterministic
+    was = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.set_deterministic_debug_mode("warn")
+    settings.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(was[0])
+        settings.fill_uninitialized_memory = was[1]  # type: ignore[attr-defined]

@@ -1,0 +1,125 @@
+"""Building a run's engine and policy, once it is clear that they will fit."""
+
+import math
+import re
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from lowroll import memory
+from lowroll.engine import Engine
+from lowroll.engine.loading import is_quantized
+from lowroll.errors import LowrollError, gist
+from lowroll.planning import Entry, Plan, Role, plan, read_config
+from lowroll.planning.keep import kept_by
+from lowroll.policy import make_exact, stock
+from lowroll.train.config import Config
+from lowroll.train.optimizer import AdamW
+from lowroll.train.task import Task
+
+_CALIBRATION_PROMPTS = 64
+
+
+def checked_plan(config: Config) -> Plan:
+    if is_quantized(config.model, read_config(config.model)):
+        raise LowrollError(
+            f"{config.model} is quantized. Training starts from the model that is not."
+        )
+    result = plan(config.model, **config.rollout.precision)
+    if "replay" in config.mismatch.handling and all(
+        e.role is not Role.ROUTER for e in result.entries
+    ):
+        raise LowrollError(f"Replay needs an MoE model, and {config.model} has no experts.")
+    memory.require(
+        needed_bytes(config, result),
+        f"training {config.model}",
+        "Lower optimizer.micro_batch_tokens, or choose a smaller model."
+        if config.lora.rank
+        else "Train adapters instead (lora.rank=16), lower optimizer.micro_batch_tokens, or choose "
+        "a smaller model.",
+    )
+    return result
+
+
+def needed_bytes(config: Config, plan: Plan) -> int:
+    """The peak, which comes in the backward pass. LoRA's small adapters are left out."""
+    text, dtype = (
+        read_config(config.model).get_text_config(),
+        getattr(torch, config.optimizer.dtype),
+    )
+    sizes = [math.prod(entry.shape) for entry in plan.entries]
+    each = dtype.itemsize
+    copies = 1 + bool(config.grpo.kl_coef and not config.lora.rank)
+    per_parameter = copies * each + (0 if config.lora.rank else each + AdamW.state_bytes(dtype))
+    # fp32 values that a token leaves in a layer, in hidden sizes; and whether widened weights stay.
+    kept = 1 if config.checkpoints_activations else 10 if config.is_exact else 60
+    per_parameter += 4 * (kept == 60 and each == 2)
+    per_token = 4 * ((kept * text.num_hidden_layers + 60) * text.hidden_size + 2 * text.vocab_size)
+    quantized = plan.bytes_after * (1 + copies * config.is_exact)
+    activations = per_token * config.optimizer.micro_batch_tokens + 8 * max(sizes)
+    return per_parameter * sum(sizes) + quantized + activations
+
+
+def build_engine(config: Config, task: Task) -> Engine:
+    """From the first model even on resuming, so that calibration finds the same scales again."""
+    rollout = config.rollout
+    is_static = rollout.activations == "static" or rollout.kv_format == "fp8"
+    longest = max(len(problem.ids) for problem in (*task.problems, *task.held_out))
+    return Engine(
+        config.model,
+        **rollout.precision,
+        kv_format=rollout.kv_format,
+        calibration=[p.ids for p in task.problems[:_CALIBRATION_PROMPTS]] if is_static else None,
+        kv_cache_tokens=max(8192, 2 * (longest + rollout.max_tokens)),
+    )
+
+
+def build_policy(config: Config, engine: Engine, source: str | Path, trained: bool) -> nn.Module:
+    model = stock.load(source, getattr(torch, config.optimizer.dtype)).requires_grad_(trained)
+    if trained and config.checkpoints_activations:
+        stock.checkpoint_activations(model)
+    policy = _with_adapters(model, config, engine.plan) if trained and config.lora.rank else model
+    if config.is_exact:
+        make_exact(model, engine)
+    elif model.dtype is torch.bfloat16 and not stock.multiplies_bf16(model.device):
+        stock.compute_in_fp32(model)
+    return policy
+
+
+def _with_adapters(model: nn.Module, config: Config, plan: Plan) -> nn.Module:
+    try:
+        import peft
+    except ImportError as error:
+        raise LowrollError("LoRA needs peft: install lowroll's `lora` extra.") from error
+    entries = _adapted(plan, config.lora.targets)
+    modules = [e.name.removesuffix(".weight") for e in entries if e.role is Role.LINEAR]
+    adapters = peft.LoraConfig(
+        r=config.lora.rank,
+        lora_alpha=config.lora.alpha,
+        target_modules="|".join(map(re.escape, modules)) or [],
+        target_parameters=[e.name for e in entries if e.role is Role.EXPERTS] or None,
+    )
+    layers = {layer: layer.training for layer in stock.layers_of(model)}
+    torch.manual_seed(config.seed)
+    try:
+        policy = peft.get_peft_model(model, adapters).eval()
+    except ValueError as error:
+        raise LowrollError(
+            f"peft cannot adapt this model: {gist(error)} Set lora.targets."
+        ) from error
+    for layer, training in layers.items():
+        layer.training = training
+    return policy
+
+
+def _adapted(plan: Plan, patterns: list[str]) -> list[Entry]:
+    """By default every linear layer outside the experts."""
+    if not patterns:
+        return [entry for entry in plan.entries if entry.role is Role.LINEAR]
+    entries = [entry for entry in plan.entries if entry.role in (Role.LINEAR, Role.EXPERTS)]
+    try:
+        matched = kept_by(patterns, entries)
+    except LowrollError as error:
+        raise LowrollError(str(error).replace("keep pattern", "lora.targets pattern")) from None
+    return [entry for entry in entries if entry.name in matched]

@@ -1,0 +1,79 @@
+"""Reward and mismatch by step, for several runs side by side."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from lowroll.errors import LowrollError, check_choice
+from lowroll.files import writing
+from lowroll.train.records import BOOKKEEPING, STEP, read_metrics, read_settings
+from lowroll.train.sampling import Metrics
+
+_PANELS = {
+    "critic/score/mean": "Reward in training",
+    "val-core/": "Held-out reward",
+    "rollout_corr/k3_kl": "Mismatch KL (k3)",
+}
+_ZERO_BELOW = 1e-6  # the KL's axis is linear under this, so that an exact run shows at zero
+
+
+def by_label(runs: Sequence[Path]) -> dict[str, list[list[Metrics]]]:
+    """Runs that differ only in their seed go together, named by what sets them apart."""
+    settings = [read_settings(run) for run in runs]
+    telling = [
+        key
+        for key, value in settings[0].items()
+        if not key.startswith(("seed", *BOOKKEEPING)) and any(s[key] != value for s in settings)
+    ]
+    groups = defaultdict(list)
+    for run, own in zip(runs, settings, strict=True):
+        words = [_word(key, own[key]) for key in telling or ("rollout.format", "mismatch.handling")]
+        if not (rows := read_metrics(run)):
+            raise LowrollError(f"{run} has not finished a step yet.")
+        groups[", ".join(filter(None, words))].append(rows)
+    return groups
+
+
+def _word(key: str, value: object) -> str:
+    name = key.rpartition(".")[2]
+    if isinstance(value, bool):
+        return name * value
+    text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text if name in ("format", "handling") else f"{name}={text}"
+
+
+def _draw(axes: Axes, prefix: str, runs: list[list[Metrics]], colour: str) -> None:
+    """The mean of the runs, in a band from the lowest to the highest."""
+    by_step = defaultdict[float, list[float]](list)
+    for row in (row for rows in runs for row in rows):
+        by_step[row[STEP]] += [value for name, value in row.items() if name.startswith(prefix)]
+    steps = sorted(step for step, values in by_step.items() if values)
+    low, mean, high = ([f(by_step[step]) for step in steps] for f in (np.min, np.mean, np.max))
+    axes.plot(steps, mean, color=colour, linewidth=1.3, marker="." if len(steps) < 20 else "")
+    axes.fill_between(steps, low, high, color=colour, alpha=0.12, linewidth=0)
+
+
+def plot(runs: Sequence[Path], out: Path) -> None:
+    check_choice("type of picture", out.suffix.lower(), (".png", ".svg", ".pdf"))
+    groups = by_label(runs)
+    style = {"axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False}
+    with rc_context(style):  # type: ignore[arg-type]
+        figure = Figure(figsize=(12, 4), layout="constrained")
+        for axes, (prefix, title) in zip(figure.subplots(1, 3), _PANELS.items(), strict=True):
+            for index, group in enumerate(groups.values()):
+                _draw(axes, prefix, group, f"C{index}")
+            axes.set(title=title, xlabel="step")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_yscale("symlog", linthresh=_ZERO_BELOW)
+        axes.set_ylim(-0.2 * _ZERO_BELOW, 3 * max(_ZERO_BELOW, axes.dataLim.y1))
+        axes.yaxis.set_major_formatter("{x:g}")
+        labels = [label + f" ({len(g)} runs)" * (len(g) > 1) for label, g in groups.items()]
+        figure.legend(axes.lines, labels, loc="outside upper center", ncols=3, frameon=False)
+        with writing(out):
+            figure.savefig(out, dpi=110)
