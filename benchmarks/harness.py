@@ -79,3 +79,16 @@ def report(**figures: object) -> None:
 
 def show(*rows: list[str]) -> None:
     say_table(rows, numeric=range(1, len(rows[0])))
+
+
+class Quiet:
+    """A display for training runs that shows nothing."""
+
+    def begin(self, activity: str, total: int | None = None) -> None:
+        pass
+
+    def advance(self, amount: int) -> None:
+        pass
+
+    def report(self, metrics: dict[str, float]) -> None:
+        pass

@@ -33,6 +33,9 @@ FLASHINFER = ("flashinfer-python==0.7.8",)
 LM_EVAL = ("lm-eval[api]==0.4.13",)
 """It needs no torch, so it comes with its own requirements."""
 
+TRITON = ("triton==3.9.0",)
+"""Its interpreter and its compiler need no GPU."""
+
 if __name__ == "__main__":
-    for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL):
+    for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL, TRITON):
         print(install_peers(*requirements, whole=requirements is LM_EVAL))

@@ -12,21 +12,10 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from harness import measure_apart, report, show
+from harness import Quiet, measure_apart, report, show
 
 EXAMPLE = Path(__file__).parents[1] / "examples/gsm8k.toml"
 PHASES = {"gen": "Sample", "update_actor": "Update", "update_weights": "Sync", "step": "Step"}
-
-
-class Quiet:
-    def begin(self, activity: str, total: int | None = None) -> None:
-        pass
-
-    def advance(self, amount: int) -> None:
-        pass
-
-    def report(self, metrics: dict[str, float]) -> None:
-        print(metrics, file=sys.stderr)
 
 
 def measure(handling: str, data: str, steps: str) -> None:

@@ -18,6 +18,8 @@ from lowroll.cli import main
 import tiny
 from support import absent
 
+collect_ignore = ["gpu"]  # unless it is named
+
 # Shrinking a failure to compile a kernel would try to compile it hundreds of times.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, phases=[Phase.generate]

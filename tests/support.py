@@ -35,14 +35,14 @@ def same_rollouts(first, second):
 def assert_exact(policy, rollouts):
     with torch.no_grad():
         for logprobs, rollout in zip(score(policy, rollouts), rollouts, strict=True):
-            assert same_bits(logprobs, rollout.logprobs)
+            assert same_bits(logprobs.cpu(), rollout.logprobs)
 
 
 def gradients(policy, rollouts, **options):
     """Of a sum of the logprobs in which each has a weight of its own."""
     policy.zero_grad()
     logprobs = torch.cat(score(policy, rollouts, **options))
-    (logprobs * torch.arange(len(logprobs)).cos()).sum().backward()
+    (logprobs * torch.arange(len(logprobs)).cos().to(logprobs)).sum().backward()
     return {name: p.grad for name, p in policy.named_parameters() if p.grad is not None}
 
 
@@ -71,7 +71,7 @@ def installed(requirements):
 
 
 def run_beside(requirements, *arguments, **environment):
-    """Run Python, offline, with these peers on its path."""
+    """Run Python, offline, with these peers on its path. Returns what it printed."""
     path = os.pathsep.join(
         filter(None, [str(installed(requirements)), os.environ.get("PYTHONPATH")])
     )
@@ -79,4 +79,5 @@ def run_beside(requirements, *arguments, **environment):
     result = subprocess.run(
         [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
     )
-    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
+    return result.stdout

@@ -140,7 +140,8 @@ def test_the_command_needs_only_a_configuration(verdict, name, options, method, 
     assert {block["method"] for block in document["blocks"]} == {method}
     assert document["auto"] == "cpu"
     for each in (*document["backends"], document["target"]):
-        assert each["reasons"] == each["routing_reasons"] == []
+        assert each["routing_reasons"] == []
+        assert each["reasons"] == ["it runs on cuda, not cpu"] * (each["backend"] == "triton")
     assert [caution in line for line in document["target"]["cautions"]] == [True] * bool(caution)
 
 
@@ -152,3 +153,9 @@ def test_the_command_blames_what_is_to_blame_and_names_the_versions(verdict):
         "flashinfer_trtllm: refuses\n"
         "  - with fp8_tensor weights its activations are static, not dynamic\n"
     )
+
+
+def test_a_gpu_is_judged_without_one_and_refused_where_there_is_none(verdict):
+    assert "triton: runs (chosen by auto)" in verdict("DeepSeek-R1", "--device", "cuda")
+    with pytest.raises(LowrollError, match="Cannot use cuda:99"):
+        Engine(families.model("olmoe"), device="cuda:99")

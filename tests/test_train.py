@@ -3,12 +3,14 @@
 import errno
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -321,3 +323,11 @@ def test_arithmetic_holds_out_a_fifth_and_takes_the_first_number():
     assert all(sum(map(int, prompt[:-1].split("+"))) == int(answer) for prompt, answer in train)
     texts = ["12", " 12\n3+4=7", "120", "1", "so 12"]
     assert [arithmetic.is_right(text, "12") for text in texts] == [True, True, False, False, False]
+
+
+def test_the_plain_loop_runs_and_its_exact_form_has_no_mismatch(saved, capsys):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/plain_loop.py"))
+    for flags, is_zero in (([], False), (["--exact"], True)):
+        with mock.patch.object(sys, "argv", flags):
+            example["main"](str(saved("granitemoe")), "1")
+        assert capsys.readouterr().out.endswith("KL 0\n") == is_zero

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 from lowroll.errors import LowrollError
 
@@ -31,6 +32,13 @@ def available() -> int:
     return max(0, min(room))
 
 
+def available_on(device: torch.device | None) -> int:
+    if device is None or device.type != "cuda":
+        return available()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def readable(nbytes: float) -> str:
     for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if nbytes >= size:
@@ -38,8 +46,8 @@ def readable(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def require(nbytes: int, what: str, remedy: str) -> None:
-    room = available()
+def require(nbytes: int, what: str, remedy: str, device: torch.device | None = None) -> None:
+    room = available_on(device)
     if nbytes > room:
         raise LowrollError(
             f"Not enough memory: {what} needs {readable(nbytes)}, and {readable(room)} is "

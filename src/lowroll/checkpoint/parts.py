@@ -157,7 +157,7 @@ class Assembler:
                 continue
             check_tensor(tensor, name)
             check_shape(place, tensor.shape)
-            tensor = tensor.detach().cpu()
+            tensor = tensor.detach()
             if place.entry.tied:
                 first_name, first = tied.setdefault(place.entry.name, (name, tensor))
                 if first_name != name:

@@ -14,8 +14,10 @@ from lowroll.kernels import Backend, check_finite
 from lowroll.planning import Plan
 
 
-def as_planned(plan: Plan, parts: Iterable[Part], backend: Backend) -> Iterator[Part]:
-    """Each part in its entry's scheme, or unquantized; all of them finite.
+def as_planned(
+    plan: Plan, parts: Iterable[Part], backend: Backend, device: torch.device | str = "cpu"
+) -> Iterator[Part]:
+    """Each part on the device, in its entry's scheme, or unquantized; all of them finite.
 
     What is already in that scheme passes as it is. Where one scale covers a whole matrix, a part
     waits for those that it is fused with, and they share theirs.
@@ -27,6 +29,7 @@ def as_planned(plan: Plan, parts: Iterable[Part], backend: Backend) -> Iterator[
 
     for part in parts:
         entry, scheme = part.entry, part.entry.scheme
+        part = replace(part, values=part.values.to(device))
         if isinstance(part.values, QuantizedTensor):
             if part.values.scheme == scheme:
                 yield part

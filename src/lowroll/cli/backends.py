@@ -18,6 +18,7 @@ def backends(
     model: options.ModelName,
     format: options.Format = "fp8_block",
     activations: options.Activations = None,
+    device: options.Device = "cpu",
     target: Annotated[
         str | None, Option(help="vllm: judge its flashinfer_trtllm backend too.")
     ] = None,
@@ -26,13 +27,14 @@ def backends(
     """Show how a model routes, and which kernels can run it. Needs only its config.json."""
     check_choice("target", target or "vllm", ["vllm"])
     from lowroll import planning
+    from lowroll.devices import device_type
     from lowroll.formats import format_name
     from lowroll.kernels import selection, trtllm
 
     format, config = format_name(format), planning.read_config(model)
     family, stock = planning.family_of(config), planning.skeleton(config)
     plan = planning.plan_skeleton(stock, format, activations=activations)
-    needs = planning.needs_of(plan, planning.moe_blocks(stock, plan, family), "cpu")
+    needs = planning.needs_of(plan, planning.moe_blocks(stock, plan, family), device_type(device))
     ours, chosen = selection.verdicts(needs), selection.decide("auto", needs).backend
     theirs, cautions = trtllm.judge(needs), trtllm.cautions(needs)
 
@@ -59,6 +61,8 @@ def backends(
         terminal.say(f"FlashInfer method: {moe.routing.method.name}\n")
     for verdict in ours:
         _say(verdict, " (chosen by auto)" if verdict.backend == chosen else "")
+    if chosen == "triton":
+        terminal.say("Every operation has a Triton kernel; none runs its reference.")
     if target:
         terminal.say(f"\nBy the sources of {trtllm.VERSIONS}:")
         _say(theirs, "")

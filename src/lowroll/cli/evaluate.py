@@ -33,6 +33,7 @@ def evaluate(
     kv_format: options.KvFormat = "bf16",
     calibration: options.Calibration = None,
     keep: options.Keep = None,
+    device: options.Device = "cpu",
     api_key: options.ApiKey = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where answers are kept.")] = Path(
         "lowroll-eval"
@@ -51,7 +52,7 @@ def evaluate(
     prompts = gsm8k.prompts(problems, gsm8k.load("train", data), fixed_shots)
     changes = activations or keep or calibration or kv_format != "bf16"
     if is_url(model):
-        if formats or changes:
+        if formats or changes or device != "cpu":
             raise LowrollError("A server's format is settled when it starts, so give none here.")
         contenders = [evaluation.served(model, api_key)]
     else:
@@ -63,7 +64,7 @@ def evaluate(
             "calibration": samples,
         }
         wanted = dict.fromkeys(formats) if formats else (None,)
-        contenders = [evaluation.local(model, each, **settings) for each in wanted]
+        contenders = [evaluation.local(model, each, device, **settings) for each in wanted]
         if changes and all(contender.format == "bf16" for contender in contenders):
             raise LowrollError("Those options apply to quantized formats; give one with --format.")
 

@@ -36,6 +36,7 @@ def generate(
     calibration: options.Calibration = None,
     keep: options.Keep = None,
     quantize_router: options.QuantizeRouter = False,
+    device: options.Device = "cpu",
     backend: options.Backend = "auto",
     kv_cache_tokens: options.KvCacheTokens = None,
     experts: Annotated[bool, Option("--experts", help="Add routed experts to the JSON.")] = False,
@@ -75,6 +76,7 @@ def generate(
             kv_format=kv_format,
             keep=keep,
             quantize_router=quantize_router,
+            device=device,
             backend=backend,
             kv_cache_tokens=kv_cache_tokens,
         )

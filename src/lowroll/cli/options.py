@@ -44,3 +44,4 @@ StoredFormat = Annotated[
 Backend = Annotated[str, Option(help="auto, or one that `lowroll backends` lists.")]
 KvCacheTokens = Annotated[int | None, Option(help="By default, what fits in 1 GiB.")]
 ApiKey = Annotated[str | None, Option(envvar="LOWROLL_API_KEY", help="The server's key.")]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]

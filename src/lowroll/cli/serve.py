@@ -33,6 +33,7 @@ def serve(
     ] = "bf16",
     calibration: options.Calibration = None,
     keep: options.Keep = None,
+    device: options.Device = "cpu",
     backend: options.Backend = "auto",
     kv_cache_tokens: options.KvCacheTokens = None,
     max_model_len: Annotated[
@@ -71,7 +72,7 @@ def serve(
             "kv_format": kv_format,
             "keep": keep,
         }
-        precision |= {"calibration": samples, "backend": backend}
+        precision |= {"calibration": samples, "backend": backend, "device": device}
         terminal.tell(f"Loading {model}.")
         engine = Engine(
             model,

@@ -1,6 +1,7 @@
 """The memory that sequences keep between steps: pages of keys and values, and recurrent states."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -34,21 +35,23 @@ class Memory:
     """Left uninitialized, a page or a state takes no memory until it is used.
 
     A token's experts are kept beside its keys and values, so that a cached prefix has them too.
+    The last page and the last state are spare: they take what padding writes.
     """
 
     def __init__(
         self, model: SwappedModel, backend: Backend, dtype: torch.dtype, pages: int, states: int
     ) -> None:
         self.page_count, self.state_count = pages, states if model.state_shapes else 0
+        self.device, empty = model.device, partial(torch.empty, device=model.device)
         self.pages = {
-            name: torch.empty(pages, *backend.page_shape(*shape), dtype=dtype)
+            name: empty(pages + 1, *backend.page_shape(*shape), dtype=dtype)
             for name, shape in model.kv_shapes.items()
         }
         self.states = {
-            name: [torch.empty(states, *shape) for shape in shapes]
+            name: [empty(states + 1, *shape) for shape in shapes]
             for name, shapes in model.state_shapes.items()
         }
-        self.routes = torch.empty(pages, PAGE, *model.routing_shape, dtype=torch.int16)
+        self.routes = empty(pages + 1, PAGE, *model.routing_shape, dtype=torch.int16)
 
     def copy_page(self, source: int, target: int) -> None:
         for pages in (*self.pages.values(), self.routes):
@@ -63,7 +66,7 @@ class Memory:
         """[computed tokens, MoE layers, top_k]; None for a dense model."""
         if self.routes.numel() == 0:
             return None
-        return self.routes[sequence.pages].flatten(0, 1)[: sequence.computed].clone()
+        return self.routes[sequence.pages].flatten(0, 1)[: sequence.computed].to("cpu", copy=True)
 
 
 def allocate(model: SwappedModel, weights: Weights, tokens: int | None, sequences: int) -> Memory:
@@ -71,14 +74,16 @@ def allocate(model: SwappedModel, weights: Weights, tokens: int | None, sequence
     dtype, plan = KV_FORMATS[weights.kv_format], weights.plan
     page, state = _page_bytes(model, weights.backend, dtype), _state_bytes(model)
     fixed = plan.bytes_after + _WORKSPACE_BYTES
-    room = (memory.available() - fixed) // 3
+    room = (memory.available_on(model.device) - fixed) // 3
     if tokens is None:
         least, most = _DEFAULT_TOKENS
-        tokens = max(least, min(min(room, _DEFAULT_BYTES) // max(1, page) * PAGE, most))
+        size = min(room, _DEFAULT_BYTES) if model.device.type == "cpu" else room
+        tokens = max(least, min(size // max(1, page) * PAGE, most))
     states = max(2, min(sequences + 1, room // max(1, state)))
     memory.require(
         fixed + pages_for(tokens) * page + states * state,
         f"this model in {plan.format}, with a KV cache of {tokens:,} tokens,",
         "Choose a smaller model, format or KV cache.",
+        model.device,
     )
     return Memory(model, weights.backend, dtype, pages_for(tokens), states)

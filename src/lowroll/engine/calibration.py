@@ -7,7 +7,7 @@ import torch
 
 from lowroll.checkpoint import Scales
 from lowroll.engine.cache import Memory, pages_for
-from lowroll.engine.runner import run
+from lowroll.engine.runner import Runner
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Sequence
 from lowroll.errors import listing
@@ -72,14 +72,14 @@ def calibrate(
     """
     pages = pages_for(max(map(len, prompts)) + 2 * _STEP_TOKENS)
     memory = Memory(model, weights.backend, torch.bfloat16, pages, states=_STEP_SEQUENCES + 1)
-    scheduler = Scheduler(memory, _STEP_TOKENS, _STEP_SEQUENCES)
+    scheduler, run = Scheduler(memory, _STEP_TOKENS, _STEP_SEQUENCES), Runner(model, memory)
     scheduler.add(Sequence(list(ids), logits_from=len(ids) - 1) for ids in prompts)
     counts = {block: torch.zeros(size, dtype=torch.int64) for block, size in model.experts.items()}
     try:
         for scale in weights.static_scales:
-            scale.largest = torch.zeros(())
+            scale.largest = torch.zeros((), device=model.device)
         while chunks := scheduler.schedule():
-            run(model, memory, chunks)
+            run(chunks)
             for sequence in (chunk.sequence for chunk in chunks if chunk.wanted):
                 if (experts := memory.experts(sequence)) is not None:
                     for total, ids in zip(counts.values(), experts.unbind(1), strict=True):

@@ -10,12 +10,14 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lowroll.checkpoint import end_tokens, load_tokenizer
+from lowroll.devices import device_type
 from lowroll.engine.cache import allocate
 from lowroll.engine.calibration import Calibration, calibrate
 from lowroll.engine.jobs import Interlude
 from lowroll.engine.loading import Source
 from lowroll.engine.loop import Loop
 from lowroll.engine.requests import Requests
+from lowroll.engine.runner import Runner
 from lowroll.engine.scheduler import Scheduler, Stats
 from lowroll.engine.text import Prompt, Text
 from lowroll.errors import LowrollError, check_choice, check_integer, listing
@@ -46,18 +48,19 @@ class Engine:
         keep: more tensors to leave unquantized; see `plan`.
         quantize_router: quantize the routers too, for comparison.
         tokenizer: by default, the one stored with the model.
-        device: `cpu`.
-        backend: `auto` for the fastest kernels that fit, or `cpu`, `reference` (their slow PyTorch
-            twins) or a third party's. A named one runs, or refuses with every reason.
+        device: `cpu`, `cuda` or `cuda:N`.
+        backend: `auto` for the fastest kernels that fit, or `cpu`, `triton`, `reference` (their
+            slow PyTorch twins) or a third party's. A named one runs, or refuses with every reason.
         kv_format: `bf16`, `fp32`, or `fp8` with stored or calibrated scales.
         kv_cache_tokens: the KV cache's size, which also bounds a sequence's length. By default as
-            many as fit in 1 GiB, and at least 4,096.
+            many as fit in 1 GiB, or in a third of what is free on a GPU, and at least 4,096.
         max_batch_tokens: the most tokens in a step. Longer prompts are prefilled in chunks.
         max_sequences: the most sequences in a step.
 
     Attributes:
         plan: what is quantized, and why.
         backend: the name of the one in use.
+        device: where it runs.
         calibration: what the latest calibration found, if there was one.
     """
 
@@ -92,10 +95,8 @@ class Engine:
         self.plan = source.plan
         self.calibration: Calibration | None = None
         blocks = moe_blocks(stock, self.plan, family)
-        kernels = choose_kernels(
-            backend, needs_of(self.plan, blocks, str(device).partition(":")[0])
-        )
-        self.backend = kernels.name
+        kernels = choose_kernels(backend, needs_of(self.plan, blocks, device_type(device)), device)
+        self.backend, self.device = kernels.name, kernels.device
         self._weights = Weights(self.plan, kernels, kv_format)
         self._model = SwappedModel(stock, family, blocks, self._weights)
         self._weights.scales = source.scales
@@ -104,7 +105,9 @@ class Engine:
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
         self._text = Text(tokenizer, config, end_tokens(model, config, tokenizer))
         scheduler = Scheduler(memory, max_batch_tokens, max_sequences)
-        self._loop = Loop(self._model, kernels.base, scheduler, self._text)
+        captures = (self.backend, self.device.type) == ("triton", "cuda")
+        self._runner = Runner(self._model, memory, captures)
+        self._loop = Loop(self._runner, kernels.base, scheduler, self._text)
         self._requests = Requests(self._text, kernels.base, memory.page_count * PAGE)
         self._receiver = Receiver(self._weights, self._loop.commit)
         if calibration is None:
@@ -112,6 +115,7 @@ class Engine:
         else:
             calibration = self._calibration_ids(calibration)
         self._weights.stage(source.parts())()
+        self._weights.is_pinned = captures
         if calibration is not None:
             self.calibrate(calibration, progress=progress)
         self._check_packing()
@@ -233,6 +237,8 @@ class Engine:
 
         def action() -> None:
             self.calibration = calibrate(self._model, self._weights, ids, progress)
+            if self._runner.graphs:
+                self._runner.graphs.clear()
 
         self._loop.complete(Interlude(action=action))
         assert self.calibration

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from lowroll.engine import sampler
 from lowroll.engine.jobs import Interlude, Job, Request
-from lowroll.engine.runner import run
+from lowroll.engine.runner import Runner
 from lowroll.engine.sampler import Sample
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Chunk
 from lowroll.engine.text import Text
 from lowroll.errors import LowrollError, gist
 from lowroll.kernels import Backend
-from lowroll.model import SwappedModel
 from lowroll.rollout import FinishReason, Rollout
 
 _POLL_SECONDS = 0.02
@@ -32,11 +31,9 @@ class Loop:
         drawn_tokens: a running total.
     """
 
-    def __init__(
-        self, model: SwappedModel, backend: Backend, scheduler: Scheduler, text: Text
-    ) -> None:
+    def __init__(self, run: Runner, backend: Backend, scheduler: Scheduler, text: Text) -> None:
         self.scheduler, self.version, self.drawn_tokens = scheduler, 0, 0
-        self._model, self._backend, self._text = model, backend, text
+        self._run, self._backend, self._text = run, backend, text
         self._arrivals: deque[Job] = deque()
         self._requests: dict[Request, None] = {}
         self._request_of: dict[Sample, Request] = {}
@@ -88,7 +85,7 @@ class Loop:
             self._take_arrivals()
             with torch.no_grad():
                 if chunks := self.scheduler.schedule():
-                    self._advance(chunks, run(self._model, self.scheduler.memory, chunks))
+                    self._advance(chunks, self._run(chunks))
         except BaseException as error:
             self._fail(error)
             raise

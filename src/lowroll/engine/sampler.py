@@ -68,9 +68,9 @@ def log_softmax(backend: Backend, logits: Tensor, settings: list[Sampling]) -> T
     temperature, top_k, top_p = zip(*(sampling.distribution for sampling in settings), strict=True)
     return backend.log_softmax(
         logits,
-        torch.tensor(temperature, dtype=torch.float32),
-        torch.tensor(top_k, dtype=torch.int64),
-        torch.tensor(top_p, dtype=torch.float64),
+        logits.new_tensor(temperature, dtype=torch.float32),
+        logits.new_tensor(top_k, dtype=torch.int64),
+        logits.new_tensor(top_p, dtype=torch.float64),
     )
 
 
@@ -84,13 +84,14 @@ def likeliest(logprobs: Tensor, count: int) -> Alternatives:
 def draw(backend: Backend, logits: Tensor, samples: list[Sample]) -> None:
     """Add a token and its logprob to each sample, from its row of `logits`."""
     logprobs = log_softmax(backend, logits, [sample.sampling for sample in samples])
-    uniforms = torch.tensor([sample.uniform() for sample in samples], dtype=torch.float64)
-    tokens = backend.sample(logprobs, uniforms).tolist()
-    for row, (sample, token) in enumerate(zip(samples, tokens, strict=True)):
-        if sample.sampling.temperature == 0:
-            token = int(logits[row].numpy().argmax())
+    uniforms = logits.new_tensor([sample.uniform() for sample in samples], dtype=torch.float64)
+    tokens = backend.sample(logprobs, uniforms)
+    if greedy := [row for row, sample in enumerate(samples) if sample.sampling.temperature == 0]:
+        tokens[greedy] = logits[greedy].argmax(1)
+    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+    for row, (sample, token) in enumerate(zip(samples, tokens.tolist(), strict=True)):
         if sample.top:
             sample.alternatives.append(likeliest(logprobs[row], sample.top))
         sample.logits_from = len(sample.ids)
         sample.ids.append(token)
-        sample.logprobs.append(float(logprobs[row, token]))
+        sample.logprobs.append(chosen[row])

@@ -28,7 +28,7 @@ class Contender:
     start: Callable[[], Engine | RemoteEngine]
 
 
-def local(model: str, format: str | None, **options: Any) -> Contender:
+def local(model: str, format: str | None, device: str, **options: Any) -> Contender:
     """`options` are the engine's. Those that concern quantizing leave `bf16` as it is."""
     family_of(config := read_config(model))
     stored = format is None and is_quantized(model, config)
@@ -36,6 +36,7 @@ def local(model: str, format: str | None, **options: Any) -> Contender:
     options = {} if format == "bf16" else options
     if format:  # so that no format is refused after the others have run
         plan(model, format, activations=options.get("activations"), keep=options.get("keep"))
+    options |= {} if device == "cpu" else {"device": device}
     start = partial(Engine, model, format, **options)
     return Contender(model, format or "as stored", fingerprint(model, format, **options), 0, start)
 

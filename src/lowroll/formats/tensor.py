@@ -58,6 +58,11 @@ class QuantizedTensor:
         overall = None if self.global_scale is None else self.global_scale[index]
         return replace(self, codes=self.codes[index], scale=self.scale[index], global_scale=overall)
 
+    def to(self, device: torch.device | str) -> "QuantizedTensor":
+        overall = None if self.global_scale is None else self.global_scale.to(device)
+        codes, scale = self.codes.to(device), self.scale.to(device)
+        return replace(self, codes=codes, scale=scale, global_scale=overall)
+
     def block_scales(self) -> Tensor:
         """fp32 [..., blocks down, blocks across], with any global scale applied."""
         grid = self.scheme.scale_type.decode(self.scale).reshape(self.scheme.grid_shape(self.shape))

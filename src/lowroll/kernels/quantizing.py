@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme, scheme_for
-from lowroll.kernels.selection import select_backend
+from lowroll.kernels.probes import quantizer_probe
+from lowroll.kernels.selection import backend_for
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -53,7 +54,7 @@ def quantize(
             raise LowrollError(f"amax must be a finite number, at least 0, not {amax!r}.")
         shape = (*tensor.shape[:-2], 1)
         overall = scheme.overall_scale(torch.full(shape, float(amax), device=tensor.device))
-    backend = select_backend("cpu" if tensor.is_cpu else "reference")
+    backend = backend_for(tensor.device, quantizer_probe(scheme))
     quantized = backend.quantize(tensor.detach(), scheme, overall)
     if scheme.scale_type.holds_nan(quantized.scale):
         check_finite(tensor, name)

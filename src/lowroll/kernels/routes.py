@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError
+from lowroll.kernels.probes import routing_probe
 from lowroll.kernels.quantizing import check_finite, check_tensor
-from lowroll.kernels.selection import select_backend
+from lowroll.kernels.selection import backend_for
 from lowroll.routing import Routing
 
 
@@ -37,6 +38,6 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple
             raise LowrollError(f"The bias is {list(bias.shape)}, but there are {experts} experts.")
         check_finite(bias, "the bias")
         bias = bias.detach().to(logits.device, torch.float32)
-    backend = select_backend("cpu" if logits.is_cpu else "reference")
+    backend = backend_for(logits.device, routing_probe(routing, experts))
     ids, weights = backend.route(logits.detach().float().reshape(-1, experts), routing, bias)
     return ids.view(*tokens, routing.top_k), weights.view(*tokens, routing.top_k)

@@ -1,15 +1,21 @@
 """Choosing kernels for a model, and saying why the others do not fit."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import Any
 
+import torch
+
+from lowroll.devices import usable
 from lowroll.errors import LowrollError, check_choice, gist
 from lowroll.kernels.interface import Backend, MoeKernels
+from lowroll.kernels.probes import Probe, probes_for
 from lowroll.kernels.supports import Needs, Supports
 
 ENTRY_POINTS = "lowroll.backends"
@@ -47,6 +53,7 @@ class Kernels:
     base: Backend
     moe: MoeKernels
     router: Backend
+    device: torch.device
 
 
 def select_backend(name: str) -> Backend:
@@ -54,9 +61,29 @@ def select_backend(name: str) -> Backend:
     return import_module(f"lowroll.kernels.{name}")
 
 
+def _vetted_triton(probes: Iterable[Probe], device: torch.device) -> Backend:
+    if not find_spec("triton"):
+        raise LowrollError(f"Kernels for {device} need Triton: install lowroll's `gpu` extra.")
+    import_module("lowroll.kernels.triton.vetting").vet(probes, device)
+    return select_backend("triton")
+
+
+def backend_for(device: torch.device, probe: Probe) -> Backend:
+    """For one operation, outside any engine."""
+    if device.type == "cuda" and find_spec("triton"):
+        return _vetted_triton([probe], device)
+    return select_backend("cpu" if device.type == "cpu" else "reference")
+
+
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _OWN = {
     "cpu": MoeBackend(
         supports=Supports(block_multiple=(64, 128)), load=partial(select_backend, "cpu")
+    ),
+    "triton": MoeBackend(
+        supports=Supports(devices=("cuda", *["cpu"] * _INTERPRETED), block_multiple=(1, 128)),
+        load=partial(select_backend, "triton"),
+        speed=0.0001 if _INTERPRETED else 1.0,
     ),
     "reference": MoeBackend(
         supports=Supports(), load=partial(select_backend, "reference"), speed=0.001
@@ -82,10 +109,15 @@ def _distinct(lists: Iterable[list[str]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(reason for reasons in lists for reason in reasons))
 
 
+def _base_of(name: str, needs: Needs) -> str:
+    """Whose kernels do all but the experts."""
+    return name if name in _OWN else "triton" if needs.device == "cuda" else "cpu"
+
+
 def _judge(name: str, backend: MoeBackend | str, needs: Needs) -> Verdict:
     if isinstance(backend, str):
         return Verdict(name, (backend,), ())
-    supports, base = backend.supports, _OWN.get(name, _OWN["cpu"]).supports
+    supports, base = backend.supports, _OWN[_base_of(name, needs)].supports
     reasons = [
         supports.against_device(needs.device),
         *map(supports.against_experts, needs.moes),
@@ -119,13 +151,14 @@ def decide(name: str, needs: Needs) -> Verdict:
     return verdict
 
 
-def choose_kernels(name: str, needs: Needs) -> Kernels:
-    verdict = decide(name, needs)
+def choose_kernels(name: str, needs: Needs, device: str | torch.device = "cpu") -> Kernels:
+    verdict, device = decide(name, needs), usable(device)
     if verdict.backend == "reference" != name:
         reasons = "; ".join(_judge("cpu", _OWN["cpu"], needs).reasons)
         warnings.warn(f"Using the slow reference backend, not cpu: {reasons}.", stacklevel=3)
     backend = _installed()[verdict.backend]
     assert isinstance(backend, MoeBackend)
+    own = _base_of(verdict.backend, needs)
+    base = _vetted_triton(probes_for(needs), device) if own == "triton" else select_backend(own)
     moe = backend.load()
-    base = moe if verdict.backend in _OWN else select_backend("cpu")
-    return Kernels(verdict.backend, base, moe, base if verdict.routing_reasons else moe)
+    return Kernels(verdict.backend, base, moe, base if verdict.routing_reasons else moe, device)

@@ -1,5 +1,6 @@
 """Attention over the paged cache: with grouped KV heads, or over DeepSeek's latent."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from lowroll.errors import LowrollError
 from lowroll.kernels import Cache
 from lowroll.model.layers import Layer, Step
-from lowroll.model.rotary import Angles
+from lowroll.model.positions import Angles, Table
 from lowroll.model.weights import Weights
 from lowroll.planning import Family
 
@@ -63,9 +64,9 @@ class GroupedAttention(Attention):
         self.rotates = bool(getattr(stock, "use_rope", True))
         self.gate_in_query = stock.q_proj.out_features == 2 * stock.o_proj.in_features
         self.gate_apart = hasattr(stock, "g_proj")
-        self.tuning = None
+        self.sharpness = None
         if getattr(stock, "attn_temperature_tuning", False) and not self.rotates:
-            self.tuning = stock.floor_scale, stock.attn_scale
+            self.sharpness = Table(partial(_sharpness, stock.floor_scale, stock.attn_scale))
 
     def forward(
         self,
@@ -90,18 +91,17 @@ class GroupedAttention(Attention):
             q, k = self.rotate(q, position_embeddings), self.rotate(k, position_embeddings)
         if self.qk_norm:
             q, k = self.qk_norm(q), self.qk_norm(k)
-        if self.tuning:
-            q = q * self._sharpness(step.batch.positions)[:, None, None]
+        if self.sharpness:
+            q = q * self.sharpness(step.batch.positions)[:, None, None]
         mixed = self.attend(q, k, v, step)
         if gate is not None:
             mixed = mixed * self.kernels.pointwise(gate, "sigmoid")
         return self.project(mixed.view(len(x), -1), "o_proj")[None], None
 
-    def _sharpness(self, positions: Tensor) -> Tensor:
-        """Llama 4's layers without rotary attend more sharply the further a sequence has come."""
-        assert self.tuning
-        period, slope = self.tuning
-        return torch.from_numpy(np.log1p((positions.numpy() + 1) // period) * slope + 1).float()
+
+def _sharpness(period: int, slope: float, positions: np.ndarray) -> np.ndarray:
+    """Llama 4's layers without rotary attend more sharply the further a sequence has come."""
+    return np.log1p((positions + 1) // period) * slope + 1
 
 
 class LatentAttention(Attention):

@@ -53,11 +53,11 @@ class Step:
 class Layer(nn.Module):
     """Stands in for the stock module called `name`."""
 
-    weight = torch.empty(0)  # some models ask a layer's weight for the type or device to use
-
     def __init__(self, weights: Weights, name: str) -> None:
         super().__init__()
         self.weights, self.kernels, self.name = weights, weights.backend, name
+        # Some models ask a layer's weight for the type or the device to use.
+        self.weight = torch.empty(0, device=weights.kernels.device)
 
     def vector(self, name: str) -> Any:
         """The small tensor of that name within this module; None if it has none."""
@@ -92,7 +92,7 @@ class Norm(Layer):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.vector("weight") if self.width else torch.ones(x.shape[-1])
+        weight = self.vector("weight") if self.width else x.new_ones(x.shape[-1])
         rows = x if x.shape[-1] == len(weight) else x.reshape(-1, len(weight))
         normed = self.kernels.rms_norm(rows, weight + 1 if self.adds_one else weight, self.epsilon)
         return normed if rows is x else normed.view(x.shape)

@@ -25,7 +25,7 @@ class Mlp(Layer):
             self.weights.matrices.get(f"{self.name}.{p}.weight", [None])[0] for p in parts
         )
         biases = tuple(self.vector(f"{part}.bias") for part in parts)
-        ids, shares = torch.zeros(len(x), 1, dtype=torch.int64), torch.ones(len(x), 1)
+        ids, shares = x.new_zeros(len(x), 1, dtype=torch.int64), x.new_ones(len(x), 1)
         block = Experts(gate, up, down, self.function, biases)
         return self.kernels.experts(x, ids, shares, block)[None]
 
@@ -60,7 +60,7 @@ class Moe(Layer):
         ids, shares = chosen.router.route(self.project(x, self.router), routing, bias)
         if not self.weights_inputs:
             return chosen.moe.experts(x, ids, shares, self._experts())[None], ids
-        pairs, ones = (x[:, None] * shares[..., None]).flatten(0, 1), torch.ones(ids.numel(), 1)
+        pairs, ones = (x[:, None] * shares[..., None]).flatten(0, 1), x.new_ones(ids.numel(), 1)
         each = chosen.moe.experts(pairs, ids.reshape(-1, 1), ones, self._experts())
         return reduce(torch.add, each.unflatten(0, ids.shape).unbind(1))[None], ids
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lowroll.model.layers import Layer, Step
@@ -49,7 +48,7 @@ class Mamba2(Recurrent):
         y = step.scan(kernels, self.name, False, c, b, x, self.decays(time_steps), time_steps)
         y = (y + self.vector("D")[:, None] * x).flatten(1) * kernels.pointwise(gate, "silu")
         groups = y.unflatten(1, (self.groups, -1))
-        y = kernels.rms_norm(groups, torch.ones(groups.shape[-1]), self.epsilon).flatten(1)
+        y = kernels.rms_norm(groups, y.new_ones(groups.shape[-1]), self.epsilon).flatten(1)
         return self.project(y * self.vector("norm.weight"), "out_proj")[None]
 
 
@@ -62,7 +61,7 @@ class GatedDelta(Recurrent):
 
     def _of_length(self, x: Tensor, length: float) -> Tensor:
         size = self.key_size
-        weight = torch.full((size,), length * size**-0.5)
+        weight = x.new_full((size,), length * size**-0.5)
         return self.kernels.rms_norm(x.unflatten(1, (-1, size)), weight, 1e-6 / size)
 
     def forward(self, hidden_states: Tensor, step: Step, **unused: object) -> Tensor:

@@ -10,8 +10,8 @@ from lowroll.errors import LowrollError, listing
 from lowroll.model.attention import Attention, GroupedAttention, LatentAttention
 from lowroll.model.layers import Embedding, Layer, Norm, Step
 from lowroll.model.moe import Mlp, Moe
+from lowroll.model.positions import CHUNK, Rotary, Table
 from lowroll.model.recurrent import GatedDelta, Mamba2, Recurrent
-from lowroll.model.rotary import Rotary
 from lowroll.model.weights import Weights
 from lowroll.planning import Block, Family
 
@@ -48,6 +48,8 @@ class SwappedModel:
         self.kv_shapes = {m.name: m.kv_shape for m in layers if isinstance(m, Attention)}
         self.state_shapes = {m.name: m.state_shapes for m in layers if isinstance(m, Recurrent)}
         self.experts = {name: block.needs.experts for name, block in blocks.items()}
+        self.device, self._reach = weights.kernels.device, 0
+        self._tables = [m for m in layers if isinstance(m, Table)]
         self._moes = [m for m in layers if isinstance(m, Moe)]
         self.routing_shape = (
             len(blocks),
@@ -81,6 +83,14 @@ class SwappedModel:
             return Embedding(weights, name)
         return stock
 
+    def reach(self, length: int) -> int:
+        """Make ready for sequences of this length. Returns the longest that it is now ready for."""
+        if length > self._reach:
+            self._reach = max(CHUNK, 1 << (length - 1).bit_length())
+            for table in self._tables:
+                table.reach(self._reach, self.device)
+        return self._reach
+
     def __call__(self, ids: Tensor, step: Step, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """Run the tokens [T] of any number of sequences.
 
@@ -95,7 +105,7 @@ class SwappedModel:
             use_cache=False,
             step=step,
         )[0]
-        logits = self._head.project(hidden[0, wanted])
+        logits = self._head.project(hidden[0].index_select(0, wanted))
         logits = logits if self._divisor == 1 else logits.div_(self._divisor)
         chosen = [moe.chosen.pop() for moe in self._moes]
-        return logits, torch.stack(chosen, 1) if chosen else torch.empty(len(ids), 0, 0)
+        return logits, torch.stack(chosen, 1) if chosen else ids.new_empty(len(ids), 0, 0)

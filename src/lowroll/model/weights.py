@@ -1,6 +1,7 @@
 """The weights that the kernels read: built from a stream of parts, and replaced whole."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,15 +22,18 @@ class Weights:
         vectors: norms and biases, in fp32.
         input_scales: static activation scales, by fused group. They outlast any sync.
         kv_scales: likewise those of an FP8 cache's keys and values, by attention module.
+        is_pinned: whether new weights must be copied into the memory of the old, which CUDA
+            graphs read.
         roundings: what is done to the input of each matrix whose activations are quantized.
         rearranged: how each matrix that is held as other stacks is cut into them.
     """
 
     def __init__(self, plan: Plan, kernels: Kernels, kv_format: str) -> None:
         self.plan, self.kv_format = plan, kv_format
-        self.kernels, self.backend = kernels, kernels.base
+        self.kernels, self.backend, self.device = kernels, kernels.base, kernels.device
         self.matrices: dict[str, list[Weight]] = {}
         self.vectors: dict[str, Tensor] = {}
+        self.is_pinned = False
         self.input_scales: dict[str, StaticScale] = {}
         self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
         self.roundings: dict[str, Rounding] = {}
@@ -97,7 +101,7 @@ class Weights:
         """
         matrices: dict[str, list[Weight]] = {}
         vectors, originals = {}, {}
-        for part in as_planned(self.plan, parts, self.backend):
+        for part in as_planned(self.plan, parts, self.backend, self.device):
             entry, values = part.entry, part.values
             if entry.name in self.rearranged:
                 originals[entry.name] = values.clone() if isinstance(values, Tensor) else values
@@ -117,10 +121,22 @@ class Weights:
                     matrices[entry.name] = [self._plain(values[None], torch.float32)]
 
         def swap() -> None:
-            self._retired = self.matrices
-            self.matrices, self.vectors, self._originals = matrices, vectors, originals
+            self._originals = originals
+            if self.is_pinned:
+                self._assign(matrices, vectors)
+            else:
+                self._retired, self.matrices, self.vectors = self.matrices, matrices, vectors
 
         return swap
+
+    def _assign(self, matrices: dict[str, list[Weight]], vectors: dict[str, Tensor]) -> None:
+        held: Any
+        for name, parts in matrices.items():
+            for held, staged in zip(self.matrices[name], parts, strict=True):
+                held.assign(staged)
+        for name, vector in vectors.items():
+            self.vectors[name].copy_(vector)
+        self._retired = matrices
 
     def overwrite(self, parts: Iterable[Part]) -> None:
         """Take a whole model into the memory of the one in use, which an error leaves broken."""
@@ -152,10 +168,14 @@ class Weights:
     def _allocate(self, entry: Entry) -> list[Weight]:
         backend = self.kernels.moe if entry.role is Role.EXPERTS else self.backend
         storage, rounding = entry.scheme or entry.kept_as, self.roundings.get(entry.name)
-        return [backend.allocate(entry.part_shape, storage, rounding) for _ in range(entry.parts)]
+        with self.device:
+            return [
+                backend.allocate(entry.part_shape, storage, rounding) for _ in range(entry.parts)
+            ]
 
     def _plain(self, stack: Tensor | QuantizedTensor, dtype: torch.dtype) -> Weight:
         count, rows, columns = stack.shape
-        weight = self.backend.allocate((count, rows, columns), dtype)
+        with self.device:
+            weight = self.backend.allocate((count, rows, columns), dtype)
         weight.write(0, stack)
         return weight

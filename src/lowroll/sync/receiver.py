@@ -63,7 +63,8 @@ class Receiver:
             raise Conflict(BUSY)
         try:
             needed = self._weights.staging_bytes
-            memory.require(needed, "staging the new weights", "Free some, or use a smaller format.")
+            remedy = "Free some, or use a smaller format."
+            memory.require(needed, "staging the new weights", remedy, self._weights.device)
             yield
         finally:
             self._busy.release()

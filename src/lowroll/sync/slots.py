@@ -68,7 +68,10 @@ def to_bytes(entry: Entry, values: Tensor | QuantizedTensor) -> Array:
     )
     pairs = zip((each for each in tensors if each is not None), _fields(entry), strict=True)
     return np.concatenate(
-        [t.to(dtype).reshape(-1).contiguous().view(torch.uint8).numpy() for t, (_, dtype) in pairs]
+        [
+            t.to("cpu", dtype).reshape(-1).contiguous().view(torch.uint8).numpy()
+            for t, (_, dtype) in pairs
+        ]
     )
 
 

@@ -166,6 +166,7 @@ class Config(Section):
     out: Text
     steps: Count = 100
     seed: Whole = 0
+    device: Text = "cpu"
     tensorboard: bool = False
     task: TaskConfig
     rollout: RolloutConfig = RolloutConfig()

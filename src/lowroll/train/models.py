@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lowroll import memory
+from lowroll.devices import usable
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, gist
@@ -38,6 +39,7 @@ def checked_plan(config: Config) -> Plan:
         if config.lora.rank
         else "Train adapters instead (lora.rank=16), lower optimizer.micro_batch_tokens, or choose "
         "a smaller model.",
+        usable(config.device),
     )
     return result
 
@@ -61,6 +63,15 @@ def needed_bytes(config: Config, plan: Plan) -> int:
     return per_parameter * sum(sizes) + quantized + activations
 
 
+def _cached_tokens(config: Config, longest_prompt: int) -> int:
+    """Enough for as many samples as an engine runs at once. Memory beyond that is the trainer's."""
+    rollout = config.rollout
+    samples = min(128, rollout.prompts * rollout.n)
+    return max(
+        4096, (samples // rollout.n + 1) * longest_prompt + samples * (rollout.max_tokens + 32)
+    )
+
+
 def build_engine(config: Config, task: Task) -> Engine:
     """From the first model even on resuming, so that calibration finds the same scales again."""
     rollout = config.rollout
@@ -69,14 +80,16 @@ def build_engine(config: Config, task: Task) -> Engine:
     return Engine(
         config.model,
         **rollout.precision,
+        device=config.device,
         kv_format=rollout.kv_format,
         calibration=[p.ids for p in task.problems[:_CALIBRATION_PROMPTS]] if is_static else None,
-        kv_cache_tokens=max(8192, 2 * (longest + rollout.max_tokens)),
+        kv_cache_tokens=_cached_tokens(config, longest),
     )
 
 
 def build_policy(config: Config, engine: Engine, source: str | Path, trained: bool) -> nn.Module:
-    model = stock.load(source, getattr(torch, config.optimizer.dtype)).requires_grad_(trained)
+    model = stock.load(source, getattr(torch, config.optimizer.dtype)).to(engine.device)
+    model.requires_grad_(trained)
     if trained and config.checkpoints_activations:
         stock.checkpoint_activations(model)
     policy = _with_adapters(model, config, engine.plan) if trained and config.lora.rank else model

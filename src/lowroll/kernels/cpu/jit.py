@@ -1,8 +1,6 @@
 """How CPU kernels are compiled, cached on disk and given threads."""
 
 import functools
-import hashlib
-import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -14,6 +12,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+
+from lowroll.kernels import caching
 
 Array = npt.NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,14 +28,8 @@ _NOTHING = np.empty(0, np.float32)
 
 @functools.cache
 def cache_folder() -> Path:
-    """Where compiled code is kept: with the user's caches, never in the install folder.
-
-    Numba notices a change to a kernel's own file, but not to one that it calls into. Naming the
-    folder after all the sources makes a stale kernel impossible.
-    """
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(root).expanduser() / "lowroll" / hashlib.sha256(sources).hexdigest()[:16]
+    """Numba notices a change to a kernel's own file, but not to one that it calls into."""
+    return caching.cache_folder(Path(__file__).parent)
 
 
 def helper(function: Function) -> Function:

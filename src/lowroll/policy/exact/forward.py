@@ -60,7 +60,7 @@ def make_exact(
         choices = {"activations": activations, "keep": keep, "quantize_router": quantize_router}
         plan = plan_skeleton(stock, format_name(format), **choices)  # type: ignore[arg-type]
         needs = needs_of(plan, moe_blocks(stock, plan, family), model.device.type)
-        weights = Weights(plan, choose_kernels(backend, needs), kv_format)
+        weights = Weights(plan, choose_kernels(backend, needs, model.device), kv_format)
         if weights.input_scales:
             raise LowrollError(
                 "Static activations need calibrated scales. Pass the engine that has them, as in "
@@ -101,6 +101,11 @@ class ExactForward:
 
     def follow(self) -> SwappedModel:
         """The engine's model, on the policy's present weights."""
+        if self._model.device != self._held.device:
+            raise LowrollError(
+                f"The policy is on {self._model.device}, and its kernels on {self._held.device}. "
+                "Move it to the engine's device before calling make_exact."
+            )
         swapped = self._swapped  # its layers say how some weights are to be held
         self._weights.follow(self._model)
         self._checkpoints = torch.is_grad_enabled() and any(
@@ -144,6 +149,7 @@ class ExactForward:
         swapped = self.follow()
         sequences = _sequences(input_ids, valid, position_ids)
         tree = grow(sequences, share=not swapped.state_shapes, device=input_ids.device)
+        swapped.reach(tree.paths.shape[1])
         distinct, copies = tree.places[wanted[valid]].unique(return_inverse=True)
         logits, _ = swapped(tree.ids, self._step(swapped, tree), distinct)
         logits = logits.index_select(0, copies)

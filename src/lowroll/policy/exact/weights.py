@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 from lowroll.checkpoint import Assembler
 from lowroll.checkpoint.parts import halves
 from lowroll.errors import LowrollError
-from lowroll.kernels import Kernels
 from lowroll.model import Weights
 from lowroll.planning import Entry
 from lowroll.policy.exact.backend import Differentiable
@@ -43,7 +42,7 @@ class TrainedWeights:
         self._held, self._assembler = held, Assembler(held.plan)
         base: Any = Differentiable(held.kernels)
         moe: Any = Differentiable(held.kernels, routed=True)
-        self.backend, self.kernels = base, Kernels(held.kernels.name, base, moe, base)
+        self.backend, self.kernels = base, replace(held.kernels, base=base, moe=moe, router=base)
         self.rearrange, self.cache_scales = held.rearrange, held.cache_scales
         self.matrices: dict[str, list[Trained]] = {}
         self.vectors: Mapping[str, Tensor] = {}

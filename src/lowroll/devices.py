@@ -1,0 +1,23 @@
+"""The device that a user names."""
+
+import torch
+
+from lowroll.errors import LowrollError
+
+
+def device_type(device: object) -> str:
+    return str(device).partition(":")[0]
+
+
+def usable(device: str | torch.device) -> torch.device:
+    """With its index, if it is a GPU."""
+    try:
+        named = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise LowrollError(f"Unknown device {device!r}; choose cpu, cuda or cuda:N.") from error
+    if named.type != "cuda":
+        return torch.device(named.type)
+    if (count := torch.cuda.device_count()) <= (named.index or 0):
+        cause = f"sees {count} GPUs" if torch.version.cuda else "was built without CUDA"
+        raise LowrollError(f"Cannot use {named}: torch {torch.__version__} {cause}.")
+    return torch.device("cuda", torch.cuda.current_device() if named.index is None else named.index)

@@ -1,0 +1,34 @@
+"""Triton kernels for NVIDIA GPUs from sm_80 on. With TRITON_INTERPRET=1 they run on a CPU.
+
+No operation waits for the device or copies to it, so a whole step can be captured in a CUDA graph.
+"""
+
+from lowroll.kernels.triton.attention import attention, page_shape, write_kv
+from lowroll.kernels.triton.experts import experts
+from lowroll.kernels.triton.matmul import linear
+from lowroll.kernels.triton.operands import allocate, round_inputs
+from lowroll.kernels.triton.quantize import amax, quantize
+from lowroll.kernels.triton.recurrent import convolve, scan
+from lowroll.kernels.triton.routing import route
+from lowroll.kernels.triton.rowwise import pointwise, rms_norm, rotary
+from lowroll.kernels.triton.sampling import log_softmax, sample
+
+__all__ = [
+    "allocate",
+    "amax",
+    "attention",
+    "convolve",
+    "experts",
+    "linear",
+    "log_softmax",
+    "page_shape",
+    "pointwise",
+    "quantize",
+    "rms_norm",
+    "rotary",
+    "round_inputs",
+    "route",
+    "sample",
+    "scan",
+    "write_kv",
+]

@@ -1,0 +1,112 @@
+"""Narrow floats within a kernel.
+
+They are rounded by integer arithmetic, not by the hardware's casts. That gives the reference's
+bytes on every GPU, sm_80 included, and in the interpreter, whose own casts round otherwise.
+"""
+
+import triton
+import triton.language as tl
+
+from lowroll.formats import Element
+from lowroll.kernels.triton.runtime import INTERPRETED
+
+PLAIN, FP32, E4M3, E2M1, E8M0 = map(tl.constexpr, range(5))
+"""How values or scales are stored. PLAIN values are floats, and have no scales."""
+KINDS = {Element.FP32: 1, Element.E4M3: 2, Element.E2M1: 3, Element.E8M0: 4}
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def bits_of(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def float_of(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """They are ordered as the magnitudes are, with NaN above inf, so a maximum loses neither."""
+    return bits_of(values) & 0x7FFFFFFF
+
+
+@triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    if values.dtype == tl.bfloat16:
+        return float_of(values.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+    else:
+        return values.to(tl.float32)
+
+
+@triton.jit
+def to_bf16(values: tl.tensor) -> tl.tensor:
+    bits = bits_of(values)
+    nearest_even = tl.where(values == values, bits + ((bits >> 16) & 1) + 0x7FFF, 0x7FC00000)
+    return (nearest_even >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """fp32 to codes in int32, clamped and rounded to nearest even.
+
+    Adding a large enough multiple of a value's own power of two leaves just the code's fraction
+    bits, rounded, at the bottom of the sum. Subnormals share the smallest normal value's power.
+    """
+    FRACTION: tl.constexpr = 3 if ELEMENT == E4M3 else 1
+    LOWEST: tl.constexpr = 121 if ELEMENT == E4M3 else 127
+    magnitude = tl.minimum(magnitude_bits(values), 0x43E00000 if ELEMENT == E4M3 else 0x40C00000)
+    exponent = tl.maximum(magnitude >> 23, LOWEST)
+    lift = (exponent + (23 - FRACTION)) << 23
+    steps = bits_of(float_of(magnitude) + float_of(lift)) - lift
+    sign = (bits_of(values) >> 31) & (0x80 if ELEMENT == E4M3 else 0x8)
+    return (((exponent - LOWEST) << FRACTION) + steps) | sign
+
+
+@triton.jit
+def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """To fp32. In an fp16, a code's bits mean a fixed fraction of its value, subnormals too."""
+    wide = codes.to(tl.int32)
+    if ELEMENT == E8M0:
+        return float_of(tl.maximum(wide << 23, 1 << 22))
+    elif ELEMENT == E4M3:
+        half = ((wide & 0x80) << 8) | ((wide & 0x7F) << 7)
+        return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    else:
+        half = ((wide & 0x8) << 12) | ((wide & 0x7) << 9)
+        return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b on tensor cores. fp32 is split into three products, which loses little."""
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, total, input_precision="tf32x3")
+    elif INTERPRETED and a.dtype == tl.bfloat16:  # it would multiply their bits as integers
+        return tl.dot(widen(a), widen(b), total)
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """For float64, in which log(1 + y) keeps fp32's digits until y is all of it."""
+    small = tl.exp(tl.minimum(x, 40.0))
+    return tl.where(x > 40.0, x, tl.where(x < -18.0, small, tl.log(1.0 + small)))
+
+
+@triton.jit
+def lanes(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Indices from `first` on. In 64 bits: one of DeepSeek's expert stacks passes 2³¹ elements."""
+    return first + tl.arange(0, COUNT).to(tl.int64)
+
+
+@triton.jit
+def program(AXIS: tl.constexpr) -> tl.tensor:
+    return tl.program_id(AXIS).to(tl.int64)

@@ -1,0 +1,240 @@
+"""Quantizers for every format. They read a stack of any shape and strides where it lies."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lowroll.formats import QuantizedTensor, Scheme
+from lowroll.kernels.triton import runtime
+from lowroll.kernels.triton.numbers import (
+    E2M1,
+    E4M3,
+    E8M0,
+    FP32,
+    KINDS,
+    bits_of,
+    decode,
+    encode,
+    float_of,
+    lanes,
+    magnitude_bits,
+    program,
+    widen,
+)
+from lowroll.kernels.triton.runtime import ceil_div, power_of_two
+
+_TILE = 128 * 128
+_GROUP_TILE = 4096
+_AMAX, _POWER_ABOVE, _EVEN, _FLOOR = map(tl.constexpr, range(4))
+_RULES = {"amax/448": 0, "modelopt": 0, "ue8m0": 1, "rceil": 1, "even": 2, "floor": 3}
+
+
+@triton.jit
+def _scales(
+    largest: tl.tensor,
+    overall: tl.tensor,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
+    RULE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """From the bits of blocks' largest magnitudes: the scales as stored, and what to divide by."""
+    finite, maxima = largest < 0x7F800000, float_of(largest)
+    top = tl.full(largest.shape, 448.0 if ELEMENT == E4M3 else 6.0, tl.float32)
+    if SCALE == E8M0:
+        if RULE == _POWER_ABOVE:
+            exponent = (bits_of(tl.div_rn(maxima, top)) + 0x7FFFFF) >> 23
+        else:
+            HALF_STEP: tl.constexpr = (1 << (19 if ELEMENT == E4M3 else 21)) * (RULE == _EVEN)
+            exponent = ((largest + HALF_STEP) >> 23) - (8 if ELEMENT == E4M3 else 2)
+        stored = tl.where(finite, tl.maximum(exponent, 0), 255)
+        divisors = decode(stored, E8M0)
+    elif SCALE == E4M3:
+        scale = tl.div_rn(maxima, top * overall)
+        scale = tl.maximum(tl.where(scale == 0, 1.0, scale), 2.0**-9)
+        stored = tl.where(finite, encode(scale, E4M3), 0x7F)
+        divisors = decode(stored, E4M3) * overall
+    else:
+        given = tl.zeros_like(top) + overall
+        stored = tl.where(finite & (given != 0), given, tl.div_rn(maxima, top))
+        stored = tl.where(stored == 0, 1.0, stored)
+        if RULE == _POWER_ABOVE:
+            stored = tl.where(finite, float_of((bits_of(stored) + 0x7FFFFF) & 0x7F800000), stored)
+        divisors = stored
+    return stored, tl.where(divisors == 0, 1.0, divisors)
+
+
+@triton.jit
+def _read(
+    x: tl.tensor, strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    return widen(tl.load(x + rows[:, None] * strides[1] + columns * strides[2], inside, other=0.0))
+
+
+@triton.jit
+def _quantize_groups(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    overalls: tl.tensor,
+    strides: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
+    RULE: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """For blocks within a row. A tile is ROWS × GROUPS of them, whose rows run across matrices."""
+    COLUMNS: tl.constexpr = GROUPS * GROUP
+    across, per_row = tl.cdiv(width, COLUMNS), tl.cdiv(width, GROUP)
+    rows, left = lanes(program(0) // across * ROWS, ROWS), program(0) % across
+    columns, groups = lanes(left * COLUMNS, COLUMNS), lanes(left * GROUPS, GROUPS)
+    matrices, there = rows // height[1], (rows < height[0] * height[1])[:, None]
+    origins = x + matrices[:, None] * strides[0]
+    values = _read(origins, strides, rows % height[1], columns, there & (columns < width))
+    values = tl.reshape(values, (ROWS, GROUPS, GROUP))
+    overall = 0.0 if overalls is None else tl.load(overalls + matrices[:, None], there, other=1.0)
+    stored, divisors = _scales(tl.max(magnitude_bits(values), 2), overall, ELEMENT, SCALE, RULE)
+    tl.store(scales + rows[:, None] * per_row + groups, stored, there & (groups < per_row))
+
+    ratios = tl.div_rn(values, tl.broadcast_to(divisors[:, :, None], (ROWS, GROUPS, GROUP)))
+    if ELEMENT == E2M1:
+        low, high = tl.split(tl.reshape(encode(ratios, E2M1), (ROWS, COLUMNS // 2, 2)))
+        pairs = lanes(left * (COLUMNS // 2), COLUMNS // 2)
+        target = codes + rows[:, None] * (width // 2) + pairs
+        tl.store(target, low | (high << 4), there & (pairs < width // 2))
+    else:
+        result = tl.reshape(encode(ratios, E4M3), (ROWS, COLUMNS))
+        tl.store(codes + rows[:, None] * width + columns, result, there & (columns < width))
+
+
+@triton.jit
+def _quantize_blocks(
+    scales: tl.tensor,
+    codes: tl.tensor,
+    x: tl.tensor,
+    overalls: tl.tensor,
+    strides: tl.tuple,
+    shape: tl.tuple,
+    block: tl.tuple,
+    RULE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FITS: tl.constexpr,
+) -> None:
+    """A block of FP8 for each program, read once if it FITS a tile. Without `codes`, its amax."""
+    across, down = tl.cdiv(shape[2], block[1]), tl.cdiv(shape[1], block[0])
+    matrix = program(0) // across // down
+    top, left = program(0) // across % down * block[0], program(0) % across * block[1]
+    bottom, right = tl.minimum(top + block[0], shape[1]), tl.minimum(left + block[1], shape[2])
+    x += matrix * strides[0]
+    if FITS:
+        rows, columns = lanes(top, ROWS), lanes(left, COLUMNS)
+        inside = (rows < bottom)[:, None] & (columns < right)
+        values = _read(x, strides, rows, columns, inside)
+        magnitudes = magnitude_bits(values)
+    else:
+        magnitudes = tl.zeros((ROWS, COLUMNS), tl.int32)
+        for row in range(top, bottom, ROWS):
+            for column in range(left, right, COLUMNS):
+                rows, columns = lanes(row, ROWS), lanes(column, COLUMNS)
+                inside = (rows < bottom)[:, None] & (columns < right)
+                part = _read(x, strides, rows, columns, inside)
+                magnitudes = tl.maximum(magnitudes, magnitude_bits(part))
+    largest = tl.max(tl.max(magnitudes, 1, keep_dims=True), 0, keep_dims=True)
+    own = scales + program(0) + tl.zeros((1, 1), tl.int32)
+    if codes is None:
+        tl.store(own, float_of(largest))
+    else:
+        overall = 0.0 if overalls is None else tl.load(overalls + matrix)
+        stored, divisor = _scales(largest, overall, E4M3, FP32, RULE)
+        tl.store(own, stored)
+        divisors = tl.broadcast_to(divisor, (ROWS, COLUMNS))
+        codes += matrix * shape[1] * shape[2]
+        if FITS:
+            result = encode(tl.div_rn(values, divisors), E4M3)
+            tl.store(codes + rows[:, None] * shape[2] + columns, result, inside)
+        else:
+            for row in range(top, bottom, ROWS):
+                for column in range(left, right, COLUMNS):
+                    rows, columns = lanes(row, ROWS), lanes(column, COLUMNS)
+                    inside = (rows < bottom)[:, None] & (columns < right)
+                    ratios = tl.div_rn(_read(x, strides, rows, columns, inside), divisors)
+                    tl.store(
+                        codes + rows[:, None] * shape[2] + columns, encode(ratios, E4M3), inside
+                    )
+
+
+def _as_stack(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-2]), *tensor.shape[-2:])
+
+
+def _by_blocks(
+    stack: Tensor, block: tuple[int, int], codes: Tensor | None, overall: Tensor | None, rule: int
+) -> Tensor:
+    """The scales, or the largest magnitudes, as [matrices, blocks]."""
+    count, height, width = stack.shape
+    scales = stack.new_empty(
+        count, ceil_div(height, block[0]) * ceil_div(width, block[1]), dtype=torch.float32
+    )
+    columns = power_of_two(min(block[1], width), most=_TILE)
+    rows = power_of_two(min(block[0], height), most=_TILE // columns)
+    runtime.launch(
+        _quantize_blocks,
+        (scales.numel(),),
+        *(scales, codes, stack, overall, stack.stride(), (count, height, width), block),
+        RULE=rule,
+        ROWS=rows,
+        COLUMNS=columns,
+        FITS=rows >= min(block[0], height) and columns >= min(block[1], width),
+        num_warps=8 if rows * columns > _GROUP_TILE else 4,
+    )
+    return scales
+
+
+def _runs(stack: Tensor) -> tuple[int, int]:
+    """Pieces of a matrix that suit its layout, for when all of it has one scale."""
+    return (1, stack.shape[2]) if stack.shape[1] == 1 else (128, 128)
+
+
+def amax(tensor: Tensor) -> Tensor:
+    if not (stack := _as_stack(tensor)).numel():
+        return tensor.new_zeros(*tensor.shape[:-2], 1, dtype=torch.float32)
+    return _by_blocks(stack, _runs(stack), None, None, 0).amax(1).view(*tensor.shape[:-2], 1)
+
+
+def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> QuantizedTensor:
+    stack, shape, rule = _as_stack(tensor), tensor.shape, _RULES[scheme.scale_rule]
+    is_whole, (rows, group) = scheme.block == (None, None), scheme.block_of(shape)
+    if overall is None and (scheme.has_global_scale or (is_whole and rows > 1)):
+        overall = scheme.overall_scale(amax(tensor))
+    overalls = None if overall is None else overall.contiguous()
+    codes = tensor.new_empty(scheme.codes_shape(shape), dtype=torch.uint8)
+    if not tensor.numel():
+        scales = tensor.new_ones(scheme.scale_shape(shape), dtype=scheme.scale_type.dtype)
+    elif scheme.block[0] == 1 and group == power_of_two(group, most=128):
+        scales = tensor.new_empty(scheme.scale_shape(shape), dtype=scheme.scale_type.dtype)
+        columns = power_of_two(shape[-1], least=group, most=512)
+        height = _GROUP_TILE // columns
+        runtime.launch(
+            _quantize_groups,
+            (ceil_div(len(stack) * shape[-2], height) * ceil_div(shape[-1], columns),),
+            *(codes, scales, stack, overalls, stack.stride(), tuple(stack.shape[:2]), shape[-1]),
+            ELEMENT=KINDS[scheme.element],
+            SCALE=KINDS[scheme.scale_type],
+            RULE=rule,
+            ROWS=height,
+            GROUPS=columns // group,
+            GROUP=group,
+        )
+    else:
+        block = _runs(stack) if is_whole else (min(rows, shape[-2]), min(group, shape[-1]))
+        scales = _by_blocks(stack, block, codes, overalls, rule)
+        scales = scales.amax(1) if is_whole else scales  # all alike, but for one that is not finite
+    scales = scales.view(scheme.scale_shape(shape))
+    return QuantizedTensor(codes, scales, scheme, overall if scheme.has_global_scale else None)

@@ -1,0 +1,102 @@
+"""From a token's logits to its experts and their weights, in one kernel."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lowroll.kernels.triton import runtime
+from lowroll.kernels.triton.numbers import INFINITY, program, sigmoid, softplus
+from lowroll.kernels.triton.runtime import power_of_two
+from lowroll.routing import SCORINGS, Routing
+
+_SOFTMAX, _SIGMOID, _SQRT_SOFTPLUS = (
+    tl.constexpr(SCORINGS.index(name)) for name in ("softmax", "sigmoid", "sqrtsoftplus")
+)
+
+
+@triton.jit
+def _scores(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    """In float64 and rounded once, as the reference's are, so that near ties fall the same way."""
+    wide = logits.to(tl.float64)
+    if SCORING == _SOFTMAX:
+        wide = tl.exp(wide - tl.max(wide))
+        wide = wide / tl.sum(wide)
+    elif SCORING == _SIGMOID:
+        wide = sigmoid(wide)
+    elif SCORING == _SQRT_SOFTPLUS:
+        wide = tl.sqrt(softplus(wide))
+    return wide.to(tl.float32)
+
+
+@triton.jit
+def _open_groups(keys: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
+    """Of [groups, members], which groups are among the best, by the sum of their two best."""
+    members, groups = tl.arange(0, keys.shape[1])[None, :], tl.arange(0, keys.shape[0])
+    best = tl.max(keys, 1)
+    first = tl.min(tl.where(keys == best[:, None], members, keys.shape[1]), 1)
+    sums = best + tl.max(tl.where(members == first[:, None], -INFINITY, keys), 1)
+    tied = (sums[None, :] == sums[:, None]) & (groups[None, :] < groups[:, None])
+    return tl.sum(((sums[None, :] > sums[:, None]) | tied).to(tl.int32), 1) < KEPT
+
+
+@triton.jit
+def _route(
+    ids: tl.tensor,
+    weights: tl.tensor,
+    all_logits: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    groups: tl.constexpr,
+    members: tl.constexpr,
+    GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    KEPT: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RANKS: tl.constexpr,
+    SCORING: tl.constexpr,
+    BY_SCORE: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+) -> None:
+    token, group, member = program(0), tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
+    experts, exists = group * members + member, (group < groups) & (member < members)
+    logits = tl.load(all_logits + token * (groups * members) + experts, exists, -INFINITY)
+    scores = _scores(logits, SCORING)
+    keys = scores if BY_SCORE else logits
+    if bias is not None:
+        keys += tl.load(bias + experts, exists, 0.0)
+    keys = tl.where(exists, keys, -INFINITY)
+    if groups > KEPT:
+        keys = tl.where(_open_groups(keys, KEPT)[:, None], keys, -INFINITY)
+
+    ranks = tl.arange(0, RANKS)
+    chosen, shares = tl.zeros((RANKS,), tl.int32), tl.zeros((RANKS,), tl.float64)
+    for rank in range(TOP_K):
+        # If the logits are NaN nothing equals their maximum, and the last expert is taken.
+        best = tl.min(tl.where(exists & (keys == tl.max(keys)), experts, groups * members - 1))
+        is_best = exists & (experts == best)
+        chosen = tl.where(ranks == rank, best, chosen)
+        shares = tl.where(ranks == rank, tl.sum(tl.where(is_best, scores, 0.0)), shares)
+        keys = tl.where(is_best, -INFINITY, keys)
+    if RENORMALIZE:
+        shares = shares / (tl.sum(shares, 0) + 1e-20)
+    tl.store(ids + token * TOP_K + ranks, chosen, ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, shares * scale, ranks < TOP_K)
+
+
+def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    ids = logits.new_empty(len(logits), routing.top_k, dtype=torch.int64)
+    weights = logits.new_empty(ids.shape)
+    groups, kept = (routing.num_groups, routing.topk_groups) if routing.is_grouped else (1, 1)
+    members = logits.shape[1] // groups
+    runtime.launch(
+        _route,
+        (len(logits),),
+        *(ids, weights, logits.contiguous(), None if bias is None else bias.contiguous()),
+        *(float(routing.scale), groups, members, power_of_two(groups), power_of_two(members), kept),
+        *(routing.top_k, power_of_two(routing.top_k), SCORINGS.index(routing.scoring)),
+        BY_SCORE=routing.bias_space == "score" or (routing.is_grouped and bias is None),
+        RENORMALIZE=bool(routing.renormalize),
+        num_warps=1 if logits.shape[1] <= 512 else 8,
+    )
+    return ids, weights

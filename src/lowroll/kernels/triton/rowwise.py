@@ -1,0 +1,101 @@
+"""Operations on one token at a time: norm, rotary and pointwise functions."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lowroll.kernels.triton import runtime
+from lowroll.kernels.triton.numbers import lanes, program, sigmoid, softplus
+from lowroll.kernels.triton.runtime import ceil_div, power_of_two
+
+_FUNCTIONS = ("sigmoid", "silu", "softplus", "exp")
+_SIGMOID, _SILU, _SOFTPLUS, _EXP = map(tl.constexpr, range(len(_FUNCTIONS)))
+_TILE = 2048
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Contiguous, on a 16-byte boundary. Triton lays out a sum by the alignment that it sees."""
+    x = x.contiguous()
+    return x.clone() if x.storage_offset() * x.element_size() % 16 else x
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rms_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    count: tl.tensor,
+    epsilon: tl.tensor,
+    width: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    rows, columns = lanes(program(0) * ROWS, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    places, inside = rows * width + columns, (rows < count) & (columns < width)
+    values = tl.load(x + places, inside, 0.0)
+    factors = 1.0 / tl.sqrt_rn(tl.sum(values * values, 1, keep_dims=True) / width + epsilon)
+    tl.store(out + places, values * factors * tl.load(weight + columns, columns < width), inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    out, width = x.new_empty(x.shape), x.shape[-1]
+    count, padded = x.numel() // width, power_of_two(width)
+    rows = max(1, _TILE // padded)
+    arguments = aligned(x), aligned(weight), count, float(epsilon), width, rows, padded
+    runtime.launch(_rms_norm, (ceil_div(count, rows),), out, *arguments)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rotary(
+    out: tl.tensor,
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    count: tl.tensor,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    half: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    places = lanes(program(0) * TILE, TILE)
+    channels, inside = places % size, places < count
+    turned, is_first = inside & (channels < 2 * half), channels < half
+    angles = places // (heads * size) * half + channels % half
+    own = tl.load(x + places, inside)
+    other = tl.load(x + places + tl.where(is_first, half, -half), turned)
+    along, across = own * tl.load(cos + angles, turned), other * tl.load(sin + angles, turned)
+    result = tl.where(is_first, along - across, along + across)
+    tl.store(out + places, tl.where(turned, result, own), inside)
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    out, inputs = x.new_empty(x.shape), (each.contiguous() for each in (x, cos, sin))
+    sizes = x.numel(), *x.shape[1:], cos.shape[1], _TILE
+    runtime.launch(_rotary, (ceil_div(x.numel(), _TILE),), out, *inputs, *sizes)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _pointwise(
+    out: tl.tensor, x: tl.tensor, count: tl.tensor, FUNCTION: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    places = lanes(program(0) * TILE, TILE)
+    values = tl.load(x + places, places < count, 0.0)
+    if FUNCTION == _SOFTPLUS:
+        result = softplus(values.to(tl.float64)).to(tl.float32)
+    elif FUNCTION == _EXP:
+        result = tl.exp(values)
+    elif FUNCTION == _SILU:
+        result = values * sigmoid(values)
+    else:
+        result = sigmoid(values)
+    tl.store(out + places, result, places < count)
+
+
+def pointwise(x: Tensor, function: str) -> Tensor:
+    out, grid = x.new_empty(x.shape), (ceil_div(x.numel(), _TILE),)
+    runtime.launch(
+        _pointwise, grid, out, x.contiguous(), x.numel(), _FUNCTIONS.index(function), _TILE
+    )
+    return out

@@ -1,0 +1,134 @@
+"""From logits to the distribution that is sampled, and to a token. A program takes one row."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lowroll.kernels.triton import runtime
+from lowroll.kernels.triton.numbers import INFINITY, magnitude_bits, program
+from lowroll.kernels.triton.rowwise import aligned
+from lowroll.kernels.triton.runtime import power_of_two
+
+_RUN = 4096
+
+
+@triton.jit
+def _masses(keys: tl.tensor, COUNTED: tl.constexpr) -> tl.tensor:
+    """Each token's probability before normalizing; or 1 for each, to find the top k."""
+    if COUNTED:
+        return (keys > -INFINITY).to(tl.float64)
+    else:
+        return tl.exp(keys).to(tl.float64)
+
+
+@triton.jit
+def _mass_within(
+    row: tl.tensor, depth: tl.tensor, size: tl.constexpr, RUN: tl.constexpr, COUNTED: tl.constexpr
+) -> tl.tensor:
+    """Of the tokens whose distance below the best, as bits, is at most `depth`."""
+    total = tl.zeros((RUN,), tl.float64)
+    for start in range(0, size, RUN):
+        places = start + tl.arange(0, RUN)
+        keys = tl.load(row + places, places < size, -INFINITY)
+        total += tl.where(magnitude_bits(keys) <= depth, _masses(keys, COUNTED), 0.0)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _truncate(
+    row: tl.tensor, target: tl.tensor, size: tl.constexpr, RUN: tl.constexpr, COUNTED: tl.constexpr
+) -> None:
+    """Keep the fewest of the best tokens whose mass reaches the target, without sorting.
+
+    Floats of one sign are ordered as their bits are, so bisection finds the exact last key.
+    """
+    low, high = tl.zeros((), tl.int32), tl.full((), 0x7F800000, tl.int32)
+    while low < high:
+        middle = low + (high - low) // 2
+        reaches = _mass_within(row, middle, size, RUN, COUNTED) >= target
+        low, high = tl.where(reaches, low, middle + 1), tl.where(reaches, middle, high)
+    held = _mass_within(row, low - 1, size, RUN, COUNTED)
+    tl.debug_barrier()
+    for start in range(0, size, RUN):
+        places = start + tl.arange(0, RUN)
+        keys = tl.load(row + places, places < size, -INFINITY)
+        depths = magnitude_bits(keys)
+        tied = tl.where(depths == low, _masses(keys, COUNTED), 0.0)
+        kept = (depths < low) | ((depths == low) & (held + tl.cumsum(tied, 0) - tied < target))
+        tl.store(row + places, tl.where(kept, keys, -INFINITY), places < size)
+        held += tl.sum(tied, 0)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _log_softmax(
+    out: tl.tensor,
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    size: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    index = program(0)
+    source, row = logits + index * size, out + index * size
+    maxima = tl.full((RUN,), -INFINITY, tl.float32)
+    for start in range(0, size, RUN):
+        places = start + tl.arange(0, RUN)
+        maxima = tl.maximum(maxima, tl.load(source + places, places < size, -INFINITY))
+    largest, divisors = tl.max(maxima, 0), tl.zeros_like(maxima) + tl.load(temperatures + index)
+    for start in range(0, size, RUN):
+        places = start + tl.arange(0, RUN)
+        keys = tl.div_rn(tl.load(source + places, places < size, 0.0) - largest, divisors)
+        tl.store(row + places, keys, places < size)
+    tl.debug_barrier()
+
+    top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
+    if (top_k > 0) & (top_k < size):
+        _truncate(row, top_k.to(tl.float64), size, RUN, True)
+    if top_p < 1:
+        _truncate(row, top_p * _mass_within(row, 0x7F800000, size, RUN, False), size, RUN, False)
+
+    log_total = tl.log(_mass_within(row, 0x7F800000, size, RUN, False)).to(tl.float32)
+    tl.debug_barrier()
+    for start in range(0, size, RUN):
+        places = start + tl.arange(0, RUN)
+        tl.store(row + places, tl.load(row + places, places < size) - log_total, places < size)
+
+
+def log_softmax(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    out, size = logits.new_empty(logits.shape), logits.shape[1]
+    inputs = map(aligned, (logits, temperature, top_k, top_p))
+    run = power_of_two(size, 16, _RUN)
+    runtime.launch(_log_softmax, (len(out),), out, *inputs, size, run, num_warps=8)
+    return out
+
+
+@triton.jit
+def _sample(
+    tokens: tl.tensor,
+    logprobs: tl.tensor,
+    uniforms: tl.tensor,
+    size: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    row = logprobs + program(0) * size
+    remaining = tl.load(uniforms + program(0)) * _mass_within(row, 0x7F800000, size, RUN, False)
+    token, last = tl.full((), size, tl.int32), tl.zeros((), tl.int32)
+    for start in range(0, size, RUN):
+        places = start + tl.arange(0, RUN)
+        masses = _masses(tl.load(row + places, places < size, -INFINITY), False)
+        passed = (masses > 0) & (tl.cumsum(masses, 0) > remaining)
+        token = tl.minimum(token, tl.min(tl.where(passed, places, size), 0))
+        last = tl.maximum(last, tl.max(tl.where(masses > 0, places, 0), 0))
+        remaining -= tl.sum(masses, 0)
+    # If rounding leaves something remaining, the last token that can be drawn takes it.
+    tl.store(tokens + program(0), tl.minimum(token, last))
+
+
+def sample(logprobs: Tensor, uniforms: Tensor) -> Tensor:
+    tokens, size = logprobs.new_empty(len(logprobs), dtype=torch.int64), logprobs.shape[1]
+    arguments = aligned(logprobs), aligned(uniforms), size, power_of_two(size, 16, _RUN)
+    runtime.launch(_sample, (len(tokens),), tokens, *arguments, num_warps=8)
+    return tokens

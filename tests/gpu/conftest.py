@@ -1,0 +1,34 @@
+"""These run on a GPU, or without one under TRITON_INTERPRET=1, as tests/test_triton.py does."""
+
+import os
+
+import pytest
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device():
+    if not (INTERPRETED or torch.cuda.is_available()):
+        pytest.skip("there is no GPU, and TRITON_INTERPRET is not 1")
+    return torch.device("cpu" if INTERPRETED else "cuda:0")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _patch_once_a_launch():
+    """The interpreter patches all of Triton's language anew at each call of a helper, slowly."""
+    if not INTERPRETED:
+        return
+    from triton.runtime import interpreter
+
+    patch, run, done = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
+
+    def patch_once(function):
+        if (is_ours := function.__module__.startswith("lowroll")) not in done:
+            done.add(is_ours)
+            return patch(function)
+        return None
+
+    interpreter._patch_lang = patch_once
+    interpreter.InterpretedFunction.run = lambda *a, **k: done.clear() or run(*a, **k)

@@ -1,0 +1,140 @@
+"""Tiny models on the Triton backend, from generating to training."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lowroll import Engine, make_exact
+from lowroll.checkpoint import parts_of, quantizing
+from lowroll.engine import cache, graphs, runner, weights_of
+from lowroll.formats import Element
+from lowroll.kernels import Kernels, selection, triton
+from lowroll.kernels.triton import runtime
+from lowroll.model import SwappedModel, Weights
+from lowroll.planning import family_of, moe_blocks, plan_skeleton, read_config, skeleton
+
+import families
+from support import assert_exact, assert_gradients_match, gradients, same_rollouts
+
+PROMPTS = [[3, 10, 17, 24], [5, 6]]
+ON_A_GPU = torch.cuda.is_available()
+# The interpreter takes seconds for a step, so it gets one layer of the models that differ most.
+SMALL = {
+    "gpt_oss": {"num_hidden_layers": 1},
+    "deepseek_v3": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+    "qwen3_5_moe": {},
+}
+
+
+@pytest.fixture(autouse=True)
+def _checked_elsewhere(monkeypatch):
+    if not ON_A_GPU:
+        monkeypatch.setattr(selection, "probes_for", lambda needs: [])
+
+
+def sample(engine, **settings):
+    tokens = 12 if ON_A_GPU else 2
+    return engine.generate(PROMPTS, max_tokens=tokens, ignore_eos=True, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [(name, format) for name in families.SETTINGS for format in ("bf16", "fp8_block", "nvfp4")]
+    if ON_A_GPU
+    else [("gpt_oss", "fp8_block"), ("deepseek_v3", "nvfp4")],
+)
+def test_rollouts_agree_with_the_reference_and_exact_mode_holds(device, name, format):
+    stock = families.model(name, **({} if ON_A_GPU else SMALL[name]))
+    engine = Engine(stock, format, device=device, backend="triton")
+    twin, rollouts = Engine(stock, format, backend="reference"), sample(engine, temperature=0.8)
+    ours = torch.cat([rollout.logprobs for rollout in rollouts])
+    pairs = zip(twin.evaluate(rollouts), rollouts, strict=True)
+    theirs = torch.cat([rows[range(len(rows)), r.token_ids] for (rows, _), r in pairs])
+    # Tensor cores take BF16, and after any difference FP8 activations round otherwise too.
+    assert (ours - theirs).abs().median() < (0.1 if format == "fp8_block" else 0.02)
+
+    policy = make_exact(copy.deepcopy(stock).to(device), engine)
+    assert_exact(policy, rollouts)
+    if format != "fp8_block" and not ON_A_GPU:
+        found = gradients(policy, rollouts)
+        assert_gradients_match(found, gradients(make_exact(stock, twin), rollouts), 0.05)
+
+
+class Rerun:
+    """Stands in for CUDA's graphs where there is no GPU: a replay runs the step again."""
+
+    def __init__(self, device):
+        pass
+
+    def __call__(self, step):
+        result = step()
+        return lambda: result.copy_(step()), result
+
+
+def test_padded_replays_have_the_same_bits_and_a_sync_keeps_their_memory(device, monkeypatch):
+    first, second = (families.model("gpt_oss", seed, **SMALL["gpt_oss"]) for seed in (0, 1))
+    engine = Engine(first, "nvfp4", device=device, backend="triton")
+    plain = Engine(second, "nvfp4", device=device, backend="triton")
+    plain._runner.graphs, weights = None, weights_of(engine)
+    if not ON_A_GPU:
+        monkeypatch.setattr(graphs, "Recorder", Rerun)
+        engine._runner.graphs = graphs.Graphs(
+            engine._runner._forward, engine._loop.scheduler.memory
+        )
+        weights.is_pinned = True
+
+    def addresses():
+        tensors = [x for m in weights.matrices.values() for w in m for x in w.operand.memory[:3]]
+        return [tensor.data_ptr() for tensor in (*tensors, *weights.vectors.values())]
+
+    settings, before = {"n": 3, "max_tokens": 2, "top_p": 0.9, "ignore_eos": True}, addresses()
+    if ON_A_GPU:
+        engine.generate(PROMPTS[1:], **settings)
+    engine.sync(second.to(device))
+    assert addresses() == before
+    assert same_rollouts(*(each.generate(PROMPTS[1:], **settings) for each in (engine, plain)))
+    assert 4 in engine._runner.graphs._graphs
+
+
+class OnlyOnTheDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        for x in tree_leaves((args, kwargs, result)):
+            assert not isinstance(x, torch.Tensor) or x.is_meta or not x.numel(), operation
+        return result
+
+
+@pytest.mark.parametrize("name", families.SETTINGS)
+def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monkeypatch):
+    """On the meta device no value can be read, so any step that the host waits on raises."""
+
+    def launch(kernel, grid, *arguments, **options):
+        assert all(x.is_meta for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
+        launched.add(kernel.__name__)
+
+    meta, stock, launched = torch.device("meta"), families.model(name), set()
+    monkeypatch.setattr(runtime, "launch", launch)
+    monkeypatch.setattr(quantizing, "_check_finite", lambda part: None)
+    monkeypatch.setattr(Element, "holds_nan", lambda *_: False)
+    config = read_config(stock)
+    family, empty = family_of(config), skeleton(config)
+    plan = plan_skeleton(empty, "fp8_block")
+    weights = Weights(plan, Kernels("triton", triton, triton, triton, meta), "fp8")
+    model = SwappedModel(empty, family, moe_blocks(empty, plan, family), weights)
+    weights.stage(parts_of(plan, stock.state_dict().items()))()
+    model.reach(1)
+    memory = cache.Memory(model, triton, torch.uint8, pages=4, states=4)
+    step = functools.partial(runner.forward, model, memory)
+    inputs = graphs.Inputs(
+        *(
+            torch.zeros(2, *[4] * (field == "tables"), dtype=torch.int64, device=meta)
+            for field in graphs.Inputs._fields
+        )
+    )
+    with torch.no_grad(), OnlyOnTheDevice():
+        assert step(inputs).shape == (2, 259)
+    assert {"_matmul", "_attention", "_route", "_dispatch", "_combine"} <= launched
