@@ -30,4 +30,5 @@ def every_probe():
     moes = (MoeNeeds(routing=r, function=f, biased=f.name == "gpt_oss", **sizes) for r, f in BLOCKS)
     found = [*probes_for(Needs("cuda", PRECISIONS, tuple(moes)))]
     found += [quantizer_probe(Scheme(block=block)) for block in ((64, 128), (131, 200), (1, 100))]
+    found += [quantizer_probe(scheme_for(format)) for format in ("nvfp4_mse", "mxfp4_mse")]
     return {probe.name: probe for probe in found}

@@ -63,7 +63,9 @@ def test_gradients_are_those_of_the_stock_model_on_the_rounded_weights(stock, fo
     policy = make_exact(copy.deepcopy(stock), engine)
     if format == "nvfp4":
         checkpoint_activations(policy)
-    assert_gradients_match(gradients(policy, rollouts), gradients(rounded, rollouts), 1e-3)
+    # At a first token, the delta rule's norm divides by q·k, and fp32 leaves that few digits.
+    tolerance = 3e-3 if stock.config.model_type == "qwen3_5_moe" else 3e-4
+    assert_gradients_match(gradients(policy, rollouts), gradients(rounded, rollouts), tolerance)
 
 
 def test_gradients_pass_straight_through_rounded_activations_and_cache():

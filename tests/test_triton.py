@@ -15,7 +15,7 @@ TESTS = Path(__file__).parent
 # With DeepSeek's shapes, which are always compiled, these launch every kernel.
 CASES = (
     r"rms_norm|rotary|convolve|log_softmax|softplus\)|rule: True|fp8 cache,|blocks of \(128.*448"
-    r"|round_inputs \(nvfp4|linear \(nvfp4, activations none"
+    r"|nvfp4.*mse|round_inputs \(nvfp4|linear \(nvfp4, activations none"
 )
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 SHARED_KIB = {80: 163, 90: 227, 100: 227}

@@ -17,7 +17,9 @@ import needs
 from support import same_bits
 
 PROBES = needs.every_probe()
-SCHEMES = [scheme_for(format) for format in FORMATS if format != "bf16"]
+SCHEMES = [
+    scheme_for(format) for format in (*FORMATS, "nvfp4_mse", "mxfp4_mse") if format != "bf16"
+]
 
 
 @pytest.mark.parametrize("name", PROBES)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lowroll.audit.results import TIS_CAP, Comparison, Finding, Variant
 from lowroll.audit.statistics import ratio_of_sums
 from lowroll.offpolicy import mismatch
+from lowroll.offpolicy.metrics import as_json
 from lowroll.rollout import Rollout
 
 Evaluation = tuple[Tensor, Tensor | None]
@@ -71,7 +72,7 @@ class Measured:
             changed_expert_sets=ratio_of_sums(changed, lengths * len(by_layer)),
             changed_expert_sets_by_layer=by_layer.tolist(),
             tis_capped=float((gaps > math.log(TIS_CAP)).double().mean()),
-            mismatch={name: v if math.isfinite(v) else None for name, v in metrics.items()},
+            mismatch=as_json(metrics),
             calibration=self.calibration,
             example=self.rollouts[0].text,
             gaps=gaps.tolist(),

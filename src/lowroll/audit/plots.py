@@ -2,14 +2,19 @@
 
 import io
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from lowroll.audit.results import Finding
+from lowroll.audit.results import Bucket, Explanation, Finding
+
+T = TypeVar("T")
 
 _INK = "#010203"  # stands for the page's text colour until the SVG is written
 _COLOURS = ("#8a8f98", "#e07b39", "#3b82d6", "#b565c9", "#2fa37c")
@@ -72,9 +77,35 @@ def _memory(axes: Axes, findings: list[Finding]) -> None:
     _bars(axes, findings, [f.weight_bytes / 2**30 for f in findings], "GiB")
 
 
-def _svg(draw: Callable[[Axes, list[Finding]], None], findings: list[Finding]) -> str:
+def _heat(axes: Axes, explanation: Explanation) -> None:
+    """Cells are drawn as shapes, since the page loads no images."""
+    kinds = list(dict.fromkeys(group.kind for group in explanation.groups))
+    shares = np.full((len(kinds), max(group.layer for group in explanation.groups) + 1), np.nan)
+    for group in explanation.groups:
+        shares[kinds.index(group.kind), group.layer] = group.kl / (explanation.estimated or 1)
+    scale = PowerNorm(0.5, 0, max(np.nanmax(shares), 1e-9))
+    cells = axes.pcolormesh(
+        range(shares.shape[1]), range(len(kinds)), shares, cmap="YlOrRd", norm=scale
+    )
+    axes.set(xlabel="layer", yticks=range(len(kinds)), yticklabels=kinds)
+    axes.invert_yaxis()
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    bar = axes.figure.colorbar(cells, format=PercentFormatter(1))
+    assert bar.solids
+    bar.solids.set_rasterized(False)
+    bar.solids.set_edgecolor("face")
+
+
+def _by_bucket(label: str, axes: Axes, buckets: list[Bucket]) -> None:
+    names = [f"{bucket.low:g}–{bucket.high:g}" for bucket in buckets]
+    axes.bar(names, [bucket.kl for bucket in buckets], color=_colour(2))
+    axes.set(xlabel=label, ylabel="KL a token")
+    axes.tick_params("x", labelsize=8)
+
+
+def _svg(draw: Callable[[Axes, T], None], findings: T, width: float = 5.2) -> str:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure, text = Figure(figsize=(5.2, 2.9), layout="constrained"), io.StringIO()
+        figure, text = Figure(figsize=(width, 2.9), layout="constrained"), io.StringIO()
         draw(figure.subplots(), findings)
         blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text, format="svg", transparent=True, metadata=blank)
@@ -92,3 +123,14 @@ def plots(findings: list[Finding]) -> dict[str, str]:
         drawings["Tokens sent to other experts than in the trainer"] = _layers
     drawings |= {"Speed": _speed, "Weight memory": _memory}
     return {title: _svg(draw, findings) for title, draw in drawings.items()}
+
+
+def explanation_plots(explanation: Explanation) -> dict[str, str]:
+    """The first is twice as wide."""
+    position = partial(_by_bucket, "position in the sample")
+    probability = partial(_by_bucket, "probability of the sampled token")
+    return {
+        "Share of the estimated KL, by layer and kind": _svg(_heat, explanation, 10.4),
+        "By position": _svg(position, explanation.by_position),
+        "By token probability": _svg(probability, explanation.by_probability),
+    }

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from lowroll.audit.plots import plots
+from lowroll.audit.plots import explanation_plots, plots
 from lowroll.audit.results import TIS_CAP, Audit
 from lowroll.audit.table import table_rows
 from lowroll.errors import LowrollError
@@ -22,7 +22,11 @@ def render(audit: Audit) -> str:
     source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
     return template.render(
-        audit=audit, table=table_rows(audit), plots=plots(audit.variants), cap=TIS_CAP
+        audit=audit,
+        table=table_rows(audit),
+        plots=plots(audit.variants),
+        cap=TIS_CAP,
+        explanation_plots=explanation_plots,
     )
 
 

@@ -67,6 +67,71 @@ class Comparison:
     changed_expert_sets_ratio: Estimate | None
 
 
+@dataclass(frozen=True)
+class GroupCost:
+    """The KL that one fused group is estimated to add; for the largest, also as it was measured."""
+
+    name: str
+    layer: int
+    kind: str
+    kl: float
+    ablated: float | None
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """The mean KL of the tokens whose position, or probability, is from `low` to below `high`."""
+
+    low: float
+    high: float
+    tokens: int
+    kl: float
+
+
+@dataclass(frozen=True)
+class WorstToken:
+    """`probability` is the token's in the unquantized model."""
+
+    context: str
+    token: str
+    position: int
+    probability: float
+    kl: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """One variant's KL, taken apart. `sources` add up to it."""
+
+    variant: str
+    full_kl: Estimate
+    sources: dict[str, float]
+    groups: list[GroupCost]
+    by_position: list[Bucket]
+    by_probability: list[Bucket]
+    worst: list[WorstToken]
+
+    @property
+    def source_shares(self) -> dict[str, float]:
+        return {name: kl / (self.full_kl.value or 1) for name, kl in self.sources.items()}
+
+    @property
+    def estimated(self) -> float:
+        return sum(group.kl for group in self.groups)
+
+    @property
+    def kind_shares(self) -> dict[str, float]:
+        """Of the estimates, the largest first."""
+        shares = dict.fromkeys((group.kind for group in self.groups), 0.0)
+        for group in self.groups:
+            shares[group.kind] += group.kl / (self.estimated or 1)
+        return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
+
+    @property
+    def ablated(self) -> list[GroupCost]:
+        return sorted((g for g in self.groups if g.ablated is not None), key=lambda g: -g.kl)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Audit:
     settings: Settings
@@ -76,6 +141,7 @@ class Audit:
     example_prompt: str
     variants: list[Finding]
     comparisons: list[Comparison]
+    explanations: list[Explanation]
     verdict: list[str]
 
     def document(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The audit from start to end. Only one model is in memory at a time."""
 
 import gc
-import math
 import platform
 import time
 from dataclasses import replace
@@ -12,17 +11,18 @@ import torch
 from rich.progress import Progress
 
 from lowroll import memory
+from lowroll.audit.explanation import Subject, explain
 from lowroll.audit.measures import Measured
 from lowroll.audit.results import Audit, Settings, Variant
-from lowroll.audit.trainer import Trainer, trainer_dtype
+from lowroll.audit.trainer import Trainer, trainer_bytes, trainer_dtype
 from lowroll.audit.verdict import verdict
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, check_choice
-from lowroll.formats import format_name
 from lowroll.kernels import KV_FORMATS
-from lowroll.planning import Plan, Role, plan, read_config
+from lowroll.planning import Plan, Role, plan, read_config, resolved
+from lowroll.planning.choices import given_name
 from lowroll.policy.scoring import sampled
 from lowroll.rollout import Rollout, Sampling, check_samples
 from lowroll.tasks import TextOrChat, encode_prompts
@@ -30,7 +30,6 @@ from lowroll.tasks import TextOrChat, encode_prompts
 COMMON_TOKENS = 4096
 """The most tokens whose full distributions are held for each variant."""
 _CACHE_TOKENS = 16_384
-_TRAINER_WORKSPACE = 2**30
 
 
 def run_audit(
@@ -39,9 +38,10 @@ def run_audit(
     raw: bool,
     calibration: list[list[int]] | None,
     progress: Progress,
+    explains: bool = False,
 ) -> Audit:
     """Generate with each variant, then let the trainer score what they all produced."""
-    formats = dict.fromkeys(["bf16", *map(format_name, settings.formats)])
+    formats = dict.fromkeys(["bf16", *map(given_name, settings.formats)])
     check_samples(settings.n)
     Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=settings.seed)
     if settings.temperature == 0:
@@ -49,10 +49,7 @@ def run_audit(
     check_choice("kv_format", settings.kv_format, KV_FORMATS)
     if calibration and settings.activations != "static" and settings.kv_format != "fp8":
         raise LowrollError("Calibration is for --activations static or --kv-format fp8.")
-    if is_quantized(settings.model, read_config(settings.model)):
-        raise LowrollError(
-            f"{settings.model} is already quantized. An audit needs the model that is trained."
-        )
+    check_unquantized(settings.model)
     encoded = encode_prompts(settings.model, prompts, settings.max_tokens, raw)
     for format in formats:  # so that no variant is refused after the others have run
         activations = None if format == "bf16" else settings.activations
@@ -63,6 +60,7 @@ def run_audit(
     measured: list[Measured] = []
     common: list[Rollout] = []
     prompt_of: list[int] = []
+    subjects: list[Subject] = []
     for variant in variants:
         engine, result = _generate(variant, settings, encoded, calibration, progress)
         if not common:
@@ -71,6 +69,9 @@ def run_audit(
         result.common = engine.evaluate(common)
         progress.update(task, total=1, completed=1)
         measured.append(result)
+        if explains and variant.format != "bf16" and variant.router != "quantized":
+            scales = engine.calibration.scales if engine.calibration else None
+            subjects.append(Subject(variant.name, engine.plan, scales))
         del engine
         gc.collect()
     _score(settings.model, layout, measured, common, progress)
@@ -99,23 +100,38 @@ def run_audit(
         example_prompt=tokenizer.decode(encoded[0], clean_up_tokenization_spaces=False),
         variants=findings,
         comparisons=comparisons,
+        explanations=[
+            explain(settings, subject, common, prompt_of, tokenizer, progress)
+            for subject in subjects
+        ],
         verdict=verdict(findings, comparisons, len(set(prompt_of))),
     )
+
+
+def check_unquantized(model: str) -> None:
+    if is_quantized(model, read_config(model)):
+        raise LowrollError(
+            f"{model} is already quantized. An audit needs the model that is trained."
+        )
 
 
 def _variants(formats: list[str], layout: Plan) -> list[Variant]:
     if not any(entry.role is Role.ROUTER for entry in layout.entries):
         return [Variant(format, None) for format in formats]
-    both = [Variant(format, router) for format in formats[1:] for router in ("quantized", "kept")]
+    both = [
+        Variant(format, router)
+        for format in formats[1:]
+        for router in ("quantized", "kept")
+        if router == "kept" or isinstance(resolved(format), str)  # a plan settles that itself
+    ]
     return [Variant("bf16", "kept"), *both]
 
 
 def _check_memory(settings: Settings, layout: Plan, variants: int, prompts: int) -> None:
-    weights = sum(math.prod(entry.shape) for entry in layout.entries) * trainer_dtype().itemsize
     tokens = min(COMMON_TOKENS, prompts * settings.n * settings.max_tokens)
     distributions = 4 * tokens * read_config(settings.model).get_text_config().vocab_size * variants
     memory.require(
-        weights + distributions + _TRAINER_WORKSPACE,
+        trainer_bytes(layout) + distributions,
         f"the audit, whose trainer holds {settings.model} in {trainer_dtype()},",
         "Close other programs, or audit a smaller model of the same family.",
     )

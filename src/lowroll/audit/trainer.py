@@ -1,5 +1,6 @@
 """The trainer's side: the stock transformers model, which shares no kernel with the engine."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,11 @@ from lowroll.rollout import Rollout
 def trainer_dtype() -> torch.dtype:
     """BF16, as in training, where that is fast."""
     return torch.bfloat16 if stock.multiplies_bf16(torch.device("cpu")) else torch.float32
+
+
+def trainer_bytes(plan: Plan) -> int:
+    """Its weights, and room to work in."""
+    return sum(math.prod(entry.shape) for entry in plan.entries) * trainer_dtype().itemsize + 2**30
 
 
 class Trainer:

@@ -28,12 +28,11 @@ def backends(
     check_choice("target", target or "vllm", ["vllm"])
     from lowroll import planning
     from lowroll.devices import device_type
-    from lowroll.formats import format_name
     from lowroll.kernels import selection, trtllm
 
-    format, config = format_name(format), planning.read_config(model)
+    choice, config = planning.resolved(format), planning.read_config(model)
     family, stock = planning.family_of(config), planning.skeleton(config)
-    plan = planning.plan_skeleton(stock, format, activations=activations)
+    plan = planning.plan_skeleton(stock, choice, activations=activations)
     needs = planning.needs_of(plan, planning.moe_blocks(stock, plan, family), device_type(device))
     ours, chosen = selection.verdicts(needs), selection.decide("auto", needs).backend
     theirs, cautions = trtllm.judge(needs), trtllm.cautions(needs)
@@ -42,7 +41,7 @@ def backends(
         document = {
             "format_version": FORMAT_VERSION,
             "model": model,
-            "format": format,
+            "format": plan.format,
             "blocks": list(map(_record, needs.moes)),
             "auto": chosen,
             "backends": list(map(asdict, ours)),

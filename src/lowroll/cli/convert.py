@@ -1,6 +1,5 @@
 """`lowroll convert`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +7,10 @@ from typer import Argument, Option
 
 from lowroll.cli import options, terminal
 from lowroll.cli.calibration import calibration_prompts
-from lowroll.errors import LowrollError
+from lowroll.cli.plan import summary
+from lowroll.cli.sizes import parse_bytes
 
 FORMAT_VERSION = 1
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
 
 def convert(
@@ -34,7 +33,7 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Write a checkpoint in another format. If it is interrupted, the same command resumes it."""
-    limit = _bytes(shard_size)
+    limit = parse_bytes(shard_size, "--shard-size")
 
     from lowroll import conversion
     from lowroll.memory import readable
@@ -77,16 +76,4 @@ def convert(
         terminal.say(f"Resumed after {readable(result.bytes_resumed)}.")
     details = f" ({result.dialect} dialect, activations {result.activations})"
     terminal.say(f"Wrote {result.path} in {plan.format}{details if result.dialect else ''}.")
-    before, after = result.bytes_before, result.bytes_after
-    terminal.say(
-        f"{len(plan.quantized):,} tensors quantized, {len(plan.kept):,} kept. "
-        f"{readable(before)} before, {readable(after)} after ({after / before:.0%})."
-    )
-
-
-def _bytes(size: str) -> int:
-    if not (match := _SIZE.fullmatch(size.strip())):
-        raise LowrollError(f"--shard-size must be a size such as 5GB or 512MiB, not {size!r}.")
-    number, prefix, binary = match.groups("")
-    power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    terminal.say(summary(plan, result.bytes_before, result.bytes_after))

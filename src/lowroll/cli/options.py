@@ -5,10 +5,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-FORMATS = "fp8_block (also fp8), fp8_block_ue8m0, fp8_tensor, fp8_channel, nvfp4, mxfp4, mxfp8"
+FORMATS = (
+    "fp8_block (also fp8), fp8_block_ue8m0, fp8_tensor, fp8_channel, nvfp4, nvfp4_mse, mxfp4, "
+    "mxfp4_mse, mxfp8"
+)
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face Hub name or a folder.")]
-Format = Annotated[str, Option("--format", help=f"{FORMATS} or bf16.")]
+Format = Annotated[str, Option("--format", help=f"{FORMATS}, bf16 or a plan's .json.")]
 Activations = Annotated[
     str | None,
     Option(help="dynamic (the default for FP8), static, or none (the default for 4 bits)."),
@@ -39,7 +42,8 @@ Temperature = Annotated[float, Option(help="Divides the logits.")]
 Seed = Annotated[int, Option(help="The same seed gives the same samples.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 StoredFormat = Annotated[
-    str | None, Option("--format", help=f"{FORMATS} or bf16. By default, as stored.")
+    str | None,
+    Option("--format", help=f"{FORMATS}, bf16 or a plan's .json. By default, as stored."),
 ]
 Backend = Annotated[str, Option(help="auto, or one that `lowroll backends` lists.")]
 KvCacheTokens = Annotated[int | None, Option(help="By default, what fits in 1 GiB.")]

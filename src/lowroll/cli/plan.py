@@ -2,11 +2,13 @@
 
 import re
 from math import prod
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from lowroll.cli import options, terminal
+from lowroll.cli import options, searching, terminal
+from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
     from lowroll.planning import Plan
@@ -31,26 +33,71 @@ def plan(
     quantize_router: options.QuantizeRouter = False,
     target: Target = None,
     tensor_parallel: TensorParallel = 1,
+    out: Annotated[
+        Path | None, Option(metavar="FILE.json", help="Save the plan, to be given as a --format.")
+    ] = None,
+    max_kl: Annotated[
+        float | None, Option(help="Search for the smallest mix of formats with at most this KL.")
+    ] = None,
+    max_bytes: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Search for the best mix within this: 1.5GB, or +10%."),
+    ] = None,
+    prompts: options.PromptFile = None,
+    column: options.Column = None,
+    raw: options.Raw = False,
+    limit: Annotated[int, Option(min=2, help="Search on only this many prompts.")] = 24,
+    n: options.Samples = 2,
+    max_tokens: options.MaxTokens = 64,
+    seed: options.Seed = 0,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file at --out.")] = False,
     every: Annotated[bool, Option("--all", help="Give each layer and expert a row.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """List which tensors are quantized or kept, and why. Needs only the model's config.json."""
+    """List which tensors are quantized or kept, and why; or search for the best mix of formats."""
     from lowroll import planning
     from lowroll.memory import readable
+    from lowroll.planning import choices
 
-    result = planning.plan(
-        model,
-        format,
-        activations=activations,
-        keep=keep,
-        quantize_router=quantize_router,
-        target=target,
-        tensor_parallel=tensor_parallel,
+    searches = (max_kl, max_bytes) != (None, None)
+    _check_out(out, searches, overwrite)
+    settings: dict[str, Any] = {"activations": activations, "keep": keep, "target": target}
+    settings["tensor_parallel"], found = tensor_parallel, None
+    if searches:
+        from lowroll.search import search
+        from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts, read_prompts
+
+        if quantize_router:
+            raise LowrollError("A search never quantizes the routers.")
+        budget = searching.budget_for(max_kl, max_bytes)
+        texts = read_prompts(prompts, column) if prompts else BUILT_IN_PROMPTS
+        encoded = encode_prompts(model, texts[:limit], max_tokens, raw)
+        settings |= {"n": n, "max_tokens": max_tokens, "seed": seed}
+        with terminal.progress_bars() as bars:
+            found = search(model, format, budget, encoded, bars, **settings)
+    result = (
+        found.plan
+        if found
+        else planning.plan(model, format, quantize_router=quantize_router, **settings)
     )
+    figures = searching.measured(found) if found else None
+    if out:
+        choices.save(result, model, out, figures)
+        terminal.tell(f"Plan: {out}")
+    if out and found:
+        from lowroll.search.plot import plot
+
+        plot(found, out.with_suffix(".png"))
+        terminal.tell(f"Plot: {out.with_suffix('.png')}")
+        if max_kl and found.chosen.kl.value > max_kl:
+            terminal.tell(
+                "Warning: on the held-out prompts it misses the budget. Give more prompts."
+            )
     tensors = _tensors(result)
     before, after = result.bytes_before, result.bytes_after
     if as_json:
         header = {"format_version": FORMAT_VERSION, "model": model, "format": result.format}
+        header |= {"measured": figures} if figures else {}
         terminal.say_json(
             {**header, "bytes_before": before, "bytes_after": after, "tensors": tensors}
         )
@@ -59,7 +106,7 @@ def plan(
     groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for tensor in tensors:
         name = tensor["name"] if every else folded(tensor["name"])
-        decision = f"{result.format if tensor['quantized'] else 'kept'}: {tensor['reason']}"
+        decision = f"{tensor['format'] if tensor['quantized'] else 'kept'}: {tensor['reason']}"
         groups.setdefault((name, "×".join(map(str, tensor["shape"])), decision), []).append(tensor)
     rows = [["tensor", "count", "shape", "before", "after", "decision"]]
     for (name, shape, decision), alike in groups.items():
@@ -67,10 +114,28 @@ def plan(
         label = name if len(alike) > 1 else alike[0]["name"]
         rows.append([label, str(len(alike)), shape, *sizes, decision])
     terminal.say_table(rows, numeric=(1, 2, 3, 4))
-    terminal.say(
-        f"\n{len(result.quantized):,} tensors quantized, {len(result.kept):,} kept. "
+    terminal.say(f"\n{summary(result, before, after)}")
+    if found:
+        searching.say(found)
+
+
+def summary(result: "Plan", before: int, after: int) -> str:
+    from lowroll.memory import readable
+
+    return (
+        f"{len(result.quantized):,} tensors quantized, {len(result.kept):,} kept. "
         f"{readable(before)} before, {readable(after)} after ({after / before:.0%})."
     )
+
+
+def _check_out(out: Path | None, searches: bool, overwrite: bool) -> None:
+    if out is None:
+        if searches:
+            raise LowrollError("A search needs --out FILE.json, to keep the plan that it finds.")
+    elif out.suffix.lower() != ".json" or not out.parent.is_dir():
+        raise LowrollError(f"--out must be a .json file in a folder that exists, not {out}.")
+    elif out.exists() and not overwrite:
+        raise LowrollError(f"{out} already exists; --overwrite replaces it.")
 
 
 def folded(name: str) -> str:
@@ -80,6 +145,8 @@ def folded(name: str) -> str:
 
 def _tensors(result: "Plan") -> list[dict[str, Any]]:
     """Every tensor on disk. Those that make up one tensor in memory share its bytes by size."""
+    from lowroll.formats.scheme import full_name
+
     tensors: dict[str, dict[str, Any]] = {}
     for entry in result.entries:
         before, after = entry.bytes_before, entry.bytes_after
@@ -93,6 +160,7 @@ def _tensors(result: "Plan") -> list[dict[str, Any]]:
                     "name_in_memory": entry.name,
                     "shape": piece.shape,
                     "quantized": entry.scheme is not None,
+                    "format": full_name(entry.scheme),
                     "reason": entry.reason,
                     "bytes_before": 0,
                     "bytes_after": 0,

@@ -32,6 +32,7 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train with GRPO on low-precision rollouts. The same command resumes a run."""
+    from lowroll.offpolicy.metrics import as_json as as_json_values
     from lowroll.train import loop, plots, records, settings
 
     flags = (("rollout.format", format), ("out", out))
@@ -44,7 +45,7 @@ def train(
     folder = Path(config.out).expanduser()
     plots.plot([folder], folder / "plot.png")
     if as_json:
-        document = {"out": str(folder), "metrics": records.as_json(last)}
+        document = {"out": str(folder), "metrics": as_json_values(last)}
         terminal.say_json({"format_version": FORMAT_VERSION, **document})
     else:
         terminal.say(f"Trained for {last[records.STEP]} steps. The run is in {folder}.")

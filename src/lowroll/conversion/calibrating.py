@@ -11,7 +11,7 @@ from lowroll.planning import Model
 
 
 def needs_scales(target: Target) -> bool:
-    return target.activations == "static" or target.kv_format == "fp8"
+    return "static" in target.activations or target.kv_format == "fp8"
 
 
 def stored_scales(checkpoint: Checkpoint, inventory: Inventory, target: Target) -> Scales | None:
@@ -33,11 +33,14 @@ def stored_scales(checkpoint: Checkpoint, inventory: Inventory, target: Target) 
 def calibrate(
     model: Model,
     target: Target,
-    keep: Iterable[str] | None,
+    precision: dict[str, Any],
     prompts: Iterable[Any] | None,
     progress: Callable[[int], None],
 ) -> tuple[Scales, list[str]]:
-    """Scales from running the model on the prompts, and the report on their coverage."""
+    """Scales from running the model on the prompts, and the report on their coverage.
+
+    `precision` holds the keywords of `Engine` that give the target's plan.
+    """
     if prompts is None:
         raise LowrollError(
             "Static activations and an FP8 KV cache need scales that this model does not store. "
@@ -47,11 +50,9 @@ def calibrate(
 
     engine = Engine(
         model,
-        target.plan.format,
-        activations=target.activations,
+        **precision,
         calibration=prompts,
         kv_format=target.kv_format,
-        keep=keep,
         progress=progress,
     )
     assert engine.calibration

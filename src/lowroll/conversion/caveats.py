@@ -10,7 +10,7 @@ from lowroll.checkpoint.targets import READERS, misreadings
 from lowroll.conversion.encoding import unstacked_modules
 from lowroll.conversion.target import Target
 from lowroll.errors import listing
-from lowroll.formats import E4M3
+from lowroll.formats import E4M3, Scheme
 from lowroll.planning import Entry, Role
 
 
@@ -18,7 +18,9 @@ def caveats(target: Target, stock: PreTrainedModel, declared: dict[str, Any]) ->
     """`declared` is the `quantization_config` that is written."""
     if target.dialect is None:
         return
-    if fault := _in_transformers(target):
+    if fault := next(
+        filter(None, (_in_transformers(target, r.scheme) for r in target.rules)), None
+    ):
         yield f"Do not load this checkpoint with transformers: it {fault}, and does not fail."
     if target.plan.model_type == "gpt_oss" and unstacked_modules(target.plan, target.dialect):
         yield "vLLM and SGLang load gpt_oss's experts in the mxfp4 dialect, but not in this one."
@@ -28,10 +30,9 @@ def caveats(target: Target, stock: PreTrainedModel, declared: dict[str, Any]) ->
             yield f"No ignore list can tell {reader} the truth about {listing(modules)}."
 
 
-def _in_transformers(target: Target) -> str | None:
-    assert target.rule
-    dialect, scheme = target.dialect, target.rule.scheme
-    quantized = [entry for entry in target.plan.entries if entry.scheme]
+def _in_transformers(target: Target, scheme: Scheme) -> str | None:
+    dialect = target.dialect
+    quantized = [e for e in target.plan.entries if e.scheme and e.scheme.decodes_as(scheme)]
     has_experts = any(entry.role is Role.EXPERTS for entry in quantized)
     if dialect is modelopt:
         return "takes the codes for the weights" if scheme.element is E4M3 else None

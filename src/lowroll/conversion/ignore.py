@@ -17,14 +17,14 @@ _EXPERTS = re.compile(r".*\.experts(?=\.)")
 
 
 def ignore_list(plan: Plan, strays: Iterable[Stored]) -> list[str]:
-    names = [name for entry in plan.entries if not entry.scheme for name in _names(entry)]
+    names = [name for entry in plan.entries if not entry.scheme for name in names_of(entry)]
     for stray in strays:
         if stray.codes and len(stray.codes.shape) > 1:
             names += [stray.module, *_EXPERTS.findall(stray.name)]
     return list(dict.fromkeys(names))
 
 
-def _names(entry: Entry) -> Iterator[str]:
+def names_of(entry: Entry) -> Iterator[str]:
     yield from map(module_of, entry.tied)  # an LM head that is tied to the embedding
     if entry.role is Role.EXPERTS:
         # Servers ask for the set or for its first expert; llm-compressor, for every expert.

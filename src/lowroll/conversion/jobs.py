@@ -73,7 +73,7 @@ class Jobs:
         constants = [
             (out.input_scale(), self._scales.inputs[out.place.entry.group])
             for out in outputs.values()
-            if isinstance(out, Quantized) and self._target.activations == "static"
+            if isinstance(out, Quantized) and out.place.entry.activations == "static"
         ]
 
         def run() -> Iterator[Write]:

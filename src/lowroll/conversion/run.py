@@ -26,7 +26,7 @@ from lowroll.conversion.target import Target, choose_target
 from lowroll.conversion.writing import write
 from lowroll.errors import LowrollError, check_integer
 from lowroll.kernels import select_backend
-from lowroll.planning import Model, Plan, fetch, read_config, skeleton
+from lowroll.planning import Format, Model, Plan, fetch, read_config, skeleton
 
 Progress = Callable[[str, int, int | None], None]
 SHARD_SIZE = 5 * 10**9
@@ -66,7 +66,7 @@ class Conversion:
 def convert(
     model: Model,
     out: str | os.PathLike[str],
-    format: str = "fp8_block",
+    format: Format = "fp8_block",
     *,
     dialect: str | None = None,
     activations: str | None = None,
@@ -84,7 +84,7 @@ def convert(
     Args:
         model: a Hub name, a folder or a transformers model. A checkpoint may be quantized already.
         out: the folder to make.
-        format: one of those that `quantize` takes, or `bf16`, which dequantizes.
+        format: one of those that `quantize` takes, or `bf16`, which dequantizes; or a plan.
         dialect: `fp8`, `modelopt`, `compressed-tensors` or `mxfp4`; the default suits the format.
         activations: what readers are told to do with inputs: `none`, `dynamic` or `static`.
         calibration: prompts, as for `Engine.generate`, from which static and KV scales are found.
@@ -119,8 +119,9 @@ def convert(
         if needs_scales(target) and record.scales == Scales():
             scales = stored_scales(checkpoint, inventory, target) if calibration is None else None
             if scales is None:
+                precision = {"format": format, "activations": activations, "keep": keep}
                 scales, record.calibration = calibrate(
-                    model, target, keep, calibration, lambda n: report("calibrating", n, None)
+                    model, target, precision, calibration, lambda n: report("calibrating", n, None)
                 )
             record.scales = scales
         jobs = list(Jobs(checkpoint, inventory, target, record.scales, select_backend("cpu")))
@@ -158,6 +159,7 @@ def _identity(source: Source, target: Target, *settings: object) -> str | None:
     if not (files := identity_of(source.files)):
         return None
     versions = [version(name) for name in ("lowroll", "transformers")]
-    everything = [versions, files, target.plan.format, sorted(target.plan.quantized), settings]
+    precisions = [(entry.scheme, entry.activations) for entry in target.plan.entries]
+    everything = [versions, files, precisions, settings]
     text = json.dumps(everything, default=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v))
     return hashlib.sha256(text.encode()).hexdigest()

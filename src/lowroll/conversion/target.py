@@ -6,10 +6,12 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from lowroll.checkpoint.dialects import DIALECTS, Dialect, Rule, mxfp4
+from lowroll.checkpoint.dialects import DIALECTS, Dialect, Rule, compressed_tensors, mxfp4
+from lowroll.checkpoint.dialects.declaration import named
+from lowroll.conversion.ignore import names_of
 from lowroll.errors import LowrollError, check_choice, listing
-from lowroll.formats import activations_for, format_name, scheme_for
-from lowroll.planning import Plan, Role, plan_skeleton
+from lowroll.formats import Scheme
+from lowroll.planning import Format, Plan, Role, plan_skeleton
 from lowroll.planning.modules import served_modules
 
 # For each format, the dialect that the most readers load correctly.
@@ -26,58 +28,76 @@ _DEFAULT_DIALECTS = {
 
 @dataclass(frozen=True)
 class Target:
-    """A `bf16` checkpoint has neither dialect nor rule."""
+    """A `bf16` checkpoint has neither dialect nor rule. A mix of formats has a rule for each."""
 
     plan: Plan
     dialect: Dialect | None
-    rule: Rule | None
+    rules: tuple[Rule, ...]
     kv_format: str
 
     @property
     def activations(self) -> str:
-        return self.rule.activations if self.rule else "none"
+        return "+".join(sorted({rule.activations for rule in self.rules})) or "none"
 
     def declare(self, ignore: list[str]) -> dict[str, Any]:
         """Its `quantization_config`; empty for `bf16`."""
-        if self.dialect is None or self.rule is None:
+        if self.dialect is None:
             return {}
-        return self.dialect.declare(self.rule, ignore, self.kv_format)
+        each = [self.dialect.declare(rule, ignore, self.kv_format) for rule in self.rules]
+        return compressed_tensors.mixed(each) if len(each) > 1 else each[0]
 
 
 def choose_target(
     model: PreTrainedModel,
-    format: str,
+    format: Format,
     dialect: str | None,
     activations: str | None,
     kv_format: str,
     keep: Iterable[str] | None,
 ) -> Target:
     """`model` is the stock model on the meta device."""
-    format, scheme = format_name(format), scheme_for(format)
-    activations = activations_for(scheme, activations)
     check_choice("kv_format", kv_format, ("bf16", "fp8"))
     if dialect is not None:
         check_choice("dialect", dialect, DIALECTS)
-    if scheme is None:
+    plan = plan_skeleton(model, format, activations=activations, keep=keep)
+    if plan.format == "bf16":
         if dialect or kv_format != "bf16":
             what = f"the {dialect} dialect" if dialect else "scales for an FP8 KV cache"
             raise LowrollError(f"A bf16 checkpoint is not quantized, so it cannot have {what}.")
-        return Target(plan_skeleton(model, format, keep=keep), None, None, kv_format)
+        return Target(plan, None, (), kv_format)
 
-    is_gpt_oss = model.config.model_type == "gpt_oss"
-    if dialect is None:
-        dialect = mxfp4.NAME if is_gpt_oss and format == "mxfp4" else _DEFAULT_DIALECTS[format]
+    _check_something(plan)
+    rules, is_gpt_oss = _rules(plan), model.config.model_type == "gpt_oss"
+    if len(rules) > 1 and dialect not in (None, compressed_tensors.NAME):
+        raise LowrollError(f"A mix of formats is written as compressed-tensors, not {dialect}.")
+    if len(rules) > 1:
+        dialect = compressed_tensors.NAME
+    elif dialect is None:
+        name = rules[0].scheme.name
+        dialect = mxfp4.NAME if is_gpt_oss and name == "mxfp4" else _DEFAULT_DIALECTS[name]
     chosen = DIALECTS[dialect]
     if chosen is mxfp4 and not is_gpt_oss:
         raise LowrollError(
             f"Readers take the mxfp4 dialect only for gpt_oss, not {model.config.model_type}. "
             "For the mxfp4 format, use --dialect compressed-tensors."
         )
-    _check_dialect(chosen, format, activations, kv_format)
-    plan = plan_skeleton(model, format, activations=activations, keep=keep)
+    for rule in rules:
+        _check_dialect(chosen, rule.scheme.name, rule.activations, kv_format)
     plan = _experts_only(plan) if chosen is mxfp4 else plan
     _check_plan(plan)
-    return Target(plan, chosen, Rule(scheme, activations), kv_format)
+    return Target(plan, chosen, rules, kv_format)
+
+
+def _rules(plan: Plan) -> tuple[Rule, ...]:
+    """If there are several, each lists its modules by all of their names."""
+    names: dict[tuple[Scheme, str], list[str]] = {}
+    for entry in plan.entries:
+        if entry.scheme:
+            key = named(entry.scheme.name), entry.activations
+            names.setdefault(key, []).extend(names_of(entry))
+    if len(names) == 1:
+        return (Rule(*next(iter(names))),)
+    return tuple(Rule(*key, tuple(dict.fromkeys(own))) for key, own in names.items())
 
 
 def _check_dialect(dialect: Dialect, format: str, activations: str, kv_format: str) -> None:
@@ -107,13 +127,19 @@ def _experts_only(plan: Plan) -> Plan:
     return replace(plan, entries=tuple(entries))
 
 
-def _check_plan(plan: Plan) -> None:
+def _check_something(plan: Plan) -> None:
     if not plan.quantized:
         raise LowrollError(f"Nothing is left to quantize to {plan.format}; use --format bf16.")
+
+
+def _check_plan(plan: Plan) -> None:
+    _check_something(plan)
     for module in served_modules(plan):
         if module.mixed:
             kept = [entry.name for entry in module.entries if not entry.scheme]
             rest = [entry.name for entry in module.entries if entry.scheme]
+            if not kept:
+                raise LowrollError(f"Servers fuse {listing(rest)}, so they need one format.")
             raise LowrollError(
                 f"Servers fuse {listing(kept)} with {listing(rest)}, and cannot load a checkpoint "
                 "that quantizes only some of them. Keep all of them, or none."

@@ -21,10 +21,18 @@ from lowroll.engine.runner import Runner
 from lowroll.engine.scheduler import Scheduler, Stats
 from lowroll.engine.text import Prompt, Text
 from lowroll.errors import LowrollError, check_choice, check_integer, listing
-from lowroll.formats import format_name
 from lowroll.kernels import KV_FORMATS, PAGE, choose_kernels
 from lowroll.model import SwappedModel, Weights
-from lowroll.planning import Model, family_of, moe_blocks, needs_of, read_config, skeleton
+from lowroll.planning import (
+    Format,
+    Model,
+    family_of,
+    moe_blocks,
+    needs_of,
+    read_config,
+    resolved,
+    skeleton,
+)
 from lowroll.rollout import Rollout, listed, sampling_for
 from lowroll.sync import Policy, Receiver, Watcher
 
@@ -38,8 +46,9 @@ class Engine:
 
     Args:
         model: a Hub name, a folder or a transformers model.
-        format: one of those that `quantize` takes, or `bf16`. By default the model is held as it
-            is stored: a quantized checkpoint in its own codes, and any other in BF16.
+        format: one of those that `quantize` takes, or `bf16`; or a plan, or its file. By default
+            the model is held as it is stored: a quantized checkpoint in its own codes, and any
+            other in BF16.
         activations: how the input of a quantized layer is rounded to its format. `dynamic` (the
             default for FP8) gives each token scales of its own, `static` uses a stored or
             calibrated one, and `none` (the default for 4 bits) leaves the input in fp32.
@@ -67,7 +76,7 @@ class Engine:
     def __init__(
         self,
         model: Model,
-        format: str | None = None,
+        format: Format | None = None,
         *,
         activations: str | None = None,
         calibration: Iterable[Prompt] | None = None,
@@ -82,7 +91,7 @@ class Engine:
         max_batch_tokens: int = 512,
         max_sequences: int = 128,
     ) -> None:
-        format = None if format is None else format_name(format)
+        format = None if format is None else resolved(format)
         check_choice("kv_format", kv_format, KV_FORMATS)
         check_integer("max_batch_tokens", max_batch_tokens, least=1)
         check_integer("max_sequences", max_sequences, least=1)

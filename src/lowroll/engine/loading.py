@@ -14,7 +14,7 @@ from lowroll.checkpoint import Checkpoint, Part, Scales, parts_of
 from lowroll.checkpoint.files import TensorFiles, identity_of
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
-from lowroll.planning import Model, Plan, fetch, plan_skeleton
+from lowroll.planning import Choices, Model, Plan, fetch, plan_skeleton, resolved
 from lowroll.sync import named_tensors
 
 
@@ -31,6 +31,8 @@ def fingerprint(model: str, format: str | None, **options: object) -> str:
     assert config
     files = sorted({config, *TensorFiles(model).paths.values()})
     everything = [version("lowroll"), identity_of(files), format, options]
+    if format and isinstance(choices := resolved(format), Choices):
+        everything.append(repr(choices))
     return hashlib.sha256(json.dumps(everything, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -41,7 +43,7 @@ class Source:
         self,
         model: Model,
         stock: PreTrainedModel,
-        format: str | None,
+        format: str | Choices | None,
         activations: str | None,
         keep: Iterable[str] | None,
         quantize_router: bool,

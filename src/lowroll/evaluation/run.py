@@ -10,8 +10,8 @@ from lowroll.engine import Engine
 from lowroll.engine.loading import fingerprint, is_quantized
 from lowroll.errors import LowrollError
 from lowroll.evaluation.answers import answers_of
-from lowroll.formats import format_name
 from lowroll.planning import family_of, plan, read_config
+from lowroll.planning.choices import given_name
 from lowroll.remote import RemoteEngine, connect
 from lowroll.rollout import Rollout
 from lowroll.tasks import gsm8k
@@ -32,7 +32,7 @@ def local(model: str, format: str | None, device: str, **options: Any) -> Conten
     """`options` are the engine's. Those that concern quantizing leave `bf16` as it is."""
     family_of(config := read_config(model))
     stored = format is None and is_quantized(model, config)
-    format = None if stored else format_name(format or "bf16")
+    format = None if stored else given_name(format or "bf16")
     options = {} if format == "bf16" else options
     if format:  # so that no format is refused after the others have run
         plan(model, format, activations=options.get("activations"), keep=options.get("keep"))

@@ -10,7 +10,17 @@ from torch import Tensor
 from lowroll.errors import LowrollError, check_choice, check_integer
 from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, Element
 
-_RULES = {FP32: ("amax/448", "ue8m0"), E4M3: ("modelopt",), E8M0: ("even", "floor", "rceil")}
+_RULES = {
+    FP32: ("amax/448", "ue8m0"),
+    E4M3: ("modelopt", "mse"),
+    E8M0: ("even", "floor", "rceil", "mse"),
+}
+
+# The rule `mse` tries these steps from the usual scale's code, and takes the first that is best.
+SEARCH_STEPS = {E4M3: (0, -1, 1, -2, 2, 3, 4, 5, 6), E8M0: (0, -1, 1)}
+# A value counts as at most SEARCH_CAP scales, and its squared error is rounded by adding and taking
+# away SEARCH_GRID. A group's sum is then exact in fp32, in whatever order a kernel adds it.
+SEARCH_CAP, SEARCH_GRID = 12.0, 2048.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +49,8 @@ class Scheme:
             if side is not None:
                 check_integer("A block's side", side, least=1, most=2**31)
         check_choice("scale rule", self.scale_rule, _RULES[self.scale_type])
+        if self.scale_rule == "mse" and self.element is not E2M1:
+            raise LowrollError("The scale rule 'mse' is for the 4-bit formats.")
         object.__setattr__(self, "block", tuple(side and int(side) for side in self.block))
 
     @property
@@ -103,6 +115,8 @@ class Scheme:
         """How a layer in this scheme rounds its input. Each token is a matrix [1, K] of its own."""
         if activations == "none":
             return None
+        if self.scale_rule == "mse":
+            return _FORMATS[self.name]
         return replace(self, block=(None, None)) if self.block[1] is None else self
 
 
@@ -116,19 +130,32 @@ _FORMATS = {
     "mxfp4": Scheme(element=E2M1, block=(1, 32), scale_type=E8M0, scale_rule="even"),
     "mxfp8": Scheme(block=(1, 32), scale_type=E8M0, scale_rule="rceil"),
 }
+_SEARCHED = {
+    f"{name}_mse": replace(scheme, scale_rule="mse")
+    for name, scheme in _FORMATS.items()
+    if scheme and scheme.element is E2M1
+}
 _ALIASES = {"fp8": "fp8_block"}
 FORMATS = tuple(_FORMATS)
 
 
 def format_name(format: str) -> str:
     """The proper name of a format, given that or an alias."""
-    check_choice("format", format, [*_FORMATS, *_ALIASES])
+    check_choice("format", format, [*_FORMATS, *_SEARCHED, *_ALIASES])
     return _ALIASES.get(format, format)
 
 
 def scheme_for(format: str) -> Scheme | None:
     """A format's scheme; None for `bf16`, which quantizes nothing."""
-    return _FORMATS[format_name(format)]
+    return (_FORMATS | _SEARCHED)[format_name(format)]
+
+
+def full_name(scheme: Scheme | None) -> str:
+    """The name that `scheme_for` gives this scheme for."""
+    for name, known in (_FORMATS | _SEARCHED).items():
+        if known == scheme:
+            return name
+    raise LowrollError(f"No format has a name for {scheme}.")
 
 
 def activations_for(scheme: Scheme | None, activations: str | None) -> str:

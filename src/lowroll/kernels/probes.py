@@ -167,7 +167,7 @@ def _attention(dtype: torch.dtype, is_special: bool, bench: Bench) -> list[tuple
     sinks = bench.normal(6, scale=3) if is_special else None
 
     def run(rows: slice) -> Tensor:
-        batch = PagedBatch(*(each[asked[rows]] for each in (positions, sequences, slots)), tables)
+        batch = PagedBatch(positions[asked[rows]], sequences[asked[rows]], slots[:0], tables)
         firsts = (batch.positions - 4).clamp(min=0) if is_special else None
         return bench.backend.attention(queries[rows], cache, batch, 0.2, firsts, sinks)
 
@@ -242,8 +242,8 @@ def probes_for(needs: Needs) -> Iterator[Probe]:
     yield Probe("rotary", _rotary, 0)
     yield Probe("convolve", _convolve, 1e-6)
     yield Probe("log_softmax and sample", _sampling, 1e-6)
-    for function in ("sigmoid", "silu", "softplus", "exp"):
-        yield Probe(f"pointwise ({function})", partial(_pointwise, function), 1e-5)
+    for name in ("sigmoid", "silu", "softplus", "exp"):
+        yield Probe(f"pointwise ({name})", partial(_pointwise, name), 1e-5)
     for flag in (False, True):
         yield Probe(f"scan (delta rule: {flag})", partial(_scan, flag), 1e-6)
         for name, dtype in KV_FORMATS.items():

@@ -1,5 +1,7 @@
 """`lowroll.mismatch`: verl's off-policy diagnostics, under verl's names."""
 
+import math
+
 import torch
 
 from lowroll.offpolicy.batch import CLIP, Batch, Figures, Logprobs
@@ -28,6 +30,11 @@ def mismatch(
             float(torch.corrcoef(probabilities)[0, 1]) if several else torch.nan
         ),
     }
+
+
+def as_json(metrics: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def named(figures: Figures) -> dict[str, float]:

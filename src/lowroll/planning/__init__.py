@@ -1,6 +1,7 @@
 """From a model's configuration to the one plan that everything else follows."""
 
 from lowroll.planning.blocks import Block, moe_blocks, needs_of
+from lowroll.planning.choices import Choices, Format, resolved
 from lowroll.planning.decide import plan, plan_skeleton
 from lowroll.planning.families import Family, family_of
 from lowroll.planning.records import Entry, Piece, Plan, Role
@@ -8,8 +9,10 @@ from lowroll.planning.source import Model, fetch, read_config, skeleton
 
 __all__ = [
     "Block",
+    "Choices",
     "Entry",
     "Family",
+    "Format",
     "Model",
     "Piece",
     "Plan",
@@ -21,5 +24,6 @@ __all__ = [
     "plan",
     "plan_skeleton",
     "read_config",
+    "resolved",
     "skeleton",
 ]

@@ -7,8 +7,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lowroll.errors import LowrollError, listing
-from lowroll.formats import activations_for, format_name, scheme_for
+from lowroll.formats import activations_for, scheme_for
 from lowroll.planning import shapes
+from lowroll.planning.choices import Choices, Format, resolved
 from lowroll.planning.fusion import group_of
 from lowroll.planning.keep import kept_by
 from lowroll.planning.names import disk_pieces
@@ -21,7 +22,7 @@ MAX_EXPERT_MATRICES = 2**19
 
 def plan(
     model: Model,
-    format: str = "fp8_block",
+    format: Format = "fp8_block",
     *,
     activations: str | None = None,
     keep: Iterable[str] | None = None,
@@ -36,7 +37,7 @@ def plan(
 
     Args:
         model: a Hub name, a folder or a transformers model.
-        format: one of those that `quantize` takes, or `bf16`.
+        format: one of those that `quantize` takes, or `bf16`; or a plan, or its file.
         activations: `none`, `dynamic` or `static`; see `Engine`.
         keep: more tensors to keep, as patterns that match at dots: `self_attn`, `layers.0`.
         quantize_router: quantize the routers' matrices too. This is for comparison only.
@@ -44,7 +45,7 @@ def plan(
         tensor_parallel: refuse shapes that do not split over this many ranks of the target or,
             without one, of both servers. Neither argument changes any decision.
     """
-    format = format_name(format)
+    format = resolved(format)
     shapes.check_deployment(target, tensor_parallel)
     config = read_config(model)
     result = plan_skeleton(
@@ -61,13 +62,20 @@ def plan(
 
 def plan_skeleton(
     model: PreTrainedModel,
-    format: str,
+    format: Format,
     *,
     activations: str | None = None,
     keep: Iterable[str] | None = None,
     quantize_router: bool = False,
 ) -> Plan:
     """The plan for a stock model on the meta device."""
+    if isinstance(format := resolved(format), Choices):
+        if activations or keep or quantize_router:
+            raise LowrollError(
+                f"{format.source} settles what is kept and how activations are rounded, so give "
+                "neither beside it."
+            )
+        return _checked(format.applied(plan_skeleton(model, "bf16"), model.config.name_or_path))
     scheme = scheme_for(format)
     activations, uses = activations_for(scheme, activations), tensor_uses(model)
     if quantize_router and not (scheme and any(u.role is Role.ROUTER for u in uses.values())):
@@ -113,10 +121,13 @@ def plan_skeleton(
         if entry.scheme and entry.name in kept:
             reason = f"matches the keep pattern {kept[entry.name]!r}"
             entries[index] = replace(entry, scheme=None, activations="none", reason=reason)
-    for entry in entries:
+    return _checked(Plan(model.config.model_type, format, tuple(entries)))
+
+
+def _checked(result: Plan) -> Plan:
+    for entry in result.entries:
         if entry.scheme:
             entry.scheme.check_width(entry.part_shape[2], entry.pieces[0].name)
-    result = Plan(model.config.model_type, format, tuple(entries))
     if mixed := sorted(result.quantized.keys() & result.kept.keys()):
         raise LowrollError(
             f"Only part of {mixed[0]} would be quantized, but it is one tensor on disk. Keep all "

@@ -63,7 +63,9 @@ def read_config(model: Model) -> PreTrainedConfig:
     try:
         values, _ = PreTrainedConfig.get_config_dict(path.parent)
         _check_type(values.get("model_type"), path)
-        return AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+        config.name_or_path = os.fspath(model)
+        return config
     except LowrollError:
         raise
     except Exception as error:  # transformers reports a bad value by whatever it trips over

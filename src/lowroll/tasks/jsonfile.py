@@ -23,7 +23,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _values(text: str, path: Path) -> Iterator[Cell]:
+def values(text: str, path: Path) -> Iterator[Cell]:
     """One document, or many: on a line each or not."""
     decoder, end, line = json.JSONDecoder(strict=False, object_pairs_hook=_object), 0, 1
     while found := _START_OF_VALUE.search(text, end):
@@ -81,7 +81,7 @@ def _unwrapped(
 
 
 def read_column(text: str, wanted: str | None, path: Path) -> Iterator[Cell]:
-    records = counted(_values(text, path), path)
+    records = counted(values(text, path), path)
     if len(records) == 1:
         where, document = records[0]
         if document in ([], {}):

@@ -27,12 +27,15 @@ def read_answers(path: Path, column: str) -> list[Any]:
     return [str(value) if isinstance(value, int | float) else value for value in values]
 
 
-def _read(path: Path, column: str | None) -> list[Cell]:
+def read_bytes(path: Path, kind: str = "file") -> bytes:
     try:
-        data = b"".join(_blocks(path))
+        return b"".join(_blocks(path))
     except OSError as error:
-        raise LowrollError(f"Cannot read the prompt file {path}: {error.strerror}.") from error
-    if not (cells := counted(_cells(data, column, path), path)):
+        raise LowrollError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
+
+
+def _read(path: Path, column: str | None) -> list[Cell]:
+    if not (cells := counted(_cells(read_bytes(path, "prompt file"), column, path), path)):
         raise LowrollError(f"{path} holds no prompts.")
     return cells
 

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from lowroll.errors import LowrollError, check_choice
-from lowroll.formats import activations_for, format_name, scheme_for
+from lowroll.formats import activations_for, scheme_for
 from lowroll.kernels import KV_FORMATS
 from lowroll.offpolicy.importance import Importance
 from lowroll.offpolicy.rejection import Rejection
+from lowroll.planning import resolved
 from lowroll.rollout import MAX_SAMPLES, Sampling, sampling_for
 
 Count = Annotated[int, Field(ge=1, le=2**31)]
@@ -74,7 +75,8 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        activations_for(scheme_for(format_name(self.format)), self.activations)
+        if isinstance(format := resolved(self.format), str):
+            activations_for(scheme_for(format), self.activations)
         check_choice("kv_format", self.kv_format, KV_FORMATS)
         sampling_for(seed=0, **self.sampling)
         return self

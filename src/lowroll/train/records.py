@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from lowroll.errors import LowrollError, gist
 from lowroll.files import flush, write_whole, writing
+from lowroll.offpolicy.metrics import as_json
 from lowroll.train.config import Config
 from lowroll.train.sampling import Metrics
 from lowroll.train.settings import checked, flattened
@@ -53,10 +54,6 @@ def read_metrics(run: Path) -> list[Metrics]:
                     f"{path}, line {number} is damaged. Delete that line."
                 ) from error
     return rows
-
-
-def as_json(metrics: Metrics) -> dict[str, float | None]:
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 class Records:

@@ -131,3 +131,9 @@ def declare(rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
         "kv_cache_scheme": _FLOAT8 | {"strategy": "tensor"} if kv_format == "fp8" else None,
         "ignore": ignore,
     }
+
+
+def mixed(configs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Several results of `declare`, whose rules name their targets, as one."""
+    groups = {f"group_{i}": each["config_groups"]["group_0"] for i, each in enumerate(configs)}
+    return configs[0] | {"format": "mixed-precision", "config_groups": groups}

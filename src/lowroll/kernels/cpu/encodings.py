@@ -113,12 +113,15 @@ def encode(
     return codes.convert("trunc", I8)
 
 
-def nearest(values: Value, element: Element) -> Value:
-    """The values that `encode`'s codes stand for."""
-    magnitudes = _magnitudes(values)
+def nearest_magnitude(magnitudes: Value, element: Element) -> Value:
     clamped = (magnitudes < element.largest).select(magnitudes, element.largest)
     total, power = _lifted(clamped, element)
-    rounded = power.fma(-(2.0 ** (23 - element.fraction_bits)), total).convert("bitcast", I32)
+    return power.fma(-(2.0 ** (23 - element.fraction_bits)), total)
+
+
+def nearest(values: Value, element: Element) -> Value:
+    """The values that `encode`'s codes stand for."""
+    rounded = nearest_magnitude(_magnitudes(values), element).convert("bitcast", I32)
     return (rounded | (values.convert("bitcast", I32) & -(2**31))).convert("bitcast", F32)
 
 

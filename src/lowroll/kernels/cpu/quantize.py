@@ -9,6 +9,7 @@ from numba import prange
 from torch import Tensor
 
 from lowroll.formats import Element, QuantizedTensor, Scheme
+from lowroll.formats.scheme import SEARCH_STEPS
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.encodings import E2M1, PLAIN
@@ -20,6 +21,7 @@ from lowroll.kernels.cpu.scaling import (
     store_scale_bytes,
     to_divisors,
 )
+from lowroll.kernels.cpu.searching import search_scales
 from lowroll.kernels.cpu.sweeps import (
     block_maximum,
     group_codes,
@@ -128,19 +130,32 @@ def _quantize_blocks(
 
 @kernel(parallel=True)
 def _quantize_groups(
-    source: _Source, side: int, recipe: Recipe, overall: Array, codes: Array, stored: Array
+    source: _Source,
+    side: int,
+    recipe: Recipe,
+    overall: Array,
+    codes: Array,
+    stored: Array,
+    steps: Array | None,
 ) -> None:
-    """Short groups within a row, of one or two vectors, with scales of one byte."""
+    """Short groups within a row, of one or two vectors, with scales of one byte.
+
+    Numba compiles the search only where there are `steps`.
+    """
     data, encoding, origins, row_stride, stride, rows, columns = source
     bands, groups = (rows + _BAND - 1) // _BAND, columns // side
     for item in prange(len(origins) * bands):
         matrix, band = divmod(int(np.int64(item)), bands)
         copy = np.zeros(columns + LANES * side, np.float32)
+        turned = np.empty(LANES * side, np.float32)
         scales, bits = np.empty(groups + LANES, np.float32), 4 if recipe.element == E2M1 else 8
         for row in range(band * _BAND, min(rows, (band + 1) * _BAND)):
             at, number = origins[matrix] + row * row_stride, matrix * rows + row
             group_maxima(encoding, data, at, columns, stride, side, copy, scales)
             find_scales(scales, groups, recipe, overall[matrix])
+            if steps is not None:
+                kind, factor = recipe.scale_type, overall[matrix]
+                search_scales(encoding, copy, side, scales, groups, kind, factor, steps, turned)
             for g in range(0, groups, LANES):
                 some = simd.load(scales, g, LANES)
                 store_scale_bytes(stored, number * groups + g, some, groups - g, recipe.scale_type)
@@ -186,7 +201,10 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
         if grouped:
             assert shape[-1] % block[1] == 0
             assert block[1] in (LANES, 2 * LANES)
-            _quantize_groups(source, block[1], recipe, *arrays)
+            steps = (
+                np.array(SEARCH_STEPS[scheme.scale_type]) if scheme.scale_rule == "mse" else None
+            )
+            _quantize_groups(source, block[1], recipe, *arrays, steps)
         else:
             _quantize_blocks(source, block, recipe, *arrays, workers)
     if cut is not scheme:

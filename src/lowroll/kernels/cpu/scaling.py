@@ -36,8 +36,8 @@ class Recipe(NamedTuple):
 def recipe_for(scheme: Scheme) -> Recipe:
     element, rule = scheme.element, scheme.scale_rule
     kinds = CODED[element], CODED[scheme.scale_type]
-    if rule in ("floor", "even"):
-        half_step = 2 ** (22 - element.fraction_bits) if rule == "even" else 0
+    if scheme.scale_type is Element.E8M0 and rule != "rceil":
+        half_step = 0 if rule == "floor" else 2 ** (22 - element.fraction_bits)
         return Recipe(*kinds, 1.0, True, half_step, int(math.log2(element.largest)))
     return Recipe(*kinds, element.largest, rule in ("ue8m0", "rceil"), _FRACTION, 0)
 

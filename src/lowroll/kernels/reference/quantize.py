@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from lowroll.formats import E4M3, E8M0, QuantizedTensor, Scheme
+from lowroll.formats import E2M1, E4M3, E8M0, QuantizedTensor, Scheme
+from lowroll.formats.scheme import SEARCH_CAP, SEARCH_GRID, SEARCH_STEPS
 from lowroll.formats.tensor import block_indices, spread
 
 _FRACTION_BITS = 23
@@ -41,7 +42,7 @@ def _scales(maxima: Tensor, scheme: Scheme, overall: Tensor | None) -> Tensor:
             exponent = _exponent(maxima / largest, upwards)
         else:
             half_step = 2 ** (_FRACTION_BITS - 1 - element.fraction_bits)
-            exponent = _exponent(maxima, half_step if scheme.scale_rule == "even" else 0)
+            exponent = _exponent(maxima, 0 if scheme.scale_rule == "floor" else half_step)
             exponent -= int(math.log2(element.largest))
         return torch.where(maxima.isfinite(), exponent.clamp(min=0), 255).to(torch.uint8)
     if scheme.has_global_scale:
@@ -59,11 +60,32 @@ def _scales(maxima: Tensor, scheme: Scheme, overall: Tensor | None) -> Tensor:
     return scale
 
 
+def _searched(values: Tensor, usual: Tensor, scheme: Scheme, overall: Tensor | None) -> Tensor:
+    """Of the codes near each group's usual scale, the one that leaves the least squared error."""
+    kind, groups = scheme.scale_type, values.abs().unflatten(-1, (usual.shape[-1], scheme.block[1]))
+    least, most = (1, 126) if kind is E4M3 else (0, 254)
+    best, lowest = usual, torch.full_like(usual, torch.inf, dtype=torch.float32)
+    for step in SEARCH_STEPS[kind]:
+        tried = (usual.int() + step).clamp(least, most).byte()
+        scales = kind.decode(tried)
+        divisors = scales if overall is None else scales * overall[..., None]
+        ratios = (groups / torch.where(divisors == 0, 1.0, divisors)[..., None]).clamp(
+            max=SEARCH_CAP
+        )
+        misses = ratios - E2M1.decode(E2M1.encode(ratios))
+        growth = scales / kind.decode(usual)  # NaN for a group that is not finite, which stays so
+        error = (misses * misses + SEARCH_GRID - SEARCH_GRID).sum(-1) * growth * growth
+        best, lowest = torch.where(error < lowest, tried, best), torch.fmin(error, lowest)
+    return best
+
+
 def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> QuantizedTensor:
     values = tensor.float()
     if scheme.has_overall_scale and overall is None:
         overall = scheme.overall_scale(amax(values))
     scale = _scales(_block_maxima(values, scheme), scheme, overall)
+    if scheme.scale_rule == "mse":
+        scale = _searched(values, scale, scheme, overall)
     quantized = QuantizedTensor(
         values.new_empty(scheme.codes_shape(values.shape), dtype=torch.uint8),
         scale.view(scheme.scale_shape(values.shape)),

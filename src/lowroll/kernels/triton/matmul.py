@@ -236,7 +236,8 @@ def multiply(
     runtime.launch(
         _matmul,
         (tiles * ceil_div(height, OUTPUTS),),
-        *(out, main.memory, (gate or main).memory, *(dispatch or (None, None)), pairs),
+        out,
+        *(main.memory, (gate or main).memory, *(dispatch or (None, None)), pairs),
         *((float(function.limit), float(function.alpha)) if function else (0.0, 0.0)),
         *(count, height, width, pairs // max(1, len(source))),
         _FUNCTIONS[function.name] if function else _NONE.value,

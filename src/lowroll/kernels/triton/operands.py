@@ -222,7 +222,8 @@ class DeviceWeight:
         """[T, K] as this weight multiplies it: quantized, or else in BF16, unless it is fp32."""
         rounding = self.rounding
         if rounding and not (rounding.static and rounding.static.observes(x)):
-            return _quantized_tokens(x, rounding.scheme, rounding.static and rounding.static.value)
+            static = rounding.static.value if rounding.static else None
+            return _quantized_tokens(x, rounding.scheme, static)
         is_wide = self.operand.memory[0].dtype is torch.float32
         return Operand.of(x.to(torch.float32 if is_wide else torch.bfloat16).contiguous()[:, None])
 

@@ -8,12 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.formats import QuantizedTensor, Scheme
+from lowroll.formats.scheme import SEARCH_CAP, SEARCH_GRID, SEARCH_STEPS
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numbers import (
     E2M1,
     E4M3,
     E8M0,
     FP32,
+    INFINITY,
     KINDS,
     bits_of,
     decode,
@@ -28,8 +30,9 @@ from lowroll.kernels.triton.runtime import ceil_div, power_of_two
 
 _TILE = 128 * 128
 _GROUP_TILE = 4096
-_AMAX, _POWER_ABOVE, _EVEN, _FLOOR = map(tl.constexpr, range(4))
-_RULES = {"amax/448": 0, "modelopt": 0, "ue8m0": 1, "rceil": 1, "even": 2, "floor": 3}
+_AMAX, _POWER_ABOVE, _EVEN, _FLOOR, _MSE = map(tl.constexpr, range(5))
+_CAP, _GRID = tl.constexpr(SEARCH_CAP), tl.constexpr(SEARCH_GRID)
+_RULES = {"amax/448": 0, "modelopt": 0, "ue8m0": 1, "rceil": 1, "even": 2, "floor": 3, "mse": 4}
 
 
 @triton.jit
@@ -47,7 +50,7 @@ def _scales(
         if RULE == _POWER_ABOVE:
             exponent = (bits_of(tl.div_rn(maxima, top)) + 0x7FFFFF) >> 23
         else:
-            HALF_STEP: tl.constexpr = (1 << (19 if ELEMENT == E4M3 else 21)) * (RULE == _EVEN)
+            HALF_STEP: tl.constexpr = (1 << (19 if ELEMENT == E4M3 else 21)) * (RULE != _FLOOR)
             exponent = ((largest + HALF_STEP) >> 23) - (8 if ELEMENT == E4M3 else 2)
         stored = tl.where(finite, tl.maximum(exponent, 0), 255)
         divisors = decode(stored, E8M0)
@@ -67,6 +70,29 @@ def _scales(
 
 
 @triton.jit
+def _searched(
+    values: tl.tensor, usual: tl.tensor, overall: tl.tensor, steps: tl.tuple, SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `_scales`: of the codes near each group's usual one, that with the least squared error."""
+    LEAST: tl.constexpr = 1 if SCALE == E4M3 else 0
+    MOST: tl.constexpr = 126 if SCALE == E4M3 else 254
+    factor = overall if SCALE == E4M3 else 1.0
+    best, lowest = usual, tl.full(usual.shape, INFINITY, tl.float32)
+    for index in tl.static_range(len(steps)):
+        tried = tl.minimum(tl.maximum(usual + steps[index], LEAST), MOST)
+        divisors = decode(tried, SCALE) * factor
+        spread = tl.broadcast_to(tl.where(divisors == 0, 1.0, divisors)[:, :, None], values.shape)
+        ratios = tl.minimum(tl.div_rn(tl.abs(values), spread), _CAP)
+        misses = ratios - decode(encode(ratios, E2M1), E2M1)
+        growth = tl.div_rn(decode(tried, SCALE), decode(usual, SCALE))
+        error = tl.sum(misses * misses + _GRID - _GRID, 2) * growth * growth
+        better = (error < lowest) & (usual <= MOST)
+        best, lowest = tl.where(better, tried, best), tl.where(better, error, lowest)
+    divisors = decode(best, SCALE) * factor
+    return best, tl.where(divisors == 0, 1.0, divisors)
+
+
+@triton.jit
 def _read(
     x: tl.tensor, strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
@@ -82,6 +108,7 @@ def _quantize_groups(
     strides: tl.tuple,
     height: tl.tensor,
     width: tl.tensor,
+    steps: tl.tuple,
     ELEMENT: tl.constexpr,
     SCALE: tl.constexpr,
     RULE: tl.constexpr,
@@ -100,6 +127,8 @@ def _quantize_groups(
     values = tl.reshape(values, (ROWS, GROUPS, GROUP))
     overall = 0.0 if overalls is None else tl.load(overalls + matrices[:, None], there, other=1.0)
     stored, divisors = _scales(tl.max(magnitude_bits(values), 2), overall, ELEMENT, SCALE, RULE)
+    if RULE == _MSE:
+        stored, divisors = _searched(values, stored, overall, steps, SCALE)
     tl.store(scales + rows[:, None] * per_row + groups, stored, there & (groups < per_row))
 
     ratios = tl.div_rn(values, tl.broadcast_to(divisors[:, :, None], (ROWS, GROUPS, GROUP)))
@@ -225,6 +254,7 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
             _quantize_groups,
             (ceil_div(len(stack) * shape[-2], height) * ceil_div(shape[-1], columns),),
             *(codes, scales, stack, overalls, stack.stride(), tuple(stack.shape[:2]), shape[-1]),
+            SEARCH_STEPS[scheme.scale_type] if scheme.scale_rule == "mse" else (0,),
             ELEMENT=KINDS[scheme.element],
             SCALE=KINDS[scheme.scale_type],
             RULE=rule,

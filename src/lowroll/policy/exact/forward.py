@@ -13,12 +13,19 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from lowroll.engine import Engine, weights_of
 from lowroll.errors import LowrollError, check_choice, listing
-from lowroll.formats import format_name
 from lowroll.kernels import KV_FORMATS, choose_kernels
 from lowroll.model import SwappedModel, Weights
-from lowroll.planning import family_of, moe_blocks, needs_of, plan_skeleton, read_config, skeleton
-from lowroll.policy.exact.mixing import TreeStep
-from lowroll.policy.exact.tree import Tree, grow
+from lowroll.planning import (
+    Format,
+    family_of,
+    moe_blocks,
+    needs_of,
+    plan_skeleton,
+    read_config,
+    skeleton,
+)
+from lowroll.policy.exact.mixing import tree_step
+from lowroll.policy.exact.tree import grow
 from lowroll.policy.exact.weights import TrainedWeights
 from lowroll.policy.stock import layers_of, unwrapped
 
@@ -29,7 +36,7 @@ _IGNORED = ("use_cache", "return_dict", "num_items_in_batch", "cache_position", 
 
 def make_exact(
     policy: Module,
-    format: str | Engine = "fp8_block",
+    format: Format | Engine = "fp8_block",
     *,
     activations: str | None = None,
     keep: Iterable[str] | None = None,
@@ -45,8 +52,8 @@ def make_exact(
 
     Args:
         policy: a transformers model, which PEFT or DDP may wrap before or after.
-        format: a format, with the other settings as for `Engine`. Or an engine, which gives all of
-            them, and its calibrated scales too.
+        format: a format or a plan, with the other settings as for `Engine`. Or an engine, which
+            gives all of them, and its calibrated scales too.
     """
     model = unwrapped(policy)
     config = read_config(model)
@@ -58,7 +65,7 @@ def make_exact(
     else:
         check_choice("kv_format", kv_format, KV_FORMATS)
         choices = {"activations": activations, "keep": keep, "quantize_router": quantize_router}
-        plan = plan_skeleton(stock, format_name(format), **choices)  # type: ignore[arg-type]
+        plan = plan_skeleton(stock, format, **choices)  # type: ignore[arg-type]
         needs = needs_of(plan, moe_blocks(stock, plan, family), model.device.type)
         weights = Weights(plan, choose_kernels(backend, needs, model.device), kv_format)
         if weights.input_scales:
@@ -149,9 +156,9 @@ class ExactForward:
         swapped = self.follow()
         sequences = _sequences(input_ids, valid, position_ids)
         tree = grow(sequences, share=not swapped.state_shapes, device=input_ids.device)
-        swapped.reach(tree.paths.shape[1])
+        step = tree_step(swapped, tree, self.backend, KV_FORMATS[self._held.kv_format])
         distinct, copies = tree.places[wanted[valid]].unique(return_inverse=True)
-        logits, _ = swapped(tree.ids, self._step(swapped, tree), distinct)
+        logits, _ = swapped(tree.ids, step, distinct)
         logits = logits.index_select(0, copies)
         if logits_at is not None:
             return CausalLMOutputWithPast(logits=logits)
@@ -172,26 +179,6 @@ class ExactForward:
         if not valid.any() or not 0 <= ids[valid].min() <= ids[valid].max() < vocabulary:
             raise LowrollError(f"input_ids must hold tokens, each from 0 to {vocabulary - 1}.")
         return valid
-
-    def _step(self, swapped: SwappedModel, tree: Tree) -> TreeStep:
-        empty = partial(torch.empty, device=tree.ids.device)
-        count, dtype = int(tree.batch.tables.max()) + 1, KV_FORMATS[self._held.kv_format]
-        pages = {
-            shape: empty(count, *self.backend.page_shape(*shape), dtype=dtype)
-            for shape in set(swapped.kv_shapes.values())
-        }
-        states = {
-            shape: empty(len(tree.paths), *shape)
-            for shapes in swapped.state_shapes.values()
-            for shape in shapes
-        }
-        return TreeStep(
-            tree.batch,
-            {name: pages[shape] for name, shape in swapped.kv_shapes.items()},
-            {name: [states[s] for s in shapes] for name, shapes in swapped.state_shapes.items()},
-            tree,
-            self.backend,
-        )
 
 
 def _sequences(ids: Tensor, valid: Tensor, positions: Tensor | None) -> list[list[int]]:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lowroll.formats import E4M3
 from lowroll.kernels import Backend, Cache
-from lowroll.model import Step
+from lowroll.model import Step, SwappedModel
 from lowroll.policy.exact.straight import straight
 from lowroll.policy.exact.tree import Tree
 
@@ -56,6 +56,25 @@ class TreeStep(Step):
     def scan(self, kernels: Backend, name: str, delta: bool, *inputs: Tensor) -> Tensor:
         kernel = partial(super().scan, self.backend, name, delta)
         return straight(kernel, partial(_scan, self.tree, delta), *inputs)
+
+
+def tree_step(model: SwappedModel, tree: Tree, backend: Backend, dtype: torch.dtype) -> TreeStep:
+    """Makes the model ready for the tree too. `dtype` is the KV cache's."""
+    model.reach(tree.paths.shape[1])
+    empty, count = partial(torch.empty, device=tree.ids.device), int(tree.batch.tables.max()) + 1
+    pages = {
+        shape: empty(count, *backend.page_shape(*shape), dtype=dtype)
+        for shape in set(model.kv_shapes.values())
+    }
+    shapes = {shape for layer in model.state_shapes.values() for shape in layer}
+    states = {shape: empty(len(tree.paths), *shape) for shape in shapes}
+    return TreeStep(
+        tree.batch,
+        {name: pages[shape] for name, shape in model.kv_shapes.items()},
+        {name: [states[shape] for shape in layer] for name, layer in model.state_shapes.items()},
+        tree,
+        backend,
+    )
 
 
 def _as_cached(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
