@@ -1,6 +1,7 @@
 """GRPO on FP8 rollouts, in a loop of your own.
 
-python examples/plain_loop.py [MODEL] [STEPS] [--exact]
+python examples/tiny_adder.py runs/adder   # a tiny MoE to try it on
+python examples/plain_loop.py runs/adder [STEPS] [--exact]
 """
 
 import random
@@ -12,21 +13,21 @@ from transformers import AutoModelForCausalLM
 
 import lowroll
 
-PROMPTS, SAMPLES = 8, 8
+PROMPTS, SAMPLES = 32, 8
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: str = "20") -> None:
+def main(model: str, steps: str = "60") -> None:
     policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     engine = lowroll.Engine(policy, "fp8_block")
     if "--exact" in sys.argv:
         lowroll.make_exact(policy, engine)  # every importance weight is then exactly 1
-    optimizer, terms = torch.optim.AdamW(policy.parameters(), lr=1e-5), random.Random(0)
+    optimizer, terms = torch.optim.AdamW(policy.parameters(), lr=2e-4), random.Random(0)
 
     for step in range(int(steps)):
         # Sample
         pairs = [(terms.randrange(20), terms.randrange(20)) for _ in range(PROMPTS)]
         prompts = [f"{a}+{b}=" for a, b in pairs]
-        rollouts = engine.generate(prompts, n=SAMPLES, max_tokens=4, seed=step)
+        rollouts = engine.generate(prompts, n=SAMPLES, max_tokens=3, seed=step)
         answers = [sum(pair) for pair in pairs for _ in range(SAMPLES)]
         right = [re.match(rf"\s*{a}\b", r.text) for a, r in zip(answers, rollouts, strict=True)]
         rewards = torch.tensor(list(map(bool, right))).float().view(PROMPTS, SAMPLES)
