@@ -4,8 +4,8 @@ python benchmarks/attribution.py [ablations|scales]
 
 Ablations quantize one group alone to NVFP4, with routes free to change, on 8 samples of 64 tokens.
 The 24 groups are every kind in 8 evenly spaced layers, so they are chosen before anything is known.
-Scales are timed on all quantized tensors, the two quantizers taking turns. Their errors are those of
-every linear layer, and of the first expert in each slice of a stack.
+Scales are timed on all quantized tensors, the two quantizers taking turns. Their errors are those
+of every linear layer, and of the first expert in each slice of a stack.
 """
 
 import sys
@@ -37,7 +37,9 @@ def ablations() -> None:
     trials = lab.trials(rollouts)
     costs = sensitivity.estimate(lab, trials, ["nvfp4"], lambda: None)
     groups = [group for group in costs if any(f".{layer}." in group for layer in LAYERS)]
-    pairs = np.array([[costs[g]["nvfp4"], lab.kl(trials, {g: "nvfp4"}).mean()] for g in groups])
+    pairs = np.array(
+        [[costs[g]["nvfp4"].alone, lab.kl(trials, {g: "nvfp4"}).mean()] for g in groups]
+    )
     rows = ([group, *(f"{x:.2e}" for x in pair)] for group, pair in zip(groups, pairs, strict=True))
     show(["Group", "Estimated KL", "Measured"], *rows)
     picks = np.random.default_rng(0).integers(len(pairs), size=(2000, len(pairs)))

@@ -6,9 +6,12 @@ import os
 import resource
 import subprocess
 import sys
+import sysconfig
 import tempfile
+import venv
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +43,39 @@ def install_peers(*requirements: str, whole: bool = False) -> Path:
             subprocess.run([*pip, "--target", target, *requirements], stdout=sys.stderr, check=True)
             target.rename(folder)
     return folder
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A virtual environment on top of this one, for a peer whose pins conflict with another's.
+
+    `bare` packages come without what they require. Entry points of both environments are found.
+    """
+
+    requirements: tuple[str, ...]
+    bare: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        return peer_folder(sys.prefix, *self.requirements, *self.bare)
+
+    @property
+    def python(self) -> Path | None:
+        """None until it is installed."""
+        return self.folder / "bin/python" if (self.folder / "installed").exists() else None
+
+    def install(self) -> Path:
+        if not self.python:
+            venv.create(self.folder, clear=True, symlinks=True)
+            (packages,) = self.folder.glob("lib/*/site-packages")
+            below = sysconfig.get_path("purelib")
+            (packages / "below.pth").write_text(f"import site; site.addsitedir({below!r})")
+            pip = [self.folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile"]
+            for options in (self.requirements, self.bare and ("--no-deps", *self.bare)):
+                if options:
+                    subprocess.run([*pip, "--no-warn-conflicts", *options], check=True)
+            (self.folder / "installed").touch()
+        return self.folder
 
 
 def measure_apart(*arguments: object, **environment: str) -> Any:

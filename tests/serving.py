@@ -1,10 +1,17 @@
-"""A real server on a loopback port, in this process."""
+"""Real servers on loopback ports."""
 
+import os
+import socket
+import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from lowroll.server import Server, Settings, bind
+
+from support import python_of
 
 NAME = "tiny"
 
@@ -22,6 +29,33 @@ def served(engine, **settings):
         finally:
             server.drain()
             thread.join(60)
+
+
+@contextmanager
+def peer_server(environment, arguments, ready, log, variables):
+    """Yields a function that waits until the log holds `ready`, and gives the URL."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [python_of(environment), *arguments, "--port", str(port)]
+    with log.open("w") as file:
+        process = psutil.Popen(
+            command, env=os.environ | variables, stdout=file, stderr=subprocess.STDOUT
+        )
+
+    def when_ready():
+        deadline = time.monotonic() + 600
+        while ready not in log.read_text():
+            assert process.poll() is None, log.read_text()[-6000:]
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        return f"http://127.0.0.1:{port}"
+
+    try:
+        yield when_ready
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for each in (*process.children(recursive=True), process):
+                each.kill()
 
 
 def eventually(condition):

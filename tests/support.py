@@ -3,13 +3,16 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from lowroll import score
 
-from harness import peer_folder
+from harness import Environment, peer_folder
+
+_NO_PEERS = "the peers are not installed; `python benchmarks/peers.py` installs them"
 
 
 def absent(reason):
@@ -66,18 +69,28 @@ def assert_invariant(run, count):
 def installed(requirements):
     """The folder that holds these peers."""
     if not (packages := peer_folder(*requirements)).is_dir():
-        absent("the peers are not installed; `python benchmarks/peers.py` installs them")
+        absent(_NO_PEERS)
     return packages
 
 
-def run_beside(requirements, *arguments, **environment):
-    """Run Python, offline, with these peers on its path. Returns what it printed."""
-    path = os.pathsep.join(
-        filter(None, [str(installed(requirements)), os.environ.get("PYTHONPATH")])
-    )
-    environment |= {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "TORCH_COMPILE_DISABLE": "1"}
+def python_of(environment):
+    return environment.python or absent(_NO_PEERS)
+
+
+def run_beside(peers, *arguments, **environment):
+    """Run Python, offline, in these peers' environment or with them on its path, for its output."""
+    is_apart = isinstance(peers, Environment)
+    folders = [
+        None if is_apart else installed(peers),
+        Path(__file__).parent,
+        os.environ.get("PYTHONPATH"),
+    ]
+    environment |= {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
+    environment |= {"HF_HUB_OFFLINE": "1", "TORCH_COMPILE_DISABLE": "1"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    python = python_of(peers) if is_apart else sys.executable
     result = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+        [python, *arguments], env=os.environ | environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
     return result.stdout

@@ -59,7 +59,7 @@ def test_estimates_are_the_kl_of_real_ablations_on_fixed_routes(name, tmp_path):
     assert len(costs) >= 6
     for group, cost in costs.items():
         measured = lab.kl(trials, {group: "low"}, kv_format="fp32", replay=True).mean()
-        assert 1 / 2 < cost["low"] / measured < 2, group
+        assert 1 / 2 < cost["low"].direct / measured < 2, group
 
 
 @given(

@@ -59,6 +59,17 @@ GROUPED = {
 """Widths that the groups of the 4-bit and MX formats divide, though a block does not."""
 
 
+BLOCKS = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 128,
+    "head_dim": 64,
+    "num_attention_heads": 4,
+    "num_experts": 4,
+}
+"""Widths that FP8's blocks divide, as servers need."""
+
+
 def config(model_type, **changes):
     return AutoConfig.for_model(model_type, **{**_COMMON, **FAMILIES[model_type], **changes})
 

@@ -56,7 +56,7 @@ def explain(
     progress.update(task, total=4 + _ABLATIONS + 5)
     stages = _stages(lab, trials, advance)
     costs = sensitivity.estimate(lab, trials, [_WHOLE], partial(advance, 5 / len(trials)))
-    estimates = {group: own[_WHOLE] for group, own in costs.items()}
+    estimates = {group: own[_WHOLE].alone for group, own in costs.items()}
     ablated = {}
     for group in sorted(estimates, key=estimates.__getitem__)[-_ABLATIONS:]:
         ablated[group] = float(lab.kl(trials, {group: _WHOLE}, kv_format="fp32").mean())

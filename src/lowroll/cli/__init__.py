@@ -13,6 +13,7 @@ from lowroll.cli.check import check
 from lowroll.cli.convert import convert
 from lowroll.cli.evaluate import evaluate
 from lowroll.cli.generate import generate
+from lowroll.cli.layout import layout
 from lowroll.cli.plan import plan
 from lowroll.cli.plot import plot
 from lowroll.cli.serve import serve
@@ -21,7 +22,7 @@ from lowroll.cli.train import train
 from lowroll.errors import LowrollError, gist
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (audit, generate, plan, convert, check, backends, serve, train, plot):
+for _command in (audit, generate, plan, convert, check, layout, backends, serve, train, plot):
     app.command()(_command)
 app.command("eval")(evaluate)
 

@@ -1,17 +1,17 @@
 """`lowroll audit`."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from lowroll.cli import options, terminal
+from lowroll.cli import diagnosing, options, terminal
 from lowroll.cli.calibration import calibration_prompts
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
     from lowroll.audit.results import Explanation
+    from lowroll.tasks import TextOrChat
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -43,8 +43,12 @@ def audit(
         Path | None,
         Option(metavar="FILE", help="Score these, from any engine, and name what is wrong."),
     ] = None,
-    top_p: Annotated[float | None, Option(help="What --rollouts were sampled with.")] = None,
-    top_k: Annotated[int | None, Option(help="What --rollouts were sampled with.")] = None,
+    url: Annotated[
+        str | None, Option(help="Sample from this server, and name what is wrong. Also as MODEL.")
+    ] = None,
+    api_key: options.ApiKey = None,
+    top_p: Annotated[float | None, Option(help="For --rollouts or --url.")] = None,
+    top_k: Annotated[int | None, Option(help="For --rollouts or --url.")] = None,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="The report's folder; by default a new one in lowroll-audit."),
@@ -53,26 +57,33 @@ def audit(
     as_json: options.Json = False,
 ) -> None:
     """Measure what low-precision rollouts cost in mismatch, and gain in speed and memory."""
-    if rollouts:
-        if any([prompts, explain, out, activations, calibration, keep, len(formats or ()) > 1]):
+    from lowroll.remote import is_url
+
+    url, local = (model, None) if is_url(model) and not url else (url, model)
+    if rollouts or url:
+        others = [explain, out, activations, calibration, keep, len(formats or ()) > 1]
+        if any(others) or (rollouts and (prompts or url)):
             raise LowrollError(
-                "--rollouts only scores a file. It takes one --format, --limit, --json and the "
-                "settings that they were sampled with."
+                f"{'--rollouts only scores a file' if rollouts else 'A server is only compared'}. "
+                "It takes one --format, --limit, --json and the settings of sampling."
             )
         given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-        _diagnose(model, (formats or ["fp8_block"])[0], rollouts, given, limit, as_json)
+        if rollouts:
+            found = diagnosing.from_file(model, rollouts, given, limit)
+        else:
+            settings = given | {"n": n, "max_tokens": max_tokens, "seed": seed}
+            texts = _texts(prompts, column, limit)
+            model, found = diagnosing.from_server(url, api_key, local, texts, raw, settings)
+        diagnosing.say(model, (formats or ["fp8_block"])[0], found, as_json)
         return
     if (top_p, top_k) != (None, None):
-        raise LowrollError("--top-p and --top-k describe --rollouts FILE, which was not given.")
+        raise LowrollError("--top-p and --top-k go with --rollouts FILE or --url.")
     from lowroll.audit import ReportFolder, Settings, run_audit
     from lowroll.audit.table import table_rows
-    from lowroll.tasks import BUILT_IN_PROMPTS, TextOrChat, read_prompts
 
     if column is not None and prompts is calibration is None:
         raise LowrollError("--column names a column of --prompts FILE, which was not given.")
-    texts: list[TextOrChat] = read_prompts(prompts, column) if prompts else list(BUILT_IN_PROMPTS)
-    if prompts and len(texts) > limit:
-        terminal.tell(f"Using the first {limit} of {len(texts):,} prompts; --limit changes that.")
+    texts = _texts(prompts, column, limit)
     folder = ReportFolder(out, overwrite)
     settings = Settings(
         model=model,
@@ -87,7 +98,7 @@ def audit(
     )
     samples = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.progress_bars() as progress:
-        result = run_audit(settings, texts[:limit], raw, samples, progress, explain)
+        result = run_audit(settings, texts, raw, samples, progress, explain)
 
     # Shown before it is saved, so that a full disk does not lose it.
     if as_json:
@@ -116,31 +127,10 @@ def _say_explanation(explanation: "Explanation") -> None:
     terminal.say_table([["the costliest groups", "estimated", "measured alone"], *rows], (1, 2))
 
 
-def _diagnose(
-    model: str, format: str, file: Path, given: dict[str, Any], limit: int, as_json: bool
-) -> None:
-    from lowroll.audit import diagnosis
-    from lowroll.audit.run import check_unquantized
-    from lowroll.planning import read_config
-    from lowroll.tasks.rollouts import read_rollouts
+def _texts(prompts: Path | None, column: str | None, limit: int) -> list["TextOrChat"]:
+    from lowroll.tasks import BUILT_IN_PROMPTS, read_prompts
 
-    check_unquantized(model)
-    rollouts = read_rollouts(file, read_config(model).get_text_config().vocab_size, given)
-    if len(rollouts) > limit:
-        terminal.tell(
-            f"Using the first {limit} of {len(rollouts):,} rollouts; --limit changes that."
-        )
-    with terminal.progress_bars() as progress:
-        found = diagnosis.diagnose(model, format, rollouts[:limit], progress)
-    if as_json:
-        header = {"format_version": diagnosis.FORMAT_VERSION, "model": model}
-        terminal.say_json(header | asdict(found))
-        return
-    kl, k3 = (found.mismatch[f"rollout_corr/{name}"] or 0 for name in ("kl", "k3_kl"))
-    terminal.say_wrapped(
-        f"\n{found.tokens:,} tokens of {found.rollouts:,} rollouts: kl {kl:.3g}, k3_kl {k3:.3g}. "
-        f"Their logprobs lie {found.gap:.3g} from the trainer's on average, and those of lowroll's "
-        f"engine in {found.format} {found.expected_gap:.3g}."
-    )
-    for line in [cause.message for cause in found.causes] or ["None of the usual faults shows."]:
-        terminal.say_wrapped(f"\n{line}")
+    texts = read_prompts(prompts, column) if prompts else list(BUILT_IN_PROMPTS)
+    if prompts and len(texts) > limit:
+        terminal.tell(f"Using the first {limit} of {len(texts):,} prompts; --limit changes that.")
+    return [*texts[:limit]]

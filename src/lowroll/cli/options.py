@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from lowroll.errors import LowrollError
+
 FORMATS = (
     "fp8_block (also fp8), fp8_block_ue8m0, fp8_tensor, fp8_channel, nvfp4, nvfp4_mse, mxfp4, "
     "mxfp4_mse, mxfp8"
@@ -49,3 +51,10 @@ Backend = Annotated[str, Option(help="auto, or one that `lowroll backends` lists
 KvCacheTokens = Annotated[int | None, Option(help="By default, what fits in 1 GiB.")]
 ApiKey = Annotated[str | None, Option(envvar="LOWROLL_API_KEY", help="The server's key.")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+
+
+def check_json_out(out: Path, overwrite: bool) -> None:
+    if out.suffix.lower() != ".json" or not out.parent.is_dir():
+        raise LowrollError(f"--out must be a .json file in a folder that exists, not {out}.")
+    if out.exists() and not overwrite:
+        raise LowrollError(f"{out} already exists; --overwrite replaces it.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from lowroll.cli import options, searching, terminal
+from lowroll.cli import launching, options, searching, terminal
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
@@ -60,7 +60,10 @@ def plan(
     from lowroll.planning import choices
 
     searches = (max_kl, max_bytes) != (None, None)
-    _check_out(out, searches, overwrite)
+    if out:
+        options.check_json_out(out, overwrite)
+    elif searches:
+        raise LowrollError("A search needs --out FILE.json, to keep the plan that it finds.")
     settings: dict[str, Any] = {"activations": activations, "keep": keep, "target": target}
     settings["tensor_parallel"], found = tensor_parallel, None
     if searches:
@@ -93,11 +96,14 @@ def plan(
             terminal.tell(
                 "Warning: on the held-out prompts it misses the budget. Give more prompts."
             )
+    ways = launching.Ways(model, result, out, format, activations, keep)
+    launch = ways.launch(target, tensor_parallel)
     tensors = _tensors(result)
     before, after = result.bytes_before, result.bytes_after
     if as_json:
         header = {"format_version": FORMAT_VERSION, "model": model, "format": result.format}
         header |= {"measured": figures} if figures else {}
+        header |= {"launch": launch} if launch else {}
         terminal.say_json(
             {**header, "bytes_before": before, "bytes_after": after, "tensors": tensors}
         )
@@ -117,6 +123,8 @@ def plan(
     terminal.say(f"\n{summary(result, before, after)}")
     if found:
         searching.say(found)
+    if launch:
+        launching.say(launch, folded)
 
 
 def summary(result: "Plan", before: int, after: int) -> str:
@@ -126,16 +134,6 @@ def summary(result: "Plan", before: int, after: int) -> str:
         f"{len(result.quantized):,} tensors quantized, {len(result.kept):,} kept. "
         f"{readable(before)} before, {readable(after)} after ({after / before:.0%})."
     )
-
-
-def _check_out(out: Path | None, searches: bool, overwrite: bool) -> None:
-    if out is None:
-        if searches:
-            raise LowrollError("A search needs --out FILE.json, to keep the plan that it finds.")
-    elif out.suffix.lower() != ".json" or not out.parent.is_dir():
-        raise LowrollError(f"--out must be a .json file in a folder that exists, not {out}.")
-    elif out.exists() and not overwrite:
-        raise LowrollError(f"{out} already exists; --overwrite replaces it.")
 
 
 def folded(name: str) -> str:

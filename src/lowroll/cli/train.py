@@ -1,6 +1,8 @@
 """`lowroll train`."""
 
 import json
+import os
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -29,19 +31,29 @@ def train(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run's folder. By default, runs/CONFIG.")
     ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, or on a `local` one.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Train with GRPO on low-precision rollouts. The same command resumes a run."""
     from lowroll.offpolicy.metrics import as_json as as_json_values
-    from lowroll.train import loop, plots, records, settings
+    from lowroll.train import loop, on_ray, plots, records, settings
 
-    flags = (("rollout.format", format), ("out", out))
+    flags = (("rollout.format", format), ("out", out), ("cluster.ray", ray))
     quoted = [
         f"{key}={json.dumps(str(v), ensure_ascii=False)}" for key, v in flags if v is not None
     ]
     config = settings.read_config(file, [*(overrides or ()), *quoted])
+    run = on_ray.train if config.cluster.ray else loop.train
+    if os.environ.get("WORLD_SIZE") and os.environ.get("RANK", "0") != "0":  # the first reports
+        bars = terminal.progress_bars()
+        bars.console.quiet = True
+        warnings.simplefilter("ignore")
+        run(config, _Display(bars, config.steps))
+        return
     with terminal.progress_bars() as bars:
-        last = loop.train(config, _Display(bars, config.steps))
+        last = run(config, _Display(bars, config.steps))
     folder = Path(config.out).expanduser()
     plots.plot([folder], folder / "plot.png")
     if as_json:

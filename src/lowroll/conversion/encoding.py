@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lowroll.checkpoint import Part
+from lowroll.checkpoint import Part, Scales
 from lowroll.checkpoint.dialects import Dialect, divides, mxfp4
 from lowroll.checkpoint.files import Header
 from lowroll.checkpoint.geometry import Geometry, fuse
+from lowroll.checkpoint.inventory import parents_on_disk
 from lowroll.checkpoint.places import Place, experts_module, saved_places, unstacked_places
 from lowroll.formats import E4M3, QuantizedTensor
 from lowroll.planning import Entry, Plan, Role
@@ -143,6 +144,15 @@ class Quantized:
 
 def scalar_shape(dialect: Dialect) -> tuple[int, ...]:
     return (1,) if dialect.KEEPS_UNIT_AXIS else ()
+
+
+def kv_constants(plan: Plan, dialect: Dialect, scales: Scales) -> list[tuple[Header, float]]:
+    on_disk = parents_on_disk(plan)
+    return [
+        (Header(on_disk[module] + suffix, torch.float32, scalar_shape(dialect)), scale)
+        for module, pair in scales.kv.items()
+        for suffix, scale in zip(dialect.KV_SUFFIXES, pair, strict=True)
+    ]
 
 
 def constant(header: Header, multiplier: float) -> Write:

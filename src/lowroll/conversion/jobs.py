@@ -10,16 +10,16 @@ from lowroll.checkpoint import Checkpoint, Part, Scales, as_planned
 from lowroll.checkpoint.decoding import decode, positive
 from lowroll.checkpoint.files import Header
 from lowroll.checkpoint.geometry import Geometry
-from lowroll.checkpoint.inventory import Inventory, Stored, parents_on_disk
+from lowroll.checkpoint.inventory import Inventory, Stored
 from lowroll.checkpoint.reader import fused_groups
 from lowroll.conversion.encoding import (
     Plain,
     Quantized,
     Write,
     constant,
+    kv_constants,
     places_for,
     route,
-    scalar_shape,
     unstacked_modules,
 )
 from lowroll.conversion.target import Target
@@ -146,11 +146,6 @@ class Jobs:
                 yield Write(name, part.dequantize().bfloat16(), expert)
 
     def _kv_scales(self) -> Job:
-        dialect, on_disk = self._target.dialect, parents_on_disk(self._target.plan)
-        assert dialect
-        constants = [
-            (Header(on_disk[module] + suffix, torch.float32, scalar_shape(dialect)), scale)
-            for module, scales in self._scales.kv.items()
-            for suffix, scale in zip(dialect.KV_SUFFIXES, scales, strict=True)
-        ]
+        assert self._target.dialect
+        constants = kv_constants(self._target.plan, self._target.dialect, self._scales)
         return Job([header for header, _ in constants], lambda: (constant(*c) for c in constants))

@@ -18,7 +18,7 @@ from lowroll.conversion.calibrating import calibrate, needs_scales, stored_scale
 from lowroll.conversion.caveats import caveats
 from lowroll.conversion.ignore import ignore_list
 from lowroll.conversion.jobs import Jobs
-from lowroll.conversion.shards import Shards
+from lowroll.conversion.shards import SHARD_SIZE, Shards
 from lowroll.conversion.source import Source, open_source
 from lowroll.conversion.staging import Staging
 from lowroll.conversion.strays import check_strays
@@ -29,7 +29,6 @@ from lowroll.kernels import select_backend
 from lowroll.planning import Format, Model, Plan, fetch, read_config, skeleton
 
 Progress = Callable[[str, int, int | None], None]
-SHARD_SIZE = 5 * 10**9
 
 
 @dataclass(frozen=True)

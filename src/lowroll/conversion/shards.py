@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lowroll.checkpoint.files import DTYPES, INDEX, SINGLE, Header
 
+SHARD_SIZE = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 

@@ -77,7 +77,7 @@ def calibrate(
     counts = {block: torch.zeros(size, dtype=torch.int64) for block, size in model.experts.items()}
     try:
         for scale in weights.static_scales:
-            scale.largest = torch.zeros((), device=model.device)
+            scale.largest = torch.zeros((), device=model.device, dtype=torch.float32)
         while chunks := scheduler.schedule():
             run(chunks)
             for sequence in (chunk.sequence for chunk in chunks if chunk.wanted):

@@ -184,6 +184,7 @@ class Engine:
         seed: int | None = 0,
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
+        first_prompt_index: int = 0,
         progress: Callable[[int], object] | None = None,
         finished: Callable[[int, Rollout], object] | None = None,
     ) -> list[Rollout]:
@@ -200,6 +201,8 @@ class Engine:
                 between calls for fresh samples, or pass None for a random one.
             stop: strings that end a sample.
             ignore_eos: go on past an end-of-sequence token.
+            first_prompt_index: where these prompts begin in a longer list. Engines that each take
+                a part of it then draw what one would.
             progress: called after each step with how many of the `max_tokens` of all samples it
                 drew or made needless.
             finished: called with each rollout's place in the result and itself, as soon as it ends.
@@ -213,7 +216,9 @@ class Engine:
             stop=stop,
             ignore_eos=ignore_eos,
         )
-        request, settled, ended = self._requests.generation(listed(prompts), n, sampling), 0, 0
+        check_integer("first_prompt_index", first_prompt_index, least=0)
+        request = self._requests.generation(listed(prompts), n, sampling, first_prompt_index)
+        settled, ended = 0, 0
         with closing(self._loop.turns(request)) as turns:
             for _ in turns:
                 now, latest = request.settled, request.finished[ended:]
@@ -221,7 +226,8 @@ class Engine:
                     progress(now - settled)
                 for sample in latest:
                     if finished:
-                        finished(sample.index[0] * n + sample.index[1], sample.result)
+                        prompt, own = sample.index
+                        finished((prompt - first_prompt_index) * n + own, sample.result)
                 settled, ended = now, ended + len(latest)
         return [sample.result for sample in request.samples]
 
@@ -294,3 +300,8 @@ class Engine:
 def weights_of(engine: Engine) -> Weights:
     """For lowroll's own use."""
     return engine._weights
+
+
+def receiver_of(engine: Engine) -> Receiver:
+    """For lowroll's own use."""
+    return engine._receiver

@@ -81,7 +81,7 @@ class Requests:
             prompt, count = len(rollout.prompt_ids), len(rollout.token_ids)
             self.text.check_length(prompt, count, f"Rollout {index}")
             self._check_room(prompt + count, f"Rollout {index}")
-            results.append(torch.empty(count, self.text.vocabulary))
+            results.append(torch.empty(count, self.text.vocabulary, dtype=torch.float32))
             sample = Sample(
                 rollout.fed_ids, prompt - 1, index=(index, 0), sampling=rollout.sampling
             )

@@ -12,7 +12,7 @@ from lowroll.errors import LowrollError
 from lowroll.evaluation.answers import answers_of
 from lowroll.planning import family_of, plan, read_config
 from lowroll.planning.choices import given_name
-from lowroll.remote import RemoteEngine, connect
+from lowroll.remote import Remote, connect
 from lowroll.rollout import Rollout
 from lowroll.tasks import gsm8k
 
@@ -25,7 +25,7 @@ class Contender:
     format: str
     fingerprint: str
     version: int
-    start: Callable[[], Engine | RemoteEngine]
+    start: Callable[[], Engine | Remote]
 
 
 def local(model: str, format: str | None, device: str, **options: Any) -> Contender:
@@ -43,10 +43,8 @@ def local(model: str, format: str | None, device: str, **options: Any) -> Conten
 
 def served(url: str, api_key: str | None) -> Contender:
     engine = connect(url, api_key=api_key)
-    about = engine._model()
-    return Contender(
-        about["id"], about["format"], about["fingerprint"], about["weight_version"], lambda: engine
-    )
+    about = engine.about
+    return Contender(about.model, about.format, about.fingerprint, about.version, lambda: engine)
 
 
 def evaluate(

@@ -34,7 +34,7 @@ class Element(Enum):
         # A table of all 256 bytes is several times faster than torch's own casts.
         table = torch.arange(256, dtype=torch.uint8)
         if self is E2M1:
-            values = torch.tensor(_E2M1_MAGNITUDES)
+            values = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32)
             values = torch.cat([values, -values])
             table = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
         else:
@@ -48,7 +48,7 @@ class Element(Enum):
         if self is E4M3:
             return values.to(torch.float8_e4m3fn).view(torch.uint8)
         assert self is E2M1
-        steps = torch.tensor(_E2M1_MAGNITUDES, device=values.device)
+        steps = torch.tensor(_E2M1_MAGNITUDES, device=values.device, dtype=torch.float32)
         middles, magnitudes = (steps[:-1] + steps[1:]) / 2, values.abs()
         down, up = (torch.bucketize(magnitudes, middles, right=right) for right in (False, True))
         codes = (torch.where(down % 2 == 0, down, up) + 8 * values.signbit()).to(torch.uint8)

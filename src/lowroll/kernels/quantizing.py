@@ -53,7 +53,9 @@ def quantize(
         if not isinstance(amax, Real) or not 0 <= amax <= torch.finfo(torch.float32).max:
             raise LowrollError(f"amax must be a finite number, at least 0, not {amax!r}.")
         shape = (*tensor.shape[:-2], 1)
-        overall = scheme.overall_scale(torch.full(shape, float(amax), device=tensor.device))
+        overall = scheme.overall_scale(
+            torch.full(shape, float(amax), device=tensor.device, dtype=torch.float32)
+        )
     backend = backend_for(tensor.device, quantizer_probe(scheme))
     quantized = backend.quantize(tensor.detach(), scheme, overall)
     if scheme.scale_type.holds_nan(quantized.scale):

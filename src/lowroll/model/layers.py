@@ -86,9 +86,11 @@ class Norm(Layer):
         self.width, self.adds_one = None, False
         if hasattr(stock, "weight"):
             (self.width,) = stock.weight.shape
-            zeros = {"weight": torch.zeros(self.width)}
+            zeros = {"weight": torch.zeros(self.width, dtype=torch.float32)}
             self.adds_one = bool(
-                torch.func.functional_call(stock, zeros, torch.ones(self.width))[0]
+                torch.func.functional_call(
+                    stock, zeros, torch.ones(self.width, dtype=torch.float32)
+                )[0]
             )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ class Table(nn.Module):
 
     def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
         super().__init__()
-        self._function, self._rows = function, torch.empty(0)
+        self._function, self._rows = function, torch.empty(0, dtype=torch.float32)
 
     def reach(self, length: int, device: torch.device) -> None:
         starts = range(len(self._rows), length, CHUNK)

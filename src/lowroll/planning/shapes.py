@@ -78,15 +78,21 @@ def misfits(
 
 
 def working_ranks(
-    plan: Plan, config: PreTrainedConfig, targets: Sequence[str], dialect: str | None = None
+    plan: Plan,
+    config: PreTrainedConfig,
+    targets: Sequence[str],
+    dialect: str | None = None,
+    whole_experts: bool = False,
 ) -> list[int]:
     """The tensor-parallel sizes at which the whole model suits all of these targets."""
-    shapes = _shapes(plan, config)
+    shapes, own = _shapes(plan, config), dialect or "fp8"
     return [
         ranks
         for ranks in range(1, MOST_RANKS + 1)
         if not any(
-            fault_in(s, Setting(t, ranks, dialect or "fp8")) for s in shapes for t in targets
+            fault_in(s, Setting(t, 1 if whole_experts and s.split is Split.EXPERTS else ranks, own))
+            for s in shapes
+            for t in targets
         )
     ]
 

@@ -16,6 +16,7 @@ from lowroll.errors import LowrollError, gist, suggestion
 Model = str | os.PathLike[str] | nn.Module
 
 MAX_LAYERS = 2048
+OLDEST_TRANSFORMERS = (5, 19)
 
 
 def fetch(model: str | os.PathLike[str], filename: str) -> Path | None:
@@ -84,6 +85,11 @@ def _check_type(model_type: object, path: Path) -> None:
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The stock model on the meta device: every module and shape, and no memory."""
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
+        raise LowrollError(
+            f"This needs transformers 5.19 or later, not {transformers.__version__}. Beside verl, "
+            "use a file that `lowroll layout` wrote elsewhere."
+        )
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     # As a causal LM, a multimodal model may be just its text part; a checkpoint holds all of it.

@@ -18,7 +18,8 @@ from lowroll.policy.replay import check_routes, replaying
 from lowroll.policy.stock import unwrapped
 from lowroll.rollout import Rollout, check_rollouts
 
-_BATCH_TOKENS = 2048
+BATCH_TOKENS = 2048
+"""The most padded tokens in one forward pass, unless one rollout has more."""
 
 
 def score(policy: nn.Module, rollouts: Iterable[Rollout], *, replay: bool = False) -> list[Tensor]:
@@ -65,7 +66,7 @@ def batches(policy: nn.Module, rollouts: Iterable[Rollout]) -> Iterator[list[Rol
     longest = 0
     for rollout in check_rollouts(rollouts, max(sizes, default=2**31)):
         length = len(rollout.fed_ids)
-        if batch and max(longest, length) * (len(batch) + 1) > _BATCH_TOKENS:
+        if batch and max(longest, length) * (len(batch) + 1) > BATCH_TOKENS:
             yield batch
             batch, longest = [], 0
         batch.append(rollout)

@@ -1,6 +1,8 @@
 """An engine in another process."""
 
-from lowroll.remote.engine import RemoteEngine, connect
+from lowroll.remote.base import Remote
+from lowroll.remote.connection import connect
+from lowroll.remote.engine import RemoteEngine
 from lowroll.remote.http import is_url
 
-__all__ = ["RemoteEngine", "connect", "is_url"]
+__all__ = ["Remote", "RemoteEngine", "connect", "is_url"]

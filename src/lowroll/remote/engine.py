@@ -1,22 +1,23 @@
-"""`lowroll.connect`."""
+"""A lowroll server."""
 
 import base64
 import io
-import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict
-from typing import Any, Self, overload
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError
-from lowroll.remote.http import Http, Overloaded, Unreachable, as_json, is_url
-from lowroll.rollout import Rollout, Sampling, check_samples, listed, sampling_for
-from lowroll.sync import FolderSender, Sender, State
+from lowroll.remote.base import About, Order, Remote, is_chat
+from lowroll.remote.http import Http, Overloaded, Unreachable, retried
+from lowroll.rollout import Rollout, Sampling
+from lowroll.sync import Sender, State
 from lowroll.sync.frames import MEDIA_TYPE
 from lowroll.sync.sender import state_in
 
@@ -24,35 +25,12 @@ _SEQUENCES, _PROMPT_ITEMS = 1024, 2**20  # the most in one request
 _RETRY_SECONDS = 0.5
 
 
-@overload
-def connect(target: str, *, api_key: str | None = ..., timeout: float = ...) -> "RemoteEngine": ...
-@overload
-def connect(target: os.PathLike[str]) -> FolderSender: ...
-def connect(
-    target: str | os.PathLike[str], *, api_key: str | None = None, timeout: float = 3600
-) -> Sender:
-    """An engine elsewhere, with the same `generate` and `sync`.
-
-    Args:
-        target: the URL of `lowroll serve`; or, for `sync` alone, a folder that an engine watches.
-        api_key: by default LOWROLL_API_KEY, if that is set.
-        timeout: seconds to wait for the server's next byte, or for room in its queue.
-    """
-    if is_url(target):
-        return RemoteEngine(
-            str(target), api_key or os.environ.get("LOWROLL_API_KEY") or None, timeout
-        )
-    if not isinstance(target, str | os.PathLike):
-        raise LowrollError(f"Expected a URL or a folder, not {type(target).__name__}.")
-    return FolderSender(target)
-
-
-class RemoteEngine(Sender):
+class RemoteEngine(Sender, Remote):
     """Its rollouts have the bits of an `Engine`'s."""
 
-    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+    def __init__(self, http: Http) -> None:
         super().__init__()
-        self._http, self._timeout = Http(url, api_key, timeout), timeout
+        self._http, self._timeout = http, http.timeout
         self._queue = min(_SEQUENCES, self._model()["max_queued_seqs"])
 
     def _model(self) -> dict[str, Any]:
@@ -62,71 +40,36 @@ class RemoteEngine(Sender):
         raise LowrollError(f"{self._http.url} is not a lowroll server.")
 
     @property
-    def version(self) -> int:
-        return self._model()["weight_version"]
+    def about(self) -> About:
+        model = self._model()
+        return About(*(model[key] for key in ("id", "format", "fingerprint", "weight_version")))
 
     def close(self) -> None:
         self._http.close()
 
-    def __enter__(self) -> Self:
-        return self
+    def _fill(self, order: Order) -> None:
+        prompts = (
+            self._http.post("/tokenize", {"messages": p})["tokens"] if is_chat(p) else p
+            for p in order.prompts
+        )
+        for first, batch in _batches(prompts, self._queue // order.n):
+            retried(partial(self._request, order, first, batch, set()))
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def generate(
-        self,
-        prompts: Iterable[Any],
-        *,
-        n: int = 1,
-        max_tokens: int = 64,
-        temperature: float = 1.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
-        seed: int | None = 0,
-        stop: str | Iterable[str] | None = None,
-        ignore_eos: bool = False,
-        progress: Callable[[int], object] | None = None,
-        finished: Callable[[int, Rollout], object] | None = None,
-    ) -> list[Rollout]:
-        """As `Engine.generate`. A sync may land between the requests, of 1,024 sequences each."""
-        check_samples(n)
-        settings = {
-            "temperature": temperature,
-            "top_p": top_p,
-            "top_k": top_k,
-            "ignore_eos": ignore_eos,
-        }
-        sampling = sampling_for(max_tokens=max_tokens, seed=seed, stop=stop, **settings)
-        rollouts: dict[int, Rollout] = {}
-        for first, batch in _batches(map(self._sendable, listed(prompts)), self._queue // n):
-            pieces: dict[int, list[dict[str, Any]]] = {}
-            with closing(self._choices(batch, first, n, sampling)) as choices:
-                for choice in choices:
-                    pieces.setdefault(index := first * n + choice["index"], []).append(choice)
-                    settled = len(choice["token_ids"])
-                    if choice["finish_reason"]:
-                        rollout = rollouts[index] = _rollout(pieces.pop(index), sampling)
-                        settled += max_tokens - len(rollout.token_ids)
-                        if finished:
-                            finished(index, rollout)
-                    if progress:
-                        progress(settled)
-        return [rollouts[index] for index in sorted(rollouts)]
-
-    def _sendable(self, prompt: Any) -> str | list[Any]:
-        prompt = prompt.tolist() if isinstance(prompt, Tensor | np.ndarray) else prompt
-        if isinstance(prompt, str):
-            return prompt
-        if not isinstance(prompt, list | tuple):
-            raise LowrollError(
-                f"A prompt is text, messages or token ids, not {type(prompt).__name__}."
-            )
-        if prompt and isinstance(prompt[0], Mapping):
-            return self._http.document("POST", "/tokenize", **as_json({"messages": prompt}))[
-                "tokens"
-            ]
-        return list(prompt)
+    def _request(self, order: Order, first: int, batch: list[Any], done: set[int]) -> None:
+        """`done` holds the samples that an earlier try has finished."""
+        pieces: dict[int, list[dict[str, Any]]] = {}
+        with closing(self._choices(batch, order.first + first, order.n, order.sampling)) as choices:
+            for choice in choices:
+                if (index := first * order.n + choice["index"]) in done:
+                    continue
+                pieces.setdefault(index, []).append(choice)
+                settled = len(choice["token_ids"])
+                if choice["finish_reason"]:
+                    rollout = _rollout(pieces.pop(index), order.sampling)
+                    settled += order.sampling.max_tokens - len(rollout.token_ids)
+                    done.add(index)
+                    order.finished(index, rollout)
+                order.progress(settled)
 
     def _choices(
         self, prompts: list[Any], first: int, n: int, sampling: Sampling
@@ -191,11 +134,16 @@ def _batches(prompts: Iterable[Any], most: int) -> Iterator[tuple[int, list[Any]
         yield first, batch
 
 
+def experts_in(encoded: str | None) -> Tensor | None:
+    """From a .npy file in base64."""
+    if not encoded:
+        return None
+    array = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
+    return torch.from_numpy(array.astype(np.int16))
+
+
 def _rollout(pieces: list[dict[str, Any]], sampling: Sampling) -> Rollout:
-    last, experts = pieces[-1], None
-    if last["routed_experts"]:
-        file = io.BytesIO(base64.b64decode(last["routed_experts"]))
-        experts = torch.from_numpy(np.load(file, allow_pickle=False))
+    last = pieces[-1]
     logprobs = [value for piece in pieces for value in piece["logprobs"]["token_logprobs"]]
     return Rollout(
         prompt_ids=pieces[0]["prompt_token_ids"],
@@ -203,7 +151,7 @@ def _rollout(pieces: list[dict[str, Any]], sampling: Sampling) -> Rollout:
         logprobs=torch.tensor(logprobs, dtype=torch.float32),
         text="".join(piece["text"] for piece in pieces),
         finish_reason=last["finish_reason"],
-        experts=experts,
+        experts=experts_in(last["routed_experts"]),
         version=last["weight_version"],
         later_versions=tuple(map(tuple, last["later_versions"])),
         sampling=sampling,

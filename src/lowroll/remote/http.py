@@ -2,15 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 
 from lowroll.errors import LowrollError, gist
 
 _CONNECT_SECONDS = 10
+_PAUSES = (0.25, 1.0)  # before the second try and the third
+
+Value = TypeVar("Value")
 
 
 class Unreachable(LowrollError):
@@ -19,6 +23,22 @@ class Unreachable(LowrollError):
 
 class Overloaded(LowrollError):
     """The server did nothing, and may take the same request later."""
+
+
+class Absent(LowrollError):
+    """The server has no such route."""
+
+
+def retried(request: Callable[[], Value]) -> Value:
+    """For requests that change nothing. One that timed out is not waited for again."""
+    for pause in _PAUSES:
+        try:
+            return request()
+        except Unreachable as error:
+            if isinstance(error.__cause__, httpx2.TimeoutException):
+                raise
+            time.sleep(pause)
+    return request()
 
 
 def is_url(target: object) -> bool:
@@ -43,11 +63,13 @@ class Http:
         except httpx2.InvalidURL as error:
             raise LowrollError(f"The server's address is not valid: {gist(error)}") from error
         self.url = str(base.copy_with(userinfo=b""))
+        self.host, self.timeout = base.host, timeout
         self._client = httpx2.Client(
             base_url=base,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx2.Timeout(timeout, connect=_CONNECT_SECONDS),
-            limits=httpx2.Limits(max_connections=None),
+            # A kept connection may have been closed, and a commit sent on it could not be repeated.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=base.host not in ("127.0.0.1", "::1", "localhost"),  # no proxy reaches these
         )
 
@@ -66,9 +88,12 @@ class Http:
 
     def _refusal(self, response: httpx2.Response) -> LowrollError:
         message = f"{response.reason_phrase} at {response.url.path}."
-        with suppress(ValueError, LookupError, TypeError):
-            message = json.loads(response.read())["error"]["message"]
-        kind = Overloaded if response.status_code == 429 else LowrollError
+        with suppress(ValueError, RecursionError):
+            match json.loads(response.read()):
+                case {"error": {"message": str(told)} | str(told)} | {"message": str(told)}:
+                    message = told
+        kinds = {404: Absent, 429: Overloaded, 502: Unreachable, 504: Unreachable}
+        kind = kinds.get(response.status_code, LowrollError)
         return kind(f"{self.url} answers {response.status_code}: {message}")
 
     def _parsed(self, text: str | bytes) -> dict[str, Any]:
@@ -82,6 +107,14 @@ class Http:
     def document(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         with self._response(method, path, **options) as response:
             return self._parsed(response.read())
+
+    def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """The answer, or None if that is not JSON."""
+        with self._response("POST", path, **({} if body is None else as_json(body))) as response:
+            try:
+                return json.loads(response.read())
+            except (ValueError, RecursionError):
+                return None
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with self._response("POST", path, **as_json(body)) as response:

@@ -14,7 +14,7 @@ from lowroll.audit.statistics import Estimate, ratio_of_sums
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError
-from lowroll.formats import E2M1, format_name, scheme_for
+from lowroll.formats import E2M1, activations_for, format_name, scheme_for
 from lowroll.planning import Plan, plan, read_config, shapes
 from lowroll.planning.choices import with_entries
 from lowroll.rollout import Rollout
@@ -145,7 +145,10 @@ def search(
     )
     frontier = Frontier(
         {
-            group: [Option(name, size, costs[group].get(name, 0.0)) for name, size in own.items()]
+            group: [
+                Option(name, size, 0.0 if name == EXACT else costs[group][name].joint)
+                for name, size in own.items()
+            ]
             for group, own in sizes.items()
         }
     )
@@ -202,7 +205,9 @@ def _candidates(
     if scheme.element is E2M1:
         plans["searched"] = make(f"{scheme.name}_mse", activations=activations)
         # Servers are only known to load one quantized format beside BF16.
-        plans |= {} if targets else {"fp8": make("fp8_block")}
+        if not targets:  # inputs that 4 bits leave alone stay so in 8
+            inputs = activations_for(scheme, activations)
+            plans["fp8"] = make("fp8_block", activations=inputs)
     plans[EXACT], allowed = make("bf16"), {}
     for name in list(plans)[scheme.element is E2M1 :]:
         misfits = {

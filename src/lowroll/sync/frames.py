@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +45,19 @@ def patched(old: Array, changes: bytes) -> Array | None:
         return old ^ np.frombuffer(zstandard.decompress(changes), np.uint8)
     except zstandard.ZstdError:
         return None
+
+
+def reading(buckets: Iterable[bytes]) -> Read:
+    rest, held = iter(buckets), bytearray()
+
+    def read(size: int) -> bytes:
+        while len(held) < size and (bucket := next(rest, None)) is not None:
+            held.extend(bucket)
+        data = bytes(held[:size])
+        del held[:size]
+        return data
+
+    return read
 
 
 class Reader:

@@ -26,7 +26,8 @@ def _stock_name(name: str) -> str:
     return _OUTER.sub("", _INNER.sub("", name))
 
 
-def _whole(tensor: Tensor) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must call this for a sharded tensor."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
@@ -48,7 +49,7 @@ def _pairs(policy: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _gathered(pairs: Named) -> Named:
-    return ((name, _whole(tensor)) for name, tensor in pairs)
+    return ((name, whole(tensor)) for name, tensor in pairs)
 
 
 def named_tensors(policy: Policy) -> Named:
@@ -67,7 +68,7 @@ class Effective:
         """With each product added in fp32. The model is left as it is."""
         tensor = self.base
         for module, adapter in self.adapters:
-            tensor = _whole(tensor).float() + _whole(module.get_delta_weight(adapter)).float()
+            tensor = whole(tensor).float() + whole(module.get_delta_weight(adapter)).float()
         return tensor
 
     @property

@@ -21,6 +21,7 @@ from lowroll.sync.frames import Array
 from lowroll.sync.policy import Policy, named_tensors
 from lowroll.sync.sender import BUSY, State
 from lowroll.sync.slots import Slot
+from lowroll.sync.spool import Spool
 
 Commit = Callable[[Callable[[], None], str], int]
 """Makes a swap between two steps, treats running requests as told, and gives the new version."""
@@ -33,7 +34,7 @@ class Conflict(LowrollError):
 class Receiver:
     """Takes one update at a time. The old weights serve until it is complete."""
 
-    def __init__(self, weights: Weights, commit: Commit) -> None:
+    def __init__(self, weights: Weights | Spool, commit: Commit) -> None:
         self._weights, self._commit = weights, commit
         self._assembler, self._busy = Assembler(weights.plan), threading.Lock()
         self._held: tuple[int, str | None] = (0, None)

@@ -15,12 +15,11 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError, gist, listing
 from lowroll.files import flush, writing
-from lowroll.policy.stock import unwrapped
-from lowroll.sync.policy import effective_tensors
 from lowroll.train.learner import Learner
+from lowroll.train.ranks import local
+from lowroll.train.saving import SHARD_BYTES, has_adapters, save_policy
 
 FORMAT_VERSION = 1
-_SHARD_BYTES = 2**30
 _NAME = re.compile(r"step-([0-9]+)")
 
 
@@ -39,54 +38,60 @@ class Checkpoints:
         return next(reversed(self._whole()), None)
 
     def save(self, learner: Learner, tokenizer: Any, step: int, drawn: int) -> None:
-        partial, optimizer = self._folder / "partial", learner.optimizer
-        state = {"step": step, "drawn": drawn, "updates": optimizer.steps}
+        """Every rank calls this, and writes its share."""
+        partial, ranks = self._folder / "partial", learner.ranks
+        state = {"step": step, "drawn": drawn, "updates": learner.optimizer.steps}
         with writing(self._folder):
-            shutil.rmtree(partial, ignore_errors=True)
             try:
-                (partial / "trainer").mkdir(parents=True)
-                _save_model(learner.policy, partial)
-                tokenizer.save_pretrained(partial)
-                _save_tensors(_trainer_tensors(learner), partial / "trainer")
-                document = json.dumps({"format_version": FORMAT_VERSION, **state})
-                (partial / "trainer/state.json").write_text(document)
-                flush(partial)
-                partial.rename(self._folder / f"step-{step:06d}")
-                for old in self._whole()[: -self._keep]:
-                    shutil.rmtree(
-                        old.rename(partial)
-                    )  # so that half of one is never taken for whole
+                if ranks.is_first:
+                    shutil.rmtree(partial, ignore_errors=True)
+                    (partial / "trainer").mkdir(parents=True)
+                ranks.wait()
+                save_policy(learner.policy, partial, ranks)
+                _save_tensors(learner, partial / "trainer")
+                ranks.wait()
+                if ranks.is_first:
+                    tokenizer.save_pretrained(partial)
+                    self._publish(partial, state)
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                if ranks.is_first:
+                    shutil.rmtree(partial, ignore_errors=True)
+        ranks.wait()
+
+    def _publish(self, partial: Path, state: dict[str, int]) -> None:
+        document = json.dumps({"format_version": FORMAT_VERSION, **state})
+        (partial / "trainer/state.json").write_text(document)
+        flush(partial)
+        partial.rename(self._folder / f"step-{state['step']:06d}")
+        for old in self._whole()[: -self._keep]:
+            shutil.rmtree(old.rename(partial))  # so that half of one is never taken for whole
 
 
-def _has_adapters(policy: Any) -> bool:
-    return hasattr(policy, "disable_adapter")
+def _trainer_tensors(learner: Learner) -> dict[str, tuple[Tensor, int]]:
+    """This rank's rows of each, and the number of the first."""
+    optimizer, first_row = learner.optimizer, learner.ranks.first_row
+    adapters = optimizer.parameters if has_adapters(learner.policy) else {}
+    tensors = optimizer.state | {f"value.{name}": local(each) for name, each in adapters.items()}
+    return {
+        name: (rows, first_row(optimizer.parameters[name.partition(".")[2]]))
+        for name, rows in tensors.items()
+    }
 
 
-@torch.no_grad()
-def _save_model(policy: Any, folder: Path) -> None:
-    """With any adapters merged, and beside that on their own."""
-    model, merged = unwrapped(policy), None
-    if _has_adapters(policy):
-        sources = effective_tensors(policy, keep_vars=False).items()
-        merged = {name: source().to(source.base.dtype) for name, source in sources}
-        policy.save_pretrained(folder / "adapter", save_embedding_layers=False)
-    model.save_pretrained(folder, state_dict=merged, max_shard_size=_SHARD_BYTES)
-
-
-def _trainer_tensors(learner: Learner) -> dict[str, Tensor]:
-    optimizer = learner.optimizer
-    adapters = optimizer.parameters if _has_adapters(learner.policy) else {}
-    return optimizer.state | {f"value.{name}": each.detach() for name, each in adapters.items()}
-
-
-def _save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
+def _save_tensors(learner: Learner, folder: Path) -> None:
+    """Rows that begin at 128 are stored as `name@128`, so any number of ranks can read them."""
+    tensors = {
+        f"{name}@{first}" if first else name: rows
+        for name, (rows, first) in _trainer_tensors(learner).items()
+        if len(rows)
+    }
+    pattern = f"rank-{learner.ranks.index}{{suffix}}.safetensors"
     split = split_torch_state_dict_into_shards(
-        tensors, filename_pattern="state{suffix}.safetensors", max_shard_size=_SHARD_BYTES
+        tensors, filename_pattern=pattern, max_shard_size=SHARD_BYTES
     )
     for file, names in split.filename_to_tensors.items():
         save_file({name: tensors[name] for name in names}, folder / file)
+        flush(folder / file)
 
 
 def _damaged(folder: Path, cause: str) -> LowrollError:
@@ -109,16 +114,28 @@ def read_state(folder: Path) -> Mapping[str, int]:
 @torch.no_grad()
 def restore(learner: Learner, folder: Path) -> None:
     """The optimizer and any adapters. Full parameters are loaded with the model."""
-    missing, learner.optimizer.steps = _trainer_tensors(learner), read_state(folder)["updates"]
+    wanted, learner.optimizer.steps = _trainer_tensors(learner), read_state(folder)["updates"]
+    lacking = {name: len(rows) for name, (rows, _) in wanted.items()}
     for path in sorted(folder.glob("trainer/*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
-                for name in missing.keys() & file.keys():
-                    stored, held = file.get_tensor(name), missing.pop(name)
-                    if (stored.shape, stored.dtype) != (held.shape, held.dtype):
-                        raise _damaged(folder, f"{name} has another shape or type")
-                    held.copy_(stored)
-        except (OSError, SafetensorError) as error:
+                for key in file.keys():  # noqa: SIM118 (it is no dict)
+                    name, _, first = key.partition("@")
+                    if name in wanted:
+                        lacking[name] -= _copy(file.get_slice(key), int(first or 0), *wanted[name])
+        except (OSError, SafetensorError, ValueError) as error:
             raise _damaged(folder, f"{path.name} cannot be read ({gist(error)})") from error
-    if missing:
-        raise _damaged(folder, f"it lacks {listing(list(missing))}")
+    if missing := [name for name, count in lacking.items() if count]:
+        raise _damaged(folder, f"it lacks {listing(missing)}")
+
+
+def _copy(stored: Any, stored_from: int, held: Tensor, held_from: int) -> int:
+    """The rows that both have. Returns how many."""
+    start = max(stored_from, held_from)
+    if (end := min(stored_from + stored.get_shape()[0], held_from + len(held))) <= start:
+        return 0
+    rows, room = stored[start - stored_from : end - stored_from], held[start - held_from :]
+    if (rows.shape[1:], rows.dtype) != (held.shape[1:], held.dtype):
+        raise ValueError("a tensor has another shape or type")
+    room[: len(rows)].copy_(rows)
+    return len(rows)

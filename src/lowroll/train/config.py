@@ -62,6 +62,11 @@ class RolloutConfig(Section):
     top_p: float = 1.0
     top_k: int = 0
     stop: Texts = []
+    url: Texts = []
+    served_model: Text | None = None
+    sync_folder: Text | None = None
+    tolerance: Positive | None = None
+    staleness: Annotated[int, Field(ge=0, le=64)] = 0
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -163,6 +168,19 @@ class CheckpointConfig(Section):
     keep: Count = 1
 
 
+class ClusterConfig(Section):
+    ray: Text | None = None
+    ranks: Annotated[int, Field(ge=1, le=4096)] = 1
+    replicas: Annotated[int, Field(ge=1, le=4096)] = 1
+    cpus: Annotated[int, Field(ge=1, le=4096)] = 1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.ray and (self.ranks, self.replicas) != (1, 1):
+            raise LowrollError("cluster.ranks and cluster.replicas need --ray ADDRESS, or local.")
+        return self
+
+
 class Config(Section):
     model: Text
     out: Text
@@ -178,6 +196,11 @@ class Config(Section):
     lora: LoraConfig = LoraConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def samples_elsewhere(self) -> bool:
+        return bool(self.rollout.url or self.cluster.ray)
 
     @property
     def is_exact(self) -> bool:
@@ -197,4 +220,9 @@ class Config(Section):
         ):
             if value > most:
                 raise LowrollError(f"grpo.{key} is {value}, more than rollout.{bound}, {most}.")
+        if self.rollout.staleness and (self.is_exact or not self.samples_elsewhere):
+            raise LowrollError("rollout.staleness needs rollout.url or --ray, and is never exact.")
+        calibrates = self.rollout.activations == "static" or self.rollout.kv_format == "fp8"
+        if self.is_exact and self.samples_elsewhere and calibrates:
+            raise LowrollError("Exact mode with calibrated scales needs the engine in the trainer.")
         return self

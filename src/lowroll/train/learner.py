@@ -1,7 +1,7 @@
 """The trainer's half of a step: scoring rollouts, and updating the policy on them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -12,10 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lowroll.offpolicy import correct, mismatch
 from lowroll.policy import score
+from lowroll.policy.scoring import BATCH_TOKENS
 from lowroll.rollout import Rollout
 from lowroll.train.config import Config
 from lowroll.train.grpo import Objective
 from lowroll.train.optimizer import AdamW
+from lowroll.train.ranks import Ranks
 from lowroll.train.sampling import Group, Metrics
 
 
@@ -44,17 +46,19 @@ class Learner:
         config: Config,
         policy: nn.Module,
         reference: nn.Module | None,
+        ranks: Ranks,
         progress: Callable[[int], object],
     ) -> None:
         self._config, self._reference, self._progress = config, reference, progress
         self.policy: Any = policy
         trained = {name: each for name, each in policy.named_parameters() if each.requires_grad}
-        self.optimizer = AdamW(trained, config.optimizer)
+        self.optimizer = AdamW(trained, config.optimizer, ranks)
+        self.ranks, self._filler = ranks, list[Rollout]()
         self._objective = Objective(config.grpo, config.mismatch, config.rollout.max_tokens)
         self._replay = "replay" in config.mismatch.handling
 
     def score(self, groups: list[Group]) -> list[list[Sample]]:
-        """The mini-batches, with the logprobs that must be taken before any weight moves.
+        """This rank's mini-batches, with the logprobs that must be taken before a weight moves.
 
         The first mini-batch's own pass gives its old logprobs, and an exact policy's are the
         engine's. So with one mini-batch, or in exact mode, there is no pass for them.
@@ -65,15 +69,14 @@ class Learner:
                 Sample(*pair)
                 for g in groups[i::count]
                 for pair in zip(g.rollouts, g.advantages, strict=True)
-            ]
+            ][self.ranks.index :: self.ranks.count]
             for i in range(count)
         ]
+        self._filler = groups[0].rollouts[:1]
         every = [sample for batch in batches for sample in batch]
         later = [] if config.is_exact or config.mismatch.bypass else every[len(batches[0]) :]
         normalizes = config.mismatch.correction.get("rollout_is_batch_normalize")
-        for sample, logprobs in self._scored(
-            self.policy, every if normalizes else later, self._replay
-        ):
+        for sample, logprobs in self._scored(self.policy, every if normalizes else later):
             sample.old = logprobs
         if config.grpo.kl_coef:
             for sample, logprobs in self._of_the_first_model(every):
@@ -82,38 +85,36 @@ class Learner:
 
     def _of_the_first_model(self, samples: list[Sample]) -> list[tuple[Sample, Tensor]]:
         if self._reference:
-            return self._scored(self._reference, samples, self._replay)
+            return self._scored(self._reference, samples)
         with self.policy.disable_adapter():
-            return self._scored(self.policy, samples, self._replay)
+            return self._scored(self.policy, samples)
 
     @torch.no_grad()
-    def _scored(
-        self, model: nn.Module, samples: list[Sample], replay: bool
-    ) -> list[tuple[Sample, Tensor]]:
+    def _scored(self, model: nn.Module, samples: list[Sample]) -> list[tuple[Sample, Tensor]]:
         return [
             pair
             for micro in self._micro_batches(samples)
-            for pair in zip(
-                micro, score(model, [s.rollout for s in micro], replay=replay), strict=True
-            )
+            for pair in zip(micro, self._forward(model, micro), strict=False)
         ]
 
-    def _micro_batches(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-        """By their size when padded. A sample longer than the limit goes alone."""
-        micro, longest = list[Sample](), 0
+    def _forward(self, model: nn.Module, micro: list[Sample]) -> list[Tensor]:
+        return score(model, [s.rollout for s in micro] or self._filler, replay=self._replay)
+
+    def _micro_batches(self, samples: Iterable[Sample]) -> list[list[Sample]]:
+        """By their size when padded. A sample longer than the limit goes alone.
+
+        Ranks run each pass together, so each micro-batch is then one pass, and all have as many.
+        """
+        limit = self._config.optimizer.micro_batch_tokens
+        limit = limit if self.ranks.count == 1 else min(limit, BATCH_TOKENS)
+        micros, longest = list[list[Sample]](), 0
         for sample in samples:
             length = len(sample.rollout.fed_ids)
-            if (
-                micro
-                and max(longest, length) * (len(micro) + 1)
-                > self._config.optimizer.micro_batch_tokens
-            ):
-                yield micro
-                micro, longest = [], 0
-            micro.append(sample)
+            if not micros or max(longest, length) * (len(micros[-1]) + 1) > limit:
+                micros, longest = [*micros, []], 0
+            micros[-1].append(sample)
             longest = max(longest, length)
-        if micro:
-            yield micro
+        return micros + [[]] * (max(self.ranks.gather([len(micros)])) - len(micros))
 
     def update(self, batches: list[list[Sample]], step: int) -> Metrics:
         config, figures = self._config.optimizer, defaultdict[str, list[float]](list)
@@ -123,7 +124,7 @@ class Learner:
             mean_weight = self._measured(batches)["rollout_corr/rollout_is_batch_norm_factor"]
         for batch in batches:
             count, metrics = self._accumulate(batch, batch is batches[0], mean_weight)
-            metrics["actor/grad_norm"] = self.optimizer.step(lr, divisor=count)
+            metrics["actor/grad_norm"] = self.optimizer.step(lr, divisor=count / self.ranks.count)
             for name, value in metrics.items():
                 figures[name].append(value)
         means = {name: fmean(values) for name, values in figures.items()}
@@ -132,14 +133,21 @@ class Learner:
     def _accumulate(
         self, batch: list[Sample], is_first: bool, mean_weight: float
     ) -> tuple[float, Metrics]:
-        """Leaves the gradient of the summed loss. Returns what to divide it by, and metrics."""
-        total, count, tokens, sums = 0.0, 0.0, 0, Counter[str]()
+        """Leaves the gradient of the summed loss, averaged over the ranks.
+
+        Returns the loss's denominator and the metrics, both over all ranks.
+        """
+        sums = Counter[str]()
         # A sample with no advantage has no gradient, but it counts and shows the mismatch.
         for teaches in (True, False):
             chosen = (s for s in batch if bool(s.advantage or self._config.grpo.kl_coef) == teaches)
             for micro in self._micro_batches(chosen):
                 with torch.set_grad_enabled(teaches):
-                    logprobs = score(self.policy, [s.rollout for s in micro], replay=self._replay)
+                    logprobs = self._forward(self.policy, micro)
+                if not micro:
+                    if teaches:
+                        (0 * logprobs[0].sum()).backward()
+                    continue
                 for sample, own in zip(micro, logprobs, strict=True):
                     sample.old = own.detach() if is_first else sample.old
                 loss = self._objective(
@@ -147,20 +155,21 @@ class Learner:
                 )
                 if teaches:
                     loss.total.backward()
-                total, count, tokens = (
-                    total + loss.total.item(),
-                    count + loss.count,
-                    tokens + loss.tokens,
+                sums.update(
+                    loss.figures, loss=loss.total.item(), count=loss.count, tokens=loss.tokens
                 )
-                sums.update(loss.figures)
                 self._progress(len(micro))
-        metrics = {name: value / max(1, tokens) for name, value in sums.items()}
+        totals = Counter[str]()
+        for each in self.ranks.gather([sums]):
+            totals.update(each)
+        count, tokens, total = (totals.pop(name, 0) for name in ("count", "tokens", "loss"))
+        metrics = {name: value / max(1, tokens) for name, value in totals.items()}
         return max(1.0, count), metrics | {"actor/pg_loss": total / max(1.0, count)}
 
     def _measured(self, batches: list[list[Sample]]) -> Metrics:
         """The mismatch, over the samples that were scored at the weights they came from."""
-        pairs = [(s.old, s.rollout.logprobs) for b in batches for s in b if s.old is not None]
-        old, rollout = zip(*pairs, strict=True)
+        own = [(s.old.cpu(), s.rollout.logprobs) for b in batches for s in b if s.old is not None]
+        old, rollout = zip(*self.ranks.gather(own), strict=True)
         _, _, metrics = correct(old, rollout, **self._config.mismatch.correction)
         return mismatch(old, rollout) | metrics
 

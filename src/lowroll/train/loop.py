@@ -3,18 +3,22 @@
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Protocol
 
 import torch
 
+from lowroll.checkpoint import load_tokenizer
 from lowroll.errors import LowrollError
+from lowroll.planning import Plan
 from lowroll.train import checkpoints, models, records
 from lowroll.train.config import Config
 from lowroll.train.learner import Learner
+from lowroll.train.ranks import Ranks, joined
 from lowroll.train.records import STEP, Records
-from lowroll.train.sampling import Metrics, Sampler
+from lowroll.train.sampling import Metrics
+from lowroll.train.supply import Supply
 from lowroll.train.task import Task
 
 # Past these, verl's documentation expects training to suffer.
@@ -36,22 +40,26 @@ class Display(Protocol):
 def train(config: Config, display: Display) -> Metrics:
     """Run, or go on from the last checkpoint in `config.out`. Returns the last step's metrics."""
     display.begin("Reading the task")
-    models.checked_plan(config)
-    task = Task(config)
-    with records.held(config) as log, _deterministic():
-        run = Run(config, task, log, display)
-        if run.done < config.steps:
-            run.start()
-        while run.done < config.steps:
-            run.step()
-        return next(reversed(records.read_metrics(log.folder)), {})
+    with joined(config.device) as ranks:
+        plan, task = models.checked_plan(config, ranks), Task(config)
+        with records.held(config, ranks.is_first) as log, _deterministic(), ExitStack() as stack:
+            ranks.wait()
+            run = Run(config, task, ranks, log, display)
+            if run.done < config.steps:
+                stack.enter_context(closing(run.start(plan)))
+            while run.done < config.steps:
+                run.step()
+            return next(reversed(records.read_metrics(log.folder)), {})
 
 
 class Run:
     """`done` counts the steps so far."""
 
-    def __init__(self, config: Config, task: Task, log: Records, display: Display) -> None:
+    def __init__(
+        self, config: Config, task: Task, ranks: Ranks, log: Records, display: Display
+    ) -> None:
         self._config, self._task, self._log, self._display = config, task, log, display
+        self._ranks, self._tokenizer = ranks, load_tokenizer(config.model)
         self._saved = checkpoints.Checkpoints(log.folder, config.checkpoint.keep)
         self.done, self._alarmed = 0, set[str]()
         self._evaluates = bool(config.eval.every and task.held_out)
@@ -67,24 +75,25 @@ class Run:
                     f"From step {self.done + 1}, {key} is {now!r}, not {before!r}.", stacklevel=1
                 )
 
-    def start(self) -> None:
+    def start(self, plan: Plan) -> Supply:
+        """Returns what must be closed at the end."""
         config, latest, advance = self._config, self._saved.latest, self._display.advance
         self._display.begin(f"Loading step {self.done}" if latest else "Loading")
-        self._engine = models.build_engine(config, self._task)
-        build = partial(models.build_policy, config, self._engine)
+        engine = models.build_engine(config, self._task, plan, self._ranks)
+        build = partial(models.build_policy, config, engine, plan, self._ranks)
         policy = build(latest if latest and not config.lora.rank else config.model, trained=True)
         apart = config.grpo.kl_coef and not config.lora.rank
-        self._learner = Learner(
-            config, policy, build(config.model, trained=False) if apart else None, advance
-        )
-        self._sampler = Sampler(config, self._task, self._engine, advance)
+        reference = build(config.model, trained=False) if apart else None
+        self._learner = Learner(config, policy, reference, self._ranks, advance)
+        drawn = checkpoints.read_state(latest)["drawn"] if latest else 0
+        self._supply = Supply(config, self._task, engine, self._ranks, advance, drawn)
         if latest:
             checkpoints.restore(self._learner, latest)
-            self._sampler.drawn = checkpoints.read_state(latest)["drawn"]
-        self._sync()
+        self._supply.sync(policy)
         self._log.start(self.done)
         if self._evaluates and not latest:
             self._record({STEP: 0} | self._evaluate())
+        return self._supply
 
     def step(self) -> None:
         config, step, started = self._config, self.done + 1, time.perf_counter()
@@ -92,13 +101,13 @@ class Run:
         count = config.rollout.prompts * config.rollout.n
 
         with self._phase(metrics, "gen", "Sampling", count * config.rollout.max_tokens):
-            groups, rewards = self._sampler.sample()
+            groups, rewards = self._supply.take(config.steps - self.done)
         with self._phase(metrics, "old_log_prob", "Scoring"):
             batches = self._learner.score(groups)
         with self._phase(metrics, "update_actor", "Updating", sum(map(len, batches))):
             metrics |= rewards | self._learner.update(batches, step)
         with self._phase(metrics, "update_weights", "Syncing"):
-            self._sync()
+            self._supply.sync(self._learner.policy)
 
         metrics["timing_s/step"] = time.perf_counter() - started
         if self._evaluates and self._is_due(step, config.eval.every):
@@ -106,12 +115,8 @@ class Run:
         self._record(metrics)
         if self._is_due(step, config.checkpoint.every):
             self._display.begin("Saving")
-            self._saved.save(self._learner, self._engine.tokenizer, step, self._sampler.drawn)
+            self._saved.save(self._learner, self._tokenizer, step, self._supply.drawn)
         self.done = step
-
-    def _sync(self) -> None:
-        self._engine.sync(self._learner.policy)
-        self._engine.trim()  # the gradients need that memory
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self._config.steps or (every > 0 and step % every == 0)
@@ -120,7 +125,7 @@ class Run:
         config, metrics = self._config, Metrics()
         total = len(self._task.held_out) * config.eval.n * config.rollout.max_tokens
         with self._phase(metrics, "testing", "Evaluating", total):
-            metrics |= self._sampler.evaluate()
+            metrics |= self._supply.evaluate()
         return metrics
 
     @contextmanager

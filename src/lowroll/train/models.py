@@ -2,27 +2,33 @@
 
 import math
 import re
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from lowroll import memory
-from lowroll.devices import usable
+from lowroll.devices import device_type, usable
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, gist
 from lowroll.planning import Entry, Plan, Role, plan, read_config
 from lowroll.planning.keep import kept_by
 from lowroll.policy import make_exact, stock
+from lowroll.remote import Remote, connect
+from lowroll.remote.foreign import Foreign
 from lowroll.train.config import Config
 from lowroll.train.optimizer import AdamW
+from lowroll.train.ranks import Ranks
 from lowroll.train.task import Task
 
 _CALIBRATION_PROMPTS = 64
 
 
-def checked_plan(config: Config) -> Plan:
+def checked_plan(config: Config, ranks: Ranks) -> Plan:
+    if config.is_exact and ranks.count > 1:
+        raise LowrollError("Exact mode cannot shard the policy. Use one rank, or handling = 'tis'.")
     if is_quantized(config.model, read_config(config.model)):
         raise LowrollError(
             f"{config.model} is quantized. Training starts from the model that is not."
@@ -33,7 +39,7 @@ def checked_plan(config: Config) -> Plan:
     ):
         raise LowrollError(f"Replay needs an MoE model, and {config.model} has no experts.")
     memory.require(
-        needed_bytes(config, result),
+        needed_bytes(config, result, ranks.count),
         f"training {config.model}",
         "Lower optimizer.micro_batch_tokens, or choose a smaller model."
         if config.lora.rank
@@ -44,8 +50,8 @@ def checked_plan(config: Config) -> Plan:
     return result
 
 
-def needed_bytes(config: Config, plan: Plan) -> int:
-    """The peak, which comes in the backward pass. LoRA's small adapters are left out."""
+def needed_bytes(config: Config, plan: Plan, ranks: int = 1) -> int:
+    """A rank's peak, which comes in the backward pass. LoRA's small adapters are left out."""
     text, dtype = (
         read_config(config.model).get_text_config(),
         getattr(torch, config.optimizer.dtype),
@@ -58,9 +64,9 @@ def needed_bytes(config: Config, plan: Plan) -> int:
     kept = 1 if config.checkpoints_activations else 10 if config.is_exact else 60
     per_parameter += 4 * (kept == 60 and each == 2)
     per_token = 4 * ((kept * text.num_hidden_layers + 60) * text.hidden_size + 2 * text.vocab_size)
-    quantized = plan.bytes_after * (1 + copies * config.is_exact)
+    quantized = plan.bytes_after * ((not config.samples_elsewhere) + copies * config.is_exact)
     activations = per_token * config.optimizer.micro_batch_tokens + 8 * max(sizes)
-    return per_parameter * sum(sizes) + quantized + activations
+    return per_parameter * sum(sizes) // ranks + quantized + activations
 
 
 def _cached_tokens(config: Config, longest_prompt: int) -> int:
@@ -72,12 +78,24 @@ def _cached_tokens(config: Config, longest_prompt: int) -> int:
     )
 
 
-def build_engine(config: Config, task: Task) -> Engine:
+def resources(config: Config) -> dict[str, int]:
+    """What each actor asks of Ray."""
+    return {"num_cpus": config.cluster.cpus, "num_gpus": int(device_type(config.device) == "cuda")}
+
+
+def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Engine | Remote:
     """From the first model even on resuming, so that calibration finds the same scales again."""
     rollout = config.rollout
+    if rollout.url:
+        options = {"model": rollout.served_model, "folder": rollout.sync_folder}
+        server = connect(",".join(rollout.url), tolerance=rollout.tolerance, **options)
+        if config.is_exact and (isinstance(server, Foreign) or server.about.format != plan.format):
+            raise LowrollError(f"Exact mode needs `lowroll serve` with the format {plan.format}.")
+        return server
     is_static = rollout.activations == "static" or rollout.kv_format == "fp8"
     longest = max(len(problem.ids) for problem in (*task.problems, *task.held_out))
-    return Engine(
+    build = partial(
+        Engine,
         config.model,
         **rollout.precision,
         device=config.device,
@@ -85,17 +103,37 @@ def build_engine(config: Config, task: Task) -> Engine:
         calibration=[p.ids for p in task.problems[:_CALIBRATION_PROMPTS]] if is_static else None,
         kv_cache_tokens=_cached_tokens(config, longest),
     )
+    if not config.cluster.ray:
+        return build()
+    from lowroll.train.replicas import Replicas
+
+    # The other ranks only help to gather each update.
+    return Replicas(config.cluster.replicas * ranks.is_first, build, resources(config))
 
 
-def build_policy(config: Config, engine: Engine, source: str | Path, trained: bool) -> nn.Module:
-    model = stock.load(source, getattr(torch, config.optimizer.dtype)).to(engine.device)
-    model.requires_grad_(trained)
+def build_policy(
+    config: Config,
+    engine: Engine | Remote,
+    plan: Plan,
+    ranks: Ranks,
+    source: str | Path,
+    trained: bool,
+) -> nn.Module:
+    device, dtype = usable(config.device), getattr(torch, config.optimizer.dtype)
+    model = stock.load(source, dtype).requires_grad_(trained)
     if trained and config.checkpoints_activations:
         stock.checkpoint_activations(model)
-    policy = _with_adapters(model, config, engine.plan) if trained and config.lora.rank else model
-    if config.is_exact:
+    policy = _with_adapters(model, config, plan) if trained and config.lora.rank else model
+    widens = dtype is torch.bfloat16 and not stock.multiplies_bf16(device)
+    if ranks.count > 1:
+        ranks.shard(policy, device, torch.float32 if widens else dtype)
+        return policy
+    policy.to(device)
+    if config.is_exact and isinstance(engine, Engine):
         make_exact(model, engine)
-    elif model.dtype is torch.bfloat16 and not stock.multiplies_bf16(model.device):
+    elif config.is_exact:
+        make_exact(model, **config.rollout.precision, kv_format=config.rollout.kv_format)
+    elif widens:
         stock.compute_in_fp32(model)
     return policy
 

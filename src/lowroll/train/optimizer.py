@@ -6,6 +6,7 @@ The moments are BF16 too, rounded up or down so that they are right on average. 
 a parameter with its gradient, where fp32 takes 16.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.train.config import OptimizerConfig
+from lowroll.train.ranks import Ranks, local
 
 _CHUNK = 2**17  # the values worked on at a time, which then stay in a CPU's cache
 _GOLDEN = 40503  # 2¹⁶ / φ: its multiples spread evenly over 16 bits
@@ -21,6 +23,11 @@ _GOLDEN = 40503  # 2¹⁶ / φ: its multiples spread evenly over 16 bits
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     size = _CHUNK if tensors[0].is_cpu else 2**9 * _CHUNK
     return zip(*(tensor.view(-1).split(size) for tensor in tensors), strict=True)
+
+
+def _squared_norm(tensor: Tensor) -> float:
+    norms = [torch.linalg.vector_norm(part, dtype=torch.float32) for (part,) in _chunks(tensor)]
+    return float(torch.stack(norms).double().square().sum())
 
 
 def _joined(high: Tensor, low: Tensor) -> Tensor:
@@ -33,17 +40,24 @@ def _round_into(target: Tensor, values: Tensor, offsets: Tensor | int) -> None:
 
 
 class AdamW:
-    """`state` holds `mean`, `square` and, for BF16, `low` of each parameter, under dotted names."""
+    """`state` holds `mean`, `square` and, for BF16, `low` of each parameter, under dotted names.
 
-    def __init__(self, parameters: Mapping[str, Tensor], config: OptimizerConfig) -> None:
+    Of a sharded parameter, it holds this rank's rows.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], config: OptimizerConfig, ranks: Ranks | None = None
+    ) -> None:
         self.parameters, self._config, self.steps = parameters, config, 0
+        self._ranks = ranks or Ranks()
         self.state: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
-            parameter.data = parameter.data.contiguous()
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
             kinds = {"mean": parameter.dtype, "square": parameter.dtype}
             kinds |= {"low": torch.int16} if parameter.dtype is torch.bfloat16 else {}
             for kind, dtype in kinds.items():
-                self.state[f"{kind}.{name}"] = torch.zeros_like(parameter, dtype=dtype)
+                self.state[f"{kind}.{name}"] = torch.zeros_like(local(parameter), dtype=dtype)
 
     @staticmethod
     def state_bytes(dtype: torch.dtype) -> int:
@@ -54,19 +68,17 @@ class AdamW:
     def step(self, lr: float, divisor: float) -> float:
         """Update by the gradients over `divisor`, clipped, and drop them. Returns their norm."""
         gradients = {
-            n: p.grad.contiguous() for n, p in self.parameters.items() if p.grad is not None
+            n: local(p.grad).contiguous() for n, p in self.parameters.items() if p.grad is not None
         }
+        own = [(name, _squared_norm(gradient)) for name, gradient in gradients.items()]
         squares = 0.0
-        for name, gradient in gradients.items():
-            norms = [
-                torch.linalg.vector_norm(part, dtype=torch.float32) for (part,) in _chunks(gradient)
-            ]
-            if not (own := torch.stack(norms).double().square().sum()).isfinite():
+        for name, square in self._ranks.gather(own):
+            if not math.isfinite(square):
                 raise LowrollError(
                     f"The gradient of {name} is not finite, so no weight was changed. Resume from "
                     "the last checkpoint with a lower optimizer.lr, or with smaller rewards."
                 )
-            squares += float(own)
+            squares += square
         if not squares:
             self._drop_gradients()
             return 0.0
@@ -85,7 +97,7 @@ class AdamW:
     def _update(self, name: str, gradient: Tensor, scale: float, lr: float) -> None:
         config, (first, second) = self._config, self._config.betas
         held = [self.state.get(f"{kind}.{name}") for kind in ("mean", "square", "low")]
-        tensors = self.parameters[name], gradient, *(each for each in held if each is not None)
+        tensors = local(self.parameters[name]), gradient, *(t for t in held if t is not None)
         root = (1 - second**self.steps) ** 0.5
         rate, offsets = lr * root / (1 - first**self.steps), None
         for weight, part, mean, square, *low in _chunks(*tensors):

@@ -21,7 +21,7 @@ STEP = "training/global_step"
 _SETTINGS, _METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
 # A checkpoint's tensors and its place in the prompts mean nothing under other values of these.
 _FIXED = ("model", "seed", "task.", "lora.", "optimizer.dtype")
-BOOKKEEPING = ("out", "steps", "tensorboard", "eval.", "checkpoint.")
+BOOKKEEPING = ("out", "steps", "tensorboard", "eval.", "checkpoint.", "cluster.")
 
 
 def read_settings(run: Path) -> dict[str, Any]:
@@ -57,8 +57,10 @@ def read_metrics(run: Path) -> list[Metrics]:
 
 
 class Records:
-    def __init__(self, config: Config, folder: Path) -> None:
-        self._config, self.folder, self._board = config, folder, None
+    """Of several ranks, only the first `writes`."""
+
+    def __init__(self, config: Config, folder: Path, writes: bool) -> None:
+        self._config, self.folder, self._writes, self._board = config, folder, writes, None
 
     def changes(self) -> dict[str, tuple[Any, Any]]:
         """The settings that differ from the folder's, before and now. Some may not."""
@@ -74,6 +76,8 @@ class Records:
 
     def start(self, step: int | None) -> None:
         """Keep the metrics up to a checkpoint's step. Those after it are about to be made again."""
+        if not self._writes:
+            return
         kept = [row for row in read_metrics(self.folder) if step and row[STEP] <= step]
         document = {"format_version": FORMAT_VERSION, "config": self._config.model_dump()}
         with writing(self.folder):
@@ -85,6 +89,8 @@ class Records:
                 )
 
     def add(self, metrics: Metrics) -> None:
+        if not self._writes:
+            return
         with writing(self.folder):
             with (self.folder / _METRICS).open("a", encoding="utf-8") as file:
                 file.write(_line(metrics))
@@ -112,9 +118,12 @@ def _summary_writer() -> Any:
 
 
 @contextmanager
-def held(config: Config) -> Iterator[Records]:
+def held(config: Config, writes: bool) -> Iterator[Records]:
     """The run's folder, with other runs kept out."""
     folder = Path(config.out).expanduser()
+    if not writes:
+        yield Records(config, folder, writes)
+        return
     if config.tensorboard:
         _summary_writer()
     with writing(folder):
@@ -126,5 +135,5 @@ def held(config: Config) -> Iterator[Records]:
             lock = FileLock(folder / _LOCK).acquire(timeout=0)
         except Timeout:
             raise LowrollError(f"Another run is writing {folder}.") from None
-    with lock, closing(Records(config, folder)) as records:
+    with lock, closing(Records(config, folder, writes)) as records:
         yield records

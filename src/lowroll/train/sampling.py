@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import torch
 
 from lowroll.engine import Engine
+from lowroll.remote import Remote
 from lowroll.rollout import Rollout
 from lowroll.train import grpo
 from lowroll.train.config import Config
+from lowroll.train.ranks import Ranks
 from lowroll.train.task import Problem, Task
 
 Metrics = dict[str, float]
@@ -29,10 +32,15 @@ class Sampler:
     """`drawn` counts the prompts so far. It and the seed decide all that is sampled next."""
 
     def __init__(
-        self, config: Config, task: Task, engine: Engine, progress: Callable[[int], object]
+        self,
+        config: Config,
+        task: Task,
+        engine: Engine | Remote,
+        ranks: Ranks,
+        progress: Callable[[int], object],
     ) -> None:
         self._config, self._task, self._engine, self._progress = config, task, engine, progress
-        self.drawn = 0
+        self._ranks, self.drawn = ranks, 0
 
     def sample(self) -> tuple[list[Group], Metrics]:
         """With `filter_groups`, groups with all scores equal are replaced while tries last."""
@@ -55,18 +63,27 @@ class Sampler:
         }
         return useful[:wanted] if config.filter_groups and useful else every[:wanted], metrics
 
-    def _next_groups(self) -> list[Group]:
-        config, n = self._config, self._config.rollout.n
-        problems = self._task.draw(self.drawn, config.rollout.prompts)
+    def _sampled(
+        self, problems: list[Problem], n: int, **settings: Any
+    ) -> list[tuple[Problem, list[Rollout]]]:
+        """This rank's share of the problems, with the samples that one rank would have drawn."""
+        share = self._ranks.share(len(problems))
+        own = problems[share.start : share.stop]
         rollouts = self._engine.generate(
-            [problem.ids for problem in problems],
+            [problem.ids for problem in own],
             n=n,
-            seed=(config.seed << 32) + self.drawn,
-            progress=self._progress,
-            **config.rollout.sampling,
+            first_prompt_index=share.start,
+            progress=lambda tokens: self._progress(tokens * self._ranks.count),
+            **self._config.rollout.sampling | settings,
         )
+        return [(problem, rollouts[i * n :][:n]) for i, problem in enumerate(own)]
+
+    def _next_groups(self) -> list[Group]:
+        config = self._config
+        problems = self._task.draw(self.drawn, config.rollout.prompts)
+        sampled = self._sampled(problems, config.rollout.n, seed=(config.seed << 32) + self.drawn)
         self.drawn += len(problems)
-        return [self._group(each, rollouts[i * n :][:n]) for i, each in enumerate(problems)]
+        return self._ranks.gather([self._group(*pair) for pair in sampled])
 
     def _group(self, problem: Problem, rollouts: list[Rollout]) -> Group:
         config, limit = self._config.grpo, self._config.rollout.max_tokens
@@ -81,12 +98,9 @@ class Sampler:
 
     def evaluate(self) -> Metrics:
         """The engine's mean reward on the held-out problems, always with the same seed."""
-        config, problems = self._config.eval, self._task.held_out
-        sampling = self._config.rollout.sampling
-        sampling["temperature"] = config.temperature
-        prompts = [problem.ids for problem in problems]
-        rollouts = self._engine.generate(prompts, n=config.n, progress=self._progress, **sampling)
-        rewards = (
-            self._task.reward(problems[i // config.n], r.text) for i, r in enumerate(rollouts)
-        )
-        return {f"val-core/{self._task.name}/reward/mean@{config.n}": fmean(rewards)}
+        config = self._config.eval
+        sampled = self._sampled(self._task.held_out, config.n, temperature=config.temperature)
+        own = [self._task.reward(problem, r.text) for problem, samples in sampled for r in samples]
+        return {
+            f"val-core/{self._task.name}/reward/mean@{config.n}": fmean(self._ranks.gather(own))
+        }

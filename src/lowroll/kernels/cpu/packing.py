@@ -136,7 +136,8 @@ class PackedWeight:
     ) -> None:
         self.count, self.outputs, inputs = shape
         self.rounding, self._storage = rounding, storage
-        self._shared = torch.ones(self.count, 1)  # the scales that `_factors` are made from
+        # The scales that `_factors` are made from.
+        self._shared = torch.ones(self.count, 1, dtype=torch.float32)
         self._dynamic = inputs_for(rounding.scheme, inputs, None) if rounding else UNROUNDED
         strips = -(-self.outputs // STRIP)
         scale_type, scale_dtype, groups, group = _NO_SCALES, torch.uint8, 0, DEPTH
@@ -147,12 +148,12 @@ class PackedWeight:
                 scale_type, scale_dtype = CODED[storage.scale_type], storage.scale_type.dtype
                 groups, group = storage.grid_shape(shape)[-1], storage.block[1] or DEPTH
             else:
-                self._shared = torch.ones(storage.scale_shape(shape))
+                self._shared = torch.ones(storage.scale_shape(shape), dtype=torch.float32)
         else:
             encoding, dtype, length = PLAIN[storage], storage, inputs
         data, self._data = _zeros((self.count, strips, length, STRIP), dtype)
         scales, self._scales = _zeros((self.count, strips, groups, STRIP), scale_dtype)
-        self._factors = torch.ones(self.count, strips, -(-inputs // DEPTH))
+        self._factors = torch.ones(self.count, strips, -(-inputs // DEPTH), dtype=torch.float32)
         factors = self._factors.flatten(0, 1).numpy()
         pitch = STRIP * ENCODINGS[encoding].bits // 8
         self.strips = Strips(
@@ -187,7 +188,7 @@ class PackedWeight:
 
     def decoded(self, index: int) -> Tensor:
         threads()
-        out = torch.empty(self.strips.inputs, self.strips.strips * STRIP)
+        out = torch.empty(self.strips.inputs, self.strips.strips * STRIP, dtype=torch.float32)
         _decode(self.strips, index, out.numpy())
         return out[:, : self.outputs].T
 
@@ -197,7 +198,7 @@ class PackedWeight:
             divisor = source.global_scale if source.inverted else 1 / source.global_scale
             return (E4M3_DECODED / divisor)[..., None]
         if self._scales.numel():
-            return torch.ones(())
+            return torch.ones((), dtype=torch.float32)
         rows, columns = source.scheme.block_of(source.shape)
         assert self.outputs <= rows or rows % STRIP == 0
         assert self.strips.inputs <= columns or columns % DEPTH == 0

@@ -170,7 +170,7 @@ def _is_transposed(tensor: Tensor) -> bool:
 def amax(tensor: Tensor) -> Tensor:
     tensor = tensor.mT if _is_transposed(tensor) else tensor
     if not tensor.numel():
-        return torch.zeros(*tensor.shape[:-2], 1)
+        return torch.zeros(*tensor.shape[:-2], 1, dtype=torch.float32)
     threads()
     maxima = np.empty((*tensor.shape[:-2], -(-tensor.shape[-2] // _BAND)), np.float32)
     _band_maxima(_source(tensor), maxima.reshape(-1, maxima.shape[-1]))
@@ -195,7 +195,11 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
     if tensor.numel():
         workers = threads()
         source, block, recipe = _source(tensor), cut.block_of(shape), recipe_for(scheme)
-        given = torch.zeros(len(source.origins)) if overall is None else overall.flatten()
+        given = (
+            torch.zeros(len(source.origins), dtype=torch.float32)
+            if overall is None
+            else overall.flatten()
+        )
         stacks = [each.reshape(-1, *each.shape[-2:]) for each in (codes, scales)]
         arrays = array(given), stacks[0], stacks[1]
         if grouped:

@@ -12,7 +12,7 @@ def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
 
 
 def _scales(cache: Cache) -> Tensor:
-    return torch.tensor(cache.scales)[:, None, None]
+    return torch.tensor(cache.scales, dtype=torch.float32)[:, None, None]
 
 
 def write_kv(cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:

@@ -170,14 +170,18 @@ class DeviceWeight:
         if isinstance(storage, Scheme):
             codes = torch.empty(storage.codes_shape(shape), dtype=torch.uint8)
             scale = torch.empty(storage.scale_shape(shape), dtype=storage.scale_type.dtype)
-            overall = torch.empty(shape[0], 1) if storage.has_global_scale else None
+            overall = (
+                torch.empty(shape[0], 1, dtype=torch.float32) if storage.has_global_scale else None
+            )
             self._stack = QuantizedTensor(codes, scale, storage, overall)
         else:
             self._stack = torch.empty(shape, dtype=storage)
         # Dialects store a global scale g or 1/g. Kernels get 1/(1/g), which is the same for both.
         multiplied = self._stack
         if isinstance(self._stack, QuantizedTensor) and self._stack.global_scale is not None:
-            multiplied = replace(self._stack, global_scale=torch.empty(shape[0], 1))
+            multiplied = replace(
+                self._stack, global_scale=torch.empty(shape[0], 1, dtype=torch.float32)
+            )
         self.operand = Operand.of(multiplied)
 
     @property

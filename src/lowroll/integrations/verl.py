@@ -1,0 +1,90 @@
+"""The plugin that verl loads: for each of its checkpoint engines X, a quantizing `lowroll_X`."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from verl.checkpoint_engine import CheckpointEngineRegistry
+
+import lowroll
+from lowroll.errors import LowrollError
+
+if TYPE_CHECKING:
+    from lowroll.conversion.layout import Layout
+
+__all__ = ["register", "scaled_fp8_blockwise"]
+
+_TRANSPORTS = ("nccl", "nixl", "mooncake", "kimi_ckpt_engine")
+
+
+def scaled_fp8_blockwise(
+    data_hp: Tensor, weight_block_size: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """In place of verl's own: E4M3 codes, and the fp32 grid of scales that multiply them.
+
+    Any shape is taken, stacks of experts too. The grid has a last axis of 1, which verl's callers
+    squeeze away.
+    """
+    quantized = lowroll.quantize(data_hp, "fp8_block", block=tuple(weight_block_size))
+    return quantized.codes.view(torch.float8_e4m3fn), quantized.scale[..., None]
+
+
+class _Quantizing:
+    """Goes before one of verl's engines, which then carries the tensors of a served checkpoint."""
+
+    def __init__(
+        self,
+        *arguments: Any,
+        layout: str | os.PathLike[str] | None = None,
+        rollout: str | None = None,
+        **options: Any,
+    ) -> None:
+        if layout is None or rollout is None:
+            raise LowrollError(
+                "This checkpoint engine needs two engine_kwargs: layout, the file that `lowroll "
+                "layout` wrote, and rollout, the value of rollout.name."
+            )
+        if rollout == "vllm":
+            raise LowrollError(
+                "verl's vLLM worker quantizes whatever it receives, so it would take codes for "
+                "weights. Use SGLang, or give verl lowroll's scaled_fp8_blockwise instead."
+            )
+        self._path = layout
+        super().__init__(*arguments, **options)
+
+    @cached_property
+    def _layout(self) -> "Layout":
+        from lowroll.conversion.layout import Layout  # every verl process imports this module
+
+        return Layout.of(self._path)
+
+    def _quantized(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        from lowroll.checkpoint import as_planned, parts_of
+        from lowroll.devices import usable
+        from lowroll.kernels import select_backend
+        from lowroll.sync import named_tensors
+
+        device, plan = usable("cuda" if torch.cuda.is_available() else "cpu"), self._layout.plan
+        parts = parts_of(plan, named_tensors(weights))
+        return self._layout.tensors(as_planned(plan, parts, select_backend(device.type), device))
+
+    def send_weights(
+        self, weights: Iterable[tuple[str, Tensor]], *rest: Any, **options: Any
+    ) -> Any:
+        return super().send_weights(self._quantized(weights), *rest, **options)  # type: ignore[misc]
+
+
+def register(transport: str) -> None:
+    """Add `lowroll_<transport>` to verl's registry. verl's own are added on import."""
+    inner = CheckpointEngineRegistry.get(transport)
+    engine = type(f"Quantizing{inner.__name__}", (_Quantizing, inner), {})
+    CheckpointEngineRegistry.register(f"lowroll_{transport}")(engine)
+
+
+for _transport in _TRANSPORTS:
+    with suppress(ValueError):  # its library is not installed
+        register(_transport)

@@ -1,0 +1,125 @@
+"""vLLM's weight-transfer backend `lowroll`. The model is touched only by a whole, sound update."""
+
+import base64
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import IO, Any
+
+import torch
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+from vllm.model_executor.model_loader.reload import (
+    finalize_layerwise_reload,
+    initialize_layerwise_reload,
+)
+
+from lowroll.conversion.layout import Layout
+from lowroll.sync import Receiver
+from lowroll.sync.spool import Spool
+
+_PATIENCE_SECONDS = 120  # after which a silent sender is taken for dead
+
+
+@dataclass
+class _Nothing(WeightTransferInitInfo):
+    pass
+
+
+@dataclass
+class _Message(WeightTransferUpdateInfo):
+    """More of the stream, in base64; or that it has ended; or that it is to be forgotten."""
+
+    data: str = ""
+    seal: bool = False
+    discard: bool = False
+
+
+class Updates(WeightTransferEngine):
+    """A stream is gathered in a file, checked when it is sealed, and loaded at the finish."""
+
+    init_info_cls, update_info_cls = _Nothing, _Message
+    supports_draft_weight_update = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._model_path: str = self.model_config.model  # a reload from a folder would change it
+        self._stream: IO[bytes] | None = None
+        self._is_sealed, self._heard = False, 0.0
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.of(self._model_path)
+
+    @cached_property
+    def _spool(self) -> Spool:
+        return Spool(self._layout.plan)
+
+    @cached_property
+    def _receiver(self) -> Receiver:
+        def commit(swap: Callable[[], None], running: str) -> int:
+            swap()
+            return 0
+
+        return Receiver(self._spool, commit)
+
+    def state(self) -> dict[str, Any]:
+        is_open = self._stream is not None
+        busy = is_open and time.monotonic() - self._heard < _PATIENCE_SECONDS
+        return asdict(self._receiver.state) | {"open": is_open, "busy": busy}
+
+    def plan_document(self) -> dict[str, Any]:
+        return json.loads(self._receiver.plan_document)
+
+    def init_transfer_engine(self, init_info: _Nothing) -> None:
+        """The updates come with the requests, so there is nothing to set up."""
+
+    def shutdown(self) -> None:
+        if self._stream:
+            self._stream.close()
+        self._stream = None
+
+    def start_weight_update(self) -> None:
+        self._stream = tempfile.TemporaryFile()  # noqa: SIM115 (later calls go on with it)
+        self._is_sealed, self._heard = False, time.monotonic()
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        try:
+            self.receive_weights(self.parse_update_info(update_info))
+        except BaseException:  # vLLM then ends the update too
+            self.shutdown()
+            raise
+
+    def receive_weights(self, message: _Message) -> None:
+        assert self._stream
+        self._stream.write(base64.b64decode(message.data))
+        if message.seal:
+            self._stream.seek(0)
+            self._receiver.receive(self._stream.read)
+        self._is_sealed, self._heard = message.seal and not message.discard, time.monotonic()
+
+    @torch.no_grad()
+    def finish_weight_update(self) -> None:
+        if self._is_sealed:
+            initialize_layerwise_reload(self.model)
+            self.model.load_weights(self._layout.tensors(self._spool.parts()))
+            finalize_layerwise_reload(self.model, self.model_config)
+            if self.device.type == "cpu":
+                self._repack_experts()
+        self.shutdown()
+
+    def _repack_experts(self) -> None:
+        """vLLM packs unquantized experts for its CPU kernels only on the first load."""
+        for layer in self.model.modules():
+            method = getattr(layer, "quant_method", None)
+            if isinstance(method, UnquantizedFusedMoEMethod):
+                method.moe_kernel.fused_experts.process_weights_after_loading(layer)

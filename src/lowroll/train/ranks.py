@@ -1,0 +1,82 @@
+"""The processes that share a policy. With only one, nothing here does any work."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+
+from lowroll.devices import device_type, usable
+from lowroll.errors import LowrollError
+from lowroll.policy import stock
+from lowroll.remote.pool import shares
+
+Value = TypeVar("Value")
+
+_PATIENCE = timedelta(hours=6)  # the others wait while the first samples
+
+
+@dataclass(frozen=True)
+class Ranks:
+    index: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def share(self, count: int) -> range:
+        return shares(count, self.count)[self.index]
+
+    def gather(self, own: Sequence[Value]) -> list[Value]:
+        """Every rank's values, in the order of the ranks. All must call this together."""
+        if self.count == 1:
+            return list(own)
+        every: list[Any] = [None] * self.count
+        distributed.all_gather_object(every, list(own))
+        return [value for values in every for value in values]
+
+    def wait(self) -> None:
+        self.gather([])
+
+    def first_row(self, parameter: Tensor) -> int:
+        """Where this rank's shard begins."""
+        return (
+            min(len(parameter), self.index * -(-len(parameter) // self.count)) if self.index else 0
+        )
+
+    def shard(self, policy: nn.Module, device: torch.device, compute: torch.dtype) -> None:
+        """With FSDP2, which moves each layer to the device as it splits it."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(device.type, (self.count,))
+        types = MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False)
+        for unit in (*stock.layers_of(policy), policy):
+            fully_shard(unit, mesh=mesh, mp_policy=types, reshard_after_forward=True)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, in the same memory."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def joined(device: str) -> Iterator[Ranks]:
+    """As torchrun's variables describe them."""
+    if int(os.environ.get("WORLD_SIZE") or 1) == 1:
+        yield Ranks()
+        return
+    backend = "gloo"
+    if device_type(device) == "cuda":
+        if device != "cuda":
+            raise LowrollError(f"Each rank takes a GPU of its own, so give cuda, not {device}.")
+        torch.cuda.set_device(usable(f"cuda:{os.environ.get('LOCAL_RANK', 0)}"))
+        backend = "cpu:gloo,cuda:nccl"
+    distributed.init_process_group(backend, timeout=_PATIENCE)
+    yield Ranks(distributed.get_rank(), distributed.get_world_size())
+    distributed.destroy_process_group()

@@ -1,0 +1,116 @@
+"""A stand-in for SGLang's server, on loopback, with lowroll's engine behind its routes."""
+
+import base64
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import torch
+
+from lowroll import Engine, Rollout
+
+
+class HangUp(Exception):
+    """Close the connection without an answer."""
+
+
+class Mock:
+    """`calls` lists the paths that were posted to. `before` and `after` see each with its body."""
+
+    def __init__(self, folder):
+        self.folder, self.engine, self.label = Path(folder), Engine(folder), "default"
+        self.tokenizer, self.calls = self.engine.tokenizer, []
+        self.before = self.after = lambda path, body: None
+
+    def answer(self, path, body):
+        match path:
+            case "/v1/models":
+                return {"data": [{"id": "tiny", "owned_by": "sglang", "max_model_len": 100}]}
+            case "/server_info":
+                return {"tp_size": 1, "device": "cpu", "enable_return_routed_experts": True}
+            case "/model_info":
+                return {"model_path": str(self.folder), "weight_version": self.label}
+            case "/tokenize":
+                return {"tokens": self.tokenizer.encode(body["prompt"])}
+            case "/generate" if "logprob_start_len" in body:
+                return self.prompt_logprobs(body["input_ids"])
+            case "/generate":
+                return list(map(self.sample, body["input_ids"], body["sampling_params"]))
+            case "/update_weights_from_disk":
+                self.load(body["model_path"])
+                self.label = body["weight_version"]
+            case "/update_weight_version":
+                self.label = body["new_version"]
+        return {"success": True}
+
+    def load(self, folder):
+        self.engine = Engine(folder, tokenizer=self.tokenizer)
+
+    def prompt_logprobs(self, ids):
+        ((rows, _),) = self.engine.evaluate(
+            [Rollout(prompt_ids=ids[:1], token_ids=ids[1:], logprobs=None)]
+        )
+        values = [None, *rows[range(len(rows)), ids[1:]].tolist()]
+        return {
+            "meta_info": {
+                "input_token_logprobs": [[v, i, None] for v, i in zip(values, ids, strict=True)]
+            }
+        }
+
+    def sample(self, ids, settings):
+        (rollout,) = self.engine.generate(
+            [ids],
+            max_tokens=settings["max_new_tokens"],
+            temperature=settings["temperature"],
+            seed=settings["sampling_seed"],
+            ignore_eos=settings["ignore_eos"],
+        )
+        first, last = rollout.experts.int().unbind(1)  # the layer between them is dense
+        experts = torch.stack([first, 0 * first, last], 1).numpy().tobytes()
+        pairs = zip(rollout.logprobs.tolist(), rollout.token_ids, strict=True)
+        about = {
+            "output_token_logprobs": [[*pair, None] for pair in pairs],
+            "finish_reason": {"type": rollout.finish_reason},
+            "routed_experts": base64.b64encode(experts).decode(),
+        }
+        return {"text": rollout.text, "meta_info": about}
+
+
+@contextmanager
+def running(mock):
+    """Yields the URL."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(mock.answer(self.path, None))
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+            mock.calls.append(self.path)
+            try:
+                mock.before(self.path, body)
+                answer = mock.answer(self.path, body)
+                mock.after(self.path, body)
+            except HangUp:
+                return
+            except ValueError as error:
+                self.reply({"success": False, "message": str(error)}, 400)
+                return
+            self.reply(answer)
+
+        def reply(self, answer, status=200):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
