@@ -157,7 +157,7 @@ def test_audit_and_train_take_a_url(sglang, saved, command):
         model = '{model}'
         steps = 4
         task = {{name = "arithmetic", largest = 9, reward = "rewards.py:long"}}
-        rollout = {{url = "{mock.url}", sync_folder = "updates", prompts = 2, n = 3, max_tokens = 3}}
+        rollout = {{url = "{mock.url}", sync_folder = "up", prompts = 2, n = 3, max_tokens = 3}}
         mismatch.handling = ["tis", "replay"]
         eval.every = 0
     """)

@@ -1,12 +1,13 @@
 """Against SGLang's real server on loopback, in BF16: on a CPU, its FP8 needs AMX."""
 
+import secrets
 from pathlib import Path
 
 import pytest
 import torch
 
 import lowroll
-from lowroll.conversion.launch import launch
+from lowroll.conversion.launch import KEY, launch
 
 import tiny
 from peers import SGLANG
@@ -25,11 +26,13 @@ VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "TORCH_COMPILE_DISABLE": "1",
 }
+SECRET = secrets.token_hex()
 PROMPTS = ["text", [{"role": "user", "content": "Hi"}], [1, 2, 3]]
 
 
 def policy(seed=0):
-    return tiny.model("qwen3_moe", seed, **tiny.BLOCKS)
+    """SGLang's Qwen3-MoE knows no dense layers."""
+    return tiny.model("qwen3_moe", seed, **tiny.BLOCKS, mlp_only_layers=[])
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +40,7 @@ def url(tmp_path_factory):
     model = tiny.save(policy(), tmp_path_factory.mktemp("sglang") / "model")
     words = launch(str(model), lowroll.plan(model, "bf16"), "sglang", 1, "").serve[3:]
     arguments = [Path(__file__).parent / "peer_programs/sglang_server.py", *ON_A_CPU.split()]
-    arguments += [word for word in words if "routed-experts" not in word]
+    arguments += [word.replace(KEY, SECRET) for word in words if "routed-experts" not in word]
     with peer_server(SGLANG, arguments, "fired up", model.with_name("log"), VARIABLES) as ready:
         yield ready()
 
@@ -46,7 +49,9 @@ def url(tmp_path_factory):
 def test_after_each_sync_it_samples_from_the_new_weights(url, by_folder, tmp_path):
     engine = lowroll.Engine(policy(), tokenizer=tiny.tokenizer())
     prompts = [rollout.prompt_ids for rollout in engine.generate(PROMPTS, max_tokens=1)]
-    with lowroll.connect(url, folder=tmp_path if by_folder else None, timeout=120) as remote:
+    with lowroll.connect(
+        url, api_key=SECRET, folder=tmp_path if by_folder else None, timeout=120
+    ) as remote:
         for version in (remote.version + 1, remote.version + 2):
             trained = policy(version)
             assert remote.sync(trained) == remote.version == version

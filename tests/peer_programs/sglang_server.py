@@ -13,6 +13,11 @@ import torch
 import transformers.processing_utils  # noqa: F401 (it must first see that torchvision is absent)
 
 
+class Kernel(MagicMock):
+    def __call__(self, *arguments, **options):
+        raise NotImplementedError(f"SGLang called {self!r}")
+
+
 class StandIns(MetaPathFinder, Loader):
     def find_spec(self, name, path, target=None):
         frame = sys._getframe(1)
@@ -24,7 +29,8 @@ class StandIns(MetaPathFinder, Loader):
         return None
 
     def create_module(self, spec):
-        return MagicMock(__path__=[], __spec__=spec)
+        kind = Kernel if spec.name.startswith("sgl_kernel") else MagicMock
+        return kind(__path__=[], __spec__=spec)
 
     def exec_module(self, module):
         pass

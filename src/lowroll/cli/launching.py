@@ -58,11 +58,13 @@ class Ways:
 
 
 def say(launch: dict[str, Any], folded: Callable[[str], str]) -> None:
+    from lowroll.conversion.launch import KEY
     from lowroll.planning.shapes import counts
 
     terminal.say("\nTo serve it for RL:\n")
     for command in filter(None, (launch["convert"], launch["serve"])):
-        terminal.say(f"  {shlex.join(command)}")
+        words = (f'"{word}"' if word == KEY else shlex.quote(word) for word in command)
+        terminal.say(f"  {' '.join(words)}")
     terminal.say()
     if declared := launch["quantization_config"]:
         lists = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")

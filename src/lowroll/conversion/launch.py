@@ -12,6 +12,8 @@ from lowroll.planning.modules import served_modules
 from lowroll.planning.shapes import working_ranks
 
 VLLM_BACKEND, VLLM_WORKER = "lowroll", "lowroll.integrations.vllm.Worker"
+KEY = "$LOWROLL_API_KEY"
+"""For a shell to fill in. SGLang takes updates only with a key, and `connect` sends this one."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def launch(model: str, plan: Plan, target: str, ranks: int, folder: str) -> Laun
         serve += ["--worker-extension-cls", VLLM_WORKER]
     else:
         serve = ["python", "-m", "sglang.launch_server", "--model-path", folder]
-        serve += ["--host", "127.0.0.1", "--tp-size", str(ranks)]
+        serve += ["--host", "127.0.0.1", "--tp-size", str(ranks), "--admin-api-key", KEY]
     return Launch(
         folder=folder,
         quantization_config=declared,

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, distributed
 
 from lowroll.devices import usable
-from lowroll.errors import LowrollError, gist
 
 _JOIN = timedelta(minutes=5)
 
@@ -47,9 +46,6 @@ class Broadcaster:
         self._group = kinds.ProcessGroupGloo(store, 0, self._size, options)
 
     def send(self, data: Tensor) -> None:
-        try:
-            self._group.broadcast(data.to(self._device), 0).wait()
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
-        except RuntimeError as error:
-            raise LowrollError(f"The broadcast failed: {gist(error)}") from error
+        self._group.broadcast(data.to(self._device), 0).wait()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)

@@ -157,6 +157,8 @@ class Foreign(Remote):
                 version, ids = self._known_version, self._ids(order.prompts[index])
                 seed = seed_of(order.sampling.seed, order.first + index)
                 samples = self._samples(ids, seed, order.n, order.sampling)
+            if not all(each.logprobs.isfinite().all() for each in samples):
+                raise LowrollError(f"{self._http.url} gives logprobs that are not finite.")
             return [replace(each, version=version, sampling=order.sampling) for each in samples]
 
         threads = ThreadPoolExecutor(_REQUESTS)

@@ -3,8 +3,9 @@
 import base64
 import itertools
 import re
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.errors import LowrollError
+from lowroll.errors import LowrollError, gist
 from lowroll.planning import Plan
 from lowroll.remote.broadcast import Broadcaster
 from lowroll.remote.foreign import Foreign, seed_of, version_in
@@ -102,6 +103,9 @@ class Sglang(Foreign):
             return self._layout.plan
         named, group = self._layout.tensors(self._spooled(tensors).parts()), self._group
         with self._updating(running, version):
+            if self._doubt:
+                with suppress(LowrollError):  # that of an update which broke off may be open
+                    self._http.post("/end_weight_update", {})
             self._http.post("/begin_weight_update", {})
             for _, layer in itertools.groupby(named, lambda pair: _LAYER.findall(pair[0])):
                 self._send(group, dict(layer))
@@ -141,9 +145,15 @@ class Sglang(Foreign):
 
     def _beside(self, path: str, body: dict[str, Any], collective: Callable[[], None]) -> None:
         """The server answers only after its side of the collective, or if it refuses to start."""
-        threads = ThreadPoolExecutor(1)
-        ours = threads.submit(collective)
-        threads.shutdown(wait=False)
+        ours = Future[None]()
+
+        def run() -> None:
+            try:
+                ours.set_result(collective())
+            except (LowrollError, RuntimeError) as error:
+                ours.set_exception(LowrollError(f"The broadcast failed: {gist(error)}"))
+
+        threading.Thread(target=run, daemon=True).start()  # after a refusal it waits in vain
         try:
             self._http.post(path, body)
             ours.result()

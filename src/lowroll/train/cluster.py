@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError
+from ray.exceptions import ActorUnschedulableError, RayActorError
 
 from lowroll.errors import LowrollError, gist
 from lowroll.train import loop, models
@@ -77,7 +77,7 @@ def train(config: Config, display: loop.Display) -> Metrics:
                 show()
             result(ended)
         return result(runs[0])
-    except RayActorError as error:
+    except (RayActorError, ActorUnschedulableError) as error:
         raise LowrollError(
             f"A trainer rank died ({gist(error)}). The same command resumes the run."
         ) from error

@@ -1,6 +1,7 @@
 """Joining a Ray cluster for a run, or starting a private one."""
 
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from lowroll.train.config import Config
 from lowroll.train.loop import Display
 from lowroll.train.sampling import Metrics
 
+_TOKEN = secrets.token_hex()  # Ray reads it once in a process
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": "error"}
 
 
@@ -42,6 +44,8 @@ def private(cpus: int) -> Iterator[None]:
         with _variables(
             HOME=home,
             PYTHONUSERBASE=site.getuserbase(),
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN") or _TOKEN,
             RAY_USAGE_STATS_ENABLED="0",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # loopback only, on any system
             GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
