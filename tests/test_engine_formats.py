@@ -206,3 +206,20 @@ def test_the_commands_calibrate_on_a_file_or_on_their_own_prompts(command, tmp_p
     variants = json.loads(result.stdout)["variants"]
     assert [v["format"] for v in variants] == ["bf16", *["nvfp4"] * 2, *["fp8_tensor"] * 2]
     assert [bool(v["calibration"]) for v in variants] == [False, *[True] * 4]
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_tensor", "nvfp4"])
+def test_torchs_default_type_changes_no_bit(format):
+    """vLLM, for one, makes it BF16 while it loads."""
+    stock = tiny.model("granitemoe", **tiny.GROUPED)
+
+    def run():
+        engine = Engine(stock, format, kv_format="fp8", calibration=[[1, 2, 3]])
+        return engine.generate([[4, 5, 6]], n=2, max_tokens=4, top_p=0.9)
+
+    expected = run()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert same_rollouts(run(), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)

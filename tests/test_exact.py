@@ -87,7 +87,7 @@ def test_gradients_pass_straight_through_rounded_activations_and_cache():
 
 MOVES = """_to_copy _unsafe_view alias cat clone detach empty expand full index index_select
     lift_fresh new_zeros ones select slice split split_with_sizes stack t transpose permute unbind
-    unsqueeze squeeze view gather"""
+    unsqueeze squeeze view gather new_ones new_full"""
 ROUNDED_ONCE = "add add_ mul div div_ neg clamp eq"  # IEEE 754 fixes each element's result
 
 

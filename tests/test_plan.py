@@ -597,6 +597,7 @@ def test_json_describes_an_experts_matrix(folder, command):
         "name_in_memory": "model.layers.1.mlp.experts.gate_up_proj",
         "shape": [INNER, HIDDEN],
         "quantized": True,
+        "format": "fp8_block",
         "reason": "expert weights",
         "bytes_before": 2 * INNER * HIDDEN,
         "bytes_after": INNER * HIDDEN + 4,

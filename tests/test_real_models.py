@@ -36,7 +36,7 @@ def sample(engine):
     return engine.generate(PROMPTS, max_tokens=24, ignore_eos=True)
 
 
-@pytest.mark.parametrize("name", [SMOLLM, GRANITE])
+@pytest.mark.parametrize("name", [SMOLLM, pytest.param(GRANITE, marks=pytest.mark.exhaustive)])
 def test_bf16_is_nearer_to_fp32_than_transformers_own_bf16(name):
     engine = lowroll.Engine(name, "bf16")
     rollouts = sample(engine)

@@ -147,7 +147,7 @@ def test_a_budget_of_kl_is_met_and_a_target_gets_one_format(frail, command):
     )
 
 
-def test_an_explanation_adds_up_and_names_the_frail_layer(frail, command):
+def test_an_explanation_adds_up_and_names_the_costliest_group(frail, command):
     Path("prompts.txt").write_text(
         "".join(f"<script>alert({n})</script> $x^{n}$\n" for n in range(6))
     )
@@ -174,7 +174,9 @@ def test_an_explanation_adds_up_and_names_the_frail_layer(frail, command):
     assert sum(found["sources"].values()) == pytest.approx(found["full_kl"]["value"])
     assert all(found["sources"][name] > 0 for name in ("weights", "activations", "kv_cache"))
     top = max(found["groups"], key=lambda group: group["kl"])
-    assert (top["layer"], top["kind"].partition(".")[0]) == (1, "self_attn")
+    assert top == max(found["groups"], key=lambda group: group["ablated"] or 0)
+    # What comes before the frail matrix is magnified by it, and what comes after is not.
+    assert all(group["kl"] < top["kl"] / 20 for group in found["groups"] if group["layer"] > 1)
     assert 1 / 2 < top["kl"] / top["ablated"] < 2
     for buckets in (found["by_position"], found["by_probability"]):
         assert sum(each["tokens"] for each in buckets) == audit["common_tokens"]

@@ -71,9 +71,9 @@ def audit(
         if rollouts:
             found = diagnosing.from_file(model, rollouts, given, limit)
         else:
-            settings = given | {"n": n, "max_tokens": max_tokens, "seed": seed}
+            asked = given | {"n": n, "max_tokens": max_tokens, "seed": seed}
             texts = _texts(prompts, column, limit)
-            model, found = diagnosing.from_server(url, api_key, local, texts, raw, settings)
+            model, found = diagnosing.from_server(url, api_key, local, texts, raw, asked)
         diagnosing.say(model, (formats or ["fp8_block"])[0], found, as_json)
         return
     if (top_p, top_k) != (None, None):

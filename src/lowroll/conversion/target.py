@@ -10,8 +10,8 @@ from lowroll.checkpoint.dialects import DIALECTS, Dialect, Rule, compressed_tens
 from lowroll.checkpoint.dialects.declaration import named
 from lowroll.conversion.ignore import names_of
 from lowroll.errors import LowrollError, check_choice, listing
-from lowroll.formats import Scheme
-from lowroll.planning import Format, Plan, Role, plan_skeleton
+from lowroll.formats import Scheme, activations_for, scheme_for
+from lowroll.planning import Format, Plan, Role, plan_skeleton, resolved
 from lowroll.planning.modules import served_modules
 
 # For each format, the dialect that the most readers load correctly.
@@ -59,6 +59,10 @@ def choose_target(
     check_choice("kv_format", kv_format, ("bf16", "fp8"))
     if dialect is not None:
         check_choice("dialect", dialect, DIALECTS)
+        # Before any shape is judged, as the format may be what has to change.
+        if isinstance(name := resolved(format), str) and (scheme := scheme_for(name)):
+            inputs = activations_for(scheme, activations)
+            _check_dialect(DIALECTS[dialect], scheme.name, inputs, kv_format)
     plan = plan_skeleton(model, format, activations=activations, keep=keep)
     if plan.format == "bf16":
         if dialect or kv_format != "bf16":
@@ -73,8 +77,8 @@ def choose_target(
     if len(rules) > 1:
         dialect = compressed_tensors.NAME
     elif dialect is None:
-        name = rules[0].scheme.name
-        dialect = mxfp4.NAME if is_gpt_oss and name == "mxfp4" else _DEFAULT_DIALECTS[name]
+        own = rules[0].scheme.name
+        dialect = mxfp4.NAME if is_gpt_oss and own == "mxfp4" else _DEFAULT_DIALECTS[own]
     chosen = DIALECTS[dialect]
     if chosen is mxfp4 and not is_gpt_oss:
         raise LowrollError(

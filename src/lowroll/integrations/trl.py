@@ -19,7 +19,7 @@ from lowroll.rollout import Rollout, Sampling
 
 __all__ = ["GRPOTrainer"]
 
-_TIS = {"rollout_is": "token", "rollout_is_threshold": 2.0}
+_TIS: dict[str, Any] = {"rollout_is": "token", "rollout_is_threshold": 2.0}
 _WEIGHTS = "rollout_weights"
 
 

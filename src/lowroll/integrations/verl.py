@@ -29,7 +29,8 @@ def scaled_fp8_blockwise(
     Any shape is taken, stacks of experts too. The grid has a last axis of 1, which verl's callers
     squeeze away.
     """
-    quantized = lowroll.quantize(data_hp, "fp8_block", block=tuple(weight_block_size))
+    rows, columns = weight_block_size
+    quantized = lowroll.quantize(data_hp, "fp8_block", block=(rows, columns))
     return quantized.codes.view(torch.float8_e4m3fn), quantized.scale[..., None]
 
 

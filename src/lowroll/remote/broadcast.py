@@ -6,10 +6,11 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from lowroll.devices import usable
 
+distributed: Any = torch.distributed  # its stubs lack the stores and the backends
 _JOIN = timedelta(minutes=5)
 
 
@@ -25,7 +26,7 @@ class Broadcaster:
             route.connect(facing)  # which sends nothing
             listener = socket.create_server((route.getsockname()[0], 0), family=family)
         self.address, self.port = listener.getsockname()[:2]
-        self._store: Any = distributed.TCPStore(
+        self._store = distributed.TCPStore(
             *(self.address, self.port, size, True, _JOIN),
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
@@ -36,14 +37,13 @@ class Broadcaster:
         # The prefixes that SGLang and then torch give the store on the other side.
         for prefix in (self.name, f"{self.name}/", f"{self._device.type}/"):
             store = distributed.PrefixStore(prefix, store)
-        kinds: Any = distributed
         if self.backend == "nccl":
-            self._group = kinds.ProcessGroupNCCL(store, 0, self._size)
+            self._group = distributed.ProcessGroupNCCL(store, 0, self._size)
             return
-        options = kinds.ProcessGroupGloo._Options()
-        options._devices = [kinds.ProcessGroupGloo.create_device(hostname=self.address)]
+        options = distributed.ProcessGroupGloo._Options()
+        options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self.address)]
         options._timeout = self._timeout
-        self._group = kinds.ProcessGroupGloo(store, 0, self._size, options)
+        self._group = distributed.ProcessGroupGloo(store, 0, self._size, options)
 
     def send(self, data: Tensor) -> None:
         self._group.broadcast(data.to(self._device), 0).wait()

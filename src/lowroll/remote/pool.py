@@ -87,7 +87,7 @@ class Pool(Remote):
         spread(range(len(order.prompts)))
 
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
-        """Into one after the other. All are tried, and then the first failure is raised."""
+        """Into one after the other. All are tried, and then the first refusal is raised."""
         policy = list(policy) if isinstance(policy, Iterator) else policy
         versions, failures = [], dict[Remote, LowrollError]()
         for member in self._members:
@@ -98,8 +98,8 @@ class Pool(Remote):
                 failures[member] = error
         if versions:  # else the update itself is at fault, and all still agree
             self._left_out |= failures.keys()
-        for error in failures.values():
-            if not (versions and isinstance(error, Unreachable)):
-                raise error
-            warnings.warn(f"{error} It is left out until the next sync.", stacklevel=2)
+        for failure in failures.values():
+            if not (versions and isinstance(failure, Unreachable)):
+                raise failure
+            warnings.warn(f"{failure} It is left out until the next sync.", stacklevel=2)
         return max(versions)

@@ -33,7 +33,7 @@ class Sglang(Foreign):
     def _settings(self) -> dict[str, Any]:
         return {
             "model": self._http.document("GET", "/model_info")["model_path"],
-            "format": self._info.get("quantization") or "as served",
+            "format": f"{self._info.get('quantization') or 'as stored'} in SGLang",
             "kv": self._info.get("kv_cache_dtype"),
         }
 
@@ -149,7 +149,8 @@ class Sglang(Foreign):
 
         def run() -> None:
             try:
-                ours.set_result(collective())
+                collective()
+                ours.set_result(None)
             except (LowrollError, RuntimeError) as error:
                 ours.set_exception(LowrollError(f"The broadcast failed: {gist(error)}"))
 

@@ -41,10 +41,10 @@ class Vllm(Foreign):
     def _settings(self) -> dict[str, Any]:
         own = self._config.get("model_config", {})
         kv_format = self._config.get("cache_config", {}).get("cache_dtype")
-        format = own.get("quantization") or str(own.get("dtype", "as served")).split(".")[-1]
+        format = own.get("quantization") or str(own.get("dtype", "as stored")).split(".")[-1]
         return {
             "model": self._card.get("root") or self._card["id"],
-            "format": format,
+            "format": f"{format} in vLLM",
             "kv": kv_format,
         }
 

@@ -137,7 +137,7 @@ class Learner:
 
         Returns the loss's denominator and the metrics, both over all ranks.
         """
-        sums = Counter[str]()
+        sums: Any = Counter()
         # A sample with no advantage has no gradient, but it counts and shows the mismatch.
         for teaches in (True, False):
             chosen = (s for s in batch if bool(s.advantage or self._config.grpo.kl_coef) == teaches)

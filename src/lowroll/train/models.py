@@ -17,7 +17,6 @@ from lowroll.planning import Entry, Plan, Role, plan, read_config
 from lowroll.planning.keep import kept_by
 from lowroll.policy import make_exact, stock
 from lowroll.remote import Remote, connect
-from lowroll.remote.foreign import Foreign
 from lowroll.train.config import Config
 from lowroll.train.optimizer import AdamW
 from lowroll.train.ranks import Ranks
@@ -87,9 +86,13 @@ def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Engine
     """From the first model even on resuming, so that calibration finds the same scales again."""
     rollout = config.rollout
     if rollout.url:
-        options = {"model": rollout.served_model, "folder": rollout.sync_folder}
-        server = connect(",".join(rollout.url), tolerance=rollout.tolerance, **options)
-        if config.is_exact and (isinstance(server, Foreign) or server.about.format != plan.format):
+        server = connect(
+            ",".join(rollout.url),
+            model=rollout.served_model,
+            folder=rollout.sync_folder,
+            tolerance=rollout.tolerance,
+        )
+        if config.is_exact and server.about.format != plan.format:
             raise LowrollError(f"Exact mode needs `lowroll serve` with the format {plan.format}.")
         return server
     is_static = rollout.activations == "static" or rollout.kv_format == "fp8"

@@ -118,7 +118,7 @@ def _summary_writer() -> Any:
 
 
 @contextmanager
-def held(config: Config, writes: bool) -> Iterator[Records]:
+def held(config: Config, writes: bool = True) -> Iterator[Records]:
     """The run's folder, with other runs kept out."""
     folder = Path(config.out).expanduser()
     if not writes:

@@ -109,7 +109,8 @@ class Replicas(Sender, Pool):
 
     def __init__(self, count: int, build: Callable[[], Engine], resources: dict[str, Any]) -> None:
         Sender.__init__(self)
-        Pool.__init__(self, [Replica(build, resources) for _ in range(count)])
+        replicas: Any = [Replica(build, resources) for _ in range(count)]
+        Pool.__init__(self, replicas)
         self._version = 0
 
     @property
