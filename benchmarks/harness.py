@@ -21,6 +21,7 @@ from lowroll.cli.terminal import say_table
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 THREADS = 2
+_MARK = "Measured: "  # peers print too
 # glibc otherwise returns each large temporary to the kernel, which slows the peers up to 4×.
 FAIR_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
@@ -78,16 +79,18 @@ class Environment:
         return self.folder
 
 
-def measure_apart(*arguments: object, **environment: str) -> Any:
+def measure_apart(
+    *arguments: object, python: str | Path = sys.executable, **environment: str
+) -> Any:
     """Run this script again with these arguments, and return what it passes to `report`."""
     print("measuring", *arguments, file=sys.stderr)
     result = subprocess.run(
-        [sys.executable, sys.argv[0], *map(str, arguments)],
+        [python, sys.argv[0], *map(str, arguments)],
         env=os.environ | {"OMP_NUM_THREADS": str(THREADS)} | environment,
         stdout=subprocess.PIPE,
         check=True,
     )
-    return json.loads(result.stdout.splitlines()[-1])
+    return json.loads(result.stdout.rpartition(_MARK.encode())[2].splitlines()[0])
 
 
 @contextmanager
@@ -110,7 +113,7 @@ def report(**figures: object) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if sys.platform == "linux":  # where that figure is inherited from the parent
         peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    print(json.dumps({**figures, "peak": peak / 2**30}))
+    print(_MARK + json.dumps({**figures, "peak": peak / 2**30}), flush=True)
 
 
 def show(*rows: list[str]) -> None:

@@ -87,6 +87,9 @@ VERL = Environment(
     bare=("verl==0.9.1",),
 )
 
+LLAMA_CPP = Environment(("llama-cpp-python==0.3.38", "sentencepiece"))
+"""Only for benchmarks. It is compiled for this machine, which takes some minutes."""
+
 if __name__ == "__main__":
     for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL, TRITON):
         print(install_peers(*requirements, whole=requirements is LM_EVAL))

@@ -27,16 +27,14 @@ def test_held_out_reward_rises_under_grpo_and_not_with_shuffled_rewards(command,
     runpy.run_path(str(EXAMPLES / "tiny_adder.py"))["teach"]("runs/adder")
 
     def gain(out):
-        result = command(
-            "train", EXAMPLES / "tiny_adder.toml", "steps=40", "eval.every=40", "--out", out
-        )
+        result = command("train", EXAMPLES / "tiny_adder.toml", "eval.every=60", "--out", out)
         assert result.returncode == 0, result.stderr
         first, *_, last = records.read_metrics(Path(out))
         name = "val-core/arithmetic/reward/mean@8"
         assert 0.2 < first[name] < 0.7
         return last[name] - first[name]
 
-    assert gain("true") > 0.07  # the standard error of 640 samples is 0.02
+    assert gain("true") > 0.1  # the standard error of 640 samples is 0.02
     advantages, shuffler = grpo.advantages, random.Random(0)
     monkeypatch.setattr(
         grpo,
@@ -59,11 +57,11 @@ def test_granite_stays_exact_across_three_optimizer_steps(format):
     )
     seen = set()
     for step in range(4):
-        rollouts = engine.generate(BUILT_IN_PROMPTS[2:3], n=2, max_tokens=6, top_p=0.95)
+        rollouts = engine.generate(BUILT_IN_PROMPTS[2:3], n=2, max_tokens=6, top_k=20)
         assert_exact(policy, rollouts)
         seen.add(rollouts[0].logprobs[0].item())
         if step < 3:
             gradients(policy, rollouts)
-            optimizer.step(1e-4, divisor=1)
+            optimizer.step(1e-5, divisor=1)
             engine.sync(policy)
     assert len(seen) == 4

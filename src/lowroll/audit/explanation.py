@@ -78,7 +78,8 @@ def explain(
         full_kl=mean,
         sources=dict(zip(stages, np.diff(totals).tolist(), strict=True)),
         groups=[
-            GroupCost(g, *_layer_and_kind(g), cost, ablated.get(g)) for g, cost in estimates.items()
+            GroupCost(g, *_layer_and_kind(g), cost, costs[g][_WHOLE].joint, ablated.get(g))
+            for g, cost in estimates.items()
         ],
         by_position=_buckets(positions, edges, kl),
         by_probability=_buckets(logprobs.exp().numpy(), np.array(_PROBABILITIES), kl),

@@ -82,7 +82,7 @@ def _heat(axes: Axes, explanation: Explanation) -> None:
     kinds = list(dict.fromkeys(group.kind for group in explanation.groups))
     shares = np.full((len(kinds), max(group.layer for group in explanation.groups) + 1), np.nan)
     for group in explanation.groups:
-        shares[kinds.index(group.kind), group.layer] = group.kl / (explanation.estimated or 1)
+        shares[kinds.index(group.kind), group.layer] = group.part / (explanation.estimated or 1)
     scale = PowerNorm(0.5, 0, max(np.nanmax(shares), 1e-9))
     cells = axes.pcolormesh(
         range(shares.shape[1]), range(len(kinds)), shares, cmap="YlOrRd", norm=scale

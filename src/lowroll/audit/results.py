@@ -69,12 +69,16 @@ class Comparison:
 
 @dataclass(frozen=True)
 class GroupCost:
-    """The KL that one fused group is estimated to add; for the largest, also as it was measured."""
+    """One fused group's estimated `kl` when it alone is quantized, and its `part` when all are.
+
+    For the largest, `ablated` is the first of these as it was measured.
+    """
 
     name: str
     layer: int
     kind: str
     kl: float
+    part: float
     ablated: float | None
 
 
@@ -117,14 +121,14 @@ class Explanation:
 
     @property
     def estimated(self) -> float:
-        return sum(group.kl for group in self.groups)
+        return sum(group.part for group in self.groups)
 
     @property
     def kind_shares(self) -> dict[str, float]:
         """Of the estimates, the largest first."""
         shares = dict.fromkeys((group.kind for group in self.groups), 0.0)
         for group in self.groups:
-            shares[group.kind] += group.kl / (self.estimated or 1)
+            shares[group.kind] += group.part / (self.estimated or 1)
         return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
 
     @property

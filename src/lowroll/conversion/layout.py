@@ -45,7 +45,7 @@ class Layout:
     @classmethod
     def of(cls, model: str | os.PathLike[str]) -> "Layout":
         """From a checkpoint, or from the file that `save` wrote. Of BF16, the config is enough."""
-        if os.fspath(model).endswith(".json"):
+        if os.fspath(model).lower().endswith(".json"):
             return cls._read(Path(model).expanduser())
         plain = plan_skeleton(skeleton(read_config(model)), "bf16")
         if (declaration := read_declaration(model)) is None:

@@ -6,6 +6,7 @@ which chains run side by side, so no output's bits depend on how many rows there
 """
 
 from functools import partial
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -27,15 +28,34 @@ STRIP = 64
 DEPTH = 128
 """Inputs in a block, and the most that a chain runs over."""
 
-# Vectors across a tile, by its rows: enough chains to hide the latency of a multiply-add, and few
-# enough to stay within AVX2's 16 registers.
-_VECTORS = {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1}
-_TALLEST = max(_VECTORS)
-# Up to this many rows decode codes in registers. For more it pays to widen the block to fp16 first,
-# which then loads as fp32 without taking issue slots from the multiply-adds.
-_FEW = 2
+_TALLEST = 6
 CACHE_LINE = 64
 _IN_ORDER = [lane // 2 + lane % 2 * LANES // 2 for lane in range(LANES)]
+
+
+class _Host(NamedTuple):
+    """How tiles are cut for a kind of CPU.
+
+    Attributes:
+        vectors: across a tile of 1, 2, ... rows: enough chains to hide the latency of a
+            multiply-add, and few enough to stay in registers.
+        few: up to this many rows decode codes in registers. For more it pays to widen the block to
+            fp16 first, which then loads as fp32 without taking issue slots from the multiply-adds.
+        splits: whether a vector takes two registers, so that E4M3 is best decoded in halves.
+    """
+
+    vectors: tuple[int, ...]
+    few: int
+    splits: bool
+
+
+_NARROW = _Host((4, 2, 1, 1, 1, 1), few=2, splits=True)  # 16 registers of 8 lanes
+_WIDE = _Host((4,) * _TALLEST, few=12, splits=False)  # 32 registers of 16
+
+
+def _host(value: Value) -> _Host:
+    *_, features = value.context.codegen().magic_tuple()
+    return _WIDE if "+avx512bw" in features else _NARROW
 
 
 def _emit_tile(
@@ -50,7 +70,8 @@ def _emit_tile(
     *rows: Value,
 ) -> None:
     """out += rows @ (scales × block), prefetching from `ahead` at `pace` bytes an input."""
-    kind, vectors = ENCODINGS[encoding], _VECTORS[len(rows)]
+    kind, vectors = ENCODINGS[encoding], _host(out).vectors[len(rows) - 1]
+    in_halves = encoding == E4M3 and _host(out).splits
     width, steps = vectors * LANES, group / kind.together
     lines = -(-width * kind.together * kind.bits // 8 // CACHE_LINE)
     with group.like(STRIP // width).times() as part, groups.times() as g:
@@ -62,7 +83,7 @@ def _emit_tile(
                 prefetch(ahead.at((part * DEPTH + k) * pace * vectors + line * CACHE_LINE, I8))
             for v in range(vectors):
                 at = block.at(step * STRIP + part * width + v * LANES, kind.element)
-                if encoding == E4M3:
+                if in_halves:
                     columns = [e4m3_evens_then_odds(at)]
                 else:
                     columns = kind.decode_all(at.read(ir.VectorType(kind.element, LANES)))
@@ -74,7 +95,7 @@ def _emit_tile(
             scale = load_as(FP32, scales, g * STRIP + left)
             for r, row_chains in enumerate(chains):
                 chain = row_chains[v].get()
-                chain = chain.shuffle(_IN_ORDER) if encoding == E4M3 else chain
+                chain = chain.shuffle(_IN_ORDER) if in_halves else chain
                 total = fma(chain, scale, load_as(FP32, out, left + r * STRIP))
                 out.at(left + r * STRIP, F32).write(total)
 
@@ -136,8 +157,10 @@ def multiply_block(
     for plain in (FP32, BF16):
         with encoding.equals(plain).when():
             multiply(plain, plain, range(1, _TALLEST + 1))
+    few = _host(out).few
     for coded in (E4M3, E2M1):
-        with (encoding.equals(coded) & (count < _FEW + 1)).when():
-            multiply(coded, coded, range(1, _FEW + 1))
-        with (encoding.equals(coded) & (count > _FEW)).when():
-            multiply(coded, FP16, range(_FEW + 1, _TALLEST + 1))
+        with (encoding.equals(coded) & (count < few + 1)).when():
+            multiply(coded, coded, range(1, min(few, _TALLEST) + 1))
+        with (encoding.equals(coded) & (count > few)).when():
+            # More rows than a tile holds are cut evenly, so no tile is then under half its height.
+            multiply(coded, FP16, range(min(few, _TALLEST // 2 - 1) + 1, _TALLEST + 1))

@@ -1,0 +1,116 @@
+"""The machine's fp32 multiply-add peak and read bandwidth, and the expert matmul's share of each.
+
+The experts have the shapes of Granite and of Qwen3-30B-A3B. Each gets the same number of rows, and
+together they are far larger than the caches. All figures are the best of several runs.
+
+python benchmarks/limits.py
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numba
+import numpy as np
+import torch
+
+import lowroll
+from lowroll.formats import scheme_for
+from lowroll.kernels import Experts, Rounding, select_backend
+from lowroll.kernels.cpu import simd
+from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
+
+from harness import THREADS, show
+
+SHAPES = {"Granite": (1024, 512), "Qwen3-30B-A3B": (2048, 768)}
+FORMATS, ROWS, TOP_K = ("fp8_block", "nvfp4", "bf16"), (1, 8, 32, 128), 8
+WEIGHTS, STREAMS = 2**29, 4
+# As many chains as the registers hold.
+CHAINS = 12 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6
+
+
+def best(run: Callable[[], object], times: int = 4) -> float:
+    seconds = []
+    for _ in range(times):
+        start = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+@operation(VECTOR)
+def chains(steps: Value, x: Value) -> Value:
+    sums = [x.constant(F32, i).variable() for i in range(CHAINS)]
+    with steps.times():
+        for each in sums:
+            each.set(x.fma(x, each.get()))
+    return sum((each.get() for each in sums[1:]), sums[0].get())
+
+
+@numba.njit(parallel=True)
+def multiply(steps: int, out: np.ndarray) -> None:
+    for thread in numba.prange(len(out)):
+        out[thread] = simd.sum_lanes(chains(steps, simd.splat(out[thread])))
+
+
+@numba.njit(parallel=True)
+def read(values: np.ndarray, out: np.ndarray) -> None:
+    """A few streams a thread keep more lines on their way than one does."""
+    size = len(values) // len(out) // STREAMS
+    for thread in numba.prange(len(out)):
+        total, first = simd.splat(0.0), np.int64(thread) * STREAMS * size
+        for i in range(first, first + size, LANES):
+            lines = simd.load(values, i, LANES)
+            for stream in range(1, STREAMS):
+                lines = lines + simd.load(values, i + stream * size, LANES)
+            total = total + lines
+        out[thread] = simd.sum_lanes(total)
+
+
+def limits() -> tuple[float, float]:
+    """In FLOP and in bytes a second."""
+    numba.set_num_threads(THREADS)
+    steps, values = 10**7, np.ones(2**28, np.float32)
+    flops = 2 * LANES * CHAINS * steps * THREADS
+    return (
+        flops / best(lambda: multiply(steps, np.ones(THREADS, np.float32)), 10),
+        values.nbytes / best(partial(read, values, np.ones(THREADS, np.float32)), 10),
+    )
+
+
+def shares(hidden: int, inner: int, format: str, peak: float, bandwidth: float) -> list[str]:
+    backend, scheme, stacks = select_backend("cpu"), scheme_for(format), []
+    count, inputs = WEIGHTS // (3 * hidden * inner * TOP_K) * TOP_K, None
+    if format == "fp8_block":
+        inputs = Rounding(backend.round_inputs, scheme.for_inputs("dynamic"))
+    for shape in ((inner, hidden), (inner, hidden), (hidden, inner)):
+        one = torch.randn(1, *shape).bfloat16() / 32
+        one = lowroll.quantize(one, format) if scheme else one
+        stacks.append(backend.allocate((count, *shape), scheme or torch.bfloat16, inputs))
+        for expert in range(count):
+            stacks[-1].write(expert, one)
+    cells = []
+    for rows in ROWS:
+        ids = torch.arange(count).repeat(rows).view(-1, TOP_K)
+        x, weights = torch.randn(len(ids), hidden), torch.ones(ids.shape)
+        seconds = best(partial(backend.experts, x, ids, weights, Experts(*stacks)))
+        flops = 6 * hidden * inner * ids.numel() / seconds
+        rate = sum(stack.nbytes for stack in stacks) / seconds
+        cells.append(f"{rate / bandwidth:.0%} of read" if rows == 1 else f"{flops / peak:.0%}")
+    return cells
+
+
+def main() -> None:
+    torch.set_num_threads(THREADS)
+    peak, bandwidth = limits()
+    print(f"{peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
+    rows = (
+        [f"{name}, {format}", *shares(*shape, format, peak, bandwidth)]
+        for name, shape in SHAPES.items()
+        for format in FORMATS
+    )
+    show(["Rows an expert", *map(str, ROWS)], *rows)
+
+
+if __name__ == "__main__":
+    main()
