@@ -1,7 +1,6 @@
 """The engines that benchmarks/rollout.py races, each at its best settings, behind one interface."""
 
 import ctypes
-import os
 import subprocess
 import sys
 import tarfile
@@ -90,7 +89,7 @@ def gguf(model: str, format: str) -> Path:
     """Made once, by llama.cpp's own converter and quantizer."""
     import llama_cpp
 
-    folder = LLAMA_CPP.folder / "models"
+    folder = Path(sys.prefix) / "models"
     plain, path = (folder / f"{Path(model).name}-{each}.gguf" for each in ("bf16", format))
     draft = folder / "draft.gguf"
     if not plain.exists():
@@ -118,21 +117,21 @@ def gguf(model: str, format: str) -> Path:
 
 
 def llama_cpp(model: str, format: str) -> Sampler:
-    """A prompt is computed once, and its samples share its cache. Tokens are drawn by our kernel."""
+    """A prompt is computed once, and its samples share its cache. Our kernel draws the tokens."""
     import llama_cpp as api
     from llama_cpp._logger import set_verbose
 
     set_verbose(False)
     torch.set_num_threads(1)  # its own threads spin on both cores
     api.llama_backend_init()
-    weights = api.llama_model_load_from_file(
-        bytes(gguf(model, format)), api.llama_model_default_params()
-    )
+    loading = api.llama_model_default_params()
+    loading.load_mode = api.LLAMA_LOAD_MODE_NONE  # mapped pages would be read in while it is timed
+    weights = api.llama_model_load_from_file(bytes(gguf(model, format)), loading)
     vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
     settings = api.llama_context_default_params()
     settings.n_ctx, settings.n_batch, settings.n_seq_max, settings.kv_unified = 4096, 2048, 64, True
     settings.n_threads = settings.n_threads_batch = THREADS
-    settings.flash_attn_type = int(os.environ.get("LLAMA_FLASH_ATTENTION", -1))
+    settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
     context, batch = api.llama_init_from_model(weights, settings), api.llama_batch_init(2048, 0, 64)
     backend = select_backend("cpu")
 

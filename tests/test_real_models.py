@@ -14,11 +14,14 @@ import lowroll
 from lowroll.formats import FORMATS
 from lowroll.model.attention import Attention
 from lowroll.model.moe import Mlp, Moe
+from lowroll.policy.stock import load
 from lowroll.tasks import BUILT_IN_PROMPTS
+from lowroll.train.config import OptimizerConfig
+from lowroll.train.optimizer import AdamW
 
 import folders
 import simulation
-from support import same_rollouts
+from support import assert_exact, gradients, same_rollouts
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -115,3 +118,27 @@ def test_granite_converts_to_every_format_and_generates_the_same_bits(format, tm
     shutil.rmtree(out)
     assert same_rollouts(converted, answer(lowroll.Engine(GRANITE, format)))
     assert "Paris" in converted[0].text
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
+def test_granite_stays_exact_across_three_optimizer_steps(format):
+    """Of the experts, only two layers' are trained, so that this runs beside other tests."""
+    policy = load(GRANITE, torch.bfloat16)
+    for name, parameter in policy.named_parameters():
+        parameter.requires_grad_("experts" not in name or ".0." in name or ".23." in name)
+    engine = lowroll.Engine(policy, format)
+    lowroll.make_exact(policy, format)
+    optimizer = AdamW(
+        {n: p for n, p in policy.named_parameters() if p.requires_grad}, OptimizerConfig()
+    )
+    seen = set()
+    for step in range(4):
+        rollouts = engine.generate(BUILT_IN_PROMPTS[2:3], n=2, max_tokens=6, top_k=20)
+        assert_exact(policy, rollouts)
+        seen.add(rollouts[0].logprobs[0].item())
+        if step < 3:
+            gradients(policy, rollouts)
+            optimizer.step(1e-5, divisor=1)
+            engine.sync(policy)
+    assert len(seen) == 4

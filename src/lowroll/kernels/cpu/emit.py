@@ -82,8 +82,8 @@ class Value:
         """A Python number as a constant of this value's type; a Value as it is."""
         return other if isinstance(other, Value) else self.wrap(ir.Constant(self.ir.type, other))
 
-    def constant(self, element: Any, number: float) -> "Value":
-        """A vector with the same number in every lane."""
+    def constant(self, element: Any, number: float | list[float]) -> "Value":
+        """A vector with these numbers, or with the same in every lane."""
         return self.wrap(ir.Constant(ir.VectorType(element, LANES), number))
 
     def convert(self, instruction: str, element: Any) -> "Value":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,11 +50,19 @@ def _e4m3_to_fp16(codes: Value) -> list[Value]:
     return [(codes.convert("sext", I16) << 7) & ~0x4000]
 
 
-def e4m3_evens_then_odds(at: Value) -> Value:
-    """The codes at this address, decoded with no shuffle. It also reads the byte before them."""
-    words = (at.at(offset, I8).read(ir.VectorType(I16, LANES // 2)) for offset in (-1, 0))
-    even, odd = (decode_fp16((each >> 1) & (0xBF80 - 2**16)) for each in words)
-    return even.shuffle(list(range(LANES)), odd)
+def e4m3_evens_and_odds(at: Value, count: int) -> list[Value]:
+    """So many of each at this address, decoded with no shuffle. It also reads the byte before."""
+    words = (at.at(offset, I8).read(ir.VectorType(I16, count)) for offset in (-1, 0))
+    return [decode_fp16((each >> 1) & (0xBF80 - 2**16)) for each in words]
+
+
+def e2m1_by_table(pairs: Value) -> list[Value]:
+    """As `decode_all`, in half the instructions: one AVX-512 register holds all 16 values."""
+    magnitudes = [value / E2M1_DECODED for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+    values = [*magnitudes, *(-value for value in magnitudes)]
+    table, wide = pairs.constant(F32, values), pairs.convert("zext", I32)
+    look_up = partial(table.call, "llvm.x86.avx512.permvar.sf.512", table.ir.type)
+    return [look_up(wide.ir), look_up((wide >> 4).ir)]
 
 
 def _e2m1_to_fp16(pairs: Value) -> list[Value]:

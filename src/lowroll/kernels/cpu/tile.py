@@ -5,13 +5,23 @@ and then one more that adds the scaled chain to the running total. The shape of 
 which chains run side by side, so no output's bits depend on how many rows there are.
 """
 
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
 
-from lowroll.kernels.cpu.emit import F32, I8, I16, I64, LANES, Value, call_apart, operation
+from lowroll.kernels.cpu.emit import (
+    F32,
+    I8,
+    I16,
+    I64,
+    LANES,
+    Value,
+    Variable,
+    call_apart,
+    operation,
+)
 from lowroll.kernels.cpu.encodings import (
     BF16,
     E2M1,
@@ -19,7 +29,8 @@ from lowroll.kernels.cpu.encodings import (
     ENCODINGS,
     FP16,
     FP32,
-    e4m3_evens_then_odds,
+    e2m1_by_table,
+    e4m3_evens_and_odds,
 )
 from lowroll.kernels.cpu.simd import fma, load_as, prefetch, splat_at
 
@@ -28,34 +39,47 @@ STRIP = 64
 DEPTH = 128
 """Inputs in a block, and the most that a chain runs over."""
 
-_TALLEST = 6
 CACHE_LINE = 64
-_IN_ORDER = [lane // 2 + lane % 2 * LANES // 2 for lane in range(LANES)]
+
+# Vectors across a tile of 1, 2, ... rows: enough chains to hide the latency of a multiply-add, and
+# few enough to stay in registers. AVX2 has room for 8 vectors, and AVX-512 for 32.
+_NARROW, _WIDE = (4, 2, 1, 1, 1, 1), (4, 4, 4, 4, 4, 4)
+_TALLEST = len(_NARROW)
+# Up to so many rows decode codes in registers, in tiles of at most so many. For more it pays to
+# widen the block to fp16 first, which then loads as fp32 without taking registers and issue slots
+# from the multiply-adds.
+_FEW_IF_NARROW, _FEW_IF_WIDE = (2, 2), (8, 4)
 
 
-class _Host(NamedTuple):
-    """How tiles are cut for a kind of CPU.
-
-    Attributes:
-        vectors: across a tile of 1, 2, ... rows: enough chains to hide the latency of a
-            multiply-add, and few enough to stay in registers.
-        few: up to this many rows decode codes in registers. For more it pays to widen the block to
-            fp16 first, which then loads as fp32 without taking issue slots from the multiply-adds.
-        splits: whether a vector takes two registers, so that E4M3 is best decoded in halves.
-    """
-
-    vectors: tuple[int, ...]
-    few: int
-    splits: bool
-
-
-_NARROW = _Host((4, 2, 1, 1, 1, 1), few=2, splits=True)  # 16 registers of 8 lanes
-_WIDE = _Host((4,) * _TALLEST, few=12, splits=False)  # 32 registers of 16
-
-
-def _host(value: Value) -> _Host:
+def _is_wide(value: Value) -> bool:
     *_, features = value.context.codegen().magic_tuple()
-    return _WIDE if "+avx512bw" in features else _NARROW
+    return "+avx512bw" in features
+
+
+def _columns(encoding: int, at: Value, vectors: int) -> Iterator[list[Value]]:
+    """For each vector of outputs, the weights of the inputs that are stored together."""
+    kind, is_wide = ENCODINGS[encoding], _is_wide(at)
+    for left in range(0, vectors * LANES, LANES):
+        here = at.at(left, kind.element)
+        if encoding != E4M3:
+            stored = here.read(ir.VectorType(kind.element, LANES))
+            yield (e2m1_by_table if is_wide and encoding == E2M1 else kind.decode_all)(stored)
+        elif not is_wide:
+            even, odd = e4m3_evens_and_odds(here, LANES // 2)
+            yield [even.shuffle(list(range(LANES)), odd)]
+        elif left % (2 * LANES) == 0:
+            yield from ([each] for each in e4m3_evens_and_odds(here, LANES))
+
+
+def _in_order(encoding: int, chains: list[Variable], v: int) -> Value:
+    """One vector of outputs, from the lanes that `_columns` put them in."""
+    own = chains[v].get()
+    if encoding != E4M3:
+        return own
+    if not _is_wide(own):
+        return own.shuffle([lane // 2 + lane % 2 * LANES // 2 for lane in range(LANES)])
+    lanes = [(v % 2 * LANES + lane) // 2 + lane % 2 * LANES for lane in range(LANES)]
+    return chains[v & ~1].get().shuffle(lanes, chains[v | 1].get())
 
 
 def _emit_tile(
@@ -70,8 +94,7 @@ def _emit_tile(
     *rows: Value,
 ) -> None:
     """out += rows @ (scales × block), prefetching from `ahead` at `pace` bytes an input."""
-    kind, vectors = ENCODINGS[encoding], _host(out).vectors[len(rows) - 1]
-    in_halves = encoding == E4M3 and _host(out).splits
+    kind, vectors = ENCODINGS[encoding], (_WIDE if _is_wide(out) else _NARROW)[len(rows) - 1]
     width, steps = vectors * LANES, group / kind.together
     lines = -(-width * kind.together * kind.bits // 8 // CACHE_LINE)
     with group.like(STRIP // width).times() as part, groups.times() as g:
@@ -81,12 +104,8 @@ def _emit_tile(
             k = step * kind.together
             for line in range(lines):
                 prefetch(ahead.at((part * DEPTH + k) * pace * vectors + line * CACHE_LINE, I8))
-            for v in range(vectors):
-                at = block.at(step * STRIP + part * width + v * LANES, kind.element)
-                if in_halves:
-                    columns = [e4m3_evens_then_odds(at)]
-                else:
-                    columns = kind.decode_all(at.read(ir.VectorType(kind.element, LANES)))
+            at = block.at(step * STRIP + part * width, kind.element)
+            for v, columns in enumerate(_columns(encoding, at, vectors)):
                 for j, column in enumerate(columns):
                     for row, row_chains in zip(rows, chains, strict=True):
                         row_chains[v].set(fma(splat_at(row, k + j), column, row_chains[v].get()))
@@ -94,8 +113,7 @@ def _emit_tile(
             left = part * width + v * LANES
             scale = load_as(FP32, scales, g * STRIP + left)
             for r, row_chains in enumerate(chains):
-                chain = row_chains[v].get()
-                chain = chain.shuffle(_IN_ORDER) if in_halves else chain
+                chain = _in_order(encoding, row_chains, v)
                 total = fma(chain, scale, load_as(FP32, out, left + r * STRIP))
                 out.at(left + r * STRIP, F32).write(total)
 
@@ -140,7 +158,7 @@ def multiply_block(
         if read_as != stored:
             call_apart(f"widen.{stored}", partial(_emit_widening, stored), block, depth, halves)
             block = halves.at(0, I16)
-        tiles = (count + (_TALLEST - 1)) / _TALLEST
+        tiles = (count + (heights[-1] - 1)) / heights[-1]
         pace = (tiles + (LANES * kind.bits // 8 - 1)) / tiles
         done = count.like(0).variable()
         with tiles.times() as tile:
@@ -157,10 +175,9 @@ def multiply_block(
     for plain in (FP32, BF16):
         with encoding.equals(plain).when():
             multiply(plain, plain, range(1, _TALLEST + 1))
-    few = _host(out).few
+    few, height = _FEW_IF_WIDE if _is_wide(out) else _FEW_IF_NARROW
     for coded in (E4M3, E2M1):
         with (encoding.equals(coded) & (count < few + 1)).when():
-            multiply(coded, coded, range(1, min(few, _TALLEST) + 1))
+            multiply(coded, coded, range(1, height + 1))
         with (encoding.equals(coded) & (count > few)).when():
-            # More rows than a tile holds are cut evenly, so no tile is then under half its height.
-            multiply(coded, FP16, range(min(few, _TALLEST // 2 - 1) + 1, _TALLEST + 1))
+            multiply(coded, FP16, range(_TALLEST // 2, _TALLEST + 1))
