@@ -25,7 +25,8 @@ def test_trl_trains_and_the_rollouts_logprobs_reach_its_gradient(saved, tmp_path
     assert norms["shifted, plain"] == norms["plain"] != norms["tis"]
     assert norms["shifted"] == pytest.approx(norms["tis"] / math.e, rel=0.02)
     assert norms["exact"] == pytest.approx(norms["plain"], rel=0.2)
-    for tis, exact in zip(logs["tis"], logs["exact"], strict=True):
+    assert norms["exact, LoRA"] > 0
+    for tis, exact in zip(logs["tis"] * 2, logs["exact"] + logs["exact, LoRA"], strict=True):
         assert tis["version"] == 2
         assert 0 < tis["rollout_corr/k3_kl"] < 0.05
         assert exact["rollout_corr/kl"] == exact["rollout_corr/k3_kl"] == 0

@@ -20,8 +20,10 @@ from transformers import AutoModelForCausalLM
 
 from lowroll import Engine, memory
 from lowroll.tasks import arithmetic
-from lowroll.train import checkpoints, learner, plots, records, settings
+from lowroll.train import checkpoints, learner, plots, records, saving, settings
+from lowroll.train.ranks import Ranks
 
+import families
 import tiny
 
 REWARDS = """
@@ -331,3 +333,12 @@ def test_the_plain_loop_runs_and_its_exact_form_has_no_mismatch(saved, capsys):
         with mock.patch.object(sys, "argv", flags):
             example["main"](str(saved("granitemoe")), "1")
         assert capsys.readouterr().out.endswith("KL 0\n") == is_zero
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "nemotron_h"])
+def test_a_policy_saved_in_many_files_loads_as_it_was(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "SHARD_BYTES", 20_000)
+    saving.save_policy(policy := families.model(family), tmp_path, Ranks())
+    assert len(list(tmp_path.glob("*.safetensors"))) > 5
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(loaded.state_dict(), policy.state_dict(), rtol=0, atol=0)

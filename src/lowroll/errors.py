@@ -1,4 +1,4 @@
-"""The one exception that lowroll raises when it refuses something, and helpers that word it."""
+"""The exception that lowroll raises when it refuses something, and helpers that word it."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,10 @@ from numbers import Integral
 
 class LowrollError(Exception):
     """A refusal. The message names the cause and, where there is one, the remedy."""
+
+
+class Unreachable(LowrollError):
+    """No answer came, so the server may or may not have acted."""
 
 
 def suggestion(wrong: object, known: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import trl
 from datasets import Dataset
+from peft import LoraConfig
 
 import lowroll
 from lowroll.integrations.trl import GRPOTrainer
@@ -55,5 +56,6 @@ results = {
     "shifted": logs(engine=Shifted(sys.argv[1], "fp8_block")),
     "shifted, plain": logs(engine=Shifted(sys.argv[1], "fp8_block"), correction={}),
     "exact": logs(exact=True),
+    "exact, LoRA": logs(exact=True, peft_config=LoraConfig(target_modules=["q_proj", "o_proj"])),
 }
 print("RESULT", json.dumps(results))

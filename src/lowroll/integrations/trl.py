@@ -56,7 +56,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         Sampling(**self._sampling)
         if not isinstance(engine, Engine | Remote):
             device = self.accelerator.device
-            engine = Engine(self.model, engine, tokenizer=self._tokenizer, device=device)
+            engine = Engine(unwrapped(self.model), engine, tokenizer=self._tokenizer, device=device)
         self.engine = engine
         if exact:
             assert isinstance(engine, Engine)

@@ -1,6 +1,7 @@
 """`lowroll.connect`."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -53,12 +54,11 @@ def connect(
     """
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance > 0):
         raise LowrollError(f"tolerance must be a positive number, not {tolerance!r}.")
-    urls = target.split(",") if is_url(target) else target
+    urls = re.split(r"(?i),\s*(?=https?://)", target) if is_url(target) else target
     if not isinstance(urls, list | tuple):
         if isinstance(target, str | os.PathLike):
             return FolderSender(target)
         raise LowrollError(f"Expected a URL or a folder, not {type(target).__name__}.")
-    urls = [url.strip() if isinstance(url, str) else url for url in urls]
     if not (urls and all(map(is_url, urls))):
         raise LowrollError("Each server's address begins with http:// or https://.")
     key = api_key or os.environ.get("LOWROLL_API_KEY") or None

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.errors import LowrollError
+from lowroll.errors import LowrollError, Unreachable
 from lowroll.remote.base import About, Order, Remote, is_chat
-from lowroll.remote.http import Http, Overloaded, Unreachable, retried
+from lowroll.remote.http import Http, Overloaded, retried
 from lowroll.rollout import Rollout, Sampling
 from lowroll.sync import Sender, State
 from lowroll.sync.frames import MEDIA_TYPE

@@ -22,13 +22,13 @@ from torch import Tensor
 from lowroll.checkpoint import parts_of
 from lowroll.checkpoint.dialects import modelopt
 from lowroll.conversion.layout import Layout
-from lowroll.errors import LowrollError, check_choice, gist
+from lowroll.errors import LowrollError, Unreachable, check_choice, gist
 from lowroll.files import writing
 from lowroll.planning import Plan, fetch, read_config, skeleton
 from lowroll.policy.stock import layers_of
 from lowroll.remote import probe
 from lowroll.remote.base import About, Order, Remote, is_chat
-from lowroll.remote.http import Http, Unreachable, retried
+from lowroll.remote.http import Http, retried
 from lowroll.rollout import RUNNING, Rollout, Sampling
 from lowroll.sync import Policy
 from lowroll.sync.policy import Named, send_once
@@ -147,13 +147,13 @@ class Foreign(Remote):
         return self._http.post("/tokenize", body | {"model": self._card["id"]})["tokens"]
 
     def _fill(self, order: Order) -> None:
-        if self._doubt:
-            raise LowrollError(f"{self._doubt} Sync again, or restart it, before sampling.")
         self._check(order.sampling)
         self._known_version = retried(self._version)
 
         def request(index: int) -> list[Rollout]:
             with self._gate.passed(), self._understood():
+                if self._doubt:
+                    raise LowrollError(f"{self._doubt} Sync again before sampling.")
                 version, ids = self._known_version, self._ids(order.prompts[index])
                 seed = seed_of(order.sampling.seed, order.first + index)
                 samples = self._samples(ids, seed, order.n, order.sampling)
@@ -175,7 +175,7 @@ class Foreign(Remote):
     @cached_property
     def _has_experts(self) -> list[bool]:
         """For each layer of the model."""
-        layers = layers_of(skeleton(read_config(self._source)))
+        layers = layers_of(skeleton(read_config(self._source)).get_decoder())
         return [any(".experts." in name for name in layer.state_dict()) for layer in layers]
 
     def _of_moe_layers(self, experts: Tensor | None) -> Tensor | None:

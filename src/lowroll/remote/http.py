@@ -9,16 +9,12 @@ from typing import Any, TypeVar
 
 import httpx2
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, Unreachable, gist
 
 _CONNECT_SECONDS = 10
 _PAUSES = (0.25, 1.0)  # before the second try and the third
 
 Value = TypeVar("Value")
-
-
-class Unreachable(LowrollError):
-    """No answer came, so the server may or may not have acted."""
 
 
 class Overloaded(LowrollError):

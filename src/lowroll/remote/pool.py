@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
-from lowroll.errors import LowrollError
+from lowroll.errors import LowrollError, Unreachable
 from lowroll.remote.base import About, Order, Remote
-from lowroll.remote.http import Unreachable
 from lowroll.rollout import Rollout
 from lowroll.sync import Policy
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowroll.errors import LowrollError
+from lowroll.errors import LowrollError, Unreachable
 
 Named = Iterable[tuple[str, Tensor]]
 Policy = nn.Module | Named | Mapping[str, Tensor]
@@ -19,6 +19,7 @@ Policy = nn.Module | Named | Mapping[str, Tensor]
 _INNER = re.compile(
     r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\."
 )
+_REFUSED, _UNANSWERED = -2, -1  # in place of a version
 _OUTER = re.compile(r"^(module\.|base_model\.model\.)+")
 
 
@@ -125,14 +126,18 @@ def send_once(policy: Policy, send: Callable[[Named], int]) -> int:
     tensors = _gathered(itertools.chain(first, pairs))
     if (mesh := getattr(first[0][1], "device_mesh", None) if first else None) is None:
         return send(tensors)
-    version = torch.tensor(-1, device=mesh.device_type)
+    version = torch.tensor(_REFUSED, device=mesh.device_type)
     try:
         if not any(mesh.get_coordinate()):
             version.fill_(send(tensors))
+    except Unreachable:
+        version.fill_(_UNANSWERED)
+        raise
     finally:
         deque(tensors, maxlen=0)  # the other ranks would wait for this one for ever
         for group in mesh.get_all_groups():
             torch.distributed.all_reduce(version, torch.distributed.ReduceOp.MAX, group)
     if version < 0:
-        raise LowrollError("The update failed. The first rank has the reason.")
+        kind = Unreachable if version == _UNANSWERED else LowrollError
+        raise kind("The update failed. The first rank has the reason.")
     return int(version)

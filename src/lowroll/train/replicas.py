@@ -1,10 +1,12 @@
 """Engines as Ray actors. Updates reach them through the object store."""
 
 import json
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -40,7 +42,8 @@ class _Update:
 
 
 class _Actor:
-    def start(self, build: Callable[[], Engine]) -> None:
+    def start(self, build: Callable[[], Engine], folder: Path) -> None:
+        os.chdir(folder)  # the model's path may be relative
         self._engine, self._version = build(), 0
         self._receiver = receiver_of(self._engine)
 
@@ -72,7 +75,7 @@ class Replica(Generator):
     def _start(self) -> None:
         """An actor takes its calls in order, so these come before any other."""
         actor = self._kind.remote()
-        self._setup = [actor.start.remote(self._build)]
+        self._setup = [actor.start.remote(self._build, Path.cwd())]
         self._setup += [actor.receive.remote(self.latest)] if self.latest else []
         self.actor = actor
 
