@@ -16,6 +16,7 @@ import torch
 from lowroll import Engine
 from lowroll.train import checkpoints, on_ray, records
 
+import families
 import folders
 import tiny
 from serving import eventually
@@ -107,6 +108,14 @@ def test_two_ranks_match_one_and_a_run_resumes_on_another_number(train):
     train("two", *settings, "steps=2")
     train("resumed", *settings, "steps=2", ranks=3)
     assert_alike("resumed", "two", 1e-4)
+
+
+def test_a_bf16_model_with_fp32_routers_is_sharded(train):
+    tiny.save(families.model("deepseek_v3"), "deepseek")
+    settings = "model=deepseek", "optimizer.dtype=bfloat16", "eval.every=0"
+    train("one", *settings)
+    train("two", *settings, ranks=2)
+    assert_alike("two", "one", 0.1)
 
 
 def test_ray_with_two_ranks_and_two_replicas_trains_as_one_process_does(train):

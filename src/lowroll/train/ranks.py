@@ -55,9 +55,23 @@ class Ranks:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(device.type, (self.count,))
-        types = MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False)
-        for unit in (*stock.layers_of(policy), policy):
+        units = [(unit, torch.float32) for unit in _held_in_fp32(stock.unwrapped(policy))]
+        units += [(unit, compute) for unit in (*stock.layers_of(policy), policy)]
+        for unit, dtype in units:
+            types = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
             fully_shard(unit, mesh=mesh, mp_policy=types, reshard_after_forward=True)
+
+
+def _held_in_fp32(model: Any) -> Iterator[nn.Module]:
+    """Such as DeepSeek's routers, in a BF16 model. FSDP takes one type in each unit."""
+    for name, module in model.named_modules():
+        own = {parameter.dtype for parameter in module.parameters(recurse=False)}
+        if own - {model.dtype} and ".lora_" not in name:
+            if len({parameter.dtype for parameter in module.parameters()}) > 1:
+                raise LowrollError(
+                    f"{name} mixes types, which FSDP cannot shard. Set optimizer.dtype = 'float32'."
+                )
+            yield module
 
 
 def local(tensor: Tensor) -> Tensor:
