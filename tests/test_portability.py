@@ -15,13 +15,13 @@ pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import json, sys, torch, lowroll
-from lowroll.kernels.cpu.linear import _linear
+from lowroll.kernels.cpu.linear import project
 engine = lowroll.Engine(sys.argv[1], "fp8")
 rollouts = engine.generate([list(range(40)), [5, 6, 7]], n=2, max_tokens=9, top_k=50, top_p=0.9)
 halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
 codes = lowroll.quantize(halves[halves.isfinite()].view(-1, 64), block=(1, 16)).codes
 results = [(r.token_ids, r.logprobs.tolist(), r.experts.tolist()) for r in rollouts]
-compiled = sum(_linear.__wrapped__.stats.cache_misses.values())
+compiled = sum(project.__wrapped__.stats.cache_misses.values())
 print(json.dumps([lowroll.__file__, compiled, results, codes.tolist()]))
 """
 

@@ -95,6 +95,6 @@ class Norm(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.vector("weight") if self.width else x.new_ones(x.shape[-1])
-        rows = x if x.shape[-1] == len(weight) else x.reshape(-1, len(weight))
+        rows = x if self.width in (None, x.shape[-1]) else x.reshape(-1, len(weight))
         normed = self.kernels.rms_norm(rows, weight + 1 if self.adds_one else weight, self.epsilon)
         return normed if rows is x else normed.view(x.shape)

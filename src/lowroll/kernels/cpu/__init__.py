@@ -1,7 +1,8 @@
 """Numba kernels with explicit vectors and threads, compiled for the host at their first call."""
 
 from lowroll.kernels.cpu.attention import attention, page_shape, write_kv
-from lowroll.kernels.cpu.experts import experts, routed_experts
+from lowroll.kernels.cpu.experts import experts
+from lowroll.kernels.cpu.fused import plain_attention, routed_experts
 from lowroll.kernels.cpu.linear import linear
 from lowroll.kernels.cpu.packing import allocate
 from lowroll.kernels.cpu.quantize import amax, quantize
@@ -20,6 +21,7 @@ __all__ = [
     "linear",
     "log_softmax",
     "page_shape",
+    "plain_attention",
     "pointwise",
     "quantize",
     "rms_norm",

@@ -7,14 +7,14 @@ prefill as in decode.
 
 import numpy as np
 import torch
-from numba import prange, types
+from numba import types
 from torch import Tensor
 
 from lowroll.formats import Element
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import F32, I8, I16, LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import BF16, E4M3, E4M3_DECODED, FP32, encode, encode_bf16
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, threads
+from lowroll.kernels.cpu.jit import Array, array, helper, optional, parallel
 from lowroll.kernels.interface import PAGE, Cache, PagedBatch
 
 assert PAGE == LANES
@@ -29,7 +29,7 @@ def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
     return (kv_heads, 2, PAGE * -(-head_dim // _STEP) * _STEP)
 
 
-def _pages(cache: Cache) -> Array:
+def pages_of(cache: Cache) -> Array:
     """Numba compiles a kernel anew for each type of array, which is how it knows the encoding."""
     assert cache.pages.is_contiguous()
     pages = cache.pages
@@ -48,15 +48,14 @@ def _store(pages: Value, index: Value, vector: Value, count: Value, stride: Valu
     simd.scatter(pages, index, vector, count, stride)
 
 
-@kernel(parallel=True)
-def _write_kv(
-    pages: Array, scales: tuple[float, float], keys: Array, values: Array, slots: Array
+@parallel
+def store_token(
+    token: int, pages: Array, scales: tuple[float, float], keys: Array, values: Array, slots: Array
 ) -> None:
-    tokens, heads, dim = keys.shape
+    _, heads, dim = keys.shape
     size = pages.shape[3]
-    for item in prange(heads * tokens):
-        head, token = divmod(np.int64(item), tokens)
-        page, offset = divmod(slots[token], PAGE)
+    page, offset = divmod(slots[token], PAGE)
+    for head in range(heads):
         source, target = (token * heads + head) * dim, (page * heads + head) * 2 * size
         for d in range(0, dim, LANES):
             key = simd.load(keys, source + d, dim - d) / simd.splat(scales[0])
@@ -66,8 +65,7 @@ def _write_kv(
 
 
 def write_kv(cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    threads()
-    _write_kv(_pages(cache), cache.scales, array(keys), array(values), array(slots))
+    store_token(len(keys), pages_of(cache), cache.scales, array(keys), array(values), array(slots))
 
 
 @helper
@@ -149,8 +147,9 @@ def _mix(
         simd.store(out, b + d + LANES, b_high / b_total, dim - d - LANES)
 
 
-@kernel(parallel=True)
-def _attention(
+@parallel
+def attend(
+    item: int,
     queries: Array,
     pages: Array,
     tables: Array,
@@ -160,29 +159,24 @@ def _attention(
     firsts: Array,
     sinks: Array,
     out: Array,
-    workers: int,
-    tickets: Array,
 ) -> None:
+    """One token with one KV head. `firsts` and `sinks` may be empty."""
     tokens, heads, dim = queries.shape
     _, kv_heads, _, size = pages.shape
     group = heads // kv_heads
-    for _ in prange(workers):
-        origins = np.empty(tables.shape[1], np.int64)
-        scores = np.empty((2, (tables.shape[1] + 1) * PAGE), np.float32)
-        while True:
-            # Neighbouring tokens often share pages, so they follow each other within a head.
-            kv_head, token = divmod(simd.take_ticket(tickets), tokens)
-            if kv_head >= kv_heads:
-                break
-            first, end = firsts[token] if len(firsts) else 0, positions[token] + 1
-            for page in range(first // PAGE, (end + PAGE - 1) // PAGE):
-                origins[page] = (tables[sequences[token], page] * kv_heads + kv_head) * 2 * size
-            for head in range(kv_head * group, (kv_head + 1) * group, 2):
-                other = min(head + 1, (kv_head + 1) * group - 1)
-                a, b = (token * heads + head) * dim, (token * heads + other) * dim
-                own = (sinks[head], sinks[other]) if len(sinks) else (_NO_SINK, _NO_SINK)
-                _score(queries, a, b, pages, origins, first, end, scales[0], scores)
-                _mix(scores, a, b, pages, origins, first, end, scales[1], own, out)
+    # Neighbouring tokens often share pages, so they follow each other within a head.
+    kv_head, token = divmod(item, tokens)
+    first, end = firsts[token] if len(firsts) else 0, positions[token] + 1
+    count = (end + PAGE - 1) // PAGE
+    origins, scores = np.empty(count, np.int64), np.empty((2, (count + 1) * PAGE), np.float32)
+    for page in range(first // PAGE, count):
+        origins[page] = (tables[sequences[token], page] * kv_heads + kv_head) * 2 * size
+    for head in range(kv_head * group, (kv_head + 1) * group, 2):
+        other = min(head + 1, (kv_head + 1) * group - 1)
+        a, b = (token * heads + head) * dim, (token * heads + other) * dim
+        own = (sinks[head], sinks[other]) if len(sinks) else (_NO_SINK, _NO_SINK)
+        _score(queries, a, b, pages, origins, first, end, scales[0], scores)
+        _mix(scores, a, b, pages, origins, first, end, scales[1], own, out)
 
 
 def attention(
@@ -195,9 +189,10 @@ def attention(
 ) -> Tensor:
     out = np.empty(queries.shape, np.float32)
     keys, values = (each * (E4M3_DECODED if cache.is_fp8 else 1) for each in cache.scales)
-    _attention(
+    attend(
+        len(queries) * cache.pages.shape[1],
         array(queries),
-        _pages(cache),
+        pages_of(cache),
         array(batch.tables),
         array(batch.sequences),
         array(batch.positions),
@@ -205,7 +200,5 @@ def attention(
         np.empty(0, np.int64) if firsts is None else array(firsts),
         optional(sinks),
         out,
-        threads(),
-        np.zeros(1, np.int64),
     )
     return torch.from_numpy(out)

@@ -19,6 +19,8 @@ LANES = 16
 """A vector's width on every host. LLVM maps it onto one, two or four registers, so the order of
 each sum, and with it every bit of a result, is the same everywhere."""
 
+CACHE_LINE = 64
+
 F16, F32 = ir.HalfType(), ir.FloatType()
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
@@ -111,6 +113,12 @@ class Value:
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.wrap(self.builder.call(function, arguments))
 
+    def call_there(self, *arguments: "Value") -> None:
+        """Call the function at this address. It returns nothing."""
+        signature = ir.FunctionType(ir.VoidType(), [argument.ir.type for argument in arguments])
+        function = self.builder.inttoptr(self.ir, signature.as_pointer())
+        self.builder.call(function, [argument.ir for argument in arguments])
+
     def fma(self, factor: "Value | float", addend: "Value | float") -> "Value":
         others = self.like(factor).ir, self.like(addend).ir
         return self.call(f"llvm.fma.v{LANES}f32", self.ir.type, *others)
@@ -119,6 +127,24 @@ class Value:
         """The same bits, as a vector of narrower or wider integers."""
         count = self.ir.type.count * self.element.width // element.width
         return self.wrap(self.builder.bitcast(self.ir, ir.VectorType(element, count)))
+
+    def pointer(self) -> "Value":
+        return self.wrap(self.builder.inttoptr(self.ir, I8.as_pointer()))
+
+    def address(self) -> "Value":
+        """A pointer as an integer; an integer as it is."""
+        return self if self.ir.type == I64 else self.wrap(self.builder.ptrtoint(self.ir, I64))
+
+    def stack(self, element: Any, count: int) -> "Value":
+        """Room that lasts until the function returns, and begins on a cache line."""
+        with self.builder.goto_entry_block():
+            room = self.builder.alloca(ir.ArrayType(element, count))
+        room.align = CACHE_LINE
+        return self.wrap(room).at(0, element)
+
+    def fence(self) -> None:
+        """Make the compiler forget what memory holds. It costs no instruction."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def at(self, index: "Value | int", element: Any) -> "Value":
         """The address of element `index`, reading this pointer as an array of `element`."""

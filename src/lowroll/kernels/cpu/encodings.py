@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from llvmlite import ir
 
 from lowroll.formats import Element
 from lowroll.kernels.cpu.emit import F16, F32, I8, I16, I32, LANES, Value
@@ -26,6 +25,12 @@ _LARGEST_CODE = {Element.E4M3: 0x7E, Element.E2M1: 7}
 
 def _decode_bf16(bits: Value) -> Value:
     return (bits.convert("zext", I32) << 16).convert("bitcast", F32)
+
+
+def bf16_evens_then_odds(pairs: Value) -> Value:
+    """From 32-bit pairs. In this order, it takes no shuffle."""
+    lanes = list(range(2 * pairs.ir.type.count))
+    return (pairs << 16).shuffle(lanes, pairs & -(2**16)).convert("bitcast", F32)
 
 
 def encode_bf16(values: Value) -> Value:
@@ -48,12 +53,6 @@ def decode_fp16(bits: Value) -> Value:
 
 def _e4m3_to_fp16(codes: Value) -> list[Value]:
     return [(codes.convert("sext", I16) << 7) & ~0x4000]
-
-
-def e4m3_evens_and_odds(at: Value, count: int) -> list[Value]:
-    """So many of each at this address, decoded with no shuffle. It also reads the byte before."""
-    words = (at.at(offset, I8).read(ir.VectorType(I16, count)) for offset in (-1, 0))
-    return [decode_fp16((each >> 1) & (0xBF80 - 2**16)) for each in words]
 
 
 def e2m1_by_table(pairs: Value) -> list[Value]:
@@ -94,8 +93,7 @@ def _magnitudes(values: Value) -> Value:
 def _evens_then_odds(stored: Value, encoding: int) -> Value:
     """The magnitudes in fp32. In this order, BF16 needs no shuffle in or out."""
     if encoding == BF16:
-        pairs = (stored & 0x7FFF).recut(I32)
-        return (pairs << 16).shuffle(list(range(LANES)), pairs & -(2**16)).convert("bitcast", F32)
+        return bf16_evens_then_odds((stored & 0x7FFF).recut(I32))
     order = [*range(0, LANES, 2), *range(1, LANES, 2)]
     return _magnitudes(ENCODINGS[encoding].decode(stored)).shuffle(order)
 

@@ -9,19 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, parallel_helper, threads
-from lowroll.kernels.cpu.linear import ROWS, multiply_strip, product, row_chunk, workspace
-from lowroll.kernels.cpu.packing import PackedWeight, Strips, address_of
-from lowroll.kernels.cpu.rounding import Inputs, rounded
-from lowroll.kernels.cpu.routing import choices
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
+from lowroll.kernels.cpu.linear import chunks_of
+from lowroll.kernels.cpu.packing import Operand, opened
+from lowroll.kernels.cpu.rounding import round_row, rounded
+from lowroll.kernels.cpu.strips import Strips, multiply_strip, room_for_sums
+from lowroll.kernels.cpu.threads import each, workers_for
 from lowroll.kernels.cpu.tile import STRIP
 from lowroll.kernels.interface import Experts, Function
-from lowroll.routing import Routing
 
 
 class _Curve(NamedTuple):
@@ -35,12 +34,18 @@ class _Curve(NamedTuple):
     shift: float
 
 
+Block = tuple[
+    tuple[Operand, ...], tuple[Array, ...], tuple[bool, float, float, float, float, float]
+]
+"""`Experts` as a kernel takes them: gate, up and down, their biases, and a plain `_Curve`."""
+
+
 @functools.cache
-def _curve(function: Function) -> _Curve:
+def _curve(function: Function) -> tuple[bool, float, float, float, float, float]:
     limit = float(function.limit)
     if function.name == "gpt_oss":
-        return _Curve(True, float(function.alpha), limit, math.inf, limit, 1.0)
-    return _Curve(function.name != "relu2", 1.0, math.inf, limit, limit, 0.0)
+        return True, float(function.alpha), limit, math.inf, limit, 1.0
+    return function.name != "relu2", 1.0, math.inf, limit, limit, 0.0
 
 
 @helper
@@ -52,182 +57,149 @@ def _add_bias(sums: Array, rows: int, bias: Array, start: int, count: int) -> No
 
 
 @helper
-def _sort_pairs(ids: Array, weights: Array, count: int) -> tuple[Array, Array, Array, Array]:
-    """The experts in use, where each one's pairs begin, and each pair's token and weight."""
-    cursors = np.zeros(count, np.int64)
+def _sort_pairs(ids: Array, experts: int, width: int, inner: int) -> tuple[Array, Array]:
+    """Pairs [3, count] and the chunks [count, 3] in which they are multiplied.
+
+    A pair is its place in `ids`, and where its input and its hidden layer begin. A chunk is its
+    expert, its first pair and their end.
+    """
+    (tokens, top_k), cursors = ids.shape, np.empty(experts, np.int64)
+    pairs, chunks = np.empty((3, ids.size), np.int64), np.empty((ids.size, 3), np.int64)
+    for expert in range(experts):
+        cursors[expert] = 0
     for expert in ids.flat:
-        if not 0 <= expert < count:
+        if not 0 <= expert < experts:
             raise IndexError("an expert id is out of range")
         cursors[expert] += 1
-    used, bounds = np.empty(count, np.int64), np.zeros(count + 1, np.int64)
-    groups = 0
-    for expert in range(count):
-        if cursors[expert]:
-            used[groups], bounds[groups + 1] = expert, bounds[groups] + cursors[expert]
-            cursors[expert] = bounds[groups]
-            groups += 1
-    tokens, shares = np.empty(ids.size, np.int64), np.empty(ids.size, np.float32)
-    for token in range(ids.shape[0]):
-        for rank in range(ids.shape[1]):
+    count = first = 0
+    for expert in range(experts):
+        rows, cursors[expert] = cursors[expert], first
+        for left in range(chunks_of(rows), 0, -1):
+            size = rows // left
+            chunks[count, 0], chunks[count, 1], chunks[count, 2] = expert, first, first + size
+            count, first, rows = count + 1, first + size, rows - size
+    for token in range(tokens):
+        for rank in range(top_k):
             pair = cursors[ids[token, rank]]
-            tokens[pair], shares[pair] = token, weights[token, rank]
+            pairs[0, pair], pairs[1, pair] = token * top_k + rank, token * width
+            pairs[2, pair] = pair * inner
             cursors[ids[token, rank]] += 1
-    return used[:groups], bounds, tokens, shares
+    return pairs, chunks[:count]
 
 
-@parallel_helper
+@helper
 def _activate(
+    item: int,
     xs: tuple[Array, Array],
-    starts: Array,
-    used: Array,
-    bounds: Array,
+    pairs: Array,
+    chunks: Array,
     gate: Strips,
     up: Strips,
-    biases: tuple[Array, Array, Array],
+    biases: tuple[Array, ...],
     curve: _Curve,
     hidden: Array,
-    workers: int,
-    tickets: Array,
 ) -> None:
-    """hidden[pair] = f(gate(x), up(x)). A ticket is one expert's one strip of channels."""
-    (gate_x, up_x), width, strips = xs, hidden.shape[1], gate.strips
-    for _ in prange(workers):
-        scratch = workspace()
-        gates, ups = np.empty(ROWS * STRIP, np.float32), np.empty(ROWS * STRIP, np.float32)
-        alpha, shift = simd.splat(curve.alpha), simd.splat(curve.shift)
-        while True:
-            index, part = divmod(simd.take_ticket(tickets), strips)
-            if index >= len(used):
-                break
-            left, right = part * STRIP, min(width, (part + 1) * STRIP)
-            strip, first = used[index] * strips + part, bounds[index]
-            while first < bounds[index + 1]:
-                end = first + row_chunk(first, bounds[index + 1])
-                rows, upcoming = starts[first:end], address_of(up, strip, 0)
-                if curve.gated:
-                    multiply_strip(gate_x, rows, gate, strip, upcoming, scratch, gates)
-                    _add_bias(gates, len(rows), biases[0], used[index] * width + left, right - left)
-                upcoming = address_of(gate, strip + workers, 0)
-                multiply_strip(up_x, rows, up, strip, upcoming, scratch, ups)
-                _add_bias(ups, len(rows), biases[1], used[index] * width + left, right - left)
-                for pair in range(first, end):
-                    for c in range(left, right, LANES):
-                        at = (pair - first) * STRIP + c - left
-                        u = simd.load(ups, at, LANES)
-                        if curve.gated:
-                            g = simd.clamp(simd.load(gates, at, LANES), -np.inf, curve.before)
-                            g = simd.clamp(simd.silu(g, alpha), -np.inf, curve.after)
-                            u = simd.clamp(u, -curve.limit, curve.limit) + shift
-                        else:
-                            g = u = simd.clamp(u, 0.0, np.inf)
-                        simd.store(hidden, pair * width + c, g * u, right - c)
-                first = end
+    """hidden[pair] = f(gate(x), up(x)), for one chunk and one strip of channels."""
+    (chunk, part), width = divmod(item, up.strips), up.outputs
+    expert, first, end = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
+    left, right, rows = part * STRIP, min(width, (part + 1) * STRIP), end - first
+    strip = expert * up.strips + part
+    following = strip + 1
+    if right == width:
+        following = chunks[min(chunk + 1, len(chunks) - 1), 0] * up.strips
+    gates, ups = room_for_sums(item), room_for_sums(item)
+    if curve.gated:
+        multiply_strip(gate, strip, following, xs[0], pairs[1, first:], rows, gates)
+        _add_bias(gates, rows, biases[0], expert * width + left, right - left)
+    multiply_strip(up, strip, following, xs[1], pairs[1, first:], rows, ups)
+    _add_bias(ups, rows, biases[1], expert * width + left, right - left)
+    alpha, shift = simd.splat(curve.alpha), simd.splat(curve.shift)
+    for pair in range(first, end):
+        for c in range(left, right, LANES):
+            at = (pair - first) * STRIP + c - left
+            u = simd.load(ups, at, LANES)
+            if curve.gated:
+                g = simd.clamp(simd.load(gates, at, LANES), -np.inf, curve.before)
+                g = simd.clamp(simd.silu(g, alpha), -np.inf, curve.after)
+                u = simd.clamp(u, -curve.limit, curve.limit) + shift
+            else:
+                g = u = simd.clamp(u, 0.0, np.inf)
+            simd.store(hidden, pair * width + c, g * u, right - c)
 
 
-@parallel_helper
+@helper
 def _combine(
+    item: int,
+    items: int,
     hidden: Array,
-    starts: Array,
-    used: Array,
-    bounds: Array,
-    tokens: Array,
+    pairs: Array,
+    chunks: Array,
     shares: Array,
     down: Strips,
     bias: Array,
     out: Array,
-    workers: int,
-    tickets: Array,
 ) -> None:
-    """out[token] += share × down(hidden[pair]).
+    """out[token] += share × down(hidden[pair]), for some strips of outputs and all experts.
 
-    A ticket is one strip of outputs for all experts. So no two threads write to one place, and
-    each token's experts are added in the order of their ids.
+    So no two threads write to one place, and each token's experts are added in the order of their
+    ids.
     """
-    width, strips = out.shape[1], down.strips
-    for _ in prange(workers):
-        scratch, sums = workspace(), np.empty(ROWS * STRIP, np.float32)
-        while True:
-            part = simd.take_ticket(tickets)
-            if part >= strips:
-                break
+    width, sums = down.outputs, room_for_sums(item)
+    start, stop = item * down.strips // items, (item + 1) * down.strips // items
+    for token in range(len(out)):
+        for c in range(start * STRIP, min(width, stop * STRIP), LANES):
+            simd.store(out, token * width + c, simd.splat(0.0), width - c)
+    for chunk in range(len(chunks)):
+        expert, first, end = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
+        beyond = chunks[min(chunk + 1, len(chunks) - 1), 0] * down.strips + start
+        for part in range(start, stop):
             left, right = part * STRIP, min(width, (part + 1) * STRIP)
-            for index in range(len(used)):
-                strip = used[index] * strips + part
-                upcoming = address_of(down, used[min(index + 1, len(used) - 1)] * strips + part, 0)
-                first = bounds[index]
-                while first < bounds[index + 1]:
-                    end = first + row_chunk(first, bounds[index + 1])
-                    multiply_strip(hidden, starts[first:end], down, strip, upcoming, scratch, sums)
-                    _add_bias(sums, end - first, bias, used[index] * width + left, right - left)
-                    for pair in range(first, end):
-                        share = simd.splat(shares[pair])
-                        for c in range(left, right, LANES):
-                            y = simd.load(sums, (pair - first) * STRIP + c - left, LANES)
-                            at = tokens[pair] * width + c
-                            total = simd.fma(share, y, simd.load(out, at, right - c))
-                            simd.store(out, at, total, right - c)
-                    first = end
+            strip = expert * down.strips + part
+            following = strip + 1 if part + 1 < stop else beyond
+            multiply_strip(down, strip, following, hidden, pairs[2, first:], end - first, sums)
+            _add_bias(sums, end - first, bias, expert * width + left, right - left)
+            for pair in range(first, end):
+                share = simd.splat_at(shares, pairs[0, pair])
+                for c in range(left, right, LANES):
+                    y, at = (
+                        simd.load(sums, (pair - first) * STRIP + c - left, LANES),
+                        pairs[1, pair] + c,
+                    )
+                    simd.store(
+                        out, at, simd.fma(share, y, simd.load(out, at, right - c)), right - c
+                    )
 
 
-@kernel()
-def _experts(
-    x: Array,
-    ids: Array,
-    weights: Array,
-    sizes: tuple[int, int, int],
-    stacks: tuple[Strips, Strips, Strips],
-    inputs: tuple[Inputs, Inputs, Inputs],
-    biases: tuple[Array, Array, Array],
-    curve: _Curve,
-) -> tuple[Array, Array]:
-    """One call, since at one token each costs as much as an expert. Also returns `hidden`."""
-    (count, inner, workers), (gate, up, down) = sizes, stacks
-    used, bounds, tokens, shares = _sort_pairs(ids, weights, count)
-    starts, tickets = np.empty(len(tokens), np.int64), np.empty(1, np.int64)
-    for pair in range(len(tokens)):
-        starts[pair] = tokens[pair] * x.shape[1]
-    up_x = rounded(x, inputs[1])
-    gate_x = up_x if inputs[0] == inputs[1] else rounded(x, inputs[0])
-    hidden, tickets[0] = np.empty((len(tokens), inner), np.float32), 0
-    xs = gate_x.reshape(-1), up_x.reshape(-1)
-    _activate(xs, starts, used, bounds, gate, up, biases, curve, hidden, workers, tickets)
-
-    for pair in range(len(tokens)):
-        starts[pair] = pair * inner
-    out, tickets[0] = np.zeros(x.shape, np.float32), 0
-    down_x = rounded(hidden, inputs[2]).reshape(-1)
-    _combine(down_x, starts, used, bounds, tokens, shares, down, biases[2], out, workers, tickets)
+@kernel
+def mixture(x: Array, ids: Array, shares: Array, block: Block) -> tuple[Array, Array]:
+    """Also returns the hidden layer, as rounded."""
+    operands, biases, curve = block
+    (gate, for_gate), (up, for_up) = opened(operands[0]), opened(operands[1])
+    down, for_down = opened(operands[2])
+    pairs, chunks = _sort_pairs(ids, up.matrices, up.inputs, up.outputs)
+    up_x, hidden = rounded(x, for_up), np.empty((ids.size, up.outputs), np.float32)
+    xs = up_x if operands[0][1:] == operands[1][1:] else rounded(x, for_gate), up_x
+    items = len(chunks) * up.strips
+    each(_activate, items, (xs, pairs, chunks, gate, up, biases, _Curve(*curve), hidden))
+    each(round_row, len(hidden) if for_down.group else 0, (hidden, for_down, hidden))
+    # Each item reads all of `hidden`, so there are only enough for threads to even out.
+    out, items = np.empty(x.shape, np.float32), min(down.strips, 2 * workers_for(down.strips))
+    each(_combine, items, (items, hidden, pairs, chunks, shares, down, biases[2], out))
     return out, hidden
 
 
-def _mixture(values: Array, ids: Array, weights: Array, block: Experts) -> Array:
+def block_for(x: Array, block: Experts) -> Block:
     gate, up, down = block.gate or block.up, block.up, block.down
-    assert values.shape[1] == up.strips.inputs == down.outputs
-    assert values.dtype == np.float32
-    gate_bias, up_bias, down_bias = map(optional, block.biases)
-    out, hidden = _experts(
-        values,
-        ids,
-        weights,
-        (up.count, up.outputs, threads()),
-        (gate.strips, up.strips, down.strips),
-        (gate.inputs, up.inputs, down.inputs),
-        (gate_bias, up_bias, down_bias),
-        _curve(block.function),
-    )
-    for weight, seen in ((gate, values), (up, values), (down, hidden)):
-        weight.show(seen)
-    return out
+    assert x.shape[1] == up.strips.inputs == down.strips.outputs
+    assert x.dtype == np.float32
+    gate.show(x)
+    up.show(x)
+    operands = gate.operand, up.operand, down.operand
+    return operands, tuple(map(optional, block.biases)), _curve(block.function)
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
-    return torch.from_numpy(_mixture(array(x), array(ids), array(weights), block))
-
-
-def routed_experts(
-    x: Tensor, router: PackedWeight, routing: Routing, bias: Tensor | None, block: Experts
-) -> tuple[Tensor, Tensor]:
-    """`linear`, `route` and `experts` on [1, T, K], with no tensor between them. Also the ids."""
-    values = array(x)[0]
-    ids, weights = choices(product(values, router), routing, bias)
-    return torch.from_numpy(_mixture(values, ids, weights, block)[None]), torch.from_numpy(ids)
+    values = array(x)
+    out, hidden = mixture(values, array(ids), array(weights.float()), block_for(values, block))
+    block.down.show(hidden)
+    return torch.from_numpy(out)

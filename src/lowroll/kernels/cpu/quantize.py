@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from lowroll.formats import Element, QuantizedTensor, Scheme
@@ -13,7 +12,7 @@ from lowroll.formats.scheme import SEARCH_STEPS
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.encodings import E2M1, PLAIN
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, threads
+from lowroll.kernels.cpu.jit import Array, array, helper, parallel
 from lowroll.kernels.cpu.scaling import (
     Recipe,
     find_scales,
@@ -57,17 +56,15 @@ def _source(tensor: Tensor) -> _Source:
     return _Source(data, PLAIN[tensor.dtype], origins, *tensor.stride()[-2:], *tensor.shape[-2:])
 
 
-@kernel(parallel=True)
-def _band_maxima(source: _Source, maxima: Array) -> None:
+@parallel
+def _band_maxima(item: int, source: _Source, maxima: Array) -> None:
     data, encoding, origins, row_stride, stride, rows, columns = source
-    matrices, bands = maxima.shape
-    for item in prange(matrices * bands):
-        matrix, band = divmod(np.int64(item), bands)
-        largest = np.zeros(LANES, np.float32)
-        for row in range(band * _BAND, min(rows, (band + 1) * _BAND)):
-            at = origins[matrix] + row * row_stride
-            row_maxima(encoding, data, at, columns, stride, columns, largest)
-        maxima[matrix, band] = block_maximum(encoding, largest, 0)
+    matrix, band = divmod(item, maxima.shape[1])
+    largest = np.zeros(LANES, np.float32)
+    for row in range(band * _BAND, min(rows, (band + 1) * _BAND)):
+        at = origins[matrix] + row * row_stride
+        row_maxima(encoding, data, at, columns, stride, columns, largest)
+    maxima[matrix, band] = block_maximum(encoding, largest, 0)
 
 
 @helper
@@ -84,8 +81,9 @@ def _locate(
     return matrix, band, left // side, origin, size[0], size[1]
 
 
-@kernel(parallel=True)
+@parallel
 def _quantize_blocks(
+    worker: int,
     source: _Source,
     block: tuple[int, int],
     recipe: Recipe,
@@ -102,34 +100,32 @@ def _quantize_blocks(
     matrices, bands, blocks = scales.shape
     (height, side), together = block, max(1, _SWEEP // block[1])
     items = matrices * bands * ((blocks + together - 1) // together)
-    for worker in prange(workers):
-        start, end = np.int64(worker) * items // workers, (np.int64(worker) + 1) * items // workers
-        largest = np.empty(together * LANES, np.float32)
-        for item in range(start - 1, end if start < end else -1):
-            matrix, band, first, at, rows, count = _locate(
-                source, block, together, max(item, start)
-            )
-            coming = _locate(source, block, together, min(item + 1, end - 1))
-            rows, next_rows = rows * (item >= start), coming[4] * (item + 1 < end)
-            for i in range(0, len(largest), LANES):
-                simd.store(largest, i, simd.splat(0.0), LANES)
-            own, ahead = scales[matrix, band, first:], coming[3] - at
-            for row in range(max(rows, next_rows)):
-                here = at + row * row_stride
-                if row < rows:
-                    target = codes[matrix, band * height + row, first * side :]
-                    row_codes(encoding, data, here, count, stride, side, own, target, ahead)
-                if row < next_rows:
-                    row_maxima(encoding, data, here + ahead, coming[5], stride, side, largest)
-            if next_rows:
-                found = scales[coming[0], coming[1], coming[2] : coming[2] + together]
-                for b in range(len(found)):
-                    found[b] = block_maximum(encoding, largest, b)
-                find_scales(found, len(found), recipe, overall[coming[0]])
+    start, end = worker * items // workers, (worker + 1) * items // workers
+    largest = np.empty(together * LANES, np.float32)
+    for item in range(start - 1, end if start < end else -1):
+        matrix, band, first, at, rows, count = _locate(source, block, together, max(item, start))
+        coming = _locate(source, block, together, min(item + 1, end - 1))
+        rows, next_rows = rows * (item >= start), coming[4] * (item + 1 < end)
+        for i in range(0, len(largest), LANES):
+            simd.store(largest, i, simd.splat(0.0), LANES)
+        own, ahead = scales[matrix, band, first:], coming[3] - at
+        for row in range(max(rows, next_rows)):
+            here = at + row * row_stride
+            if row < rows:
+                target = codes[matrix, band * height + row, first * side :]
+                row_codes(encoding, data, here, count, stride, side, own, target, ahead)
+            if row < next_rows:
+                row_maxima(encoding, data, here + ahead, coming[5], stride, side, largest)
+        if next_rows:
+            found = scales[coming[0], coming[1], coming[2] : coming[2] + together]
+            for b in range(len(found)):
+                found[b] = block_maximum(encoding, largest, b)
+            find_scales(found, len(found), recipe, overall[coming[0]])
 
 
-@kernel(parallel=True)
+@parallel
 def _quantize_groups(
+    item: int,
     source: _Source,
     side: int,
     recipe: Recipe,
@@ -144,23 +140,22 @@ def _quantize_groups(
     """
     data, encoding, origins, row_stride, stride, rows, columns = source
     bands, groups = (rows + _BAND - 1) // _BAND, columns // side
-    for item in prange(len(origins) * bands):
-        matrix, band = divmod(int(np.int64(item)), bands)
-        copy = np.zeros(columns + LANES * side, np.float32)
-        turned = np.empty(LANES * side, np.float32)
-        scales, bits = np.empty(groups + LANES, np.float32), 4 if recipe.element == E2M1 else 8
-        for row in range(band * _BAND, min(rows, (band + 1) * _BAND)):
-            at, number = origins[matrix] + row * row_stride, matrix * rows + row
-            group_maxima(encoding, data, at, columns, stride, side, copy, scales)
-            find_scales(scales, groups, recipe, overall[matrix])
-            if steps is not None:
-                kind, factor = recipe.scale_type, overall[matrix]
-                search_scales(encoding, copy, side, scales, groups, kind, factor, steps, turned)
-            for g in range(0, groups, LANES):
-                some = simd.load(scales, g, LANES)
-                store_scale_bytes(stored, number * groups + g, some, groups - g, recipe.scale_type)
-            to_divisors(scales, groups, recipe, overall[matrix])
-            group_codes(encoding, copy, columns, side, scales, bits, codes[matrix, row])
+    matrix, band = divmod(item, bands)
+    copy = np.zeros(columns + LANES * side, np.float32)
+    turned = np.empty(LANES * side, np.float32)
+    scales, bits = np.empty(groups + LANES, np.float32), 4 if recipe.element == E2M1 else 8
+    for row in range(band * _BAND, min(rows, (band + 1) * _BAND)):
+        at, number = origins[matrix] + row * row_stride, matrix * rows + row
+        group_maxima(encoding, data, at, columns, stride, side, copy, scales)
+        find_scales(scales, groups, recipe, overall[matrix])
+        if steps is not None:
+            kind, factor = recipe.scale_type, overall[matrix]
+            search_scales(encoding, copy, side, scales, groups, kind, factor, steps, turned)
+        for g in range(0, groups, LANES):
+            some = simd.load(scales, g, LANES)
+            store_scale_bytes(stored, number * groups + g, some, groups - g, recipe.scale_type)
+        to_divisors(scales, groups, recipe, overall[matrix])
+        group_codes(encoding, copy, columns, side, scales, bits, codes[matrix, row])
 
 
 def _is_transposed(tensor: Tensor) -> bool:
@@ -171,9 +166,8 @@ def amax(tensor: Tensor) -> Tensor:
     tensor = tensor.mT if _is_transposed(tensor) else tensor
     if not tensor.numel():
         return torch.zeros(*tensor.shape[:-2], 1, dtype=torch.float32)
-    threads()
     maxima = np.empty((*tensor.shape[:-2], -(-tensor.shape[-2] // _BAND)), np.float32)
-    _band_maxima(_source(tensor), maxima.reshape(-1, maxima.shape[-1]))
+    _band_maxima(maxima.size, _source(tensor), maxima.reshape(-1, maxima.shape[-1]))
     return torch.from_numpy(maxima.max(-1, keepdims=True))
 
 
@@ -193,7 +187,6 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
     codes = np.empty(scheme.codes_shape(shape), np.uint8)
     scales = np.ones(cut.grid_shape(shape), np.uint8 if grouped else np.float32)
     if tensor.numel():
-        workers = threads()
         source, block, recipe = _source(tensor), cut.block_of(shape), recipe_for(scheme)
         given = (
             torch.zeros(len(source.origins), dtype=torch.float32)
@@ -208,9 +201,11 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
             steps = (
                 np.array(SEARCH_STEPS[scheme.scale_type]) if scheme.scale_rule == "mse" else None
             )
-            _quantize_groups(source, block[1], recipe, *arrays, steps)
+            bands = len(source.origins) * -(-source.rows // _BAND)
+            _quantize_groups(bands, source, block[1], recipe, *arrays, steps)
         else:
-            _quantize_blocks(source, block, recipe, *arrays, workers)
+            workers = torch.get_num_threads()
+            _quantize_blocks(workers, source, block, recipe, *arrays, workers)
     if cut is not scheme:
         scales = scales.max(-2) if shape[-2] else np.ones(scheme.scale_shape(shape), np.float32)
     global_scale = overall if scheme.has_global_scale else None

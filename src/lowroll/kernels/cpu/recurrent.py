@@ -6,12 +6,11 @@ prompts, but its bits would depend on where the chunks begin.
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.jit import Array, array, kernel, optional, threads
+from lowroll.kernels.cpu.jit import Array, array, optional, parallel
 from lowroll.kernels.interface import PagedBatch
 
 Places = tuple[Array, Array]
@@ -23,42 +22,42 @@ def _places(batch: PagedBatch, states: Tensor) -> Places:
     return array(batch.positions), array(batch.states[batch.sequences])
 
 
-@kernel(parallel=True)
+@parallel
 def _convolve(
-    x: Array, taps: Array, bias: Array, states: Array, places: Places, out: Array
+    vector: int, x: Array, taps: Array, bias: Array, states: Array, places: Places, out: Array
 ) -> None:
     (tokens, channels), (positions, rows), past = x.shape, places, len(taps) - 1
-    for vector in prange((channels + LANES - 1) // LANES):
-        c = np.int64(vector) * LANES
-        count = channels - c
-        for token in range(tokens):
-            origin, newer = (
-                rows[token] * past * channels + c,
-                simd.load(x, token * channels + c, count),
-            )
-            total = simd.load(bias, c, count) if len(bias) else simd.splat(0.0)
-            for tap in range(past, -1, -1):
-                total = simd.fma(newer, simd.load(taps, tap * channels + c, count), total)
-                if tap:
-                    at = origin + (tap - 1) * channels
-                    older = simd.load(states, at, count) if positions[token] else simd.splat(0.0)
-                    simd.store(states, at, newer, count)
-                    newer = older
-            simd.store(out, token * channels + c, simd.silu(total, simd.splat(1.0)), count)
+    c = vector * LANES
+    count = channels - c
+    for token in range(tokens):
+        origin, newer = (
+            rows[token] * past * channels + c,
+            simd.load(x, token * channels + c, count),
+        )
+        total = simd.load(bias, c, count) if len(bias) else simd.splat(0.0)
+        for tap in range(past, -1, -1):
+            total = simd.fma(newer, simd.load(taps, tap * channels + c, count), total)
+            if tap:
+                at = origin + (tap - 1) * channels
+                older = simd.load(states, at, count) if positions[token] else simd.splat(0.0)
+                simd.store(states, at, newer, count)
+                newer = older
+        simd.store(out, token * channels + c, simd.silu(total, simd.splat(1.0)), count)
 
 
 def convolve(
     x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, batch: PagedBatch
 ) -> Tensor:
-    threads()
     assert states.shape[1:] == (len(taps) - 1, x.shape[1])
     out = np.empty(x.shape, np.float32)
-    _convolve(array(x), array(taps), optional(bias), states.numpy(), _places(batch, states), out)
+    vectors, places = -(-x.shape[1] // LANES), _places(batch, states)
+    _convolve(vectors, array(x), array(taps), optional(bias), states.numpy(), places, out)
     return torch.from_numpy(out)
 
 
-@kernel(parallel=True)
+@parallel
 def _scan(
+    item: int,
     queries: Array,
     keys: Array,
     values: Array,
@@ -76,30 +75,29 @@ def _scan(
         places,
     )
     vectors = (width + LANES - 1) // LANES
-    for item in prange(heads * vectors):
-        head, vector = divmod(np.int64(item), vectors)
-        c, zero = vector * LANES, simd.splat(0.0)
-        count = width - c
-        for token in range(tokens):
-            origin, own = (rows[token] * heads + head) * depth * width + c, token * heads + head
-            key = (token * key_heads + head // (heads // key_heads)) * depth
-            decay, news = simd.splat_at(decays, own), simd.load(values, own * width + c, count)
-            if positions[token] == 0:
-                for d in range(depth):
-                    simd.store(states, origin + d * width, zero, count)
-            if delta:
-                known = zero
-                for d in range(depth):
-                    held = simd.load(states, origin + d * width, count)
-                    known = simd.fma(held, simd.splat_at(keys, key + d), known)
-                news = news - known * decay
-            news, result = news * simd.splat_at(rates, own), zero
+    head, vector = divmod(item, vectors)
+    c, zero = vector * LANES, simd.splat(0.0)
+    count = width - c
+    for token in range(tokens):
+        origin, own = (rows[token] * heads + head) * depth * width + c, token * heads + head
+        key = (token * key_heads + head // (heads // key_heads)) * depth
+        decay, news = simd.splat_at(decays, own), simd.load(values, own * width + c, count)
+        if positions[token] == 0:
             for d in range(depth):
-                held = simd.load(states, origin + d * width, count) * decay
-                held = simd.fma(simd.splat_at(keys, key + d), news, held)
-                simd.store(states, origin + d * width, held, count)
-                result = simd.fma(simd.splat_at(queries, key + d), held, result)
-            simd.store(out, own * width + c, result, count)
+                simd.store(states, origin + d * width, zero, count)
+        if delta:
+            known = zero
+            for d in range(depth):
+                held = simd.load(states, origin + d * width, count)
+                known = simd.fma(held, simd.splat_at(keys, key + d), known)
+            news = news - known * decay
+        news, result = news * simd.splat_at(rates, own), zero
+        for d in range(depth):
+            held = simd.load(states, origin + d * width, count) * decay
+            held = simd.fma(simd.splat_at(keys, key + d), news, held)
+            simd.store(states, origin + d * width, held, count)
+            result = simd.fma(simd.splat_at(queries, key + d), held, result)
+        simd.store(out, own * width + c, result, count)
 
 
 def scan(
@@ -111,9 +109,9 @@ def scan(
     states: Tensor,
     batch: PagedBatch,
 ) -> Tensor:
-    threads()
     assert states.shape[1:] == (values.shape[1], keys.shape[2], values.shape[2])
     out, (decays, rates) = np.empty(values.shape, np.float32), map(array, gates)
     inputs = array(queries), array(keys), array(values)
-    _scan(*inputs, decays, rates, delta, states.numpy(), _places(batch, states), out)
+    items = values.shape[1] * -(-values.shape[2] // LANES)
+    _scan(items, *inputs, decays, rates, delta, states.numpy(), _places(batch, states), out)
     return torch.from_numpy(out)

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from lowroll.formats import Element, Scheme
 from lowroll.kernels.cpu import encodings, simd
 from lowroll.kernels.cpu.emit import LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import E2M1, E4M3
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, parallel_helper, threads
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel
 from lowroll.kernels.cpu.scaling import Recipe, find_scales, recipe_for, to_divisors
+from lowroll.kernels.cpu.threads import each
 
 _LARGEST_SCALE = Element.E4M3.largest
 
@@ -53,40 +53,34 @@ def _group_maxima(values: Array, start: int, count: int, side: int, maxima: Arra
     return groups
 
 
-@parallel_helper
-def _round_rows(x: Array, side: int, static: float, recipe: Recipe, out: Array) -> None:
-    rows, width = x.shape
-    for row in prange(rows):
-        origin, scales = np.int64(row) * width, np.empty(width // side + 1, np.float32)
-        overall = np.float32(static)
-        if recipe.scale_type == E4M3 and not static:
-            _group_maxima(x, origin, width, width, scales)
-            overall = scales[0] / np.float32(recipe.divisor * _LARGEST_SCALE)
-            overall = overall if overall != 0 else np.float32(1)
-        groups = _group_maxima(x, origin, width, side, scales)
-        find_scales(scales, groups, recipe, overall)
-        to_divisors(scales, groups, recipe, overall)
-        for group in range(groups):
-            scale, end = simd.splat(scales[group]), origin + min(width, (group + 1) * side)
-            for i in range(origin + group * side, end, LANES):
-                nearest = _nearest(simd.load(x, i, end - i) / scale, recipe.element)
-                simd.store(out, i, nearest * scale, end - i)
-
-
 @helper
+def round_row(row: int, x: Array, inputs: Inputs, out: Array) -> None:
+    """`out` may be `x`."""
+    (side, static, recipe), width = inputs, x.shape[1]
+    origin, scales = row * width, np.empty(width // side + 1, np.float32)
+    overall = np.float32(static)
+    if recipe.scale_type == E4M3 and not static:
+        _group_maxima(x, origin, width, width, scales)
+        overall = scales[0] / np.float32(recipe.divisor * _LARGEST_SCALE)
+        overall = overall if overall != 0 else np.float32(1)
+    groups = _group_maxima(x, origin, width, side, scales)
+    find_scales(scales, groups, recipe, overall)
+    to_divisors(scales, groups, recipe, overall)
+    for group in range(groups):
+        scale, end = simd.splat(scales[group]), origin + min(width, (group + 1) * side)
+        for i in range(origin + group * side, end, LANES):
+            nearest = _nearest(simd.load(x, i, end - i) / scale, recipe.element)
+            simd.store(out, i, nearest * scale, end - i)
+
+
+@kernel
 def rounded(x: Array, inputs: Inputs) -> Array:
     if inputs.group == 0:
         return x
     out = np.empty(x.shape, np.float32)
-    _round_rows(x, inputs.group, inputs.static, inputs.recipe, out)
+    each(round_row, len(x), (x, inputs, out))
     return out
 
 
-@kernel()
-def round_alone(x: Array, inputs: Inputs) -> Array:
-    return rounded(x, inputs)
-
-
 def round_inputs(x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
-    threads()
-    return torch.from_numpy(round_alone(array(x), inputs_for(scheme, x.shape[1], overall)))
+    return torch.from_numpy(rounded(array(x), inputs_for(scheme, x.shape[1], overall)))

@@ -2,13 +2,15 @@
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, threads
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
+from lowroll.kernels.cpu.threads import each
 from lowroll.routing import SCORINGS, Routing
 
 _SOFTMAX, _SIGMOID, _SQRTSOFTPLUS = map(SCORINGS.index, ("softmax", "sigmoid", "sqrtsoftplus"))
+
+Method = tuple[int, int, bool, int, int, bool, float]
 
 
 @helper
@@ -62,41 +64,47 @@ def _close_groups(keys: Array, groups: int, kept: int) -> None:
             keys[expert] = -np.inf
 
 
-@kernel(parallel=True)
+@helper
 def _route(
+    token: int,
     logits: Array,
     bias: Array,
-    method: tuple[int, bool, int, int, bool, float],
+    method: Method,
     ids: Array,
     weights: Array,
 ) -> None:
-    scoring, by_score, groups, kept, renormalize, scale = method
-    tokens, count = logits.shape
-    for token in prange(tokens):
-        row, best = logits[token], ids[token]
-        scores, keys = np.empty(count, np.float32), np.empty(count, np.float32)
-        _score(row, scoring, scores)
-        for expert in range(count):
-            keys[expert] = scores[expert] if by_score else row[expert]
-        for expert in range(len(bias)):
-            keys[expert] += bias[expert]
-        if kept < groups:
-            _close_groups(keys, groups, kept)
-        _choose(keys, best)
-        total = 0.0
-        for expert in best:
-            total += scores[expert]
-        for rank in range(len(best)):
-            weights[token, rank] = (
-                scores[best[rank]] / (total + 1e-20 if renormalize else 1) * scale
-            )
+    _, scoring, by_score, groups, kept, renormalize, scale = method
+    count = logits.shape[1]
+    row, best = logits[token], ids[token]
+    scores, keys = np.empty(count, np.float32), np.empty(count, np.float32)
+    _score(row, scoring, scores)
+    for expert in range(count):
+        keys[expert] = scores[expert] if by_score else row[expert]
+    for expert in range(len(bias)):
+        keys[expert] += bias[expert]
+    if kept < groups:
+        _close_groups(keys, groups, kept)
+    _choose(keys, best)
+    total = 0.0
+    for expert in best:
+        total += scores[expert]
+    for rank in range(len(best)):
+        weights[token, rank] = scores[best[rank]] / (total + 1e-20 if renormalize else 1) * scale
 
 
-def choices(logits: Array, routing: Routing, bias: Tensor | None) -> tuple[Array, Array]:
-    threads()
-    assert routing.top_k <= logits.shape[1]
-    assert bias is None or bias.shape == logits.shape[1:]
-    method = (
+@kernel
+def choices(logits: Array, bias: Array, method: Method) -> tuple[Array, Array]:
+    shape = len(logits), method[0]
+    ids, weights = np.empty(shape, np.int64), np.empty(shape, np.float32)
+    each(_route, len(logits), (logits, bias, method, ids, weights))
+    return ids, weights
+
+
+def method_of(routing: Routing, experts: int, bias: Tensor | None) -> Method:
+    assert routing.top_k <= experts
+    assert bias is None or bias.shape == (experts,)
+    return (
+        int(routing.top_k),
         SCORINGS.index(routing.scoring),
         routing.bias_space == "score" or (bias is None and routing.is_grouped),
         int(routing.num_groups),
@@ -104,12 +112,8 @@ def choices(logits: Array, routing: Routing, bias: Tensor | None) -> tuple[Array
         bool(routing.renormalize),
         float(routing.scale),
     )
-    ids = np.empty((len(logits), routing.top_k), np.int64)
-    weights = np.empty(ids.shape, np.float32)
-    _route(logits, optional(bias), method, ids, weights)
-    return ids, weights
 
 
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    ids, weights = choices(array(logits), routing, bias)
+    ids, weights = choices(array(logits), optional(bias), method_of(routing, logits.shape[1], bias))
     return torch.from_numpy(ids), torch.from_numpy(weights)

@@ -2,48 +2,47 @@
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.jit import Array, array, kernel, threads
+from lowroll.kernels.cpu.jit import Array, array, parallel
 from lowroll.kernels.cpu.routing import softplus
 
+_RUN = 256 * LANES
 _FUNCTIONS = ("sigmoid", "silu", "softplus", "exp")
 _SIGMOID, _SILU, _SOFTPLUS, _EXP = range(len(_FUNCTIONS))
 
 
-@kernel(parallel=True)
-def _rms_norm(x: Array, weight: Array, epsilon: float, out: Array) -> None:
-    rows, width = x.shape
-    for row in prange(rows):
-        origin = np.int64(row) * width
-        squares = simd.splat(0.0)
-        for c in range(0, width, LANES):
-            values = simd.load(x, origin + c, width - c)
-            squares = simd.fma(values, values, squares)
-        factor = simd.splat(1 / np.sqrt(simd.sum_lanes(squares) / width + epsilon))
-        for c in range(0, width, LANES):
-            normalized = simd.load(x, origin + c, width - c) * factor
-            simd.store(out, origin + c, normalized * simd.load(weight, c, width - c), width - c)
+@parallel
+def _rms_norm(row: int, x: Array, weight: Array, epsilon: float, out: Array) -> None:
+    width = len(weight)
+    origin = row * width
+    squares = simd.splat(0.0)
+    for c in range(0, width, LANES):
+        values = simd.load(x, origin + c, width - c)
+        squares = simd.fma(values, values, squares)
+    factor = simd.splat(1 / np.sqrt(simd.sum_lanes(squares) / width + epsilon))
+    for c in range(0, width, LANES):
+        normalized = simd.load(x, origin + c, width - c) * factor
+        simd.store(out, origin + c, normalized * simd.load(weight, c, width - c), width - c)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    threads()
-    assert weight.shape == x.shape[-1:]
-    rows = array(x).reshape(-1, x.shape[-1])
-    out = np.empty_like(rows)
-    _rms_norm(rows, array(weight), epsilon, out)
-    return torch.from_numpy(out.reshape(x.shape))
+    values, factors = array(x), array(weight)
+    assert factors.shape == values.shape[-1:]
+    out = np.empty(values.shape, np.float32)
+    _rms_norm(values.size // len(factors), values.ravel(), factors, epsilon, out.ravel())
+    return torch.from_numpy(out)
 
 
-@kernel(parallel=True)
-def _rotary(x: Array, cos: Array, sin: Array, out: Array) -> None:
-    tokens, heads, dim = x.shape
+@parallel
+def rotate(token: int, x: Array, cos: Array, sin: Array, out: Array) -> None:
+    """`out` may be `x`."""
+    _, heads, dim = x.shape
     half = cos.shape[1]
-    for row in prange(tokens * heads):
-        origin, angles = np.int64(row) * dim, np.int64(row) // heads * half
+    for row in range(token * heads, (token + 1) * heads):
+        origin, angles = row * dim, token * half
         for i in range(0, half, LANES):
             count, at = half - i, origin + i
             c, s = simd.load(cos, angles + i, count), simd.load(sin, angles + i, count)
@@ -55,17 +54,16 @@ def _rotary(x: Array, cos: Array, sin: Array, out: Array) -> None:
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    threads()
     assert cos.shape == sin.shape == (len(x), min(cos.shape[1], x.shape[2] // 2))
     out = np.empty(x.shape, np.float32)
-    _rotary(array(x), array(cos), array(sin), out)
+    rotate(len(x), array(x), array(cos), array(sin), out)
     return torch.from_numpy(out)
 
 
-@kernel(parallel=True)
-def _pointwise(x: Array, function: int, out: Array) -> None:
-    for vector in prange((len(x) + LANES - 1) // LANES):
-        i, one = int(np.int64(vector)) * LANES, simd.splat(1.0)
+@parallel
+def _pointwise(run: int, x: Array, function: int, out: Array) -> None:
+    one = simd.splat(1.0)
+    for i in range(run * _RUN, min(len(x), (run + 1) * _RUN), LANES):
         values = simd.load(x, i, len(x) - i)
         if function == _SOFTPLUS:
             for j in range(i, min(len(x), i + LANES)):
@@ -78,7 +76,6 @@ def _pointwise(x: Array, function: int, out: Array) -> None:
 
 
 def pointwise(x: Tensor, function: str) -> Tensor:
-    threads()
     out = np.empty(x.shape, np.float32)
-    _pointwise(array(x).ravel(), _FUNCTIONS.index(function), out.ravel())
+    _pointwise(-(-x.numel() // _RUN), array(x).ravel(), _FUNCTIONS.index(function), out.ravel())
     return torch.from_numpy(out)

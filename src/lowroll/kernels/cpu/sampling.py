@@ -2,12 +2,11 @@
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, threads
+from lowroll.kernels.cpu.jit import Array, array, helper, parallel
 
 # Sums run in fp32 over this many tokens and in float64 across runs, or a large vocabulary's many
 # tiny probabilities would be rounded away beside a large one.
@@ -64,55 +63,53 @@ def _exponentiate(row: Array, mass: Array) -> float:
     return _mass_from(mass, mass, 0.0)
 
 
-@kernel(parallel=True)
-def _log_softmax(logits: Array, temperature: Array, top_k: Array, top_p: Array, out: Array) -> None:
-    rows, count = logits.shape
-    for r in prange(rows):
-        source, row, mass = logits[r], out[r], np.empty(count, np.float32)
-        largest = simd.splat(-np.inf)
-        for i in range(0, count, LANES):
-            values = simd.keep_lanes(simd.load(source, i, count - i), 0, count - i, -np.inf)
-            largest = simd.maximum(largest, values)
-        largest, divisor = simd.splat(simd.max_lane(largest)), simd.splat(temperature[r])
-        for i in range(0, count, LANES):
-            simd.store(row, i, (simd.load(source, i, count - i) - largest) / divisor, count - i)
+@parallel
+def _log_softmax(
+    r: int, logits: Array, temperature: Array, top_k: Array, top_p: Array, out: Array
+) -> None:
+    count = logits.shape[1]
+    source, row, mass = logits[r], out[r], np.empty(count, np.float32)
+    largest = simd.splat(-np.inf)
+    for i in range(0, count, LANES):
+        values = simd.keep_lanes(simd.load(source, i, count - i), 0, count - i, -np.inf)
+        largest = simd.maximum(largest, values)
+    largest, divisor = simd.splat(simd.max_lane(largest)), simd.splat(temperature[r])
+    for i in range(0, count, LANES):
+        simd.store(row, i, (simd.load(source, i, count - i) - largest) / divisor, count - i)
 
-        if 0 < top_k[r] < count:
-            mass.fill(1)
-            _truncate(row, mass, float(top_k[r]))
-        if top_p[r] < 1:
-            _truncate(row, mass, top_p[r] * _exponentiate(row, mass))
+    if 0 < top_k[r] < count:
+        mass.fill(1)
+        _truncate(row, mass, float(top_k[r]))
+    if top_p[r] < 1:
+        _truncate(row, mass, top_p[r] * _exponentiate(row, mass))
 
-        log_total = simd.splat(np.log(_exponentiate(row, mass)))
-        for i in range(0, count, LANES):
-            simd.store(row, i, simd.load(row, i, count - i) - log_total, count - i)
+    log_total = simd.splat(np.log(_exponentiate(row, mass)))
+    for i in range(0, count, LANES):
+        simd.store(row, i, simd.load(row, i, count - i) - log_total, count - i)
 
 
 def log_softmax(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    threads()
     out = np.empty(logits.shape, np.float32)
-    _log_softmax(array(logits), array(temperature), array(top_k), array(top_p), out)
+    _log_softmax(len(out), array(logits), array(temperature), array(top_k), array(top_p), out)
     return torch.from_numpy(out)
 
 
-@kernel(parallel=True)
-def _sample(logprobs: Array, uniforms: Array, tokens: Array) -> None:
-    rows, count = logprobs.shape
-    for r in prange(rows):
-        mass = np.empty(count, np.float32)
-        remaining = uniforms[r] * _exponentiate(logprobs[r], mass)
-        # If rounding leaves something remaining, the last token that can be drawn takes it.
-        token = 0
-        for i in range(count):
-            if mass[i] > 0:
-                token, remaining = i, remaining - mass[i]
-                if remaining < 0:
-                    break
-        tokens[r] = token
+@parallel
+def _sample(r: int, logprobs: Array, uniforms: Array, tokens: Array) -> None:
+    count = logprobs.shape[1]
+    mass = np.empty(count, np.float32)
+    remaining = uniforms[r] * _exponentiate(logprobs[r], mass)
+    # If rounding leaves something remaining, the last token that can be drawn takes it.
+    token = 0
+    for i in range(count):
+        if mass[i] > 0:
+            token, remaining = i, remaining - mass[i]
+            if remaining < 0:
+                break
+    tokens[r] = token
 
 
 def sample(logprobs: Tensor, uniforms: Tensor) -> Tensor:
-    threads()
     tokens = np.empty(len(logprobs), np.int64)
-    _sample(array(logprobs), array(uniforms), tokens)
+    _sample(len(tokens), array(logprobs), array(uniforms), tokens)
     return torch.from_numpy(tokens)

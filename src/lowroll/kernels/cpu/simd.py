@@ -16,7 +16,6 @@ from lowroll.kernels.cpu.emit import (
     F32,
     I8,
     I32,
-    I64,
     LANES,
     VECTOR,
     Value,
@@ -211,9 +210,3 @@ def silu(x: Value, alpha: Value) -> Value:
 def clamp(x: Value, low: Value, high: Value) -> Value:
     """NaN stays NaN."""
     return maximum(low.broadcast(), minimum(high.broadcast(), x))
-
-
-@operation(types.int64)
-def take_ticket(counter: Value) -> Value:
-    """Add one to an int64 that threads share, and return what it held: how they divide work."""
-    return counter.wrap(counter.builder.atomic_rmw("add", counter.ir, I64(1), "monotonic"))

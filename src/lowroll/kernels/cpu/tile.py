@@ -3,34 +3,36 @@
 Each output is one chain of fused multiply-adds along K within a group of inputs that share a scale,
 and then one more that adds the scaled chain to the running total. The shape of a tile decides only
 which chains run side by side, so no output's bits depend on how many rows there are.
+
+A block's first tile widens its codes to fp16, and all tiles read them from there: fp16 becomes fp32
+on its way from memory, in half the instructions that it takes in a register.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from llvmlite import ir
-from numba import types
 
 from lowroll.kernels.cpu.emit import (
+    CACHE_LINE,
     F32,
     I8,
     I16,
+    I32,
     I64,
     LANES,
     Value,
     Variable,
     call_apart,
-    operation,
 )
 from lowroll.kernels.cpu.encodings import (
     BF16,
     E2M1,
-    E4M3,
     ENCODINGS,
     FP16,
     FP32,
+    bf16_evens_then_odds,
     e2m1_by_table,
-    e4m3_evens_and_odds,
 )
 from lowroll.kernels.cpu.simd import fma, load_as, prefetch, splat_at
 
@@ -38,146 +40,144 @@ STRIP = 64
 """Outputs whose weights are stored side by side, as [K, STRIP]."""
 DEPTH = 128
 """Inputs in a block, and the most that a chain runs over."""
-
-CACHE_LINE = 64
+LEAD = 2
+"""Stored rows that are widened ahead of their use. As many must follow a weight's last."""
 
 # Vectors across a tile of 1, 2, ... rows: enough chains to hide the latency of a multiply-add, and
 # few enough to stay in registers. AVX2 has room for 8 vectors, and AVX-512 for 32.
 _NARROW, _WIDE = (4, 2, 1, 1, 1, 1), (4, 4, 4, 4, 4, 4)
 _TALLEST = len(_NARROW)
-# Up to so many rows decode codes in registers, in tiles of at most so many. For more it pays to
-# widen the block to fp16 first, which then loads as fp32 without taking registers and issue slots
-# from the multiply-adds.
-_FEW_IF_NARROW, _FEW_IF_WIDE = (2, 2), (8, 4)
+_SHORTEST_OF_SEVERAL = (_TALLEST + 1) // 2
+
+Codes = Literal["widen", "look_up", "leave"]
+"""What a tile does about codes: where it is the only one, a table may be faster than fp16."""
 
 
-def _is_wide(value: Value) -> bool:
+class Block(NamedTuple):
+    """Weights [depth, STRIP], their fp32 scales [groups, STRIP], and room for the first in fp16."""
+
+    weights: Value
+    depth: Value
+    scales: Value
+    halves: Value
+
+
+def _run(value: Value) -> int:
+    """The 16-bit numbers that one register holds."""
     *_, features = value.context.codegen().magic_tuple()
-    return "+avx512bw" in features
+    return 2 * LANES if "+avx512bw" in features else LANES
 
 
-def _columns(encoding: int, at: Value, vectors: int) -> Iterator[list[Value]]:
-    """For each vector of outputs, the weights of the inputs that are stored together."""
-    kind, is_wide = ENCODINGS[encoding], _is_wide(at)
-    for left in range(0, vectors * LANES, LANES):
-        here = at.at(left, kind.element)
-        if encoding != E4M3:
-            stored = here.read(ir.VectorType(kind.element, LANES))
-            yield (e2m1_by_table if is_wide and encoding == E2M1 else kind.decode_all)(stored)
-        elif not is_wide:
-            even, odd = e4m3_evens_and_odds(here, LANES // 2)
-            yield [even.shuffle(list(range(LANES)), odd)]
-        elif left % (2 * LANES) == 0:
-            yield from ([each] for each in e4m3_evens_and_odds(here, LANES))
+@dataclass(frozen=True)
+class _Tile:
+    """out += rows @ (scales × weights), prefetching from `ahead` at `pace` bytes an input."""
+
+    encoding: int
+    group: int
+    codes: Codes
+
+    def __call__(self, *arguments: Value) -> None:
+        block, (out, ahead, pace, *rows) = Block(*arguments[:4]), arguments[4:]
+        kind, shapes = ENCODINGS[self.encoding], _WIDE if _run(out) > LANES else _NARROW
+        vectors, depth = shapes[len(rows) - 1], block.depth
+        width, is_whole = vectors * LANES, self.group == DEPTH
+        lines = -(-width * kind.together * kind.bits // 8 // CACHE_LINE)
+        groups = depth.like(1) if is_whole else depth / self.group
+        steps = (depth if is_whole else depth.like(self.group)) / kind.together
+        for step in range(LEAD if self.codes == "widen" else 0):
+            self._widen(block, depth.like(step), depth.like(0), STRIP)
+        with depth.like(STRIP // width).times() as part, groups.times() as g:
+            chains = [[out.constant(F32, 0).variable() for _ in range(vectors)] for _ in rows]
+            with steps.times() as i:
+                k = (g * steps + i) * kind.together
+                for line in range(lines):
+                    prefetch(ahead.at((part * DEPTH + k) * pace * vectors + line * CACHE_LINE, I8))
+                if self.codes == "widen":
+                    self._widen(block, g * steps + i + LEAD, part * width, width)
+                for j in range(kind.together):
+                    columns = self._columns(block, g * steps + i, j, part * width, vectors)
+                    for row, own in zip(rows, chains, strict=True):
+                        x = splat_at(row, k + j)
+                        for column, chain in zip(columns, own, strict=True):
+                            chain.set(fma(x, column, chain.get()))
+            for v in range(vectors):
+                left = part * width + v * LANES
+                scale = load_as(FP32, block.scales, g * STRIP + left)
+                for r, own in enumerate(chains):
+                    total = fma(self._in_order(own, v), scale, load_as(FP32, out, left + r * STRIP))
+                    out.at(left + r * STRIP, F32).write(total)
+
+    def _widen(self, block: Block, step: Value, left: Value, width: int) -> None:
+        kind, run = ENCODINGS[self.encoding], _run(step)
+        assert kind.to_fp16
+        for c in range(0, width, run):
+            codes = block.weights.at(step * STRIP + left + c, I8).read(ir.VectorType(I8, run))
+            for j, wide in enumerate(kind.to_fp16(codes)):
+                block.halves.at((step * kind.together + j) * STRIP + left + c, I16).write(wide)
+        step.fence()  # or LLVM would hand them on in registers after all
+
+    def _columns(self, block: Block, step: Value, j: int, left: Value, vectors: int) -> list[Value]:
+        """The weights of input j of those that are stored together, from output `left` on."""
+        at = (step * ENCODINGS[self.encoding].together + j) * STRIP + left
+        if self.codes == "look_up":
+            places = (block.weights.at(step * STRIP + left + v * LANES, I8) for v in range(vectors))
+            return [e2m1_by_table(each.read(ir.VectorType(I8, LANES)))[j] for each in places]
+        if self.encoding == BF16:
+            run = _run(at)
+            pairs = ir.VectorType(I32, run // 2)
+            runs = (block.weights.at(at + c, I16) for c in range(0, vectors * LANES, run))
+            return [
+                values.shuffle(list(range(first, first + LANES)))
+                for values in (bf16_evens_then_odds(each.read(pairs)) for each in runs)
+                for first in range(0, run, LANES)
+            ]
+        source = (FP32, block.weights) if self.encoding == FP32 else (FP16, block.halves)
+        return [load_as(*source, at + v * LANES) for v in range(vectors)]
+
+    def _in_order(self, chains: list[Variable], v: int) -> Value:
+        """One vector of outputs, from the lanes that `_columns` put them in."""
+        if self.encoding != BF16:
+            return chains[v].get()
+        run = _run(chains[v].slot)
+        first, left = divmod(v * LANES, run)
+        sources = chains[first * run // LANES :][: run // LANES]
+        lanes = [c // 2 + c % 2 * run // 2 for c in range(left, left + LANES)]
+        return sources[0].get().shuffle(lanes, sources[-1].get())
 
 
-def _in_order(encoding: int, chains: list[Variable], v: int) -> Value:
-    """One vector of outputs, from the lanes that `_columns` put them in."""
-    own = chains[v].get()
-    if encoding != E4M3:
-        return own
-    if not _is_wide(own):
-        return own.shuffle([lane // 2 + lane % 2 * LANES // 2 for lane in range(LANES)])
-    lanes = [(v % 2 * LANES + lane) // 2 + lane % 2 * LANES for lane in range(LANES)]
-    return chains[v & ~1].get().shuffle(lanes, chains[v | 1].get())
-
-
-def _emit_tile(
-    encoding: int,
-    block: Value,
-    groups: Value,
-    group: Value,
-    scales: Value,
-    out: Value,
-    ahead: Value,
-    pace: Value,
-    *rows: Value,
-) -> None:
-    """out += rows @ (scales × block), prefetching from `ahead` at `pace` bytes an input."""
-    kind, vectors = ENCODINGS[encoding], (_WIDE if _is_wide(out) else _NARROW)[len(rows) - 1]
-    width, steps = vectors * LANES, group / kind.together
-    lines = -(-width * kind.together * kind.bits // 8 // CACHE_LINE)
-    with group.like(STRIP // width).times() as part, groups.times() as g:
-        chains = [[out.constant(F32, 0).variable() for _ in range(vectors)] for _ in rows]
-        with steps.times() as i:
-            step = g * steps + i
-            k = step * kind.together
-            for line in range(lines):
-                prefetch(ahead.at((part * DEPTH + k) * pace * vectors + line * CACHE_LINE, I8))
-            at = block.at(step * STRIP + part * width, kind.element)
-            for v, columns in enumerate(_columns(encoding, at, vectors)):
-                for j, column in enumerate(columns):
-                    for row, row_chains in zip(rows, chains, strict=True):
-                        row_chains[v].set(fma(splat_at(row, k + j), column, row_chains[v].get()))
-        for v in range(vectors):
-            left = part * width + v * LANES
-            scale = load_as(FP32, scales, g * STRIP + left)
-            for r, row_chains in enumerate(chains):
-                chain = _in_order(encoding, row_chains, v)
-                total = fma(chain, scale, load_as(FP32, out, left + r * STRIP))
-                out.at(left + r * STRIP, F32).write(total)
-
-
-def _emit_widening(encoding: int, codes: Value, depth: Value, halves: Value) -> None:
-    kind = ENCODINGS[encoding]
-    assert kind.to_fp16
-    with (depth / kind.together).times() as step:
-        for left in range(0, STRIP, LANES):
-            stored = codes.at(step * STRIP + left, I8).read(ir.VectorType(I8, LANES))
-            for j, wide in enumerate(kind.to_fp16(stored)):
-                halves.at((step * kind.together + j) * STRIP + left, I16).write(wide)
-
-
-@operation(types.none)
 def multiply_block(
-    x: Value,
-    starts: Value,
-    count: Value,
-    k: Value,
-    depth: Value,
-    group: Value,
-    encoding: Value,
-    weights: Value,
-    offset: Value,
-    following: Value,
-    scales: Value,
-    halves: Value,
-    out: Value,
+    encoding: int, group: int, block: Block, x: Value, starts: Value, count: Value, *rest: Value
 ) -> None:
-    """out[r, :] += x[starts[r] + k :][:depth] @ (scales × block), for each r below `count`.
+    """out[r, :] += x[starts[r] :][:depth] @ the block, for each r below `count`.
 
-    The block is [depth, STRIP] and begins at value number `offset` of `weights`; `scales` is
-    [depth / group, STRIP]. `out` is [count, STRIP], and `halves` has room for a block in fp16.
-    While the block is multiplied, the one at the address `following` is fetched at an even pace.
+    `rest` is `out` [count, STRIP], and where the next block lies, which is fetched at an even pace.
     """
+    kind, (out, ahead) = ENCODINGS[encoding], rest
+    tiles = (count + (_TALLEST - 1)) / _TALLEST
+    pace = (tiles + (LANES * kind.bits // 8 - 1)) / tiles
+    done = count.like(0).variable()
+    with tiles.times() as number:
+        first = done.get()
+        height = (count - first) / (tiles - number)
+        share = ahead.at(number * pace * (DEPTH * STRIP // LANES), I8)
 
-    def multiply(stored: int, read_as: int, heights: range) -> None:
-        kind = ENCODINGS[stored]
-        block = weights.at(offset / kind.together, kind.element)
-        ahead = following.wrap(following.builder.inttoptr(following.ir, I8.as_pointer()))
-        if read_as != stored:
-            call_apart(f"widen.{stored}", partial(_emit_widening, stored), block, depth, halves)
-            block = halves.at(0, I16)
-        tiles = (count + (heights[-1] - 1)) / heights[-1]
-        pace = (tiles + (LANES * kind.bits // 8 - 1)) / tiles
-        done = count.like(0).variable()
-        with tiles.times() as tile:
-            first = done.get()
-            height = (count - first) / (tiles - tile)
-            share = ahead.at(tile * pace * (DEPTH * STRIP // LANES), I8)
-            common = (block, depth / group, group, scales, out.at(first * STRIP, F32), share, pace)
-            for rows in heights:
-                with height.equals(rows).when():
-                    at = [x.at(starts.at(first + r, I64).read(I64) + k, F32) for r in range(rows)]
-                    call_apart(f"tile.{read_as}.{rows}", partial(_emit_tile, read_as), *common, *at)
-            done.set(first + height)
+        def call(codes: Codes, is_chosen: Value, least: int = 1) -> None:
+            for rows in range(least, _TALLEST + 1):
+                with (is_chosen & height.equals(rows)).when():
+                    at = [x.at(starts.at(first + r, I64).read(I64), F32) for r in range(rows)]
+                    name, tile = (
+                        f"tile.{encoding}.{group}.{codes}.{rows}",
+                        _Tile(encoding, group, codes),
+                    )
+                    call_apart(name, tile, *block, out.at(first * STRIP, F32), share, pace, *at)
 
-    for plain in (FP32, BF16):
-        with encoding.equals(plain).when():
-            multiply(plain, plain, range(1, _TALLEST + 1))
-    few, height = _FEW_IF_WIDE if _is_wide(out) else _FEW_IF_NARROW
-    for coded in (E4M3, E2M1):
-        with (encoding.equals(coded) & (count < few + 1)).when():
-            multiply(coded, coded, range(1, height + 1))
-        with (encoding.equals(coded) & (count > few)).when():
-            multiply(coded, FP16, range(_TALLEST // 2, _TALLEST + 1))
+        if not kind.to_fp16:
+            call("leave", tiles > 0)
+        elif encoding == E2M1 and _run(out) > LANES:
+            call("look_up", tiles.equals(1))
+            call("widen", (tiles > 1) & number.equals(0), _SHORTEST_OF_SEVERAL)
+        else:
+            call("widen", number.equals(0))
+        if kind.to_fp16:
+            call("leave", number > 0, _SHORTEST_OF_SEVERAL)
+        done.set(first + height)

@@ -1,15 +1,14 @@
 """Between rows [count, N, K] and strips [count, strips, K, STRIP]: squares first, then edges."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import I8, I16, I32, LANES, Value, operation
-from lowroll.kernels.cpu.jit import Array, kernel, threads
+from lowroll.kernels.cpu.jit import Array, parallel
 from lowroll.kernels.cpu.tile import STRIP
 
 # Inputs packed at a time. What they fill of a strip stays in L1 until all its rows have come.
@@ -44,33 +43,31 @@ def _turn_band(
                 done = count / squares * squares
 
 
-@kernel(parallel=True)
+@parallel
 def _turn_squares(
-    plain: Array, strips: Array, shape: tuple[int, int, int], size: int, packs: bool
+    item: int, plain: Array, strips: Array, shape: tuple[int, int], size: int, packs: bool
 ) -> None:
-    (count, rows, columns), across = shape, (shape[1] + STRIP - 1) // STRIP
-    for item in prange(count * across):
-        matrix, strip = divmod(int(np.int64(item)), across)
-        height, top = min(STRIP, rows - strip * STRIP), (matrix * rows + strip * STRIP) * columns
-        own = strips[(matrix * across + strip) * columns * STRIP * size :]
-        if packs:
-            for k in range(0, columns, _RUN):
-                width = min(_RUN, columns - k)
-                for r in range(0, height - LANES + 1, LANES):
-                    at, to = (top + r * columns + k) * size, (k * STRIP + r) * size
-                    _turn_band(size, width, plain[at:], columns, own[to:], STRIP)
-        else:
-            for k in range(0, columns - LANES + 1, LANES):
-                _turn_band(
-                    size, height, own[k * STRIP * size :], STRIP, plain[(top + k) * size :], columns
-                )
+    (rows, columns), across = shape, (shape[0] + STRIP - 1) // STRIP
+    matrix, strip = divmod(item, across)
+    height, top = min(STRIP, rows - strip * STRIP), (matrix * rows + strip * STRIP) * columns
+    own = strips[(matrix * across + strip) * columns * STRIP * size :]
+    if packs:
+        for k in range(0, columns, _RUN):
+            width = min(_RUN, columns - k)
+            for r in range(0, height - LANES + 1, LANES):
+                at, to = (top + r * columns + k) * size, (k * STRIP + r) * size
+                _turn_band(size, width, plain[at:], columns, own[to:], STRIP)
+    else:
+        for k in range(0, columns - LANES + 1, LANES):
+            _turn_band(
+                size, height, own[k * STRIP * size :], STRIP, plain[(top + k) * size :], columns
+            )
 
 
 def _turn(plain: Tensor, strips: Tensor, packs: bool) -> None:
-    threads()
     count, rows, columns = plain.shape
     a, b = (each.view(-1).view(torch.uint8).numpy() for each in (plain, strips))
-    _turn_squares(a, b, (count, rows, columns), plain.itemsize, packs)
+    _turn_squares(count * strips.shape[1], a, b, (rows, columns), plain.itemsize, packs)
 
 
 def write_strips(strips: Tensor, source: Tensor) -> None:

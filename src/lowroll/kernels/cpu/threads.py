@@ -1,0 +1,119 @@
+"""How a kernel shares a loop among threads.
+
+One compiled function starts them for every kernel: a `prange` in each would double the time to
+compile. A thread takes neighbouring items from a range of its own, and then helps the others.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from lowroll.kernels.cpu.emit import I8, I64, Value, operation
+
+LAUNCHER, WORKERS = range(2)
+_LINE = 8
+POOL = np.zeros(_LINE * (1 + numba.config.NUMBA_NUM_THREADS), np.int64)
+"""Those two numbers, and then each thread's next item, on a cache line of its own."""
+
+# Cached code cannot hold an address, but it can ask for one by name when it is loaded.
+_SYMBOL = "lowroll.pool"
+binding.add_symbol(_SYMBOL, POOL.ctypes.data)
+
+
+def _cell(anchor: Value, index: Value | int) -> Value:
+    module = anchor.builder.module
+    pool = module.globals.get(_SYMBOL) or ir.GlobalVariable(module, ir.ArrayType(I64, 0), _SYMBOL)
+    return anchor.wrap(pool).at(index, I64)
+
+
+@operation(types.int64)
+def workers_for(items: Value) -> Value:
+    """The threads that a loop over so many items runs on."""
+    workers = _cell(items, WORKERS).read(I64)
+    return (items < workers).select(items, workers)
+
+
+@operation(types.none)
+def _begin_at(worker: Value, item: Value) -> None:
+    _cell(worker, (worker + 1) * _LINE).write(item)
+
+
+@operation(types.int64)
+def _take_from(worker: Value) -> Value:
+    counter = _cell(worker, (worker + 1) * _LINE)
+    return worker.wrap(worker.builder.atomic_rmw("add", counter.ir, I64(1), "monotonic"))
+
+
+@operation(types.none)
+def _run(task: Value, frame: Value, item: Value) -> None:
+    task.call_there(frame, item)
+
+
+def launch(task: int, frame: int, items: int) -> None:
+    workers = workers_for(items)
+    if workers < 2:
+        for item in range(items):
+            _run(task, frame, item)
+        return
+    for worker in range(workers):
+        _begin_at(worker, worker * items // workers)
+    for thread in numba.prange(workers):
+        for turn in range(workers):
+            owner = (np.int64(thread) + turn) % workers
+            while True:  # Numba cannot type an assignment expression here
+                taken = _take_from(owner)
+                if taken >= (owner + 1) * items // workers:
+                    break
+                _run(task, frame, taken)
+
+
+def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """With arrays that count no references, which threads would fight over."""
+    if isinstance(kind, types.BaseTuple):
+        pairs = zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True)
+        return context.make_tuple(builder, kind, [_borrowed(context, builder, *p) for p in pairs])
+    if isinstance(kind, types.Array):
+        view = context.make_array(kind)(context, builder, value)
+        view.meminfo = cgutils.get_null_value(view.meminfo.type)
+        return view._getvalue()
+    return value
+
+
+@intrinsic
+def each(typing: Any, task: Any, items: Any, arguments: Any) -> Any:
+    """Call the helper `task(item, *arguments)` for each item. It must not call this in turn."""
+    signature = typing.resolve_function_type(task, (types.int64, *arguments), {})
+    compiled = task.dispatcher.overloads[signature.args]
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        context.add_linking_libs([compiled.library])
+        packed = _borrowed(context, builder, arguments, values[2])
+        frame = cgutils.alloca_once_value(
+            builder, cgutils.make_anonymous_struct(builder, [packed, I8(0)])
+        )
+        shape = ir.FunctionType(ir.VoidType(), [frame.type, I64])
+        entry = ir.Function(builder.module, shape, builder.module.get_unique_name("lowroll.task"))
+        entry.linkage = "internal"
+        inner, (own, item) = ir.IRBuilder(entry.append_basic_block()), entry.args
+        given = cgutils.unpack_tuple(inner, inner.load(cgutils.gep_inbounds(inner, own, 0, 0)))
+        status, _ = context.call_internal_no_propagate(
+            inner, compiled.fndesc, signature, [item, *given]
+        )
+        with inner.if_then(status.is_error, likely=False):
+            inner.store(I8(1), cgutils.gep_inbounds(inner, own, 0, 1))
+        inner.ret_void()
+
+        count = Value(context, builder, values[1])
+        addresses = (count.wrap(builder.ptrtoint(pointer, I64)) for pointer in (entry, frame))
+        _cell(count, LAUNCHER).read(I64).call_there(*addresses, count)
+        failed = builder.load(cgutils.gep_inbounds(builder, frame, 0, 1))
+        with builder.if_then(cgutils.is_true(builder, failed), likely=False):
+            # Tasks raise nothing themselves.
+            context.call_conv.return_user_exc(builder, MemoryError, ("in a kernel's thread",))
+
+    return types.none(task, types.int64, arguments), emit
