@@ -1,0 +1,85 @@
+"""Time and memory at ten times the usual size, beside the work that is done.
+
+The workloads are benchmarks/rollout.py's, with Granite in block FP8, each in a process of its own.
+Work is the arithmetic of the products and of attention. Memory is the peak above that of the loaded
+engine, beside the size of the keys and values that must be held.
+
+python benchmarks/growth.py GSM8K/test.jsonl
+"""
+
+import argparse
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+import psutil
+from transformers import AutoConfig
+
+import lowroll
+
+from harness import GRANITE, measure_apart, report, show
+from rollout import Work, workloads
+
+
+def sizes(gsm8k: Path) -> dict[str, tuple[Work, Work]]:
+    works = workloads(GRANITE, gsm8k)
+    usual, (text,) = works["Rollouts"], works["Prefill"][0]
+    prompts, n, tokens = usual
+    short, long = (([list(islice(cycle(text), length))], 1, 1) for length in (400, 4000))
+    return {
+        "320 sequences": (usual, (prompts, 10 * n, tokens)),
+        "640 new tokens": (usual, (prompts, n, 10 * tokens)),
+        "A 4,000-token prompt": (short, long),
+    }
+
+
+def cost(work: Work) -> tuple[int, int]:
+    """Its multiply-adds, and the bytes of its keys and values."""
+    (prompts, n, tokens), config = work, AutoConfig.from_pretrained(GRANITE)
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    keys = hidden // config.num_attention_heads * config.num_key_value_heads
+    inner = 3 * config.num_experts_per_tok * config.intermediate_size + config.num_local_experts
+    contexts = [
+        length
+        for prompt in map(len, prompts)
+        for length in (*range(1, prompt + 1), *[*range(prompt + 1, prompt + tokens)] * n)
+    ]
+    a_layer = hidden * ((2 * hidden + 2 * keys + inner) * len(contexts) + 2 * sum(contexts))
+    head = hidden * config.vocab_size * len(prompts) * (1 + n * (tokens - 1))
+    return layers * a_layer + head, layers * 2 * keys * 2 * len(contexts)
+
+
+def run(work: Work) -> None:
+    engine, (prompts, n, tokens) = lowroll.Engine(GRANITE, "fp8_block"), work
+    engine.generate([[99]], max_tokens=2)
+    loaded, start = psutil.Process().memory_info().rss / 2**30, time.perf_counter()
+    engine.generate(prompts, n=n, max_tokens=tokens, ignore_eos=True)
+    report(seconds=time.perf_counter() - start, loaded=loaded)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
+    parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    pairs, rows = sizes(options.gsm8k), []
+    if options.run:
+        run(pairs[options.run[0]][int(options.run[1])])
+        return
+    for name, pair in pairs.items():
+        runs = [measure_apart(options.gsm8k, "--run", name, i) for i in range(2)]
+        (small, large), (work, held) = runs, zip(*map(cost, pair), strict=True)
+        rows.append(
+            [
+                name,
+                f"{work[1] / work[0]:.1f}×",
+                f"{large['seconds'] / small['seconds']:.1f}×",
+                " → ".join(f"{each / 2**30:.2f}" for each in held),
+                " → ".join(f"{each['peak'] - each['loaded']:.2f}" for each in runs),
+            ]
+        )
+    show(["", "Work", "Time", "KV GiB", "Memory GiB"], *rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""From the start of `lowroll generate` to its end after one token, with Granite converted to FP8.
+
+The first run has nothing compiled. Beside them: a process that only imports transformers' model.
+
+python benchmarks/start.py
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from harness import GRANITE, THREADS, show
+
+
+def seconds(*arguments: str, **variables: str) -> float:
+    environment, start = os.environ | {"OMP_NUM_THREADS": str(THREADS)} | variables, time.time()
+    subprocess.run([sys.executable, *arguments], env=environment, check=True, capture_output=True)
+    return time.time() - start
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        model, cache = f"{scratch}/model", f"{scratch}/cache"
+        seconds("-m", "lowroll", "convert", GRANITE, model, "--format", "fp8_block")
+        command = "-m", "lowroll", "generate", model, "Hello", "--max-tokens", "1"
+        cold, *warm = (seconds(*command, NUMBA_CACHE_DIR=cache) for _ in range(4))
+    floor = [seconds("-c", "from transformers import GraniteMoeForCausalLM") for _ in range(3)]
+    figures = cold, statistics.median(warm), statistics.median(floor)
+    show(
+        ["", "Nothing compiled", "Warm", "Imports alone"],
+        ["Seconds", *map("{:.1f}".format, figures)],
+    )
+
+
+if __name__ == "__main__":
+    main()
