@@ -36,6 +36,11 @@ def pages_of(cache: Cache) -> Array:
     return (pages.view(torch.int16) if pages.dtype == torch.bfloat16 else pages).numpy()
 
 
+@operation(types.none)
+def _fetch(pages: Value, index: Value) -> None:
+    simd.prefetch(pages.at(index, pages.ir.type.pointee))
+
+
 @operation(VECTOR)
 def _load(pages: Value, index: Value) -> Value:
     return simd.load_as(_ENCODINGS[pages.ir.type.pointee], pages, index)
@@ -85,7 +90,11 @@ def _score(
     for page in range(first // PAGE, last + 1, 2):
         left, right = origins[page], origins[min(page + 1, last)]
         a_left = a_right = b_left = b_right = simd.splat(0.0)
+        # Pages are scattered, so the next two are fetched meanwhile, with their values.
+        coming, later = origins[min(page + 2, last)], origins[min(page + 3, last)]
         for d in range(queries.shape[2]):
+            _fetch(pages, coming + 2 * d * PAGE)
+            _fetch(pages, later + 2 * d * PAGE)
             k_left = _load(pages, left + d * PAGE)
             k_right = _load(pages, right + d * PAGE)
             q = simd.splat_at(queries, a + d)
