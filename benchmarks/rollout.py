@@ -114,6 +114,7 @@ def main() -> None:
     for _ in range(options.rounds):
         for name, own in runs.items():
             own.append(measure(name, options.gsm8k, "--model", options.model))
+            print({work: round(x, 1) for work, x in own[-1]["speeds"].items()}, file=sys.stderr)
     # On weights that are BF16, this is transformers in fp32 to within rounding, and much faster.
     reference = lowroll.Engine(options.model, "bf16", kv_format="fp32")
     baseline = runs.get(BASELINE) or next(iter(runs.values()))
