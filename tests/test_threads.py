@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from lowroll.formats import Scheme
 from lowroll.kernels import cpu
 from lowroll.kernels.cpu.jit import helper
 from lowroll.kernels.cpu.threads import each
+from lowroll.kernels.cpu.tile import LEAD, STRIP
 
 
 @helper
@@ -49,3 +51,8 @@ def test_a_copied_weight_has_memory_of_its_own():
     other = copy.deepcopy(weight)
     weight.write(0, torch.zeros(1, 70, 40))
     assert torch.equal(cpu.linear(x, other), values[0].T)
+
+
+def test_a_copied_weight_keeps_its_room_to_read_ahead():
+    codes = copy.deepcopy(cpu.allocate((1, 64, 128), Scheme()))._data
+    assert codes.untyped_storage().nbytes() >= codes.nbytes + LEAD * STRIP

@@ -10,7 +10,7 @@ from torch import Tensor
 from lowroll.kernels.cpu.attention import attend, pages_of, store_token
 from lowroll.kernels.cpu.experts import Block, block_for, mixture
 from lowroll.kernels.cpu.jit import Array, array, kernel, optional
-from lowroll.kernels.cpu.linear import product
+from lowroll.kernels.cpu.linear import product, project
 from lowroll.kernels.cpu.packing import Operand, PackedWeight, opened
 from lowroll.kernels.cpu.rounding import rounded
 from lowroll.kernels.cpu.routing import Method, choices, method_of
@@ -24,8 +24,7 @@ from lowroll.routing import Routing
 def _routed(
     x: Array, router: Operand, bias: Array, method: Method, block: Block
 ) -> tuple[Array, Array, Array]:
-    weight, inputs = opened(router)
-    ids, shares = choices(product(rounded(x, inputs), weight), bias, method)
+    ids, shares = choices(project(x, router), bias, method)
     out, hidden = mixture(x, ids, shares, block)
     return out, hidden, ids
 

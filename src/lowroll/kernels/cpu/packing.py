@@ -44,8 +44,9 @@ def _zeros(layout: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """From a cache line, with room to read ahead. NumPy asks for huge pages."""
     size = math.prod(layout) * dtype.itemsize
     memory = np.zeros(size + CACHE_LINE + LEAD * STRIP, np.uint8)
-    data = memory[-memory.ctypes.data % CACHE_LINE :][:size]
-    return torch.from_numpy(data).view(dtype).view(layout) if size else torch.empty(0)
+    # The room is part of the tensor's storage, so that a copy has it too.
+    data = torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :])[:size]
+    return data.view(dtype).view(layout) if size else torch.empty(0)
 
 
 class PackedWeight:
@@ -149,7 +150,7 @@ class PackedWeight:
 
     def show(self, x: Array) -> None:
         """Let calibration see an input, if it is running."""
-        if not self._operand and self.rounding and self.rounding.is_observing:
+        if self.rounding and self.rounding.is_observing:
             self.rounding(torch.from_numpy(x))
 
 

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lowroll.kernels.cpu.emit import I8, I64, Value, operation
+from lowroll.kernels.cpu.simd import minimum
 
 LAUNCHER, WORKERS = range(2)
 _LINE = 8
@@ -34,8 +35,7 @@ def _cell(anchor: Value, index: Value | int) -> Value:
 @operation(types.int64)
 def workers_for(items: Value) -> Value:
     """The threads that a loop over so many items runs on."""
-    workers = _cell(items, WORKERS).read(I64)
-    return (items < workers).select(items, workers)
+    return minimum(items, _cell(items, WORKERS).read(I64))
 
 
 @operation(types.none)
@@ -109,7 +109,7 @@ def each(typing: Any, task: Any, items: Any, arguments: Any) -> Any:
         inner.ret_void()
 
         count = Value(context, builder, values[1])
-        addresses = (count.wrap(builder.ptrtoint(pointer, I64)) for pointer in (entry, frame))
+        addresses = (count.wrap(pointer).address() for pointer in (entry, frame))
         _cell(count, LAUNCHER).read(I64).call_there(*addresses, count)
         failed = builder.load(cgutils.gep_inbounds(builder, frame, 0, 1))
         with builder.if_then(cgutils.is_true(builder, failed), likely=False):
