@@ -76,3 +76,25 @@ def test_torch_keeps_its_number_of_threads_when_the_first_kernel_runs():
         "print(torch.get_num_threads())"
     )
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"1"
+
+
+RACES = """
+import os, torch
+{}
+torch.set_num_threads(4)
+angles, lost = torch.arange(2.0**14), 0
+for _ in range(600):
+    if not (child := os.fork()):
+        os._exit(not torch.equal(angles.cos(), angles.cos()))
+    lost += os.waitpid(child, 0)[1] != 0
+print(lost)
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "start", ["import lowroll.kernels", "from lowroll.integrations import vllm; vllm.register()"]
+)
+def test_the_first_cosine_of_a_process_is_as_good_as_the_second(start):
+    """With torch alone, about one of 150 processes fails this."""
+    assert subprocess.check_output([sys.executable, "-c", RACES.format(start)]).strip() == b"0"

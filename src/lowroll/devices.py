@@ -1,4 +1,4 @@
-"""The device that a user names."""
+"""The device that a user names, ready for use."""
 
 import torch
 
@@ -21,3 +21,12 @@ def usable(device: str | torch.device) -> torch.device:
         cause = f"sees {count} GPUs" if torch.version.cuda else "was built without CUDA"
         raise LowrollError(f"Cannot use {named}: torch {torch.__version__} {cause}.")
     return torch.device("cuda", torch.cuda.current_device() if named.index is None else named.index)
+
+
+def settle_cpu_math() -> None:
+    """Make MKL's first call from one thread.
+
+    If two threads make it at once, one of them may get `cos`, `exp` or `sqrt` to 11 bits (PyTorch
+    issue 188792). One process in a few hundred would have another rotary table, or another step.
+    """
+    torch.ones(1, dtype=torch.float32, device="cpu").exp()

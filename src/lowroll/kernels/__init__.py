@@ -1,5 +1,6 @@
 """The operations that a model is made of, in each backend."""
 
+from lowroll.devices import settle_cpu_math
 from lowroll.kernels.inputs import Rounding, StaticScale
 from lowroll.kernels.interface import (
     KV_FORMATS,
@@ -41,3 +42,5 @@ __all__ = [
     "route",
     "select_backend",
 ]
+
+settle_cpu_math()  # all that runs or trains a model imports this package first

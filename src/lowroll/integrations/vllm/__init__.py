@@ -1,4 +1,4 @@
-"""The plugin that vLLM loads. It changes nothing until an option names `lowroll`."""
+"""The plugin that vLLM loads. It changes no behaviour until an option names `lowroll`."""
 
 import warnings
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 
 def register() -> None:
     """vLLM may call this more than once in a process."""
+    from lowroll.devices import settle_cpu_math
+
+    settle_cpu_math()  # or, now and then, vLLM on a CPU starts with a wrong rotary table
     try:
         from vllm.distributed.weight_transfer import WeightTransferEngineFactory
         from vllm.platforms import current_platform
