@@ -1,5 +1,6 @@
 """From the tensors of a stored weight to `QuantizedTensor`s, refusing any that cannot be right."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import astuple
@@ -35,7 +36,6 @@ def layout_faults(stored: Stored, declaration: Declaration | None) -> Iterator[s
         return
     geometry, scheme = Geometry.of(stored), stored.rule.scheme
     declared = f"{declaration.path} declares {_describe(scheme)}"
-    spellings = {s for each in DIALECTS[declaration.dialect].SPELLINGS for s in astuple(each)}
     overall = geometry.overall_shapes
     for what, header, dtypes, shapes, needed in (
         ("codes", stored.codes, _DTYPES[scheme.element], [geometry.codes_shape], True),
@@ -49,7 +49,7 @@ def layout_faults(stored: Stored, declaration: Declaration | None) -> Iterator[s
         elif not needed:
             if header is stored.global_scale:
                 yield f"The tensor {header.name} is a global scale, but {declared}, which has none."
-        elif header.name.removeprefix(stored.module) not in spellings:
+        elif header.name.removeprefix(stored.module) not in _spellings(declaration.dialect):
             yield (
                 f"The tensor {header.name} is not named as in the {declaration.dialect} dialect, "
                 f"which {declaration.path} declares."
@@ -74,6 +74,12 @@ def _straddles(geometry: Geometry) -> bool:
     return geometry.interleaved or geometry.rows % height > height // 2
 
 
+@functools.cache
+def _spellings(dialect: str) -> set[str]:
+    return {suffix for each in DIALECTS[dialect].SPELLINGS for suffix in astuple(each)}
+
+
+@functools.cache
 def _describe(scheme: Scheme) -> str:
     rows, columns = scheme.block
     if not columns:
