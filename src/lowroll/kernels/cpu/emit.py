@@ -74,6 +74,10 @@ class Value:
         return getattr(self.ir.type, "element", self.ir.type)
 
     @property
+    def lanes(self) -> int:
+        return self.ir.type.count
+
+    @property
     def is_float(self) -> bool:
         return self.element in (F16, F32)
 
@@ -121,12 +125,16 @@ class Value:
 
     def fma(self, factor: "Value | float", addend: "Value | float") -> "Value":
         others = self.like(factor).ir, self.like(addend).ir
-        return self.call(f"llvm.fma.v{LANES}f32", self.ir.type, *others)
+        return self.call(f"llvm.fma.v{self.lanes}f32", self.ir.type, *others)
 
     def recut(self, element: Any) -> "Value":
         """The same bits, as a vector of narrower or wider integers."""
         count = self.ir.type.count * self.element.width // element.width
         return self.wrap(self.builder.bitcast(self.ir, ir.VectorType(element, count)))
+
+    def parts(self) -> list["Value"]:
+        """Of a tuple."""
+        return [self.wrap(self.builder.extract_value(self.ir, i)) for i in range(len(self.ir.type))]
 
     def pointer(self) -> "Value":
         return self.wrap(self.builder.inttoptr(self.ir, I8.as_pointer()))
@@ -185,6 +193,17 @@ class Variable:
 
     def set(self, value: Value) -> None:
         self.slot.builder.store(value.ir, self.slot.ir)
+
+
+def has_avx512(anchor: Value) -> bool:
+    """Whether the CPU that is compiled for has 32 registers, each of a whole vector."""
+    *_, features = anchor.context.codegen().magic_tuple()
+    return "+avx512bw" in features
+
+
+def run_of(anchor: Value) -> int:
+    """The 16-bit numbers that one register holds."""
+    return 2 * LANES if has_avx512(anchor) else LANES
 
 
 def call_apart(name: str, emit: Callable[..., None], *arguments: Value) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lowroll.formats import Element
-from lowroll.kernels.cpu.emit import F16, F32, I8, I16, I32, LANES, Value
+from lowroll.kernels.cpu.emit import F16, F32, I8, I16, I32, Value
 
 FP32, BF16, FP16, E4M3, E2M1, E8M0 = range(6)
 PLAIN = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
@@ -29,7 +29,7 @@ def _decode_bf16(bits: Value) -> Value:
 
 def bf16_evens_then_odds(pairs: Value) -> Value:
     """From 32-bit pairs. In this order, it takes no shuffle."""
-    lanes = list(range(2 * pairs.ir.type.count))
+    lanes = list(range(2 * pairs.lanes))
     return (pairs << 16).shuffle(lanes, pairs & -(2**16)).convert("bitcast", F32)
 
 
@@ -94,20 +94,24 @@ def _evens_then_odds(stored: Value, encoding: int) -> Value:
     """The magnitudes in fp32. In this order, BF16 needs no shuffle in or out."""
     if encoding == BF16:
         return bf16_evens_then_odds((stored & 0x7FFF).recut(I32))
-    order = [*range(0, LANES, 2), *range(1, LANES, 2)]
+    order = [*range(0, stored.lanes, 2), *range(1, stored.lanes, 2)]
     return _magnitudes(ENCODINGS[encoding].decode(stored)).shuffle(order)
 
 
 def encode(
     stored: Value, element: Element, encoding: int = FP32, divisor: Value | None = None
 ) -> Value:
-    """E4M3 codes, or half as many bytes of E2M1 pairs, after division by one positive number."""
+    """E4M3 codes, or half as many bytes of E2M1 pairs, after division by positive numbers.
+
+    Those are for the even lanes, and then for the odd ones.
+    """
     magnitudes, fraction = _evens_then_odds(stored, encoding), element.fraction_bits
     total, _ = _lifted(magnitudes if divisor is None else magnitudes / divisor, element)
     # The sum's exponent follows the value's, and each step of it is worth a fraction's codes.
     bits = total.convert("bitcast", I32)
     bits += bits >> (23 - fraction)
-    even, odd = (bits.shuffle(list(range(at, at + LANES // 2))) for at in (0, LANES // 2))
+    half = stored.lanes // 2
+    even, odd = (bits.shuffle(list(range(at, at + half))) for at in (0, half))
     first = (127 + _LOWEST_EXPONENT[element] + 23 - fraction) << fraction
     codes = ((even & 0xFFFF) | (odd << 16)).recut(I16) - first
     largest = _LARGEST_CODE[element]

@@ -64,19 +64,24 @@ def load(array: Value, index: Value, count: Value) -> Value:
 
 
 def sweep(
-    start: Value, count: Value, stride: Value, visit: Callable[[Value, Value, Value], None]
+    start: Value,
+    count: Value,
+    stride: Value,
+    visit: Callable[[Value, Value, Value], None],
+    run: int = LANES,
 ) -> None:
     """Emit a loop over `count` elements, `stride` apart, with no test inside its fast part.
 
-    `visit` gets each vector undecoded, its offset in the run, and how many of its lanes count.
+    `visit` gets each vector undecoded, its offset, and how many of its lanes count. In the fast
+    part, a vector has `run` lanes.
     """
     element = start.ir.type.pointee
-    whole = stride.equals(1).select(count / LANES, 0)
+    whole = stride.equals(1).select(count / run, 0)
     with whole.times() as i:
-        raw = start.at(i * LANES, element).read(ir.VectorType(element, LANES))
-        visit(raw, i * LANES, count.like(LANES))
-    with ((count + (LANES - 1)) / LANES - whole).times() as i:
-        offset = (whole + i) * LANES
+        raw = start.at(i * run, element).read(ir.VectorType(element, run))
+        visit(raw, i * run, count.like(run))
+    with ((count - whole * run + (LANES - 1)) / LANES).times() as i:
+        offset = whole * run + i * LANES
         raw = _gather(start.at(offset * stride, element), element, count - offset, stride)
         visit(raw, offset, count - offset)
 
@@ -175,7 +180,7 @@ def max_magnitudes(vectors: list[Value]) -> Value:
 
 def transposed(vectors: list[Value]) -> list[Value]:
     """LANES vectors hold one square, or several side by side. Each is turned where it lies."""
-    half, width = LANES // 2, vectors[0].ir.type.count
+    half, width = LANES // 2, vectors[0].lanes
     zipped = [i - i % LANES + i % LANES // 2 + width * (i % 2) for i in range(width)]
     masks = zipped, [lane + half for lane in zipped]
     for _ in range(half.bit_length()):

@@ -56,8 +56,7 @@ class Strips(NamedTuple):
 
 
 def _fields(weight: Value) -> Any:
-    parts = (weight.builder.extract_value(weight.ir, i) for i in range(len(Strips._fields)))
-    return Strips(*map(weight.wrap, parts))  # type: ignore[arg-type]
+    return Strips(*weight.parts())  # type: ignore[arg-type]
 
 
 def _codes_at(kind: Kind, weight: Any, strip: Value, k: Value) -> Value:

@@ -8,7 +8,7 @@ from numba import types
 
 from lowroll.formats import Element
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import F32, I8, LANES, Value, call_apart, operation
+from lowroll.kernels.cpu.emit import F32, I8, LANES, Value, call_apart, operation, run_of
 from lowroll.kernels.cpu.encodings import ENCODINGS, PLAIN, encode
 
 # How many values further on a row of groups fetches while it is read.
@@ -49,11 +49,11 @@ def _emit_codes(
 
         def visit(raw: Value, offset: Value, lanes: Value) -> None:
             simd.prefetch(row.at(ahead + left + offset, kind.element))
-            encoded = encode(raw, Element.E4M3, encoding, scale)
+            encoded = encode(raw, Element.E4M3, encoding, scale.shuffle([0] * raw.lanes))
             simd.scatter(codes, left + offset, encoded, lanes, lanes.like(1))
 
         start = row.at(left * stride, kind.element)
-        simd.sweep(start, simd.minimum(side, count - left), stride, visit)
+        simd.sweep(start, simd.minimum(side, count - left), stride, visit, run_of(row))
 
 
 def _emit_group_maxima(
@@ -81,11 +81,21 @@ def _emit_group_codes(
     encoding: int, row: Value, count: Value, side: Value, divisors: Value, bits: Value, codes: Value
 ) -> None:
     kind, shift = ENCODINGS[encoding], side / LANES - 1
+
+    def write(element: Element, first: Value, run: int) -> None:
+        raw = row.at(first * LANES, kind.element).read(ir.VectorType(kind.element, run))
+        low, high = (simd.splat_at(divisors, first + v >> shift) for v in (0, run // LANES - 1))
+        divisor = low.shuffle([lane // LANES * LANES for lane in range(0, run, 2)] * 2, high)
+        target = codes.at(first * (LANES * element.bits // 8), I8)
+        target.write(encode(raw, element, encoding, divisor))
+
+    run = run_of(row)
     for element in (Element.E4M3, Element.E2M1):
-        with bits.equals(element.bits).when(), (count / LANES).times() as i:
-            raw = row.at(i * LANES, kind.element).read(ir.VectorType(kind.element, LANES))
-            encoded = encode(raw, element, encoding, simd.splat_at(divisors, i >> shift))
-            codes.at(i * (LANES * element.bits // 8), I8).write(encoded)
+        with bits.equals(element.bits).when():
+            with (count / run).times() as i:
+                write(element, i * (run // LANES), run)
+            with (count > count / run * run).when():
+                write(element, count / LANES - 1, LANES)
 
 
 def _call_for(

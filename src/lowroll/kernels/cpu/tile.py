@@ -24,6 +24,8 @@ from lowroll.kernels.cpu.emit import (
     Value,
     Variable,
     call_apart,
+    has_avx512,
+    run_of,
 )
 from lowroll.kernels.cpu.encodings import (
     BF16,
@@ -62,12 +64,6 @@ class Block(NamedTuple):
     halves: Value
 
 
-def _run(value: Value) -> int:
-    """The 16-bit numbers that one register holds."""
-    *_, features = value.context.codegen().magic_tuple()
-    return 2 * LANES if "+avx512bw" in features else LANES
-
-
 @dataclass(frozen=True)
 class _Tile:
     """out += rows @ (scales × weights), prefetching from `ahead` at `pace` bytes an input."""
@@ -78,7 +74,7 @@ class _Tile:
 
     def __call__(self, *arguments: Value) -> None:
         block, (out, ahead, pace, *rows) = Block(*arguments[:4]), arguments[4:]
-        kind, shapes = ENCODINGS[self.encoding], _WIDE if _run(out) > LANES else _NARROW
+        kind, shapes = ENCODINGS[self.encoding], _WIDE if has_avx512(out) else _NARROW
         vectors, depth = shapes[len(rows) - 1], block.depth
         width, is_whole = vectors * LANES, self.group == DEPTH
         lines = -(-width * kind.together * kind.bits // 8 // CACHE_LINE)
@@ -108,7 +104,7 @@ class _Tile:
                     out.at(left + r * STRIP, F32).write(total)
 
     def _widen(self, block: Block, step: Value, left: Value, width: int) -> None:
-        kind, run = ENCODINGS[self.encoding], _run(step)
+        kind, run = ENCODINGS[self.encoding], run_of(step)
         assert kind.to_fp16
         for c in range(0, width, run):
             codes = block.weights.at(step * STRIP + left + c, I8).read(ir.VectorType(I8, run))
@@ -123,7 +119,7 @@ class _Tile:
             places = (block.weights.at(step * STRIP + left + v * LANES, I8) for v in range(vectors))
             return [e2m1_by_table(each.read(ir.VectorType(I8, LANES)))[j] for each in places]
         if self.encoding == BF16:
-            run = _run(at)
+            run = run_of(at)
             pairs = ir.VectorType(I32, run // 2)
             runs = (block.weights.at(at + c, I16) for c in range(0, vectors * LANES, run))
             return [
@@ -138,7 +134,7 @@ class _Tile:
         """One vector of outputs, from the lanes that `_columns` put them in."""
         if self.encoding != BF16:
             return chains[v].get()
-        run = _run(chains[v].slot)
+        run = run_of(chains[v].slot)
         first, left = divmod(v * LANES, run)
         sources = chains[first * run // LANES :][: run // LANES]
         lanes = [c // 2 + c % 2 * run // 2 for c in range(left, left + LANES)]
@@ -173,7 +169,7 @@ def multiply_block(
 
         if not kind.to_fp16:
             call("leave", tiles > 0)
-        elif encoding == E2M1 and _run(out) > LANES:
+        elif encoding == E2M1 and has_avx512(out):
             call("look_up", tiles.equals(1))
             call("widen", (tiles > 1) & number.equals(0), _SHORTEST_OF_SEVERAL)
         else:
