@@ -229,6 +229,25 @@ def test_attention_is_batch_invariant(window, dtype):
     assert_invariant(attention_case(cpu, 6, 2, 40, window, dtype, sunk=True), 87)
 
 
+@given(st.integers(0, 70), st.integers(1, 9), st.sampled_from([1, 2, 3, 20]), st.integers(0, 50))
+def test_samples_that_share_a_prompts_pages_attend_as_each_would_alone(prompt, n, heads, window):
+    tables, shared = torch.randperm(n * 8).view(n, 8), prompt // PAGE
+    tables[:, :shared] = tables[0, :shared].clone()
+    positions, q = prompt + torch.randint(40, (n,)), torch.randn(n, heads, 40)
+    slots, (k, v) = torch.arange(n * 8 * PAGE), torch.randn(2, n * 8 * PAGE, 1, 40)
+
+    def run(backend, rows):
+        pages = Cache(torch.empty(n * 8, *backend.page_shape(1, 40), dtype=torch.bfloat16))
+        backend.write_kv(pages, k, v, slots)
+        firsts = (positions[rows] - window + 1).clamp(min=0) if window else None
+        batch = PagedBatch(positions[rows], rows, slots, tables)
+        return backend.attention(q[rows], pages, batch, 0.2, firsts)
+
+    together = run(cpu, torch.arange(n))
+    assert_close(together, run(reference, torch.arange(n)))
+    assert same_bits(together, torch.cat([run(cpu, row) for row in torch.arange(n).split(1)]))
+
+
 @pytest.mark.parametrize("function", ["sigmoid", "silu", "softplus", "exp"])
 def test_pointwise(function):
     x = torch.cat([torch.randn(30, 7) * 4, torch.tensor([[-200.0, -30, -1e-9, 0, 1e-9, 30, 80]])])

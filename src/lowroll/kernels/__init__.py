@@ -10,6 +10,7 @@ from lowroll.kernels.interface import (
     Experts,
     Function,
     PagedBatch,
+    PlainLayer,
     Weight,
 )
 from lowroll.kernels.quantizing import check_finite, check_tensor, quantize
@@ -29,6 +30,7 @@ __all__ = [
     "MoeNeeds",
     "Needs",
     "PagedBatch",
+    "PlainLayer",
     "Precision",
     "Rounding",
     "StaticScale",

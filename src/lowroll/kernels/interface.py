@@ -104,6 +104,29 @@ class Experts:
     biases: tuple[Tensor | None, ...] = (None, None, None)
 
 
+@dataclass(frozen=True)
+class PlainLayer:
+    """Llama's layer, for a backend that has `plain_layer`. No scale in it is static.
+
+    Attributes:
+        norms: the weights and epsilons of those for the input, queries, keys and experts.
+        projections: q, k, v and o.
+        scale: of attention's scores.
+        multiplier: of each half's result, before it is added to the residual.
+        routing: None for a dense MLP, which is one expert.
+    """
+
+    norms: list[tuple[Tensor | None, float]]
+    projections: list[Any]
+    head_dim: int
+    scale: float
+    multiplier: float
+    experts: Experts
+    routing: Routing | None = None
+    router: Any = None
+    bias: Tensor | None = None
+
+
 class MoeKernels(Protocol):
     """What runs routed experts. A third party's backend is this, and perhaps `Backend.route`."""
 

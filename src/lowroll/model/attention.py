@@ -67,14 +67,12 @@ class GroupedAttention(Attention):
         self.sharpness = None
         if getattr(stock, "attn_temperature_tuning", False) and not self.rotates:
             self.sharpness = Table(partial(_sharpness, stock.floor_scale, stock.attn_scale))
-        # A backend may have one operation for Llama's own. At one token, calls are the cost.
         additions = (
-            *(self.q_norm, self.qk_norm, self.clip, self.gate_in_query, self.gate_apart),
-            *(self.window, self.chunk, self.interleaved, not self.rotates, self.cache_scales),
+            *(self.qk_norm, self.clip, self.gate_in_query, self.gate_apart, self.cache_scales),
+            *(self.window, self.chunk, self.interleaved, not self.rotates),
             any(not name.endswith("_proj.weight") for name, _ in stock.named_parameters()),
         )
-        self.fused = None if any(additions) else getattr(self.kernels, "plain_attention", None)
-        self.projections = [f"{name}.{part}_proj.weight" for part in "qkvo"]
+        self.is_plain = not any(additions)
 
     def forward(
         self,
@@ -83,13 +81,7 @@ class GroupedAttention(Attention):
         position_embeddings: Angles | None = None,
         **unused: object,
     ) -> tuple[Tensor, None]:
-        size = self.kv_shape[1]
-        if self.fused and position_embeddings:
-            matrices = [self.weights.matrices[name][0] for name in self.projections]
-            context = position_embeddings, Cache(step.pages[self.name]), step.batch, self.scale
-            if (y := self.fused(hidden_states, matrices, size, *context)) is not None:
-                return y, None
-        x, gate = hidden_states[0], None
+        x, gate, size = hidden_states[0], None, self.kv_shape[1]
         q, k, v = (
             self.project(x, part).view(len(x), -1, size) for part in ("q_proj", "k_proj", "v_proj")
         )

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.kernels import Experts, Function
+from lowroll.kernels import Experts, Function, Weight
 from lowroll.model.layers import Layer
 from lowroll.model.weights import Weights
 from lowroll.planning import Block, Family
+from lowroll.routing import Routing
 
 
 class Mlp(Layer):
@@ -19,15 +20,18 @@ class Mlp(Layer):
         super().__init__(weights, name)
         self.function = function
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        x, parts = hidden_states[0], ("gate_proj", "up_proj", "down_proj")
+    def experts(self) -> Experts:
+        parts = "gate_proj", "up_proj", "down_proj"
         gate, up, down = (
             self.weights.matrices.get(f"{self.name}.{p}.weight", [None])[0] for p in parts
         )
         biases = tuple(self.vector(f"{part}.bias") for part in parts)
+        return Experts(gate, up, down, self.function, biases)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x = hidden_states[0]
         ids, shares = x.new_zeros(len(x), 1, dtype=torch.int64), x.new_ones(len(x), 1)
-        block = Experts(gate, up, down, self.function, biases)
-        return self.kernels.experts(x, ids, shares, block)[None]
+        return self.kernels.experts(x, ids, shares, self.experts())[None]
 
 
 class Moe(Layer):
@@ -45,7 +49,7 @@ class Moe(Layer):
         is_usual = weights.kernels.moe is self.kernels and not (has_bias or self.weights_inputs)
         self.fused = getattr(self.kernels, "routed_experts", None) if is_usual else None
 
-    def _experts(self) -> Experts:
+    def experts(self) -> Experts:
         (first, last), weights = self.block.stacks, self.weights
         (*gate, up), (down,) = weights.matrices[first.name], weights.matrices[last.name]
         biases: tuple[Tensor | None, ...] = (None, None, None)
@@ -55,21 +59,25 @@ class Moe(Layer):
             biases = both[:, 0::2], both[:, 1::2], weights.vectors[f"{last.name}_bias"]
         return Experts(gate[0] if gate else None, up, down, self.block.needs.function, biases)
 
+    def choosing(self) -> tuple[Routing, Weight, Tensor | None]:
+        """The method, the router's matrix and the bias."""
+        block, weights = self.block, self.weights
+        (router,) = weights.matrices[block.router.name]
+        return block.needs.routing, router, weights.vectors[block.bias] if block.bias else None
+
     def _in_parts(self, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         chosen, routing = self.weights.kernels, self.block.needs.routing
         ids, shares = chosen.router.route(self.project(x, self.router), routing, bias)
         if not self.weights_inputs:
-            return chosen.moe.experts(x, ids, shares, self._experts())[None], ids
+            return chosen.moe.experts(x, ids, shares, self.experts())[None], ids
         pairs, ones = (x[:, None] * shares[..., None]).flatten(0, 1), x.new_ones(ids.numel(), 1)
-        each = chosen.moe.experts(pairs, ids.reshape(-1, 1), ones, self._experts())
+        each = chosen.moe.experts(pairs, ids.reshape(-1, 1), ones, self.experts())
         return reduce(torch.add, each.unflatten(0, ids.shape).unbind(1))[None], ids
 
     def forward(self, hidden_states: Tensor) -> Tensor | tuple[Tensor, None]:
-        block, weights = self.block, self.weights
-        bias = weights.vectors[block.bias] if block.bias else None
+        routing, router, bias = self.choosing()
         if self.fused:
-            (router,) = weights.matrices[block.router.name]
-            y, ids = self.fused(hidden_states, router, block.needs.routing, bias, self._experts())
+            y, ids = self.fused(hidden_states, router, routing, bias, self.experts())
         else:
             y, ids = self._in_parts(hidden_states[0], bias)
         self.chosen[:] = [ids]
@@ -79,4 +87,4 @@ class Moe(Layer):
                 gate = self.project(hidden_states[0], "shared_expert_gate")
                 shared = shared * self.kernels.pointwise(gate, "sigmoid")
             y = y + shared
-        return (y, None) if block.returns_pair else y
+        return (y, None) if self.block.returns_pair else y

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from lowroll.errors import LowrollError, listing
 from lowroll.model.attention import Attention, GroupedAttention, LatentAttention
+from lowroll.model.fused import FusedLayer, can_fuse
 from lowroll.model.layers import Embedding, Layer, Norm, Step
 from lowroll.model.moe import Mlp, Moe
 from lowroll.model.positions import CHUNK, Rotary, Table
@@ -81,7 +82,7 @@ class SwappedModel:
             return Rotary(stock)
         if isinstance(stock, nn.Embedding):
             return Embedding(weights, name)
-        return stock
+        return FusedLayer(weights, name, stock) if can_fuse(stock, weights) else stock
 
     def reach(self, length: int) -> int:
         """Make ready for sequences of this length. Returns the longest that it is now ready for."""

@@ -26,6 +26,7 @@ class Weights:
             graphs read.
         roundings: what is done to the input of each matrix whose activations are quantized.
         rearranged: how each matrix that is held as other stacks is cut into them.
+        bound: what layers have prepared from the weights in use, by their names. A swap drops it.
     """
 
     def __init__(self, plan: Plan, kernels: Kernels, kv_format: str) -> None:
@@ -38,6 +39,7 @@ class Weights:
         self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
         self.roundings: dict[str, Rounding] = {}
         self.rearranged: dict[str, Callable[[Tensor], list[Tensor]]] = {}
+        self.bound: dict[str, Any] = {}
         self._retired: dict[str, list[Weight]] = {}
         self._originals: dict[str, Tensor | QuantizedTensor] = {}
         for entry in plan.entries:
@@ -121,7 +123,7 @@ class Weights:
                     matrices[entry.name] = [self._plain(values[None], torch.float32)]
 
         def swap() -> None:
-            self._originals = originals
+            self._originals, self.bound = originals, {}
             if self.is_pinned:
                 self._assign(matrices, vectors)
             else:

@@ -1,10 +1,11 @@
 """Numba kernels with explicit vectors and threads, compiled for the host at their first call."""
 
-from lowroll.kernels.cpu.attention import attention, page_shape, write_kv
+from lowroll.kernels.cpu.attention import attention
 from lowroll.kernels.cpu.experts import experts
-from lowroll.kernels.cpu.fused import plain_attention, routed_experts
+from lowroll.kernels.cpu.fused import plain_layer, routed_experts
 from lowroll.kernels.cpu.linear import linear
 from lowroll.kernels.cpu.packing import allocate
+from lowroll.kernels.cpu.pages import page_shape, write_kv
 from lowroll.kernels.cpu.quantize import amax, quantize
 from lowroll.kernels.cpu.recurrent import convolve, scan
 from lowroll.kernels.cpu.rounding import round_inputs
@@ -21,7 +22,7 @@ __all__ = [
     "linear",
     "log_softmax",
     "page_shape",
-    "plain_attention",
+    "plain_layer",
     "pointwise",
     "quantize",
     "rms_norm",

@@ -1,118 +1,173 @@
 """Causal attention over a paged KV cache.
 
-For each KV head a page holds keys as [D, PAGE], so that one vector scores a whole page, and then
-values as [PAGE, D], in BF16, fp32 or E4M3. Each query walks its own context from the start, in
-prefill as in decode.
+A row is one query of a KV head. Each row walks its own context from the start, in prefill as in
+decode. Neighbouring rows that meet the same pages read them together: the heads of a group, the
+tokens of a prompt, and the samples that share one. That changes no bit of any.
 """
+
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numba import types
 from torch import Tensor
 
-from lowroll.formats import Element
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import F32, I8, I16, LANES, VECTOR, Value, operation
-from lowroll.kernels.cpu.encodings import BF16, E4M3, E4M3_DECODED, FP32, encode, encode_bf16
+from lowroll.kernels.cpu.emit import F32, LANES, Value, call_apart, has_avx512, operation
+from lowroll.kernels.cpu.encodings import E4M3_DECODED, FP32
 from lowroll.kernels.cpu.jit import Array, array, helper, optional, parallel
+from lowroll.kernels.cpu.pages import PAIR, encoding_of, pages_of
 from lowroll.kernels.interface import PAGE, Cache, PagedBatch
 
-assert PAGE == LANES
-# Two heads meet two vectors at a time, which makes enough independent chains. A last odd head or
-# page is simply done twice, and D is padded to this.
-_STEP = 2 * LANES
+_ROWS = 16  # that a thread takes at a time
 _NO_SINK = np.float32(-np.inf)
-_ENCODINGS = {I8: E4M3, I16: BF16, F32: FP32}
+# For each height of a tile, the vectors that it takes side by side.
+_NARROW, _WIDE = {4: 1, 2: 2, 1: 2}, {8: 2, 4: 2, 2: 2, 1: 2}
 
 
-def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
-    return (kv_heads, 2, PAGE * -(-head_dim // _STEP) * _STEP)
+class _Tile(NamedTuple):
+    """sums[r, :PAIR] = the chain over i below `depth` of x[r, i] × the two vectors at i × `step`.
+
+    Those lie at `left` and `right` in the pages. Meanwhile their like are fetched `ahead` of each.
+    """
+
+    x: Value
+    x_stride: Value
+    sums: Value
+    sums_stride: Value
+    pages: Value
+    left: Value
+    right: Value
+    left_ahead: Value
+    right_ahead: Value
+    step: Value
+    depth: Value
 
 
-def pages_of(cache: Cache) -> Array:
-    """Numba compiles a kernel anew for each type of array, which is how it knows the encoding."""
-    assert cache.pages.is_contiguous()
-    pages = cache.pages
-    return (pages.view(torch.int16) if pages.dtype == torch.bfloat16 else pages).numpy()
+def _emit_tile(rows: int, vectors: int, goes_on: bool, *arguments: Value) -> None:
+    tile = _Tile(*arguments)
+    pages, sides = tile.pages, ((tile.left, tile.left_ahead), (tile.right, tile.right_ahead))
+    for first in range(0, 2, vectors):
+        places = [
+            [tile.sums.at(tile.sums_stride * r + (first + v) * LANES, F32) for v in range(vectors)]
+            for r in range(rows)
+        ]
+        zero, origin = pages.constant(F32, 0), tile.step.like(0)
+        chains = [
+            [(simd.load_as(FP32, at, origin) if goes_on else zero).variable() for at in row]
+            for row in places
+        ]
+        with tile.depth.times() as i:
+            columns = []
+            for start, ahead in sides[first : first + vectors]:
+                simd.prefetch(pages.at(ahead + i * tile.step, pages.ir.type.pointee))
+                columns.append(simd.load_as(encoding_of(pages), pages, start + i * tile.step))
+            for r, own in enumerate(chains):
+                x = simd.splat_at(tile.x, tile.x_stride * r + i)
+                for column, chain in zip(columns, own, strict=True):
+                    chain.set(simd.fma(x, column, chain.get()))
+        for row, own in zip(places, chains, strict=True):
+            for at, chain in zip(row, own, strict=True):
+                at.write(chain.get())
+
+
+def _multiply(goes_on: bool, count: Value, tile: _Tile) -> None:
+    """For `count` rows, in tiles that are as tall as can be."""
+    done = count.like(0)
+    for rows, vectors in (_WIDE if has_avx512(count) else _NARROW).items():
+        name = f"attention.{encoding_of(tile.pages)}.{goes_on}.{rows}"
+        with (tiles := (count - done) / rows).times() as number:
+            row = done + number * rows
+            x, sums = tile.x.at(row * tile.x_stride, F32), tile.sums.at(row * tile.sums_stride, F32)
+            emit = partial(_emit_tile, rows, vectors, goes_on)
+            call_apart(name, emit, *tile._replace(x=x, sums=sums))
+        done += tiles * rows
 
 
 @operation(types.none)
-def _fetch(pages: Value, index: Value) -> None:
-    simd.prefetch(pages.at(index, pages.ir.type.pointee))
-
-
-@operation(VECTOR)
-def _load(pages: Value, index: Value) -> Value:
-    return simd.load_as(_ENCODINGS[pages.ir.type.pointee], pages, index)
-
-
-@operation(types.none)
-def _store(pages: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
-    if (encoding := _ENCODINGS[pages.ir.type.pointee]) != FP32:
-        vector = encode(vector, Element.E4M3) if encoding == E4M3 else encode_bf16(vector)
-    simd.scatter(pages, index, vector, count, stride)
-
-
-@parallel
-def store_token(
-    token: int, pages: Array, scales: tuple[float, float], keys: Array, values: Array, slots: Array
-) -> None:
-    _, heads, dim = keys.shape
-    size = pages.shape[3]
-    page, offset = divmod(slots[token], PAGE)
-    for head in range(heads):
-        source, target = (token * heads + head) * dim, (page * heads + head) * 2 * size
-        for d in range(0, dim, LANES):
-            key = simd.load(keys, source + d, dim - d) / simd.splat(scales[0])
-            value = simd.load(values, source + d, dim - d) / simd.splat(scales[1])
-            _store(pages, target + d * PAGE + offset, key, dim - d, PAGE)
-            _store(pages, target + size + offset * (size // PAGE) + d, value, LANES, 1)
-
-
-def write_kv(cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    store_token(len(keys), pages_of(cache), cache.scales, array(keys), array(values), array(slots))
-
-
-@helper
 def _score(
-    queries: Array,
-    a: int,
-    b: int,
-    pages: Array,
-    origins: Array,
-    first: int,
-    end: int,
-    scale: float,
-    scores: Array,
+    count: Value, x: Value, dim: Value, sums: Value, width: Value, pages: Value, places: Value
 ) -> None:
-    """scores[0 or 1, t] = scale × (query at `a` or `b`) · key t; -inf outside [first, end)."""
-    last, factor = (end - 1) // PAGE, simd.splat(scale)
-    for page in range(first // PAGE, last + 1, 2):
-        left, right = origins[page], origins[min(page + 1, last)]
-        a_left = a_right = b_left = b_right = simd.splat(0.0)
-        # Pages are scattered, so the next two are fetched meanwhile, with their values.
-        coming, later = origins[min(page + 2, last)], origins[min(page + 3, last)]
-        for d in range(queries.shape[2]):
-            _fetch(pages, coming + 2 * d * PAGE)
-            _fetch(pages, later + 2 * d * PAGE)
-            k_left = _load(pages, left + d * PAGE)
-            k_right = _load(pages, right + d * PAGE)
-            q = simd.splat_at(queries, a + d)
-            a_left, a_right = simd.fma(q, k_left, a_left), simd.fma(q, k_right, a_right)
-            q = simd.splat_at(queries, b + d)
-            b_left, b_right = simd.fma(q, k_left, b_left), simd.fma(q, k_right, b_right)
-        for i, dots in enumerate((a_left, a_right, b_left, b_right)):
-            t = (page + i % 2) * PAGE
-            masked = simd.keep_lanes(dots * factor, first - t, end - t, -np.inf)
-            simd.store(scores, i // 2 * scores.shape[1] + t, masked, LANES)
+    """Queries times two pages of keys."""
+    left, right, left_ahead, right_ahead = places.parts()
+    sides = left, right, left_ahead, right_ahead
+    _multiply(False, count, _Tile(x, dim, sums, width, pages, *sides, dim.like(PAGE), dim))
+
+
+@operation(types.none)
+def _mix(
+    count: Value, x: Value, width: Value, sums: Value, dim: Value, pages: Value, places: Value
+) -> None:
+    """Add probabilities times PAIR channels of one page's values, of so many tokens."""
+    at, ahead, tokens = places.parts()
+    sides = at, at + LANES, ahead, ahead + LANES
+    _multiply(True, count, _Tile(x, width, sums, dim, pages, *sides, dim, tokens))
 
 
 @helper
-def _exponentiate(scores: Array, start: int, end: int, sink: np.float32) -> float:
-    """Turn whole pages of scores into unnormalized probabilities, and return their sum."""
-    largest = simd.splat(sink)
+def _visits(spans: Array, tables: Array, longest: int) -> Array:
+    """Which rows read which two pages together, in the order of the positions.
+
+    A visit is six numbers: the bounds of its rows, those of its positions, and the two pages.
+    """
+    visits, count = np.empty(((longest // PAIR + 1) * len(spans), 6), np.int64), 0
+    for top in range(0, longest, PAIR):
+        for row in range(len(spans)):
+            low, high = max(top, spans[row, 1]), min(top + PAIR, spans[row, 2])
+            if low >= high:
+                continue
+            sequence = spans[row, 0]
+            left, right = tables[sequence, low // PAGE], tables[sequence, (high - 1) // PAGE]
+            own, at = (row, low, high, left, right), max(0, count - 1)
+            last = visits[at, 1], visits[at, 2], visits[at, 3], visits[at, 4], visits[at, 5]
+            if count == 0 or own != last:
+                visits[count, 0], visits[count, 2], visits[count, 3] = row, low, high
+                visits[count, 4], visits[count, 5] = left, right
+                count += 1
+            visits[count - 1, 1] = row + 1
+    return visits[:count]
+
+
+@helper
+def _score_visits(visits: Array, queries: Array, pages: Array, head: int, scores: Array) -> None:
+    """Pages are scattered, so each visit fetches the next one's, and the last the first values."""
+    (dim, width), size = (queries.shape[1], scores.shape[1]), pages.shape[3]
+    pitch, keys = pages.shape[1] * 2 * size, head * 2 * size
+    for i in range(len(visits)):
+        row, count, top = visits[i, 0], visits[i, 1] - visits[i, 0], visits[i, 2] // PAIR * PAIR
+        coming, base = (i + 1, keys) if i + 1 < len(visits) else (0, keys + size)
+        here = visits[i, 4] * pitch + keys, visits[i, 5] * pitch + keys
+        ahead = visits[coming, 4] * pitch + base, visits[coming, 5] * pitch + base
+        _score(count, queries[row], dim, scores[row, top:], width, pages, here + ahead)
+
+
+@helper
+def _mix_visits(visits: Array, scores: Array, pages: Array, head: int, sums: Array) -> None:
+    (dim, width), size = (sums.shape[1], scores.shape[1]), pages.shape[3]
+    pitch, values = pages.shape[1] * 2 * size, (head * 2 + 1) * size
+    for i in range(len(visits)):
+        row, count, coming = visits[i, 0], visits[i, 1] - visits[i, 0], min(i + 1, len(visits) - 1)
+        low, high = visits[i, 2], visits[i, 3]
+        for side in range((high - 1) // PAGE - low // PAGE + 1):
+            start = (low // PAGE + 1) * PAGE if side else low
+            depth = min(high, (start // PAGE + 1) * PAGE) - start
+            at = visits[i, 4 + side] * pitch + values + start % PAGE * dim
+            ahead = visits[coming, 4 + side] * pitch + values
+            for d in range(0, dim, PAIR):
+                places = at + d, ahead + d, depth
+                _mix(count, scores[row, start:], width, sums[row, d:], dim, pages, places)
+
+
+@helper
+def _exponentiate(scores: Array, first: int, end: int, scale: float, sink: np.float32) -> float:
+    """Turn one row's products into unnormalized probabilities, and return their sum."""
+    start, largest = first // PAGE * PAGE, simd.splat(sink)
     for t in range(start, end, PAGE):
-        largest = simd.maximum(largest, simd.load(scores, t, LANES))
+        scaled = simd.load(scores, t, LANES) * simd.splat(scale)
+        masked = simd.keep_lanes(scaled, first - t, end - t, -np.inf)
+        simd.store(scores, t, masked, LANES)
+        largest = simd.maximum(largest, masked)
     largest, total = simd.splat(simd.max_lane(largest)), simd.splat(0.0)
     for t in range(start, end, PAGE):
         weights = simd.exp(simd.load(scores, t, LANES) - largest)
@@ -122,38 +177,9 @@ def _exponentiate(scores: Array, start: int, end: int, sink: np.float32) -> floa
 
 
 @helper
-def _mix(
-    scores: Array,
-    a: int,
-    b: int,
-    pages: Array,
-    origins: Array,
-    first: int,
-    end: int,
-    scale: float,
-    sinks: tuple[np.float32, np.float32],
-    out: Array,
-) -> None:
-    """Write the softmax-weighted sums of the values, times `scale`, to `out` at `a` and `b`."""
-    dim, size, second = out.shape[2], pages.shape[3], scores.shape[1]
-    start = first // PAGE * PAGE
-    a_total = simd.splat(_exponentiate(scores, start, end, sinks[0]) / scale)
-    b_total = simd.splat(_exponentiate(scores, second + start, second + end, sinks[1]) / scale)
-    for d in range(0, dim, _STEP):
-        a_low = a_high = b_low = b_high = simd.splat(0.0)
-        for top in range(start, end, PAGE):
-            origin = origins[top // PAGE] + size + d
-            for t in range(max(first, top), min(end, top + PAGE)):
-                at = origin + (t - top) * (size // PAGE)
-                low, high = _load(pages, at), _load(pages, at + LANES)
-                p = simd.splat_at(scores, t)
-                a_low, a_high = simd.fma(p, low, a_low), simd.fma(p, high, a_high)
-                p = simd.splat_at(scores, second + t)
-                b_low, b_high = simd.fma(p, low, b_low), simd.fma(p, high, b_high)
-        simd.store(out, a + d, a_low / a_total, dim - d)
-        simd.store(out, b + d, b_low / b_total, dim - d)
-        simd.store(out, a + d + LANES, a_high / a_total, dim - d - LANES)
-        simd.store(out, b + d + LANES, b_high / b_total, dim - d - LANES)
+def items_for(queries: Array, pages: Array) -> int:
+    rows = len(queries) * (queries.shape[1] // pages.shape[1])
+    return (rows + _ROWS - 1) // _ROWS * pages.shape[1]
 
 
 @parallel
@@ -169,23 +195,40 @@ def attend(
     sinks: Array,
     out: Array,
 ) -> None:
-    """One token with one KV head. `firsts` and `sinks` may be empty."""
-    tokens, heads, dim = queries.shape
-    _, kv_heads, _, size = pages.shape
-    group = heads // kv_heads
-    # Neighbouring tokens often share pages, so they follow each other within a head.
-    kv_head, token = divmod(item, tokens)
-    first, end = firsts[token] if len(firsts) else 0, positions[token] + 1
-    count = (end + PAGE - 1) // PAGE
-    origins, scores = np.empty(count, np.int64), np.empty((2, (count + 1) * PAGE), np.float32)
-    for page in range(first // PAGE, count):
-        origins[page] = (tables[sequences[token], page] * kv_heads + kv_head) * 2 * size
-    for head in range(kv_head * group, (kv_head + 1) * group, 2):
-        other = min(head + 1, (kv_head + 1) * group - 1)
-        a, b = (token * heads + head) * dim, (token * heads + other) * dim
-        own = (sinks[head], sinks[other]) if len(sinks) else (_NO_SINK, _NO_SINK)
-        _score(queries, a, b, pages, origins, first, end, scales[0], scores)
-        _mix(scores, a, b, pages, origins, first, end, scales[1], own, out)
+    """Some rows of one KV head. `firsts` and `sinks` may be empty."""
+    (tokens, heads, dim), (_, kv_heads, _, size) = queries.shape, pages.shape
+    group, padded = heads // kv_heads, size // PAGE
+    kv_head, part = divmod(item, (tokens * group + _ROWS - 1) // _ROWS)
+    rows, longest = min(_ROWS, tokens * group - part * _ROWS), 0
+    # A row's sequence, first position, end, and its place among all queries.
+    spans, own = np.empty((rows, 4), np.int64), np.empty((rows, dim), np.float32)
+    sums = np.empty((rows, padded), np.float32)
+    for row in range(rows):
+        token, member = divmod(part * _ROWS + row, group)
+        spans[row, 0], spans[row, 1] = sequences[token], firsts[token] if len(firsts) else 0
+        spans[row, 2], spans[row, 3] = (
+            positions[token] + 1,
+            token * heads + kv_head * group + member,
+        )
+        longest = max(longest, spans[row, 2])
+        for d in range(0, padded, LANES):
+            query = simd.load(queries, spans[row, 3] * dim + d, dim - d)
+            simd.store(own, row * dim + d, query, dim - d)
+            simd.store(sums, row * padded + d, simd.splat(0.0), LANES)
+
+    # An odd number of vectors keeps the rows out of each other's cache sets.
+    scores = np.empty((rows, longest // PAIR * PAIR + PAIR + LANES), np.float32)
+    visits, totals = _visits(spans, tables, longest), np.empty(rows, np.float32)
+    _score_visits(visits, own, pages, kv_head, scores)
+    for row in range(rows):
+        sink = sinks[spans[row, 3] % heads] if len(sinks) else _NO_SINK
+        total = _exponentiate(scores[row], spans[row, 1], spans[row, 2], scales[0], sink)
+        totals[row] = total / scales[1]
+    _mix_visits(visits, scores, pages, kv_head, sums)
+    for row in range(rows):
+        for d in range(0, dim, LANES):
+            mean = simd.load(sums, row * padded + d, LANES) / simd.splat(totals[row])
+            simd.store(out, spans[row, 3] * dim + d, mean, dim - d)
 
 
 def attention(
@@ -199,7 +242,7 @@ def attention(
     out = np.empty(queries.shape, np.float32)
     keys, values = (each * (E4M3_DECODED if cache.is_fp8 else 1) for each in cache.scales)
     attend(
-        len(queries) * cache.pages.shape[1],
+        items_for.py_func(queries, cache.pages),  # type: ignore[attr-defined]
         array(queries),
         pages_of(cache),
         array(batch.tables),

@@ -188,14 +188,17 @@ def mixture(x: Array, ids: Array, shares: Array, block: Block) -> tuple[Array, A
     return out, hidden
 
 
-def block_for(x: Array, block: Experts) -> Block:
-    gate, up, down = block.gate or block.up, block.up, block.down
-    assert x.shape[1] == up.strips.inputs == down.strips.outputs
-    assert x.dtype == np.float32
-    gate.show(x)
-    up.show(x)
-    operands = gate.operand, up.operand, down.operand
+def block_of(block: Experts) -> Block:
+    operands = (block.gate or block.up).operand, block.up.operand, block.down.operand
     return operands, tuple(map(optional, block.biases)), _curve(block.function)
+
+
+def block_for(x: Array, block: Experts) -> Block:
+    assert x.shape[1] == block.up.strips.inputs == block.down.strips.outputs
+    assert x.dtype == np.float32
+    (block.gate or block.up).show(x)
+    block.up.show(x)
+    return block_of(block)
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:

@@ -15,7 +15,7 @@ _SIGMOID, _SILU, _SOFTPLUS, _EXP = range(len(_FUNCTIONS))
 
 
 @parallel
-def _rms_norm(row: int, x: Array, weight: Array, epsilon: float, out: Array) -> None:
+def normalize(row: int, x: Array, weight: Array, epsilon: float, out: Array) -> None:
     width = len(weight)
     origin = row * width
     squares = simd.splat(0.0)
@@ -32,7 +32,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     values, factors = array(x), array(weight)
     assert factors.shape == values.shape[-1:]
     out = np.empty(values.shape, np.float32)
-    _rms_norm(values.size // len(factors), values.ravel(), factors, epsilon, out.ravel())
+    normalize(values.size // len(factors), values.ravel(), factors, epsilon, out.ravel())
     return torch.from_numpy(out)
 
 

@@ -1,0 +1,62 @@
+"""The layout of the KV cache, and writing to it.
+
+For each KV head a page holds keys as [D, PAGE], so that one vector scores a whole page, and then
+values as [PAGE, D], in BF16, fp32 or E4M3.
+"""
+
+import torch
+from numba import types
+from torch import Tensor
+
+from lowroll.formats import Element
+from lowroll.kernels.cpu import simd
+from lowroll.kernels.cpu.emit import F32, I8, I16, LANES, Value, operation
+from lowroll.kernels.cpu.encodings import BF16, E4M3, FP32, encode, encode_bf16
+from lowroll.kernels.cpu.jit import Array, array, parallel
+from lowroll.kernels.interface import PAGE, Cache
+
+assert PAGE == LANES
+PAIR = 2 * LANES
+"""Attention takes two vectors at a time: two pages of keys, or so many channels. D is padded."""
+
+
+def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    return (kv_heads, 2, PAGE * -(-head_dim // PAIR) * PAIR)
+
+
+def pages_of(cache: Cache) -> Array:
+    """Numba compiles a kernel anew for each type of array, which is how it knows the encoding."""
+    assert cache.pages.is_contiguous()
+    pages = cache.pages
+    return (pages.view(torch.int16) if pages.dtype == torch.bfloat16 else pages).numpy()
+
+
+def encoding_of(pages: Value) -> int:
+    return {I8: E4M3, I16: BF16, F32: FP32}[pages.ir.type.pointee]
+
+
+@operation(types.none)
+def _store(pages: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
+    if (encoding := encoding_of(pages)) != FP32:
+        vector = encode(vector, Element.E4M3) if encoding == E4M3 else encode_bf16(vector)
+    simd.scatter(pages, index, vector, count, stride)
+
+
+@parallel
+def store_token(
+    token: int, pages: Array, scales: tuple[float, float], keys: Array, values: Array, slots: Array
+) -> None:
+    _, heads, dim = keys.shape
+    size = pages.shape[3]
+    page, offset = divmod(slots[token], PAGE)
+    for head in range(heads):
+        source, target = (token * heads + head) * dim, (page * heads + head) * 2 * size
+        for d in range(0, dim, LANES):
+            key = simd.load(keys, source + d, dim - d) / simd.splat(scales[0])
+            value = simd.load(values, source + d, dim - d) / simd.splat(scales[1])
+            _store(pages, target + d * PAGE + offset, key, dim - d, PAGE)
+            _store(pages, target + size + offset * (size // PAGE) + d, value, LANES, 1)
+
+
+def write_kv(cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    store_token(len(keys), pages_of(cache), cache.scales, array(keys), array(values), array(slots))
