@@ -108,12 +108,17 @@ def server(*options: str) -> Iterator[tuple[str, psutil.Process]]:
             process.terminate()
 
 
-def report(**figures: object) -> None:
-    """End a measurement, adding the process's peak resident memory in GiB."""
+def peak_gib() -> float:
+    """This process's peak resident memory so far."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if sys.platform == "linux":  # where that figure is inherited from the parent
         peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    print(_MARK + json.dumps({**figures, "peak": peak / 2**30}), flush=True)
+    return peak / 2**30
+
+
+def report(**figures: object) -> None:
+    """End a measurement, adding the `peak` unless it is given."""
+    print(_MARK + json.dumps({"peak": peak_gib(), **figures}), flush=True)
 
 
 def show(*rows: list[str]) -> None:

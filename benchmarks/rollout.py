@@ -7,6 +7,7 @@ Prefill is always timed; loading and compiling are not.
 
 The peers are installed into environments of their own. Each run is a new process, and the
 contenders take turns. KL is the k3 estimate on the first rollouts, against the model in fp32.
+The peak of memory is that of loading and Rollouts.
 
 python benchmarks/rollout.py GSM8K/test.jsonl [--model NAME] [--rounds 3] [--only "lowroll bf16"]
 """
@@ -28,7 +29,7 @@ from lowroll.policy.scoring import sampled
 
 import peers
 from contenders import DTYPE, ENGINES
-from harness import FAIR_MALLOC, GRANITE, measure_apart, report, show
+from harness import FAIR_MALLOC, GRANITE, measure_apart, peak_gib, report, show
 
 CONTENDERS = (
     *(f"lowroll {format}" for format in ("fp8_block", "nvfp4", "bf16")),
@@ -60,17 +61,17 @@ def workloads(model: str, gsm8k: Path) -> dict[str, Work]:
 
 def run(contender: str, model: str, works: dict[str, Work]) -> None:
     engine, format = contender.split()
-    sample, speeds, results = ENGINES[engine](model, format), {}, {}
+    sample, speeds, results, peaks = ENGINES[engine](model, format), {}, {}, {}
     sample([list(range(100, 164)), [99]], 2, 4)
     for name, (prompts, n, tokens) in works.items():
         start = time.perf_counter()
         results[name] = sample(prompts, n, tokens)
-        seconds = time.perf_counter() - start
+        seconds, peaks[name] = time.perf_counter() - start, peak_gib()
         assert [len(logprobs) for _, logprobs in results[name]] == [tokens] * len(prompts) * n
         speeds[name] = (
             len(prompts[0]) if name == "Prefill" else len(prompts) * n * tokens
         ) / seconds
-    report(speeds=speeds, samples=results["Rollouts"])
+    report(speeds=speeds, samples=results["Rollouts"], peak=peaks["Rollouts"])
 
 
 def measure(contender: str, *arguments: object) -> dict[str, Any]:
