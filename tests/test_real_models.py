@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import lowroll
 from lowroll.formats import FORMATS
+from lowroll.kernels import cpu
 from lowroll.model.attention import Attention
 from lowroll.model.moe import Mlp, Moe
 from lowroll.policy.stock import load
@@ -75,7 +76,7 @@ def calls_of_each_module(engine, rollout):
 
 @pytest.mark.parametrize("name", [SMOLLM, pytest.param(GRANITE, marks=pytest.mark.exhaustive)])
 @torch.no_grad()
-def test_fp8_is_the_simulated_model_and_batch_invariant(name):
+def test_fp8_is_the_simulated_model_and_batch_invariant(name, monkeypatch):
     engine = lowroll.Engine(name, "fp8_block", max_batch_tokens=64)
     rollouts = sample(engine)
     torch.set_num_threads(1)
@@ -83,6 +84,9 @@ def test_fp8_is_the_simulated_model_and_batch_invariant(name):
     torch.set_num_threads(2)
     assert same_rollouts([alone], rollouts[:1])
     ours = torch.cat([logprobs for logprobs, _ in engine.evaluate(rollouts)])
+    monkeypatch.delattr(cpu, "plain_layer")  # whose parts cannot be watched
+    engine = lowroll.Engine(name, "fp8_block")
+    assert same_rollouts(engine.generate(PROMPTS[:1], max_tokens=24, ignore_eos=True), [alone])
     calls = calls_of_each_module(engine, rollouts[2])
 
     model = stock(name)

@@ -25,7 +25,7 @@ def _projections(attention: GroupedAttention) -> list[str]:
 
 def can_fuse(stock: Any, weights: Weights) -> bool:
     """For a module whose children have been replaced."""
-    if weights.input_scales or not hasattr(weights.backend, "plain_layer"):
+    if not hasattr(weights.backend, "plain_layer") or weights.input_scales:
         return False
     if not all(hasattr(stock, name) for name in _PARTS):
         return False
