@@ -11,6 +11,7 @@ import argparse
 import time
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import psutil
 from transformers import AutoConfig
@@ -66,8 +67,12 @@ def main() -> None:
     if options.run:
         run(pairs[options.run[0]][int(options.run[1])])
         return
+    measured: dict[str, Any] = {}
     for name, pair in pairs.items():
-        runs = [measure_apart(options.gsm8k, "--run", name, i) for i in range(2)]
+        for i, work in enumerate(pair):
+            if repr(work) not in measured:
+                measured[repr(work)] = measure_apart(options.gsm8k, "--run", name, i)
+        runs = [measured[repr(work)] for work in pair]
         (small, large), (work, held) = runs, zip(*map(cost, pair), strict=True)
         rows.append(
             [
