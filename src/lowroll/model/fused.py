@@ -25,7 +25,9 @@ def _projections(attention: GroupedAttention) -> list[str]:
 
 def can_fuse(stock: Any, weights: Weights) -> bool:
     """For a module whose children have been replaced."""
-    if not hasattr(weights.backend, "plain_layer") or weights.input_scales:
+    if not isinstance(weights, Weights):  # what stands in for them changes matrices without a swap
+        return False
+    if weights.input_scales or not hasattr(weights.backend, "plain_layer"):
         return False
     if not all(hasattr(stock, name) for name in _PARTS):
         return False
