@@ -302,6 +302,14 @@ def test_bad_settings_are_refused_before_anything_is_written(train, overrides, m
     assert not Path("out").exists()
 
 
+def test_what_lora_lacks_is_said_before_any_weight_is_loaded(train, monkeypatch):
+    monkeypatch.setattr("lowroll.train.models.Engine", None)
+    assert "lora.targets pattern" in train("lora.rank=2", "lora.targets=['nowhere']", fails=True)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert "`lora` extra" in train("lora.rank=2", fails=True)
+    assert not Path("out").exists()
+
+
 def test_a_model_that_will_not_fit_and_a_folder_in_use_are_refused(train, monkeypatch):
     assert "holds other files" in train(out=".", fails=True)
     with records.held(settings.read_config(Path("run.toml"), ["out=out"])):

@@ -3,6 +3,7 @@
 import math
 import re
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -28,6 +29,8 @@ _CALIBRATION_PROMPTS = 64
 def checked_plan(config: Config, ranks: Ranks) -> Plan:
     if config.is_exact and ranks.count > 1:
         raise LowrollError("Exact mode cannot shard the policy. Use one rank, or handling = 'tis'.")
+    if config.lora.rank and not find_spec("peft"):
+        raise LowrollError("LoRA needs peft: install lowroll's `lora` extra.")
     if is_quantized(config.model, read_config(config.model)):
         raise LowrollError(
             f"{config.model} is quantized. Training starts from the model that is not."
@@ -37,6 +40,7 @@ def checked_plan(config: Config, ranks: Ranks) -> Plan:
         e.role is not Role.ROUTER for e in result.entries
     ):
         raise LowrollError(f"Replay needs an MoE model, and {config.model} has no experts.")
+    _adapted(result, config.lora.targets)  # which refuses a pattern that matches nothing
     memory.require(
         needed_bytes(config, result, ranks.count),
         f"training {config.model}",
@@ -142,10 +146,8 @@ def build_policy(
 
 
 def _with_adapters(model: nn.Module, config: Config, plan: Plan) -> nn.Module:
-    try:
-        import peft
-    except ImportError as error:
-        raise LowrollError("LoRA needs peft: install lowroll's `lora` extra.") from error
+    import peft
+
     entries = _adapted(plan, config.lora.targets)
     modules = [e.name.removesuffix(".weight") for e in entries if e.role is Role.LINEAR]
     adapters = peft.LoraConfig(
