@@ -1,7 +1,7 @@
 """GRPO on FP8 rollouts, in a loop of your own.
 
-python examples/tiny_adder.py runs/adder   # a tiny MoE to try it on
-python examples/plain_loop.py runs/adder [STEPS] [--exact]
+python examples/tiny_adder.py models/adder   # a tiny MoE to try it on
+python examples/plain_loop.py models/adder [STEPS] [--exact]
 """
 
 import random

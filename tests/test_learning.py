@@ -16,7 +16,7 @@ pytestmark = pytest.mark.exhaustive
 
 def test_held_out_reward_rises_under_grpo_and_not_with_shuffled_rewards(command, monkeypatch):
     torch.set_num_threads(1)
-    runpy.run_path(str(EXAMPLES / "tiny_adder.py"))["teach"]("runs/adder")
+    runpy.run_path(str(EXAMPLES / "tiny_adder.py"))["teach"]("models/adder")
 
     def gain(out):
         result = command("train", EXAMPLES / "tiny_adder.toml", "eval.every=60", "--out", out)
