@@ -266,7 +266,11 @@ def test_plots_average_seeds_and_name_what_differs(train, command):
         file.write('{"training/global_st')
     groups = plots.by_label([Path(name) for name in "abc"])
     assert {label: len(runs) for label, runs in groups.items()} == {"fp8_block": 2, "bf16": 1}
-    assert command("plot", "a", "b", "c", "--out", "all.svg").returncode == 0
+    Path("loading").mkdir()
+    Path("loading/.lock").touch()
+    result = command("plot", "a", "b", "c", "loading", "--out", "all.svg")
+    assert (result.returncode, "no step has finished yet: loading" in result.stderr) == (0, True)
+    assert "No step has finished yet in loading" in command("plot", "loading").stderr
     assert "fp8_block (2 runs)" in Path("all.svg").read_text()
     assert "is not a run" in command("plot", ".").stderr
 

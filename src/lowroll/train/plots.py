@@ -1,8 +1,10 @@
 """Reward and mismatch by step, for several runs side by side."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -10,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lowroll.errors import LowrollError, check_choice
+from lowroll.errors import LowrollError, check_choice, listing
 from lowroll.files import writing
-from lowroll.train.records import BOOKKEEPING, STEP, read_metrics, read_settings
+from lowroll.train.records import BOOKKEEPING, STEP, is_unused, read_metrics, read_settings
 from lowroll.train.sampling import Metrics
 
 _PANELS = {
@@ -23,19 +25,28 @@ _PANELS = {
 _ZERO_BELOW = 1e-6  # the KL's axis is linear under this, so that an exact run shows at zero
 
 
+def _begun(runs: Sequence[Path]) -> list[tuple[dict[str, Any], list[Metrics]]]:
+    """Their settings and metrics. One that has only just started does not hold up the others."""
+    found = {run: (read_settings(run), read_metrics(run)) for run in runs if not is_unused(run)}
+    begun = {run: (settings, rows) for run, (settings, rows) in found.items() if rows}
+    if early := [str(run) for run in runs if run not in begun]:
+        if not begun:
+            raise LowrollError(f"No step has finished yet in {listing(early)}.")
+        warnings.warn(f"Left out, as no step has finished yet: {listing(early)}.", stacklevel=1)
+    return list(begun.values())
+
+
 def by_label(runs: Sequence[Path]) -> dict[str, list[list[Metrics]]]:
     """Runs that differ only in their seed go together, named by what sets them apart."""
-    settings = [read_settings(run) for run in runs]
+    settings, metrics = zip(*_begun(runs), strict=True)
     telling = [
         key
         for key, value in settings[0].items()
         if not key.startswith(("seed", *BOOKKEEPING)) and any(s[key] != value for s in settings)
     ]
     groups = defaultdict(list)
-    for run, own in zip(runs, settings, strict=True):
+    for own, rows in zip(settings, metrics, strict=True):
         words = [_word(key, own[key]) for key in telling or ("rollout.format", "mismatch.handling")]
-        if not (rows := read_metrics(run)):
-            raise LowrollError(f"{run} has not finished a step yet.")
         groups[", ".join(filter(None, words))].append(rows)
     return groups
 

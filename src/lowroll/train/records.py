@@ -24,6 +24,11 @@ _FIXED = ("model", "seed", "task.", "lora.", "optimizer.dtype")
 BOOKKEEPING = ("out", "steps", "tensorboard", "eval.", "checkpoint.", "cluster.")
 
 
+def is_unused(folder: Path) -> bool:
+    """Whether it is a folder with nothing in it but what a run leaves while it loads."""
+    return folder.is_dir() and {p.name for p in folder.iterdir()} <= {_LOCK, f"{_SETTINGS}.new"}
+
+
 def read_settings(run: Path) -> dict[str, Any]:
     """By dotted keys. Settings that a later release added have their defaults."""
     try:
@@ -128,8 +133,7 @@ def held(config: Config, writes: bool = True) -> Iterator[Records]:
         _summary_writer()
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        names = {path.name for path in folder.iterdir()}
-        if names - {_LOCK, f"{_SETTINGS}.new"} and _SETTINGS not in names:
+        if not (is_unused(folder) or (folder / _SETTINGS).exists()):
             raise LowrollError(f"{folder} holds other files than a run's. Give another --out.")
         try:
             lock = FileLock(folder / _LOCK).acquire(timeout=0)
