@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lowroll.formats import FORMATS, Scheme, scheme_for
+from lowroll.formats.elements import E4M3
 from lowroll.kernels import PAGE, Cache, Experts, Function, PagedBatch, Rounding, cpu, reference
 
 from support import assert_invariant, same_bits
@@ -20,8 +21,10 @@ PRECISIONS = {
     "bf16": (torch.bfloat16, "none"),
     **{format: (scheme, "none") for format, scheme in SCHEMES.items()},
     "fp8 blocks of 64x256": (Scheme(block=(64, 256)), "none"),
-    "fp8_block, inputs too": (SCHEMES["fp8_block"], "dynamic"),
-    "nvfp4, inputs too": (SCHEMES["nvfp4"], "dynamic"),
+    **{
+        f"{format}, inputs too": (SCHEMES[format], "dynamic")
+        for format in ("fp8_block", "fp8_channel", "mxfp8", "nvfp4")
+    },
 }
 SILU = Function()
 EACH_CACHE = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.float32], ids=str)
@@ -67,6 +70,21 @@ def test_linear_is_batch_invariant(precision):
     assert_invariant(lambda rows: cpu.linear(x[rows], weight), len(x))
 
 
+@pytest.mark.parametrize("rows", [1, 13])
+@pytest.mark.parametrize("inputs", [127, 128])
+def test_codes_times_codes_are_added_one_by_one_in_fp32(rows, inputs):
+    """So on every CPU, whether it multiplies in pairs or not. Every code is there; scales are 1."""
+    values = E4M3.decode(torch.arange(256).byte()).nan_to_num(448)
+    w, x = (values[torch.randperm(n * inputs) % 256].view(n, inputs) for n in (70, rows))
+    w[:, 0] = x[:, 1] = 448
+    expected = torch.zeros(rows, 70)
+    for k in range(inputs):
+        expected += x[:, k, None] * w[:, k]  # each product is exact
+    weight = stored(cpu, w[None], PRECISIONS["fp8_block, inputs too"])
+    assert same_bits(cpu.linear(x, weight), expected)
+    assert not same_bits((x.double() @ w.double().T).float(), expected)
+
+
 @EACH_PRECISION
 @given(outputs=st.integers(1, 200), inputs=st.integers(1, 300))
 def test_a_packed_weight_reads_back_as_it_was_written(precision, outputs, inputs):
@@ -85,6 +103,15 @@ def test_each_matrix_of_a_stack_takes_its_own_part_of_the_input():
     for backend in (cpu, reference):
         weight = stored(backend, stack, PRECISIONS["fp32"])
         assert_close(backend.linear(x.flatten(1), weight), expected)
+    rounding = PRECISIONS["fp8_block, inputs too"]
+    assert_close(*(b.linear(x.flatten(1), stored(b, stack, rounding)) for b in (cpu, reference)))
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp8", "nvfp4"])
+def test_a_product_does_not_hide_an_overflow_in_an_input_that_it_rounds(format):
+    x, weight = torch.ones(2, 160), stored(cpu, matrices(1, 9, 160), (SCHEMES[format], "dynamic"))
+    x[1, 131] = torch.inf
+    assert cpu.linear(x, weight).isfinite().sum(1).tolist() == [9, 0]
 
 
 def expert_case(precision, function=SILU, biased=False):

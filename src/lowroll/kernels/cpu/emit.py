@@ -195,10 +195,15 @@ class Variable:
         self.slot.builder.store(value.ir, self.slot.ir)
 
 
-def has_avx512(anchor: Value) -> bool:
-    """Whether the CPU that is compiled for has 32 registers, each of a whole vector."""
+def has_features(anchor: Value, *names: str) -> bool:
+    """Whether the CPU that is compiled for has all of these, by LLVM's names."""
     *_, features = anchor.context.codegen().magic_tuple()
-    return "+avx512bw" in features
+    return {f"+{name}" for name in names} <= set(features.split(","))
+
+
+def has_avx512(anchor: Value) -> bool:
+    """Whether it has 32 registers, each of a whole vector."""
+    return has_features(anchor, "avx512bw")
 
 
 def run_of(anchor: Value) -> int:

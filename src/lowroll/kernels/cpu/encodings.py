@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from lowroll.formats import Element
@@ -21,6 +22,13 @@ E4M3_DECODED, E2M1_DECODED = 2.0**8, 2.0**14
 
 _LOWEST_EXPONENT = {Element.E4M3: -6, Element.E2M1: 0}
 _LARGEST_CODE = {Element.E4M3: 0x7E, Element.E2M1: 7}
+
+
+def decoded_values(element: Element) -> list[float]:
+    """What each code decodes to, in their order: the same bits, moved into an fp16."""
+    codes, sign = np.arange(2**element.bits, dtype=np.uint16), 2 ** (element.bits - 1)
+    bits = codes // sign << 15 | codes % sign << 10 - element.fraction_bits
+    return bits.view(np.float16).tolist()
 
 
 def _decode_bf16(bits: Value) -> Value:
@@ -57,9 +65,7 @@ def _e4m3_to_fp16(codes: Value) -> list[Value]:
 
 def e2m1_by_table(pairs: Value) -> list[Value]:
     """As `decode_all`, in half the instructions: one AVX-512 register holds all 16 values."""
-    magnitudes = [value / E2M1_DECODED for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
-    values = [*magnitudes, *(-value for value in magnitudes)]
-    table, wide = pairs.constant(F32, values), pairs.convert("zext", I32)
+    table, wide = pairs.constant(F32, decoded_values(Element.E2M1)), pairs.convert("zext", I32)
     look_up = partial(table.call, "llvm.x86.avx512.permvar.sf.512", table.ir.type)
     return [look_up(wide.ir), look_up((wide >> 4).ir)]
 

@@ -16,7 +16,7 @@ from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
 from lowroll.kernels.cpu.linear import chunks_of
 from lowroll.kernels.cpu.packing import Operand, opened
-from lowroll.kernels.cpu.rounding import round_row, rounded
+from lowroll.kernels.cpu.rounding import coded
 from lowroll.kernels.cpu.strips import Strips, multiply_strip, room_for_sums
 from lowroll.kernels.cpu.threads import each, workers_for
 from lowroll.kernels.cpu.tile import STRIP
@@ -57,11 +57,11 @@ def _add_bias(sums: Array, rows: int, bias: Array, start: int, count: int) -> No
 
 
 @helper
-def _sort_pairs(ids: Array, experts: int, width: int, inner: int) -> tuple[Array, Array]:
+def _sort_pairs(ids: Array, experts: int) -> tuple[Array, Array]:
     """Pairs [3, count] and the chunks [count, 3] in which they are multiplied.
 
-    A pair is its place in `ids`, and where its input and its hidden layer begin. A chunk is its
-    expert, its first pair and their end.
+    A pair is its place in `ids`, its token and its own number, which are the rows of its input and
+    of its hidden layer. A chunk is its expert, its first pair and their end.
     """
     (tokens, top_k), cursors = ids.shape, np.empty(experts, np.int64)
     pairs, chunks = np.empty((3, ids.size), np.int64), np.empty((ids.size, 3), np.int64)
@@ -81,8 +81,7 @@ def _sort_pairs(ids: Array, experts: int, width: int, inner: int) -> tuple[Array
     for token in range(tokens):
         for rank in range(top_k):
             pair = cursors[ids[token, rank]]
-            pairs[0, pair], pairs[1, pair] = token * top_k + rank, token * width
-            pairs[2, pair] = pair * inner
+            pairs[0, pair], pairs[1, pair], pairs[2, pair] = token * top_k + rank, token, pair
             cursors[ids[token, rank]] += 1
     return pairs, chunks[:count]
 
@@ -159,32 +158,28 @@ def _combine(
             multiply_strip(down, strip, following, hidden, pairs[2, first:], end - first, sums)
             _add_bias(sums, end - first, bias, expert * width + left, right - left)
             for pair in range(first, end):
-                share = simd.splat_at(shares, pairs[0, pair])
+                share, origin = simd.splat_at(shares, pairs[0, pair]), pairs[1, pair] * width
                 for c in range(left, right, LANES):
-                    y, at = (
-                        simd.load(sums, (pair - first) * STRIP + c - left, LANES),
-                        pairs[1, pair] + c,
-                    )
-                    simd.store(
-                        out, at, simd.fma(share, y, simd.load(out, at, right - c)), right - c
-                    )
+                    y = simd.load(sums, (pair - first) * STRIP + c - left, LANES)
+                    total = simd.fma(share, y, simd.load(out, origin + c, right - c))
+                    simd.store(out, origin + c, total, right - c)
 
 
 @kernel
 def mixture(x: Array, ids: Array, shares: Array, block: Block) -> tuple[Array, Array]:
-    """Also returns the hidden layer, as rounded."""
+    """Also returns the hidden layer."""
     operands, biases, curve = block
     (gate, for_gate), (up, for_up) = opened(operands[0]), opened(operands[1])
     down, for_down = opened(operands[2])
-    pairs, chunks = _sort_pairs(ids, up.matrices, up.inputs, up.outputs)
-    up_x, hidden = rounded(x, for_up), np.empty((ids.size, up.outputs), np.float32)
-    xs = up_x if operands[0][1:] == operands[1][1:] else rounded(x, for_gate), up_x
+    pairs, chunks = _sort_pairs(ids, up.matrices)
+    up_x, hidden = coded(x, for_up), np.empty((ids.size, up.outputs), np.float32)
+    xs = up_x if operands[0][1:] == operands[1][1:] else coded(x, for_gate), up_x
     items = len(chunks) * up.strips
     each(_activate, items, (xs, pairs, chunks, gate, up, biases, _Curve(*curve), hidden))
-    each(round_row, len(hidden) if for_down.group else 0, (hidden, for_down, hidden))
-    # Each item reads all of `hidden`, so there are only enough for threads to even out.
+    down_x = coded(hidden, for_down)
+    # Each item reads all of that, so there are only enough for threads to even out.
     out, items = np.empty(x.shape, np.float32), min(down.strips, 2 * workers_for(down.strips))
-    each(_combine, items, (items, hidden, pairs, chunks, shares, down, biases[2], out))
+    each(_combine, items, (items, down_x, pairs, chunks, shares, down, biases[2], out))
     return out, hidden
 
 

@@ -17,7 +17,7 @@ from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
 from lowroll.kernels.cpu.linear import product, project
 from lowroll.kernels.cpu.packing import Operand, PackedWeight, opened
 from lowroll.kernels.cpu.pages import pages_of, store_token
-from lowroll.kernels.cpu.rounding import rounded
+from lowroll.kernels.cpu.rounding import coded
 from lowroll.kernels.cpu.routing import Method, choices, method_of
 from lowroll.kernels.cpu.rowwise import normalize, rotate
 from lowroll.kernels.cpu.threads import each
@@ -86,7 +86,7 @@ def _layer(
         opened(projections[1]),
         opened(projections[2]),
     )
-    seen, tokens = rounded(_normed(x, norms[0]), inputs), len(x)
+    seen, tokens = coded(_normed(x, norms[0]), inputs), len(x)
     queries = _normed(product(seen, q), norms[1]).reshape(tokens, q.outputs // dim, dim)
     keys = _normed(product(seen, k), norms[2]).reshape(tokens, k.outputs // dim, dim)
     values = product(seen, v).reshape(keys.shape)

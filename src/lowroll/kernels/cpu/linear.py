@@ -8,7 +8,7 @@ from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel
 from lowroll.kernels.cpu.packing import Operand, PackedWeight, opened
-from lowroll.kernels.cpu.rounding import rounded
+from lowroll.kernels.cpu.rounding import coded
 from lowroll.kernels.cpu.strips import ROWS, Strips, multiply_strip, room_for_sums
 from lowroll.kernels.cpu.threads import each
 from lowroll.kernels.cpu.tile import STRIP
@@ -20,14 +20,13 @@ def chunks_of(rows: int) -> int:
 
 
 @helper
-def _multiply(item: int, x: Array, starts: Array, weight: Strips, out: Array) -> None:
+def _multiply(item: int, x: Array, numbers: Array, weight: Strips, out: Array) -> None:
     """One strip, for one chunk of rows."""
     rows, outputs, sums = len(out), weight.outputs, room_for_sums(item)
     chunk, strip = divmod(item, weight.matrices * weight.strips)
     first, end = chunk * rows // chunks_of(rows), (chunk + 1) * rows // chunks_of(rows)
     matrix, left = strip // weight.strips, strip % weight.strips * STRIP
-    own = x[0, matrix * weight.inputs :]
-    multiply_strip(weight, strip, strip + 1, own, starts[first:], end - first, sums)
+    multiply_strip(weight, strip, strip + 1, x[matrix:], numbers[first:], end - first, sums)
     for row in range(first, end):
         origin = (row * weight.matrices + matrix) * outputs + left
         for c in range(0, min(STRIP, outputs - left), LANES):
@@ -37,19 +36,20 @@ def _multiply(item: int, x: Array, starts: Array, weight: Strips, out: Array) ->
 
 @helper
 def product(x: Array, weight: Strips) -> Array:
-    """Of an input that is rounded already."""
-    starts = np.empty(len(x), np.int64)
-    for row in range(len(x)):
-        starts[row] = row * x.shape[1]
-    out = np.empty((len(x), weight.matrices * weight.outputs), np.float32)
-    each(_multiply, chunks_of(len(x)) * weight.matrices * weight.strips, (x, starts, weight, out))
+    """Of a `coded` input, in which each token has a row for each matrix."""
+    numbers = np.empty(len(x) // weight.matrices, np.int64)
+    for token in range(len(numbers)):
+        numbers[token] = token * weight.matrices
+    out = np.empty((len(numbers), weight.matrices * weight.outputs), np.float32)
+    items = chunks_of(len(out)) * weight.matrices * weight.strips
+    each(_multiply, items, (x, numbers, weight, out))
     return out
 
 
 @kernel
 def project(x: Array, operand: Operand) -> Array:
     weight, inputs = opened(operand)
-    return product(rounded(x, inputs), weight)
+    return product(coded(x, inputs), weight)
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
@@ -57,4 +57,5 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     assert values.shape[1] == weight.strips.matrices * weight.strips.inputs
     assert values.dtype == np.float32
     weight.show(values)
-    return torch.from_numpy(project(values, weight.operand))
+    parts = values.reshape(len(values) * weight.strips.matrices, weight.strips.inputs)
+    return torch.from_numpy(project(parts, weight.operand))

@@ -78,7 +78,8 @@ class PackedWeight:
 
     def _locate(self) -> None:
         addresses = self._data.data_ptr(), self._factors.data_ptr(), self._scales.data_ptr()
-        self.strips = Strips(routine_for(self._kind).address, *addresses, *self._sizes)
+        kind = self._kind._replace(is_coded=self.rounding is not None)
+        self.strips = Strips(routine_for(kind).address, *addresses, *self._sizes)
         is_static = self.rounding and self.rounding.static
         self._operand = None if is_static else self._described()
 
@@ -138,11 +139,15 @@ class PackedWeight:
         return self._data[0, indices // STRIP, :, indices % STRIP].float()
 
     def _described(self) -> Operand:
-        rounding, inputs = self.rounding, UNROUNDED
-        if rounding and not rounding.is_observing:
+        rounding, strips, inputs = self.rounding, self.strips, UNROUNDED
+        if rounding and rounding.is_observing:
+            strips = strips._replace(multiply=routine_for(self._kind).address)
+        elif rounding:
             static = rounding.static.value if rounding.static else None
-            inputs = inputs_for(rounding.scheme, self.strips.inputs, static)
-        return tuple(self.strips), inputs.group, inputs.static, tuple(inputs.recipe)
+            inputs = inputs_for(rounding.scheme, strips.inputs, static)
+            # A chain of codes has one scale.
+            assert inputs.group >= strips.inputs or inputs.group % self._kind.group == 0
+        return tuple(strips), inputs.group, inputs.static, tuple(inputs.recipe)
 
     @property
     def operand(self) -> Operand:

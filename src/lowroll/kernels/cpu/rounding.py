@@ -1,18 +1,21 @@
-"""Activations rounded to a format. They stay in fp32, which is what the CPU multiplies."""
+"""Activations rounded to a format: as their values, or as the codes that products take."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numba import types
 from torch import Tensor
 
 from lowroll.formats import Element, Scheme
 from lowroll.kernels.cpu import encodings, simd
-from lowroll.kernels.cpu.emit import LANES, VECTOR, Value, operation
+from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import E2M1, E4M3
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel
+from lowroll.kernels.cpu.jit import Array, array, helper, parallel
+from lowroll.kernels.cpu.pairs import has_pairs, paired
 from lowroll.kernels.cpu.scaling import Recipe, find_scales, recipe_for, to_divisors
 from lowroll.kernels.cpu.threads import each
+from lowroll.kernels.cpu.tile import DEPTH, SPAN
 
 _LARGEST_SCALE = Element.E4M3.largest
 
@@ -24,6 +27,15 @@ def _nearest(values: Value, element: Value) -> Value:
         with element.equals(code).when():
             result.set(encodings.nearest(values, candidate))
     return result.get()
+
+
+@operation(types.none)
+def _store_codes(out: Value, block: Value, first: Value, codes: Value) -> None:
+    """In the form that this CPU multiplies, from input `first` of the block that begins there."""
+    if has_pairs(out):
+        out.at(block + first / 2, F32).write(paired(codes))
+    else:
+        out.at(block + first, F32).write(codes)
 
 
 class Inputs(NamedTuple):
@@ -54,8 +66,7 @@ def _group_maxima(values: Array, start: int, count: int, side: int, maxima: Arra
 
 
 @helper
-def round_row(row: int, x: Array, inputs: Inputs, out: Array) -> None:
-    """`out` may be `x`."""
+def _scales_of(row: int, x: Array, inputs: Inputs) -> Array:
     (side, static, recipe), width = inputs, x.shape[1]
     origin, scales = row * width, np.empty(width // side + 1, np.float32)
     overall = np.float32(static)
@@ -66,21 +77,45 @@ def round_row(row: int, x: Array, inputs: Inputs, out: Array) -> None:
     groups = _group_maxima(x, origin, width, side, scales)
     find_scales(scales, groups, recipe, overall)
     to_divisors(scales, groups, recipe, overall)
-    for group in range(groups):
-        scale, end = simd.splat(scales[group]), origin + min(width, (group + 1) * side)
-        for i in range(origin + group * side, end, LANES):
-            nearest = _nearest(simd.load(x, i, end - i) / scale, recipe.element)
-            simd.store(out, i, nearest * scale, end - i)
+    return scales[:groups]
 
 
-@kernel
-def rounded(x: Array, inputs: Inputs) -> Array:
+@helper
+def _code_row(row: int, x: Array, inputs: Inputs, out: Array) -> None:
+    """Groups begin at multiples of LANES."""
+    scales, side, width = _scales_of(row, x, inputs), inputs.group, x.shape[1]
+    for group in range(len(scales)):
+        scale = simd.splat(scales[group])
+        for k in range(group * side, min(width, (group + 1) * side), LANES):
+            codes = _nearest(
+                simd.load(x, row * width + k, width - k) / scale, inputs.recipe.element
+            )
+            block, first = k // DEPTH * SPAN, k % DEPTH
+            _store_codes(out, row * out.shape[1] + block, first, codes)
+            out[row, block + DEPTH + first // LANES] = scales[group]
+
+
+@helper
+def coded(x: Array, inputs: Inputs) -> Array:
+    """What a product takes: `x` itself, or if it is to be rounded, blocks of SPAN."""
     if inputs.group == 0:
         return x
-    out = np.empty(x.shape, np.float32)
-    each(round_row, len(x), (x, inputs, out))
+    out = np.empty((len(x), (x.shape[1] + DEPTH - 1) // DEPTH * SPAN), np.float32)
+    each(_code_row, len(x), (x, inputs, out))
     return out
 
 
+@parallel
+def _round_row(row: int, x: Array, inputs: Inputs, out: Array) -> None:
+    scales, side, width = _scales_of(row, x, inputs), inputs.group, x.shape[1]
+    for group in range(len(scales)):
+        scale, end = simd.splat(scales[group]), row * width + min(width, (group + 1) * side)
+        for i in range(row * width + group * side, end, LANES):
+            nearest = _nearest(simd.load(x, i, end - i) / scale, inputs.recipe.element)
+            simd.store(out, i, nearest * scale, end - i)
+
+
 def round_inputs(x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
-    return torch.from_numpy(rounded(array(x), inputs_for(scheme, x.shape[1], overall)))
+    out = np.empty(x.shape, np.float32)
+    _round_row(len(x), array(x), inputs_for(scheme, x.shape[1], overall), out)
+    return torch.from_numpy(out)

@@ -10,7 +10,7 @@ from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I64, LANES, Value, operation
 from lowroll.kernels.cpu.encodings import ENCODINGS
 from lowroll.kernels.cpu.jit import routine
-from lowroll.kernels.cpu.tile import DEPTH, LEAD, STRIP, Block, multiply_block
+from lowroll.kernels.cpu.tile import DEPTH, LEAD, SPAN, STRIP, Block, Rows, multiply_block
 
 ROWS = 48
 """The most rows multiplied at once: their inputs stay in L2, and their sums in L1."""
@@ -23,11 +23,13 @@ class Kind(NamedTuple):
         encoding: that of the codes.
         scale_type: that of the scales, if each output has its own.
         group: the inputs within a block that share a scale.
+        is_coded: whether the input is rounded, and so comes as codes and scales.
     """
 
     encoding: int
     scale_type: int | None = None
     group: int = DEPTH
+    is_coded: bool = False
 
 
 class Strips(NamedTuple):
@@ -102,11 +104,13 @@ def _call(address: Value, weight: Value, *rest: Value) -> None:
 
 
 def _emit_product(kind: Kind, arguments: Value) -> None:
-    weight, (strip, following, x, starts, count, sums) = _read(arguments, 6)
-    x, starts, sums = x.pointer(), starts.pointer(), sums.pointer()
+    weight, (strip, following, x, numbers, count, sums) = _read(arguments, 6)
+    x, numbers, sums = x.pointer(), numbers.pointer(), sums.pointer()
+    blocks = (weight.inputs + (DEPTH - 1)) / DEPTH
+    span, pitch = (SPAN, blocks * SPAN) if kind.is_coded else (DEPTH, weight.inputs)
     with (count * (STRIP // LANES)).times() as i:
         sums.at(i * LANES, F32).write(i.constant(F32, 0))
-    with ((weight.inputs + (DEPTH - 1)) / DEPTH).times() as number:
+    with blocks.times() as number:
         k = number * DEPTH
         goes_on = k + DEPTH < weight.inputs
         coming = goes_on.select(strip, following), goes_on.select(k + DEPTH, 0)
@@ -115,7 +119,8 @@ def _emit_product(kind: Kind, arguments: Value) -> None:
             for line in range(0, size, CACHE_LINE):
                 simd.prefetch(_scales_at(kind, weight, *coming).at(line, I8))
         block, ahead = _block(kind, weight, strip, k), _codes_at(kind, weight, *coming)
-        multiply_block(kind.encoding, kind.group, block, x.at(k, F32), starts, count, sums, ahead)
+        rows = Rows(x.at(number * span, F32), pitch, numbers, count)
+        multiply_block(kind.encoding, kind.group, kind.is_coded, block, rows, sums, ahead)
 
 
 def _emit_decoding(kind: Kind, arguments: Value) -> None:
@@ -149,15 +154,15 @@ def multiply_strip(
     strip: Value,
     following: Value,
     x: Value,
-    starts: Value,
+    rows: Value,
     count: Value,
     sums: Value,
 ) -> None:
-    """sums[r, :STRIP] = (the row of `x` that begins at starts[r]) @ one strip, for r below `count`.
+    """sums[r, :STRIP] = x[rows[r]] @ one strip, for r below `count`.
 
     Towards the end, the `following` strip is prefetched.
     """
-    _call(_fields(weight).multiply, weight, strip, following, x, starts, count, sums)
+    _call(_fields(weight).multiply, weight, strip, following, x, rows, count, sums)
 
 
 @operation(types.none)
