@@ -1,5 +1,7 @@
 """The `lowroll` command. Commands import torch only once they run, so `--help` answers at once."""
 
+import atexit
+import gc
 import sys
 import warnings
 from importlib.metadata import version
@@ -44,6 +46,7 @@ def _options(
 
 def main() -> None:
     """Run a command. Bad input ends with status 2 and one message; Ctrl-C ends with 130."""
+    atexit.register(gc.freeze)  # or Python spends its last seconds collecting torch's modules
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
         try:
