@@ -19,12 +19,15 @@ from lowroll.formats import scheme_for
 from lowroll.kernels import Experts, Rounding, select_backend
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
+from lowroll.kernels.cpu.encodings import FP32
 
 from harness import THREADS, show
 
 SHAPES = {"Granite": (1024, 512), "Qwen3-30B-A3B": (2048, 768)}
 FORMATS, ROWS, TOP_K = ("fp8_block", "nvfp4", "bf16"), (1, 8, 32, 128), 8
-WEIGHTS, STREAMS = 2**29, 4
+WEIGHTS = 2**29
+# Streams for a thread to read, and floats to prefetch ahead. Which is fastest depends on the CPU.
+READINGS = [(streams, ahead) for streams in (1, 2, 4) for ahead in (0, 1024, 4096)]
 # As many chains as the registers hold.
 CHAINS = 12 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6
 
@@ -53,16 +56,22 @@ def multiply(steps: int, out: np.ndarray) -> None:
         out[thread] = simd.sum_lanes(chains(steps, simd.splat(out[thread])))
 
 
+@operation(VECTOR)
+def line(values: Value, at: Value, ahead: Value) -> Value:
+    with (ahead > 0).when():
+        simd.prefetch(values.at(at + ahead, F32))
+    return simd.load_as(FP32, values, at)
+
+
 @numba.njit(parallel=True)
-def read(values: np.ndarray, out: np.ndarray) -> None:
-    """A few streams a thread keep more lines on their way than one does."""
-    size = len(values) // len(out) // STREAMS
+def read(values: np.ndarray, streams: int, ahead: int, out: np.ndarray) -> None:
+    size = len(values) // len(out) // streams
     for thread in numba.prange(len(out)):
-        total, first = simd.splat(0.0), np.int64(thread) * STREAMS * size
+        total, first = simd.splat(0.0), np.int64(thread) * streams * size
         for i in range(first, first + size, LANES):
-            lines = simd.load(values, i, LANES)
-            for stream in range(1, STREAMS):
-                lines = lines + simd.load(values, i + stream * size, LANES)
+            lines = line(values, i, ahead)
+            for stream in range(1, streams):
+                lines = lines + line(values, i + stream * size, ahead)
             total = total + lines
         out[thread] = simd.sum_lanes(total)
 
@@ -72,9 +81,10 @@ def limits() -> tuple[float, float]:
     numba.set_num_threads(THREADS)
     steps, values = 10**7, np.ones(2**28, np.float32)
     flops = 2 * LANES * CHAINS * steps * THREADS
+    out = np.ones(THREADS, np.float32)
     return (
         flops / best(lambda: multiply(steps, np.ones(THREADS, np.float32)), 10),
-        values.nbytes / best(partial(read, values, np.ones(THREADS, np.float32)), 10),
+        values.nbytes / min(best(partial(read, values, *way, out)) for way in READINGS),
     )
 
 
