@@ -17,6 +17,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 import lowroll
+from lowroll.model.moe import Moe
+from lowroll.policy.stock import multiplies_bf16
 from lowroll.tasks import BUILT_IN_PROMPTS
 
 from harness import FAIR_MALLOC, GRANITE, measure_apart, report, show
@@ -58,13 +60,15 @@ def race() -> dict[str, dict[int, float]]:
     stock, inputs = stock_blocks()
     contenders: dict[str, tuple[Blocks, int]] = {}
     for format in FORMATS:
-        layers = lowroll.Engine(GRANITE, format)._model._decoder.layers
-        contenders[f"lowroll {format}"] = [layers[i].block_sparse_moe for i in LAYERS], 512
+        modules = lowroll.Engine(GRANITE, format)._model._decoder.modules()
+        ours = [module for module in modules if isinstance(module, Moe)]
+        contenders[f"lowroll {format}"] = [ours[i] for i in LAYERS], 512
     for name, most in IMPLEMENTATIONS.items():
         for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
             blocks = with_implementation(stock, name, dtype)
             # Without BF16 instructions, torch's BF16 takes many seconds at 512 tokens.
-            limit = most if label == "fp32" else min(most, 32)
+            is_fast = label == "fp32" or multiplies_bf16(torch.device("cpu"))
+            limit = most if is_fast else min(most, 32)
             contenders[f"transformers {label}, {name}"] = blocks, limit
 
     times: dict[str, dict[int, list[float]]] = {name: {} for name in contenders}
