@@ -54,6 +54,18 @@ class Sampling:
                     f"not {text!r:.40}."
                 )
 
+    def document(self) -> dict[str, Any]:
+        """The settings under the names that requests, stored rollouts and `generate` give them."""
+        return {
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+            "seed": self.seed,
+            "stop": self.stop,
+            "ignore_eos": self.ignore_eos,
+        }
+
     @property
     def distribution(self) -> tuple[float, int, float]:
         """The temperature, top-k and top-p of the distribution that logprobs refer to.

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import IntEnum
 from numbers import Real
+from typing import Any
 
 from lowroll.errors import LowrollError, check_choice, check_integer
 
@@ -62,6 +63,17 @@ class Routing:
     topk_groups: int = 0
     scale: float = 1.0
     bias_space: str | None = None
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "top_k": self.top_k,
+            "scoring": self.scoring,
+            "renormalize": self.renormalize,
+            "num_groups": self.num_groups,
+            "topk_groups": self.topk_groups,
+            "scale": self.scale,
+            "bias_space": self.bias_space,
+        }
 
     def __post_init__(self) -> None:
         check_integer("top_k", self.top_k, least=1)

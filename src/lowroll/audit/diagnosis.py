@@ -54,6 +54,17 @@ class Diagnosis:
     mismatch: dict[str, float | None]
     causes: list[Cause]
 
+    def document(self) -> dict[str, Any]:
+        return {
+            "rollouts": self.rollouts,
+            "tokens": self.tokens,
+            "gap": self.gap,
+            "format": self.format,
+            "expected_gap": self.expected_gap,
+            "mismatch": self.mismatch,
+            "causes": [{"name": each.name, "message": each.message} for each in self.causes],
+        }
+
 
 class _Distributions:
     """One rollout's, under any settings. Each is sorted once."""

@@ -1,6 +1,6 @@
 """What an audit is asked, and what it finds. `Audit.document` is the JSON that users keep."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from lowroll.audit.statistics import Estimate
@@ -20,6 +20,19 @@ class Settings:
     max_tokens: int
     temperature: float
     seed: int
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "formats": self.formats,
+            "activations": self.activations,
+            "kv_format": self.kv_format,
+            "keep": self.keep,
+            "n": self.n,
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "seed": self.seed,
+        }
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,26 @@ class Finding:
     example: str
     gaps: list[float] = field(repr=False)
 
+    def document(self) -> dict[str, Any]:
+        """All but `gaps`, which has a number for every token, and is only plotted."""
+        return {
+            "name": self.name,
+            "format": self.format,
+            "router": self.router,
+            "tokens": self.tokens,
+            "tokens_per_second": self.tokens_per_second,
+            "weight_bytes": self.weight_bytes,
+            "kl": self.kl,
+            "k3_kl": self.k3_kl,
+            "full_kl": self.full_kl.document(),
+            "changed_expert_sets": self.changed_expert_sets and self.changed_expert_sets.document(),
+            "changed_expert_sets_by_layer": self.changed_expert_sets_by_layer,
+            "tis_capped": self.tis_capped,
+            "mismatch": self.mismatch,
+            "calibration": self.calibration,
+            "example": self.example,
+        }
+
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
@@ -65,6 +98,15 @@ class Comparison:
     baseline: str
     full_kl_ratio: Estimate | None
     changed_expert_sets_ratio: Estimate | None
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "variant": self.variant,
+            "baseline": self.baseline,
+            "full_kl_ratio": self.full_kl_ratio and self.full_kl_ratio.document(),
+            "changed_expert_sets_ratio": self.changed_expert_sets_ratio
+            and self.changed_expert_sets_ratio.document(),
+        }
 
 
 @dataclass(frozen=True)
@@ -81,6 +123,16 @@ class GroupCost:
     part: float
     ablated: float | None
 
+    def document(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "layer": self.layer,
+            "kind": self.kind,
+            "kl": self.kl,
+            "part": self.part,
+            "ablated": self.ablated,
+        }
+
 
 @dataclass(frozen=True)
 class Bucket:
@@ -90,6 +142,14 @@ class Bucket:
     high: float
     tokens: int
     kl: float
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "low": self.low,
+            "high": self.high,
+            "tokens": self.tokens,
+            "kl": self.kl,
+        }
 
 
 @dataclass(frozen=True)
@@ -101,6 +161,15 @@ class WorstToken:
     position: int
     probability: float
     kl: float
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "context": self.context,
+            "token": self.token,
+            "position": self.position,
+            "probability": self.probability,
+            "kl": self.kl,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +183,17 @@ class Explanation:
     by_position: list[Bucket]
     by_probability: list[Bucket]
     worst: list[WorstToken]
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "variant": self.variant,
+            "full_kl": self.full_kl.document(),
+            "sources": self.sources,
+            "groups": [each.document() for each in self.groups],
+            "by_position": [each.document() for each in self.by_position],
+            "by_probability": [each.document() for each in self.by_probability],
+            "worst": [each.document() for each in self.worst],
+        }
 
     @property
     def source_shares(self) -> dict[str, float]:
@@ -149,7 +229,15 @@ class Audit:
     verdict: list[str]
 
     def document(self) -> dict[str, Any]:
-        document = {"format_version": FORMAT_VERSION, **asdict(self)}
-        for variant in document["variants"]:
-            del variant["gaps"]  # a number for every token: plotted, not kept
-        return document
+        return {
+            "format_version": FORMAT_VERSION,
+            "settings": self.settings.document(),
+            "prompts": self.prompts,
+            "common_tokens": self.common_tokens,
+            "environment": self.environment,
+            "example_prompt": self.example_prompt,
+            "variants": [each.document() for each in self.variants],
+            "comparisons": [each.document() for each in self.comparisons],
+            "explanations": [each.document() for each in self.explanations],
+            "verdict": self.verdict,
+        }

@@ -1,6 +1,7 @@
 """Confidence intervals that resample prompts, since the tokens of one are far from independent."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +17,13 @@ class Estimate:
     value: float
     low: float | None = None
     high: float | None = None
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "value": self.value,
+            "low": self.low,
+            "high": self.high,
+        }
 
     def excludes(self, value: float) -> bool:
         return self.low is not None and self.high is not None and not self.low <= value <= self.high

@@ -1,6 +1,7 @@
 """The scales that come from calibration rather than from weights."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -14,3 +15,12 @@ class Scales:
 
     inputs: dict[str, float] = field(default_factory=dict)
     kv: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def document(self) -> dict[str, Any]:
+        """Describe the scales as layouts and unfinished conversions store them."""
+        return {"inputs": self.inputs, "kv": self.kv}
+
+    @classmethod
+    def from_document(cls, fields: dict[str, Any]) -> "Scales":
+        inputs = {group: float(value) for group, value in fields["inputs"].items()}
+        return cls(inputs, {name: (float(k), float(v)) for name, (k, v) in fields["kv"].items()})

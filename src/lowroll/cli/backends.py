@@ -1,6 +1,5 @@
 """`lowroll backends`."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -44,11 +43,11 @@ def backends(
             "format": plan.format,
             "blocks": list(map(_record, needs.moes)),
             "auto": chosen,
-            "backends": list(map(asdict, ours)),
+            "backends": [verdict.document() for verdict in ours],
         }
         if target:
             document["target"] = {
-                **asdict(theirs),
+                **theirs.document(),
                 "versions": trtllm.VERSIONS,
                 "cautions": cautions,
             }
@@ -71,7 +70,7 @@ def backends(
 
 def _record(moe: "MoeNeeds") -> dict[str, object]:
     shape = {"experts": moe.experts, "hidden": moe.hidden, "inner": moe.inner}
-    routing = {"routing": asdict(moe.routing), "method": moe.routing.method.name}
+    routing = {"routing": moe.routing.document(), "method": moe.routing.method.name}
     return {**shape, "function": moe.function.name, **routing}
 
 

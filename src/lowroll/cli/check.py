@@ -1,8 +1,7 @@
 """`lowroll check`."""
 
-from dataclasses import asdict
 from statistics import median
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -43,17 +42,10 @@ def check(
     if as_json:
         asked = {"against": against, "target": target, "tensor_parallel": tensor_parallel}
         header = {"format_version": FORMAT_VERSION, "checkpoint": checkpoint}
-        terminal.say_json({**header, **asked, **_document(report)})
+        terminal.say_json({**header, **asked, **report.document()})
     else:
         _say(report, every)
     raise Exit(1 if report.findings else 0)
-
-
-def _document(report: "Report") -> dict[str, Any]:
-    document = asdict(report)
-    for finding in (*document["findings"], *document["notes"]):
-        finding["count"] = len(finding["names"])
-    return {"passed": not report.findings, **document}
 
 
 def _say(report: "Report", every: bool) -> None:

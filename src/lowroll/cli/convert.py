@@ -65,10 +65,25 @@ def convert(
 
     plan = result.plan
     if as_json:
-        header = {"format_version": FORMAT_VERSION, "model": model, "format": plan.format}
-        fields = {key: value for key, value in vars(result).items() if key != "plan"}
-        counts = {"quantized": len(plan.quantized), "kept": len(plan.kept)}
-        terminal.say_json({**header, **fields, "path": str(result.path), **counts})
+        terminal.say_json(
+            {
+                "format_version": FORMAT_VERSION,
+                "model": model,
+                "format": plan.format,
+                "path": str(result.path),
+                "dialect": result.dialect,
+                "activations": result.activations,
+                "kv_format": result.kv_format,
+                "shards": result.shards,
+                "bytes_before": result.bytes_before,
+                "bytes_after": result.bytes_after,
+                "bytes_resumed": result.bytes_resumed,
+                "calibration": result.calibration,
+                "caveats": result.caveats,
+                "quantized": len(plan.quantized),
+                "kept": len(plan.kept),
+            }
+        )
         return
     for line in result.calibration:
         terminal.say(line)

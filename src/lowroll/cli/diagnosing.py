@@ -1,6 +1,5 @@
 """`lowroll audit` on another engine's rollouts."""
 
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,7 +60,7 @@ def say(model: str, format: str, rollouts: list["Rollout"], as_json: bool) -> No
         found = diagnosis.diagnose(model, format, rollouts, progress)
     if as_json:
         header = {"format_version": diagnosis.FORMAT_VERSION, "model": model}
-        terminal.say_json(header | asdict(found))
+        terminal.say_json(header | found.document())
         return
     kl, k3 = (found.mismatch[f"rollout_corr/{name}"] or 0 for name in ("kl", "k3_kl"))
     terminal.say_wrapped(

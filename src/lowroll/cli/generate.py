@@ -1,6 +1,5 @@
 """`lowroll generate`."""
 
-from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -81,14 +80,14 @@ def generate(
             kv_cache_tokens=kv_cache_tokens,
         )
         progress.reset(task, description="generating", total=len(encoded) * n * max_tokens)
-        rollouts = engine.generate(encoded, n=n, progress=advance, **asdict(sampling))
+        rollouts = engine.generate(encoded, n=n, progress=advance, **sampling.document())
     for line in engine.calibration.report() if engine.calibration else ():
         terminal.tell(line)
 
     if as_json:
         records = [_record(r, given[index // n], experts) for index, r in enumerate(rollouts)]
         header = {"format_version": FORMAT_VERSION, "model": model, "format": engine.plan.format}
-        terminal.say_json({**header, "sampling": asdict(sampling), "rollouts": records})
+        terminal.say_json({**header, "sampling": sampling.document(), "rollouts": records})
         return
     for index, rollout in enumerate(rollouts):
         if len(rollouts) > 1:

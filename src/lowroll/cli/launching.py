@@ -4,7 +4,7 @@ import json
 import shlex
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +54,7 @@ class Ways:
             convert += [word for pattern in self.keep or () for word in ("--keep", pattern)]
         if any(entry.activations == "static" for entry in self.plan.entries):
             convert += ["--calibration", "PROMPTS"]
-        return asdict(found) | {"convert": convert if self.plan.quantized else None}
+        return found.document() | {"convert": convert if self.plan.quantized else None}
 
 
 def say(launch: dict[str, Any], folded: Callable[[str], str]) -> None:

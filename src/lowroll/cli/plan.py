@@ -83,7 +83,7 @@ def plan(
         if found
         else planning.plan(model, format, quantize_router=quantize_router, **settings)
     )
-    figures = searching.measured(found) if found else None
+    figures = found.document() if found else None
     if out:
         choices.save(result, model, out, figures)
         terminal.tell(f"Plan: {out}")

@@ -2,8 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lowroll.cli import terminal
 from lowroll.cli.sizes import parse_bytes
@@ -28,12 +27,6 @@ def budget_for(max_kl: float | None, max_bytes: str | None) -> "Budget":
     if growth := _GROWTH.fullmatch(max_bytes.strip()):
         return Budget(max_growth=bool(growth[1]) + float(growth[2]) / 100)
     return Budget(max_bytes=parse_bytes(max_bytes, "--max-bytes"))
-
-
-def measured(found: "Found") -> dict[str, Any]:
-    """As JSON."""
-    document = asdict(replace(found, plan=None))  # type: ignore[arg-type]
-    return {key: value for key, value in document.items() if key != "plan"}
 
 
 def _worded(estimate: "Estimate | None") -> str:

@@ -27,6 +27,16 @@ class Launch:
     expert_parallel: list[int]
     serve: list[str]
 
+    def document(self) -> dict[str, Any]:
+        return {
+            "folder": self.folder,
+            "quantization_config": self.quantization_config,
+            "kept": self.kept,
+            "tensor_parallel": self.tensor_parallel,
+            "expert_parallel": self.expert_parallel,
+            "serve": self.serve,
+        }
+
 
 def launch(model: str, plan: Plan, target: str, ranks: int, folder: str) -> Launch:
     """A plan in BF16 needs no folder, and serves the model itself."""

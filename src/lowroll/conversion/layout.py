@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -62,9 +62,8 @@ class Layout:
         if version != FORMAT_VERSION:
             raise LowrollError(f"{path} is from a later release of lowroll. Upgrade it.")
         try:
-            inputs = {group: float(value) for group, value in values["scales"]["inputs"].items()}
-            kv = {name: (float(k), float(v)) for name, (k, v) in values["scales"]["kv"].items()}
-            layout = cls(from_document(values["plan"]), values["dialect"], Scales(inputs, kv))
+            scales = Scales.from_document(values["scales"])
+            layout = cls(from_document(values["plan"]), values["dialect"], scales)
             layout.headers  # noqa: B018 (whatever is lacking shows here)
         except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
             raise LowrollError(f"The layout {path} is damaged: {gist(error)}") from error
@@ -72,7 +71,7 @@ class Layout:
 
     def save(self, path: Path) -> None:
         document = {"layout_version": FORMAT_VERSION, "dialect": self.dialect}
-        whole = document | {"scales": asdict(self.scales), "plan": to_document(self.plan)}
+        whole = document | {"scales": self.scales.document(), "plan": to_document(self.plan)}
         with writing(path):
             write_whole(path, json.dumps(whole, separators=(",", ":")))
 

@@ -158,7 +158,7 @@ def _identity(source: Source, target: Target, *settings: object) -> str | None:
     if not (files := identity_of(source.files)):
         return None
     versions = [version(name) for name in ("lowroll", "transformers")]
-    precisions = [(entry.scheme, entry.activations) for entry in target.plan.entries]
+    precisions = [(e.scheme and e.scheme.fingerprint, e.activations) for e in target.plan.entries]
     everything = [versions, files, precisions, settings]
     text = json.dumps(everything, default=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v))
     return hashlib.sha256(text.encode()).hexdigest()

@@ -6,7 +6,7 @@ import shutil
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -99,17 +99,26 @@ class Staging:
             reason = "had another source, other settings or another release of lowroll"
             if (state["version"], state["identity"]) == (STATE_VERSION, self._identity):
                 record = state["record"]
-                return Record(**record | {"scales": Scales(**record["scales"])})
+                return Record(
+                    record["jobs_done"],
+                    Scales.from_document(record["scales"]),
+                    record["calibration"],
+                )
         except FileNotFoundError:
             return None
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             reason = f"left a damaged record ({gist(error)})"
         warnings.warn(f"Starting afresh: the interrupted conversion {reason}.", stacklevel=5)
         return None
 
     def save(self, record: Record) -> None:
         if self._identity is not None:
-            state = {"version": STATE_VERSION, "identity": self._identity, "record": asdict(record)}
+            fields = {
+                "jobs_done": record.jobs_done,
+                "scales": record.scales.document(),
+                "calibration": record.calibration,
+            }
+            state = {"version": STATE_VERSION, "identity": self._identity, "record": fields}
             write_whole(self._root / _STATE, json.dumps(state))
 
     def forget(self) -> None:

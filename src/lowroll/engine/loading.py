@@ -32,7 +32,7 @@ def fingerprint(model: str, format: str | None, **options: object) -> str:
     files = sorted({config, *TensorFiles(model).paths.values()})
     everything = [version("lowroll"), identity_of(files), format, options]
     if format and isinstance(choices := resolved(format), Choices):
-        everything.append(repr(choices))
+        everything.append(choices.fingerprint)
     return hashlib.sha256(json.dumps(everything, sort_keys=True).encode()).hexdigest()[:32]
 
 

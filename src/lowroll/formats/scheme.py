@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from lowroll.errors import LowrollError, check_choice, check_integer
 from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, Element
 
+_ELEMENTS = {"FP32": FP32, "E4M3": E4M3, "E2M1": E2M1, "E8M0": E8M0}
+_ELEMENT_NAMES = {element: name for name, element in _ELEMENTS.items()}
 _RULES = {
     FP32: ("amax/448", "ue8m0"),
     E4M3: ("modelopt", "mse"),
@@ -52,6 +55,32 @@ class Scheme:
         if self.scale_rule == "mse" and self.element is not E2M1:
             raise LowrollError("The scale rule 'mse' is for the 4-bit formats.")
         object.__setattr__(self, "block", tuple(side and int(side) for side in self.block))
+
+    def document(self) -> dict[str, Any]:
+        """Describe the scheme as plan documents and layouts store it."""
+        return {
+            "element": _ELEMENT_NAMES[self.element],
+            "block": self.block,
+            "scale_type": _ELEMENT_NAMES[self.scale_type],
+            "scale_rule": self.scale_rule,
+        }
+
+    @classmethod
+    def from_document(cls, fields: dict[str, Any]) -> "Scheme":
+        return cls(
+            element=_ELEMENTS[fields["element"]],
+            block=fields["block"],
+            scale_type=_ELEMENTS[fields["scale_type"]],
+            scale_rule=fields["scale_rule"],
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        """The text that stands for the scheme in the digests of stored answers and conversions."""
+        return (
+            "Scheme(element={element}, block={block}, scale_type={scale_type}, "
+            "scale_rule={scale_rule!r})"
+        ).format_map(self.document())
 
     @property
     def name(self) -> str:

@@ -44,6 +44,13 @@ class Verdict:
     reasons: tuple[str, ...]
     routing_reasons: tuple[str, ...]
 
+    def document(self) -> dict[str, Any]:
+        return {
+            "backend": self.backend,
+            "reasons": self.reasons,
+            "routing_reasons": self.routing_reasons,
+        }
+
 
 @dataclass(frozen=True)
 class Kernels:

@@ -40,6 +40,19 @@ class Choices:
         tensors = {e.name: Choice(e.shape, e.scheme, e.activations) for e in chosen}
         return cls("The plan", "another model", plan.model_type, tensors)
 
+    @property
+    def fingerprint(self) -> str:
+        """The text that stands for these choices in the digest of stored answers."""
+        tensors = ", ".join(
+            f"{name!r}: Choice(shape={each.shape}, "
+            f"scheme={each.scheme and each.scheme.fingerprint}, activations={each.activations!r})"
+            for name, each in self.tensors.items()
+        )
+        return (
+            f"Choices(source={self.source!r}, model={self.model!r}, "
+            f"model_type={self.model_type!r}, tensors={{{tensors}}})"
+        )
+
     def applied(self, unquantized: Plan, model: str) -> Plan:
         """To the `bf16` plan of the model of that name."""
         own = {name: choice.shape for name, choice in Choices.of(unquantized).tensors.items()}

@@ -5,7 +5,6 @@ import io
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -82,7 +81,7 @@ class RemoteEngine(Sender, Remote):
             "logprobs": 0,
             "stream": True,
         }
-        body |= asdict(sampling)
+        body |= sampling.document()
         body |= {f"return_{name}": True for name in wanted}
         deadline = time.monotonic() + self._timeout
         while True:

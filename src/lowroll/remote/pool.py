@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from lowroll.errors import LowrollError, Unreachable
 from lowroll.remote.base import About, Order, Remote
@@ -66,7 +66,7 @@ class Pool(Remote):
                     n=order.n,
                     first_prompt_index=order.first + share.start,
                     finished=finished,
-                    **asdict(order.sampling),
+                    **order.sampling.document(),
                 )
             except Unreachable as error:
                 self._left_out.add(member)

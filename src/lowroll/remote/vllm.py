@@ -4,7 +4,6 @@ import base64
 import tempfile
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -75,7 +74,7 @@ class Vllm(Foreign):
         return sorted(choices, key=lambda choice: choice["index"])
 
     def _samples(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]:
-        choices = self._complete(ids, **asdict(sampling) | {"seed": seed}, n=n, logprobs=0)
+        choices = self._complete(ids, **sampling.document() | {"seed": seed}, n=n, logprobs=0)
         if not choices[0].get("routed_experts"):
             self._lacks_experts("For an MoE on GPUs, start it with --enable-return-routed-experts.")
         return [

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from rich.progress import Progress
@@ -41,6 +42,12 @@ class Point:
     nbytes: int
     kl: Estimate
 
+    def document(self) -> dict[str, Any]:
+        return {
+            "nbytes": self.nbytes,
+            "kl": self.kl.document(),
+        }
+
 
 @dataclass(frozen=True, kw_only=True)
 class Found:
@@ -67,6 +74,18 @@ class Found:
     curve: list[Point]
     prompts: int
     tokens: int
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "chosen": self.chosen.document(),
+            "default": self.default.document(),
+            "last_layers": self.last_layers.document(),
+            "to_default": self.to_default and self.to_default.document(),
+            "to_last_layers": self.to_last_layers and self.to_last_layers.document(),
+            "curve": [each.document() for each in self.curve],
+            "prompts": self.prompts,
+            "tokens": self.tokens,
+        }
 
 
 class _Sample:

@@ -1,7 +1,6 @@
 """The routes that replace the weights. An update is one request, so it ends with its connection."""
 
 from contextlib import suppress
-from dataclasses import asdict
 
 from anyio import from_thread
 from fastapi import APIRouter, Depends, Request, Response
@@ -43,7 +42,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/weights")
     def state() -> dict[str, object]:
-        return asdict(receiver.state)
+        return receiver.state.document()
 
     @router.get("/weights/plan")
     def plan() -> Response:

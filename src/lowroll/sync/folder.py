@@ -13,7 +13,6 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +73,7 @@ class Watcher(AbstractContextManager["Watcher"]):
 
     def _tell_state(self) -> None:
         if (state := self._receiver.state) != self._told:
-            _publish(self._folder / "state.json", json.dumps(asdict(state)).encode())
+            _publish(self._folder / "state.json", json.dumps(state.document()).encode())
             self._told = state
 
     def _watch(self) -> None:

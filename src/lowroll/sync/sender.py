@@ -4,7 +4,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -42,10 +42,18 @@ class State:
     digest: str | None
     busy: bool
 
+    def document(self) -> dict[str, Any]:
+        return {
+            "version": self.version,
+            "plan": self.plan,
+            "digest": self.digest,
+            "busy": self.busy,
+        }
+
 
 def state_in(document: dict[str, Any]) -> State:
     try:
-        return State(**{field.name: document[field.name] for field in fields(State)})
+        return State(document["version"], document["plan"], document["digest"], document["busy"])
     except KeyError as error:
         raise LowrollError(f"The receiver's state lacks {error}.") from None
 
@@ -142,7 +150,8 @@ class Sender(ABC):
             payload = data if changes is None or len(changes) >= len(data) else changes
             about = {"checksum": checksums[slot], "size": len(payload)}
             delta = slots.checksum(payload) if payload is changes else None
-            yield frames.header(**slot._asdict(), **about, delta=delta)
+            place = {"name": slot.name, "half": slot.half, "expert": slot.expert}
+            yield frames.header(**place, **about, delta=delta)
             yield payload
             if keep:
                 self._base[slot] = data

@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,7 @@ class Replica(Generator):
                         self._start()
 
     def _fill(self, order: Order) -> None:
-        options = asdict(order.sampling) | {"n": order.n, "first_prompt_index": order.first}
+        options = order.sampling.document() | {"n": order.n, "first_prompt_index": order.first}
         for index, rollout in enumerate(self.call("generate", order.prompts, options)):
             order.finished(index, rollout)
 

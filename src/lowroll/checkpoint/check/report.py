@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 EXAMPLES = 3
 
@@ -46,6 +47,16 @@ class Finding:
     names: tuple[str, ...]
     examples: tuple[str, ...]
 
+    def document(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "cause": self.cause,
+            "remedy": self.remedy,
+            "names": self.names,
+            "examples": self.examples,
+            "count": len(self.names),
+        }
+
 
 @dataclass(frozen=True)
 class Report:
@@ -64,6 +75,17 @@ class Report:
     findings: tuple[Finding, ...]
     notes: tuple[Finding, ...]
     errors: dict[str, float] | None
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "passed": not self.findings,
+            "dialect": self.dialect,
+            "format": self.format,
+            "weights": self.weights,
+            "findings": [each.document() for each in self.findings],
+            "notes": [each.document() for each in self.notes],
+            "errors": self.errors,
+        }
 
 
 def gather(sightings: Iterable[Sighting]) -> tuple[tuple[Finding, ...], tuple[Finding, ...]]:

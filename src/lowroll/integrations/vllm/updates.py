@@ -5,7 +5,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any
 
@@ -75,7 +75,7 @@ class Updates(WeightTransferEngine):
     def state(self) -> dict[str, Any]:
         is_open = self._stream is not None
         busy = is_open and time.monotonic() - self._heard < _PATIENCE_SECONDS
-        return asdict(self._receiver.state) | {"open": is_open, "busy": busy}
+        return self._receiver.state.document() | {"open": is_open, "busy": busy}
 
     def plan_document(self) -> dict[str, Any]:
         return json.loads(self._receiver.plan_document)
