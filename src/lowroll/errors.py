@@ -13,6 +13,10 @@ class Unreachable(LowrollError):
     """No answer came, so the server may or may not have acted."""
 
 
+class NotCopyable(LowrollError, TypeError):
+    """A refusal to pickle or copy. It is also the TypeError that pickle itself would raise."""
+
+
 def suggestion(wrong: object, known: Iterable[str]) -> str:
     """A sentence offering the known names nearest to a wrong one, or nothing if none is near."""
     near = difflib.get_close_matches(str(wrong), sorted(set(known)), n=3)

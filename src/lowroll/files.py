@@ -43,3 +43,14 @@ def write_whole(path: Path, text: str) -> None:
     fresh.write_text(text, encoding="utf-8")
     flush(fresh)
     fresh.replace(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a draft that replaces the file once it is written. Each process has its own."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

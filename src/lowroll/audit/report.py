@@ -1,8 +1,8 @@
 """An audit's folder: report.html and audit.json, each whole or absent."""
 
 import json
-import os
 import tempfile
+from contextlib import ExitStack
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
@@ -13,6 +13,7 @@ from lowroll.audit.plots import explanation_plots, plots
 from lowroll.audit.results import TIS_CAP, Audit
 from lowroll.audit.table import table_rows
 from lowroll.errors import LowrollError
+from lowroll.files import replacing
 
 _REPORT, _DATA = "report.html", "audit.json"
 
@@ -51,16 +52,11 @@ class ReportFolder:
 
     def write(self, audit: Audit) -> None:
         contents = {_DATA: json.dumps(audit.document(), indent=2) + "\n", _REPORT: render(audit)}
-        drafts = {name: self.path / f".{name}.{os.getpid()}" for name in contents}
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                for name, draft in drafts.items():
-                    draft.write_text(contents[name], encoding="utf-8", errors="replace")
-                for name, draft in drafts.items():
-                    draft.replace(self.path / name)
-            finally:
-                for draft in drafts.values():
-                    draft.unlink(missing_ok=True)
+            with ExitStack() as stack:
+                for name, text in contents.items():
+                    draft = stack.enter_context(replacing(self.path / name))
+                    draft.write_text(text, encoding="utf-8", errors="replace")
         except OSError as error:
             raise self._unwritable(error) from error

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 import warnings
 from importlib.metadata import version
@@ -44,9 +45,20 @@ def _options(
     """Low-precision RL rollouts for Mixture-of-Experts models, with their mismatch measured."""
 
 
+def _skip_the_last_collection() -> None:
+    """Spare the seconds that Python spends collecting torch's modules as it exits.
+
+    Triton's bindings report whatever is left uncollected as a leak, so not once they are loaded.
+    """
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     """Run a command. Bad input ends with status 2 and one message; Ctrl-C ends with 130."""
-    atexit.register(gc.freeze)  # or Python spends its last seconds collecting torch's modules
+    atexit.register(_skip_the_last_collection)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
         try:

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from lowroll.ambient import isolated
 from lowroll.checkpoint import Scales
 from lowroll.checkpoint.dialects import modelopt
 from lowroll.checkpoint.files import identity_of
@@ -62,6 +63,7 @@ class Conversion:
     caveats: list[str]
 
 
+@isolated()
 def convert(
     model: Model,
     out: str | os.PathLike[str],

@@ -4,11 +4,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from lowroll.ambient import isolated
 from lowroll.checkpoint import end_tokens, load_tokenizer
 from lowroll.devices import device_type
 from lowroll.engine.cache import allocate
@@ -20,7 +22,7 @@ from lowroll.engine.requests import Requests
 from lowroll.engine.runner import Runner
 from lowroll.engine.scheduler import Scheduler, Stats
 from lowroll.engine.text import Prompt, Text
-from lowroll.errors import LowrollError, check_choice, check_integer, listing
+from lowroll.errors import LowrollError, NotCopyable, check_choice, check_integer, listing
 from lowroll.kernels import KV_FORMATS, PAGE, choose_kernels
 from lowroll.model import SwappedModel, Weights
 from lowroll.planning import (
@@ -73,6 +75,7 @@ class Engine:
         calibration: what the latest calibration found, if there was one.
     """
 
+    @isolated()
     def __init__(
         self,
         model: Model,
@@ -129,6 +132,19 @@ class Engine:
             self.calibrate(calibration, progress=progress)
         self._check_packing()
 
+    def __getstate__(self) -> NoReturn:
+        raise NotCopyable(
+            "An Engine cannot be pickled or copied, as it holds compiled kernels and locks. "
+            "Threads can share one. In another process, build one from the same model and format, "
+            "or serve it and use lowroll.connect."
+        )
+
+    def __copy__(self) -> "Engine":
+        """Give another handle on the same engine."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
     def _check_scales(self) -> None:
         known = self._weights.scales
         if missing := [name for name in self._weights.input_scales if name not in known.inputs]:
@@ -172,6 +188,7 @@ class Engine:
         """Totals of `computed_tokens`, `cached_tokens` and `preemptions`."""
         return self._loop.scheduler.stats
 
+    @isolated()
     def generate(
         self,
         prompts: Iterable[Prompt],
@@ -231,6 +248,7 @@ class Engine:
                 settled, ended = now, ended + len(latest)
         return [sample.result for sample in request.samples]
 
+    @isolated()
     def evaluate(self, rollouts: Iterable[Rollout]) -> list[tuple[Tensor, Tensor | None]]:
         """Run rollouts, from any engine, through this one.
 
@@ -244,6 +262,7 @@ class Engine:
             raise LowrollError("A sync aborted the evaluation.")
         return [(rows, result.experts) for rows, result in zip(logprobs, results, strict=True)]
 
+    @isolated()
     def calibrate(
         self, prompts: Iterable[Prompt], *, progress: Callable[[int], object] | None = None
     ) -> Calibration:
@@ -259,6 +278,7 @@ class Engine:
         assert self.calibration
         return self.calibration
 
+    @isolated()
     def sync(self, policy: Policy, *, running: str = "wait") -> int:
         """Replace the weights, quantizing them by the plan, and return their version.
 

@@ -1,5 +1,6 @@
 """The loop that serves every thread's requests in one batch."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
@@ -38,12 +39,20 @@ class Loop:
         self._requests: dict[Request, None] = {}
         self._request_of: dict[Sample, Request] = {}
         self._turn = threading.Lock()
+        self._process = os.getpid()
 
     @property
     def is_idle(self) -> bool:
         return not (self._arrivals or self._requests)
 
     def submit(self, job: Job) -> None:
+        if self._process != os.getpid():
+            if self._turn.locked():
+                raise LowrollError(
+                    "This process was forked while the engine was in a step, which cannot be "
+                    "finished here. Start it with multiprocessing's spawn method."
+                )
+            self._process = os.getpid()
         self._arrivals.append(job)
 
     def turns(self, job: Job) -> Generator[None, None, None]:

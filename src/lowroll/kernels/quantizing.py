@@ -7,6 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from lowroll.ambient import isolated
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme, scheme_for
 from lowroll.kernels.probes import quantizer_probe
@@ -15,6 +16,7 @@ from lowroll.kernels.selection import backend_for
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
+@isolated()
 def quantize(
     tensor: Tensor | QuantizedTensor,
     format: str = "fp8_block",

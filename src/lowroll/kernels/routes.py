@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lowroll.ambient import isolated
 from lowroll.errors import LowrollError
 from lowroll.kernels.probes import routing_probe
 from lowroll.kernels.quantizing import check_finite, check_tensor
@@ -10,6 +11,7 @@ from lowroll.kernels.selection import backend_for
 from lowroll.routing import Routing
 
 
+@isolated()
 def route(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Choose experts. Returns their ids (int64) and weights (fp32), [..., top_k], best first.
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from lowroll.ambient import isolated
 from lowroll.errors import LowrollError, listing
 from lowroll.formats import activations_for, scheme_for
 from lowroll.planning import shapes
@@ -20,6 +21,7 @@ from lowroll.planning.source import Model, read_config, skeleton
 MAX_EXPERT_MATRICES = 2**19
 
 
+@isolated()
 def plan(
     model: Model,
     format: Format = "fp8_block",
@@ -60,6 +62,7 @@ def plan(
     return result
 
 
+@isolated()
 def plan_skeleton(
     model: PreTrainedModel,
     format: Format,

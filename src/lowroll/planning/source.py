@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
+from lowroll.ambient import isolated
 from lowroll.errors import LowrollError, gist, suggestion
 
 Model = str | os.PathLike[str] | nn.Module
@@ -83,6 +84,7 @@ def _check_type(model_type: object, path: Path) -> None:
         )
 
 
+@isolated()
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The stock model on the meta device: every module and shape, and no memory."""
     if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from lowroll.ambient import isolated
 from lowroll.errors import LowrollError, check_integer
 from lowroll.rollout import Rollout, Sampling, check_samples, listed, sampling_for
 from lowroll.sync import Policy
@@ -49,6 +50,7 @@ class Generator(ABC):
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    @isolated()
     def generate(
         self,
         prompts: Iterable[Any],

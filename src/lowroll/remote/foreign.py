@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowroll.ambient import isolated
 from lowroll.checkpoint import parts_of
 from lowroll.checkpoint.dialects import modelopt
 from lowroll.conversion.layout import Layout
@@ -203,6 +204,7 @@ class Foreign(Remote):
             ids = self._ids(probe.TEXT)[:most]
         return probe.Probe(self._http.url, ids, ask, self._options.tolerance)
 
+    @isolated()
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
         """As `Engine.sync`, in the server's own dialect. Its logprobs are checked afterwards."""
         check_choice("running", running, RUNNING)

@@ -5,11 +5,11 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import httpx2
 
-from lowroll.errors import LowrollError, Unreachable, gist
+from lowroll.errors import LowrollError, NotCopyable, Unreachable, gist
 
 _CONNECT_SECONDS = 10
 _PAUSES = (0.25, 1.0)  # before the second try and the third
@@ -67,6 +67,12 @@ class Http:
             # A kept connection may have been closed, and a commit sent on it could not be repeated.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=base.host not in ("127.0.0.1", "::1", "localhost"),  # no proxy reaches these
+        )
+
+    def __getstate__(self) -> NoReturn:
+        raise NotCopyable(
+            f"A connection cannot be pickled or copied. Call lowroll.connect({self.url!r}) again "
+            "where it is needed."
         )
 
     def close(self) -> None:

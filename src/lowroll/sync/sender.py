@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from lowroll import memory
+from lowroll.ambient import isolated
 from lowroll.checkpoint import as_planned, parts_of
 from lowroll.errors import LowrollError, check_choice
 from lowroll.kernels import select_backend
@@ -91,6 +92,7 @@ class Sender(ABC):
     def _send(self, buckets: Iterator[bytes]) -> int:
         """Deliver an update, and return the version that it became."""
 
+    @isolated()
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
         """As `Engine.sync`. With a sharded policy, every rank calls it and the first one sends.
 

@@ -1,10 +1,11 @@
 """How CPU kernels are compiled, cached on disk and given threads."""
 
 import functools
+import os
+import signal
 import threading
-import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
@@ -12,9 +13,11 @@ import numba
 import numpy as np
 import numpy.typing as npt
 import torch
+from numba.core import sigutils
+from numba.core.ccallback import CFunc
 from torch import Tensor
 
-from lowroll.kernels import caching
+from lowroll.kernels.cpu.storage import KernelCache
 from lowroll.kernels.cpu.threads import LAUNCHER, POOL, WORKERS, each, launch
 
 Array = npt.NDArray[Any]
@@ -30,26 +33,45 @@ task: Any = None
 """What `_copy_with` fills in."""
 
 
-@functools.cache
-def cache_folder() -> Path:
-    """Numba notices a change to a kernel's own file, but not to one that it calls into."""
-    return caching.cache_folder(Path(__file__).parent)
+def _after_fork() -> None:
+    """A lock that another thread held would never be released in the child."""
+    global _running
+    _running = threading.RLock()
 
 
-def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    with _running:
-        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder())
-        try:
-            return decorator(cache=True)(function)
-        except RuntimeError:
-            warnings.warn(
-                f"{cache_folder()} cannot be written, so lowroll's kernels are compiled anew in "
-                "every process. Set NUMBA_CACHE_DIR to a writable folder.",
-                stacklevel=1,
-            )
-            return decorator(cache=False)(function)
-        finally:
-            numba.config.CACHE_DIR = usual
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextmanager
+def _holding_ctrl_c() -> Iterator[None]:
+    """Keep a first Ctrl-C until a kernel is compiled. LLVM's callbacks would swallow it."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held = []
+
+    def hold(*arguments: Any) -> None:
+        held.append(arguments)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
+@_holding_ctrl_c()
+def _at_address(function: Callable[..., Any], signature: str, **options: Any) -> Any:
+    """Compile a function that is called through its `address`."""
+    compiled: Any = CFunc(function, sigutils.normalize_signature(signature), {}, options)
+    compiled._cache = KernelCache(function)
+    compiled.compile()
+    return compiled
 
 
 def _copy_with(template: Callable[..., Any], task: Any, name: str) -> Callable[..., Any]:
@@ -69,10 +91,7 @@ def _pass_on(arguments: Any) -> None:
 
 @functools.cache
 def _launcher() -> Any:
-    signature = "void(int64, int64, int64)"
-    return _cached(
-        functools.partial(numba.cfunc, signature, parallel=True, error_model="numpy"), launch
-    )
+    return _at_address(launch, "void(int64, int64, int64)", parallel=True, error_model="numpy")
 
 
 def _prepare_threads() -> None:
@@ -91,14 +110,26 @@ def helper(function: Function) -> Function:
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
+def _raised_by_a_signal(error: BaseException) -> BaseException:
+    """Find what a signal's handler raised as a kernel returned. Numba wraps it in SystemErrors."""
+    while isinstance(error, SystemError) and error.__cause__:
+        error = error.__cause__
+    return error
+
+
 def _callable_from_python(function: Callable[..., Any], inside: Any) -> Any:
-    dispatcher = _cached(functools.partial(numba.njit, **_OPTIONS), function)
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher._cache = KernelCache(function)
+    dispatcher.compile = _holding_ctrl_c()(dispatcher.compile)
 
     @functools.wraps(dispatcher, updated=())
     def alone(*arguments: Any) -> Any:
         with _running:
-            _prepare_threads()
-            return dispatcher(*arguments)
+            try:
+                _prepare_threads()
+                return dispatcher(*arguments)
+            except SystemError as error:
+                raise _raised_by_a_signal(error) from None
 
     vars(alone).update(_numba_type_=numba.typeof(inside), inside=inside)  # the type is a weak link
     return alone
@@ -115,13 +146,13 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
     In the place of the item, Python passes their number. Other kernels hand it to `each`.
     """
     one = helper(function)
-    return _callable_from_python(_copy_with(_for_each, one, function.__name__), one)
+    module = function.__module__.rpartition(".")[2]
+    return _callable_from_python(_copy_with(_for_each, one, f"{module}.{function.__name__}"), one)
 
 
 def routine(emit: Callable[..., None], name: str) -> Any:
     """Compile an operation on an array of int64 by itself. Kernels call it at its `address`."""
-    decorator = functools.partial(numba.cfunc, "void(CPointer(int64))")
-    return _cached(decorator, _copy_with(_pass_on, emit, name))
+    return _at_address(_copy_with(_pass_on, emit, name), "void(CPointer(int64))")
 
 
 def array(tensor: Tensor) -> Array:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from lowroll.ambient import isolated
 from lowroll.engine import Engine, weights_of
 from lowroll.errors import LowrollError, check_choice, listing
 from lowroll.kernels import KV_FORMATS, choose_kernels
@@ -34,6 +35,7 @@ Module = TypeVar("Module", bound=nn.Module)
 _IGNORED = ("use_cache", "return_dict", "num_items_in_batch", "cache_position", "shift_labels")
 
 
+@isolated()
 def make_exact(
     policy: Module,
     format: Format | Engine = "fp8_block",
@@ -120,6 +122,7 @@ class ExactForward:
         )
         return swapped
 
+    @isolated()
     def __call__(
         self,
         input_ids: Tensor | None = None,

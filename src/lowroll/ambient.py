@@ -1,0 +1,43 @@
+"""Keeping the caller's torch modes, and a fork of its process, from changing lowroll's work."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+_threads_started_in: int | None = None
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Run outside inference mode, autocast and any default device. This also decorates.
+
+    Tensors made in inference mode could never be updated, and autocast would round what has to be
+    fp32. Whether gradients are recorded stays as the caller has it.
+    """
+    _survive_a_fork()
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        yield
+
+
+def _survive_a_fork() -> None:
+    """Go down to one thread in a forked child, where OpenMP would wait for its parent's threads."""
+    global _threads_started_in
+    _threads_started_in = _threads_started_in or os.getpid()
+    if _threads_started_in != os.getpid() and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
+        warnings.warn(
+            "This process was forked, and OpenMP's threads do not survive that, so it now runs on "
+            "one thread. For all of them, start it with multiprocessing's spawn method.",
+            stacklevel=1,
+        )
