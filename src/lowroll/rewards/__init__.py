@@ -1,0 +1,1 @@
+"""Running reward functions. Nothing here imports torch, so that workers start quickly."""
