@@ -5,7 +5,7 @@ from lowroll.planning.choices import Choices, Format, resolved
 from lowroll.planning.decide import plan, plan_skeleton
 from lowroll.planning.families import Family, family_of
 from lowroll.planning.records import Entry, Piece, Plan, Role
-from lowroll.planning.source import Model, fetch, read_config, skeleton
+from lowroll.planning.source import Model, fetch, read_config, skeleton, unwrapped
 
 __all__ = [
     "Block",
@@ -26,4 +26,5 @@ __all__ = [
     "read_config",
     "resolved",
     "skeleton",
+    "unwrapped",
 ]

@@ -46,9 +46,18 @@ def fetch(model: str | os.PathLike[str], filename: str) -> Path | None:
         raise LowrollError(f"Cannot download {filename} of {name!r}: {gist(error)}") from error
 
 
+def unwrapped(model: object) -> PreTrainedModel:
+    """Find the transformers model inside PEFT's, DDP's or `torch.compile`'s wrappers."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise LowrollError(f"The model must be a transformers model, not {type(model).__name__}.")
+
+
 def read_config(model: Model) -> PreTrainedConfig:
     """A private copy of the model's configuration. No code of the model's is ever run."""
-    if isinstance(model, PreTrainedModel):
+    if isinstance(model, nn.Module):
+        model = unwrapped(model)
         config = copy.deepcopy(model.config)
         config.dtype = model.dtype
         return config

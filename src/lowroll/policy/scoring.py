@@ -12,10 +12,10 @@ from lowroll.engine.sampler import log_softmax
 from lowroll.errors import LowrollError
 from lowroll.kernels import Backend
 from lowroll.kernels.reference.sampling import truncation
+from lowroll.planning import unwrapped
 from lowroll.policy.exact import ExactForward
 from lowroll.policy.exact.straight import straight
 from lowroll.policy.replay import check_routes, replaying
-from lowroll.policy.stock import unwrapped
 from lowroll.rollout import Rollout, check_rollouts
 
 BATCH_TOKENS = 2048

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lowroll.errors import LowrollError
 from lowroll.planning import read_config, skeleton
+from lowroll.planning import unwrapped as unwrapped
 
 
 def multiplies_bf16(device: torch.device) -> bool:
@@ -25,14 +25,6 @@ def load(model: str | os.PathLike[str], dtype: torch.dtype) -> PreTrainedModel:
         trust_remote_code=False,
         use_safetensors=True,
     )
-
-
-def unwrapped(policy: object) -> PreTrainedModel:
-    """The transformers model within whatever wraps it."""
-    for module in policy.modules() if isinstance(policy, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise LowrollError(f"The policy must be a transformers model, not {type(policy).__name__}.")
 
 
 def layers_of(model: nn.Module) -> list[Any]:
