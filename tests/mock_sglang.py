@@ -32,6 +32,8 @@ class Mock:
                 return {"tp_size": 1, "device": "cpu", "enable_return_routed_experts": True}
             case "/model_info":
                 return {"model_path": str(self.folder), "weight_version": self.label}
+            case "/tokenize" if "messages" in body:
+                return {"tokens": self.chat_ids(body)}
             case "/tokenize":
                 return {"tokens": self.tokenizer.encode(body["prompt"])}
             case "/generate" if "logprob_start_len" in body:
@@ -44,6 +46,16 @@ class Mock:
             case "/update_weight_version":
                 self.label = body["new_version"]
         return {"success": True}
+
+    def chat_ids(self, body):
+        continues = body.get("continue_final_message", False)
+        return self.tokenizer.apply_chat_template(
+            body["messages"],
+            tools=body.get("tools"),
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+            **body.get("chat_template_kwargs", {}),
+        )["input_ids"]
 
     def load(self, folder):
         self.engine = Engine(folder, tokenizer=self.tokenizer)
@@ -66,6 +78,7 @@ class Mock:
             temperature=settings["temperature"],
             seed=settings["sampling_seed"],
             ignore_eos=settings["ignore_eos"],
+            skip_special_tokens=settings.get("skip_special_tokens", True),
         )
         first, last = rollout.experts.int().unbind(1)  # the layer between them is dense
         experts = torch.stack([first, 0 * first, last], 1).numpy().tobytes()

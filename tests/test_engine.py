@@ -1,6 +1,7 @@
 import math
 
 import pytest
+import scripted
 import torch
 from torch.testing import assert_close
 
@@ -183,12 +184,7 @@ def test_no_prompts_give_no_rollouts(engine):
 
 def speaking(script):
     """An engine that, after each token of the script, says the next."""
-    stock = tiny.model("llama", num_hidden_layers=1, attention_bias=False)
-    embedding = stock.model.embed_tokens.weight.data
-    for parameter in (*stock.model.layers.parameters(), stock.lm_head.weight):
-        parameter.data.zero_()
-    stock.lm_head.weight.data[script[1:]] = 30 * embedding[script[:-1]]
-    return Engine(stock, tokenizer=tiny.tokenizer())
+    return Engine(scripted.model(script), tokenizer=tiny.tokenizer())
 
 
 def test_a_sample_ends_at_its_end_token_unless_told_to_go_on():

@@ -1,8 +1,36 @@
 """What a chat template is told beside the messages."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import isfunction, ismethod
 from typing import Any
+
+from lowroll.errors import LowrollError, gist
+
+Tool = Mapping[str, Any] | Callable[..., Any]
+"""A JSON schema, or a function with type hints and a docstring, as transformers takes them."""
+
+# These steer `apply_chat_template` itself, as do all that begin with `return_`. Its `documents`
+# only reach the template, so they count as a variable.
+_ARGUMENTS = frozenset(
+    {
+        "add_generation_prompt",
+        "chat_template",
+        "continue_final_message",
+        "conversation",
+        "conversations",
+        "max_length",
+        "messages",
+        "padding",
+        "sanitize_control_tokens",
+        "self",
+        "tokenize",
+        "tokenizer_kwargs",
+        "tools",
+        "truncation",
+    }
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,11 +38,93 @@ class ChatOptions:
     """The arguments of `apply_chat_template` that a caller may set, under vLLM's names.
 
     Attributes:
-        tools: JSON schemas of the tools that the model may call.
+        tools: the tools that the model may call. A function is replaced by its JSON schema.
         chat_template_kwargs: the template's own variables, such as `enable_thinking`.
-        continue_final_message: continue a final assistant message, and begin no new one.
+        continue_final_message: continue a final assistant message, and begin no new one. A chat
+            that ends with another role's message is answered as usual.
     """
 
     tools: Sequence[Any] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool = False
+
+    def __post_init__(self) -> None:
+        if self.tools is not None:
+            object.__setattr__(self, "tools", _schemas(self.tools))
+        if self.chat_template_kwargs is not None:
+            object.__setattr__(self, "chat_template_kwargs", _variables(self.chat_template_kwargs))
+        if not isinstance(self.continue_final_message, bool):
+            raise LowrollError(
+                "continue_final_message must be true or false, "
+                f"not {self.continue_final_message!r:.40}."
+            )
+
+    def document(self) -> dict[str, Any]:
+        """The options that are set, under the names that requests and `generate` give them."""
+        options = {
+            "tools": self.tools,
+            "chat_template_kwargs": self.chat_template_kwargs or None,
+            "continue_final_message": self.continue_final_message or None,
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
+    def continues(self, messages: Sequence[Any]) -> bool:
+        """Tell whether a chat's last message is continued, and warn if an assistant's is closed."""
+        last = messages[-1]
+        is_assistants = isinstance(last, Mapping) and last.get("role") == "assistant"
+        if is_assistants and not self.continue_final_message:
+            warnings.warn(
+                "A chat ends with an assistant message, which is closed, and the model begins "
+                "another. To have it continued, set continue_final_message.",
+                stacklevel=1,
+            )
+        return is_assistants and self.continue_final_message
+
+
+NO_OPTIONS = ChatOptions()
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _schemas(tools: Any) -> list[dict[str, Any]]:
+    if not isinstance(tools, list | tuple):
+        raise LowrollError(
+            f"tools must be a list of JSON schemas or functions, not {type(tools).__name__}."
+        )
+    return [_schema(tool, index) for index, tool in enumerate(tools)]
+
+
+def _schema(tool: Any, index: int) -> dict[str, Any]:
+    if isinstance(tool, Mapping):
+        return dict(tool)
+    if not (isfunction(tool) or ismethod(tool)):
+        raise LowrollError(
+            f"Tool {index} is of type {type(tool).__name__}. A tool is a JSON schema, as a "
+            "dictionary, or a function."
+        )
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(tool)
+    except Exception as error:  # transformers' parsing errors have no narrower base
+        raise LowrollError(
+            f"The tool {tool.__name__} needs type hints and a Google-style docstring: {gist(error)}"
+        ) from error
+
+
+def _variables(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise LowrollError(
+            f"chat_template_kwargs must be a dictionary of names and values, not {given!r:.60}."
+        )
+    for name in given:
+        if name in _ARGUMENTS or name.startswith("return_"):
+            is_option = name in ("tools", "continue_final_message")
+            raise LowrollError(
+                f"chat_template_kwargs holds {name!r:.60}, which is an argument of "
+                "apply_chat_template and no variable of a template. "
+                + ("Give it as an option of its own." if is_option else "Leave it out.")
+            )
+    return dict(given)

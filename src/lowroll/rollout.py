@@ -31,6 +31,7 @@ class Sampling:
     seed: int = 0
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, least=1)
@@ -46,6 +47,10 @@ class Sampling:
             )
         if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
             raise LowrollError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
+        if not isinstance(self.skip_special_tokens, bool):
+            raise LowrollError(
+                f"skip_special_tokens must be true or false, not {self.skip_special_tokens!r:.40}."
+            )
         check_integer("The number of stop strings", len(self.stop), least=0, most=MAX_STOPS)
         for text in self.stop:
             if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
@@ -64,6 +69,7 @@ class Sampling:
             "seed": self.seed,
             "stop": self.stop,
             "ignore_eos": self.ignore_eos,
+            "skip_special_tokens": self.skip_special_tokens,
         }
 
     @property
@@ -85,7 +91,8 @@ class Rollout:
         prompt_ids: the prompt's tokens.
         token_ids: every sampled token, the one that ended the sample included.
         logprobs: fp32, one for each sampled token, after temperature and truncation.
-        text: the sample without special tokens or its stop string; empty with no tokenizer.
+        text: the sample without its stop string; empty with no tokenizer. Special tokens are left
+            out, or with `skip_special_tokens=False` only the end-of-sequence token that ended it.
         finish_reason: `stop` at an end-of-sequence token or a stop string, `abort` if a sync was
             told to cut it short, else `length`.
         experts: int16 [tokens, MoE layers, top_k], best first, for the prompt and the sample

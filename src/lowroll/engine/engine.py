@@ -2,15 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lowroll.ambient import isolated
+from lowroll.chat import ChatOptions, Tool
 from lowroll.checkpoint import end_tokens, load_tokenizer
 from lowroll.devices import device_type
 from lowroll.engine.cache import allocate
@@ -18,6 +19,7 @@ from lowroll.engine.calibration import Calibration, calibrate
 from lowroll.engine.jobs import Interlude
 from lowroll.engine.loading import Source
 from lowroll.engine.loop import Loop
+from lowroll.engine.prompts import prompts_in
 from lowroll.engine.requests import Requests
 from lowroll.engine.runner import Runner
 from lowroll.engine.scheduler import Scheduler, Stats
@@ -35,7 +37,7 @@ from lowroll.planning import (
     resolved,
     skeleton,
 )
-from lowroll.rollout import Rollout, listed, sampling_for
+from lowroll.rollout import Rollout, sampling_for
 from lowroll.sync import Policy, Receiver, Watcher
 
 
@@ -164,7 +166,7 @@ class Engine:
             raise LowrollError(
                 "There is nothing to calibrate: that needs static activations or an FP8 KV cache."
             )
-        numbered = enumerate(listed(prompts))
+        numbered = enumerate(prompts_in(prompts))
         if ids := [self._text.encode(p, 0, f"Calibration prompt {i}") for i, p in numbered]:
             return ids
         raise LowrollError("Calibration needs at least one prompt.")
@@ -201,6 +203,10 @@ class Engine:
         seed: int | None = 0,
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
+        skip_special_tokens: bool = True,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         first_prompt_index: int = 0,
         progress: Callable[[int], object] | None = None,
         finished: Callable[[int, Rollout], object] | None = None,
@@ -208,7 +214,8 @@ class Engine:
         """Sample from the model. The result is a flat list, a prompt's `n` samples together.
 
         Args:
-            prompts: strings (taken as they are), lists of chat messages, or lists of token ids.
+            prompts: strings (taken as they are), lists of chat messages, or lists of token ids;
+                or a tokenizer's output, whose padding is dropped.
             n: samples for each prompt, which is prefilled once for all of them.
             max_tokens: the most tokens in a sample.
             temperature: divides the logits. 0 is greedy, and reports the model's own logprobs.
@@ -218,6 +225,11 @@ class Engine:
                 between calls for fresh samples, or pass None for a random one.
             stop: strings that end a sample.
             ignore_eos: go on past an end-of-sequence token.
+            skip_special_tokens: leave them out of `Rollout.text`. The end-of-sequence token that
+                ended a sample is left out either way.
+            tools: for the chat template: JSON schemas, or functions with type hints and docstrings.
+            chat_template_kwargs: the chat template's own variables, such as `enable_thinking`.
+            continue_final_message: where a chat ends with an assistant message, continue that.
             first_prompt_index: where these prompts begin in a longer list. Engines that each take
                 a part of it then draw what one would.
             progress: called after each step with how many of the `max_tokens` of all samples it
@@ -232,9 +244,17 @@ class Engine:
             seed=seed,
             stop=stop,
             ignore_eos=ignore_eos,
+            skip_special_tokens=skip_special_tokens,
+        )
+        chat = ChatOptions(
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
         )
         check_integer("first_prompt_index", first_prompt_index, least=0)
-        request = self._requests.generation(listed(prompts), n, sampling, first_prompt_index)
+        request = self._requests.generation(
+            prompts_in(prompts, chat), n, sampling, first_prompt_index, chat=chat
+        )
         settled, ended = 0, 0
         with closing(self._loop.turns(request)) as turns:
             for _ in turns:

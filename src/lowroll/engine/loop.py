@@ -183,7 +183,7 @@ class Loop:
             prompt_ids=sample.ids[: sample.prompt_length],
             token_ids=drawn,
             logprobs=torch.tensor(sample.logprobs, dtype=torch.float32),
-            text=self._text.decode(drawn, sample.sampling.stop),
+            text=self._text.decode(drawn, sample.sampling),
             finish_reason=reason,
             experts=None if reason == "abort" else self.scheduler.memory.experts(sample),
             version=sample.versions[0][1] if drawn else self.version,

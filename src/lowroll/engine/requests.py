@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lowroll.chat import NO_OPTIONS, ChatOptions
 from lowroll.engine import sampler
 from lowroll.engine.jobs import Request
 from lowroll.engine.sampler import Alternatives, Sample
-from lowroll.engine.text import Prompt, Text
-from lowroll.errors import LowrollError
+from lowroll.engine.text import Prompt, PromptTooLong, Text
 from lowroll.kernels import Backend
 from lowroll.rollout import Rollout, Sampling, check_rollouts, check_samples
 
@@ -37,13 +37,19 @@ class Requests:
 
     def _check_room(self, tokens: int, what: str) -> None:
         if tokens > self._room:
-            raise LowrollError(
+            raise PromptTooLong(
                 f"{what} is too long: with its sample it takes {tokens:,} tokens, and the KV cache "
                 f"holds {self._room:,}. Shorten it, lower max_tokens or raise kv_cache_tokens."
             )
 
     def generation(
-        self, prompts: Iterable[Prompt], n: int, sampling: Sampling, first: int = 0, top: int = 0
+        self,
+        prompts: Iterable[Prompt],
+        n: int,
+        sampling: Sampling,
+        first: int = 0,
+        top: int = 0,
+        chat: ChatOptions = NO_OPTIONS,
     ) -> Request:
         """`first` is the index of the first prompt, and `top` the alternatives to note."""
         check_samples(n)
@@ -51,7 +57,7 @@ class Requests:
             self.text.require_tokenizer("A stop string")
         samples = []
         for index, prompt in enumerate(prompts, start=first):
-            ids = self.text.encode(prompt, sampling.max_tokens, f"Prompt {index}")
+            ids = self.text.encode(prompt, sampling.max_tokens, f"Prompt {index}", chat)
             self._check_room(len(ids) + sampling.max_tokens, f"Prompt {index}")
             leader, *forks = group = [
                 Sample(list(ids), len(ids) - 1, index=(index, i), sampling=sampling, top=top)

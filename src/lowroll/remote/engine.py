@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowroll.chat import is_chat
 from lowroll.errors import LowrollError, Unreachable
-from lowroll.remote.base import About, Order, Remote, is_chat
+from lowroll.remote.base import About, Order, Remote, chat_request
 from lowroll.remote.http import Http, Overloaded, retried
 from lowroll.rollout import Rollout, Sampling
 from lowroll.sync import Sender, State
@@ -48,7 +49,7 @@ class RemoteEngine(Sender, Remote):
 
     def _fill(self, order: Order) -> None:
         prompts = (
-            self._http.post("/tokenize", {"messages": p})["tokens"] if is_chat(p) else p
+            self._http.post("/tokenize", chat_request(p, order.chat))["tokens"] if is_chat(p) else p
             for p in order.prompts
         )
         for first, batch in _batches(prompts, self._queue // order.n):
@@ -82,6 +83,8 @@ class RemoteEngine(Sender, Remote):
             "stream": True,
         }
         body |= sampling.document()
+        if sampling.skip_special_tokens:  # the default, which an older server need not know of
+            del body["skip_special_tokens"]
         body |= {f"return_{name}": True for name in wanted}
         deadline = time.monotonic() + self._timeout
         while True:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from lowroll.ambient import isolated
+from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
 from lowroll.checkpoint import parts_of
 from lowroll.checkpoint.dialects import modelopt
 from lowroll.conversion.layout import Layout
@@ -28,7 +29,7 @@ from lowroll.files import writing
 from lowroll.planning import Plan, fetch, read_config, skeleton
 from lowroll.policy.stock import layers_of
 from lowroll.remote import probe
-from lowroll.remote.base import About, Order, Remote, is_chat
+from lowroll.remote.base import About, Order, Remote, chat_request
 from lowroll.remote.http import Http, retried
 from lowroll.rollout import RUNNING, Rollout, Sampling
 from lowroll.sync import Policy
@@ -141,11 +142,12 @@ class Foreign(Remote):
                 f"({type(error).__name__}: {gist(error)})."
             ) from error
 
-    def _ids(self, prompt: Any) -> list[int]:
+    def _ids(self, prompt: Any, chat: ChatOptions = NO_OPTIONS) -> list[int]:
         if isinstance(prompt, list) and not is_chat(prompt):
             return prompt
-        body = {"messages" if is_chat(prompt) else "prompt": prompt, "add_special_tokens": False}
-        return self._http.post("/tokenize", body | {"model": self._card["id"]})["tokens"]
+        body = chat_request(prompt, chat) if is_chat(prompt) else {"prompt": prompt}
+        body |= {"model": self._card["id"], "add_special_tokens": False}
+        return self._http.post("/tokenize", body)["tokens"]
 
     def _fill(self, order: Order) -> None:
         self._check(order.sampling)
@@ -155,7 +157,7 @@ class Foreign(Remote):
             with self._gate.passed(), self._understood():
                 if self._doubt:
                     raise LowrollError(f"{self._doubt} Sync again before sampling.")
-                version, ids = self._known_version, self._ids(order.prompts[index])
+                version, ids = self._known_version, self._ids(order.prompts[index], order.chat)
                 seed = seed_of(order.sampling.seed, order.first + index)
                 samples = self._samples(ids, seed, order.n, order.sampling)
             if not all(each.logprobs.isfinite().all() for each in samples):

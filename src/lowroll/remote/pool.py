@@ -60,13 +60,13 @@ class Pool(Remote):
                         order.finished(index, rollout)
                         order.progress(order.sampling.max_tokens)
 
+            prompts = order.prompts[share.start : share.stop]
             try:
                 member.generate(
-                    order.prompts[share.start : share.stop],
-                    n=order.n,
+                    prompts,
                     first_prompt_index=order.first + share.start,
                     finished=finished,
-                    **order.sampling.document(),
+                    **order.settings_for(prompts),
                 )
             except Unreachable as error:
                 self._left_out.add(member)

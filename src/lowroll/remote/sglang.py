@@ -58,6 +58,8 @@ class Sglang(Foreign):
             "repetition_penalty": 1.0,
             "stop": list(sampling.stop) or None,
             "ignore_eos": sampling.ignore_eos,
+            "skip_special_tokens": sampling.skip_special_tokens,
+            "spaces_between_special_tokens": False,
         }
         body = {
             "input_ids": [ids] * n,

@@ -74,7 +74,8 @@ class Vllm(Foreign):
         return sorted(choices, key=lambda choice: choice["index"])
 
     def _samples(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]:
-        choices = self._complete(ids, **sampling.document() | {"seed": seed}, n=n, logprobs=0)
+        settings = sampling.document() | {"seed": seed, "spaces_between_special_tokens": False}
+        choices = self._complete(ids, **settings, n=n, logprobs=0)
         if not choices[0].get("routed_experts"):
             self._lacks_experts("For an MoE on GPUs, start it with --enable-return-routed-experts.")
         return [

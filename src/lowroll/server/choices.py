@@ -2,7 +2,7 @@
 
 import base64
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from lowroll.engine.requests import PromptScores
 from lowroll.engine.sampler import Alternatives, Sample
 from lowroll.engine.text import Text, before_stop
-from lowroll.rollout import Rollout
+from lowroll.rollout import Rollout, Sampling
 from lowroll.server.schemas import Chat, Completion
 
 
@@ -24,14 +24,15 @@ class _Token:
 class _Transcript:
     """A growing sample's text, as far as no later token can change it."""
 
-    def __init__(self, text: Text, stops: tuple[str, ...]) -> None:
-        self._text, self._stops = text, stops
+    def __init__(self, text: Text, sampling: Sampling) -> None:
+        self._text, self._stops, self._sampling = text, sampling.stop, replace(sampling, stop=())
         self._so_far, self._context, self._read = "", 0, 0
 
     def settled(self, tokens: list[int]) -> str:
         # A token's text depends on the one before, and may end in the middle of a character.
         before, after = (
-            self._text.decode(tokens[self._context : end], ()) for end in (self._read, None)
+            self._text.decode(tokens[self._context : end], self._sampling)
+            for end in (self._read, None)
         )
         if len(after) > len(before) and not after.endswith("\ufffd"):
             self._so_far += after[len(before) :]
@@ -55,7 +56,7 @@ class Choice:
         scores: PromptScores | None,
     ) -> None:
         self._index, self._sample, self._body, self._text = index, sample, body, text
-        self._scores, self._transcript = scores, _Transcript(text, sample.sampling.stop)
+        self._scores, self._transcript = scores, _Transcript(text, sample.sampling)
         self._begun = self._ended = False
         self._characters = self._offset = self.tokens = 0
 
@@ -99,7 +100,8 @@ class Choice:
     def _completion(
         self, body: Completion, text: str, tokens: list[_Token], echoed: list[int]
     ) -> dict[str, Any]:
-        text = self._text.decode(echoed, ()) + text if echoed else text
+        whole = Sampling(ignore_eos=True, skip_special_tokens=body.skip_special_tokens)
+        text = self._text.decode(echoed, whole) + text if echoed else text
         if body.logprobs is None:
             return {"text": text, "logprobs": None}
         if echoed and self._scores:

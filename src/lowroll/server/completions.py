@@ -35,7 +35,8 @@ def routes(service: Service) -> APIRouter:
         if (body.prompt is None) == (body.messages is None):
             raise Refusal(400, "Give either prompt or messages.", "prompt")
         prompt = body.prompt or [message.for_template() for message in body.messages or ()]
-        ids = service.requests.text.encode(prompt, 0, "The prompt")
+        options = body.options(body.messages or (), body.tools)
+        ids = service.requests.text.encode(prompt, 0, "The prompt", options)
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": service.longest})
 
     return router
@@ -78,9 +79,8 @@ def _prepare(
         prompts = [text.encode(p, 0, f"Prompt {i}") for i, p in enumerate(body.prompts, first)]
         max_tokens = max(1, body.max_tokens)
     else:
-        prompts = [
-            text.encode([message.for_template() for message in body.messages], 0, "The chat")
-        ]
+        messages = [message.for_template() for message in body.messages]
+        prompts = [text.encode(messages, 0, "The chat", body.options(body.messages))]
         room = max(1, service.longest - len(prompts[0]))
         max_tokens = body.max_completion_tokens or body.max_tokens or room
     if (longest := max(map(len, prompts))) + max_tokens > service.longest:
@@ -94,7 +94,9 @@ def _prepare(
         max_tokens=max_tokens,
         top_k=max(0, body.top_k),
         seed=None if body.seed is None else body.seed % 2**64,
-        **body.model_dump(include={"temperature", "top_p", "stop", "ignore_eos"}),
+        **body.model_dump(
+            include={"temperature", "top_p", "stop", "ignore_eos", "skip_special_tokens"}
+        ),
     )
     request = service.requests.generation(prompts, body.n, sampling, first, top)
     scored = isinstance(body, Completion) and body.echo and body.logprobs is not None

@@ -1,9 +1,12 @@
 """The bodies of requests. Whatever is not listed is refused, and null means the default."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from lowroll.chat import ChatOptions
+from lowroll.server.refusals import Refusal
 from lowroll.server.settings import MAX_N
 
 # Clients send these unasked. They are taken only at the value that changes nothing.
@@ -16,7 +19,6 @@ _NEUTRAL: dict[str, object] = {
     "presence_penalty": 0,
     "repetition_penalty": 1,
     "response_format": {"type": "text"},
-    "skip_special_tokens": True,
     "store": False,
     "tool_choice": "none",
     "tools": [],
@@ -32,7 +34,8 @@ class Body(BaseModel):
     def _without_defaults(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {k: v for k, v in fields.items() if v is not None and v != _NEUTRAL.get(k)}
+        neutral = {name: value for name, value in _NEUTRAL.items() if name not in cls.model_fields}
+        return {k: v for k, v in fields.items() if v is not None and v != neutral.get(k)}
 
 
 class StreamOptions(Body):
@@ -49,9 +52,45 @@ class Message(Body):
     content: str | list[TextPart]
     name: str | None = None
 
-    def for_template(self) -> dict[str, str]:
-        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
-        return self.model_dump(exclude_none=True) | {"content": "\n".join(parts)}
+    def for_template(self) -> dict[str, Any]:
+        fields = self.model_dump(exclude_unset=True)
+        if isinstance(self.content, list):
+            fields["content"] = "\n".join(part.text for part in self.content)
+        return fields
+
+
+class AnyMessage(Message):
+    """A message with whatever else a template reads, such as `tool_calls`."""
+
+    model_config = ConfigDict(extra="allow")
+    content: str | list[TextPart] = ""
+
+
+class Templated(Body):
+    """The options of the chat template."""
+
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def options(self, messages: Sequence[Message], tools: list[Any] | None = None) -> ChatOptions:
+        if self.add_generation_prompt == self.continue_final_message:
+            raise Refusal(
+                400,
+                "add_generation_prompt must be false with continue_final_message, else true.",
+                "add_generation_prompt",
+            )
+        if self.continue_final_message and messages and messages[-1].role != "assistant":
+            raise Refusal(
+                400,
+                "continue_final_message needs a chat that ends with an assistant message.",
+                "continue_final_message",
+            )
+        return ChatOptions(
+            tools=tools,
+            chat_template_kwargs=self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message,
+        )
 
 
 class Generation(Body):
@@ -63,6 +102,7 @@ class Generation(Body):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     stream: bool = False
     stream_options: StreamOptions | None = None
     user: str | None = None
@@ -87,7 +127,7 @@ class Completion(Generation):
         return list(self.prompt) if many else [self.prompt]
 
 
-class Chat(Generation):
+class Chat(Generation, Templated):
     messages: list[Message]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -95,7 +135,8 @@ class Chat(Generation):
     top_logprobs: Count = 0
 
 
-class Tokenization(Body):
+class Tokenization(Templated):
     model: str | None = None
     prompt: str | None = None
-    messages: list[Message] | None = None
+    messages: list[AnyMessage] | None = None
+    tools: list[dict[str, Any]] | None = None

@@ -97,7 +97,7 @@ class Replica(Generator):
                         self._start()
 
     def _fill(self, order: Order) -> None:
-        options = order.sampling.document() | {"n": order.n, "first_prompt_index": order.first}
+        options = order.settings_for(order.prompts) | {"first_prompt_index": order.first}
         for index, rollout in enumerate(self.call("generate", order.prompts, options)):
             order.finished(index, rollout)
 
