@@ -35,7 +35,11 @@ class Mock:
             case "/tokenize" if "messages" in body:
                 return {"tokens": self.chat_ids(body)}
             case "/tokenize":
-                return {"tokens": self.tokenizer.encode(body["prompt"])}
+                return {
+                    "tokens": self.tokenizer.encode(
+                        body["prompt"], add_special_tokens=body["add_special_tokens"]
+                    )
+                }
             case "/generate" if "logprob_start_len" in body:
                 return self.prompt_logprobs(body["input_ids"])
             case "/generate":

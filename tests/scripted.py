@@ -1,4 +1,6 @@
-"""Models that say what they are told to."""
+"""Models that say what they are told to, and a tokenizer for which context matters."""
+
+from transformers import LlamaTokenizer
 
 import tiny
 
@@ -11,3 +13,15 @@ def model(script, model_type="llama", **changes):
         parameter.data.zero_()
     stock.lm_head.weight.data[script[1:]] = 30 * embedding[script[:-1]]
     return stock
+
+
+def llama_tokenizer():
+    """Llama's kind: a word begins with ▁, which a text's first loses, and the rest is bytes."""
+    words = ("a", "b", "c")
+    pieces = ["<unk>", "<s>", "</s>", "<x>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", *words, *(f"▁{word}" for word in words)]
+    vocabulary = {piece: id for id, piece in enumerate(pieces)}
+    tokenizer = LlamaTokenizer(vocabulary, [("▁", word) for word in words], add_bos_token=True)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<x>"]})
+    tokenizer.chat_template = "<s>{% for m in messages %}{{ m.content }}{% endfor %}"
+    return tokenizer

@@ -1,5 +1,6 @@
 """Real servers on loopback ports."""
 
+import json
 import os
 import socket
 import subprocess
@@ -69,3 +70,18 @@ def head(path, kind, size):
     """Of a POST that a test writes to a socket itself."""
     lines = f"POST {path} HTTP/1.1", "Host: x", f"Content-Type: {kind}", f"Content-Length: {size}"
     return "\r\n".join([*lines, "", ""]).encode()
+
+
+def choices_of(http, path, body):
+    """Each choice's text and the lists in its logprobs, joined over a stream's pieces."""
+    response = http.post(path, json=body)
+    assert response.status_code == 200, response.text
+    events = response.text.split("\n\n")[:-2] if body.get("stream") else [response.text]
+    choices = {}
+    for event in events:
+        for piece in json.loads(event.removeprefix("data: "))["choices"]:
+            message = piece.get("message") or piece.get("delta") or {"content": piece["text"]}
+            choice = choices.setdefault(piece["index"], {})
+            for name, more in {"text": message["content"], **(piece["logprobs"] or {})}.items():
+                choice[name] = choice[name] + more if name in choice else more
+    return [choices[index] for index in sorted(choices)]

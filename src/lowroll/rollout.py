@@ -91,8 +91,9 @@ class Rollout:
         prompt_ids: the prompt's tokens.
         token_ids: every sampled token, the one that ended the sample included.
         logprobs: fp32, one for each sampled token, after temperature and truncation.
-        text: the sample without its stop string; empty with no tokenizer. Special tokens are left
-            out, or with `skip_special_tokens=False` only the end-of-sequence token that ended it.
+        text: what the sample adds to the prompt's text, without its stop string; empty with no
+            tokenizer. Special tokens are left out, or with `skip_special_tokens=False` only the
+            end-of-sequence token that ended it.
         finish_reason: `stop` at an end-of-sequence token or a stop string, `abort` if a sync was
             told to cut it short, else `length`.
         experts: int16 [tokens, MoE layers, top_k], best first, for the prompt and the sample

@@ -6,12 +6,12 @@ from torch import nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from lowroll.errors import LowrollError, gist
-from lowroll.planning import Model, fetch
+from lowroll.planning import Model, fetch, unwrapped
 
 
 def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
     """The tokenizer stored with the model, or where a model in memory was loaded from."""
-    source = model.name_or_path if isinstance(model, nn.Module) else model
+    source = unwrapped(model).name_or_path if isinstance(model, nn.Module) else model
     assert isinstance(source, str | os.PathLike)
     if isinstance(model, nn.Module) and not _still_there(source):
         return None
@@ -37,12 +37,15 @@ def end_tokens(
     """Every token that the model's configurations or its tokenizer call end-of-sequence."""
     generation = None
     if isinstance(model, nn.Module):
-        generation = getattr(model, "generation_config", None)
+        generation = getattr(unwrapped(model), "generation_config", None)
     elif path := fetch(model, "generation_config.json"):
         try:
             generation = GenerationConfig.from_pretrained(path.parent)
         except (OSError, ValueError, TypeError) as error:
             raise LowrollError(f"Cannot read {path}: {gist(error)}") from error
-    found = [getattr(holder, "eos_token_id", None) for holder in (config, generation, tokenizer)]
+    found = [getattr(holder, "eos_token_id", None) for holder in (config, generation)]
+    if found == [None, None]:  # as in transformers, since a text part's may be a mere default
+        found.append(getattr(config.get_text_config(), "eos_token_id", None))
+    found.append(getattr(tokenizer, "eos_token_id", None))
     lists = (ids if isinstance(ids, list) else [ids] for ids in found if ids is not None)
     return frozenset(token for ids in lists for token in ids)

@@ -124,8 +124,11 @@ class Loop:
         self.scheduler.start_over()
         try:
             interlude.action()
-        except BaseException as error:  # it belongs to the thread that asked
+        except Exception as error:  # it belongs to the thread that asked
             interlude.end(error)
+        except BaseException as error:  # Ctrl-C belongs to this one
+            interlude.end(LowrollError(f"The engine was interrupted: {gist(error)}"))
+            raise
         else:
             interlude.end()
 
@@ -172,7 +175,9 @@ class Loop:
             self._request_of[sample].settled += 1
             if not sample.versions or sample.versions[-1][1] != self.version:
                 sample.versions.append((len(sample.logprobs) - 1, self.version))
-            if reason := self._text.finish_reason(sample.drawn, sample.sampling):
+            if reason := self._text.finish_reason(
+                sample.ids, sample.prompt_length, sample.sampling
+            ):
                 self._finish(sample, reason)
         for request in touched:
             self._report(request)
@@ -183,7 +188,7 @@ class Loop:
             prompt_ids=sample.ids[: sample.prompt_length],
             token_ids=drawn,
             logprobs=torch.tensor(sample.logprobs, dtype=torch.float32),
-            text=self._text.decode(drawn, sample.sampling),
+            text=self._text.decode(sample.ids, sample.prompt_length, sample.sampling),
             finish_reason=reason,
             experts=None if reason == "abort" else self.scheduler.memory.experts(sample),
             version=sample.versions[0][1] if drawn else self.version,

@@ -57,7 +57,7 @@ class Requests:
             self.text.require_tokenizer("A stop string")
         samples = []
         for index, prompt in enumerate(prompts, start=first):
-            ids = self.text.encode(prompt, sampling.max_tokens, f"Prompt {index}", chat)
+            ids = self.text.encode(prompt, sampling.max_tokens, f"Prompt {index}", chat, self._room)
             self._check_room(len(ids) + sampling.max_tokens, f"Prompt {index}")
             leader, *forks = group = [
                 Sample(list(ids), len(ids) - 1, index=(index, i), sampling=sampling, top=top)

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from lowroll.ambient import isolated
-from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
+from lowroll.chat import ChatOptions, is_chat
 from lowroll.checkpoint import parts_of
 from lowroll.checkpoint.dialects import modelopt
 from lowroll.conversion.layout import Layout
@@ -113,6 +113,10 @@ class Foreign(Remote):
         """Refuse, or warn, if it cannot give the logprobs as sampled, or the experts."""
 
     @abstractmethod
+    def _reworded(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Adapt `chat_request`'s body, so that the server renders the chat as it is written."""
+
+    @abstractmethod
     def _samples(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]: ...
 
     @abstractmethod
@@ -142,12 +146,20 @@ class Foreign(Remote):
                 f"({type(error).__name__}: {gist(error)})."
             ) from error
 
-    def _ids(self, prompt: Any, chat: ChatOptions = NO_OPTIONS) -> list[int]:
-        if isinstance(prompt, list) and not is_chat(prompt):
-            return prompt
-        body = chat_request(prompt, chat) if is_chat(prompt) else {"prompt": prompt}
-        body |= {"model": self._card["id"], "add_special_tokens": False}
+    def _tokenized(self, body: dict[str, Any], special: bool = False) -> list[int]:
+        body = body | {"model": self._card["id"], "add_special_tokens": special}
         return self._http.post("/tokenize", body)["tokens"]
+
+    def _ids(self, prompt: Any, chat: ChatOptions) -> list[int]:
+        if is_chat(prompt):
+            return self._tokenized(self._reworded(chat_request(prompt, chat)))
+        if isinstance(prompt, list):
+            return prompt
+        # As in `Engine`, text gets the tokenizer's BOS token unless it begins with that.
+        ids = self._tokenized({"prompt": prompt}, special=True)
+        if len(ids) > 1 and ids[0] == ids[1]:
+            return self._tokenized({"prompt": prompt})
+        return ids
 
     def _fill(self, order: Order) -> None:
         self._check(order.sampling)
@@ -203,7 +215,7 @@ class Foreign(Remote):
 
         most = min(probe.MOST_TOKENS, (self._card.get("max_model_len") or 2**31) - 8)
         with self._understood():
-            ids = self._ids(probe.TEXT)[:most]
+            ids = self._tokenized({"prompt": probe.TEXT})[:most]
         return probe.Probe(self._http.url, ids, ask, self._options.tolerance)
 
     @isolated()

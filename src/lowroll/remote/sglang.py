@@ -49,6 +49,11 @@ class Sglang(Foreign):
         if not self._info.get("enable_return_routed_experts"):
             self._lacks_experts("For an MoE, start it with --enable-return-routed-experts.")
 
+    def _reworded(self, body: dict[str, Any]) -> dict[str, Any]:
+        # Without this, SGLang gives a final assistant message to the user. It continues one by
+        # appending the content to the generation prompt, so it needs this then too.
+        return body | {"add_generation_prompt": True}
+
     def _samples(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]:
         settings = {
             "max_new_tokens": sampling.max_tokens,

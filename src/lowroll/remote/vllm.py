@@ -68,6 +68,13 @@ class Vllm(Foreign):
                 f"sample from. Start it with {remedy}."
             )
 
+    def _reworded(self, body: dict[str, Any]) -> dict[str, Any]:
+        # vLLM rewrites the schemas in `tools`, but hands a template's variables on untouched.
+        if "tools" not in body:
+            return body
+        variables = body.get("chat_template_kwargs", {}) | {"tools": body["tools"]}
+        return body | {"tools": None, "chat_template_kwargs": variables}
+
     def _complete(self, ids: list[int], **settings: Any) -> list[dict[str, Any]]:
         body = {"model": self._card["id"], "prompt": ids, "return_token_ids": True}
         choices = self._http.post("/v1/completions", body | _NEUTRAL | settings)["choices"]

@@ -2,50 +2,31 @@
 
 import base64
 import io
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from lowroll.engine.requests import PromptScores
 from lowroll.engine.sampler import Alternatives, Sample
-from lowroll.engine.text import Text, before_stop
-from lowroll.rollout import Rollout, Sampling
+from lowroll.engine.text import Text
+from lowroll.rollout import Rollout
 from lowroll.server.schemas import Chat, Completion
+from lowroll.server.transcript import Piece, Transcript
 
 
 @dataclass(frozen=True)
 class _Token:
-    id: int
+    """A token as logprobs show it, with the likeliest ones at its position."""
+
+    spelling: str
     logprob: float | None
-    alternatives: Alternatives
-
-
-class _Transcript:
-    """A growing sample's text, as far as no later token can change it."""
-
-    def __init__(self, text: Text, sampling: Sampling) -> None:
-        self._text, self._stops, self._sampling = text, sampling.stop, replace(sampling, stop=())
-        self._so_far, self._context, self._read = "", 0, 0
-
-    def settled(self, tokens: list[int]) -> str:
-        # A token's text depends on the one before, and may end in the middle of a character.
-        before, after = (
-            self._text.decode(tokens[self._context : end], self._sampling)
-            for end in (self._read, None)
-        )
-        if len(after) > len(before) and not after.endswith("\ufffd"):
-            self._so_far += after[len(before) :]
-            self._context, self._read = self._read, len(tokens)
-        text = before_stop(self._so_far, self._stops)
-        longest = max(map(len, self._stops), default=0)
-        starts = range(max(0, len(text) - longest + 1), len(text))
-        begun = (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops))
-        return text[: next(begun, None)]
+    alternatives: list[tuple[str, float]]
 
 
 class Choice:
-    """`scores` are the prompt's, if it is echoed with logprobs."""
+    """`scores` are the prompt's, if it is echoed with logprobs. `tokens` counts those sent."""
 
     def __init__(
         self,
@@ -55,87 +36,78 @@ class Choice:
         text: Text,
         scores: PromptScores | None,
     ) -> None:
-        self._index, self._sample, self._body, self._text = index, sample, body, text
-        self._scores, self._transcript = scores, _Transcript(text, sample.sampling)
-        self._begun = self._ended = False
-        self._characters = self._offset = self.tokens = 0
+        self._index, self._sample, self._body, self._scores = index, sample, body, scores
+        self._transcript = Transcript(
+            sample=sample,
+            text=text,
+            echoes=isinstance(body, Completion) and body.echo,
+            only_echoes=body.max_tokens == 0,
+            spells=body.logprobs is not None if isinstance(body, Completion) else body.logprobs,
+            begins_text=isinstance(body, Chat) and not body.continue_final_message,
+        )
+        self._begun, self.tokens = False, 0
 
     def take(self) -> dict[str, Any] | None:
-        """What is new since the last call, if anything is."""
-        sample, body, rollout = self._sample, self._body, self._sample.rollout
-        count = len(sample.logprobs)
-        if self._ended or (count == self.tokens and rollout is None):
+        """Give what is new since the last call, if anything is."""
+        if (piece := self._transcript.take()) is None:
             return None
-        prompt, drawn = sample.ids[: sample.prompt_length], sample.drawn[:count]
-        whole = rollout.text if rollout else self._transcript.settled(drawn)
-        reason = rollout and rollout.finish_reason
-        if body.max_tokens == 0:  # the engine draws at least one
-            count, whole, reason = 0, "", reason and "length"
-        text, first = whole[self._characters :], not self._begun
-        tokens = [
-            _Token(drawn[i], sample.logprobs[i], sample.alternatives[i] if sample.top else [])
-            for i in range(self.tokens, count)
-        ]
+        sample, body, first = self._sample, self._body, not self._begun
+        rollout = sample.result if piece.is_last else None
+        reason = rollout and ("length" if body.max_tokens == 0 else rollout.finish_reason)
         choice: dict[str, Any] = {"index": self._index, "finish_reason": reason}
+        spells = self._transcript.spells
         if isinstance(body, Completion):
-            choice |= self._completion(body, text, tokens, prompt if first and body.echo else [])
+            choice["text"] = piece.text
+            choice["logprobs"] = self._completion_logprobs(piece) if spells else None
         else:
             role = {"role": "assistant"} if first else {}
-            choice["delta" if body.stream else "message"] = {**role, "content": text}
-            choice["logprobs"] = (
-                {"content": list(map(self._chat_token, tokens))} if body.logprobs else None
-            )
+            choice["delta" if body.stream else "message"] = {**role, "content": piece.text}
+            choice["logprobs"] = self._chat_logprobs(piece) if spells else None
+        drawn = piece.ids[sample.prompt_length + self.tokens :]
         if body.return_token_ids:
-            choice["token_ids"] = [token.id for token in tokens]
-            choice |= {"prompt_token_ids": prompt} if first else {}
-        self._begun, self._ended, self.tokens = True, rollout is not None, count
-        self._characters += len(text)
+            choice["token_ids"] = drawn
+            choice |= {"prompt_token_ids": piece.ids[: sample.prompt_length]} if first else {}
+        self._begun, self.tokens = True, self.tokens + len(drawn)
         return choice | (self._on_request(rollout) if rollout else {})
 
-    def _spelled(self, token: int) -> str:
-        if self._body.return_tokens_as_token_ids or self._text.tokenizer is None:
+    def _tokens(self, piece: Piece) -> Iterator[_Token]:
+        for at, share in zip(piece.places, piece.spellings, strict=True):
+            chosen, (logprob, alternatives) = piece.ids[at], self._scored(at)
+            own = self._spelled(chosen, share)
+            others = [(own if id == chosen else self._spelled(id), p) for id, p in alternatives]
+            yield _Token(own, logprob, others)
+
+    def _scored(self, at: int) -> tuple[float | None, Alternatives]:
+        sample, scores = self._sample, self._scores
+        if (index := at - sample.prompt_length) >= 0:
+            return sample.logprobs[index], sample.alternatives[index] if sample.top else []
+        if scores and 0 < at <= len(scores.logprobs):  # an abort may have cut the prefill short
+            return scores.logprobs[at - 1], scores.alternatives[at - 1]
+        return None, []
+
+    def _spelled(self, token: int, share: str | None = None) -> str:
+        """Spell a token by its share of the text. A skipped one has none, and keeps its name."""
+        decoder = self._transcript.decoder
+        if self._body.return_tokens_as_token_ids or decoder is None:
             return f"token_id:{token}"
-        return self._text.tokenizer.decode([token], clean_up_tokenization_spaces=False)
+        return decoder.piece(token) if share is None or token in decoder.skipped else share
 
-    def _completion(
-        self, body: Completion, text: str, tokens: list[_Token], echoed: list[int]
-    ) -> dict[str, Any]:
-        whole = Sampling(ignore_eos=True, skip_special_tokens=body.skip_special_tokens)
-        text = self._text.decode(echoed, whole) + text if echoed else text
-        if body.logprobs is None:
-            return {"text": text, "logprobs": None}
-        if echoed and self._scores:
-            rest = map(_Token, echoed[1:], self._scores.logprobs, self._scores.alternatives)
-            tokens = [_Token(echoed[0], None, []), *rest, *tokens]
-        spellings, offsets = [self._spelled(token.id) for token in tokens], []
-        for spelling in spellings:
-            offsets.append(self._offset)
-            self._offset += len(spelling)
-        logprobs = {
-            "tokens": spellings,
+    def _completion_logprobs(self, piece: Piece) -> dict[str, Any]:
+        tokens = list(self._tokens(piece))
+        return {
+            "tokens": [token.spelling for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": list(map(self._top, tokens)),
-            "text_offset": offsets,
+            "top_logprobs": list(map(_top, tokens)),
+            "text_offset": piece.offsets,
         }
-        return {"text": text, "logprobs": logprobs}
 
-    def _top(self, token: _Token) -> dict[str, float] | None:
-        if token.logprob is None:
-            return None
-        top: dict[str, float] = {}
-        for id, logprob in (*token.alternatives, (token.id, token.logprob)):
-            top.setdefault(self._spelled(id), logprob)  # parts of characters are spelled alike
-        return top
-
-    def _chat_token(self, token: _Token) -> dict[str, Any]:
-        def entry(id: int, logprob: float | None) -> dict[str, Any]:
-            spelling = self._spelled(id)
-            raw = None if "\ufffd" in spelling else list(spelling.encode())
-            return {"token": spelling, "logprob": logprob, "bytes": raw}
-
-        return entry(token.id, token.logprob) | {
-            "top_logprobs": [entry(*each) for each in token.alternatives]
-        }
+    def _chat_logprobs(self, piece: Piece) -> dict[str, Any]:
+        content = [
+            _entry(token.spelling, token.logprob)
+            | {"top_logprobs": [_entry(*each) for each in token.alternatives]}
+            for token in self._tokens(piece)
+        ]
+        return {"content": content}
 
     def _on_request(self, rollout: Rollout) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -147,3 +119,17 @@ class Choice:
                 np.save(file := io.BytesIO(), rollout.experts.numpy())
                 fields["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         return fields
+
+
+def _top(token: _Token) -> dict[str, float] | None:
+    if token.logprob is None:
+        return None
+    top: dict[str, float] = {}
+    for spelling, logprob in (*token.alternatives, (token.spelling, token.logprob)):
+        top.setdefault(spelling, logprob)  # parts of characters are spelled alike
+    return top
+
+
+def _entry(spelling: str, logprob: float | None) -> dict[str, Any]:
+    raw = None if "\ufffd" in spelling else list(spelling.encode())
+    return {"token": spelling, "logprob": logprob, "bytes": raw}

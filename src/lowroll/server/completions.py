@@ -1,25 +1,26 @@
 """The routes that generate."""
 
-import secrets
-import time
-from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
+from lowroll.chat import NO_OPTIONS
 from lowroll.engine import jobs
 from lowroll.rollout import sampling_for
+from lowroll.server.bodies import bounded_route
 from lowroll.server.choices import Choice
 from lowroll.server.refusals import Refusal
+from lowroll.server.replies import Reply
 from lowroll.server.schemas import Chat, Completion, Tokenization
 from lowroll.server.service import Service
-from lowroll.server.wire import event, json_response
+from lowroll.server.settings import MAX_ENTRIES
+from lowroll.server.wire import json_response
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=bounded_route(service.settings.max_queued_seqs))
 
     @router.post("/v1/completions")
     async def complete(body: Completion, http: Request) -> Response:
@@ -68,30 +69,62 @@ def _check(service: Service, body: Completion | Chat) -> int:
     return top
 
 
+def _encoded(service: Service, body: Completion | Chat) -> list[list[int]]:
+    """Give each prompt's ids, refusing at the first that leaves no room for its sample."""
+    given: dict[str, Any]
+    if isinstance(body, Completion):
+        given = {f"Prompt {i}": p for i, p in enumerate(body.prompts, body.first_prompt_index)}
+        options, new = NO_OPTIONS, max(1, body.max_tokens)
+        for prompt in given.values():
+            if isinstance(prompt, list) and not all(type(token) is int for token in prompt):
+                raise Refusal(400, "A prompt is a string or a list of token ids.", "prompt")
+    else:
+        given = {"The chat": [message.for_template() for message in body.messages]}
+        options = body.options(body.messages)
+        new = body.max_completion_tokens or body.max_tokens or 1
+    prompts = []
+    for what, prompt in given.items():
+        prompts.append(
+            ids := service.requests.text.encode(prompt, 0, what, options, service.longest)
+        )
+        if len(ids) + new > service.longest:
+            raise Refusal(
+                400,
+                f"A prompt of {len(ids):,} tokens and {new:,} new ones is too long: this server "
+                f"takes {service.longest:,} in all.",
+                "max_tokens",
+            )
+    return prompts
+
+
+def _max_tokens(
+    service: Service, body: Completion | Chat, prompts: list[list[int]], top: int
+) -> int:
+    """Give a sample's most tokens. A chat that sets none gets as many as the limits allow."""
+    echoed = 0
+    if isinstance(body, Completion):
+        new, echoed = max(1, body.max_tokens), sum(map(len, prompts)) * body.echo
+    else:
+        room = service.longest - len(prompts[0])
+        room = min(room, max(1, MAX_ENTRIES // (body.n * top))) if top else room
+        new = body.max_completion_tokens or body.max_tokens or room
+    if (entries := body.n * (echoed * (1 + top) + len(prompts) * new * top)) > MAX_ENTRIES:
+        raise Refusal(
+            400,
+            f"The reply could hold {entries:,} echoed tokens and alternatives, and the limit is "
+            f"{MAX_ENTRIES:,}. Ask for fewer samples, tokens or logprobs at a time.",
+            "n",
+        )
+    return new
+
+
 def _prepare(
     service: Service, body: Completion | Chat, top: int
 ) -> tuple[jobs.Request, list[Choice]]:
     text, first = service.requests.text, body.first_prompt_index
-    if isinstance(body, Completion):
-        for prompt in body.prompts:
-            if isinstance(prompt, list) and not all(type(token) is int for token in prompt):
-                raise Refusal(400, "A prompt is a string or a list of token ids.", "prompt")
-        prompts = [text.encode(p, 0, f"Prompt {i}") for i, p in enumerate(body.prompts, first)]
-        max_tokens = max(1, body.max_tokens)
-    else:
-        messages = [message.for_template() for message in body.messages]
-        prompts = [text.encode(messages, 0, "The chat", body.options(body.messages))]
-        room = max(1, service.longest - len(prompts[0]))
-        max_tokens = body.max_completion_tokens or body.max_tokens or room
-    if (longest := max(map(len, prompts))) + max_tokens > service.longest:
-        raise Refusal(
-            400,
-            f"A prompt of {longest:,} tokens and {max_tokens:,} new ones is too long: this server "
-            f"takes {service.longest:,} in all.",
-            "max_tokens",
-        )
+    prompts = _encoded(service, body)
     sampling = sampling_for(
-        max_tokens=max_tokens,
+        max_tokens=_max_tokens(service, body, prompts, top),
         top_k=max(0, body.top_k),
         seed=None if body.seed is None else body.seed % 2**64,
         **body.model_dump(
@@ -111,37 +144,10 @@ def _prepare(
 async def _reply(service: Service, body: Completion | Chat, http: Request) -> Response:
     request, choices = await run_in_threadpool(_prepare, service, body, _check(service, body))
     updates = service.start(request, http.receive, body.stream)
-    prefix, kind = "cmpl", "text_completion"
-    if isinstance(body, Chat):
-        prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * body.stream
-    head = {
-        "id": f"{prefix}-{secrets.token_hex(16)}",
-        "object": kind,
-        "created": int(time.time()),
-        "model": service.settings.name,
-    }
-
-    def news() -> list[dict[str, Any]]:
-        return [piece for choice in choices if (piece := choice.take())]
-
-    def usage() -> dict[str, int]:
-        read = sum(sample.prompt_length for sample in request.samples[:: body.n])
-        written = sum(choice.tokens for choice in choices)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-
-    async def events() -> AsyncIterator[str]:
-        try:
-            async for _ in updates:
-                if pieces := news():
-                    yield "".join(event({**head, "choices": [piece]}) for piece in pieces)
-            if body.stream_options and body.stream_options.include_usage:
-                yield event({**head, "choices": [], "usage": usage()})
-        except Refusal as refusal:
-            yield event(refusal.document())
-        yield "data: [DONE]\n\n"
-
+    reply = Reply(service.settings.name, body, request, choices, service.writers)
     if body.stream:
-        return StreamingResponse(events(), media_type="text/event-stream")
+        return StreamingResponse(reply.events(updates), media_type="text/event-stream")
     async for _ in updates:
         pass
-    return json_response({**head, "choices": await run_in_threadpool(news), "usage": usage()})
+    document = "".join([part async for part in reply.whole()])
+    return Response(document, media_type="application/json")

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lowroll.chat import ChatOptions
+from lowroll.rollout import MAX_STOPS
 from lowroll.server.refusals import Refusal
-from lowroll.server.settings import MAX_N
+from lowroll.server.settings import MAX_MESSAGES, MAX_N, MAX_TOOLS
 
 # Clients send these unasked. They are taken only at the value that changes nothing.
 _NEUTRAL: dict[str, object] = {
@@ -100,7 +101,7 @@ class Generation(Body):
     top_p: float = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: str | list[str] | None = None
+    stop: Annotated[list[str], Field(max_length=MAX_STOPS)] | str | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
@@ -128,7 +129,7 @@ class Completion(Generation):
 
 
 class Chat(Generation, Templated):
-    messages: list[Message]
+    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
@@ -138,5 +139,5 @@ class Chat(Generation, Templated):
 class Tokenization(Templated):
     model: str | None = None
     prompt: str | None = None
-    messages: list[AnyMessage] | None = None
-    tools: list[dict[str, Any]] | None = None
+    messages: Annotated[list[AnyMessage], Field(max_length=MAX_MESSAGES)] | None = None
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)] | None = None

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import AsyncIterator
 
+from anyio import CapacityLimiter
 from starlette.types import Receive
 
 from lowroll.engine import Engine
@@ -14,6 +15,8 @@ from lowroll.engine.jobs import Request
 from lowroll.server.metrics import Metrics
 from lowroll.server.refusals import Refusal
 from lowroll.server.settings import Settings
+
+_WRITERS = 2  # threads that write replies, so that one long choice holds up no others
 
 
 class Service:
@@ -24,6 +27,7 @@ class Service:
         self.loop, self.requests, self.receiver = engine._loop, engine._requests, engine._receiver
         self.longest = min(self.requests.longest, settings.max_model_len or self.requests.longest)
         self.metrics, self.started = Metrics(self.loop), int(time.time())
+        self.writers = CapacityLimiter(_WRITERS)
         self._instance = secrets.token_hex(8)
         self._work, self._stopping = threading.Event(), False
         self._watchers: set[asyncio.Task[None]] = set()

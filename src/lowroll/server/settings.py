@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 
 MAX_N = 1024
+MAX_MESSAGES = 2048
+MAX_TOOLS = 256
+MAX_VALUES, MAX_DEPTH = 2**16, 64
+"""Of a body's JSON."""
+MAX_ENTRIES = 2**22
+"""The echoed tokens and the alternatives in all choices of a reply."""
 
 
 @dataclass(frozen=True, kw_only=True)
