@@ -17,6 +17,7 @@ from lowroll.cli import main
 
 import tiny
 from support import absent
+from training import REWARDS
 
 collect_ignore = ["gpu"]  # unless it is named
 
@@ -60,6 +61,36 @@ def command(monkeypatch, capsys, tmp_path):
         with pytest.raises(SystemExit) as ending:
             main()
         return CompletedProcess(arguments, ending.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def train(command, saved, tmp_path):
+    """Runs a few steps into `out`, in an empty folder, and gives the metrics or the error."""
+    from lowroll.train import records
+
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    (tmp_path / "prompts.csv").write_text(
+        "prompt,gold\n" + "".join(f"Say {n},{n}\n" for n in range(7))
+    )
+    (tmp_path / "run.toml").write_text(f"""
+        model = '{saved("granitemoe")}'
+        steps = 2
+        task.prompts = "prompts.csv"
+        task.eval_prompts = "prompts.csv"
+        task.answer_column = "gold"
+        task.reward = "rewards.py:vowels"
+        task.raw = true
+        rollout = {{prompts = 4, n = 4, max_tokens = 5}}
+        optimizer = {{lr = 1e-3}}
+    """)
+
+    def run(*overrides, out="out", fails=False):
+        result = command("train", "run.toml", *overrides, "--out", out)
+        assert result.returncode == 2 * fails, result.stderr
+        run.stderr = result.stderr
+        return result.stderr if fails else records.read_metrics(Path(out))
 
     return run
 

@@ -178,6 +178,7 @@ def test_a_named_column(read, name, content):
     ],
     ids=["alone", "in a list", "with an answer", "JSON cell", "Python cell", "NumPy cell"],
 )
+@pytest.mark.filterwarnings("ignore:.*fine-tuning file's answer")
 def test_chats(read, name, text):
     assert read(name, text) == [[SYSTEM, USER]]
 

@@ -25,52 +25,7 @@ from lowroll.train.ranks import Ranks
 
 import families
 import tiny
-
-REWARDS = """
-def vowels(prompt, text, answer):
-    return sum(map(text.count, "aeiou" + answer)) + len(text) % 2
-
-def constant(prompt, text, answer):
-    return 0.1
-
-def raises(prompt, text, answer):
-    return 1 / 0
-
-def nan(prompt, text, answer):
-    return float("nan")
-
-def lone(text):
-    return 0
-"""
-
-
-@pytest.fixture
-def train(command, saved, tmp_path, monkeypatch):
-    """Runs a few steps into `out`, in an empty folder, and gives the metrics or the error."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "rewards.py").write_text(REWARDS)
-    (tmp_path / "prompts.csv").write_text(
-        "prompt,gold\n" + "".join(f"Say {n},{n}\n" for n in range(7))
-    )
-    (tmp_path / "run.toml").write_text(f"""
-        model = '{saved("granitemoe")}'
-        steps = 2
-        task.prompts = "prompts.csv"
-        task.eval_prompts = "prompts.csv"
-        task.answer_column = "gold"
-        task.reward = "rewards.py:vowels"
-        task.raw = true
-        rollout = {{prompts = 4, n = 4, max_tokens = 5}}
-        optimizer = {{lr = 1e-3}}
-    """)
-
-    def run(*overrides, out="out", fails=False):
-        result = command("train", "run.toml", *overrides, "--out", out)
-        assert result.returncode == 2 * fails, result.stderr
-        run.stderr = result.stderr
-        return result.stderr if fails else records.read_metrics(Path(out))
-
-    return run
+from training import REWARDS
 
 
 def weights(run):
@@ -298,7 +253,7 @@ def test_plots_average_seeds_and_name_what_differs(train, command):
         (["task.reward=rewards.py:lone"], "function of (prompt, text, answer)"),
         (["task.reward=absent:f"], "No module named 'absent'"),
         (["task.answer_column=golf"], "Did you mean 'gold'"),
-        (["rollout.max_tokens=600"], "Prompt 1 of 14 is too long"),
+        (["rollout.max_tokens=600"], "prompts.csv, line 2: Prompt 1 of 14 is too long"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(train, overrides, message):

@@ -13,10 +13,10 @@ def calibration_prompts(
     """The file's prompts; else the built-in ones, if scales are needed and none can be stored."""
     from lowroll.engine.loading import is_quantized
     from lowroll.planning import read_config
-    from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts, read_prompts
+    from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts, read_rows
 
     if file is not None:
-        prompts = read_prompts(file, column)
+        prompts = read_rows(file, column)
         if len(prompts) > MOST_PROMPTS:
             terminal.tell(f"Calibrating on the first {MOST_PROMPTS} of {len(prompts):,} prompts.")
         return encode_prompts(model, prompts[:MOST_PROMPTS], max_tokens=0, raw=False)

@@ -28,8 +28,12 @@ def generate(
     top_p: Annotated[float, Option(help="Keep this share of the probability.")] = 1.0,
     top_k: Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")] = 0,
     seed: options.Seed = 0,
-    stop: Annotated[list[str] | None, Option(help="End a sample here. Repeatable.")] = None,
+    stop: options.Stop = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end token.")] = False,
+    keep_special_tokens: options.KeepSpecialTokens = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    continue_final_message: options.ContinueFinalMessage = False,
+    adapter: options.Adapter = None,
     activations: options.Activations = None,
     kv_format: options.KvFormat = "bf16",
     calibration: options.Calibration = None,
@@ -48,7 +52,7 @@ def generate(
         raise LowrollError("--experts adds to the JSON document, so it needs --json.")
     from lowroll.engine import Engine
     from lowroll.rollout import Sampling, check_samples
-    from lowroll.tasks import TextOrChat, encode_prompts, read_prompts
+    from lowroll.tasks import Row, encode_prompts, read_rows
 
     check_samples(n)
     sampling = Sampling(
@@ -59,9 +63,11 @@ def generate(
         seed=seed,
         stop=tuple(stop or ()),
         ignore_eos=ignore_eos,
+        skip_special_tokens=not keep_special_tokens,
     )
-    given: list[TextOrChat] = read_prompts(prompts, column) if prompts else list(texts or ())
-    encoded = encode_prompts(model, given, max_tokens, raw)
+    chat = options.chat_options(chat_template_kwargs, continue_final_message)
+    rows = read_rows(prompts, column, chat) if prompts else [Row(t, chat) for t in texts or ()]
+    encoded = encode_prompts(model, rows, max_tokens, raw)
     samples = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.progress_bars() as progress:
         task = progress.add_task("loading", total=sum(map(len, samples)) if samples else None)
@@ -69,6 +75,7 @@ def generate(
         engine = Engine(
             model,
             format,
+            **({"adapter": adapter} if adapter else {}),
             activations=activations,
             calibration=samples,
             progress=advance,
@@ -85,7 +92,7 @@ def generate(
         terminal.tell(line)
 
     if as_json:
-        records = [_record(r, given[index // n], experts) for index, r in enumerate(rollouts)]
+        records = [_record(r, rows[i // n].prompt, experts) for i, r in enumerate(rollouts)]
         header = {"format_version": FORMAT_VERSION, "model": model, "format": engine.plan.format}
         terminal.say_json({**header, "sampling": sampling.document(), "rollouts": records})
         return

@@ -1,10 +1,12 @@
 """Arguments that mean the same in every command."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from lowroll.chat import ChatOptions
 from lowroll.errors import LowrollError
 
 FORMATS = (
@@ -47,6 +49,22 @@ StoredFormat = Annotated[
     str | None,
     Option("--format", help=f"{FORMATS}, bf16 or a plan's .json. By default, as stored."),
 ]
+Adapter = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="A LoRA adapter in peft's layout, merged in fp32 as in training."),
+]
+ChatTemplateKwargs = Annotated[
+    str | None,
+    Option(metavar="JSON", help="""The template's variables, as '{"enable_thinking": false}'."""),
+]
+ContinueFinalMessage = Annotated[
+    bool,
+    Option("--continue-final-message", help="Continue a chat's last assistant message."),
+]
+KeepSpecialTokens = Annotated[
+    bool, Option("--no-skip-special-tokens", help="Keep special tokens in a sample's text.")
+]
+Stop = Annotated[list[str] | None, Option(help="End a sample here. Repeatable.")]
 Backend = Annotated[str, Option(help="auto, or one that `lowroll backends` lists.")]
 KvCacheTokens = Annotated[int | None, Option(help="By default, what fits in 1 GiB.")]
 ApiKey = Annotated[str | None, Option(envvar="LOWROLL_API_KEY", help="The server's key.")]
@@ -58,3 +76,23 @@ def check_json_out(out: Path, overwrite: bool) -> None:
         raise LowrollError(f"--out must be a .json file in a folder that exists, not {out}.")
     if out.exists() and not overwrite:
         raise LowrollError(f"{out} already exists; --overwrite replaces it.")
+
+
+def json_object(flag: str, text: str | None) -> dict[str, Any] | None:
+    """Read a flag's value, which is a JSON object."""
+    if text is None:
+        return None
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise LowrollError(f"""{flag} takes a JSON object, as '{{"a": 1}}', not {text!r:.60}.""")
+    return value
+
+
+def chat_options(chat_template_kwargs: str | None, continue_final_message: bool) -> ChatOptions:
+    return ChatOptions(
+        chat_template_kwargs=json_object("--chat-template-kwargs", chat_template_kwargs),
+        continue_final_message=continue_final_message,
+    )

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,11 +20,23 @@ def _key(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+@dataclass(frozen=True)
+class Answer:
+    """A sample's text, and its tokens if the task keeps them."""
+
+    text: str
+    token_ids: list[int]
+
+
+def _answer(record: dict[str, Any]) -> Answer:
+    return Answer(record["text"] + "", list(record.get("token_ids", ())))
+
+
 class Answers:
     """Found by their prompts, so any run of the same model can use them."""
 
     def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self._file, self._texts = path, file, dict[str, str]()
+        self.path, self._file, self._answers = path, file, dict[str, Answer]()
         lines = path.read_bytes().splitlines(keepends=True)
         if lines and not lines[-1].endswith(b"\n"):  # the run was killed as it wrote this
             file.truncate(sum(map(len, lines := lines[:-1])))
@@ -34,17 +47,20 @@ class Answers:
                 if record.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
                     raise LowrollError(f"{path} is from a later release of lowroll. Upgrade it.")
                 if "prompt" in record:
-                    self._texts[record["prompt"]] = record["text"] + ""
+                    self._answers[record["prompt"]] = _answer(record)
             except (ValueError, AttributeError, LookupError, TypeError) as error:
                 raise LowrollError(
                     f"{path}, line {number} is damaged. Delete that line."
                 ) from error
 
-    def get(self, prompt: str) -> str | None:
-        return self._texts.get(_key(prompt))
+    def __contains__(self, prompt: str) -> bool:
+        return _key(prompt) in self._answers
+
+    def __getitem__(self, prompt: str) -> Answer:
+        return self._answers[_key(prompt)]
 
     def add(self, prompt: str, text: str, **details: Any) -> None:
-        self._texts[_key(prompt)] = text
+        self._answers[_key(prompt)] = _answer({"text": text, **details})
         self.write(prompt=_key(prompt), text=text, **details)
 
     def write(self, **record: Any) -> None:

@@ -10,11 +10,11 @@ from lowroll.engine import Engine
 from lowroll.engine.loading import fingerprint, is_quantized
 from lowroll.errors import LowrollError
 from lowroll.evaluation.answers import answers_of
+from lowroll.evaluation.exams import Exam, Scores
 from lowroll.planning import family_of, plan, read_config
 from lowroll.planning.choices import given_name
 from lowroll.remote import Remote, connect
 from lowroll.rollout import Rollout
-from lowroll.tasks import gsm8k
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class Contender:
     start: Callable[[], Engine | Remote]
 
 
-def local(model: str, format: str | None, device: str, **options: Any) -> Contender:
+def local(
+    model: str, format: str | None, device: str, adapter: Path | None = None, **options: Any
+) -> Contender:
     """`options` are the engine's. Those that concern quantizing leave `bf16` as it is."""
     family_of(config := read_config(model))
     stored = format is None and is_quantized(model, config)
@@ -37,6 +39,7 @@ def local(model: str, format: str | None, device: str, **options: Any) -> Conten
     if format:  # so that no format is refused after the others have run
         plan(model, format, activations=options.get("activations"), keep=options.get("keep"))
     options |= {} if device == "cpu" else {"device": device}
+    options |= {"adapter": adapter} if adapter else {}
     start = partial(Engine, model, format, **options)
     return Contender(model, format or "as stored", fingerprint(model, format, **options), 0, start)
 
@@ -48,47 +51,41 @@ def served(url: str, api_key: str | None) -> Contender:
 
 
 def evaluate(
-    contender: Contender,
-    problems: list[gsm8k.Problem],
-    prompts: list[str],
-    max_tokens: int,
-    folder: Path,
-    progress: Callable[[int], object],
-) -> tuple[list[dict[str, bool]], Path]:
-    """Each question's scores, and the file that holds the answers."""
+    contender: Contender, exam: Exam, folder: Path, progress: Callable[[int], object]
+) -> tuple[list[Scores], Path]:
+    """Give each question's scores, and the file that holds the answers."""
     settings = {key: getattr(contender, key) for key in ("model", "format", "fingerprint")}
-    settings |= {"task": "gsm8k", "max_tokens": max_tokens}
-    with answers_of(folder, f"gsm8k_{contender.format}", settings) as answers:
-        pending = [index for index, prompt in enumerate(prompts) if answers.get(prompt) is None]
-        progress(len(prompts) - len(pending))
+    settings |= {"task": exam.name, **exam.settings}
+    with answers_of(folder, f"{exam.name}_{contender.format}", settings) as answers:
+        # Questions that are alike are asked once.
+        pending = {q.key: i for i, q in enumerate(exam.questions) if q.key not in answers}
+        progress(len(exam.questions) - len(pending))
 
-        def save(place: int, rollout: Rollout) -> None:
+        def save(indices: list[int], place: int, rollout: Rollout) -> None:
             if (
                 rollout.version != contender.version
                 or rollout.later_versions
                 or rollout.finish_reason == "abort"
             ):
                 raise LowrollError("The server's weights changed during the evaluation.")
-            index = pending[place]
-            scores = gsm8k.score(rollout.text, problems[index].answer)
-            answers.add(
-                prompts[index],
-                rollout.text,
-                question=index,
-                tokens=len(rollout.token_ids),
-                **scores,
-            )
+            index = indices[place]
+            details = {"question": index, "tokens": len(rollout.token_ids)}
+            details |= exam.details(index, rollout)
+            answers.add(exam.questions[index].key, rollout.text, **details)
             progress(1)
 
-        if pending:
-            contender.start().generate(
-                [prompts[index] for index in pending],
-                max_tokens=max_tokens,
+        # One call of `generate` takes one set of tools and template variables.
+        calls: dict[str, list[int]] = {}
+        for index in pending.values():
+            calls.setdefault(repr(exam.questions[index].chat), []).append(index)
+        engine = contender.start() if pending else None
+        for indices in calls.values():
+            assert engine
+            engine.generate(
+                [exam.questions[index].prompt for index in indices],
                 temperature=0,
-                stop=gsm8k.STOPS,
-                finished=save,
+                finished=partial(save, indices),
+                **exam.sampling,
+                **exam.questions[indices[0]].chat.document(),
             )
-        pairs = zip(prompts, problems, strict=True)
-        return [
-            gsm8k.score(answers.get(p) or "", problem.answer) for p, problem in pairs
-        ], answers.path
+        return exam.score([answers[question.key] for question in exam.questions]), answers.path

@@ -1,21 +1,45 @@
 """Means with their standard errors."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def _mean(values: Sequence[int]) -> dict[str, float | None]:
+def _mean(values: Sequence[float]) -> dict[str, float | None]:
     error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
     return {"value": statistics.fmean(values), "stderr": error}
 
 
-def summarize(scores: list[dict[str, bool]], baseline: list[dict[str, bool]]) -> dict[str, Any]:
-    """For each way of scoring: the accuracy, and its difference from the baseline's by question."""
+def summarize(
+    scores: Sequence[Mapping[str, float]], baseline: Sequence[Mapping[str, float]]
+) -> dict[str, Any]:
+    """For each way of scoring: the mean, and its difference from the baseline's by question."""
     summary = {}
-    for name in scores[0]:
-        changes = [ours[name] - theirs[name] for ours, theirs in zip(scores, baseline, strict=True)]
-        difference = {**_mean(changes), "gained": changes.count(1), "lost": changes.count(-1)}
-        accuracy = _mean([int(each[name]) for each in scores])
-        summary[name] = {**accuracy, "difference": None if scores is baseline else difference}
+    for name in dict.fromkeys(name for each in scores for name in each):
+        pairs = zip(scores, baseline, strict=True)
+        changes = [a[name] - b[name] for a, b in pairs if name in a and name in b]
+        difference = None
+        if changes and scores is not baseline:
+            gained, lost = sum(x > 0 for x in changes), sum(x < 0 for x in changes)
+            difference = {**_mean(changes), "gained": gained, "lost": lost}
+        mean = _mean([float(each[name]) for each in scores if name in each])
+        summary[name] = {**mean, "difference": difference}
     return summary
+
+
+def summarize_sources(
+    scores: Sequence[Mapping[str, float]],
+    baseline: Sequence[Mapping[str, float]],
+    sources: Sequence[str | None],
+) -> dict[str, Any]:
+    """Summarize the questions of each data source by themselves."""
+    members: dict[str, list[int]] = {}
+    for index, source in enumerate(sources):
+        if source is not None:
+            members.setdefault(source, []).append(index)
+    summaries = {}
+    for source, indices in members.items():
+        own = [scores[index] for index in indices]
+        against = own if scores is baseline else [baseline[index] for index in indices]
+        summaries[source] = {"questions": len(indices), "scores": summarize(own, against)}
+    return summaries

@@ -1,1 +1,4 @@
-"""Running reward functions. Nothing here imports torch, so that workers start quickly."""
+"""Reward functions: lowroll's, verl's and TRL's, run in processes of their own.
+
+This file imports nothing, so that a worker starts without torch.
+"""

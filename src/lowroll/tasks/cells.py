@@ -1,12 +1,10 @@
 """What stands in a prompt file's cell, as a prompt: text, or chat messages."""
 
-import ast
-import json
 import re
-from contextlib import suppress
 from typing import Any
 
 from lowroll.errors import LowrollError
+from lowroll.tasks import literals
 from lowroll.tasks.limits import check_nesting
 
 TextOrChat = str | list[dict[str, Any]]
@@ -14,7 +12,6 @@ Cell = tuple[str, Any]
 """Where a prompt stands in its file, and what stands there."""
 
 _STARTS_AS_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
-_STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?)|\}\s+\{""")
 _HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 
 
@@ -28,19 +25,24 @@ def is_chat(value: Any) -> bool:
     return isinstance(first, dict) and {"role", "content"} <= first.keys()
 
 
+def without_nulls(value: Any) -> Any:
+    """Undo Parquet's padding, which gives every object in a column every key."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def _parsed_chat(text: str, where: str) -> Any:
-    """A table holds a chat as JSON, or as Python prints it, or as NumPy does: without commas."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or "}, {", text))
-    raise LowrollError(
-        f"{where}: the prompt starts as a list of messages but is not a whole one. Mend it, or, "
-        "if it is meant as text, make it the content of a message."
-    )
+    try:
+        return literals.parse(text)
+    except ValueError:
+        raise LowrollError(
+            f"{where}: the prompt starts as a list of messages but is not a whole one. Mend it, "
+            "or, if it is meant as text, make it the content of a message."
+        ) from None
 
 
-def _messages(chat: list[Any], where: str) -> list[dict[str, Any]]:
+def _messages(chat: list[Any], where: str, padded: bool) -> list[dict[str, Any]]:
     check_nesting(chat, where)
     messages = []
     for number, message in enumerate(chat, start=1):
@@ -50,18 +52,25 @@ def _messages(chat: list[Any], where: str) -> list[dict[str, Any]]:
             and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
         ):
             raise LowrollError(f"{where}: message {number} needs a role and content, both as text.")
-        # Parquet gives every message every field, and chat templates ask which ones are there.
-        messages.append({k: v for k, v in message.items() if v is not None or k == "content"})
-    while messages and messages[-1]["role"] == "assistant":  # a fine-tuning file's answer
-        messages.pop()
+        # Chat templates ask which fields are there, and any file may have come from Parquet.
+        fields = {k: v for k, v in message.items() if v is not None or k == "content"}
+        messages.append({k: without_nulls(v) for k, v in fields.items()} if padded else fields)
     return messages
 
 
-def as_prompt(value: Any, where: str) -> TextOrChat:
+def without_answer(prompt: TextOrChat) -> TextOrChat:
+    """Drop the assistant's messages from the end of a chat, where a fine-tuning file has them."""
+    while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+        prompt = prompt[:-1]
+    return prompt
+
+
+def as_prompt(value: Any, where: str, padded: bool = False) -> TextOrChat:
+    """Check a cell, and give it as text or as messages. `padded` is `Table.pads`."""
     if isinstance(value, str) and _STARTS_AS_CHAT.match(value):
         value = _parsed_chat(value, where)
     if is_chat(value):
-        value = _messages(value, where)
+        value = _messages(value, where, padded)
         contents = [message.get("content") for message in value]
     elif value is None or isinstance(value, str):
         contents = [value]
@@ -70,7 +79,8 @@ def as_prompt(value: Any, where: str) -> TextOrChat:
             f"{where}: a prompt is text, or a list of messages with a role and content, "
             f"not {value!r:.60}."
         )
-    if all(map(is_blank, contents)):
+    asked = contents[: len(without_answer(value))] if isinstance(value, list) else contents
+    if all(map(is_blank, asked)):
         raise LowrollError(f"{where}: the prompt is empty. Fill it in, or delete it.")
     if any(isinstance(text, str) and _HALF_A_CHARACTER.search(text) for text in contents):
         raise LowrollError(

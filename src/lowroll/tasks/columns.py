@@ -23,10 +23,18 @@ def _matches(names: Iterable[str], wanted: str | None) -> list[str]:
     if wanted in names:
         return [name for name in names if name == wanted]
     ranks = [*([name] for name in _CERTAIN), [*_LIKELY, *_PLURAL]]
-    for rank in ranks if wanted is None else [[_plain(wanted)]]:
+    if wanted is not None:  # `a.b` is a column of that name, or else a field of the column `a`
+        parts = _plain(wanted).split(".")
+        ranks = [[".".join(parts[:length])] for length in range(len(parts), 0, -1)]
+    for rank in ranks:
         if found := [name for name in names if _plain(name) in rank]:
             return found
     return []
+
+
+def fields_of(wanted: str, header: str) -> list[str]:
+    """Give the rest of a dotted name, after the header that it matched."""
+    return wanted.strip().split(".")[header.count(".") + 1 :]
 
 
 def is_plural(name: str) -> bool:

@@ -1,7 +1,6 @@
-"""One column of a CSV or TSV file, as spreadsheets write them."""
+"""Reading a CSV or TSV file, as spreadsheets write them."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -9,13 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lowroll.errors import LowrollError
-from lowroll.tasks.cells import Cell
 from lowroll.tasks.columns import find_column, is_plural, missing_column, require_column
 from lowroll.tasks.limits import counted
+from lowroll.tasks.table import Table
 
 _DELIMITERS = ("\t", ",", ";", "|")
 _NO_DELIMITER = "\0"
 _HEADER_WITHIN = 20
+_LINE = re.compile(r".*\n|.+")
 _PROSE = re.compile(r"[,;|] ")
 _ESCAPED_QUOTE = re.compile(r'(?m)(^|\t)"[^"\t\n]*""')
 
@@ -43,7 +43,7 @@ def _rows(
 ) -> Iterator[Row]:
     """The rows below `line` that are not blank."""
     reader = csv.reader(
-        islice(io.StringIO(text), line, None),
+        islice((found[0] for found in _LINE.finditer(text)), line, None),
         delimiter=delimiter,
         skipinitialspace=True,
         strict=strict,
@@ -115,7 +115,7 @@ def _body(text: str, header: Row, path: Path) -> list[Row]:
         ) from error
 
 
-def read_column(text: str, wanted: str | None, path: Path) -> Iterator[Cell]:
+def read_table(text: str, wanted: str | None, path: Path) -> Table:
     usual_limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
         header = _find_header(text, wanted, path)
@@ -124,7 +124,8 @@ def read_column(text: str, wanted: str | None, path: Path) -> Iterator[Cell]:
         csv.field_size_limit(usual_limit)
 
     names = header.cells
-    index = names.index(require_column(names, wanted, f"{path}, line {header.line}"))
+    at_header = f"{path}, line {header.line}"
+    prompt_column = require_column(names, wanted, at_header)
     # Empty cells past the header are harmless if every row has them. If not, a cell was split.
     width = max(len(names), min((len(row.cells) for row in rows), default=0))
     for line, _, delimiter, cells in rows:
@@ -133,4 +134,19 @@ def read_column(text: str, wanted: str | None, path: Path) -> Iterator[Cell]:
                 f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}. Put "
                 f"quotes around a cell that holds {delimiter!r}."
             )
-        yield f"{path}, line {line}", cells[index] if index < len(cells) else ""
+
+    def read(name: str) -> list[str]:
+        if names.count(name) > 1:
+            raise LowrollError(f"{at_header}: two columns are named {name!r}. Rename one.")
+        index = names.index(name)
+        return [row.cells[index] if index < len(row.cells) else "" for row in rows]
+
+    return Table(
+        path=path,
+        places=[f"{path}, line {row.line}" for row in rows],
+        prompts=read(prompt_column),
+        prompt_column=prompt_column,
+        headers=tuple(dict.fromkeys(filter(None, names))),
+        read=read,
+        is_text=True,
+    )

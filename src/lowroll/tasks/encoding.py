@@ -5,22 +5,35 @@ from collections.abc import Sequence
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine.text import Text
 from lowroll.planning import Model, family_of, read_config
-from lowroll.tasks.prompts import TextOrChat
+from lowroll.tasks.prompts import Row, TextOrChat
+
+
+def as_turn(prompt: TextOrChat) -> TextOrChat:
+    """Make text a user's turn in a chat."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+class Encoder:
+    """Puts text into the model's chat template as a user's turn, unless `raw` or it has none."""
+
+    def __init__(self, model: Model, max_tokens: int, raw: bool) -> None:
+        config = read_config(model)
+        family_of(config)
+        self._text, self._max_tokens = Text(load_tokenizer(model), config), max_tokens
+        template = self._text.require_tokenizer("A text prompt").chat_template
+        self._as_chat = bool(template) and not raw
+
+    def encode(self, row: Row, number: int, count: int) -> list[int]:
+        """Give the ids of a prompt, which errors call the `number`th of `count`."""
+        what = (f"{row.where}: " if row.where else "") + f"Prompt {number} of {count}"
+        prompt = as_turn(row.prompt) if self._as_chat else row.prompt
+        return self._text.encode(prompt, self._max_tokens, what, row.chat)
 
 
 def encode_prompts(
-    model: Model, prompts: Sequence[TextOrChat], max_tokens: int, raw: bool
+    model: Model, prompts: Sequence[Row | TextOrChat], max_tokens: int, raw: bool
 ) -> list[list[int]]:
-    """Text becomes a user's turn in the model's chat template, unless `raw` or it has none."""
-    config = read_config(model)
-    family_of(config)
-    text = Text(load_tokenizer(model), config)
-    as_chat = bool(text.require_tokenizer("A text prompt").chat_template) and not raw
-    return [
-        text.encode(
-            [{"role": "user", "content": p}] if as_chat and isinstance(p, str) else p,
-            max_tokens,
-            f"Prompt {number} of {len(prompts)}",
-        )
-        for number, p in enumerate(prompts, start=1)
-    ]
+    """Encode prompts that `max_tokens` will follow, or refuse the first that does not fit."""
+    encoder = Encoder(model, max_tokens, raw)
+    rows = (prompt if isinstance(prompt, Row) else Row(prompt) for prompt in prompts)
+    return [encoder.encode(row, number, len(prompts)) for number, row in enumerate(rows, start=1)]

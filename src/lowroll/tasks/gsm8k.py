@@ -3,6 +3,7 @@
 import random
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 from huggingface_hub import errors as hub
@@ -18,6 +19,7 @@ FILTERS = ("flexible", "strict")
 _SHOT_SEED = 1234
 _STRICT = re.compile(r"#### (-?[0-9.,]+)")
 _NUMBER_LIKE = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
+_NUMBER = re.compile(r"(?:(?<![0-9])-)?\$?(?:[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?|(?<![.\w])\.[0-9]+)")
 _SUFFIXES = (".jsonl", ".parquet", ".json", ".csv", ".tsv")
 
 
@@ -79,7 +81,8 @@ def prompts(problems: list[Problem], train: list[Problem], fixed_shots: bool) ->
     return texts
 
 
-def _plain(answer: str) -> str:
+def final_number(answer: str) -> str:
+    """Give the N of a solution's `#### N`, without commas or a dollar sign."""
     return answer.replace(",", "").replace("$", "").rpartition("#### ")[2].removesuffix(".")
 
 
@@ -87,6 +90,15 @@ def score(text: str, answer: str) -> dict[str, bool]:
     """Flexible takes the last thing like a number, strict the first `#### N`. 18.0 is not 18."""
     found = _NUMBER_LIKE.findall(text)[-1:], _STRICT.findall(text)[:1]
     return {
-        name: list(map(_plain, each)) == [_plain(answer)]
+        name: list(map(final_number, each)) == [final_number(answer)]
         for name, each in zip(FILTERS, found, strict=True)
     }
+
+
+def is_right(text: str, answer: str) -> bool:
+    """Tell whether the text's last number is the answer. This is the reward in training.
+
+    Unlike `score`, it takes no run of dots or commas for a number, and 18.00 is 18.
+    """
+    given, right = (_NUMBER.findall(each)[-1:] for each in (text, final_number(answer)))
+    return bool(given and right) and Decimal(final_number(given[0])) == Decimal(right[0])

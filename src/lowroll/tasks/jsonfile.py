@@ -1,4 +1,4 @@
-"""The prompts' cells in a JSON or JSON Lines file."""
+"""Reading a JSON or JSON Lines file."""
 
 import json
 import re
@@ -6,12 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lowroll.errors import LowrollError
+from lowroll.tasks import limits
 from lowroll.tasks.cells import Cell, is_blank, is_chat
-from lowroll.tasks.columns import find_column, require_column
+from lowroll.tasks.columns import fields_of, find_column, require_column
 from lowroll.tasks.limits import counted
+from lowroll.tasks.table import ABSENT, Table
 
 _START_OF_VALUE = re.compile(r"[^\s,]")
+_BLOCK = re.compile(r'(?s).{1,16777216}[\\"]*')  # never ends within an escape
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -23,8 +29,30 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
+def _check_rows(text: str, path: Path) -> None:
+    """Refuse too many rows from the punctuation alone. As objects they would fill the memory."""
+    if text.count(",") + text.count("{") + text.count("[") < limits.MAX_ROWS:
+        return
+    punctuation = bytearray()
+    for block in _BLOCK.finditer(text):
+        unescaped = block[0].encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+        punctuation += unescaped.translate(None, _NOT_PUNCTUATION)
+    marks = np.frombuffer(punctuation, np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    opens = (marks == ord("[")) | (marks == ord("{"))
+    closes = (marks == ord("]")) | (marks == ord("}"))
+    depths = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int8)
+    limits.check_count(int(np.count_nonzero(opens & (depths == 1))), path)
+    # At its own depth, a list or an object is an opening bracket and a run of commas.
+    counted_marks = opens | (marks == ord(","))
+    for depth in range(1, min(int(depths.max(initial=0)), limits.MAX_NESTING) + 1):
+        if b"," * limits.MAX_ROWS in marks[counted_marks & (depths == depth)].tobytes():
+            limits.check_count(limits.MAX_ROWS + 1, path)
+
+
 def values(text: str, path: Path) -> Iterator[Cell]:
     """One document, or many: on a line each or not."""
+    _check_rows(text, path)
     decoder, end, line = json.JSONDecoder(strict=False, object_pairs_hook=_object), 0, 1
     while found := _START_OF_VALUE.search(text, end):
         start = found.start()
@@ -57,10 +85,8 @@ def _items(value: Any) -> list[Any] | None:
     return value if isinstance(value, list) and value and not is_chat(value) else None
 
 
-def _unwrapped(
-    document: dict[str, Any], wanted: str | None, where: str
-) -> tuple[list[Any] | None, str | None]:
-    """The list in `{"data": [...]}` and the column still to find; no list for a lone record."""
+def _nested_records(document: dict[str, Any], wanted: str | None, where: str) -> list[Any] | None:
+    """Find the records in `{"data": [...]}`. There are none in a lone record, or in columns."""
     lists = {key: items for key, value in document.items() if (items := _items(value))}
     tables = [
         key
@@ -68,38 +94,79 @@ def _unwrapped(
         if isinstance(items[0], dict) and find_column(items[0], wanted) is not None
     ]
     if len(tables) == 1 and find_column(document, wanted) in (None, tables[0]):
-        return lists[tables[0]], wanted
+        return lists[tables[0]]
     if len(document) == len(lists) == 1 and find_column(document, wanted) is None:
-        return next(iter(lists.values())), wanted
+        return next(iter(lists.values()))
     key = require_column(document, wanted, where)
     if wanted is None and tables and key not in lists:
         raise LowrollError(
             f"{where}: either {key!r} or {tables[0]!r} may hold the prompts. "
             "Name one with --column."
         )
-    return lists.get(key), None if key in lists else wanted
+    return None
 
 
-def read_column(text: str, wanted: str | None, path: Path) -> Iterator[Cell]:
-    records = counted(values(text, path), path)
-    if len(records) == 1:
-        where, document = records[0]
-        if document in ([], {}):
-            return
-        items = _items(document)
-        if items is None and isinstance(document, dict):
-            items, wanted = _unwrapped(document, wanted, where)
-        if items is not None:
-            numbered = enumerate(counted(items, path), start=1)
-            records = [(f"{path}, item {number}", item) for number, item in numbered]
+def _of_columns(document: dict[str, Any], prompt_column: str, path: Path) -> Table:
+    """Read an object whose values are the columns, as lists or as pandas writes them."""
+    prompts = _items(document[prompt_column]) or []
+    kept = [index for index, prompt in enumerate(prompts) if not is_blank(prompt)]
+    columns = {key: items for key, value in document.items() if (items := _items(value))}
+
+    def read(header: str) -> list[Any]:
+        if len(cells := columns[header]) != len(prompts):
+            raise LowrollError(
+                f"{path} has {len(prompts):,} prompts, and {len(cells):,} values of {header!r}."
+            )
+        return [cells[index] for index in kept]
+
+    return Table(
+        path=path,
+        places=[f"{path}, item {index + 1}" for index in kept],
+        prompts=read(prompt_column),
+        prompt_column=prompt_column,
+        headers=tuple(columns),
+        read=read,
+    )
+
+
+def _of_records(records: list[Cell], wanted: str | None, path: Path) -> Table:
+    places, prompts, objects = [], [], list[dict[str, Any]]()
+    prompt_column = None
     for where, record in records:
         if all(map(is_blank, record.values() if isinstance(record, dict) else [record])):
             continue
         if isinstance(record, dict):
             # The first record settles the column, so that a gap in a later one is an error.
-            wanted = require_column(record, wanted, where)
-            yield where, record[wanted]
-        elif wanted is None:
-            yield where, record
-        else:
-            raise LowrollError(f"{where}: this is not an object, so it has no column {wanted!r}.")
+            prompt_column = require_column(record, prompt_column or wanted, where)
+        elif name := prompt_column or wanted:
+            raise LowrollError(f"{where}: this is not an object, so it has no column {name!r}.")
+        places.append(where)
+        prompts.append(record if prompt_column is None else record[prompt_column])
+        objects.append(record if isinstance(record, dict) else {})
+    return Table(
+        path=path,
+        places=places,
+        prompts=prompts,
+        prompt_column=prompt_column,
+        headers=tuple(dict.fromkeys(key for record in objects for key in record)),
+        read=lambda header: [record.get(header, ABSENT) for record in objects],
+    )
+
+
+def read_table(text: str, wanted: str | None, path: Path) -> Table:
+    records = counted(values(text, path), path)
+    if len(records) != 1:
+        return _of_records(records, wanted, path)
+    where, document = records[0]
+    items = [] if document in ([], {}) else _items(document)
+    if items is None and isinstance(document, dict):
+        items = _nested_records(document, wanted, where)
+        if items is None:
+            key = require_column(document, wanted, where)
+            items = _items(document[key])
+            if items and (not isinstance(items[0], dict) or fields_of(wanted or key, key)):
+                return _of_columns(document, key, path)
+            wanted = None if items else wanted  # it named the list of records
+    if items is not None:
+        records = [(f"{path}, item {number}", item) for number, item in enumerate(items, start=1)]
+    return _of_records(records, wanted, path)

@@ -31,11 +31,11 @@ def counted(rows: Iterable[T], path: Path) -> list[T]:
     return taken
 
 
-def check_nesting(value: object, where: str, depth: int = 1) -> None:
+def check_nesting(value: object, where: str, what: str = "the prompt", depth: int = 1) -> None:
     if isinstance(value, dict | list | tuple):
         if depth > MAX_NESTING:
             raise LowrollError(
-                f"{where}: the prompt is nested deeper than the limit of {MAX_NESTING} levels."
+                f"{where}: {what} is nested deeper than the limit of {MAX_NESTING} levels."
             )
         for item in value.values() if isinstance(value, dict) else value:
-            check_nesting(item, where, depth + 1)
+            check_nesting(item, where, what, depth + 1)

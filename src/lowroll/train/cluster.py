@@ -35,6 +35,9 @@ class _Rank:
     def report(self, metrics: Metrics) -> None:
         self._calls.put(("report", metrics))
 
+    def tell(self, text: str) -> None:
+        self._calls.put(("tell", text))
+
     def calls(self) -> list[tuple[Any, ...]]:
         return [self._calls.get() for _ in range(self._calls.qsize())]
 

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
+from lowroll.chat import ChatOptions
 from lowroll.errors import LowrollError, check_choice
 from lowroll.formats import activations_for, scheme_for
 from lowroll.kernels import KV_FORMATS
 from lowroll.offpolicy.importance import Importance
 from lowroll.offpolicy.rejection import Rejection
 from lowroll.planning import resolved
+from lowroll.rewards.scoring import TIMEOUT_SECONDS, WORKERS
 from lowroll.rollout import MAX_SAMPLES, Sampling, sampling_for
 
 Count = Annotated[int, Field(ge=1, le=2**31)]
@@ -19,8 +21,13 @@ NotNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+OneOrMore = Text | Annotated[list[Text], Field(min_length=1)]
 
 HANDLINGS = ("none", "tis", "rejection", "replay", "exact")
+
+
+def listed(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
 
 
 class Section(BaseModel):
@@ -31,12 +38,27 @@ class TaskConfig(Section):
     name: Literal["gsm8k", "arithmetic"] | None = None
     data: Text | None = None
     largest: Annotated[int, Field(ge=2, le=10**9)] = 99
-    prompts: Text | None = None
-    eval_prompts: Text | None = None
+    prompts: OneOrMore | None = None
+    eval_prompts: OneOrMore | None = None
     column: Text | None = None
     answer_column: Text | None = None
     raw: bool = False
-    reward: Text | None = None
+    filter_overlong_prompts: bool = False
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    continue_final_message: bool = False
+    reward: OneOrMore | None = None
+    reward_weights: list[float] = []
+    reward_kwargs: dict[str, JsonValue] = {}
+    reward_workers: Annotated[int, Field(ge=1, le=1024)] = WORKERS
+    reward_timeout: Annotated[float, Field(gt=0, le=86_400)] = TIMEOUT_SECONDS
+    reward_on_timeout: float | None = None
+
+    @property
+    def chat(self) -> ChatOptions:
+        return ChatOptions(
+            chat_template_kwargs=self.chat_template_kwargs or None,
+            continue_final_message=self.continue_final_message,
+        )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -46,6 +68,9 @@ class TaskConfig(Section):
             raise LowrollError("task.prompts needs a task.reward, such as 'rewards.py:score'.")
         if self.name and (self.eval_prompts or self.column or self.answer_column):
             raise LowrollError("task.eval_prompts and the columns go with task.prompts.")
+        if not self.reward and (self.reward_weights or self.reward_kwargs):
+            raise LowrollError("task.reward_weights and task.reward_kwargs go with task.reward.")
+        ChatOptions(chat_template_kwargs=self.chat_template_kwargs)
         return self
 
 
@@ -62,6 +87,7 @@ class RolloutConfig(Section):
     top_p: float = 1.0
     top_k: int = 0
     stop: Texts = []
+    skip_special_tokens: bool = True
     url: Texts = []
     served_model: Text | None = None
     sync_folder: Text | None = None
@@ -71,7 +97,9 @@ class RolloutConfig(Section):
     @property
     def sampling(self) -> dict[str, Any]:
         """As keywords of `generate`."""
-        return self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "stop"})
+        return self.model_dump(
+            include={"max_tokens", "temperature", "top_p", "top_k", "stop", "skip_special_tokens"}
+        )
 
     @property
     def precision(self) -> dict[str, Any]:
@@ -188,6 +216,7 @@ class Config(Section):
     seed: Whole = 0
     device: Text = "cpu"
     tensorboard: bool = False
+    samples: Whole = 8
     task: TaskConfig
     rollout: RolloutConfig = RolloutConfig()
     mismatch: MismatchConfig = MismatchConfig()

@@ -1,9 +1,13 @@
-"""A run's folder: its settings, and a line of metrics for each step."""
+"""A run's folder: its settings, and a line of metrics and a few samples for each step."""
 
 import json
 import math
-from collections.abc import Iterator
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +20,31 @@ from lowroll.train.config import Config
 from lowroll.train.sampling import Metrics
 from lowroll.train.settings import checked, flattened
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STEP = "training/global_step"
-_SETTINGS, _METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
+PLOT = "plot.png"
+_SETTINGS, _METRICS, _SAMPLES, _LOCK = "run.json", "metrics.jsonl", "samples", ".lock"
 # A checkpoint's tensors and its place in the prompts mean nothing under other values of these.
 _FIXED = ("model", "seed", "task.", "lora.", "optimizer.dtype")
-BOOKKEEPING = ("out", "steps", "tensorboard", "eval.", "checkpoint.", "cluster.")
+BOOKKEEPING = (
+    *("out", "steps", "tensorboard", "samples", "eval.", "checkpoint.", "cluster."),
+    *("task.reward_workers", "task.reward_timeout", "task.reward_on_timeout"),
+)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """What run.json holds.
+
+    Attributes:
+        settings: by dotted keys. Those that a later release added have their defaults.
+        inputs: a hash of each file that the run read, by its name.
+        saved_step: the step of the last checkpoint that it wrote, or 0.
+    """
+
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    saved_step: int
 
 
 def is_unused(folder: Path) -> bool:
@@ -29,17 +52,24 @@ def is_unused(folder: Path) -> bool:
     return folder.is_dir() and {p.name for p in folder.iterdir()} <= {_LOCK, f"{_SETTINGS}.new"}
 
 
-def read_settings(run: Path) -> dict[str, Any]:
-    """By dotted keys. Settings that a later release added have their defaults."""
+def _read_stored(run: Path) -> _Stored:
     try:
         document = json.loads((run / _SETTINGS).read_bytes())
-        if document["format_version"] != FORMAT_VERSION:
+        if document["format_version"] not in (1, FORMAT_VERSION):
             raise LowrollError(f"{run} is from a later release of lowroll. Upgrade it.")
-        return flattened(checked(document["config"]).model_dump())
+        settings = flattened(checked(document["config"]).model_dump())
+        if document["format_version"] == 1:  # only a run that ended, and so saved, has a plot
+            return _Stored(settings, {}, settings["steps"] if (run / PLOT).exists() else 0)
+        return _Stored(settings, dict(document["inputs"]), int(document["saved_step"]))
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise LowrollError(
             f"{run} is not a run: {_SETTINGS} cannot be read ({gist(error)})."
         ) from error
+
+
+def read_settings(run: Path) -> dict[str, Any]:
+    """By dotted keys. Settings that a later release added have their defaults."""
+    return _read_stored(run).settings
 
 
 def read_metrics(run: Path) -> list[Metrics]:
@@ -66,32 +96,99 @@ class Records:
 
     def __init__(self, config: Config, folder: Path, writes: bool) -> None:
         self._config, self.folder, self._writes, self._board = config, folder, writes, None
+        self._inputs = dict[str, str]()
+        self._stored = _read_stored(folder) if (folder / _SETTINGS).exists() else None
 
     def changes(self) -> dict[str, tuple[Any, Any]]:
         """The settings that differ from the folder's, before and now. Some may not."""
         before, now = read_settings(self.folder), flattened(self._config.model_dump())
-        changed = {k: (before[k], v) for k, v in now.items() if before[k] != v}
+        changed = {
+            key: (before[key], value)
+            for key, value in now.items()
+            if before[key] != value and not key.startswith(BOOKKEEPING)
+        }
         for key, (old, new) in changed.items():
             if key.startswith(_FIXED):
                 raise LowrollError(
                     f"{self.folder} holds a run with {key} = {old!r}, not {new!r}. Give another "
                     "--out to start a new one."
                 )
-        return {key: pair for key, pair in changed.items() if not key.startswith(BOOKKEEPING)}
+        return changed
 
-    def start(self, step: int | None) -> None:
-        """Keep the metrics up to a checkpoint's step. Those after it are about to be made again."""
+    def changed_inputs(self, digests: Mapping[str, str]) -> list[str]:
+        """Name the files that are not as they were when the run last read them."""
+        before = self._stored.inputs if self._stored else {}
+        return [name for name, digest in digests.items() if before.get(name, digest) != digest]
+
+    def check_nothing_was_saved(self) -> None:
+        """Refuse to start afresh in the folder of a run whose checkpoints were taken away."""
+        if self._stored and self._stored.saved_step:
+            raise LowrollError(
+                f"{self.folder} holds the records of a run whose checkpoint, of step "
+                f"{self._stored.saved_step}, is gone. Put it back to go on, or give another --out."
+            )
+
+    def start(self, step: int, digests: Mapping[str, str]) -> None:
+        """Keep the records up to a checkpoint's step. Those after it are about to be made again."""
         if not self._writes:
             return
-        kept = [row for row in read_metrics(self.folder) if step and row[STEP] <= step]
-        document = {"format_version": FORMAT_VERSION, "config": self._config.model_dump()}
+        self._inputs, rows = dict(digests), read_metrics(self.folder)
+        kept = [row for row in rows if step and row[STEP] <= step]
         with writing(self.folder):
-            write_whole(self.folder / _SETTINGS, json.dumps(document, indent=2))
+            if self._is_another_run(step) and any(row[STEP] > step for row in rows):
+                self._set_aside()
+            for path in self.folder.glob(f"{_SAMPLES}/step-*.jsonl"):
+                if path.name > _samples_name(step):
+                    path.unlink()
+            self.note_saved(step)
             write_whole(self.folder / _METRICS, "".join(map(_line, kept)))
             if self._config.tensorboard:
                 self._board = _summary_writer()(
                     self.folder / "tensorboard", purge_step=step + 1 if step else 0
                 )
+
+    def _is_another_run(self, step: int) -> bool:
+        """Whether the steps after this one may not come out as they are recorded."""
+        if not self._stored:
+            return False
+        before, now = self._stored.settings, flattened(self._config.model_dump())
+        is_changed = any(before[k] != v for k, v in now.items() if not k.startswith(BOOKKEEPING))
+        is_lost = self._stored.saved_step > step or not step
+        return is_changed or is_lost or bool(self.changed_inputs(self._inputs))
+
+    def _set_aside(self) -> None:
+        folders = (self.folder / "earlier" / str(number) for number in count(1))
+        aside = next(folder for folder in folders if not folder.exists())
+        aside.mkdir(parents=True)
+        for name in (_SETTINGS, _METRICS):
+            shutil.copy2(self.folder / name, aside)
+        if (self.folder / _SAMPLES).is_dir():
+            shutil.copytree(self.folder / _SAMPLES, aside / _SAMPLES)
+        warnings.warn(
+            f"Some recorded steps have no checkpoint, and are made again. Their records are kept "
+            f"in {aside}.",
+            stacklevel=1,
+        )
+
+    def note_saved(self, step: int) -> None:
+        """Write run.json, with the step of the latest checkpoint."""
+        if self._writes:
+            document = {
+                "format_version": FORMAT_VERSION,
+                "config": self._config.model_dump(),
+                "inputs": self._inputs,
+                "saved_step": step,
+            }
+            with writing(self.folder):
+                write_whole(self.folder / _SETTINGS, json.dumps(document, indent=2))
+
+    def add_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        if self._writes and samples:
+            lines = "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
+            with writing(self.folder):
+                (self.folder / _SAMPLES).mkdir(exist_ok=True)
+                path = self.folder / _SAMPLES / _samples_name(step)
+                path.write_text(lines, encoding="utf-8", errors="backslashreplace")
 
     def add(self, metrics: Metrics) -> None:
         if not self._writes:
@@ -108,6 +205,10 @@ class Records:
     def close(self) -> None:
         if self._board:
             self._board.close()
+
+
+def _samples_name(step: int) -> str:
+    return f"step-{step:06d}.jsonl"
 
 
 def _line(metrics: Metrics) -> str:

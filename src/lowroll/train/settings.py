@@ -15,22 +15,26 @@ from lowroll.train.config import Config, Section
 MAX_BYTES = 2**20
 
 
-def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
+def read_config(path: Path | None, overrides: Iterable[str] = ()) -> Config:
     """An override is `section.key=value`, with the value in TOML or as bare text."""
+    document = _read_file(path) if path else {}
+    document.setdefault("out", f"runs/{path.stem if path else 'train'}")
+    for override in overrides:
+        _apply(document, override)
+    return checked(document)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise LowrollError(f"{path} holds more than the limit of {MAX_BYTES:,} bytes.")
-        document = tomllib.loads(textfile.decode(data, path))
+        return tomllib.loads(textfile.decode(data, path))
     except OSError as error:
         raise LowrollError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise LowrollError(f"{path} is not TOML: {gist(error)}.") from error
-    document.setdefault("out", f"runs/{path.stem}")
-    for override in overrides:
-        _apply(document, override)
-    return checked(document)
 
 
 def _apply(document: dict[str, Any], override: str) -> None:
@@ -57,22 +61,23 @@ def checked(document: Mapping[str, Any]) -> Config:
         raise LowrollError(" ".join(reversed(problems.values()))) from None
 
 
-def _keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _keys(field.annotation, f"{name}.")
+            yield from keys(field.annotation, f"{name}.")
 
 
 def _worded(problem: Mapping[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"][:2]))
     if problem["type"] == "extra_forbidden":
         name = str(problem["loc"][-1])
-        elsewhere = [known for known in _keys() if known.rpartition(".")[2] == name]
+        elsewhere = [known for known in keys() if known.rpartition(".")[2] == name]
         near = f" Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else ""
-        return f"Unknown setting {key!r:.80}.{near or suggestion(key, _keys())}"
+        return f"Unknown setting {key!r:.80}.{near or suggestion(key, keys())}"
     if problem["type"] == "missing":
-        return f"The setting {key} is missing."
+        hint = {"model": " Give model=NAME.", "task": " Give task.name=gsm8k, or task.prompts."}
+        return f"The setting {key} is missing.{hint.get(key, '')}"
     rule = "should be a section" if problem["type"] == "model_type" else problem["msg"]
     rule = rule.split(" ", 1)[1] if rule[0].isupper() else rule  # pydantic's "Input should be"
     return f"{key} {rule}, not {problem['input']!r:.60}."

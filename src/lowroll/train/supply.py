@@ -37,7 +37,7 @@ class Supply:
         drawn: int,
     ) -> None:
         self._engine, self._ranks, self._staleness = engine, ranks, config.rollout.staleness
-        self._is_shared = isinstance(engine, Remote)
+        self._is_shared, self._steps = isinstance(engine, Remote), config.steps
         progress = int if self._staleness else progress  # the bar then shows other work
         self._sampler = Sampler(
             config, task, engine, Ranks() if self._is_shared else ranks, progress
@@ -46,26 +46,27 @@ class Supply:
         self._syncs, self._ahead = 0, deque[Future[_Batch]]()
         self._thread = ThreadPoolExecutor(1, "lowroll-sampling")
 
-    def _sample(self) -> _Batch:
+    def _sample(self, step: int) -> _Batch:
         syncs = self._syncs
-        return _Batch(*self._sampler.sample(), syncs, self._sampler.drawn)
+        return _Batch(*self._sampler.sample(step), syncs, self._sampler.drawn)
 
-    def _next(self, steps_left: int) -> _Batch:
+    def _next(self, step: int) -> _Batch:
         if not self._staleness:
-            return self._sample()
+            return self._sample(step)
         # A batch is ordered at most `staleness` syncs before it is taken.
-        while len(self._ahead) < min(steps_left, self._staleness + 1):
-            self._ahead.append(self._thread.submit(self._sample))
+        while len(self._ahead) < min(self._steps - step, self._staleness + 1):
+            self._ahead.append(self._thread.submit(self._sample, step + len(self._ahead)))
         return self._ahead.popleft().result()
 
-    def take(self, steps_left: int) -> tuple[list[Group], Metrics]:
-        batch = self._once(lambda: self._next(steps_left))
+    def take(self, step: int) -> tuple[list[Group], Metrics]:
+        """Give the batch that follows `step` steps."""
+        batch = self._once(lambda: self._next(step))
         self.drawn = batch.drawn
         stale = {"train/staleness": self._syncs - batch.syncs} if self._staleness else {}
         return batch.groups, batch.metrics | stale
 
-    def evaluate(self) -> Metrics:
-        return self._once(self._sampler.evaluate)
+    def evaluate(self, step: int) -> Metrics:
+        return self._once(lambda: self._sampler.evaluate(step))
 
     def _once(self, work: Callable[[], Value]) -> Value:
         if not self._is_shared:

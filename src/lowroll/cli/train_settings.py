@@ -1,0 +1,72 @@
+"""The settings that `lowroll train --help` lists. A test holds them to `train.config`."""
+
+import textwrap
+
+from lowroll.cli.options import FORMATS
+
+SETTINGS = {
+    "": "model out steps=100 seed=0 device=cpu tensorboard=false samples=8",
+    "task": (
+        "name data largest=99 prompts eval_prompts column answer_column raw=false "
+        "filter_overlong_prompts=false chat_template_kwargs continue_final_message=false reward "
+        "reward_weights reward_kwargs reward_workers=8 reward_timeout=300 reward_on_timeout"
+    ),
+    "rollout": (
+        "format=fp8_block activations keep quantize_router=false kv_format=bf16 prompts=8 n=8 "
+        "max_tokens=128 temperature=1 top_p=1 top_k=0 stop skip_special_tokens=true url "
+        "served_model sync_folder tolerance staleness=0"
+    ),
+    "mismatch": (
+        "handling=tis bypass=false loss_type=ppo_clip rollout_is=token rollout_is_threshold=2 "
+        "rollout_is_batch_normalize=false rollout_rs=seq_mean_k3 rollout_rs_threshold=0.01 "
+        "count_rejected=false"
+    ),
+    "grpo": (
+        "mini_batches=1 clip_ratio_low=0.2 clip_ratio_high=0.28 clip_ratio_c=3 "
+        "loss_agg_mode=token-mean norm_adv_by_std_in_grpo=true filter_groups=false "
+        "max_num_gen_batches=10 overlong_buffer=0 overlong_penalty=1 kl_coef=0"
+    ),
+    "optimizer": (
+        "lr=1e-6 warmup_steps=0 betas=[0.9,0.999] eps=1e-8 weight_decay=0 grad_clip=1 "
+        "dtype=bfloat16 micro_batch_tokens=2048 activation_checkpointing"
+    ),
+    "lora": "rank=0 alpha=32 targets",
+    "eval": "every=10 limit=128 n=1 temperature=0",
+    "checkpoint": "every=10 keep=1",
+    "cluster": "ray ranks=1 replicas=1 cpus=1",
+}
+"""Each section's keys, with their defaults."""
+
+_CHOICES = {
+    "task.name": "gsm8k or arithmetic. For your own, give task.prompts=FILE and "
+    "task.reward=file.py:function.",
+    "rollout.format": f"{FORMATS}, bf16 or a plan's .json.",
+    "mismatch.handling": "none, tis, rejection, replay or exact.",
+}
+
+
+def _listing(rows: dict[str, str]) -> str:
+    """Lay out a paragraph that the help does not wrap again."""
+    width = max(map(len, rows)) + 2
+    lines = (
+        textwrap.fill(
+            text,
+            width=76,
+            initial_indent=title.ljust(width),
+            subsequent_indent=" " * width,
+            break_on_hyphens=False,
+        )
+        for title, text in rows.items()
+    )
+    return "\b\n" + "\n".join(lines)
+
+
+EPILOG = "\n\n".join(
+    [
+        "Settings and their defaults, by section. docs/training.md explains each.",
+        _listing(
+            {f"{section}." if section else "(top)": keys for section, keys in SETTINGS.items()}
+        ),
+        _listing(_CHOICES),
+    ]
+)
