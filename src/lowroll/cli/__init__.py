@@ -16,6 +16,7 @@ from lowroll.cli.check import check
 from lowroll.cli.convert import convert
 from lowroll.cli.evaluate import evaluate
 from lowroll.cli.generate import generate
+from lowroll.cli.help import FORMAT_LIST, Command, Group
 from lowroll.cli.layout import layout
 from lowroll.cli.plan import plan
 from lowroll.cli.plot import plot
@@ -24,10 +25,16 @@ from lowroll.cli.terminal import tell
 from lowroll.cli.train import train
 from lowroll.errors import LowrollError, gist
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Group,
+    epilog=f"{FORMAT_LIST}\n\nBegin with `lowroll audit`. Every command has its own --help.",
+    rich_markup_mode=None,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 for _command in (audit, generate, plan, convert, check, layout, backends, serve, train, plot):
-    app.command()(_command)
-app.command("eval")(evaluate)
+    app.command(cls=Command)(_command)
+app.command("eval", cls=Command)(evaluate)
 
 
 def _show_version(asked: bool) -> None:
