@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -70,21 +71,27 @@ def test_the_figures_equal_those_worked_out_by_hand(command, saved, tmp_path):
         (Estimate(1.1, 0.99, 1.21), "cannot be told apart from that with it kept (1.10×, 95%"),
         (Estimate(1.1, 1.01, 1.21), "is above that with it kept"),
         (Estimate(0.5, 0.4, 0.6), "is below that with it kept"),
-        (Estimate(3.0), "cannot be told apart from that with it kept (3.00×)"),
+        (Estimate(3.0), "needs more prompts to be compared with that with it kept (3.00×)"),
+        (Estimate(14.83, 0.33, 660), "needs more prompts to be compared with that with it kept"),
     ],
 )
 def test_the_verdict_claims_only_what_the_intervals_support(ratio, words):
-    findings = [SimpleNamespace(name=n, full_kl=Estimate(0.01), weight_bytes=9) for n in NAMES]
+    figures = {"full_kl": Estimate(0.03, 0.02, 0.04), "weight_bytes": 9}
+    findings = [SimpleNamespace(name=n, router=n.split()[-1], **figures) for n in NAMES]
     comparison = Comparison(
         variant=NAMES[1], baseline=NAMES[2], full_kl_ratio=ratio, changed_expert_sets_ratio=None
     )
-    assert f"the KL {words}" in verdict(findings, [comparison], prompts=24)[1]
+    lines = verdict(findings, [comparison], prompts=24)
+    assert f"the KL {words}" in lines[1]
+    assert lines[-1].startswith("Too few prompts") == ("needs more" in words)
 
 
 def test_a_dense_model_and_too_few_prompts(command, saved):
     result = command("audit", saved("llama"), "--limit", 2, "--max-tokens", 4)
     assert "router" not in result.stdout
     assert "Intervals need at least 5 prompts; this audit had 2." in result.stdout
+    assert re.search(r"Too few prompts\..* about 24;", result.stdout)
+    assert "Recommendation: fp8_block in exact mode." in result.stdout
     assert Path(result.stderr.split("Report: ")[1].strip()).is_file()
 
 

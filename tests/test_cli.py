@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -7,12 +8,15 @@ import pytest
 from lowroll import Engine
 from lowroll.cli.terminal import inert
 
+from peers import TRITON
+from support import run_beside
+
 
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True)
 
 
-@pytest.mark.parametrize("name", [[], ["audit"], ["generate"], ["plan"]], ids=str)
+@pytest.mark.parametrize("name", [[], ["audit"], ["generate"], ["plan"], ["train"]], ids=str)
 def test_help_imports_nothing_heavy(name):
     result = python("-X", "importtime", "-m", "lowroll", *name, "--help")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
@@ -55,6 +59,29 @@ def test_generate_prints_plain_text_from_a_file(command, saved, tmp_path):
     (tmp_path / "prompts.csv").write_text("id;ask\r\n1;hello\r\n", encoding="utf-16")
     result = command("generate", saved("llama"), "--prompts=prompts.csv", "--column=ask", "--raw")
     assert result.stdout == inert(Engine(saved("llama")).generate(["hello"])[0].text) + "\n"
+
+
+def test_generate_replaces_what_the_output_cannot_encode(command, saved, monkeypatch):
+    arguments = ("generate", saved("llama"), "hi", "--max-tokens", 32)
+    text = command(*arguments).stdout
+    monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert command(*arguments).returncode == 0
+    stream.flush()
+    assert (
+        stream.buffer.getvalue()
+        == text.encode("cp1252", "replace")
+        != text.encode("cp1252", "ignore")
+    )
+
+
+@pytest.mark.peer
+def test_nothing_is_reported_leaked_with_triton_installed(saved):
+    program = (
+        "import os, runpy, triton; os.dup2(1, 2); runpy.run_module('lowroll', run_name='__main__')"
+    )
+    output = run_beside(TRITON, "-c", program, "plan", saved("llama"))
+    assert "tensors quantized" in output
+    assert "leaked" not in output
 
 
 def test_text_cannot_drive_the_terminal(command, saved):

@@ -130,3 +130,18 @@ def test_other_engines_names_and_layouts_read_alike(tmp_path):
         path.write_text(f"{json.dumps(ours)}\n{json.dumps(ours | change)}")
         with pytest.raises(LowrollError, match=f"line 2: .*{message}"):
             read_rollouts(path, 9, {})
+
+
+def test_one_token_or_a_few_settle_nothing(causes, model, command):
+    records = sample(model)[1][:4]
+    few = [records[0] | {key: records[0][key][:8] for key in ("token_ids", "logprobs")}]
+    shown = command("audit", model, "--rollouts", written(few)).stdout
+    assert "Too few tokens to rule them out: it would take about 100." in shown
+    records[0]["logprobs"][5] = -40
+    assert causes(records) == []
+
+
+def test_a_kl_that_overflows_is_not_shown_as_zero(model, command):
+    records = sample(model)[1][:1]
+    records[0]["logprobs"][5] = -1000
+    assert "k3_kl not finite" in command("audit", model, "--rollouts", written(records)).stdout

@@ -187,6 +187,25 @@ def test_an_explanation_adds_up_and_names_the_costliest_group(frail, command):
     assert "<image" not in page
 
 
+def test_an_explanation_is_of_the_kl_at_the_audits_temperature(frail, command):
+    result = command("audit", frail, *SHORT, "--explain", "--temperature", 0.4, "--json")
+    audit = json.loads(result.stdout)
+    (found,) = audit["explanations"]
+    assert found["full_kl"]["value"] == pytest.approx(
+        audit["variants"][2]["full_kl"]["value"], rel=0.05
+    )
+    top = max(found["groups"], key=lambda group: group["kl"])
+    assert 1 / 2 < top["kl"] / top["ablated"] < 2
+
+
+def test_a_search_says_when_it_had_too_few_prompts(saved, command):
+    options = ["--max-bytes", "+10%", "--out", "p.json", "--limit", 4, "--max-tokens", 2]
+    shown = command("plan", saved("llama"), *options).stdout
+    assert "95% intervals" not in shown
+    assert "Too few prompts" in shown
+    assert json.loads(Path("p.json").read_text())["measured"]["prompts_needed"] == 48
+
+
 def test_a_plan_is_saved_whole_and_refused_for_another_model(frail, saved, tmp_path):
     plan = lowroll.plan(
         frail, "fp8_channel", activations="static", keep=["layers.0"], quantize_router=True

@@ -4,6 +4,7 @@ Each cause says what the logprobs would be if it held. It is reported if that fi
 better than the settings as they were declared.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ _CUTS = (*((0, p) for p in (0.5, 0.8, 0.9, 0.95)), *((k, 1.0) for k in (5, 10, 2
 _TAILS = (0.02, 0.05, 0.1, 0.2)
 _BETTER, _SIGMAS = 0.8, 4  # a cause must shrink the mean gap this far, and this surely
 _YARDSTICK = 2.5
+_LEAST_TOKENS = 100  # Fewer can show a gross fault, but cannot rule one out.
 _DECLARED = ("declared", "")
 
 Reading = tuple[str, str]
@@ -44,7 +46,10 @@ class Cause:
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    """Gaps are mean distances from the trainer's logprobs: the file's, and ours in `format`."""
+    """Gaps are mean distances from the trainer's logprobs: the file's, and ours in `format`.
+
+    `tokens_needed` is about how many would settle a cause that these only hint at.
+    """
 
     rollouts: int
     tokens: int
@@ -53,6 +58,7 @@ class Diagnosis:
     expected_gap: float
     mismatch: dict[str, float | None]
     causes: list[Cause]
+    tokens_needed: int | None
 
     def document(self) -> dict[str, Any]:
         return {
@@ -63,6 +69,7 @@ class Diagnosis:
             "expected_gap": self.expected_gap,
             "mismatch": self.mismatch,
             "causes": [{"name": each.name, "message": each.message} for each in self.causes],
+            "tokens_needed": self.tokens_needed,
         }
 
 
@@ -166,46 +173,62 @@ def diagnose(model: str, format: Any, rollouts: list[Rollout], progress: Progres
             tails += torch.stack([trainer.tail(temperature, share) for share in _TAILS])
         progress.advance(task)
 
-    reported, expected = (
-        [rollout.logprobs for rollout in rollouts],
-        torch.cat(yardstick).abs().mean(),
-    )
+    reported, expected = [rollout.logprobs for rollout in rollouts], torch.cat(yardstick).abs()
     gaps = {key: (torch.cat(rows) - torch.cat(reported)).abs() for key, rows in fits.items()}
+    causes, needed = _causes(gaps, tails, expected, layout.format)
     return Diagnosis(
         rollouts=len(rollouts),
-        tokens=len(gaps[_DECLARED]),
+        tokens=len(expected),
         gap=float(gaps[_DECLARED].mean()),
         format=layout.format,
-        expected_gap=float(expected),
+        expected_gap=float(expected.mean()),
         mismatch=as_json(mismatch(fits[_DECLARED], reported)),
-        causes=list(_causes(gaps, tails, float(expected), layout.format)),
+        causes=causes,
+        tokens_needed=needed,
     )
+
+
+def _tokens_to_show(excess: Tensor) -> int:
+    """Estimate how many tokens it takes to be sure of this positive mean of paired differences."""
+    if len(excess) < 2:
+        return _LEAST_TOKENS
+    return math.ceil((_SIGMAS * excess.std() / excess.mean()) ** 2)
 
 
 def _causes(
-    gaps: dict[Reading, Tensor], tails: Tensor, expected: float, format: str
-) -> Iterator[Cause]:
+    gaps: dict[Reading, Tensor], tails: Tensor, expected: Tensor, format: str
+) -> tuple[list[Cause], int | None]:
+    """Give the causes that are sure; or if there are none, the tokens needed to say so."""
     declared, best = gaps[_DECLARED], min(gaps, key=lambda reading: gaps[reading].mean())
-    gain = declared - gaps[best]
-    is_sure = len(gain) > 1 and gain.mean() * len(gain) ** 0.5 > _SIGMAS * gain.std()
-    if is_sure and gaps[best].mean() < _BETTER * declared.mean():
-        yield Cause(*best)
+    causes, tokens, needs = [], len(declared), [_LEAST_TOKENS]
+
+    def is_sure(excess: Tensor) -> bool:
+        needs.append(_tokens_to_show(excess))
+        return needs[-1] <= tokens
+
+    if gaps[best].mean() < _BETTER * declared.mean() and is_sure(declared - gaps[best]):
+        causes.append(Cause(*best))
     else:
         best = _DECLARED
-    if (left := float(gaps[best].mean())) > _YARDSTICK * expected + 1e-3:
-        yield Cause(
-            "weights",
+    left, usual = float(gaps[best].mean()), float(expected.mean())
+    if left > _YARDSTICK * usual + 1e-3 and is_sure(gaps[best] - expected):
+        message = (
             f"The mean gap {'is' if best == _DECLARED else 'would still be'} {left:.3g}, where "
-            f"{format} explains {expected:.3g}. The engine holds other weights than this model's "
-            "(a stale or broken sync?), or a coarser format, which --format would say.",
+            f"{format} explains {usual:.3g}. The engine holds other weights than this model's "
+            "(a stale or broken sync?), or a coarser format, which --format would say."
         )
-    elif best == _DECLARED:
-        for share, (seen, due) in zip(_TAILS, tails.tolist(), strict=True):
-            if seen < due / 3 and due - seen > _SIGMAS * due**0.5:
-                yield Cause(
-                    "truncation",
-                    f"Only {seen:.0f} tokens come from the least likely {share:.0%} of the mass, "
-                    f"where {due:.0f} should. Sampling was truncated, or colder than declared, and "
-                    "the logprobs do not show it.",
-                )
-                return
+        causes.append(Cause("weights", message))
+    causes = causes or _missing_tail(tails)
+    return causes, None if causes or max(needs) <= tokens else -(-max(needs) // 100) * 100
+
+
+def _missing_tail(tails: Tensor) -> list[Cause]:
+    for share, (seen, due) in zip(_TAILS, tails.tolist(), strict=True):
+        if seen < due / 3 and due - seen > _SIGMAS * due**0.5:
+            message = (
+                f"Only {seen:.0f} tokens come from the least likely {share:.0%} of the mass, "
+                f"where {due:.0f} should. Sampling was truncated, or colder than declared, and "
+                "the logprobs do not show it."
+            )
+            return [Cause("truncation", message)]
+    return []

@@ -54,6 +54,11 @@ class Trial:
     logprobs: Tensor = field(init=False)
     experts: Tensor = field(init=False)
 
+    @property
+    def temperature(self) -> float:
+        """That of the rollouts, at which every distribution is taken."""
+        return self.rollouts[0].sampling.distribution[0]
+
 
 class _Router:
     """Chooses as the kernels do, or as it is told."""
@@ -157,7 +162,7 @@ class Lab:
         dtype = KV_FORMATS[kv_format or self.kv_format]
         step = tree_step(self._model, trial.tree, self.kernels.base, dtype)
         logits, experts = self._model(trial.tree.ids, step, trial.wanted)
-        return logits.log_softmax(-1), experts
+        return (logits / trial.temperature).log_softmax(-1), experts
 
     def kl(self, trials: list[Trial], mix: Mix, **options: Any) -> Tensor:
         """KL(mix ‖ baseline) at each sampled token. `options` are those of `run`."""

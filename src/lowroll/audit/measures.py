@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowroll.audit.results import TIS_CAP, Comparison, Finding, Variant
 from lowroll.audit.statistics import ratio_of_sums
+from lowroll.audit.timing import Speed
 from lowroll.offpolicy import mismatch
 from lowroll.offpolicy.metrics import as_json
 from lowroll.rollout import Rollout
@@ -24,6 +25,7 @@ class Measured:
     Attributes:
         rollouts: the variant's own samples.
         calibration: what its engine reported of calibrating.
+        speed: its repeated timings, if it had any.
         common: its engine's view of each common rollout, until the trainer's has been compared.
         trainer_logprobs: the trainer's logprobs for each of `rollouts`.
         kl_sums: full-vocabulary KL, summed over each common rollout.
@@ -35,6 +37,7 @@ class Measured:
     seconds: float
     weight_bytes: int
     calibration: list[str]
+    speed: Speed | None = None
     common: list[Evaluation] = field(default_factory=list)
     trainer_logprobs: list[Tensor] = field(default_factory=list)
     kl_sums: list[float] = field(default_factory=list)
@@ -65,6 +68,7 @@ class Measured:
             router=self.variant.router,
             tokens=len(gaps),
             tokens_per_second=len(gaps) / self.seconds,
+            speed=self.speed,
             weight_bytes=self.weight_bytes,
             kl=metrics["rollout_corr/kl"],
             k3_kl=metrics["rollout_corr/k3_kl"],
@@ -76,6 +80,7 @@ class Measured:
             calibration=self.calibration,
             example=self.rollouts[0].text,
             gaps=gaps.tolist(),
+            kl_by_prompt=kl.tolist(),
         )
 
     def against(self, baseline: "Measured", prompt_of: list[int]) -> Comparison:

@@ -1,6 +1,7 @@
 """The report's plots, as SVG that takes its ink colour from the page."""
 
 import io
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -12,17 +13,17 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from lowroll.audit import drawing
 from lowroll.audit.results import Bucket, Explanation, Finding
 
 T = TypeVar("T")
 
 _INK = "#010203"  # stands for the page's text colour until the SVG is written
 _COLOURS = ("#8a8f98", "#e07b39", "#3b82d6", "#b565c9", "#2fa37c")
+_HEIGHT = 2.9
 _STYLE = {
     "svg.fonttype": "none",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
+    **drawing.STYLE,
     **dict.fromkeys(
         ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK
     ),
@@ -33,11 +34,27 @@ def _colour(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 
 
+def _name(finding: Finding) -> str:
+    return drawing.label(finding.format, 24) + finding.name.removeprefix(finding.format)
+
+
+def _rows(axes: Axes, findings: list[Finding], label: str) -> None:
+    axes.set_yticks(range(len(findings)), [_name(f).replace(", ", ",\n") for f in findings])
+    axes.set(xlabel=label, ylim=(len(findings) - 0.5, -0.5))
+    axes.figure.set_figheight(max(_HEIGHT, 0.6 + 0.36 * len(findings)))  # type: ignore[union-attr]
+
+
 def _bars(axes: Axes, findings: list[Finding], values: list[float], label: str) -> None:
-    names = [finding.name.replace(", ", ",\n") for finding in findings]
-    axes.barh(names, values, height=0.6, color=[_colour(i) for i in range(len(findings))])
-    axes.invert_yaxis()
-    axes.set_xlabel(label)
+    rows = range(len(findings))
+    axes.barh(rows, values, height=0.6, color=list(map(_colour, rows)))
+    _rows(axes, findings, label)
+
+
+def _legend(axes: Axes, findings: list[Finding]) -> None:
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    drawing.legend(figure, axes.lines, list(map(_name, findings)), ncols=2, fontsize=8)
+    figure.set_figheight(_HEIGHT + 0.08 * len(findings))
 
 
 def _kl(axes: Axes, findings: list[Finding]) -> None:
@@ -53,24 +70,29 @@ def _gaps(axes: Axes, findings: list[Finding]) -> None:
     for index, finding in enumerate(findings):
         gaps = np.sort(np.abs(finding.gaps))
         above = 1 - np.searchsorted(gaps, sizes) / len(gaps)
-        axes.plot(sizes, above, color=_colour(index), label=finding.name)
+        axes.plot(sizes, above, color=_colour(index))
     axes.set(xscale="log", xlabel="|trainer logprob − rollout logprob|", ylabel="tokens above it")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.figure.legend(loc="outside upper center", ncols=3, fontsize=8)
+    drawing.plain_ticks(axes.xaxis)
+    _legend(axes, findings)
 
 
 def _layers(axes: Axes, findings: list[Finding]) -> None:
     for index, finding in enumerate(findings):
         shares = finding.changed_expert_sets_by_layer
-        axes.plot(shares, ".-", color=_colour(index), label=finding.name)
+        axes.plot(shares, ".-", color=_colour(index))
     axes.set(xlabel="MoE layer", ylabel="tokens")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.figure.legend(loc="outside upper center", ncols=3, fontsize=8)
+    _legend(axes, findings)
 
 
 def _speed(axes: Axes, findings: list[Finding]) -> None:
-    _bars(axes, findings, [f.tokens_per_second for f in findings], "tokens/s, prefill included")
+    timed = [(index, f, f.speed.timings) for index, f in enumerate(findings) if f.speed]
+    for row, (index, _, timings) in enumerate(timed):
+        axes.plot(timings, [row] * len(timings), "o", color=_colour(index), alpha=0.6)
+    _rows(axes, [finding for _, finding, _ in timed], "tokens/s in decoding")
+    axes.set_xlim(left=0)
 
 
 def _memory(axes: Axes, findings: list[Finding]) -> None:
@@ -104,8 +126,9 @@ def _by_bucket(label: str, axes: Axes, buckets: list[Bucket]) -> None:
 
 
 def _svg(draw: Callable[[Axes, T], None], findings: T, width: float = 5.2) -> str:
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure, text = Figure(figsize=(width, 2.9), layout="constrained"), io.StringIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
+        figure, text = Figure(figsize=(width, _HEIGHT), layout="constrained"), io.StringIO()
         draw(figure.subplots(), findings)
         blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text, format="svg", transparent=True, metadata=blank)
@@ -121,7 +144,7 @@ def plots(findings: list[Finding]) -> dict[str, str]:
     }
     if findings[0].changed_expert_sets:
         drawings["Tokens sent to other experts than in the trainer"] = _layers
-    drawings |= {"Speed": _speed, "Weight memory": _memory}
+    drawings |= {"Speed, with a dot for each timing": _speed, "Weight memory": _memory}
     return {title: _svg(draw, findings) for title, draw in drawings.items()}
 
 

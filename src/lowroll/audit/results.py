@@ -4,9 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lowroll.audit.statistics import Estimate
+from lowroll.audit.timing import Speed
 
 FORMAT_VERSION = 1
 TIS_CAP = 2.0
+COMMON_TOKENS = 4096
+"""The most tokens whose full distributions are held for each variant."""
+COMMON_ROLLOUTS = 256
+"""The most rollouts that those are taken from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +25,9 @@ class Settings:
     max_tokens: int
     temperature: float
     seed: int
+    prompt_file: str | None = None
+    column: str | None = None
+    raw: bool = False
 
     def document(self) -> dict[str, Any]:
         return {
@@ -32,6 +40,9 @@ class Settings:
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
             "seed": self.seed,
+            "prompt_file": self.prompt_file,
+            "column": self.column,
+            "raw": self.raw,
         }
 
 
@@ -57,6 +68,7 @@ class Finding:
     router: str | None
     tokens: int
     tokens_per_second: float
+    speed: Speed | None
     weight_bytes: int
     kl: float
     k3_kl: float
@@ -68,15 +80,17 @@ class Finding:
     calibration: list[str]
     example: str
     gaps: list[float] = field(repr=False)
+    kl_by_prompt: list[float] = field(repr=False)
 
     def document(self) -> dict[str, Any]:
-        """All but `gaps`, which has a number for every token, and is only plotted."""
+        """Give all but the raw numbers, `gaps` and `kl_by_prompt`."""
         return {
             "name": self.name,
             "format": self.format,
             "router": self.router,
             "tokens": self.tokens,
             "tokens_per_second": self.tokens_per_second,
+            "speed": self.speed and self.speed.document(),
             "weight_bytes": self.weight_bytes,
             "kl": self.kl,
             "k3_kl": self.k3_kl,
@@ -217,6 +231,37 @@ class Explanation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Recommendation:
+    """What to train with.
+
+    Attributes:
+        format: a format's name, or a plan's file.
+        handling: `tis`, `plan` (a search, and then TIS) or `exact`.
+        summary: both, in a few words.
+        reason: why, in a few sentences.
+        commands: lines for a POSIX shell, to be run in order.
+        note: what the user has to supply or change in them.
+    """
+
+    format: str
+    handling: str
+    summary: str
+    reason: str
+    commands: list[str]
+    note: str
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "format": self.format,
+            "handling": self.handling,
+            "summary": self.summary,
+            "reason": self.reason,
+            "commands": self.commands,
+            "note": self.note,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
 class Audit:
     settings: Settings
     prompts: int
@@ -227,6 +272,8 @@ class Audit:
     comparisons: list[Comparison]
     explanations: list[Explanation]
     verdict: list[str]
+    prompts_needed: int | None
+    recommendation: Recommendation
 
     def document(self) -> dict[str, Any]:
         return {
@@ -240,4 +287,6 @@ class Audit:
             "comparisons": [each.document() for each in self.comparisons],
             "explanations": [each.document() for each in self.explanations],
             "verdict": self.verdict,
+            "prompts_needed": self.prompts_needed,
+            "recommendation": self.recommendation.document(),
         }

@@ -1,4 +1,4 @@
-"""The audit from start to end. Only one model is in memory at a time."""
+"""The audit from start to end. The trainer is loaded once the engines are gone."""
 
 import gc
 import platform
@@ -6,16 +6,19 @@ import time
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 from rich.progress import Progress
 
 from lowroll import memory
+from lowroll.audit.advice import recommend
 from lowroll.audit.explanation import Subject, explain
 from lowroll.audit.measures import Measured
-from lowroll.audit.results import Audit, Settings, Variant
+from lowroll.audit.results import COMMON_ROLLOUTS, COMMON_TOKENS, Audit, Settings, Variant
+from lowroll.audit.timing import Speed, time_in_turns
 from lowroll.audit.trainer import Trainer, trainer_bytes, trainer_dtype
-from lowroll.audit.verdict import verdict
+from lowroll.audit.verdict import prompts_needed, verdict
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
@@ -27,20 +30,21 @@ from lowroll.policy.scoring import sampled
 from lowroll.rollout import Rollout, Sampling, check_samples
 from lowroll.tasks import TextOrChat, encode_prompts
 
-COMMON_TOKENS = 4096
-"""The most tokens whose full distributions are held for each variant."""
 _CACHE_TOKENS = 16_384
 
 
 def run_audit(
     settings: Settings,
     prompts: list[TextOrChat],
-    raw: bool,
     calibration: list[list[int]] | None,
+    folder: Path,
     progress: Progress,
     explains: bool = False,
 ) -> Audit:
-    """Generate with each variant, then let the trainer score what they all produced."""
+    """Generate with each variant, then let the trainer score what they all produced.
+
+    `folder` is where the report will go, which the recommended commands may name.
+    """
     formats = dict.fromkeys(["bf16", *map(given_name, settings.formats)])
     check_samples(settings.n)
     Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=settings.seed)
@@ -50,10 +54,12 @@ def run_audit(
     if calibration and settings.activations != "static" and settings.kv_format != "fp8":
         raise LowrollError("Calibration is for --activations static or --kv-format fp8.")
     check_unquantized(settings.model)
-    encoded = encode_prompts(settings.model, prompts, settings.max_tokens, raw)
+    encoded = encode_prompts(settings.model, prompts, settings.max_tokens, settings.raw)
+    plans = {}
     for format in formats:  # so that no variant is refused after the others have run
         activations = None if format == "bf16" else settings.activations
-        layout = plan(settings.model, format, activations=activations, keep=settings.keep)
+        plans[format] = plan(settings.model, format, activations=activations, keep=settings.keep)
+    layout = plans["bf16"]
     variants = _variants(list(formats), layout)
     _check_memory(settings, layout, len(variants), len(encoded))
 
@@ -61,19 +67,32 @@ def run_audit(
     common: list[Rollout] = []
     prompt_of: list[int] = []
     subjects: list[Subject] = []
+    baseline: Engine | None = None
     for variant in variants:
+        if baseline and not _has_room(plans[variant.format]):
+            _time_alone(measured[0], baseline, common)
+            baseline = None
+            gc.collect()
         engine, result = _generate(variant, settings, encoded, calibration, progress)
         if not common:
             common, prompt_of = _common_rollouts(result.rollouts, settings.n)
-        task = progress.add_task(f"{variant.name}: common tokens", total=None)
+        task = progress.add_task(f"{variant.name}: measuring", total=None)
         result.common = engine.evaluate(common)
-        progress.update(task, total=1, completed=1)
         measured.append(result)
+        if variant.format == "bf16" and len(variants) > 1:
+            baseline = engine
+        elif baseline and variant.router != "quantized":
+            _time_together(result, measured[0], [engine, baseline], common)
+        elif variant.router != "quantized":
+            _time_alone(result, engine, common)
+        progress.update(task, total=1, completed=1)
         if explains and variant.format != "bf16" and variant.router != "quantized":
             scales = engine.calibration.scales if engine.calibration else None
             subjects.append(Subject(variant.name, engine.plan, scales))
         del engine
         gc.collect()
+    del baseline
+    gc.collect()
     _score(settings.model, layout, measured, common, progress)
 
     lengths = [len(rollout.token_ids) for rollout in common]
@@ -87,6 +106,7 @@ def run_audit(
     ]
     tokenizer = load_tokenizer(settings.model)
     assert tokenizer is not None
+    compared = len(set(prompt_of))
     return Audit(
         settings=settings,
         prompts=len(prompts),
@@ -104,7 +124,9 @@ def run_audit(
             explain(settings, subject, common, prompt_of, tokenizer, progress)
             for subject in subjects
         ],
-        verdict=verdict(findings, comparisons, len(set(prompt_of))),
+        verdict=verdict(findings, comparisons, compared),
+        prompts_needed=prompts_needed(findings, comparisons, compared),
+        recommendation=recommend(settings, findings, compared, folder),
     )
 
 
@@ -135,6 +157,24 @@ def _check_memory(settings: Settings, layout: Plan, variants: int, prompts: int)
         f"the audit, whose trainer holds {settings.model} in {trainer_dtype()},",
         "Close other programs, or audit a smaller model of the same family.",
     )
+
+
+def _has_room(layout: Plan) -> bool:
+    """Whether an engine, with a generous share for its cache, fits beside what is held now."""
+    return memory.available() >= 2 * layout.bytes_after + 2**31
+
+
+def _time_alone(result: Measured, engine: Engine, common: list[Rollout]) -> None:
+    result.speed = result.speed or Speed(time_in_turns([engine], common)[0], [])
+
+
+def _time_together(
+    result: Measured, baseline: Measured, engines: list[Engine], common: list[Rollout]
+) -> None:
+    """BF16 collects its timings from beside every format."""
+    result.speed = Speed(*time_in_turns(engines, common))
+    earlier = baseline.speed.timings if baseline.speed else []
+    baseline.speed = Speed(earlier + result.speed.baseline, [])
 
 
 def _generate(
@@ -179,7 +219,7 @@ def _generate(
 def _common_rollouts(rollouts: list[Rollout], n: int) -> tuple[list[Rollout], list[int]]:
     """BF16's samples, up to COMMON_TOKENS spread evenly over them, and the prompt of each."""
     # Where there are too many, every prompt's first sample is worth more than any second one.
-    chosen = sorted(range(len(rollouts)), key=lambda index: index % n)[: COMMON_TOKENS // 16]
+    chosen = sorted(range(len(rollouts)), key=lambda index: index % n)[:COMMON_ROLLOUTS]
     chosen.sort()
     share = COMMON_TOKENS // len(chosen)
     common = [

@@ -157,7 +157,7 @@ def estimate(
         runs = torch.stack([tree.batch.sequences, tree.batch.positions // _RUN])
         _, run_of = runs.unique(dim=1, return_inverse=True)
         for _ in range(PROBES):
-            logits.backward(_probe(trial.logprobs, random), retain_graph=True)
+            logits.backward(_probe(trial.logprobs, random) / trial.temperature, retain_graph=True)
             probed.collect(run_of, totals)
         choices = {i: choice for i, choice in enumerate(probed.choices) if choice.squares}
         for index, choice in choices.items():

@@ -1,5 +1,6 @@
 """Confidence intervals that resample prompts, since the tokens of one are far from independent."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 LEAST_PROMPTS = 5
 _RESAMPLES = 4000
+_USUAL_PROMPTS = 24  # These give a useful interval on the real models that have been tried.
+_NARROW = 1.5  # An interval within this factor of its value is a finding, whatever it includes.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,25 @@ class Estimate:
 
     def excludes(self, value: float) -> bool:
         return self.low is not None and self.high is not None and not self.low <= value <= self.high
+
+    def prompts_needed(self, prompts: int, *thresholds: float) -> int | None:
+        """Estimate how many prompts would settle on which side of each threshold the truth lies.
+
+        It is None if the `prompts` behind this estimate are enough: the interval excludes every
+        threshold, or is narrow. The width of an interval falls as the root of their number.
+        """
+        if self.high is None:
+            if self.value == 0 and prompts >= LEAST_PROMPTS:
+                return None
+            return max(_USUAL_PROMPTS, 2 * prompts)
+        reach = math.log(self.high / self.value)
+        distance = min(abs(math.log(self.value / each)) for each in thresholds)
+        # Aim a third short of the threshold, since more prompts will also move the value.
+        if reach <= max(distance, math.log(_NARROW)):
+            return None
+        needed = prompts * (reach / max(distance * 2 / 3, math.log(_NARROW))) ** 2
+        step = 10 ** max(1, int(math.log10(needed)) - 1)
+        return step * math.ceil(needed / step)
 
 
 def _log_ratio(tops: NDArray[np.float64], bottoms: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -2,6 +2,7 @@
 
 from lowroll.audit.results import Audit, Finding
 from lowroll.audit.statistics import Estimate
+from lowroll.audit.timing import Speed
 from lowroll.memory import readable
 
 
@@ -11,10 +12,21 @@ def _interval(estimate: Estimate | None, spec: str) -> str:
     return f"{estimate.low:{spec}} – {estimate.high:{spec}}"
 
 
+def _timings(speed: Speed | None) -> str:
+    return f"{min(speed.timings):,.0f} – {max(speed.timings):,.0f}" if speed else "-"
+
+
+def _to_bf16(speed: Speed | None) -> str:
+    if not (speed and speed.ratios):
+        return "-"
+    return f"{min(speed.ratios):.2f}× – {max(speed.ratios):.2f}×" if speed.ratio else "unsteady"
+
+
 def _column(finding: Finding) -> dict[str, str]:
     changed = finding.changed_expert_sets
     return {
-        "tokens/s": f"{finding.tokens_per_second:.1f}",
+        "tokens/s": _timings(finding.speed),
+        "  against bf16": _to_bf16(finding.speed),
         "weights": readable(finding.weight_bytes),
         "kl": f"{finding.kl:.2e}",
         "k3_kl": f"{finding.k3_kl:.2e}",

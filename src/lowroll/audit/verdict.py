@@ -1,12 +1,9 @@
 """The findings in plain words, claiming no difference that the intervals do not support."""
 
-from lowroll.audit.results import TIS_CAP, Comparison, Finding
+from lowroll.audit.advice import SEARCH_KL, TIS_KL, band
+from lowroll.audit.results import COMMON_ROLLOUTS, TIS_CAP, Comparison, Finding
 from lowroll.audit.statistics import LEAST_PROMPTS, Estimate
-
-# verl's documentation warns beyond these.
-_KL_WARNING, _CHI2_WARNING = 0.1, 1.0
-# Speed is timed once, and that varies about this much on a busy machine.
-_SPEED_NOISE = 1.15
+from lowroll.audit.timing import Speed
 
 
 def verdict(findings: list[Finding], comparisons: list[Comparison], prompts: int) -> list[str]:
@@ -19,13 +16,43 @@ def verdict(findings: list[Finding], comparisons: list[Comparison], prompts: int
     for comparison in comparisons:
         finding = by_name[comparison.variant]
         if comparison.baseline != baseline.name:
-            lines.append(_on_router(finding, by_name[comparison.baseline], comparison))
+            lines.append(_on_router(finding, by_name[comparison.baseline], comparison, prompts))
         elif finding.router != "quantized":
-            lines += [_on_format(finding, baseline, comparison), _advice(finding)]
+            lines.append(f"{_on_cost(finding, baseline)} {_on_kl(finding, comparison, prompts)}")
             lines += [" ".join(finding.calibration)] if finding.calibration else []
-    if prompts < LEAST_PROMPTS:
-        lines.append(f"Intervals need at least {LEAST_PROMPTS} prompts; this audit had {prompts}.")
+    if needed := prompts_needed(findings, comparisons, prompts):
+        lines.append(_too_few(prompts, needed))
     return lines
+
+
+def prompts_needed(
+    findings: list[Finding], comparisons: list[Comparison], prompts: int
+) -> int | None:
+    """Estimate how many prompts would settle what the verdict leaves open, if it leaves any."""
+    kept = {each.name: each for each in findings if each.router != "quantized"}
+    needs = [
+        each.full_kl.prompts_needed(prompts, TIS_KL, SEARCH_KL)
+        for each in list(kept.values())[1:] or findings
+    ]
+    for each in comparisons:
+        if each.baseline != findings[0].name:
+            ratios = [each.full_kl_ratio, each.changed_expert_sets_ratio]
+        else:
+            ratios = [each.full_kl_ratio] if each.variant in kept else []
+        needs += [ratio.prompts_needed(prompts, 1) for ratio in ratios if ratio]
+    return max(filter(None, needs), default=None)
+
+
+def _too_few(prompts: int, needed: int) -> str:
+    if prompts < LEAST_PROMPTS:
+        cause = f"Intervals need at least {LEAST_PROMPTS} prompts; this audit had {prompts}."
+    else:
+        cause = f"With {prompts}, some intervals are too wide to decide anything."
+    most = f", but an audit compares at most {COMMON_ROLLOUTS}" * (needed > COMMON_ROLLOUTS)
+    return (
+        f"Too few prompts. {cause} It would take about {needed:,}{most}; --limit and "
+        "--prompts FILE give more."
+    )
 
 
 def _times(value: float) -> str:
@@ -40,41 +67,62 @@ def _ratio(estimate: Estimate) -> str:
     )
 
 
-def _difference(ratio: Estimate | None, baseline: str) -> str:
+def _difference(ratio: Estimate | None, baseline: str, prompts: int) -> str:
     if ratio is None:
         return f"cannot be compared with {baseline}, which is zero"
-    if not ratio.excludes(1):
-        return f"cannot be told apart from {baseline} ({_ratio(ratio)})"
-    return f"is {'above' if ratio.value > 1 else 'below'} {baseline} ({_ratio(ratio)})"
+    if ratio.excludes(1):
+        return f"is {'above' if ratio.value > 1 else 'below'} {baseline} ({_ratio(ratio)})"
+    if ratio.prompts_needed(prompts, 1):
+        return f"needs more prompts to be compared with {baseline} ({_ratio(ratio)})"
+    if ratio.value == 0:
+        return f"is zero, unlike {baseline}"
+    return f"cannot be told apart from {baseline} ({_ratio(ratio)})"
 
 
-def _on_format(finding: Finding, baseline: Finding, comparison: Comparison) -> str:
-    speed = finding.tokens_per_second / baseline.tokens_per_second
-    noise = " (within timing noise)" if 1 / _SPEED_NOISE < speed < _SPEED_NOISE else ""
+def _on_speed(speed: Speed | None) -> str:
+    if not (speed and speed.ratios):
+        return "Its speed is not compared, for want of memory to hold bf16 beside it."
+    least, most = min(speed.ratios), max(speed.ratios)
+    spread = f"{_times(least)} to {_times(most)} in {len(speed.ratios)} timings"
+    if speed.ratio is None:
+        return f"No claim is made about its speed, as the machine was not steady ({spread})."
+    if least <= 1 <= most:
+        return f"It decodes about as fast here ({spread})."
+    return f"It decodes at {_times(speed.ratio)} the speed here ({spread})."
+
+
+def _on_cost(finding: Finding, baseline: Finding) -> str:
     return (
         f"Against bf16, {finding.format} takes {finding.weight_bytes / baseline.weight_bytes:.0%} "
-        f"of the weight memory and runs at {_times(speed)} the speed here{noise}. Its KL of "
-        f"{finding.full_kl.value:.2g} {_difference(comparison.full_kl_ratio, 'the floor')}."
+        f"of the weight memory. {_on_speed(finding.speed)}"
     )
 
 
-def _advice(finding: Finding) -> str:
-    chi2 = finding.mismatch["rollout_corr/chi2_token"]
-    if abs(finding.kl) > _KL_WARNING or chi2 is None or chi2 > _CHI2_WARNING:
+def _on_kl(finding: Finding, comparison: Comparison, prompts: int) -> str:
+    kl = finding.full_kl
+    found = (
+        f"Its KL of {kl.value:.2g} {_difference(comparison.full_kl_ratio, 'the floor', prompts)}."
+    )
+    if kl.high is None:
+        return found
+    if (handling := band(kl.high)) == "tis":
         return (
-            f"That is past where verl warns (|kl| above {_KL_WARNING} or chi2_token above "
-            f"{_CHI2_WARNING:g}): keep more layers with --keep before training on these rollouts."
+            f"{found} That is within {TIS_KL:g}, so truncated importance sampling is enough: a cap "
+            f"of {TIS_CAP:g} would touch {finding.tis_capped:.1%} of tokens."
         )
-    return (
-        f"That is below where verl warns (|kl| of {_KL_WARNING}). Correct for it with truncated "
-        f"importance sampling: a cap of {TIS_CAP:g} would touch {finding.tis_capped:.1%} of tokens."
+    limit, remedy = (
+        (TIS_KL, "a searched plan or exact mode")
+        if handling == "plan"
+        else (SEARCH_KL, "exact mode")
     )
+    verb = "is" if kl.excludes(limit) else "may be"
+    return f"{found} That {verb} above {limit:g}, which calls for {remedy}."
 
 
-def _on_router(quantized: Finding, kept: Finding, comparison: Comparison) -> str:
+def _on_router(quantized: Finding, kept: Finding, comparison: Comparison, prompts: int) -> str:
     saving = 1 - quantized.weight_bytes / kept.weight_bytes
-    kl = _difference(comparison.full_kl_ratio, "that with it kept")
-    experts = _difference(comparison.changed_expert_sets_ratio, "that with it kept")
+    kl = _difference(comparison.full_kl_ratio, "that with it kept", prompts)
+    experts = _difference(comparison.changed_expert_sets_ratio, "that with it kept", prompts)
     return (
         f"With the router quantized, the KL {kl}, and the share of changed expert sets {experts}. "
         f"Quantizing it saves only {saving:.2%} of the weights, so keep the router."

@@ -1,5 +1,8 @@
 """`lowroll audit`."""
 
+import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +13,7 @@ from lowroll.cli.calibration import calibration_prompts
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
-    from lowroll.audit.results import Explanation
+    from lowroll.audit.results import Explanation, Recommendation
     from lowroll.tasks import TextOrChat
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -56,7 +59,10 @@ def audit(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an audit in --out.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure what low-precision rollouts cost in mismatch, and gain in speed and memory."""
+    """Measure what low-precision rollouts cost in mismatch, and gain in speed and memory.
+
+    It ends by recommending a format and a way to handle its mismatch, with the command.
+    """
     from lowroll.remote import is_url
 
     url, local = (model, None) if is_url(model) and not url else (url, model)
@@ -95,25 +101,39 @@ def audit(
         max_tokens=max_tokens,
         temperature=1.0 if temperature is None else temperature,
         seed=seed,
+        prompt_file=str(prompts) if prompts else None,
+        column=column,
+        raw=raw,
     )
     samples = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.progress_bars() as progress:
-        result = run_audit(settings, texts, raw, samples, progress, explain)
+        result = run_audit(settings, texts, samples, folder.path, progress, explain)
 
     # Shown before it is saved, so that a full disk does not lose it.
     if as_json:
         terminal.say_json(result.document())
     else:
         rows = table_rows(result)
-        rows[0] = [name.replace(", ", "\n") for name in rows[0]]
-        terminal.say(f"\n{model}, against transformers in {result.environment['trainer_dtype']}\n")
-        terminal.say_table(rows, numeric=range(1, len(rows[0])))
+        rows[0] = [name.replace(", router ", "\nrouter ") for name in rows[0]]
+        terminal.say(f"\n{model}, against transformers in {result.environment['trainer_dtype']}")
+        terminal.say_columns(rows)
         for line in result.verdict:
             terminal.say_wrapped(f"\n{line}")
         for explanation in result.explanations:
             _say_explanation(explanation)
+        _say_recommendation(result.recommendation)
     folder.write(result)
     terminal.tell(f"\nReport: {folder.report}")
+
+
+def _say_recommendation(advice: "Recommendation") -> None:
+    terminal.say_wrapped(f"\nRecommendation: {advice.summary}.\n\n{advice.reason}\n")
+    for command in advice.commands:
+        terminal.say(f"  {command}")  # on one line, so that it can be copied
+    terminal.say_wrapped(f"\n{advice.note}")
+    if not shutil.which("lowroll"):
+        own = shlex.join([sys.executable, "-m", "lowroll"])
+        terminal.tell(f"\nlowroll is not on your PATH. In its place, type: {own}")
 
 
 def _say_explanation(explanation: "Explanation") -> None:

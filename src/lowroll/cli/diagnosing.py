@@ -62,11 +62,15 @@ def say(model: str, format: str, rollouts: list["Rollout"], as_json: bool) -> No
         header = {"format_version": diagnosis.FORMAT_VERSION, "model": model}
         terminal.say_json(header | found.document())
         return
-    kl, k3 = (found.mismatch[f"rollout_corr/{name}"] or 0 for name in ("kl", "k3_kl"))
+    values = (found.mismatch[f"rollout_corr/{name}"] for name in ("kl", "k3_kl"))
+    kl, k3 = ("not finite" if value is None else f"{value:.3g}" for value in values)
     terminal.say_wrapped(
-        f"\n{found.tokens:,} tokens of {found.rollouts:,} rollouts: kl {kl:.3g}, k3_kl {k3:.3g}. "
+        f"\n{found.tokens:,} tokens of {found.rollouts:,} rollouts: kl {kl}, k3_kl {k3}. "
         f"Their logprobs lie {found.gap:.3g} from the trainer's on average, and those of lowroll's "
         f"engine in {found.format} {found.expected_gap:.3g}."
     )
-    for line in [cause.message for cause in found.causes] or ["None of the usual faults shows."]:
+    nothing = "None of the usual faults shows."
+    if found.tokens_needed:
+        nothing += f" Too few tokens to rule them out: it would take about {found.tokens_needed:,}."
+    for line in [cause.message for cause in found.causes] or [nothing]:
         terminal.say_wrapped(f"\n{line}")

@@ -49,6 +49,7 @@ def plan(
     limit: Annotated[int, Option(min=2, help="Search on only this many prompts.")] = 24,
     n: options.Samples = 2,
     max_tokens: options.MaxTokens = 64,
+    temperature: options.Temperature = 1.0,
     seed: options.Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file at --out.")] = False,
     every: Annotated[bool, Option("--all", help="Give each layer and expert a row.")] = False,
@@ -75,7 +76,7 @@ def plan(
         budget = searching.budget_for(max_kl, max_bytes)
         texts = read_prompts(prompts, column) if prompts else BUILT_IN_PROMPTS
         encoded = encode_prompts(model, texts[:limit], max_tokens, raw)
-        settings |= {"n": n, "max_tokens": max_tokens, "seed": seed}
+        settings |= {"n": n, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         with terminal.progress_bars() as bars:
             found = search(model, format, budget, encoded, bars, **settings)
     result = (

@@ -47,7 +47,13 @@ def say(found: "Found") -> None:
     ):
         growth = f"{point.nbytes / found.default.nbytes - 1:+.1%}"
         rows.append([name, readable(point.nbytes), growth, _worded(point.kl), _worded(ratio)])
+    intervals = ", with 95% intervals" * (found.default.kl.high is not None)
     terminal.say(
-        f"\nOn {found.tokens:,} tokens of {found.prompts:,} held-out prompts, with 95% intervals:\n"
+        f"\nOn {found.tokens:,} tokens of {found.prompts:,} held-out prompts{intervals}:\n"
     )
     terminal.say_table(rows, numeric=range(1, 5))
+    if found.prompts_needed:
+        terminal.say_wrapped(
+            "\nToo few prompts to compare these plans. Half are held out, so it would take about "
+            f"{found.prompts_needed:,}; --limit and --prompts FILE give more."
+        )

@@ -7,16 +7,37 @@ from collections.abc import Sequence
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    ProgressColumn,
+    Task,
+    TaskProgressColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Table
+from rich.text import Text
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PIPE_WIDTH = 160
 
 
+class _InertConsole(Console):
+    """Spells out the control characters of every string: a line, a cell or a header."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(inert(text), **options)
+
+
+class _Description(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        return Text(inert(task.description), no_wrap=True)
+
+
 def _console(*, stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _InertConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
     return console
@@ -36,7 +57,7 @@ def tell(text: str) -> None:
 
 
 def say_wrapped(text: str) -> None:
-    _console().print(inert(text))
+    _console().print(text)
 
 
 def say_json(document: Any) -> None:
@@ -49,8 +70,25 @@ def say_table(rows: Sequence[Sequence[str]], numeric: Sequence[int]) -> None:
     for index, title in enumerate(rows[0]):
         table.add_column(title, justify="right" if index in numeric else "left", overflow="fold")
     for row in rows[1:]:
-        table.add_row(*map(inert, row))
+        table.add_row(*row)
     _console().print(table)
+
+
+def say_columns(rows: Sequence[Sequence[str]]) -> None:
+    """Print labels and columns of figures, as several tables if one would be too wide."""
+    labels, *columns = zip(*rows, strict=True)
+
+    def width(column: Sequence[str]) -> int:
+        return 2 + max(cell_len(line) for cell in column for line in inert(cell).split("\n"))
+
+    room, tables = _console().width - width(labels), [[columns[0]]]
+    for column in columns[1:]:
+        if sum(map(width, [*tables[-1], column])) > room:
+            tables.append([])
+        tables[-1].append(column)
+    for table in tables:
+        say()
+        say_table(list(zip(labels, *table, strict=True)), numeric=range(1, len(table) + 1))
 
 
 def progress_bars() -> Progress:
@@ -59,7 +97,7 @@ def progress_bars() -> Progress:
     # transformers' own bars would draw over ours. The Hub's, for downloads, stay.
     set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
     return Progress(
-        TextColumn("{task.description}", markup=False),
+        _Description(),
         BarColumn(),
         TaskProgressColumn(text_format="{task.percentage:>3.0f}%", markup=False),
         TimeElapsedColumn(),

@@ -2,15 +2,24 @@
 
 from pathlib import Path
 
+from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lowroll.audit import drawing
 from lowroll.files import writing
 from lowroll.search.run import Found
 
 
 def plot(found: Found, path: Path) -> None:
-    figure = Figure(figsize=(6.4, 4), layout="constrained")
-    axes = figure.subplots()
+    with rc_context(drawing.STYLE):
+        figure = Figure(figsize=(6.4, 4), layout="constrained")
+        _draw(figure.subplots(), found)
+        with writing(path):
+            figure.savefig(path, dpi=120)
+
+
+def _draw(axes: Axes, found: Found) -> None:
     for label, points, style in (
         ("searched plans", sorted([*found.curve, found.chosen], key=lambda p: p.nbytes), "C0.-"),
         ("the chosen plan", [found.chosen], "C2o"),
@@ -25,7 +34,5 @@ def plot(found: Found, path: Path) -> None:
         lows, highs = [e.low or e.value for e in estimates], [e.high or e.value for e in estimates]
         axes.vlines(sizes, lows, highs, color=style[:2], alpha=0.5)
     axes.set(xlabel="weights, GiB", ylabel="KL a token, on held-out prompts", yscale="log")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    with writing(path):
-        figure.savefig(path, dpi=120)
+    drawing.plain_ticks(axes.yaxis)
+    axes.legend()

@@ -18,7 +18,7 @@ from lowroll.errors import LowrollError
 from lowroll.formats import E2M1, activations_for, format_name, scheme_for
 from lowroll.planning import Plan, plan, read_config, shapes
 from lowroll.planning.choices import with_entries
-from lowroll.rollout import Rollout
+from lowroll.rollout import Rollout, Sampling
 from lowroll.search.frontier import Frontier, Option
 
 _DEFAULT = "default"
@@ -75,6 +75,13 @@ class Found:
     prompts: int
     tokens: int
 
+    @property
+    def prompts_needed(self) -> int | None:
+        """About how many prompts in all would settle the comparisons, if these left one open."""
+        ratios = filter(None, (self.to_default, self.to_last_layers))
+        needs = [ratio.prompts_needed(self.prompts, 1) for ratio in ratios]
+        return max((2 * held_out for held_out in needs if held_out), default=None)
+
     def document(self) -> dict[str, Any]:
         return {
             "chosen": self.chosen.document(),
@@ -85,6 +92,7 @@ class Found:
             "curve": [each.document() for each in self.curve],
             "prompts": self.prompts,
             "tokens": self.tokens,
+            "prompts_needed": self.prompts_needed,
         }
 
 
@@ -122,6 +130,7 @@ def search(
     n: int,
     max_tokens: int,
     seed: int,
+    temperature: float = 1.0,
     activations: str | None = None,
     keep: list[str] | None = None,
     target: str | None = None,
@@ -130,6 +139,8 @@ def search(
     """The even prompts are searched on, and the odd ones held out."""
     if len(prompts) < 2:
         raise LowrollError("A search needs at least two prompts: half of them are held out.")
+    if Sampling(temperature=temperature).temperature == 0:
+        raise LowrollError("A search measures sampling, so its temperature must be above 0.")
     plans, allowed = _candidates(model, format, activations, keep, target, tensor_parallel)
     assemble, sizes = partial(_assembled, plans), _sizes(plans, allowed)
     fixed = plans[EXACT].bytes_after - sum(own[EXACT] for own in sizes.values())
@@ -153,7 +164,7 @@ def search(
 
     task = progress.add_task("sampling", total=tokens)
     ordered = [*prompts[0::2], *prompts[1::2]]
-    options = {"n": n, "max_tokens": max_tokens, "seed": seed}
+    options = {"n": n, "max_tokens": max_tokens, "seed": seed, "temperature": temperature}
     rollouts = Engine(model).generate(ordered, progress=partial(progress.advance, task), **options)  # type: ignore[arg-type]
     task, split = progress.add_task("estimating", total=None), len(prompts[0::2]) * n
     lab, advance = Lab(model, plans, "bf16"), lambda: progress.advance(task)

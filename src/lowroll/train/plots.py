@@ -1,5 +1,6 @@
 """Reward and mismatch by step, for several runs side by side."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,14 +13,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lowroll.audit import drawing
 from lowroll.errors import LowrollError, check_choice, listing
 from lowroll.files import writing
 from lowroll.train.records import BOOKKEEPING, STEP, is_unused, read_metrics, read_settings
 from lowroll.train.sampling import Metrics
 
+_HELD_OUT = "held out"  # one name for a metric whose own depends on the task and on eval.n
 _PANELS = {
     "critic/score/mean": "Reward in training",
-    "val-core/": "Held-out reward",
+    _HELD_OUT: "Held-out reward",
     "rollout_corr/k3_kl": "Mismatch KL (k3)",
 }
 _ZERO_BELOW = 1e-6  # the KL's axis is linear under this, so that an exact run shows at zero
@@ -47,8 +50,16 @@ def by_label(runs: Sequence[Path]) -> dict[str, list[list[Metrics]]]:
     groups = defaultdict(list)
     for own, rows in zip(settings, metrics, strict=True):
         words = [_word(key, own[key]) for key in telling or ("rollout.format", "mismatch.handling")]
-        groups[", ".join(filter(None, words))].append(rows)
+        groups[", ".join(filter(None, words))].append(_with_held_out(own, rows))
     return groups
+
+
+def _with_held_out(settings: dict[str, Any], rows: list[Metrics]) -> list[Metrics]:
+    """Rename the reward over all held-out prompts, apart from those of single data sources."""
+    overall = re.compile(
+        rf"val-core/{re.escape(settings['task.name'] or 'prompts')}/reward/mean@\d+"
+    )
+    return [{_HELD_OUT if overall.fullmatch(k) else k: v for k, v in row.items()} for row in rows]
 
 
 def _word(key: str, value: object) -> str:
@@ -59,11 +70,11 @@ def _word(key: str, value: object) -> str:
     return text if name in ("format", "handling") else f"{name}={text}"
 
 
-def _draw(axes: Axes, prefix: str, runs: list[list[Metrics]], colour: str) -> None:
+def _draw(axes: Axes, metric: str, runs: list[list[Metrics]], colour: str) -> None:
     """The mean of the runs, in a band from the lowest to the highest."""
     by_step = defaultdict[float, list[float]](list)
     for row in (row for rows in runs for row in rows):
-        by_step[row[STEP]] += [value for name, value in row.items() if name.startswith(prefix)]
+        by_step[row[STEP]] += [row[metric]] if metric in row else []
     steps = sorted(step for step, values in by_step.items() if values)
     low, mean, high = ([f(by_step[step]) for step in steps] for f in (np.min, np.mean, np.max))
     axes.plot(steps, mean, color=colour, linewidth=1.3, marker="." if len(steps) < 20 else "")
@@ -73,18 +84,17 @@ def _draw(axes: Axes, prefix: str, runs: list[list[Metrics]], colour: str) -> No
 def plot(runs: Sequence[Path], out: Path) -> None:
     check_choice("type of picture", out.suffix.lower(), (".png", ".svg", ".pdf"))
     groups = by_label(runs)
-    style = {"axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False}
-    with rc_context(style):  # type: ignore[arg-type]
+    with rc_context(drawing.STYLE):
         figure = Figure(figsize=(12, 4), layout="constrained")
-        for axes, (prefix, title) in zip(figure.subplots(1, 3), _PANELS.items(), strict=True):
+        for axes, (metric, title) in zip(figure.subplots(1, 3), _PANELS.items(), strict=True):
             for index, group in enumerate(groups.values()):
-                _draw(axes, prefix, group, f"C{index}")
+                _draw(axes, metric, group, f"C{index}")
             axes.set(title=title, xlabel="step")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set_yscale("symlog", linthresh=_ZERO_BELOW)
         axes.set_ylim(-0.2 * _ZERO_BELOW, 3 * max(_ZERO_BELOW, axes.dataLim.y1))
         axes.yaxis.set_major_formatter("{x:g}")
-        labels = [label + f" ({len(g)} runs)" * (len(g) > 1) for label, g in groups.items()]
-        figure.legend(axes.lines, labels, loc="outside upper center", ncols=3, frameon=False)
+        labels = [drawing.label(k) + f" ({len(g)} runs)" * (len(g) > 1) for k, g in groups.items()]
+        drawing.legend(figure, axes.lines, labels, ncols=3 if max(map(len, labels)) <= 45 else 1)
         with writing(out):
             figure.savefig(out, dpi=110)
