@@ -14,13 +14,14 @@ from torch.utils._pytree import tree_leaves
 
 from lowroll import Engine, LowrollError, make_exact, score
 from lowroll.formats import FORMATS
+from lowroll.policy.exact.digest import row_sums
 from lowroll.policy.exact.tree import grow
 from lowroll.policy.stock import checkpoint_activations
 
 import families
 import simulation
 import tiny
-from support import assert_exact, assert_gradients_match, gradients
+from support import assert_exact, assert_gradients_match, gradients, same_bits
 
 PROMPTS = [[(7 * i + 3) % 250 for i in range(37)], [5, 6, 7], [5, 6, 7, 8, 9]]
 TRUNCATED = {"temperature": 0.7, "top_k": 40, "top_p": 0.9}
@@ -163,17 +164,67 @@ def test_weights_are_quantized_once_an_update(monkeypatch):
         stale.backward()
 
 
-@pytest.mark.parametrize("wrap_first", [True, False])
-def test_lora(wrap_first):
-    config = peft.LoraConfig(
+def test_weights_that_only_change_places_are_quantized_again():
+    policy = make_exact(tiny.model("granitemoe"))
+    experts = policy.model.layers[0].block_sparse_moe.experts.down_proj
+    experts.data.copy_(experts.data.roll(1, 0))
+    assert_exact(policy, sample(Engine(policy, "fp8")))
+
+
+@pytest.mark.parametrize("shape", [(4, 2**14), (6, 5000), (3, 7)])
+def test_a_devices_hash_sees_order_and_signs(shape):
+    x = torch.randn(shape).bfloat16()
+    negated, last = x.clone(), x.clone()
+    negated[:2, 3] *= -1  # which would cancel in a weighted sum of 64-bit words
+    last[-1, -1] += 1
+    variants = [x, x.clone(), x.roll(1, 0), x.roll(2, 1), negated, last]
+    sums = [tuple(torch.cat(row_sums(v.flatten().view(torch.uint8))).tolist()) for v in variants]
+    assert sums[0] == sums[1]
+    assert len(set(sums)) == len(variants) - 1
+
+
+def lora(**changes):
+    return peft.LoraConfig(
         r=4,
-        target_modules=["q_proj", "o_proj"],
         target_parameters=["experts.gate_up_proj", "experts.down_proj"],
         init_lora_weights=False,
+        **{"target_modules": ["q_proj", "o_proj"], **changes},
     )
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("name", ["granitemoe", "deepseek_v3"])
+def test_a_reference_pass_before_backward_leaves_the_gradient_as_it_is(name, checkpoints):
+    stock = families.model(name)
+    base = sample(Engine(stock, "nvfp4"))
+    if checkpoints:
+        checkpoint_activations(stock)
+    config = lora(target_modules=["o_proj", "kv_b_proj"], modules_to_save=["input_layernorm"])
+    policy = make_exact(peft.get_peft_model(stock, config), "nvfp4")
+    for norm in (p for name, p in policy.named_parameters() if "modules_to_save" in name):
+        norm.data.mul_(1.5)
+    trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+
+    def loss(with_reference):
+        total = torch.cat(score(policy, base)).sum()
+        if with_reference:
+            with policy.disable_adapter():
+                assert_exact(policy, base)
+        return total
+
+    expected, found = (torch.autograd.grad(loss(each), trained) for each in (False, True))
+    assert all(map(same_bits, found, expected))
+    stale = loss(True)
+    trained[0].data.mul_(2)
+    with pytest.raises(LowrollError, match="between this forward pass and its backward"):
+        stale.backward()
+
+
+@pytest.mark.parametrize("wrap_first", [True, False])
+def test_lora(wrap_first):
     stock = tiny.model("granitemoe")
     engine = Engine(stock, "fp8", activations="none", kv_format="fp32")
-    base, wrap = sample(engine), partial(peft.get_peft_model, peft_config=config)
+    base, wrap = sample(engine), partial(peft.get_peft_model, peft_config=lora())
     policy = make_exact(wrap(stock), engine) if wrap_first else wrap(make_exact(stock, engine))
     engine.sync(policy)
     assert_exact(policy, rollouts := sample(engine))

@@ -1,5 +1,6 @@
-"""Keeping the caller's torch modes, and a fork of its process, from changing lowroll's work."""
+"""The boundary with the calling program: its torch modes, its forks and its warnings."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+_PASSED_OVER = ("lowroll", "contextlib")
 _threads_started_in: int | None = None
 
 
@@ -20,8 +22,9 @@ def isolated() -> Iterator[None]:
     _survive_a_fork()
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
+            records = torch.is_grad_enabled()
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.set_grad_enabled(records))
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
@@ -30,14 +33,21 @@ def isolated() -> Iterator[None]:
         yield
 
 
+def warn(message: str) -> None:
+    """Warn at the line that called lowroll, however many frames and decorators lie between."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSED_OVER:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
 def _survive_a_fork() -> None:
     """Go down to one thread in a forked child, where OpenMP would wait for its parent's threads."""
     global _threads_started_in
     _threads_started_in = _threads_started_in or os.getpid()
     if _threads_started_in != os.getpid() and torch.get_num_threads() > 1:
         torch.set_num_threads(1)
-        warnings.warn(
+        warn(
             "This process was forked, and OpenMP's threads do not survive that, so it now runs on "
-            "one thread. For all of them, start it with multiprocessing's spawn method.",
-            stacklevel=1,
+            "one thread. For all of them, start it with multiprocessing's spawn method."
         )

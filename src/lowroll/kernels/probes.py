@@ -180,7 +180,8 @@ def _recurrent(
     """Two sequences of 5 tokens at once, and then in chunks of 2."""
 
     def in_chunks(size: int) -> Tensor:
-        states, results = torch.full((3, *state), torch.nan, device=bench.device), []
+        states = torch.full((3, *state), torch.nan, dtype=torch.float32, device=bench.device)
+        results = []
         for chunk in bench.tensor(range(5)).split(size):
             sequences, positions = (
                 bench.tensor([0, 1]).repeat_interleave(len(chunk)),

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from lowroll.ambient import isolated
 from lowroll.engine import Engine, weights_of
-from lowroll.errors import LowrollError, check_choice, listing
+from lowroll.errors import LowrollError, NotCopyable, check_choice, listing
 from lowroll.kernels import KV_FORMATS, choose_kernels
 from lowroll.model import SwappedModel, Weights
 from lowroll.planning import (
@@ -91,6 +91,13 @@ class ExactForward:
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExactForward":
         return ExactForward(copy.deepcopy(self._model, memo), self._held)
 
+    def __getstate__(self) -> NoReturn:
+        raise NotCopyable(
+            "An exact policy cannot be pickled, as it holds compiled kernels. Save its "
+            "state_dict() or call save_pretrained, and call make_exact again on the model that you "
+            "load. copy.deepcopy works."
+        )
+
     @cached_property
     def _swapped(self) -> SwappedModel:
         config = read_config(self._model)
@@ -104,9 +111,16 @@ class ExactForward:
         )
 
     def _run_layer(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if self._checkpoints:
-            return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
-        return forward(*arguments, **options)
+        if not self._checkpoints:
+            return forward(*arguments, **options)
+        restore = self._restore
+
+        @isolated()
+        def run(*arguments: Any) -> Any:
+            restore()  # the backward pass runs this again, perhaps after a pass on other weights
+            return forward(*arguments, **options)
+
+        return checkpoint(run, *arguments, use_reentrant=False)
 
     def follow(self) -> SwappedModel:
         """The engine's model, on the policy's present weights."""
@@ -116,7 +130,7 @@ class ExactForward:
                 "Move it to the engine's device before calling make_exact."
             )
         swapped = self._swapped  # its layers say how some weights are to be held
-        self._weights.follow(self._model)
+        self._restore = self._weights.follow(self._model)
         self._checkpoints = torch.is_grad_enabled() and any(
             layer.gradient_checkpointing and layer.training for layer in layers_of(self._model)
         )

@@ -67,7 +67,7 @@ def tree_step(model: SwappedModel, tree: Tree, backend: Backend, dtype: torch.dt
         for shape in set(model.kv_shapes.values())
     }
     shapes = {shape for layer in model.state_shapes.values() for shape in layer}
-    states = {shape: empty(len(tree.paths), *shape) for shape in shapes}
+    states = {shape: empty(len(tree.paths), *shape, dtype=torch.float32) for shape in shapes}
     return TreeStep(
         tree.batch,
         {name: pages[shape] for name, shape in model.kv_shapes.items()},
@@ -108,7 +108,7 @@ def _attention(
         mask &= positions >= firsts[own][:, None, :, None]
     if sinks is not None:  # one more key and value, both zero, whose score is the sink
         k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-        bias = torch.where(mask, 0.0, -torch.inf).expand(*q.shape[:3], -1)
+        bias = torch.where(mask, q.new_zeros(()), -torch.inf).expand(*q.shape[:3], -1)
         mask = torch.cat([bias, sinks[:, None, None].expand(*q.shape[:3], 1)], dim=-1)
     mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return _take(mixed.transpose(1, 2).flatten(0, 1), places)

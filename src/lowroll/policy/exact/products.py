@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lowroll.errors import LowrollError
+from lowroll.ambient import isolated
 from lowroll.kernels import Backend, Experts, Rounding, Weight
 from lowroll.kernels.interface import MoeKernels
 from lowroll.kernels.reference.linear import activate
@@ -29,7 +29,7 @@ class Trained:
         view: picks this weight's [E, N, K] out of a tensor of the parameter's shape.
         rounding: what is done to its input.
         padding: the row of an embedding that gets no gradient, if there is one.
-        is_current: whether `packed` still holds what it held in the forward pass.
+        restore: makes `packed` hold what it held in the forward pass, or refuses.
     """
 
     packed: Weight
@@ -37,7 +37,7 @@ class Trained:
     view: Callable[[Tensor], Tensor]
     rounding: Rounding | None
     padding: int | None
-    is_current: bool = True
+    restore: Callable[[], None] = lambda: None
 
     def rounded(self, x: Tensor) -> Tensor:
         return self.rounding(x) if self.rounding else x
@@ -61,11 +61,6 @@ class _Gradients:
 
     def allocate(self, device: torch.device) -> tuple[list[Any], dict[Trained, Tensor]]:
         """Zeros for each parameter that wants a gradient, and each weight's view of them."""
-        if not all(weight.is_current for weight in self._weights):
-            raise LowrollError(
-                "The policy's weights were changed, and quantized again, between this forward pass "
-                "and its backward pass. Call backward() first."
-            )
         whole = [x and torch.zeros(x[0], dtype=x[1], device=device) for x in self._layouts]
         homes = ((weight, whole[self._sources.index(weight.parameter)]) for weight in self._weights)
         return whole, {weight: weight.view(home) for weight, home in homes if home is not None}
@@ -87,6 +82,7 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @isolated()
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         rows, places = ctx.indices.unique(return_inverse=True)
         sums = dy.new_zeros(len(rows), dy.shape[1]).index_add_(0, places, dy).to(ctx.dtype)
@@ -106,8 +102,10 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @isolated()
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         weight, (x,) = ctx.weight, detached(*ctx.saved_tensors)
+        weight.restore()
         gradients, views = ctx.room.allocate(x.device)
         first = weight.packed.decoded(0)
         dx, outputs, inputs = (
@@ -142,8 +140,10 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @isolated()
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, ids, shares, *biases = detached(*ctx.saved_tensors)
+        ctx.block.up.restore()
         gradients, views = ctx.room.allocate(x.device)
         d_biases = [None if bias is None else torch.zeros_like(bias) for bias in biases]
         backward = _ExpertsBackward(ctx.block, x, views, biases, d_biases)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lowroll.ambient import isolated
+
 
 class _Straight(torch.autograd.Function):
     """`y + (q - y).detach()` would not do: its rounding changes some of q's bits."""
@@ -19,6 +21,7 @@ class _Straight(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @isolated()
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, needed = detached(*ctx.saved_tensors), ctx.needs_input_grad[2:]
         wanted = [x.requires_grad_() for x, need in zip(inputs, needed, strict=True) if need]

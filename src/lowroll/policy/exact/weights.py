@@ -1,20 +1,22 @@
 """A policy's parameters as the engine's layers look them up, quantized again when they change."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from lowroll.ambient import isolated
 from lowroll.checkpoint import Assembler
 from lowroll.checkpoint.parts import halves
 from lowroll.errors import LowrollError
 from lowroll.model import Weights
 from lowroll.planning import Entry
 from lowroll.policy.exact.backend import Differentiable
+from lowroll.policy.exact.digest import digest
 from lowroll.policy.exact.products import Trained
 from lowroll.sync.policy import Effective, effective_tensors
 
@@ -35,8 +37,48 @@ class _Vectors(Mapping[str, Tensor]):
         return len(self._sources)
 
 
+@dataclass(frozen=True, eq=False)
+class _Version:
+    """The weights of one forward pass: what they are made from, and what that held at the time.
+
+    Attributes:
+        sources: each weight, with the adapters that were active.
+        tensors: all that the model stores, whether or not it is in use.
+        padding: the embedding's row that gets no gradient, if there is one.
+        signature: is equal for two versions only if the same tensors give them the same weights.
+    """
+
+    sources: dict[str, Effective]
+    tensors: list[Tensor]
+    padding: int | None
+    signature: object
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "_Version":
+        tensors = list(dict.fromkeys(model.state_dict(keep_vars=True).values()))
+        if any(hasattr(tensor, "full_tensor") for tensor in tensors):
+            raise LowrollError("Exact mode needs whole parameters, and this policy's are sharded.")
+        sources = effective_tensors(model)
+        padding = getattr(model.get_input_embeddings(), "padding_idx", None)
+        return cls(sources, tensors, padding, _signature(sources, tensors))
+
+    @property
+    def is_intact(self) -> bool:
+        return self.signature == _signature(self.sources, self.tensors)
+
+
+def _signature(sources: dict[str, Effective], tensors: list[Tensor]) -> object:
+    """Hash the contents, as version counters miss `.data` and inference tensors have none."""
+    chosen = [(id(source.base), source.scales) for source in sources.values()]
+    return chosen, list(map(id, tensors)), digest(tensors)
+
+
 class TrainedWeights:
-    """Stands where the engine's `Weights` do, around a set of its own."""
+    """Stands where the engine's `Weights` do, around a set of its own.
+
+    Only one version is held. If a backward pass needs an earlier one, such as that from before
+    PEFT's `disable_adapter()`, it is quantized again.
+    """
 
     def __init__(self, held: Weights) -> None:
         self._held, self._assembler = held, Assembler(held.plan)
@@ -46,35 +88,55 @@ class TrainedWeights:
         self.rearrange, self.cache_scales = held.rearrange, held.cache_scales
         self.matrices: dict[str, list[Trained]] = {}
         self.vectors: Mapping[str, Tensor] = {}
-        self._signature: object = None
+        self._version: _Version | None = None
 
     def round_input(self, name: str, x: Tensor) -> Tensor:
         rounding = self._held.roundings.get(name)
         return replace(rounding, round_inputs=self.backend.round_inputs)(x) if rounding else x
 
-    def follow(self, model: PreTrainedModel) -> None:
-        """Take up the model's present weights, unless they are those that are held."""
-        sources = effective_tensors(model)
-        if (signature := _signature(model, sources)) == self._signature:
+    def follow(self, model: PreTrainedModel) -> Callable[[], None]:
+        """Take up the model's present weights. Returns the function that brings them back later."""
+        if not self._holds(version := _Version.of(model)):
+            self._load(version)
+        return partial(self._restore, version)
+
+    def _holds(self, version: _Version) -> bool:
+        return self._version is not None and self._version.signature == version.signature
+
+    def _restore(self, version: _Version) -> None:
+        if self._holds(version):
             return
-        for weight in (weight for matrix in self.matrices.values() for weight in matrix):
-            weight.is_current = False
-        self._signature = None
+        if not version.is_intact:
+            raise LowrollError(
+                "The policy's weights were changed, and quantized again, between this forward pass "
+                "and its backward pass. Call backward() first."
+            )
+        self._load(version)
+
+    @isolated()
+    def _load(self, version: _Version) -> None:
+        """Matrices keep their memory, so a graph from this version finds its own weights again."""
+        self._version = None
         with torch.no_grad():
-            tensors = ((name, source()) for name, source in sources.items())
+            tensors = ((name, source()) for name, source in version.sources.items())
             self._held.overwrite(self._assembler.parts(tensors))
-        padding = getattr(model.get_input_embeddings(), "padding_idx", None)
-        self.vectors, self.matrices = _Vectors(sources), {}
+        self.vectors, self.matrices = _Vectors(version.sources), {}
         for entry in self._held.plan.entries:
             for name in (entry.name, *entry.tied) if entry.name in self._held.matrices else ():
-                self.matrices[name] = self._trained(entry, sources[name], padding)
-        self._signature = signature
+                self.matrices[name] = self._trained(entry, name, version)
+        self._version = version
 
-    def _trained(self, entry: Entry, source: Effective, padding: int | None) -> list[Trained]:
+    def _trained(self, entry: Entry, name: str, version: _Version) -> list[Trained]:
         into_stacks = self._held.rearranged.get(entry.name)
-        rounding = None if into_stacks else self._held.roundings.get(entry.name)
         return [
-            Trained(packed, source, partial(_view, entry, into_stacks, index), rounding, padding)
+            Trained(
+                packed=packed,
+                parameter=version.sources[name],
+                view=partial(_view, entry, into_stacks, index),
+                rounding=None if into_stacks else self._held.roundings.get(entry.name),
+                padding=version.padding,
+                restore=partial(self._restore, version),
+            )
             for index, packed in enumerate(self._held.matrices[entry.name])
         ]
 
@@ -86,18 +148,3 @@ def _view(
         return into_stacks(whole)[index]
     stack = whole if whole.ndim == 3 else whole[None]
     return halves(entry, stack.mT if entry.transposed else stack)[index]
-
-
-def _signature(model: nn.Module, sources: dict[str, Effective]) -> object:
-    """Changes with the weights. Version counters alone miss whatever is written through `.data`."""
-    tensors = list(dict.fromkeys(model.state_dict(keep_vars=True).values()))
-    if any(hasattr(tensor, "full_tensor") for tensor in tensors):
-        raise LowrollError("Exact mode needs whole parameters, and this policy's are sharded.")
-    sums = torch.stack([_words(tensor).sum() for tensor in tensors]).tolist()
-    adapters = [source.scales for source in sources.values()]
-    return [(id(tensor), tensor._version) for tensor in tensors], sums, adapters
-
-
-def _words(tensor: Tensor) -> Tensor:
-    data = tensor.detach().reshape(-1).view(torch.uint8)
-    return data if len(data) % 8 or data.storage_offset() % 8 else data.view(torch.int64)
