@@ -1,155 +1,87 @@
-"""The GPU's tests and benchmarks, on random weights and with no network.
+"""The GPU's benchmarks and then its tests, from a clone, with no network and nothing installed.
 
-python benchmarks/gpu.py            # tests/gpu, then the benchmarks
-python benchmarks/gpu.py --no-tests
-TRITON_INTERPRET=1 python benchmarks/gpu.py --toy   # with no GPU: only shows that this script runs
+python benchmarks/gpu.py [--no-tests] [--wheels FOLDER]
+python benchmarks/gpu.py --toy   # with no GPU, in Triton's interpreter: only shows that they run
 
-Kernels are timed as replays of a CUDA graph, by the median, and bandwidth is that of a copy in the
-same run. Rollouts use 12 of Qwen3-30B-A3B's 48 layers, so that a policy fits beside an engine.
+If the machine lacks a package, this says how to fetch its wheel elsewhere. Wheels are unpacked into
+a temporary folder. This file imports only the standard library.
 """
 
+import argparse
+import os
+import platform
+import re
 import subprocess
 import sys
-import time
-from collections.abc import Callable
-from functools import partial
+import tempfile
+from importlib.metadata import distributions
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
-from triton.testing import do_bench_cudagraph
-
-import lowroll
-from lowroll.formats import FORMATS, Scheme, scheme_for
-from lowroll.kernels import Experts, Rounding, triton
-
-from harness import show
-
-TOY = "--toy" in sys.argv
-DEVICE = torch.device("cpu" if TOY else "cuda:0")
-BLOCKS = {"Qwen3-30B-A3B": (128, 2048, 768), "DeepSeek-V3": (256, 7168, 2048)}
-SIDE, TOKENS, LAYERS, PROMPTS, NEW = 16384, (1, 8, 64, 4096), 12, 16, 256
-if TOY:
-    BLOCKS, SIDE, TOKENS, LAYERS, PROMPTS, NEW = {"Qwen3-30B-A3B": (8, 128, 32)}, 128, (2,), 1, 1, 2
-TOP_K = 2 if TOY else 8
+ROOT = Path(__file__).resolve().parents[1]
+TRANSFORMERS = (5, 19)
+FOR_FIGURES = (
+    *("torch", "triton", "transformers", "numpy", "safetensors", "huggingface-hub", "filelock"),
+    *("jinja2", "psutil", "rich", "typer", "xxhash", "zstandard"),
+)
+FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis")
+TEST_SECONDS = 120
 
 
-def seconds(work: Callable[[], object]) -> float:
-    if not TOY:
-        return do_bench_cudagraph(work, return_mode="median") / 1000
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def installed(path: list[str], name: str) -> tuple[int, ...] | None:
+    """The major and minor version of the first such package on the path."""
+    found = next(iter(distributions(name=name, path=path)), None)
+    return found and tuple(map(int, re.findall(r"\d+", found.version)[:2]))
 
 
-def normal(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16).mul_(shape[-1] ** -0.5)
-
-
-def quantizers() -> float:
-    """Returns the bytes a second that a copy reads and writes."""
-    x = normal(SIDE, SIDE)
-    bandwidth = 2 * x.nbytes / seconds(partial(torch.empty_like(x).copy_, x))
-    rows = [["Quantizer", "GB/s", "Of a copy (target 85%)"]]
-    for scheme in filter(None, map(scheme_for, FORMATS)):
-        rate = (x.nbytes + scheme.nbytes(x.shape)) / seconds(partial(triton.quantize, x, scheme))
-        rows.append([scheme.name, f"{rate / 1e9:.0f}", f"{rate / bandwidth:.0%}"])
-    show(*rows)
-    return bandwidth
-
-
-def grouped_mm(
-    x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, stacks: list
-) -> torch.Tensor:
-    """The same block in BF16, on torch's grouped matmul."""
-    experts, order = ids.flatten().sort()
-    every = torch.arange(len(stacks[0]), device=DEVICE)
-    product = partial(torch._grouped_mm, offs=torch.searchsorted(experts, every, right=True).int())
-    gate, up = product(x[order // TOP_K], stacks[0].mT).chunk(2, dim=1)
-    results = product(torch.nn.functional.silu(gate) * up, stacks[1].mT)[order.argsort()]
-    return (results.unflatten(0, ids.shape) * shares[..., None]).sum(1)
-
-
-def block(name: str, bandwidth: float) -> list[list[str]]:
-    (count, hidden, inner), scheme, rows = BLOCKS[name], Scheme(), []
-    stacks, weights = [normal(count, 2 * inner, hidden), normal(count, hidden, inner)], []
-    rounding = Rounding(triton.round_inputs, scheme)
-    for stack in (*stacks[0].chunk(2, dim=1), stacks[1]):
-        with DEVICE:
-            weights.append(triton.allocate(stack.shape, scheme, rounding))
-        weights[-1].write(0, triton.quantize(stack, scheme))
-    for tokens in TOKENS:
-        x, routing = normal(tokens, hidden), lowroll.Routing(top_k=TOP_K, renormalize=True)
-        # Several routings in turn, or a few experts would be read from the cache.
-        routes = [
-            triton.route(normal(tokens, count).float(), routing, None)
-            for _ in range(1 if TOY else 8)
-        ]
-        narrow, wide = [(ids, shares.bfloat16()) for ids, shares in routes], x.float()
-        ours = seconds(lambda: [triton.experts(wide, *each, Experts(*weights)) for each in routes])  # noqa: B023
-        theirs = seconds(lambda: [grouped_mm(x, *each, stacks) for each in narrow])  # noqa: B023
-        read = sum(len(ids.unique()) for ids, _ in routes) * sum(w.nbytes for w in weights) / count
-        figures = (
-            f"{1e3 * ours / len(routes):.3f}",
-            f"{theirs / ours:.2f}×",
-            f"{read / ours / bandwidth:.0%}",
+def check_packages(path: list[str], names: tuple[str, ...]) -> None:
+    missing = [name for name in names if name != "transformers" and not installed(path, name)]
+    if (installed(path, "transformers") or ()) < TRANSFORMERS:
+        missing.append("transformers=={}.{}.0".format(*TRANSFORMERS))
+    if missing:
+        systems = (f"{tag}_{platform.machine()}" for tag in ("manylinux2014", "manylinux_2_28"))
+        sys.exit(
+            f"This machine lacks {', '.join(missing)}. Where there is a network, run\n\n"
+            f"  pip download --dest wheels --no-deps --only-binary :all: --python-version "
+            f"{platform.python_version()} --platform {' --platform '.join(systems)} "
+            f"{' '.join(missing)}\n\nThen bring that folder here, and add --wheels wheels."
         )
-        rows.append([name, str(tokens), *figures])
-    return rows
 
 
-def rollouts() -> None:
-    count, hidden, inner = BLOCKS["Qwen3-30B-A3B"]
-    config = Qwen3MoeConfig(
-        vocab_size=64 if TOY else 151_936,
-        hidden_size=hidden,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=hidden // 64,
-        num_key_value_heads=1 if TOY else 4,
-        head_dim=128,
-        num_experts=count,
-        num_experts_per_tok=TOP_K,
-        moe_intermediate_size=inner,
-        norm_topk_prob=True,
-    )
-    with DEVICE:
-        policy = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    prompts, rates = torch.randint(config.vocab_size, (2, PROMPTS, NEW)), {}
-    rows = [["Rollouts", "Tokens/s", "To bf16 (target 1.35×)", "Differing logprobs, exact"]]
-    for format in ("bf16", "fp8_block"):
-        options = {"backend": "triton", "kv_cache_tokens": 2**17, "max_batch_tokens": 4096}
-        engine = lowroll.Engine(policy, format, device=DEVICE, **options)
-        for batch in prompts:  # the first compiles and captures
-            start = time.perf_counter()
-            samples = engine.generate(batch, n=TOP_K, max_tokens=NEW, ignore_eos=True)
-            rates[format] = len(samples) * NEW / (time.perf_counter() - start)
-        with torch.no_grad():
-            scores = torch.cat(lowroll.score(lowroll.make_exact(policy, engine), samples)).cpu()
-        sampled = torch.cat([sample.logprobs for sample in samples])
-        differing = int((scores.view(torch.int32) != sampled.view(torch.int32)).sum())
-        ratio = rates[format] / rates["bf16"]
-        rows.append(
-            [format, f"{rates[format]:.0f}", f"{ratio:.2f}×", f"{differing} of {len(scores)}"]
-        )
-        del engine, policy.forward
-    show(*rows)
+def unpack(folder: Path, target: str) -> None:
+    if not (wheels := sorted(folder.glob("*.whl"))):
+        sys.exit(f"There is no wheel in {folder}.")
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
+    if subprocess.call([*pip, "--no-compile", "--target", target, *wheels]):
+        sys.exit(f"The wheels in {folder} cannot be installed, for the reason above.")
 
 
 def main() -> int:
-    if not (TOY or torch.cuda.is_available()):
-        sys.exit("This needs an NVIDIA GPU, and a torch that was built with CUDA.")
-    status = 0
-    if not (TOY or "--no-tests" in sys.argv):
-        tests = Path(__file__).parents[1] / "tests/gpu"
-        status = subprocess.call(
-            [sys.executable, "-m", "pytest", "-q", "-n", "8", "--dist", "load", tests]
-        )
-    print("No GPU: these figures mean nothing." if TOY else torch.cuda.get_device_name(DEVICE))
-    bandwidth = quantizers()
-    header = ["FP8 experts", "Tokens", "ms", "To BF16 (1.6× at 4,096)", "Bandwidth (75% up to 64)"]
-    show(header, *(row for name in BLOCKS for row in block(name, bandwidth)))
-    rollouts()
-    return status
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--no-tests", action="store_true", help="run only the benchmarks")
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels that the machine lacks")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes; tests are only collected")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as unpacked:
+        if options.wheels:
+            unpack(options.wheels, unpacked)
+        path = [unpacked, *sys.path]
+        check_packages(path, FOR_FIGURES if options.no_tests else FOR_FIGURES + FOR_TESTS)
+        folders = filter(None, [str(ROOT / "src"), unpacked, os.environ.get("PYTHONPATH")])
+        os.environ.update(PYTHONPATH=os.pathsep.join(folders), PYTHONUNBUFFERED="1")
+        if options.toy:
+            os.environ["TRITON_INTERPRET"] = "1"
+
+        # The figures come first, so that a run that is cut short still has them.
+        figures = [sys.executable, ROOT / "benchmarks/gpu_figures.py", *["--toy"] * options.toy]
+        status = subprocess.call(figures)
+        if options.no_tests:
+            return status
+        tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/gpu"]
+        tests += ["--collect-only", "-q"] if options.toy else ["-n", "8", "--dist", "load"]
+        tests += [f"--timeout={TEST_SECONDS}"] if installed(path, "pytest-timeout") else []
+        return subprocess.call(tests) or status
 
 
 if __name__ == "__main__":

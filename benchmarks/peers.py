@@ -36,6 +36,9 @@ LM_EVAL = ("lm-eval[api]==0.4.13",)
 TRITON = ("triton==3.9.0",)
 """Its interpreter and its compiler need no GPU."""
 
+OLDEST_TRITON = ("triton==3.6.0",)
+"""Only its compiler is run."""
+
 VLLM = Environment(
     (
         *("transformers==5.19.0", "compressed-tensors==0.17.0", "fastapi==0.136.*", "uvloop"),
@@ -91,7 +94,7 @@ LLAMA_CPP = Environment(("llama-cpp-python==0.3.38", "sentencepiece"))
 """Only for benchmarks. It is compiled for this machine, which takes some minutes."""
 
 if __name__ == "__main__":
-    for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL, TRITON):
+    for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL, TRITON, OLDEST_TRITON):
         print(install_peers(*requirements, whole=requirements is LM_EVAL))
     for environment in (VLLM, SGLANG, TRL, VERL):
         print(environment.install())

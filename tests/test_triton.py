@@ -8,7 +8,7 @@ import pytest
 
 import lowroll
 
-from peers import TRITON
+from peers import OLDEST_TRITON, TRITON
 from support import run_beside
 
 TESTS = Path(__file__).parent
@@ -38,6 +38,7 @@ def test_every_kernel_compiles_and_products_use_tensor_cores(architecture):
     assert {each["kernel"] for each in compiled} == launched
     for each in compiled:
         assert not each["atomics"]
+        assert not each["hazard"], each
         assert each["shared"] <= SHARED_KIB[architecture] * 1024
         if each["kernel"] in ("_matmul", "_attention"):
             assert each["tensor_cores"], each
@@ -46,3 +47,11 @@ def test_every_kernel_compiles_and_products_use_tensor_cores(architecture):
     }
     assert all(name.startswith(TENSOR_CORES[architecture]) for name in used)
     assert any("e4m3" in name or "f8f6f4" in name for name in used) == (architecture > 80)
+
+
+def test_on_the_oldest_triton_no_product_overwrites_registers_that_a_wgmma_reads():
+    program, cases = TESTS / "peer_programs/compile_kernels.py", r"linear \(..fp4, activations none"
+    compiled = json.loads(run_beside(OLDEST_TRITON, program, "90", cases))
+    products = [each for each in compiled if each["kernel"] == "_matmul"]
+    assert sum("fp4" in each["case"] for each in products) == 4  # two formats, in two tiles
+    assert [each["case"] for each in products if each["hazard"]] == []

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lowroll import Engine, make_exact
+from lowroll import Engine, Rollout, make_exact
 from lowroll.checkpoint import parts_of, quantizing
 from lowroll.engine import cache, graphs, runner, weights_of
 from lowroll.formats import Element
@@ -62,6 +62,19 @@ def test_rollouts_agree_with_the_reference_and_exact_mode_holds(device, name, fo
     if format != "fp8_block" and not ON_A_GPU:
         found = gradients(policy, rollouts)
         assert_gradients_match(found, gradients(make_exact(stock, twin), rollouts), 0.05)
+
+
+@pytest.mark.parametrize(
+    "name", families.SETTINGS if ON_A_GPU else ["granitemoe", "gpt_oss", "qwen2_moe", "glm4_moe"]
+)
+def test_gradients_pass_through_biases_and_scaled_logits(device, name):
+    """Those are applied in place, to what a product returns."""
+    stock = families.model(name, **({} if ON_A_GPU else {"num_hidden_layers": 1}))
+    rollouts = [Rollout(prompt_ids=PROMPTS[1], token_ids=[7, 8], logprobs=torch.zeros(2))]
+    policy = make_exact(copy.deepcopy(stock).to(device), "bf16", backend="triton")
+    found = {name: gradient.cpu() for name, gradient in gradients(policy, rollouts).items()}
+    expected = gradients(make_exact(stock, "bf16", backend="reference"), rollouts)
+    assert_gradients_match(found, expected, 0.05)
 
 
 class Rerun:

@@ -108,8 +108,9 @@ def test_views_types_extremes_and_faults(device, scheme):
 
 def test_offsets_past_two_to_the_31(device):
     """Of these gigabytes, only a few matrices are ever touched."""
-    count, size, scheme = 2**17 + 9, 128, Scheme()
-    matrix, x = torch.randn(1, size, size), torch.randn(2, size).bfloat16().float()
+    # The kernel has a lane for each expert, so many small ones would take minutes to compile.
+    count, size, scheme = 2**11 + 2, 2**10, Scheme()
+    matrix, x = torch.randn(1, size, size) / 8, torch.randn(2, size).bfloat16().float()
     quantized = reference.quantize(matrix, scheme)
     with device:
         weight = triton.allocate((count, size, size), scheme)
@@ -121,9 +122,7 @@ def test_offsets_past_two_to_the_31(device):
     product = matmul.multiply(side, (bounds.new_tensor([0, 1]), bounds))
     assert_close(product.cpu(), x @ quantized.dequantize()[0].T, rtol=1e-4, atol=1e-4)
 
-    far = torch.empty_strided(
-        (3, size, size), (2**30, size, 1), dtype=torch.bfloat16, device=device
-    )
+    far = torch.empty_strided((3, 128, 128), (2**30, 128, 1), dtype=torch.bfloat16, device=device)
     far.copy_(torch.randn(far.shape))
     for each in (scheme, scheme_for("nvfp4")):
         assert_same_bytes(triton.quantize(far, each), reference.quantize(far.cpu(), each))

@@ -1,7 +1,7 @@
 """Compile, with no GPU, every kernel as the probes and real shapes launch it: `PROGRAM 90`.
 
-Prints, for each distinct kernel, its name, the shared memory that it takes, and its tensor-core
-instructions.
+Prints, for each distinct kernel, its name, the shared memory that it takes, its tensor-core
+instructions, and whether it is open to a hazard of Hopper's. A second argument picks the probes.
 """
 
 import json
@@ -39,6 +39,22 @@ class Absent:
         return GPUTarget("cuda", ARCHITECTURE, 32)
 
 
+def loops_over_a_running_product(ir):
+    """Whether a loop goes round while a wgmma may still be reading its operand from registers.
+
+    The next turn would overwrite them, which PTX leaves undefined.
+    """
+    is_reading = False
+    for line in ir.splitlines():
+        if re.search(r"warp_group_dot .*isAsync = true.* : tensor<", line):
+            is_reading = True
+        elif re.search(r"warp_group_dot_wait .*pendings = 0", line):
+            is_reading = False
+        elif "scf.yield" in line and is_reading:
+            return True
+    return False
+
+
 def launch(kernel, grid, *arguments, **options):
     result = kernel.warmup(*arguments, grid=grid, **options, enable_fp_fusion=False)
     ptx = result.asm["ptx"]
@@ -49,6 +65,7 @@ def launch(kernel, grid, *arguments, **options):
         "tensor_cores": sorted(
             set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", ptx))
         ),
+        "hazard": loops_over_a_running_product(result.asm["ttgir"]),
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
     }
 

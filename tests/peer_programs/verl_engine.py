@@ -5,12 +5,13 @@ python verl_engine.py MODEL LAYOUT OUT
 
 import asyncio
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 import verl  # noqa: F401
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 assert "lowroll.integrations.verl" in sys.modules
 
@@ -31,7 +32,18 @@ with pytest.raises(lowroll.LowrollError, match="codes for weights"):
     CheckpointEngineRegistry.new("lowroll_naive", rollout="vllm", **options)
 engine = CheckpointEngineRegistry.new("lowroll_naive", rollout="sglang", **options)
 engine.send_weights(iter(policy.state_dict().items()), global_steps=1)
-save_file(dict(engine.receive_weights(global_steps=1)), out)
+save_file(arrived := dict(engine.receive_weights(global_steps=1)), out)
+
+
+class Gpu(str):
+    """A mock device, which calls itself a GPU and keeps its tensors on the CPU."""
+
+    type = "cuda"
+
+
+with mock.patch("lowroll.devices.usable", return_value=Gpu("cpu")):
+    engine.send_weights(iter(policy.state_dict().items()), global_steps=2)
+    assert save(dict(engine.receive_weights(global_steps=2))) == save(arrived)
 
 
 async def by_verls_helper(weights):

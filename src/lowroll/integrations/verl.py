@@ -66,12 +66,13 @@ class _Quantizing:
     def _quantized(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         from lowroll.checkpoint import as_planned, parts_of
         from lowroll.devices import usable
-        from lowroll.kernels import select_backend
+        from lowroll.kernels import quantizing_backend
         from lowroll.sync import named_tensors
 
         device, plan = usable("cuda" if torch.cuda.is_available() else "cpu"), self._layout.plan
+        backend = quantizing_backend(device, (entry.scheme for entry in plan.entries))
         parts = parts_of(plan, named_tensors(weights))
-        return self._layout.tensors(as_planned(plan, parts, select_backend(device.type), device))
+        return self._layout.tensors(as_planned(plan, parts, backend, device))
 
     def send_weights(
         self, weights: Iterable[tuple[str, Tensor]], *rest: Any, **options: Any

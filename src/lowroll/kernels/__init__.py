@@ -13,7 +13,7 @@ from lowroll.kernels.interface import (
     PlainLayer,
     Weight,
 )
-from lowroll.kernels.quantizing import check_finite, check_tensor, quantize
+from lowroll.kernels.quantizing import check_finite, check_tensor, quantize, quantizing_backend
 from lowroll.kernels.routes import route
 from lowroll.kernels.selection import Kernels, MoeBackend, Verdict, choose_kernels, select_backend
 from lowroll.kernels.supports import MoeNeeds, Needs, Precision, Supports
@@ -41,6 +41,7 @@ __all__ = [
     "check_tensor",
     "choose_kernels",
     "quantize",
+    "quantizing_backend",
     "route",
     "select_backend",
 ]

@@ -1,6 +1,7 @@
 """`lowroll.quantize`: the checks around a backend's quantizer."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Real
 
@@ -10,10 +11,16 @@ from torch import Tensor
 from lowroll.ambient import isolated
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme, scheme_for
+from lowroll.kernels.interface import Backend
 from lowroll.kernels.probes import quantizer_probe
 from lowroll.kernels.selection import backend_for
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def quantizing_backend(device: torch.device, schemes: Iterable[Scheme | None]) -> Backend:
+    """Choose the kernels that quantize to these schemes on a device."""
+    return backend_for(device, *map(quantizer_probe, filter(None, dict.fromkeys(schemes))))
 
 
 @isolated()

@@ -1,7 +1,6 @@
 """Choosing kernels for a model, and saying why the others do not fit."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lowroll.ambient import warn
 from lowroll.devices import usable
 from lowroll.errors import LowrollError, check_choice, gist
 from lowroll.kernels.interface import Backend, MoeKernels
@@ -75,10 +75,10 @@ def _vetted_triton(probes: Iterable[Probe], device: torch.device) -> Backend:
     return select_backend("triton")
 
 
-def backend_for(device: torch.device, probe: Probe) -> Backend:
-    """For one operation, outside any engine."""
+def backend_for(device: torch.device, *probes: Probe) -> Backend:
+    """Choose the kernels for some operations outside any engine, by the device of their tensors."""
     if device.type == "cuda" and find_spec("triton"):
-        return _vetted_triton([probe], device)
+        return _vetted_triton(probes, device)
     return select_backend("cpu" if device.type == "cpu" else "reference")
 
 
@@ -162,7 +162,7 @@ def choose_kernels(name: str, needs: Needs, device: str | torch.device = "cpu") 
     verdict, device = decide(name, needs), usable(device)
     if verdict.backend == "reference" != name:
         reasons = "; ".join(_judge("cpu", _OWN["cpu"], needs).reasons)
-        warnings.warn(f"Using the slow reference backend, not cpu: {reasons}.", stacklevel=3)
+        warn(f"Using the slow reference backend, not cpu: {reasons}.")
     backend = _installed()[verdict.backend]
     assert isinstance(backend, MoeBackend)
     own = _base_of(verdict.backend, needs)

@@ -99,6 +99,11 @@ def _product(
             if ROUNDED:
                 scales = scales * load_coarse(x, tokens, 0, k)[None, :]
             total = tl.fma(dot(a, tl.trans(b), zeros), tl.broadcast_to(scales, zeros.shape), total)
+        elif ELEMENT != PLAIN:
+            # Decoded weights lie in registers. If a sum ran on through the tensor cores, Triton 3.6
+            # would decode the next step into them while this one's wgmmas still read them. It folds
+            # a plain addition back into the product, but not this.
+            total = tl.fma(dot(a, tl.trans(b), zeros), tl.full(zeros.shape, 1, tl.float32), total)
         else:
             total = dot(a, tl.trans(b), total)
     if SCALE == E4M3:
@@ -252,4 +257,5 @@ def multiply(
 def linear(x: Tensor, weight: DeviceWeight) -> Tensor:
     count, height, width = weight.operand.shape
     side = Side(weight, weight.prepared(x.reshape(len(x) * count, width)))
-    return multiply(side).view(len(x), count * height)
+    # Not a view: layers add their bias in place, which autograd forbids on a Function's view.
+    return multiply(side).resize_(len(x), count * height)
