@@ -2,17 +2,25 @@
 
 import json
 import shutil
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
+import lowroll
 from lowroll import Engine, LowrollError, memory
+from lowroll.checkpoint.check import check
 
+import families
+import folders
 import tiny
 from support import same_rollouts
 
 EXPERT = "model.layers.2.mlp.experts.3.up_proj.weight"
+HEAD = "lm_head.weight"
 
 
 @pytest.fixture
@@ -153,3 +161,71 @@ def test_too_little_memory_is_refused_before_the_weights_are_looked_for(folder, 
     monkeypatch.setattr(memory, "available", lambda: 2**20)
     with pytest.raises(LowrollError, match=r"Not enough memory.*1\.00 MiB is available"):
         Engine(folder)
+
+
+@pytest.mark.filterwarnings("ignore:The configuration ties")
+@pytest.mark.parametrize("factor", [1, -1], ids=["equal", "unequal"])
+def test_a_stored_head_is_untied_if_it_differs_as_in_transformers(saved, tmp_path, factor):
+    folder = shutil.copytree(saved("granitemoe"), tmp_path / "model")
+    edit_weights(folder, lambda t: t.update({HEAD: factor * t["model.embed_tokens.weight"]}))
+    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    engine = Engine(folder, kv_format="fp32")
+    assert any(entry.tied for entry in engine.plan.entries) == (factor == 1)
+    rollouts = folders.sample(engine)
+    for rollout, logprobs in zip(rollouts, lowroll.score(stock, rollouts), strict=True):
+        assert (rollout.logprobs - logprobs).abs().max() < 1e-4
+
+    out = folders.convert(folder, tmp_path / "out", "fp8")
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] == (factor == 1)
+    assert not check(out, against=folder).findings
+    assert [note.kind for note in check(folder).notes] == ["untied-head"] * (factor != 1)
+    for same in (out, stock, folders.convert(stock, tmp_path / "from_memory", "fp8")):
+        assert same_rollouts(sample(same), sample(folder))
+
+
+@pytest.mark.filterwarnings("ignore:The configuration ties")
+def test_a_head_that_differs_is_audited(saved, command):
+    folder = shutil.copytree(saved("granitemoe"), Path("model"))
+    edit_weights(folder, lambda t: t.update({HEAD: -t["model.embed_tokens.weight"]}))
+    Path("prompts.txt").write_text("a\nb\n")
+    options = "--prompts", "prompts.txt", "--max-tokens", 4, "--format", "fp8", "--json"
+    result = command("audit", folder, *options)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "step3p7"])
+def test_a_prediction_layer_past_the_last_is_passed_over(family, tmp_path):
+    def add_layer(number):
+        def edit(tensors):
+            last = {name: t for name, t in tensors.items() if name.startswith("model.layers.1.")}
+            for name, tensor in last.items():
+                tensors[name.replace("layers.1.", f"layers.{number}.")] = tensor.clone()
+
+        return edit
+
+    stock = families.model(family, num_nextn_predict_layers=1)
+    stock.save_pretrained(folder := tmp_path / "model")
+    quantized, expected = folders.convert(folder, tmp_path / "quantized", "fp8"), sample(stock)
+    for each in (folder, quantized):  # the second then has scales for it, as DeepSeek-R1 does
+        edit_weights(each, add_layer(2))
+        out = folders.convert(each, each.with_name(f"{each.name}-out"), "fp8")
+        assert "model.layers.2.input_layernorm.weight" in folders.tensors(out)
+        assert same_rollouts(sample(each), expected)
+        assert same_rollouts(sample(out), expected)
+    edit_weights(folder, add_layer(3))
+    with pytest.raises(LowrollError, match=r"Unknown tensor 'model\.layers\.3\."):
+        Engine(folder)
+
+
+def test_gpt_oss_in_mxfp4_is_warned_of_unless_it_is_the_converted_model(tmp_path):
+    stock = families.model("gpt_oss")
+
+    def convert(model, format, keep=None):
+        lowroll.convert(model, tmp_path / ("quiet" if keep else "warned"), format, keep=keep)
+
+    for call in (lowroll.plan, Engine, convert):
+        with pytest.warns(UserWarning, match=r"attention, while `convert` keeps.*--keep self_attn"):
+            call(stock, "mxfp4")
+        with warnings.catch_warnings(action="error"):
+            call(stock, "mxfp4", keep=["self_attn"])
+    assert folders.contents(tmp_path / "warned") == folders.contents(tmp_path / "quiet")

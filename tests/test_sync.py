@@ -11,7 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from transformers import AutoModelForCausalLM
 
+import lowroll
 from lowroll import Engine, LowrollError
 
 import families
@@ -141,13 +143,52 @@ def test_lora_is_merged_as_peft_merges_it_and_the_policy_is_left_alone(engine):
     assert same_rollouts(sample(engine), base)
 
 
-def test_dora_is_refused_until_it_is_merged(engine):
-    policy = with_lora(target_modules=["q_proj"], use_dora=True)
-    with pytest.raises(LowrollError, match=r"q_proj.weight is a variant.*merge_adapter"):
-        engine.sync(policy)
-    policy.merge_adapter()
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(r=2, target_modules=["q_proj", "embed_tokens"], use_dora=True),
+        peft.LoraConfig(r=2, target_modules=["q_proj"], lora_bias=True),
+        peft.LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=[3, 5]),
+        peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
+        peft.LoHaConfig(r=2, target_modules=["v_proj"]),
+        peft.VeraConfig(r=4, target_modules=["q_proj"]),
+        peft.LNTuningConfig(target_modules=["input_layernorm"]),
+    ],
+    ids=["dora", "bias", "tokens", "ia3", "loha", "vera", "norms"],
+)
+def test_any_tuner_is_merged_as_peft_merges_it(saved, config):
+    engine, policy = Engine(saved("llama"), "fp8"), peft.get_peft_model(tiny.model("llama"), config)
+    for parameter in (p for p in policy.parameters() if p.requires_grad):
+        parameter.data.add_(torch.randn_like(parameter) / 10)
+    base, before = sample(engine), copy.deepcopy(policy.state_dict())
     engine.sync(policy)
-    assert same_rollouts(sample(engine), sample(Engine(policy.merge_and_unload(), "fp8")))
+    assert not same_rollouts(rollouts := sample(engine), base)
+    torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)
+    engine.sync(policy.merge_and_unload())
+    assert same_rollouts(sample(engine), rollouts)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "llama4"])
+def test_a_wrapper_and_its_text_part_are_interchangeable(family, tmp_path):
+    wrapper = families.model(family, seed=1)
+    wrapper.save_pretrained(tmp_path / "whole")
+    text = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    text.save_pretrained(tmp_path / "text")
+    engines = (
+        Engine(tmp_path / "whole", lowroll.plan(text, "fp8")),
+        Engine(tmp_path / "text", lowroll.plan(wrapper, "fp8")),
+    )
+    expected = sample(engines[0])
+    assert same_rollouts(sample(engines[1]), expected)
+    tiny.randomize(changed := copy.deepcopy(text), seed=2)
+    for engine, policy in zip(engines, (text, wrapper), strict=True):
+        with engine.watch(folder := tmp_path / engine.plan.model_type):
+            for sync in (engine.sync, lowroll.connect(folder).sync):
+                sync(changed)
+                assert not same_rollouts(sample(engine), expected)
+                sync(policy)
+                assert same_rollouts(sample(engine), expected)
 
 
 @pytest.mark.slow

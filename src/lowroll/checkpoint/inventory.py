@@ -7,9 +7,10 @@ import torch
 
 from lowroll.checkpoint.dialects import DIALECTS, Declaration, Rule, Suffixes
 from lowroll.checkpoint.files import Header
-from lowroll.checkpoint.places import Place, parent_of, places_of
+from lowroll.checkpoint.places import Place, Places, parent_of
 from lowroll.planning import Plan, Role
 from lowroll.planning.modules import module_of
+from lowroll.planning.wrappers import text_name
 
 _ATTRIBUTES = {
     suffix: field.name
@@ -61,6 +62,13 @@ class Stored:
         return module_of(self.name)
 
     @property
+    def header(self) -> Header:
+        """The first of its tensors that is there."""
+        header = self.codes or self.scale or self.global_scale or self.input_scale
+        assert header
+        return header
+
+    @property
     def quantized(self) -> bool:
         """Whether its tensors look so."""
         if self.scale or self.global_scale or not self.codes or self.codes.name != self.name:
@@ -89,15 +97,15 @@ def take_inventory(
     plan: Plan, headers: Mapping[str, Header], declaration: Declaration | None
 ) -> Inventory:
     """What these tensors hold of a model, given any plan of it."""
-    places = places_of(plan)
-    parents = {disk: memory for memory, disk in parents_on_disk(plan).items()}
+    places = Places(plan)
+    parents = {text_name(disk): memory for memory, disk in parents_on_disk(plan).items()}
     inventory = Inventory({entry.name: [] for entry in plan.entries}, [], {})
     weights: dict[str, dict[str, Header]] = {}
     for name, header in headers.items():
         if name in places:
             weights.setdefault(name, {})["codes"] = header
         elif suffix := next((each for each in _KV_SIDES if name.endswith(each)), None):
-            module = name.removesuffix(suffix)
+            module = text_name(name.removesuffix(suffix))
             if module in parents:
                 for side in _KV_SIDES[suffix]:
                     inventory.kv.setdefault(parents[module], [None, None])[side] = header
@@ -120,12 +128,11 @@ def take_inventory(
 
 def _position(stored: Stored) -> tuple[int, int, bool]:
     assert stored.place
-    return stored.place.experts[0], stored.place.halves[0], stored.name in stored.place.entry.tied
+    place = stored.place
+    return place.experts[0], place.halves[0], place.piece.name in place.entry.tied
 
 
-def _owner(
-    name: str, headers: Mapping[str, Header], places: Mapping[str, Place]
-) -> tuple[str, str]:
+def _owner(name: str, headers: Mapping[str, Header], places: Places) -> tuple[str, str]:
     """The weight that a tensor belongs to, and what it is to that weight."""
     module, _, last = name.rpartition(".")
     weight = f"{module}.weight"

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowroll.checkpoint.extras import is_named_extra
 from lowroll.checkpoint.places import (
     Place,
+    Places,
     experts_module,
-    places_of,
     saved_places,
     unstacked_places,
 )
@@ -80,7 +81,8 @@ def check_tied(first_name: str, first: Tensor, name: str, tensor: Tensor) -> Non
         check_finite(tensor, name)
         raise LowrollError(
             f"The configuration ties {name} to {first_name}, but their values differ. "
-            "If they are meant to, set tie_word_embeddings to false."
+            "If they are meant to, set tie_word_embeddings to false, or build the engine from the "
+            "model that holds both."
         )
 
 
@@ -142,8 +144,8 @@ class Assembler:
         self._plan = plan
 
     @cached_property
-    def _places(self) -> dict[str, Place]:
-        return places_of(self._plan)
+    def _places(self) -> Places:
+        return Places(self._plan)
 
     def parts(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Part]:
         """As the tensors arrive, named as on disk or as in memory."""
@@ -152,6 +154,8 @@ class Assembler:
         tied: dict[str, tuple[str, Tensor]] = {}
         for name, tensor in tensors:
             if (place := self._places.get(name)) is None:
+                if is_named_extra(self._plan.model_type, name):
+                    continue
                 raise unknown_tensor(self._plan, name)
             if place.entry.role is Role.TOWER:
                 continue

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from lowroll.planning import Entry, Piece, Plan, Role
 from lowroll.planning.modules import module_of
+from lowroll.planning.wrappers import text_name
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,30 @@ def unstacked_places(entry: Entry, module: str) -> Iterator[Place]:
             )
 
 
-def places_of(plan: Plan) -> dict[str, Place]:
-    """Every accepted name: as on disk, as in memory, and with experts taken apart."""
-    places: dict[str, Place] = {}
-    for entry in plan.entries:
-        found: list[Place] = []
-        if entry.role is Role.EXPERTS:
-            for module in {experts_module(entry), parent_of(entry.name)}:
-                found += unstacked_places(entry, module)
-        for name in (entry.name, *entry.tied):
-            found.append(Place(entry, Piece(name, entry.shape), entry.transposed))
-        places |= {place.piece.name: place for place in (*found, *saved_places(entry))}
-    return places
+class Places:
+    """Finds a tensor's place by any accepted name.
+
+    It may be named as on disk or as in memory, with experts taken apart, and as in a multimodal
+    model or in its text part.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._exact: dict[str, Place] = {}
+        for entry in plan.entries:
+            found: list[Place] = []
+            if entry.role is Role.EXPERTS:
+                for module in {experts_module(entry), parent_of(entry.name)}:
+                    found += unstacked_places(entry, module)
+            for name in (entry.name, *entry.tied):
+                found.append(Place(entry, Piece(name, entry.shape), entry.transposed))
+            self._exact |= {place.piece.name: place for place in (*found, *saved_places(entry))}
+
+    @cached_property
+    def _in_text_part(self) -> dict[str, Place]:
+        return {text_name(name): place for name, place in self._exact.items()}
+
+    def get(self, name: str) -> Place | None:
+        return self._exact.get(name) or self._in_text_part.get(text_name(name))
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name) is not None

@@ -1,23 +1,23 @@
 """A checkpoint in any dialect, read as it is stored, a little at a time."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from lowroll.checkpoint.decoding import decode, layout_faults, positive
 from lowroll.checkpoint.dialects import Declaration, divides, read_declaration
+from lowroll.checkpoint.extras import Extras
 from lowroll.checkpoint.files import Header, TensorFiles, Tensors
 from lowroll.checkpoint.inventory import Inventory, Stored, take_inventory
 from lowroll.checkpoint.parts import Coverage, Part, check_shape, check_tied, cut, unknown_tensor
 from lowroll.checkpoint.scales import Scales
 from lowroll.errors import LowrollError
 from lowroll.kernels import check_tensor
-from lowroll.planning import Entry, Plan
+from lowroll.planning import Entry, Plan, read_config, skeleton
 
 # Stacks of experts are read in slices of about this many values, which bounds the memory needed.
 _SLICE = 2**24
-_PREDICTION_LAYER = re.compile(r"(^|\.)mtp\.")
 
 
 class Checkpoint:
@@ -31,12 +31,13 @@ class Checkpoint:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.declaration: Declaration | None = read_declaration(model)
         self.tensors: Tensors = TensorFiles(model)
+        self._model: str | os.PathLike[str] | None = model
 
     @classmethod
     def of(cls, tensors: Tensors) -> "Checkpoint":
         """Unquantized tensors that are in no file."""
         checkpoint = cls.__new__(cls)
-        checkpoint.declaration, checkpoint.tensors = None, tensors
+        checkpoint.declaration, checkpoint.tensors, checkpoint._model = None, tensors, None
         return checkpoint
 
     def inventory(self, plan: Plan) -> Inventory:
@@ -75,11 +76,14 @@ class Checkpoint:
         elif stored.place and stored.codes:
             check_shape(stored.place, stored.codes.shape)
 
+    @cached_property
+    def _extras(self) -> Extras | tuple[()]:
+        return () if self._model is None else Extras(skeleton(read_config(self._model)))
+
     def _refuse_strays(self, plan: Plan, inventory: Inventory) -> None:
         for stray in inventory.strays:
-            if not _PREDICTION_LAYER.search(stray.name):
-                header = stray.codes or stray.scale or stray.global_scale or stray.input_scale
-                raise unknown_tensor(plan, header and header.name)
+            if stray.name not in self._extras:
+                raise unknown_tensor(plan, stray.header.name)
 
     def stored_plan(self, unquantized: Plan) -> Plan | None:
         """The plan that these files follow, given the model's `bf16` one; None if unquantized."""

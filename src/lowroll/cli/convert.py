@@ -17,6 +17,7 @@ def convert(
     model: options.ModelName,
     out: Annotated[Path, Argument(metavar="OUT", help="The folder to make.")],
     format: options.Format = "fp8_block",
+    adapter: options.Adapter = None,
     dialect: Annotated[
         str | None,
         Option(help="fp8, modelopt, compressed-tensors or mxfp4. The default suits the format."),
@@ -53,6 +54,7 @@ def convert(
             model,
             out,
             format,
+            adapter=adapter,
             dialect=dialect,
             activations=activations,
             calibration=samples,
@@ -69,6 +71,7 @@ def convert(
             {
                 "format_version": FORMAT_VERSION,
                 "model": model,
+                "adapter": adapter and str(adapter),
                 "format": plan.format,
                 "path": str(result.path),
                 "dialect": result.dialect,

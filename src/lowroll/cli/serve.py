@@ -17,6 +17,7 @@ from lowroll.errors import LowrollError
 def serve(
     model: options.ModelName,
     format: options.StoredFormat = None,
+    adapter: options.Adapter = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: options.ApiKey = None,
@@ -73,6 +74,7 @@ def serve(
             "keep": keep,
         }
         precision |= {"calibration": samples, "backend": backend, "device": device}
+        precision |= {"adapter": adapter}
         terminal.tell(f"Loading {model}.")
         engine = Engine(
             model,

@@ -5,22 +5,22 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from lowroll.ambient import isolated
-from lowroll.checkpoint import Scales
-from lowroll.checkpoint.dialects import modelopt
+from lowroll.checkpoint import Checkpoint, Scales
 from lowroll.checkpoint.files import identity_of
 from lowroll.conversion.calibrating import calibrate, needs_scales, stored_scales
 from lowroll.conversion.caveats import caveats
+from lowroll.conversion.companions import download_companions
 from lowroll.conversion.ignore import ignore_list
 from lowroll.conversion.jobs import Jobs
 from lowroll.conversion.shards import SHARD_SIZE, Shards
-from lowroll.conversion.source import Source, open_source
+from lowroll.conversion.source import Source, files_of, open_source
 from lowroll.conversion.staging import Staging
 from lowroll.conversion.strays import check_strays
 from lowroll.conversion.target import Target, choose_target
@@ -28,8 +28,12 @@ from lowroll.conversion.writing import write
 from lowroll.errors import LowrollError, check_integer
 from lowroll.kernels import select_backend
 from lowroll.planning import Format, Model, Plan, fetch, read_config, skeleton
+from lowroll.sync.adapters import adapter_files, with_adapter
 
 Progress = Callable[[str, int, int | None], None]
+_KEEP_THE_ADAPTER = (
+    "To keep all of it, use the base model with the adapter, or quantize those tensors."
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ def convert(
     out: str | os.PathLike[str],
     format: Format = "fp8_block",
     *,
+    adapter: str | os.PathLike[str] | None = None,
     dialect: str | None = None,
     activations: str | None = None,
     calibration: Iterable[Any] | None = None,
@@ -83,9 +88,11 @@ def convert(
     The folder appears complete or not at all, and the same call resumes an interrupted one.
 
     Args:
-        model: a Hub name, a folder or a transformers model. A checkpoint may be quantized already.
+        model: a Hub name, a folder, or a transformers model, which PEFT may wrap. A checkpoint may
+            be quantized already.
         out: the folder to make.
         format: one of those that `quantize` takes, or `bf16`, which dequantizes; or a plan.
+        adapter: a folder to merge in first, as for `Engine`. The model must then fit in memory.
         dialect: `fp8`, `modelopt`, `compressed-tensors` or `mxfp4`; the default suits the format.
         activations: what readers are told to do with inputs: `none`, `dynamic` or `static`.
         calibration: prompts, as for `Engine.generate`, from which static and KV scales are found.
@@ -102,16 +109,24 @@ def convert(
     keep = list(keep) if isinstance(keep, Iterator) else keep
     calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
     report = progress or (lambda *_: None)
-    staging, stock = Staging(out, overwrite), skeleton(read_config(model))
+    staging, files = Staging(out, overwrite), None
+    if adapter is not None:
+        staging.check(files := adapter_files(adapter))
+        base, model = model, with_adapter(model, adapter)
+        assert isinstance(base, str | os.PathLike)
+        download_companions(base)
+        files += files_of(base, Checkpoint(base))
+    stock = skeleton(read_config(model, download=True))
     target = choose_target(stock, format, dialect, activations, kv_format, keep)
     if calibration is not None and not needs_scales(target):
         raise LowrollError("Calibration serves only static activations or an FP8 KV cache.")
     if isinstance(model, str | os.PathLike):  # before anything is downloaded
         staging.check(filter(None, [fetch(model, "config.json")]))
     source = open_source(model, stock, target.plan)
+    source = source if files is None else replace(source, files=files)
     staging.check(source.files)
     checkpoint, inventory = source.checkpoint, source.checkpoint.inventory(target.plan)
-    check_strays(checkpoint, inventory, source.config)
+    check_strays(checkpoint, inventory, stock)
     declared = target.declare(ignore_list(target.plan, inventory.strays))
     for caveat in (cautions := list(caveats(target, stock, declared))):
         warnings.warn(caveat, stacklevel=2)
@@ -128,9 +143,9 @@ def convert(
         jobs = list(Jobs(checkpoint, inventory, target, record.scales, select_backend("cpu")))
         shards = Shards((header for job in jobs for header in job.headers), shard_size)
         resumed = write(jobs, shards, staging, record, partial(report, "writing"))
-        source.copy_companions(staging.folder)
-        _write_configs(staging.folder, source.config, declared)
+        source.write_beside_weights(staging.folder, declared)
         staging.publish()
+    source.warn_of_rounding(target.plan, _KEEP_THE_ADAPTER)
 
     return Conversion(
         path=staging.out,
@@ -145,14 +160,6 @@ def convert(
         calibration=record.calibration,
         caveats=cautions,
     )
-
-
-def _write_configs(folder: Path, config: dict[str, Any], declared: dict[str, Any]) -> None:
-    files = {"config.json": config | {"quantization_config": declared} if declared else config}
-    if declared.get("quant_method") == modelopt.NAME:
-        files[modelopt.FILE] = modelopt.nested(declared)
-    for name, document in files.items():
-        (folder / name).write_text(json.dumps(document, indent=2) + "\n")
 
 
 def _identity(source: Source, target: Target, *settings: object) -> str | None:

@@ -71,6 +71,9 @@ class Shards:
             index = {"metadata": {"total_size": self.weight_bytes}, "weight_map": files}
             (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
+    def file_of(self, tensor: str) -> str:
+        return self._spots[tensor][1]
+
     def exist_in(self, folder: Path) -> bool:
         paths = ((folder / name, size) for name, size in self.sizes.items())
         return all(path.is_file() and path.stat().st_size == size for path, size in paths)

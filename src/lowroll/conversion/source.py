@@ -3,40 +3,25 @@
 import copy
 import json
 import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors as hub
-from huggingface_hub import snapshot_download
-from torch import Tensor
+import torch
+from torch import nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from lowroll.checkpoint import Checkpoint, load_tokenizer
 from lowroll.checkpoint.dialects import CONFIG_KEYS, modelopt
 from lowroll.checkpoint.documents import Section
-from lowroll.checkpoint.files import Header, TensorFiles
-from lowroll.errors import LowrollError, gist
-from lowroll.planning import Model, Plan, fetch
-
-_COMPANIONS = (
-    *("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.py", "*.md"),
-    *("LICEN[CS]E*", "NOTICE*"),
-)
-_TEMPLATES = "additional_chat_templates"
-# These describe the source's weights. vLLM would take the last two for a declaration.
-_STALE = (
-    ".*",
-    "config.json",
-    "*.index.json",
-    modelopt.FILE,
-    "quantize_config.json",
-    "quant_config.json",
-)
+from lowroll.checkpoint.files import TensorFiles
+from lowroll.conversion.companions import companions_in, copy_companions, download_companions
+from lowroll.conversion.held import HeldTensors
+from lowroll.planning import Model, Plan, unwrapped
+from lowroll.planning.source import at_hand
+from lowroll.planning.ties import is_tied
 
 
 @dataclass(frozen=True)
@@ -55,40 +40,42 @@ class Source:
     files: list[Path]
     copy_companions: Callable[[Path], None]
 
+    def write_beside_weights(self, folder: Path, declared: dict[str, Any]) -> None:
+        """Write all but the weights. `declared` is the `quantization_config`, if there is one."""
+        self.copy_companions(folder)
+        quantization = {"quantization_config": declared} if declared else {}
+        files = {"config.json": self.config | quantization}
+        if declared.get("quant_method") == modelopt.NAME:
+            files[modelopt.FILE] = modelopt.nested(declared)
+        for name, document in files.items():
+            (folder / name).write_text(json.dumps(document, indent=2) + "\n")
 
-def open_source(model: Model, stock: PreTrainedModel, plan: Plan) -> Source:
-    """`stock` is the same model on the meta device."""
-    if isinstance(model, PreTrainedModel):
-        return _in_memory(model, stock, plan)
-    assert isinstance(model, str | os.PathLike)
-    checkpoint, config = Checkpoint(model), fetch(model, "config.json")
-    assert config
+    def warn_of_rounding(self, plan: Plan, remedy: str) -> None:
+        """Once the weights are written, say how much of an adapter's update BF16 has lost."""
+        if isinstance(held := self.checkpoint.tensors, HeldTensors):
+            narrow = {name for name, h in held.headers.items() if h.dtype is torch.bfloat16}
+            held.loss.warn(plan, remedy, narrow.__contains__)
+
+
+def open_source(model: Model, stock: PreTrainedModel, plan: Plan, gathers: bool = False) -> Source:
+    """`stock` is the same model on the meta device. `HeldTensors` describes `gathers`."""
+    if isinstance(model, nn.Module):
+        return _in_memory(model, stock, plan, gathers)
+    checkpoint, folder = Checkpoint(model), download_companions(model)
+    config = _undeclared(Section.read(folder / "config.json").values)
+    if not is_tied(stock.config) and is_tied(type(stock.config).from_pretrained(folder)):
+        for holder in (config, config.get("text_config") or {}):
+            holder["tie_word_embeddings"] = False
+    return Source(checkpoint, config, files_of(model, checkpoint), partial(copy_companions, folder))
+
+
+def files_of(model: str | os.PathLike[str], checkpoint: Checkpoint) -> list[Path]:
     assert isinstance(checkpoint.tensors, TensorFiles)
-    folder, companions = config.parent, _companions(model, config.parent)
-
-    def copy_companions(out: Path) -> None:
-        for path in companions:
-            (out / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, out / path.relative_to(folder))
-
+    config = at_hand(model, "config.json")
+    assert config
     declared = [checkpoint.declaration.path] if checkpoint.declaration else []
-    files = sorted({config, *declared, *companions, *checkpoint.tensors.paths.values()})
-    return Source(checkpoint, _undeclared(Section.read(config).values), files, copy_companions)
-
-
-def _companions(model: str | os.PathLike[str], folder: Path) -> list[Path]:
-    if folder != Path(model).expanduser():
-        try:
-            wanted = [*_COMPANIONS, f"{_TEMPLATES}/*"]
-            snapshot_download(os.fspath(model), revision=folder.name, allow_patterns=wanted)
-        except (hub.HTTPError, OSError) as error:  # type: ignore[attr-defined]
-            raise LowrollError(f"Cannot download the files of {model}: {gist(error)}") from error
-
-    def matches(path: Path, patterns: tuple[str, ...]) -> bool:
-        return any(fnmatchcase(path.name, pattern) for pattern in patterns)
-
-    paths = (*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*"))
-    return [p for p in paths if p.is_file() and matches(p, _COMPANIONS) and not matches(p, _STALE)]
+    weights = checkpoint.tensors.paths.values()
+    return sorted({config, *declared, *companions_in(config.parent), *weights})
 
 
 def _undeclared(config: dict[str, Any]) -> dict[str, Any]:
@@ -99,33 +86,21 @@ def _undeclared(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class _StateDict:
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors = tensors
-        self.headers = {name: Header(name, t.dtype, tuple(t.shape)) for name, t in tensors.items()}
-
-    def read(self, name: str) -> Tensor:
-        tensor = self._tensors[name]
-        if tensor.is_meta or hasattr(tensor, "full_tensor"):
-            raise LowrollError(
-                f"This process does not hold all of {name}: it is offloaded or sharded. Save the "
-                "model, and convert its folder."
-            )
-        return tensor.cpu()
-
-
-def _in_memory(model: PreTrainedModel, stock: PreTrainedModel, plan: Plan) -> Source:
-    tensors = dict(model.state_dict())
-    odd = (e.name for e in plan.entries if any(piece.rearranged for piece in e.pieces))
-    if rearranged := {name: tensors.pop(name) for name in odd if name in tensors}:
-        tensors |= revert_weight_conversion(stock, rearranged)
+def _in_memory(model: nn.Module, stock: PreTrainedModel, plan: Plan, gathers: bool) -> Source:
+    inner = unwrapped(model)
+    loaded_from = at_hand(inner.name_or_path, "config.json") if inner.name_or_path else None
+    origin = loaded_from.parent if loaded_from else None
     config = copy.deepcopy(stock.config)
     config.architectures = [type(stock).__name__]
 
-    def copy_companions(out: Path) -> None:
-        for companion in (load_tokenizer(model), getattr(model, "generation_config", None)):
+    def write_companions(out: Path) -> None:
+        if origin:
+            copy_companions(origin, out)
+        tokenizer = None if (out / "tokenizer_config.json").exists() else load_tokenizer(inner)
+        for companion in (tokenizer, getattr(inner, "generation_config", None)):
             if companion is not None:
                 companion.save_pretrained(out)
 
     values = _undeclared(json.loads(config.to_json_string()))
-    return Source(Checkpoint.of(_StateDict(tensors)), values, [], copy_companions)
+    tensors = HeldTensors(model, stock, plan, origin, gathers)
+    return Source(Checkpoint.of(tensors), values, [], write_companions)

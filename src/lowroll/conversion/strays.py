@@ -2,25 +2,25 @@
 
 import re
 import warnings
-from collections.abc import Iterator
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from lowroll.checkpoint import Checkpoint
+from lowroll.checkpoint.extras import Extras
 from lowroll.checkpoint.inventory import Inventory
 from lowroll.errors import LowrollError, listing
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
-_PREDICTION_KEY = re.compile("nextn|mtp")
 
 
-def check_strays(checkpoint: Checkpoint, inventory: Inventory, config: dict[str, Any]) -> None:
+def check_strays(checkpoint: Checkpoint, inventory: Inventory, stock: PreTrainedModel) -> None:
     """Refuse those that show the configuration to be wrong, and warn of the others."""
     if not inventory.strays:
         return
     placed = [stored for weights in inventory.placed.values() for stored in weights]
     matrices = {s.module: s.name for s in placed if s.place and s.place.entry.is_matrix}
     kinds = {_INDEX.sub("*", stored.name) for stored in placed}
-    predicts = any(_PREDICTION_KEY.search(key) for key in _keys_in_use(config))
+    extras = Extras(stock)
     for stray in inventory.strays:
         checkpoint.check_layout(stray)
         if (owner := stray.name.rpartition(".")[0]) in matrices:
@@ -28,7 +28,7 @@ def check_strays(checkpoint: Checkpoint, inventory: Inventory, config: dict[str,
                 f"The tensor {stray.name} belongs with {matrices[owner]}, but neither the model's "
                 "configuration nor its dialect says what it is."
             )
-        if _INDEX.sub("*", stray.name) in kinds and not predicts:
+        if _INDEX.sub("*", stray.name) in kinds and stray.name not in extras:
             raise LowrollError(
                 f"The tensor {stray.name} lies beyond the layers or experts that config.json gives "
                 "the model."
@@ -38,11 +38,3 @@ def check_strays(checkpoint: Checkpoint, inventory: Inventory, config: dict[str,
         f"{listing([stray.name for stray in inventory.strays])}.",
         stacklevel=3,
     )
-
-
-def _keys_in_use(config: dict[str, Any]) -> Iterator[str]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _keys_in_use(value)
-        if value:
-            yield key

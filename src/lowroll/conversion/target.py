@@ -12,6 +12,7 @@ from lowroll.conversion.ignore import names_of
 from lowroll.errors import LowrollError, check_choice, listing
 from lowroll.formats import Scheme, activations_for, scheme_for
 from lowroll.planning import Format, Plan, Role, plan_skeleton, resolved
+from lowroll.planning.decide import warn_if_unlike_converted
 from lowroll.planning.modules import served_modules
 
 # For each format, the dialect that the most readers load correctly.
@@ -87,7 +88,9 @@ def choose_target(
         )
     for rule in rules:
         _check_dialect(chosen, rule.scheme.name, rule.activations, kv_format)
-    plan = _experts_only(plan) if chosen is mxfp4 else plan
+    if chosen is mxfp4:
+        warn_if_unlike_converted(plan, plan.format)
+        plan = _experts_only(plan)
     _check_plan(plan)
     return Target(plan, chosen, rules, kv_format)
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from lowroll.ambient import isolated
@@ -36,9 +36,11 @@ from lowroll.planning import (
     read_config,
     resolved,
     skeleton,
+    unwrapped,
 )
 from lowroll.rollout import Rollout, sampling_for
 from lowroll.sync import Policy, Receiver, Watcher
+from lowroll.sync.adapters import with_adapter
 
 
 class Engine:
@@ -49,10 +51,12 @@ class Engine:
     torch does. Several threads may call it at once, and their requests share each step.
 
     Args:
-        model: a Hub name, a folder or a transformers model.
+        model: a Hub name, a folder, or a transformers model, which PEFT may wrap.
         format: one of those that `quantize` takes, or `bf16`; or a plan, or its file. By default
             the model is held as it is stored: a quantized checkpoint in its own codes, and any
             other in BF16.
+        adapter: a folder that PEFT saved, or a checkpoint of a LoRA run. It is merged into the
+            model in fp32 before quantizing, as `sync` does.
         activations: how the input of a quantized layer is rounded to its format. `dynamic` (the
             default for FP8) gives each token scales of its own, `static` uses a stored or
             calibrated one, and `none` (the default for 4 bits) leaves the input in fp32.
@@ -83,6 +87,7 @@ class Engine:
         model: Model,
         format: Format | None = None,
         *,
+        adapter: str | os.PathLike[str] | None = None,
         activations: str | None = None,
         calibration: Iterable[Prompt] | None = None,
         progress: Callable[[int], object] | None = None,
@@ -103,9 +108,10 @@ class Engine:
         if kv_cache_tokens is not None:
             check_integer("kv_cache_tokens", kv_cache_tokens, least=1)
 
-        config = read_config(model)
-        family, stock = family_of(config), skeleton(config)
-        source = Source(model, stock, format, activations, keep, quantize_router)
+        family = family_of(read_config(model))
+        origin = model if adapter is None else with_adapter(model, adapter)
+        stock = skeleton(config := read_config(origin, download=True))
+        source = Source(origin, stock, format, activations, keep, quantize_router)
         self.plan = source.plan
         self.calibration: Calibration | None = None
         blocks = moe_blocks(stock, self.plan, family)
@@ -116,6 +122,7 @@ class Engine:
         self._weights.scales = source.scales
         memory = allocate(self._model, self._weights, kv_cache_tokens, max_sequences)
 
+        model = unwrapped(model) if isinstance(model, nn.Module) else model
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
         self._text = Text(tokenizer, config, end_tokens(model, config, tokenizer))
         scheduler = Scheduler(memory, max_batch_tokens, max_sequences)
@@ -128,7 +135,7 @@ class Engine:
             self._check_scales()
         else:
             calibration = self._calibration_ids(calibration)
-        self._weights.stage(source.parts())()
+        self._weights.stage(source.parts(self._receiver.rounding_loss))()
         self._weights.is_pinned = captures
         if calibration is not None:
             self.calibrate(calibration, progress=progress)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.metadata import version
@@ -15,7 +16,10 @@ from lowroll.checkpoint.files import TensorFiles, identity_of
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
 from lowroll.planning import Choices, Model, Plan, fetch, plan_skeleton, resolved
+from lowroll.planning.decide import warn_if_unlike_converted
 from lowroll.sync import named_tensors
+from lowroll.sync.adapters import adapter_files
+from lowroll.sync.rounding import IN_AN_ENGINE, RoundingLoss
 
 
 def is_quantized(model: Model, config: Any) -> bool:
@@ -25,7 +29,13 @@ def is_quantized(model: Model, config: Any) -> bool:
     )
 
 
-def fingerprint(model: str, format: str | None, **options: object) -> str:
+def fingerprint(
+    model: str,
+    format: str | None,
+    *,
+    adapter: str | os.PathLike[str] | None = None,
+    **options: object,
+) -> str:
     """Changes with anything that could change an engine's results: files, settings or release."""
     config = fetch(model, "config.json")
     assert config
@@ -33,6 +43,8 @@ def fingerprint(model: str, format: str | None, **options: object) -> str:
     everything = [version("lowroll"), identity_of(files), format, options]
     if format and isinstance(choices := resolved(format), Choices):
         everything.append(choices.fingerprint)
+    if adapter is not None:
+        everything.append(identity_of(adapter_files(adapter)))
     return hashlib.sha256(json.dumps(everything, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -70,11 +82,14 @@ class Source:
                 keep=keep,
                 quantize_router=quantize_router,
             )
+            warn_if_unlike_converted(self.plan, format)
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self, loss: RoundingLoss) -> Iterator[Part]:
         if isinstance(self._model, nn.Module):
-            return parts_of(self.plan, named_tensors(self._model))
-        return (self._checkpoint or Checkpoint(self._model)).parts(self.plan)
+            yield from parts_of(self.plan, named_tensors(self._model, loss))
+            loss.warn(self.plan, IN_AN_ENGINE)
+        else:
+            yield from (self._checkpoint or Checkpoint(self._model)).parts(self.plan)
 
 
 def _with_activations(plan: Plan, activations: str | None) -> Plan:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowroll.checkpoint import Part, Scales, as_planned
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.kernels import Kernels, Rounding, StaticScale, Weight
-from lowroll.planning import Entry, Plan, Role
+from lowroll.planning import Entry, Plan, Role, read_config, skeleton
+from lowroll.planning.wrappers import renamed, renaming
 
 _FP8_CACHE = Scheme(block=(None, None))
 
@@ -49,11 +50,18 @@ class Weights:
                     static = self.input_scales.setdefault(entry.group, StaticScale(scheme))
                 self.roundings[entry.name] = Rounding(self.backend.round_inputs, scheme, static)
 
-    def blank(self) -> "Weights":
-        """Room for other weights that are held alike. The static scales are shared, not copied."""
-        other = Weights(self.plan, self.kernels, self.kv_format)
-        other.input_scales, other.kv_scales = self.input_scales, self.kv_scales
-        other.roundings = self.roundings
+    def blank(self, model: nn.Module | None = None) -> "Weights":
+        """Make room for other weights that are held alike. Static scales are shared, not copied.
+
+        They are named as in `model`, which may be this model's text part, or have it as its own.
+        """
+        own = {entry.name for entry in self.plan.entries}
+        names = own if model is None else skeleton(read_config(model)).state_dict().keys()
+        rename = renaming(names)
+        other = Weights(renamed(self.plan, names), self.kernels, self.kv_format)
+        other.input_scales = {rename(name): each for name, each in self.input_scales.items()}
+        other.kv_scales = {rename(name): each for name, each in self.kv_scales.items()}
+        other.roundings = {rename(name): each for name, each in self.roundings.items()}
         return other
 
     @property

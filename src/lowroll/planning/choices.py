@@ -12,6 +12,7 @@ from lowroll.files import write_whole, writing
 from lowroll.formats import Scheme, activations_for, format_name, scheme_for
 from lowroll.formats.scheme import full_name
 from lowroll.planning.records import Entry, Plan, Role
+from lowroll.planning.wrappers import text_name, whole_type
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**26
@@ -54,24 +55,28 @@ class Choices:
         )
 
     def applied(self, unquantized: Plan, model: str) -> Plan:
-        """To the `bf16` plan of the model of that name."""
-        own = {name: choice.shape for name, choice in Choices.of(unquantized).tensors.items()}
-        theirs = {name: choice.shape for name, choice in self.tensors.items()}
-        if (own, unquantized.model_type) != (theirs, self.model_type):
+        """Apply these to the `bf16` plan of the model of that name, or of its text part."""
+        own, theirs = (
+            {text_name(name): choice.shape for name, choice in each.tensors.items()}
+            for each in (Choices.of(unquantized), self)
+        )
+        if (own, whole_type(unquantized.model_type)) != (theirs, whole_type(self.model_type)):
             differ = [name for name in own | theirs if own.get(name) != theirs.get(name)]
             raise LowrollError(
                 f"{self.source} was made for {self.model} ({self.model_type}), not for "
                 f"{model or 'this one'} ({unquantized.model_type})"
                 + (f": they differ in {listing(differ, 1)}." if differ else ".")
             )
-        return with_entries(unquantized, list(map(self._decided, unquantized.entries)))
+        chosen = {text_name(name): choice for name, choice in self.tensors.items()}
+        entries = [_decided(e, chosen.get(text_name(e.name))) for e in unquantized.entries]
+        return with_entries(unquantized, entries)
 
-    def _decided(self, entry: Entry) -> Entry:
-        choice = self.tensors.get(entry.name)
-        if choice is None or (entry.role is Role.ROUTER and not choice.scheme):
-            return entry
-        reason = f"{entry.role.value}, by the plan"
-        return replace(entry, scheme=choice.scheme, activations=choice.activations, reason=reason)
+
+def _decided(entry: Entry, choice: Choice | None) -> Entry:
+    if choice is None or (entry.role is Role.ROUTER and not choice.scheme):
+        return entry
+    reason = f"{entry.role.value}, by the plan"
+    return replace(entry, scheme=choice.scheme, activations=choice.activations, reason=reason)
 
 
 Format = str | os.PathLike[str] | Plan | Choices

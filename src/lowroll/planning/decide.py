@@ -1,5 +1,6 @@
 """`lowroll.plan`: deciding, once, what is quantized."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -32,7 +33,7 @@ def plan(
     target: str | None = None,
     tensor_parallel: int = 1,
 ) -> Plan:
-    """Decide which tensors are quantized. Only the model's configuration is read.
+    """Decide which tensors are quantized. No weights are downloaded or loaded.
 
     Linear layers and experts are quantized. Routers and their biases, shared-expert gates,
     embeddings, the LM head, norms, convolutions and vision towers are kept.
@@ -59,7 +60,20 @@ def plan(
     )
     if targets := shapes.required_targets(target, tensor_parallel):
         _check_shapes(result, config, targets, tensor_parallel)
+    warn_if_unlike_converted(result, format)
     return result
+
+
+def warn_if_unlike_converted(result: Plan, format: Format | None) -> None:
+    """Warn where `convert`, given the same format, would by default write another model."""
+    linear = (entry for entry in result.entries if entry.role is Role.LINEAR)
+    if (result.model_type, format) == ("gpt_oss", "mxfp4") and any(e.scheme for e in linear):
+        warnings.warn(
+            "In mxfp4, `plan` and `Engine` quantize gpt_oss's attention, while `convert` keeps it, "
+            "as the mxfp4 dialect holds only experts. For the same model everywhere, give "
+            "keep=['self_attn'] (--keep self_attn).",
+            stacklevel=1,
+        )
 
 
 @isolated()

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 
 from lowroll.errors import LowrollError
 from lowroll.kernels import Function
+from lowroll.planning.wrappers import whole_type
 from lowroll.routing import Routing
 
 _ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
@@ -114,13 +115,12 @@ FAMILIES = {
     "qwen2": Family(),
     "qwen3": Family(),
 }
-_TEXT_PARTS = {"llama4_text": "llama4", "qwen3_5_moe_text": "qwen3_5_moe"}
 
 
 def family_of(whole: PreTrainedConfig) -> Family:
     """The model's family. Refuses, with every reason, a model that the engine would run wrongly."""
     model_type, config = whole.model_type, whole.get_text_config()
-    if (family := FAMILIES.get(_TEXT_PARTS.get(model_type, model_type))) is None:
+    if (family := FAMILIES.get(whole_type(model_type))) is None:
         raise LowrollError(
             f"Unsupported architecture: the engine does not run {model_type} models. "
             f"It runs {', '.join(FAMILIES)}."

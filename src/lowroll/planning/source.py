@@ -2,17 +2,20 @@
 
 import copy
 import os
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import errors as hub
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from lowroll.ambient import isolated
 from lowroll.errors import LowrollError, gist, suggestion
+from lowroll.planning import ties
 
 Model = str | os.PathLike[str] | nn.Module
 
@@ -46,26 +49,70 @@ def fetch(model: str | os.PathLike[str], filename: str) -> Path | None:
         raise LowrollError(f"Cannot download {filename} of {name!r}: {gist(error)}") from error
 
 
+def at_hand(model: str | os.PathLike[str], filename: str) -> Path | None:
+    """Find a model's file in its folder or in the Hub's cache, and download nothing."""
+    if os.path.isdir(os.path.expanduser(model)):  # noqa: PTH111, PTH112 (Path raises on long names)
+        return fetch(model, filename)
+    try:
+        path = try_to_load_from_cache(os.fspath(model), filename)
+    except (hub.HFValidationError, OSError):
+        return None
+    return Path(path) if isinstance(path, str) else None
+
+
+def check_mergeable(model: nn.Module) -> None:
+    """Refuse a PEFT model whose tuner does something that no set of weights could."""
+    for module in model.modules():
+        for config in (getattr(module, "peft_config", None) or {}).values():
+            check_tuner(config)
+        if isinstance(module, PreTrainedModel):
+            return
+
+
+def check_tuner(config: Any) -> None:
+    """Do the same, given the configuration of one adapter."""
+    kind = getattr(config.peft_type, "value", config.peft_type)
+    if config.is_prompt_learning or kind in ("ADAPTION_PROMPT", "XLORA"):
+        does = "mixes adapters by token" if kind == "XLORA" else "learns a prompt"
+        raise LowrollError(
+            f"PEFT's {kind} {does}, which cannot be merged into the weights. Use a tuner that "
+            "can be, such as LoRA."
+        )
+
+
 def unwrapped(model: object) -> PreTrainedModel:
     """Find the transformers model inside PEFT's, DDP's or `torch.compile`'s wrappers."""
+    if isinstance(model, nn.Module):
+        check_mergeable(model)
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if isinstance(module, PreTrainedModel):
             return module
     raise LowrollError(f"The model must be a transformers model, not {type(model).__name__}.")
 
 
-def read_config(model: Model) -> PreTrainedConfig:
-    """A private copy of the model's configuration. No code of the model's is ever run."""
+def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
+    """Give a private copy of the model's configuration. No code of the model's is ever run.
+
+    As in transformers, an LM head that differs from the embedding is not tied to it. Of a Hub
+    model, the weights that show this are compared if they are cached, or else with `download`.
+    """
     if isinstance(model, nn.Module):
-        model = unwrapped(model)
-        config = copy.deepcopy(model.config)
-        config.dtype = model.dtype
+        inner = unwrapped(model)
+        config = copy.deepcopy(inner.config)
+        config.dtype = inner.dtype
+        if ties.is_tied(config) and ties.differs_in_memory(inner):
+            ties.untie(config)
         return config
     if not isinstance(model, str | os.PathLike):
         raise LowrollError(
             f"A model is a Hub name, a folder or a transformers model, not {type(model).__name__}."
         )
     path = fetch(model, "config.json")
+    if path is None and at_hand(model, "adapter_config.json"):
+        raise LowrollError(
+            f"{os.fspath(model)} holds an adapter, not a model. Name the model that it was trained "
+            "on, and give this folder as adapter= or --adapter."
+        )
     if path is None:
         raise LowrollError(
             f"Found no config.json for the model {os.fspath(model)!r}. Give a folder that holds "
@@ -76,6 +123,9 @@ def read_config(model: Model) -> PreTrainedConfig:
         _check_type(values.get("model_type"), path)
         config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
         config.name_or_path = os.fspath(model)
+        find = partial(fetch if download else at_hand, model)
+        if ties.is_tied(config) and ties.differs_on_disk(find):
+            ties.untie(config)
         return config
     except LowrollError:
         raise

@@ -1,6 +1,5 @@
 """A stock transformers model as a trainer holds it."""
 
-import os
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lowroll.planning import read_config, skeleton
+from lowroll.checkpoint.pretrained import load as load
 from lowroll.planning import unwrapped as unwrapped
 
 
@@ -16,15 +15,6 @@ def multiplies_bf16(device: torch.device) -> bool:
     """Whether it does so in hardware. Elsewhere a backward pass in BF16 is 100 times slower."""
     features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return device.type != "cpu" or bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-
-
-def load(model: str | os.PathLike[str], dtype: torch.dtype) -> PreTrainedModel:
-    return type(skeleton(read_config(model))).from_pretrained(
-        os.path.expanduser(model),  # noqa: PTH111 (a Hub name is no path)
-        dtype=dtype,
-        trust_remote_code=False,
-        use_safetensors=True,
-    )
 
 
 def layers_of(model: nn.Module) -> list[Any]:

@@ -19,6 +19,7 @@ from lowroll.rollout import RUNNING
 from lowroll.sync import frames, slots
 from lowroll.sync.frames import Array
 from lowroll.sync.policy import Policy, named_tensors
+from lowroll.sync.rounding import IN_AN_ENGINE, RoundingLoss
 from lowroll.sync.sender import BUSY, State
 from lowroll.sync.slots import Slot
 from lowroll.sync.spool import Spool
@@ -38,6 +39,7 @@ class Receiver:
         self._weights, self._commit = weights, commit
         self._assembler, self._busy = Assembler(weights.plan), threading.Lock()
         self._held: tuple[int, str | None] = (0, None)
+        self.rounding_loss = RoundingLoss()
 
     @cached_property
     def plan_document(self) -> bytes:
@@ -81,8 +83,10 @@ class Receiver:
         """From this process. Nothing travels, so there is nothing to checksum."""
         check_choice("running", running, RUNNING)
         with self._transaction():
-            parts = self._assembler.parts(named_tensors(policy))
-            return self._land(self._weights.stage(parts), running, None)
+            parts = self._assembler.parts(named_tensors(policy, self.rounding_loss))
+            swap = self._weights.stage(parts)
+            self.rounding_loss.warn(self._weights.plan, IN_AN_ENGINE)
+            return self._land(swap, running, None)
 
     def trim(self) -> None:
         with self._busy:

@@ -19,6 +19,7 @@ from lowroll.rollout import RUNNING
 from lowroll.sync import frames, slots
 from lowroll.sync.frames import Array
 from lowroll.sync.policy import Named, Policy, send_once
+from lowroll.sync.rounding import IN_AN_ENGINE, RoundingLoss
 from lowroll.sync.slots import Slot
 
 BUCKET = 2**24
@@ -81,6 +82,7 @@ class Sender(ABC):
         self._base: dict[Slot, Array] = {}
         self._digest: str | None = None
         self._sending, self._broke_off = threading.Lock(), False
+        self._rounding_loss = RoundingLoss()
 
     @abstractmethod
     def _state(self) -> State: ...
@@ -103,7 +105,7 @@ class Sender(ABC):
         if not self._sending.acquire(blocking=False):
             raise LowrollError(BUSY)
         try:
-            return send_once(policy, partial(self._update, running, delta))
+            return send_once(policy, partial(self._update, running, delta), self._rounding_loss)
         finally:
             self._sending.release()
 
@@ -139,6 +141,7 @@ class Sender(ABC):
         version = self._send(counted(_in_buckets(self._frames(plan, manifest, tensors, keep))))
         self._broke_off = False
         self.last_update = Sent(version, base is not None, sum(sizes))
+        self._rounding_loss.warn(plan, IN_AN_ENGINE)
         return version
 
     def _frames(

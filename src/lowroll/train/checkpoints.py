@@ -15,11 +15,13 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError, gist, listing
 from lowroll.files import flush, writing
+from lowroll.train import checksums
 from lowroll.train.learner import Learner
 from lowroll.train.ranks import local
 from lowroll.train.saving import SHARD_BYTES, has_adapters, save_policy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no checksums."""
 _NAME = re.compile(r"step-([0-9]+)")
 
 
@@ -40,7 +42,7 @@ class Checkpoints:
     def save(self, learner: Learner, tokenizer: Any, step: int, drawn: int) -> None:
         """Every rank calls this, and writes its share."""
         partial, ranks = self._folder / "partial", learner.ranks
-        state = {"step": step, "drawn": drawn, "updates": learner.optimizer.steps}
+        state: dict[str, Any] = {"step": step, "drawn": drawn, "updates": learner.optimizer.steps}
         with writing(self._folder):
             try:
                 if ranks.is_first:
@@ -50,15 +52,16 @@ class Checkpoints:
                 save_policy(learner.policy, partial, ranks)
                 _save_tensors(learner, partial / "trainer")
                 ranks.wait()
+                files = checksums.record(partial, ranks)
                 if ranks.is_first:
                     tokenizer.save_pretrained(partial)
-                    self._publish(partial, state)
+                    self._publish(partial, state | {"files": files})
             finally:
                 if ranks.is_first:
                     shutil.rmtree(partial, ignore_errors=True)
         ranks.wait()
 
-    def _publish(self, partial: Path, state: dict[str, int]) -> None:
+    def _publish(self, partial: Path, state: dict[str, Any]) -> None:
         document = json.dumps({"format_version": FORMAT_VERSION, **state})
         (partial / "trainer/state.json").write_text(document)
         flush(partial)
@@ -101,13 +104,15 @@ def _damaged(folder: Path, cause: str) -> LowrollError:
 
 
 def read_state(folder: Path) -> Mapping[str, int]:
-    """The `step`, the prompts `drawn` and the optimizer's `updates`."""
+    """Verify the files, and give the `step`, the prompts `drawn` and the optimizer's `updates`."""
     try:
         state = json.loads((folder / "trainer/state.json").read_bytes())
-        if state["format_version"] != FORMAT_VERSION:
+        if state["format_version"] not in (1, FORMAT_VERSION):
             raise LowrollError(f"{folder} is from a later release of lowroll. Upgrade it.")
+        if fault := checksums.fault(folder, state["files"] if state["format_version"] > 1 else {}):
+            raise _damaged(folder, fault)
         return {key: int(state[key]) for key in ("step", "drawn", "updates")}
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise _damaged(folder, f"trainer/state.json cannot be read ({gist(error)})") from error
 
 

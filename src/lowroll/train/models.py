@@ -2,14 +2,17 @@
 
 import math
 import re
+import warnings
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from lowroll import memory
+from lowroll.conversion.companions import download_companions
 from lowroll.devices import device_type, usable
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
@@ -128,6 +131,8 @@ def build_policy(
 ) -> nn.Module:
     device, dtype = usable(config.device), getattr(torch, config.optimizer.dtype)
     model = stock.load(source, dtype).requires_grad_(trained)
+    if trained:
+        _remember_origin(model, config.model)
     if trained and config.checkpoints_activations:
         stock.checkpoint_activations(model)
     policy = _with_adapters(model, config, plan) if trained and config.lora.rank else model
@@ -143,6 +148,15 @@ def build_policy(
     elif widens:
         stock.compute_in_fp32(model)
     return policy
+
+
+def _remember_origin(model: Any, origin: str) -> None:
+    """Saving takes prediction layers and companion files from the first model, even on resuming."""
+    model.name_or_path = origin
+    try:
+        download_companions(origin)
+    except LowrollError as error:
+        warnings.warn(f"{error} Checkpoints will have only those that are cached.", stacklevel=1)
 
 
 def _with_adapters(model: nn.Module, config: Config, plan: Plan) -> nn.Module:

@@ -1,22 +1,26 @@
 """A policy as a model that transformers loads, with any adapters merged and also on their own."""
 
-import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
-from lowroll.checkpoint.files import INDEX
-from lowroll.files import flush
-from lowroll.policy.stock import unwrapped
-from lowroll.sync.policy import effective_tensors, whole
+from lowroll.checkpoint import Scales
+from lowroll.conversion.jobs import Jobs
+from lowroll.conversion.shards import Shards
+from lowroll.conversion.source import open_source
+from lowroll.conversion.target import Target
+from lowroll.kernels import select_backend
+from lowroll.planning import plan_skeleton, read_config, skeleton
+from lowroll.sync import adapters
+from lowroll.sync.merging import whole
 from lowroll.train.ranks import Ranks
 
 SHARD_BYTES = 2**30
+_USE_THE_ADAPTER = (
+    "For the policy as it was trained, give the model that the run started from, with this "
+    "checkpoint as adapter= or --adapter."
+)
 
 
 def has_adapters(policy: Any) -> bool:
@@ -25,44 +29,36 @@ def has_adapters(policy: Any) -> bool:
 
 @torch.no_grad()
 def save_policy(policy: Any, folder: Path, ranks: Ranks) -> None:
-    """The ranks write the files in turn, and none holds more than one."""
-    model, files, size = unwrapped(policy), dict[str, str](), 0
-    for number, tensors in enumerate(_in_files(policy)):
-        name = f"model-{number + 1:05}.safetensors"
-        if number % ranks.count == ranks.index:
-            saved = revert_weight_conversion(model, tensors)
-            save_file(
-                {k: v.contiguous() for k, v in saved.items()}, folder / name, {"format": "pt"}
-            )
-            flush(folder / name)
-            files |= dict.fromkeys(saved, name)
-            size += sum(tensor.nbytes for tensor in saved.values())
-    written = ranks.gather([(files, size)])
-    trained = {n: whole(p) for n, p in policy.named_parameters() if ".lora_" in n}
+    """Write what `convert` would for `bf16`, which leaves each tensor in its own type.
+
+    Every rank gathers every tensor, one at a time, and writes those of its own files.
+    """
+    stock = skeleton(read_config(policy))
+    target = Target(plan_skeleton(stock, "bf16"), None, (), "bf16")
+    source = open_source(policy, stock, target.plan, gathers=True)
+    inventory = source.checkpoint.inventory(target.plan)
+    jobs = list(Jobs(source.checkpoint, inventory, target, Scales(), select_backend("cpu")))
+    shards = Shards((header for job in jobs for header in job.headers), SHARD_BYTES)
     if ranks.is_first:
-        index = {
-            "metadata": {"total_size": sum(size for _, size in written)},
-            "weight_map": {key: name for files, _ in written for key, name in files.items()},
-        }
-        (folder / INDEX).write_text(json.dumps(index, indent=2))
-        model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
-        model.config.save_pretrained(folder)
-        model.generation_config.save_pretrained(folder)
-        if has_adapters(policy):
-            policy.save_pretrained(
-                folder / "adapter", state_dict=trained, save_embedding_layers=False
-            )
+        shards.create(folder)
+    ranks.wait()
+    own = set(list(shards.sizes)[ranks.index :: ranks.count])
+    try:
+        for each in (each for job in jobs for each in job.run()):
+            if shards.file_of(each.name) in own:
+                shards.write(folder, *each)
+    finally:
+        shards.close(sync=True)
+    if has_adapters(policy):
+        _save_adapter(policy, stock.config.dtype, folder / adapters.FOLDER, ranks)
+    if ranks.is_first:
+        source.write_beside_weights(folder, {})
+        source.warn_of_rounding(target.plan, _USE_THE_ADAPTER)
 
 
-def _in_files(policy: Any) -> Iterator[dict[str, Tensor]]:
-    """Of tensors that are tied, only the first."""
-    tensors, size, seen = dict[str, Tensor](), 0, set[int]()
-    for name, source in effective_tensors(policy).items():
-        if id(source.base) not in seen:
-            seen.add(id(source.base))
-            tensors[name] = tensor = whole(source()).to("cpu", source.base.dtype)
-            if (size := size + tensor.nbytes) >= SHARD_BYTES:
-                yield tensors
-                tensors, size = {}, 0
-    if tensors:
-        yield tensors
+def _save_adapter(policy: Any, dtype: torch.dtype, folder: Path, ranks: Ranks) -> None:
+    trained = {n: whole(p) for n, p in policy.named_parameters() if ".lora_" in n}
+    base = adapters.Base(dtype, adapters.base_digest(policy))
+    if ranks.is_first:
+        policy.save_pretrained(folder, state_dict=trained, save_embedding_layers=False)
+        base.save(folder)

@@ -15,7 +15,8 @@ from lowroll.checkpoint.check.values import ROUNDED_BIAS
 from lowroll.checkpoint.inventory import Stored
 from lowroll.errors import LowrollError
 from lowroll.formats import E2M1, E4M3, QuantizedTensor
-from lowroll.planning import Role, fetch
+from lowroll.planning import Role
+from lowroll.planning.wrappers import text_name
 
 LARGE_ERROR = Problem(
     "large-error",
@@ -26,6 +27,11 @@ CHANGED = Problem(
     "changed-weight",
     "Weights that are not quantized differ from the source.",
     "Make sure that this is their source; if so, convert again.",
+)
+DROPPED = Problem(
+    "dropped-prediction-layer",
+    "The source has multi-token prediction layers, and these of their tensors are absent.",
+    "Convert again from the source; lowroll carries them over.",
 )
 
 # The largest relative error of a matrix, and of any one row. Rounding gives a matrix about 0.027
@@ -79,6 +85,13 @@ class Comparison:
             for half in place.halves
         }
 
+    def dropped(self) -> Iterator[Sighting]:
+        """Find what is gone of the source's prediction layers, however experts are laid out."""
+        ours = {_up_to_experts(stray.name) for stray in self._subject.inventory.strays}
+        for stray in self._source.inventory.strays:
+            if self._source.extras.predicts(stray.name) and _up_to_experts(stray.name) not in ours:
+                yield DROPPED.at(stray.name)
+
     def compare(self, stored: Stored) -> Iterator[Sighting]:
         """For a weight that can be decoded. One that the source lacks is a stray, and is passed."""
         pairs = self._by_place(stored) if located(stored).place else self._by_name(stored)
@@ -111,6 +124,10 @@ class Comparison:
                     yield ours, theirs
 
 
+def _up_to_experts(name: str) -> str:
+    return text_name(name).partition(".experts.")[0]
+
+
 @contextmanager
 def _blaming(source: Subject) -> Iterator[None]:
     try:
@@ -128,8 +145,9 @@ def _check_same_model(subject: Subject, source: Subject) -> None:
         reason = f"its {name} is {theirs.get(name, 'absent')}, not {ours.get(name, 'absent')}"
     else:
         return
-    path = fetch(source.location, "config.json")
-    raise LowrollError(f"{path} describes another model than {subject.location}: {reason}.")
+    raise LowrollError(
+        f"{source.config_path} describes another model than {subject.location}: {reason}."
+    )
 
 
 def _judge(stored: Stored, differences: list[_Difference], error: float) -> Iterator[Sighting]:

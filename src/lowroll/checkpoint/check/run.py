@@ -40,6 +40,8 @@ def check(
     subject = Subject(checkpoint)
     comparison = None if against is None else Comparison(subject, Subject(against))
     seen = [*structure.coverage(subject), *structure.choice_of_layers(subject)]
+    seen += structure.declared_parts(subject)
+    seen += comparison.dropped() if comparison else ()
 
     sound = []
     done, total = 0, sum(stored.codes.nbytes for stored in subject.weights if stored.codes)

@@ -1,11 +1,12 @@
 """What the headers show: which weights are there, which are quantized, and how they are shaped."""
 
-import re
 from collections.abc import Iterator
 
 from lowroll.checkpoint.check.report import Problem, Sighting
 from lowroll.checkpoint.check.subject import Subject, located
 from lowroll.checkpoint.decoding import layout_faults
+from lowroll.checkpoint.documents import Section
+from lowroll.checkpoint.extras import declared_predictions
 from lowroll.checkpoint.geometry import Geometry
 from lowroll.checkpoint.inventory import Stored
 from lowroll.checkpoint.parts import Coverage, check_shape
@@ -13,6 +14,7 @@ from lowroll.checkpoint.targets import declared_kept
 from lowroll.errors import LowrollError
 from lowroll.planning import Role
 from lowroll.planning.modules import Module, served_modules
+from lowroll.planning.ties import is_tied
 
 AGAIN = "Convert again from the source."
 ROUTING = (Role.ROUTER, Role.ROUTER_BIAS, Role.ROUTER_PART)
@@ -36,6 +38,20 @@ EXTRA_LAYER = Problem(
     "extra-layer",
     "These tensors are no part of the main model. Only their scales and values were examined.",
     "None is needed if they serve speculative decoding.",
+    fails=False,
+)
+ABSENT_PREDICTION = Problem(
+    "absent-prediction-layer",
+    "The configuration declares multi-token prediction layers, but no file holds any.",
+    "None is needed without speculative decoding. With it, convert again from a source that has "
+    "them.",
+    fails=False,
+)
+UNTIED_HEAD = Problem(
+    "untied-head",
+    "The configuration ties the LM head to the embedding, but another head is stored. "
+    "transformers and lowroll use that one; servers may not.",
+    "Set tie_word_embeddings to false, as `lowroll convert` does.",
     fails=False,
 )
 MISSING_SCALE = Problem(
@@ -76,10 +92,6 @@ KEPT_EXPERTS = Problem(
     fails=False,
 )
 
-_LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
-_PREDICTION = r"(^|\.)mtp\."
-_PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
-
 
 def coverage(subject: Subject) -> Iterator[Sighting]:
     """Each of the model's values has to be there, and once."""
@@ -94,17 +106,21 @@ def coverage(subject: Subject) -> Iterator[Sighting]:
                     yield REPEATED_WEIGHT.at(stored.name)
     yield from map(MISSING_WEIGHT.at, seen.missing())
 
-    # A multi-token prediction layer is numbered on from the last, or else named for what it is.
-    text = subject.config.get_text_config().to_dict()
-    layers = text.get("num_hidden_layers") or 0
-    extra = range(layers, layers + max(text.get(key) or 0 for key in _PREDICTION_COUNTS))
-    unused = [_PREDICTION, *(subject.model._keys_to_ignore_on_load_unexpected or ())]
     for stray in subject.inventory.strays:
-        header = stray.codes or stray.scale or stray.global_scale or stray.input_scale
-        assert header
-        layer = _LAYER.search(header.name)
-        known = (layer and int(layer[1]) in extra) or any(re.search(p, header.name) for p in unused)
-        yield (EXTRA_LAYER if known else UNKNOWN_TENSOR).at(header.name)
+        name = stray.header.name
+        yield (EXTRA_LAYER if name in subject.extras else UNKNOWN_TENSOR).at(name)
+
+
+def declared_parts(subject: Subject) -> Iterator[Sighting]:
+    """Note what config.json says of prediction layers and of the head, and the files do not."""
+    written = Section.read(subject.config_path)
+    holders = (written.values, written.section("text_config").values)
+    path, strays = str(subject.config_path), subject.inventory.strays
+    count = max(map(declared_predictions, holders))
+    if count and not any(subject.extras.predicts(stray.name) for stray in strays):
+        yield ABSENT_PREDICTION.at(path, f"{path} declares {count}.")
+    if not is_tied(subject.config) and any(each.get("tie_word_embeddings") for each in holders):
+        yield UNTIED_HEAD.at(path)
 
 
 def layout_fault(subject: Subject, stored: Stored) -> Sighting | None:

@@ -11,13 +11,14 @@ from torch import Tensor
 from lowroll.checkpoint.decoding import decode
 from lowroll.checkpoint.dialects import CONFIG_KEYS
 from lowroll.checkpoint.documents import Section
+from lowroll.checkpoint.extras import Extras
 from lowroll.checkpoint.geometry import Geometry
 from lowroll.checkpoint.inventory import Stored, take_inventory
 from lowroll.checkpoint.parts import cut
 from lowroll.checkpoint.reader import Checkpoint
 from lowroll.checkpoint.targets.matching import Config
 from lowroll.formats import QuantizedTensor
-from lowroll.planning import Entry, Plan, plan_skeleton, read_config, skeleton
+from lowroll.planning import Entry, Plan, fetch, plan_skeleton, read_config, skeleton
 
 Values = Tensor | QuantizedTensor
 
@@ -35,17 +36,22 @@ class Subject:
 
     Attributes:
         model: the stock model, on the meta device.
+        extras: tells the strays that may be there from those that may not.
         layout: that model's `bf16` plan.
         weights: all that the files hold, strays last.
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)
-        self.config = read_config(location)
+        self.config = read_config(location, download=True)
+        path = fetch(location, "config.json")
+        assert path
+        self.config_path = path
         self.checkpoint = Checkpoint(location)
         self.declaration, self.tensors = self.checkpoint.declaration, self.checkpoint.tensors
         self.dialect = self.declaration.dialect if self.declaration else None
         self.model = skeleton(self.config)
+        self.extras = Extras(self.model)
         self.layout = plan_skeleton(self.model, "bf16")
         self.inventory = take_inventory(self.layout, self.tensors.headers, self.declaration)
         placed = (stored for each in self.inventory.placed.values() for stored in each)

@@ -1,0 +1,44 @@
+"""Tensors that a checkpoint may rightly hold, though transformers' model does not load them."""
+
+import re
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from lowroll.planning.wrappers import is_beside
+
+_LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
+_PREDICTION_MODULE = re.compile(r"(^|\.)mtp\.")
+_PREDICTION_COUNT = re.compile(r"(nextn|mtp).*(layers|modules)$")
+
+
+def is_named_extra(model_type: str, name: str) -> bool:
+    """Say whether the name alone shows it: a prediction module, or a tower beside a text part."""
+    return bool(_PREDICTION_MODULE.search(name)) or is_beside(model_type, name)
+
+
+def declared_predictions(config: dict[str, Any]) -> int:
+    """Count the multi-token prediction layers that these settings declare."""
+    counts = [n for key, n in config.items() if type(n) is int and _PREDICTION_COUNT.search(key)]
+    return max([0, *counts])
+
+
+class Extras:
+    """Tells such tensors from unknown ones, given the stock model on the meta device."""
+
+    def __init__(self, stock: PreTrainedModel) -> None:
+        text = stock.config.get_text_config().to_dict()
+        count = max(map(declared_predictions, (text, stock.config.to_dict())))
+        layers = text.get("num_hidden_layers") or 0
+        self._numbers = range(layers, layers + count)
+        self._ignored = list(stock._keys_to_ignore_on_load_unexpected or ())
+        self._model_type = stock.config.model_type
+
+    def predicts(self, name: str) -> bool:
+        """Say whether it is in a prediction layer: one numbered on from the last, or named so."""
+        layer = _LAYER.search(name)
+        return bool(_PREDICTION_MODULE.search(name) or (layer and int(layer[1]) in self._numbers))
+
+    def __contains__(self, name: str) -> bool:
+        ignored = any(re.search(pattern, name) for pattern in self._ignored)
+        return ignored or self.predicts(name) or is_beside(self._model_type, name)

@@ -1,0 +1,174 @@
+"""A model's tensors under their stock names, with whatever PEFT has added merged into them."""
+
+import copy
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowroll.errors import LowrollError, gist
+from lowroll.planning.source import check_mergeable
+
+# What torch.compile, activation checkpointing, FSDP, DDP and PEFT add to a name.
+_INNER = re.compile(
+    r"(?<![^.])"
+    r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer|token_adapter)\."
+)
+_OUTER = re.compile(r"^(module\.|base_model\.model\.)+")
+
+Adapter = tuple[Any, str]
+"""One of PEFT's layers, and the name of an adapter in it."""
+
+
+def stock_name(name: str) -> str:
+    return _OUTER.sub("", _INNER.sub("", name))
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a tensor if it is sharded, in which case every rank must call this."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+@dataclass(eq=False)
+class Effective:
+    """A tensor of a model, and the adapters that change it.
+
+    Attributes:
+        base: the tensor without them.
+        adapters: the active ones, from the outermost layer inwards.
+        key: the tensor's name within the module that those layers wrap.
+    """
+
+    base: Tensor
+    adapters: list[Adapter]
+    key: str = "weight"
+
+    def __call__(self) -> Tensor:
+        """Merge the adapters in fp32. The model is left as it is."""
+        return self.onto(whole(self.base)) if self.adapters else self.base
+
+    def onto(self, base: Tensor) -> Tensor:
+        """Do the same, given the base tensor gathered."""
+        if len(self.adapters) == 1 and _is_dora(*self.adapters[0]):
+            return _with_dora(base.float(), *self.adapters[0])
+        if not all(_only_adds(*each) for each in self.adapters):
+            return _merged_by_peft(self.adapters, self.key)
+        for layer, adapter in self.adapters:
+            base = base.float() + whole(layer.get_delta_weight(adapter)).float()
+        return base
+
+    @property
+    def scales(self) -> list[tuple[str, object]]:
+        scalings = (vars(layer).get("scaling", {}) for layer, _ in self.adapters)
+        return [
+            (adapter, scaling.get(adapter) if isinstance(scaling, dict) else scaling)
+            for (_, adapter), scaling in zip(self.adapters, scalings, strict=True)
+        ]
+
+
+def effective_tensors(model: nn.Module, keep_vars: bool = True) -> dict[str, Effective]:
+    """Give the state dict under stock names, without the tensors of any adapter."""
+    check_mergeable(model)
+    state = model.state_dict(keep_vars=keep_vars)
+    tensors = {stock_name(name): tensor for name, tensor in state.items()}
+    adapters: dict[str, list[Adapter]] = {}
+    keys: dict[str, str] = {}
+    module: Any
+    for name, module in model.named_modules():
+        prefix, children = stock_name(f"{name}."), module._modules
+        if "base_layer" in children and hasattr(type(module), "adapter_layer_names"):
+            for own in (*children, *module._parameters, *module._buffers):
+                tensors.pop(prefix + own, None)
+            _drop(tensors, *(f"{prefix}{own}." for own in children))
+            for adapter in _unmerged(module):
+                for key in _changed(module, adapter):
+                    adapters.setdefault(prefix + key, []).append((module, adapter))
+                    keys[prefix + key] = key
+        elif "modules_to_save" in children and "original_module" in children:
+            used = f"{prefix}{_copy_in_use(module)}."
+            for key, tensor in _drop(tensors, prefix).items():
+                if key.startswith(used):
+                    tensors[prefix + key.removeprefix(used)] = tensor
+    _drop(tensors, "base_model.")  # what the layers of a tuner such as VeRA share
+    return {
+        name: Effective(tensor, adapters.get(name, []), keys.get(name, "weight"))
+        for name, tensor in tensors.items()
+    }
+
+
+def _drop(tensors: dict[str, Tensor], *prefixes: str) -> dict[str, Tensor]:
+    names = [name for name in tensors if name.startswith(prefixes)]
+    return {name: tensors.pop(name) for name in names}
+
+
+def _copy_in_use(wrapper: Any) -> str:
+    own = [adapter for adapter in wrapper.active_adapters if adapter in wrapper.modules_to_save]
+    return (
+        f"modules_to_save.{own[0]}" if own and not wrapper.disable_adapters else "original_module"
+    )
+
+
+def _unmerged(layer: Any) -> list[str]:
+    if layer.disable_adapters or layer.merged:
+        return []
+    holders = [getattr(layer, name) for name in layer.adapter_layer_names]
+    return [adapter for adapter in layer.active_adapters if any(adapter in h for h in holders)]
+
+
+def _changed(layer: Any, adapter: str) -> list[str]:
+    """Name the tensors of the wrapped module that an adapter may change."""
+    if _only_adds(layer, adapter) or _is_dora(layer, adapter):
+        return [vars(layer).get("parameter_name", "weight")]
+    return list(layer.get_base_layer().state_dict())
+
+
+def _is_lora(layer: Any, adapter: str) -> bool:
+    return "lora_A" in layer._modules and not layer.lora_bias.get(adapter)
+
+
+def _only_adds(layer: Any, adapter: str) -> bool:
+    return _is_lora(layer, adapter) and adapter not in layer.lora_variant
+
+
+def _is_dora(layer: Any, adapter: str) -> bool:
+    is_linear = isinstance(layer.get_base_layer(), nn.Linear)
+    return is_linear and _is_lora(layer, adapter) and adapter in layer.lora_magnitude_vector
+
+
+def _with_dora(base: Tensor, layer: Any, adapter: str) -> Tensor:
+    """Give each row its trained length. As in DoRA's paper, no gradient flows through the norm."""
+    direction = base + whole(layer.get_delta_weight(adapter)).float()
+    magnitude = whole(layer.lora_magnitude_vector[adapter].weight).float()
+    return (magnitude / torch.linalg.norm(direction, dim=1).detach())[:, None] * direction
+
+
+def _merged_by_peft(adapters: list[Adapter], key: str) -> Tensor:
+    """Let PEFT merge any tuner, in an fp32 copy of the layer. That gives no gradient."""
+    outermost = adapters[0][0]
+    kind = f"{type(outermost).__module__}.{type(outermost).__name__}"
+    if torch.is_grad_enabled() and any(p.requires_grad for p in outermost.parameters()):
+        raise LowrollError(
+            f"Exact mode trains LoRA and DoRA, but has no gradient for this {kind}. Use one of "
+            "those, or train it without exact mode."
+        )
+    copies: dict[int, Any] = {}
+    for tensor in (*outermost.parameters(), *outermost.buffers()):
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        own = whole(tensor).detach().to(dtype, copy=True)
+        copies[id(tensor)] = nn.Parameter(own, False) if isinstance(tensor, nn.Parameter) else own
+    try:
+        layers = copy.deepcopy(list(dict.fromkeys(layer for layer, _ in adapters)), copies)
+        before = layers[0].get_base_layer().state_dict().keys()
+        with torch.no_grad():
+            for layer in reversed(layers):
+                layer.merge(adapter_names=[a for of, a in adapters if copies[id(of)] is layer])
+        merged = layers[0].get_base_layer().state_dict()
+    except Exception as error:  # each tuner refuses in its own way
+        raise LowrollError(
+            f"PEFT cannot merge this {kind} into the weights: {gist(error)}"
+        ) from error
+    if added := merged.keys() - before:
+        raise LowrollError(f"This {kind} adds a {min(added)} that the model has no place for.")
+    return merged[key]
