@@ -117,6 +117,7 @@ def test_columns_read_alike_however_the_file_was_saved(tmp_path, name):
         (["1", "", "-2.5"], [1, None, -2.5]),
         (["1", "007"], ["1", "007"]),
         (["1.50", "nan"], ["1.50", "nan"]),
+        (["1.5E+03", "1e-07"], [1500.0, 1e-7]),
         (["1_000"], ["1_000"]),
         (["TRUE", "false"], [True, False]),
         (["[1, 2]", "[1, 2)"], ["[1, 2]", "[1, 2)"]),
@@ -126,7 +127,21 @@ def test_columns_read_alike_however_the_file_was_saved(tmp_path, name):
     ],
 )
 def test_a_tables_column_takes_the_type_that_all_its_cells_have(cells, values):
-    assert repr(literals.typed(cells)) == repr(values)
+    assert repr(literals.typed(cells, "It")) == repr(values)
+
+
+@pytest.mark.parametrize("odd", ["1000,5", "1,000.5", "1.50", "n/a"])
+def test_numbers_that_stay_text_are_warned_of(odd):
+    with pytest.warns(UserWarning, match=f"It is read as text, since '{odd}' is not a plain"):
+        assert literals.typed(["1", odd, "2"], "It") == ["1", odd, "2"]
+
+
+def test_the_case_of_the_usual_headers_does_not_matter(tmp_path):
+    (path := tmp_path / "a.csv").write_text("PROMPT,Data_Source,REWARD_MODEL.GROUND_TRUTH\nHi,x,4")
+    (problem,) = read_data_set(path, None, None, NO_OPTIONS).problems(
+        {"data_source", "ground_truth"}
+    )
+    assert problem.values == {"data_source": "x", "ground_truth": "4"}
 
 
 VALUES = st.recursive(

@@ -40,7 +40,11 @@ def test_routes_names_and_signatures():
 
 
 def test_flags_and_their_defaults():
-    assert_kept("flags", surface.flag_facts())
+    facts = surface.flag_facts()
+    for name, count in RELEASED["flags"].items():
+        if name.endswith(" requires") and name in facts:  # to require less breaks no caller
+            facts[name] = max(facts[name], count)
+    assert_kept("flags", facts)
 
 
 @pytest.mark.parametrize("name", surface.COMMANDS)

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ from lowroll import LowrollError
 from lowroll.rewards.forms import Parameters, Sample, bind
 from lowroll.rewards.scoring import Functions
 
+from serving import eventually
 from training import read_lines
 
 CHAT = [{"role": "user", "content": "Why?"}]
@@ -180,8 +182,9 @@ def test_a_slow_call_is_an_error_and_leaves_no_process(functions):
         LowrollError, match=r"'mine\.py:f' took more than 1 s.*'slow'.*reward_timeout"
     ):
         functions(SLOW, timeout=1, workers=1)("quick", "slow")
-    if psutil.pid_exists(child := int(Path("child").read_text())):
-        assert psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int(Path("child").read_text()))
+        eventually(lambda: child.status() == psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.parametrize("name", ["f", "g"])
@@ -192,11 +195,15 @@ def test_a_slow_call_can_score_something_instead(functions, name):
     assert [(s.value, s.extras["timed_out"]) for s in scores] == [(1, 0), (-1, 1), (1, 0)]
 
 
-def test_a_reward_may_print_read_and_use_signals_and_a_loop_of_its_own(functions, capfd):
+def test_a_reward_may_print_read_and_use_signals_processes_and_a_loop_of_its_own(functions, capfd):
     source = """
-        import asyncio, os, signal, sys
+        import asyncio, multiprocessing, os, signal, sys
         print("importing")
+        def one(text):
+            return 1
         def f(prompt, text, answer):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                assert pool.map(one, [text]) == [1]
             os.write(1, b"scoring")
             signal.signal(signal.SIGALRM, signal.SIG_IGN)
             return asyncio.run(asyncio.sleep(0, 1 + len(sys.stdin.read())))

@@ -12,7 +12,6 @@ import inspect
 import json
 import os
 import pickle
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -20,6 +19,7 @@ from functools import partial, reduce
 from numbers import Real
 from pathlib import Path
 from statistics import fmean
+from types import ModuleType
 from typing import Any
 
 from lowroll.errors import gist
@@ -34,10 +34,14 @@ def _imported(name: str) -> Any:
     file = Path(source).expanduser()
     # As `python file.py` and `python -m module` would, so that it can import its neighbours.
     sys.path.append(str(file.resolve().parent if source.endswith(".py") else Path.cwd()))
-    first, *rest = attribute.split(".")
     if source.endswith(".py"):
-        return reduce(getattr, rest, runpy.run_path(str(file))[first])
-    return reduce(getattr, [first, *rest], importlib.import_module(source))
+        # As a module, its functions can be pickled for a pool of processes of its own.
+        module = sys.modules["lowroll_reward"] = ModuleType("lowroll_reward")
+        module.__file__ = str(file)
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    else:
+        module = importlib.import_module(source)
+    return reduce(getattr, attribute.split("."), module)
 
 
 def _loaded(name: str, options: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:

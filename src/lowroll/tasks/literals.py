@@ -11,6 +11,8 @@ from typing import Any
 _STRING = r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?"""
 # NumPy wraps inner lists in array(..., dtype=object), and leaves the commas out of an outer one.
 _NUMPY = re.compile(rf"""({_STRING})(\s+(?=['"]))?|(\}})(\s+(?=\{{))|\barray(?=\()|,\s*dtype=\w+""")
+_EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE][-+][0-9]{2}")  # as spreadsheets write them
+_LIKE_A_NUMBER = re.compile(r"(?!0\d)[-+]?\d[\d.,\s]*")
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -34,6 +36,8 @@ def parse(text: str) -> Any:
 
 def _number(text: str) -> int | float:
     """Read a number that prints as this very text, so that `007` and `1.50` stay text."""
+    if _EXPONENT.fullmatch(text):
+        return float(text)
     number = float(text) if "." in text or "e" in text else int(text)
     if repr(number) != text or not (isinstance(number, int) or math.isfinite(number)):
         raise ValueError(text)
@@ -52,9 +56,22 @@ def _structure(text: str) -> Any:
     return parse(text)
 
 
-def typed(cells: list[str]) -> list[Any]:
-    """Give a column the type that all of its cells have. An empty cell is None."""
+def typed(cells: list[str], what: str) -> list[Any]:
+    """Give a column, called `what`, the type that all of its cells have. An empty cell is None."""
     for read in (_number, _truth, _structure):
         with suppress(ValueError):
             return [read(cell) if cell else None for cell in cells]
+    filled = list(filter(None, cells))
+    if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(cell)) for cell in filled) > len(filled):
+        odd = next(cell for cell in filled if not _is_number(cell))
+        warnings.warn(
+            f"{what} is read as text, since {odd!r:.40} is not a plain number such as 1234.5.",
+            stacklevel=1,
+        )
     return [cell or None for cell in cells]
+
+
+def _is_number(text: str) -> bool:
+    with suppress(ValueError):
+        return _number(text) is not None
+    return False

@@ -18,6 +18,8 @@ ABSENT: Any = object()
 _ANSWERS = ("answer", "ground_truth", "solution")
 # Any kind of file may hold these as JSON in a string.
 _STRUCTURED = ("tools", "chat_template_kwargs", "reward_model", "extra_info")
+# As with the column of prompts, the case of these does not matter.
+_USUAL = (*_ANSWERS, *_STRUCTURED, "data_source")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,8 @@ class Table:
     def names(self) -> list[str]:
         """The columns beside the prompts. Flattened headers, `a.b` and `a.c`, count as `a`."""
         others = (header for header in self.headers if header != self.prompt_column)
-        return list(dict.fromkeys(filter(None, (header.partition(".")[0] for header in others))))
+        names = filter(None, (header.partition(".")[0] for header in others))
+        return list(dict.fromkeys(n.lower() if n.lower() in _USUAL else n for n in names))
 
     def has(self, name: str) -> bool:
         return any(value is not ABSENT for value in self._values(name, typed=False))
@@ -92,9 +95,9 @@ class Table:
             cells = self._stored(header, typed or bool(fields))
             return [_field(cell, fields) for cell in cells] if fields else cells
         flattened = {
-            header.removeprefix(f"{name}."): self._stored(header, True)
+            header[len(name) + 1 :]: self._stored(header, True)
             for header in self.headers
-            if header.startswith(f"{name}.")
+            if header.lower().startswith(f"{name.lower()}.")
         }
         rows = zip(*flattened.values(), strict=True)
         return [_nested(zip(flattened, row, strict=True)) for row in rows]
@@ -105,8 +108,9 @@ class Table:
             pairs = zip(cells, self.places, strict=True)
             return [_structure(cell, f"{where}: {header}") for cell, where in pairs]
         if typed and self.is_text:
-            is_answer = header.rpartition(".")[2].casefold() in _ANSWERS
-            return [cell or None for cell in cells] if is_answer else literals.typed(cells)
+            if header.rpartition(".")[2].casefold() in _ANSWERS:
+                return [cell or None for cell in cells]
+            return literals.typed(cells, f"{self.path}: the column {header!r}")
         return cells
 
 
