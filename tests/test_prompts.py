@@ -15,7 +15,7 @@ from serving import served
 from support import same_rollouts
 
 TEMPLATE = (
-    "{% if tools is not none %}{{ tools | tojson }}{% endif %}{{ mood }}"
+    "{% if tools is defined and tools is not none %}{{ tools | tojson }}{% endif %}{{ mood }}"
     "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}"
     "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant: {% endif %}"
@@ -69,12 +69,18 @@ def templated(chat, **options):
     return TOKENIZER.apply_chat_template(chat, **options)["input_ids"]
 
 
+@pytest.mark.filterwarnings("ignore:.*what a tool returns")
 @pytest.mark.parametrize("tools", [[add, {"type": "function", "function": {"name": "b"}}], []])
 def test_tools_and_variables_reach_the_template(engine, tools):
     expected = templated(CALLED, tools=tools, mood="calm", add_generation_prompt=True)
     assert expected != templated(CALLED, mood="calm", add_generation_prompt=True)
     options = {"tools": tools, "chat_template_kwargs": {"mood": "calm"}}
     assert prompt_ids(engine, [CALLED, [1]], **options) == [expected, [1]]
+
+
+def test_what_sglang_would_drop_from_a_tool_is_warned_of(engines):
+    with pytest.warns(UserWarning, match="leaves what a tool returns out"):
+        prompt_ids(engines["sglang"], [ASKED], tools=[add])
 
 
 def test_a_begun_answer_is_continued_or_warned_of(engine):

@@ -4,6 +4,7 @@ import base64
 import itertools
 import re
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -50,6 +51,13 @@ class Sglang(Foreign):
             self._lacks_experts("For an MoE, start it with --enable-return-routed-experts.")
 
     def _reworded(self, body: dict[str, Any]) -> dict[str, Any]:
+        functions = (tool.get("function") for tool in body.get("tools", ()))
+        if any(isinstance(each, dict) and "return" in each for each in functions):
+            warnings.warn(
+                f"{self._http.url} is SGLang, which leaves what a tool returns out of the prompt. "
+                "To keep it, apply the chat template here and pass token ids.",
+                stacklevel=1,
+            )
         # Without this, SGLang gives a final assistant message to the user. It continues one by
         # appending the content to the generation prompt, so it needs this then too.
         return body | {"add_generation_prompt": True}

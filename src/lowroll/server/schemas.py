@@ -36,7 +36,12 @@ class Body(BaseModel):
         if not isinstance(fields, dict):
             return fields
         neutral = {name: value for name, value in _NEUTRAL.items() if name not in cls.model_fields}
-        return {k: v for k, v in fields.items() if v is not None and v != neutral.get(k)}
+        given = {k: v for k, v in fields.items() if v is not None and v != neutral.get(k)}
+        if cls.model_config.get("extra") == "forbid":  # an error for each would be costly
+            known = cls.model_fields
+            for name in [name for name in given if name not in known][1:]:
+                del given[name]
+        return given
 
 
 class StreamOptions(Body):
@@ -48,9 +53,12 @@ class TextPart(Body):
     text: str
 
 
+Content = str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+
 class Message(Body):
     role: str
-    content: str | list[TextPart]
+    content: Content
     name: str | None = None
 
     def for_template(self) -> dict[str, Any]:
@@ -64,7 +72,7 @@ class AnyMessage(Message):
     """A message with whatever else a template reads, such as `tool_calls`."""
 
     model_config = ConfigDict(extra="allow")
-    content: str | list[TextPart] = ""
+    content: Content = ""
 
 
 class Templated(Body):
@@ -129,7 +137,7 @@ class Completion(Generation):
 
 
 class Chat(Generation, Templated):
-    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES)]
+    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
@@ -139,5 +147,7 @@ class Chat(Generation, Templated):
 class Tokenization(Templated):
     model: str | None = None
     prompt: str | None = None
-    messages: Annotated[list[AnyMessage], Field(max_length=MAX_MESSAGES)] | None = None
+    messages: Annotated[list[AnyMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)] | None = (
+        None
+    )
     tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)] | None = None
