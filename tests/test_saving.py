@@ -1,7 +1,10 @@
 """What `lowroll train` saves is what it trained, is complete, and is known to be whole."""
 
 import json
+import os
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import torch
 
 from lowroll import Engine, LowrollError
 from lowroll.checkpoint.check import check
+from lowroll.policy import stock
 from lowroll.train import models
 
 import folders
@@ -46,13 +50,15 @@ def train(command, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_adapter_loads_the_bits_that_were_trained(train, monkeypatch, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "targets"), [("bfloat16", []), ("float32", ["self_attn", "experts"])]
+)
+def test_the_adapter_loads_the_bits_that_were_trained(train, monkeypatch, dtype, targets):
     engines, build = [], models.build_engine
     monkeypatch.setattr(
         models, "build_engine", lambda *a, **k: engines.append(build(*a, **k)) or engines[0]
     )
-    lora = "lora.rank=2", "lora.targets=['self_attn', 'experts']"
+    lora = "lora.rank=2", f"lora.targets={targets}"
     train(*lora, "mismatch.handling=exact", "rollout.format=nvfp4", f"optimizer.dtype={dtype}")
     trained = sample(engines[0])
     assert not same_rollouts(sample(Engine("model", "nvfp4")), trained)
@@ -72,10 +78,11 @@ def test_the_adapter_loads_the_bits_that_were_trained(train, monkeypatch, dtype)
     assert same_rollouts(sample(Engine("model", "nvfp4", adapter=LAST)), trained)
 
 
-def test_a_merged_checkpoint_says_what_it_loses(train):
-    said = " ".join(train("lora.rank=2", "optimizer.lr=1e-6").stderr.split())
-    assert "to BF16 loses 9" in said or "to BF16 loses 100.0%" in said
-    assert "--adapter" in said
+def test_a_merged_checkpoint_says_what_it_loses(train, monkeypatch):
+    monkeypatch.setattr(stock, "multiplies_bf16", lambda device: False)  # so that it is widened
+    lora = "lora.rank=2", "lora.targets=['self_attn', 'experts']"
+    said = " ".join(train(*lora, "optimizer.lr=1e-6").stderr.split())
+    assert float(re.search(r"to BF16 loses (\S+)% .*--adapter", said)[1]) > 90
 
 
 def test_a_trained_checkpoint_is_as_complete_as_a_converted_one(train):
@@ -128,3 +135,39 @@ def test_a_damaged_file_is_named_before_anything_is_loaded(train, monkeypatch, r
     assert (state["format_version"], len(state.pop("files"))) == (2, len(files))
     path.write_text(json.dumps(state | {"format_version": 1}))
     assert_named(cut)
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_save_an_adapter_and_both_refuse_a_damaged_file(train):
+    def on_two_ranks(*overrides):
+        torchrun = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+        run = "-m", "lowroll", "train", "run.toml", "--out", "out", "lora.rank=2", *overrides
+        environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        return subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                *torchrun,
+                "--nproc-per-node=2",
+                *run,
+                "optimizer.dtype=float32",
+            ],
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+        )
+
+    extra = {PREDICTION: torch.ones(2, 2)}
+    folders.edit_weights(Path("model"), lambda tensors: tensors.update(extra))
+    result = on_two_ranks()
+    assert result.returncode == 0, result.stderr
+    assert PREDICTION in folders.tensors(LAST)
+    merged = sample(Engine(LAST, "fp8"))
+    assert same_rollouts(sample(Engine("model", "fp8", adapter=LAST)), merged)
+    assert not same_rollouts(sample(Engine("model", "fp8")), merged)
+
+    path = LAST / "trainer/rank-1.safetensors"
+    path.write_bytes(zeroed(path.read_bytes()))
+    result = on_two_ranks("steps=2")
+    assert result.returncode
+    assert "rank-1.safetensors fails its checksum" in " ".join(result.stderr.split())

@@ -112,6 +112,8 @@ def convert(
     staging, files = Staging(out, overwrite), None
     if adapter is not None:
         staging.check(files := adapter_files(adapter))
+        # Bad settings are refused before the model is loaded.
+        choose_target(skeleton(read_config(model)), format, dialect, activations, kv_format, keep)
         base, model = model, with_adapter(model, adapter)
         assert isinstance(base, str | os.PathLike)
         download_companions(base)

@@ -41,6 +41,9 @@ class _Widening:
     def leave(self, *call: object) -> None:
         while self._stored:
             module, name, parameter = self._stored.pop()
+            # PEFT's adapters on experts put the copy back as a plain attribute, or as a buffer.
+            vars(module).pop(name, None)
+            module._buffers.pop(name, None)
             module._parameters[name] = parameter  # type: ignore[assignment]
 
 
