@@ -48,6 +48,13 @@ def test_the_bare_command_lists_commands_and_formats(command):
     assert lists_every_format(result.stdout)
 
 
+def test_train_lists_its_settings_line_for_line(command):
+    shown = command("train", "--help").stdout
+    marked = [part for part in COMMANDS["train"].epilog.split("\n\n") if part.startswith("\b")]
+    assert marked
+    assert all(f"\n  {line}\n" in shown for part in marked for line in part.splitlines()[1:])
+
+
 def test_marked_paragraphs_keep_their_lines(capsys):
     from lowroll.cli.help import Command
 

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from lowroll.cli import train_settings
 from lowroll.cli.audit import audit
 from lowroll.cli.backends import backends
 from lowroll.cli.check import check
@@ -32,8 +33,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (audit, generate, plan, convert, check, layout, backends, serve, train, plot):
+for _command in (audit, generate, plan, convert, check, layout, backends, serve):
     app.command(cls=Command)(_command)
+app.command(cls=Command, epilog=train_settings.EPILOG)(train)
+app.command(cls=Command)(plot)
 app.command("eval", cls=Command)(evaluate)
 
 
