@@ -98,7 +98,7 @@ def test_as_many_prompts_as_are_asked_for_usually_settle_it():
     ("seconds", "ratio", "words"),
     [
         ([0.5, 0.55], 1.9, "at 1.91× the speed here (1.82× to 2.00× in 6 timings)"),
-        ([0.9, 1.1], 1.0, "about as fast here"),
+        ([0.9, 1.1], 1.0, "not clearly faster or slower here"),
         ([0.3, 1.0], None, "No claim is made about its speed"),
     ],
 )

@@ -76,7 +76,7 @@ def test_the_figures_equal_those_worked_out_by_hand(command, saved, tmp_path):
     ],
 )
 def test_the_verdict_claims_only_what_the_intervals_support(ratio, words):
-    figures = {"full_kl": Estimate(0.03, 0.02, 0.04), "weight_bytes": 9}
+    figures = {"full_kl": Estimate(0.03, 0.02, 0.04), "weight_bytes": 9, "format": "fp8_block"}
     findings = [SimpleNamespace(name=n, router=n.split()[-1], **figures) for n in NAMES]
     comparison = Comparison(
         variant=NAMES[1], baseline=NAMES[2], full_kl_ratio=ratio, changed_expert_sets_ratio=None

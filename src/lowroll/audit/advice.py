@@ -126,7 +126,7 @@ def _reason(
     if handling == "plan":
         found += (
             "too much to leave to TIS. The search raises the precision of the layers that cause "
-            "most of it, until it is within that."
+            "most of it, to bring it down to about that."
         )
     elif limit == TIS_KL:
         found += f"too much to leave to TIS, and {_obstacle(settings, chosen, floor)}. {exact}"

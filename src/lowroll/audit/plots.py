@@ -19,7 +19,7 @@ from lowroll.audit.results import Bucket, Explanation, Finding
 T = TypeVar("T")
 
 _INK = "#010203"  # stands for the page's text colour until the SVG is written
-_COLOURS = ("#8a8f98", "#e07b39", "#3b82d6", "#b565c9", "#2fa37c")
+_COLOURS = ("#8a8f98", "#e07b39", "#3b82d6", "#b565c9", "#2fa37c", "#d6455d", "#c2a11f", "#31b0c9")
 _HEIGHT = 2.9
 _STYLE = {
     "svg.fonttype": "none",

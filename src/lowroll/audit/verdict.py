@@ -47,7 +47,7 @@ def _too_few(prompts: int, needed: int) -> str:
     if prompts < LEAST_PROMPTS:
         cause = f"Intervals need at least {LEAST_PROMPTS} prompts; this audit had {prompts}."
     else:
-        cause = f"With {prompts}, some intervals are too wide to decide anything."
+        cause = f"With {prompts}, some intervals are too wide to decide."
     most = f", but an audit compares at most {COMMON_ROLLOUTS}" * (needed > COMMON_ROLLOUTS)
     return (
         f"Too few prompts. {cause} It would take about {needed:,}{most}; --limit and "
@@ -87,7 +87,7 @@ def _on_speed(speed: Speed | None) -> str:
     if speed.ratio is None:
         return f"No claim is made about its speed, as the machine was not steady ({spread})."
     if least <= 1 <= most:
-        return f"It decodes about as fast here ({spread})."
+        return f"It is not clearly faster or slower here ({spread})."
     return f"It decodes at {_times(speed.ratio)} the speed here ({spread})."
 
 
@@ -124,6 +124,7 @@ def _on_router(quantized: Finding, kept: Finding, comparison: Comparison, prompt
     kl = _difference(comparison.full_kl_ratio, "that with it kept", prompts)
     experts = _difference(comparison.changed_expert_sets_ratio, "that with it kept", prompts)
     return (
-        f"With the router quantized, the KL {kl}, and the share of changed expert sets {experts}. "
-        f"Quantizing it saves only {saving:.2%} of the weights, so keep the router."
+        f"In {kept.format} with the router quantized, the KL {kl}, and the share of changed "
+        f"expert sets {experts}. Quantizing it saves only {saving:.2%} of the weights, so "
+        "keep the router."
     )
