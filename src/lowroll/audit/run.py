@@ -28,14 +28,14 @@ from lowroll.planning import Plan, Role, plan, read_config, resolved
 from lowroll.planning.choices import given_name
 from lowroll.policy.scoring import sampled
 from lowroll.rollout import Rollout, Sampling, check_samples
-from lowroll.tasks import TextOrChat, encode_prompts
+from lowroll.tasks import Row, encode_prompts
 
 _CACHE_TOKENS = 16_384
 
 
 def run_audit(
     settings: Settings,
-    prompts: list[TextOrChat],
+    prompts: list[Row],
     calibration: list[list[int]] | None,
     folder: Path,
     progress: Progress,

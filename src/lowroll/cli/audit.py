@@ -14,7 +14,7 @@ from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
     from lowroll.audit.results import Explanation, Recommendation
-    from lowroll.tasks import TextOrChat
+    from lowroll.tasks import Row
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -147,10 +147,10 @@ def _say_explanation(explanation: "Explanation") -> None:
     terminal.say_table([["the costliest groups", "estimated", "measured alone"], *rows], (1, 2))
 
 
-def _texts(prompts: Path | None, column: str | None, limit: int) -> list["TextOrChat"]:
-    from lowroll.tasks import BUILT_IN_PROMPTS, read_prompts
+def _texts(prompts: Path | None, column: str | None, limit: int) -> list["Row"]:
+    from lowroll.tasks import BUILT_IN_PROMPTS, Row, read_rows
 
-    texts = read_prompts(prompts, column) if prompts else list(BUILT_IN_PROMPTS)
+    texts = read_rows(prompts, column) if prompts else list(map(Row, BUILT_IN_PROMPTS))
     if prompts and len(texts) > limit:
         terminal.tell(f"Using the first {limit} of {len(texts):,} prompts; --limit changes that.")
     return [*texts[:limit]]

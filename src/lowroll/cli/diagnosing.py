@@ -9,7 +9,7 @@ from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
     from lowroll.rollout import Rollout
-    from lowroll.tasks import TextOrChat
+    from lowroll.tasks import Row
 
 
 def from_file(model: str, file: Path, given: dict[str, Any], limit: int) -> list["Rollout"]:
@@ -30,7 +30,7 @@ def from_server(
     url: Any,
     api_key: str | None,
     model: str | None,
-    texts: list["TextOrChat"],
+    texts: list["Row"],
     raw: bool,
     settings: dict[str, Any],
 ) -> tuple[str, list["Rollout"]]:

@@ -75,7 +75,7 @@ def generate(
         engine = Engine(
             model,
             format,
-            **({"adapter": adapter} if adapter else {}),
+            adapter=adapter,
             activations=activations,
             calibration=samples,
             progress=advance,

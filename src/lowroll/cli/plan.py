@@ -69,12 +69,12 @@ def plan(
     settings["tensor_parallel"], found = tensor_parallel, None
     if searches:
         from lowroll.search import search
-        from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts, read_prompts
+        from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts, read_rows
 
         if quantize_router:
             raise LowrollError("A search never quantizes the routers.")
         budget = searching.budget_for(max_kl, max_bytes)
-        texts = read_prompts(prompts, column) if prompts else BUILT_IN_PROMPTS
+        texts = read_rows(prompts, column) if prompts else BUILT_IN_PROMPTS
         encoded = encode_prompts(model, texts[:limit], max_tokens, raw)
         settings |= {"n": n, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         with terminal.progress_bars() as bars:
