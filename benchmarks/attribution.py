@@ -20,9 +20,10 @@ from lowroll.audit.lab import EXACT, Lab
 from lowroll.checkpoint import Checkpoint
 from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts
 
-from harness import GRANITE, show
+from harness import GRANITE, TOY, show
 
 LAYERS = range(0, 24, 3)
+PROMPTS, TOKENS = (2, 4) if TOY else (8, 64)
 
 
 def rank_correlation(pairs: np.ndarray) -> float:
@@ -30,8 +31,8 @@ def rank_correlation(pairs: np.ndarray) -> float:
 
 
 def ablations() -> None:
-    prompts = encode_prompts(GRANITE, BUILT_IN_PROMPTS[:8], 64, raw=False)
-    rollouts = lowroll.Engine(GRANITE).generate(prompts, max_tokens=64)
+    prompts = encode_prompts(GRANITE, BUILT_IN_PROMPTS[:PROMPTS], TOKENS, raw=False)
+    rollouts = lowroll.Engine(GRANITE).generate(prompts, max_tokens=TOKENS)
     plans = {EXACT: lowroll.plan(GRANITE, "bf16"), "nvfp4": lowroll.plan(GRANITE, "nvfp4")}
     lab = Lab(GRANITE, plans, "fp32")
     trials = lab.trials(rollouts)

@@ -41,6 +41,7 @@ def lowroll_engine(model: str, format: str) -> Sampler:
 def transformers(model: str, dtype: str) -> Sampler:
     stock = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
     def sample(prompts: list[list[int]], n: int, tokens: int) -> list[Sample]:
         output = stock.generate(

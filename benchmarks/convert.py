@@ -16,10 +16,10 @@ import time
 from pathlib import Path
 
 import peers
-from harness import FAIR_MALLOC, GRANITE, install_peers, measure_apart, report, show
+from harness import FAIR_MALLOC, GRANITE, TOY, install_peers, measure_apart, report, show
 
 PRESETS = {"fp8_block": "FP8_BLOCK", "nvfp4": "NVFP4A16"}
-TIMES = 11
+TIMES = 2 if TOY else 11
 
 
 def time_lowroll(source: str, out: str, format: str) -> float:
@@ -72,14 +72,18 @@ def main() -> None:
         return
     from huggingface_hub import snapshot_download
 
-    granite = Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-    environment = {"PYTHONPATH": str(install_peers(*peers.LLM_COMPRESSOR)), **FAIR_MALLOC}
+    patterns = ["*.json", "*.txt", "*.safetensors"]
+    granite = Path(GRANITE if TOY else snapshot_download(GRANITE, allow_patterns=patterns))
+    environment = FAIR_MALLOC | (
+        {} if TOY else {"PYTHONPATH": str(install_peers(*peers.LLM_COMPRESSOR))}
+    )
     rows = [["converter", "GiB in", "GiB out", "seconds", "speed to the peer", "peak GiB"]]
     with tempfile.TemporaryDirectory() as scratch:
         out, large = Path(scratch, "out"), Path(scratch, "large")
 
         def run(who: str, source: Path, format: str, peer: float | None = None) -> float:
-            os.sync()
+            if not TOY:
+                os.sync()
             result = measure_apart(
                 who, source, out, format, **({} if who == "lowroll" else environment)
             )
@@ -94,7 +98,12 @@ def main() -> None:
         for format in PRESETS:
             measure_apart("lowroll", granite, out, format)  # compiles, and fills the page cache
             shutil.rmtree(out)
-            run("lowroll", granite, format, peer=run("llm-compressor", granite, format))
+            run(
+                "lowroll",
+                granite,
+                format,
+                peer=None if TOY else run("llm-compressor", granite, format),
+            )
         if "--large" in sys.argv:
             repeat_layers(granite, large)
             run("lowroll", large, "nvfp4")

@@ -71,7 +71,8 @@ def main() -> int:
         folders = filter(None, [str(ROOT / "src"), unpacked, os.environ.get("PYTHONPATH")])
         os.environ.update(PYTHONPATH=os.pathsep.join(folders), PYTHONUNBUFFERED="1")
         if options.toy:
-            os.environ["TRITON_INTERPRET"] = "1"
+            # The interpreter multiplies with NumPy, whose bits follow the batch on several threads.
+            os.environ.update(TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
 
         # The figures come first, so that a run that is cut short still has them.
         figures = [sys.executable, ROOT / "benchmarks/gpu_figures.py", *["--toy"] * options.toy]

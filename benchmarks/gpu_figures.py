@@ -15,16 +15,16 @@ from triton.testing import do_bench_cudagraph
 
 import lowroll
 from lowroll.formats import FORMATS, Scheme, scheme_for
-from lowroll.kernels import Experts, Rounding, triton
+from lowroll.kernels import Experts, Rounding, selection, triton
 
-from harness import show
+from harness import TOY, show
 
-TOY = "--toy" in sys.argv
 DEVICE = torch.device("cpu" if TOY else "cuda:0")
 BLOCKS = {"Qwen3-30B-A3B": (128, 2048, 768), "DeepSeek-V3": (256, 7168, 2048)}
 SIDE, TOKENS, LAYERS, PROMPTS, NEW = 16384, (1, 8, 64, 4096), 12, 16, 256
 if TOY:
     BLOCKS, SIDE, TOKENS, LAYERS, PROMPTS, NEW = {"Qwen3-30B-A3B": (8, 128, 32)}, 128, (2,), 1, 1, 2
+    selection.probes_for = lambda needs: []  # they would take the interpreter a minute
 TOP_K = 2 if TOY else 8
 
 

@@ -18,15 +18,17 @@ from transformers import AutoConfig
 
 import lowroll
 
-from harness import GRANITE, measure_apart, report, show
-from rollout import Work, workloads
+from harness import GRANITE, TOY, measure_apart, report, show
+from rollout import Work, add_questions, workloads
+
+LENGTHS = (4, 40) if TOY else (400, 4000)
 
 
 def sizes(gsm8k: Path) -> dict[str, tuple[Work, Work]]:
     works = workloads(GRANITE, gsm8k)
     usual, (text,) = works["Rollouts"], works["Prefill"][0]
     prompts, n, tokens = usual
-    short, long = (([list(islice(cycle(text), length))], 1, 1) for length in (400, 4000))
+    short, long = (([list(islice(cycle(text), length))], 1, 1) for length in LENGTHS)
     return {
         "320 sequences": (usual, (prompts, 10 * n, tokens)),
         "640 new tokens": (usual, (prompts, n, 10 * tokens)),
@@ -60,7 +62,7 @@ def run(work: Work) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
+    add_questions(parser)
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     pairs, rows = sizes(options.gsm8k), []

@@ -1,25 +1,34 @@
-"""What the benchmarks share: peers, separate processes and the table."""
+"""What the benchmarks share: peers, separate processes and the table.
+
+Every benchmark takes `--toy`, which only shows that it runs: on a tiny model, with few repeats, in
+one process and with no peer to install.
+"""
 
 import hashlib
+import io
 import json
 import os
 import resource
+import runpy
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import venv
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
+import toy
 
 from lowroll.cli.terminal import say_table
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+if TOY := "--toy" in sys.argv:
+    sys.argv.remove("--toy")  # before the script reads its arguments
 THREADS = 2
 _MARK = "Measured: "  # peers print too
 # glibc otherwise returns each large temporary to the kernel, which slows the peers up to 4×.
@@ -30,6 +39,17 @@ def peer_folder(*requirements: str) -> Path:
     """Where exactly these packages are, once they have been installed."""
     name = hashlib.sha256(" ".join([sys.implementation.cache_tag, *requirements]).encode())
     return Path(__file__).parent / ".peers" / name.hexdigest()[:12]
+
+
+def toy_folder() -> Path:
+    """The folder with the toy's model and data, which is written at its first use."""
+    folder = peer_folder(Path(toy.__file__).read_text(), toy.TINY.read_text())
+    if not folder.exists():
+        toy.write(folder)
+    return folder
+
+
+GRANITE = str(toy_folder()) if TOY else "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def install_peers(*requirements: str, whole: bool = False) -> Path:
@@ -84,13 +104,15 @@ def measure_apart(
 ) -> Any:
     """Run this script again with these arguments, and return what it passes to `report`."""
     print("measuring", *arguments, file=sys.stderr)
-    result = subprocess.run(
-        [python, sys.argv[0], *map(str, arguments)],
-        env=os.environ | {"OMP_NUM_THREADS": str(THREADS)} | environment,
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    return json.loads(result.stdout.rpartition(_MARK.encode())[2].splitlines()[0])
+    command = [sys.argv[0], *map(str, arguments)]
+    if TOY:  # a new process would spend nearly all of its time on imports
+        with mock.patch.object(sys, "argv", command), redirect_stdout(io.StringIO()) as text:
+            runpy.run_path(command[0], run_name="__main__")
+        output = text.getvalue()
+    else:
+        variables = os.environ | {"OMP_NUM_THREADS": str(THREADS)} | environment
+        output = subprocess.check_output([python, *command], env=variables, errors="replace")
+    return json.loads(output.rpartition(_MARK)[2].splitlines()[0])
 
 
 @contextmanager

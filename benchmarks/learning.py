@@ -15,10 +15,11 @@ import torch
 
 from lowroll.train import loop, plots, records, settings
 
-from harness import Quiet, show
+from harness import TOY, Quiet, show
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1) if TOY else (0, 1, 2)
+SIZES = ("steps=1", "rollout.prompts=2", "eval.limit=2") if TOY else ()
 SETTINGS = {
     "BF16": ("bf16", "none", "false"),
     "FP8, router quantized": ("fp8_block", "none", "true"),
@@ -36,7 +37,7 @@ def summary(name: str, runs: list[Path]) -> list[str]:
     columns = (
         [rows[0][HELD_OUT] for rows in every],
         [rows[-1][HELD_OUT] for rows in every],
-        [fmean(row["critic/score/mean"] for row in rows[-10:]) for rows in every],
+        [fmean(row["critic/score/mean"] for row in rows[1:][-10:]) for rows in every],
     )
     kl = fmean(row["rollout_corr/k3_kl"] for rows in every for row in rows[1:])
     return [name, *(f"{fmean(x):.3f} ± {stdev(x):.3f}" for x in columns), f"{kl:.2g}"]
@@ -45,7 +46,8 @@ def summary(name: str, runs: list[Path]) -> list[str]:
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
     if not (model := folder / "adder").exists():
-        runpy.run_path(str(EXAMPLES / "tiny_adder.py"))["teach"](str(model))
+        teach = runpy.run_path(str(EXAMPLES / "tiny_adder.py"))["teach"]
+        teach(str(model), *[0.001] if TOY else [])
     runs = {
         name: [folder / "-".join((*values, str(seed))) for seed in SEEDS]
         for name, values in SETTINGS.items()
@@ -53,7 +55,7 @@ def main(folder: Path) -> None:
     for name, values in SETTINGS.items():
         for seed, out in zip(SEEDS, runs[name], strict=True):
             overrides = [f"{key}={value}" for key, value in zip(KEYS, values, strict=True)]
-            overrides += [f"model={model}", f"out={out}", f"seed={seed}"]
+            overrides += [f"model={model}", f"out={out}", f"seed={seed}", *SIZES]
             print("running", out, file=sys.stderr)
             loop.train(settings.read_config(EXAMPLES / "tiny_adder.toml", overrides), Quiet())
     plots.plot([run for each in runs.values() for run in each], folder / "learning.png")

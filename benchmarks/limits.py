@@ -21,11 +21,13 @@ from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import FP32
 
-from harness import THREADS, show
+from harness import THREADS, TOY, show
 
 SHAPES = {"Granite": (1024, 512), "Qwen3-30B-A3B": (2048, 768)}
 FORMATS, ROWS, TOP_K = ("fp8_block", "nvfp4", "bf16"), (1, 8, 32, 128), 8
-WEIGHTS = 2**29
+WEIGHTS, STEPS, VALUES = 2**29, 10**7, 2**28
+if TOY:
+    SHAPES, ROWS, WEIGHTS, STEPS, VALUES = {"Toy": (128, 128)}, (1, 8), 2**19, 100, 2**14
 # Streams for a thread to read, and floats to prefetch ahead. Which is fastest depends on the CPU.
 READINGS = [(streams, ahead) for streams in (1, 2, 4) for ahead in (0, 1024, 4096)]
 # As many chains as the registers hold.
@@ -79,7 +81,7 @@ def read(values: np.ndarray, streams: int, ahead: int, out: np.ndarray) -> None:
 def limits() -> tuple[float, float]:
     """In FLOP and in bytes a second."""
     numba.set_num_threads(THREADS)
-    steps, values = 10**7, np.ones(2**28, np.float32)
+    steps, values = STEPS, np.ones(VALUES, np.float32)
     flops = 2 * LANES * CHAINS * steps * THREADS
     out = np.ones(THREADS, np.float32)
     return (

@@ -21,9 +21,11 @@ from lowroll.model.moe import Moe
 from lowroll.policy.stock import multiplies_bf16
 from lowroll.tasks import BUILT_IN_PROMPTS
 
-from harness import FAIR_MALLOC, GRANITE, measure_apart, report, show
+from harness import FAIR_MALLOC, GRANITE, TOY, measure_apart, report, show
 
 LAYERS, ROUNDS = range(8, 16), {1: 15, 32: 5, 512: 3}
+if TOY:
+    LAYERS, ROUNDS = range(2), {1: 1, 32: 1}
 FORMATS = ("fp8_block", "nvfp4", "bf16")
 # batched_mm copies an expert's weights for each of its tokens: 26 GB at 512 tokens.
 IMPLEMENTATIONS = {"eager": 512, "grouped_mm": 512, "batched_mm": 1}

@@ -9,7 +9,7 @@ import time
 
 import lowroll
 
-from harness import measure_apart, report, show
+from harness import TOY, measure_apart, report, show
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     import full_size
 
     rows = [["model", "tensors", "BF16 GiB", "seconds", "peak GiB"]]
-    for name in full_size.NAMES:
+    for name in full_size.NAMES[-1:] if TOY else full_size.NAMES:
         with tempfile.TemporaryDirectory() as folder:
             full_size.config(name).save_pretrained(folder)
             start = time.perf_counter()

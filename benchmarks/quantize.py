@@ -20,13 +20,23 @@ import lowroll
 from lowroll.formats import E2M1
 
 import peers
-from harness import FAIR_MALLOC, install_peers, measure_apart, report, show
+from harness import FAIR_MALLOC, TOY, install_peers, measure_apart, report, show
 
 PEERS = ("verl==0.9.1", "torchao==0.18.0", *peers.READERS)
-SIDE, ROUNDS = 4096, 15
+SIDE, ROUNDS = (128, 2) if TOY else (4096, 15)
 
 Contender = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 """How it quantizes, and how its result is decoded."""
+
+
+def lowroll_in(format: str) -> Contender:
+    return lambda x: lowroll.quantize(x, format), lambda q: q.dequantize()
+
+
+def with_peers() -> Path:
+    """Install the peers and put them on the path. Returns their folder."""
+    sys.path.append(str(folder := install_peers(*PEERS)))
+    return folder
 
 
 def block_fp8(folder: Path) -> dict[str, Contender]:
@@ -55,7 +65,7 @@ def block_fp8(folder: Path) -> dict[str, Contender]:
         return (blocks(codes.float()) * scale.view(SIDE // 128, 1, -1, 1)).view(codes.shape)
 
     return {
-        "lowroll": (lambda x: lowroll.quantize(x, "fp8_block"), lambda q: q.dequantize()),
+        "lowroll": lowroll_in("fp8_block"),
         "torch.compile": (torch.compile(plain, dynamic=False), decode),
         "verl": (lambda x: verl(x, [128, 128]), decode),
         "torchao": (
@@ -97,7 +107,7 @@ def nvfp4() -> dict[str, Contender]:
         return (values * scale.float().view(SIDE, -1, 1) * overall).view(SIDE, SIDE)
 
     return {
-        "lowroll": (lambda x: lowroll.quantize(x, "nvfp4"), lambda q: q.dequantize()),
+        "lowroll": lowroll_in("nvfp4"),
         "torchao": (torchao, decode),
         "ModelOpt": (modelopt, decode),
         "compressed-tensors": (compressed, decode),
@@ -123,11 +133,14 @@ def race(contenders: dict[str, Contender], largest_error: float) -> dict[str, fl
 
 
 def main() -> None:
-    folder = install_peers(*PEERS)
     if sys.argv[1:]:
-        sys.path.append(str(folder))
         is_fp8 = sys.argv[1] == "fp8_block"
-        report(speeds=race(block_fp8(folder), 0.03) if is_fp8 else race(nvfp4(), 0.1))
+        if TOY:
+            contenders = dict.fromkeys(("lowroll", "in place of a peer"), lowroll_in(sys.argv[1]))
+        else:
+            folder = with_peers()
+            contenders = block_fp8(folder) if is_fp8 else nvfp4()
+        report(speeds=race(contenders, 0.03 if is_fp8 else 0.1))
         return
     for format in ("fp8_block", "nvfp4"):
         speeds = measure_apart(format, **FAIR_MALLOC)["speeds"]

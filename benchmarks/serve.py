@@ -21,9 +21,10 @@ from transformers import AutoModelForCausalLM
 import lowroll
 from lowroll.tasks import BUILT_IN_PROMPTS
 
-from harness import GRANITE, THREADS, server, show
+from harness import GRANITE, THREADS, TOY, server, show
 
-CLIENTS, PROMPTS, TOKENS, ROUNDS = 64, 8, 64, 3
+CLIENTS, PROMPTS, TOKENS, ROUNDS = (2, 2, 2, 1) if TOY else (64, 8, 64, 3)
+MINUTES, MINUTE = (1, 1) if TOY else (10, 60)
 
 
 def prompt(turn: int, client: int) -> str:
@@ -66,7 +67,7 @@ def endure(
 
     def client(number: int) -> None:
         for turn in itertools.count(ROUNDS):
-            if time.monotonic() > start + 60 * minutes:
+            if time.monotonic() > start + MINUTE * minutes:
                 return
             ask(http, turn, number, stream=number % 2 == 1)
             answered.append(turn)
@@ -76,9 +77,10 @@ def endure(
         [["minute", "requests", "version", "server GiB"]],
     )
     for minute in range(1, minutes + 1):
-        policy.model.layers[minute % 24].self_attn.o_proj.weight.data.mul_(1.01)
+        layers = policy.model.layers
+        layers[minute % len(layers)].self_attn.o_proj.weight.data.mul_(1.01)
         version = remote.sync(policy)
-        time.sleep(max(1, start + 60 * minute - time.monotonic()))
+        time.sleep(max(1, start + MINUTE * minute - time.monotonic()))
         rows.append(
             [
                 *map(str, (minute, len(answered), version)),
@@ -99,7 +101,7 @@ def main() -> None:
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         compare(http, pool)
-        if minutes := int(sys.argv[1]) if sys.argv[1:] else 10:
+        if minutes := int(sys.argv[1]) if sys.argv[1:] else MINUTES:
             endure(url, process, http, pool, minutes)
 
 

@@ -12,7 +12,9 @@ import sys
 import tempfile
 import time
 
-from harness import GRANITE, THREADS, show
+from harness import GRANITE, THREADS, TOY, show
+
+ROUNDS = 1 if TOY else 3
 
 
 def seconds(*arguments: str, **variables: str) -> float:
@@ -26,8 +28,11 @@ def main() -> None:
         model, cache = f"{scratch}/model", f"{scratch}/cache"
         seconds("-m", "lowroll", "convert", GRANITE, model, "--format", "fp8_block")
         command = "-m", "lowroll", "generate", model, "Hello", "--max-tokens", "1"
-        cold, *warm = (seconds(*command, NUMBA_CACHE_DIR=cache) for _ in range(4))
-    floor = [seconds("-c", "from transformers import GraniteMoeForCausalLM") for _ in range(3)]
+        if TOY:  # compiling has no toy size
+            cold, *warm = [seconds(*command)] * 2
+        else:
+            cold, *warm = (seconds(*command, NUMBA_CACHE_DIR=cache) for _ in range(1 + ROUNDS))
+    floor = [seconds("-c", "from transformers import GraniteMoeForCausalLM") for _ in range(ROUNDS)]
     figures = cold, statistics.median(warm), statistics.median(floor)
     show(
         ["", "Nothing compiled", "Warm", "Imports alone"],

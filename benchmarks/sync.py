@@ -19,9 +19,9 @@ import lowroll
 from lowroll.tasks import gsm8k
 
 import quantize
-from harness import FAIR_MALLOC, GRANITE, install_peers, measure_apart, report, server, show
+from harness import FAIR_MALLOC, GRANITE, TOY, measure_apart, report, server, show, toy_folder
 
-ROUNDS = 5
+ROUNDS = 1 if TOY else 5
 
 
 def timed(run: Callable[[], object]) -> float:
@@ -32,15 +32,15 @@ def timed(run: Callable[[], object]) -> float:
 
 def race(policy: PreTrainedModel) -> dict[str, float]:
     """Median seconds. The two fastest peers of benchmarks/quantize.py take part."""
-    sys.path.append(str(folder := install_peers(*quantize.PEERS)))
-    peers, engine, tensors = (
-        quantize.block_fp8(folder),
-        lowroll.Engine(policy, "fp8"),
-        policy.state_dict(),
-    )
+    if TOY:
+        peers = {"in place of a peer": quantize.lowroll_in("fp8_block")}
+    else:
+        every = quantize.block_fp8(quantize.with_peers())
+        peers = {name: every[name] for name in ("torch.compile", "verl")}
+    engine, tensors = lowroll.Engine(policy, "fp8"), policy.state_dict()
     matrices = [tensors[e.name].flatten(0, -2) for e in engine.plan.entries if e.scheme]
     runs: dict[str, Callable[[], object]] = {"lowroll, the whole sync": lambda: engine.sync(policy)}
-    for name in ("torch.compile", "verl"):
+    for name in peers:
         runs[f"{name}, quantizing only"] = lambda run=peers[name][0]: list(map(run, matrices))
     times = [{name: timed(run) for name, run in runs.items()} for _ in range(ROUNDS + 1)]
     return {name: statistics.median(each[name] for each in times[1:]) for name in runs}
@@ -79,14 +79,14 @@ def deltas(policy: PreTrainedModel, data: Path) -> None:
 
 def main() -> None:
     policy = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
-    if sys.argv[1] == "race":
+    if sys.argv[1:] == ["race"]:
         report(seconds=race(policy))
         return
     seconds = measure_apart("race", **FAIR_MALLOC)["seconds"]
     best = min(each for name, each in seconds.items() if "lowroll" not in name)
     rows = ([name, f"{each:.2f}", f"{each / best:.2f}"] for name, each in seconds.items())
     show(["in process", "seconds", "of the best peer's time"], *rows)
-    deltas(policy, Path(sys.argv[1]))
+    deltas(policy, toy_folder() if TOY else Path(sys.argv[1]))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from harness import Quiet, measure_apart, report, show
+from harness import GRANITE, TOY, Quiet, measure_apart, report, show, toy_folder
 
 EXAMPLE = Path(__file__).parents[1] / "examples/gsm8k.toml"
 PHASES = {"gen": "Sample", "update_actor": "Update", "update_weights": "Sync", "step": "Step"}
@@ -24,6 +24,7 @@ def measure(handling: str, data: str, steps: str) -> None:
     with tempfile.TemporaryDirectory() as out:
         overrides = [f"mismatch.handling={handling}", f"task.data='{data}'", f"out={out}"]
         overrides += [f"steps={steps}", "rollout.prompts=2", "eval.every=0"]
+        overrides += [f"model='{GRANITE}'", "rollout.n=2", "rollout.max_tokens=4"] if TOY else []
         loop.train(settings.read_config(EXAMPLE, overrides), Quiet())
         rows = records.read_metrics(Path(out))
     means = {name: fmean(row[name] for row in rows) for name in rows[0]}
@@ -48,4 +49,7 @@ def main(data: str, steps: str = "2") -> None:
 
 
 if __name__ == "__main__":
-    measure(*sys.argv[2:]) if sys.argv[1:2] == ["--measure"] else main(*sys.argv[1:])
+    if sys.argv[1:2] == ["--measure"]:
+        measure(*sys.argv[2:])
+    else:
+        main(*[str(toy_folder()), "1"] if TOY else sys.argv[1:])

@@ -1,9 +1,9 @@
 """Make a tiny MoE that can add in part, as a model to try RL on in seconds.
 
-python examples/tiny_adder.py FOLDER
+python examples/tiny_adder.py FOLDER [ACCURACY]
 
-It is taught sums of terms up to 19 until it samples the right answer about half of the time, and
-never sees those that the arithmetic task holds out.
+It is taught sums of terms up to 19 until it samples the right answer that share of the time, by
+default about half, and never sees those that the arithmetic task holds out.
 """
 
 import sys
@@ -59,4 +59,4 @@ def teach(folder: str, target: float = 0.45) -> None:
 
 
 if __name__ == "__main__":
-    teach(sys.argv[1])
+    teach(sys.argv[1], *map(float, sys.argv[2:]))
