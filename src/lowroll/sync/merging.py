@@ -56,7 +56,7 @@ class Effective:
         if not all(_only_adds(*each) for each in self.adapters):
             return _merged_by_peft(self.adapters, self.key)
         for layer, adapter in self.adapters:
-            base = base.float() + whole(layer.get_delta_weight(adapter)).float()
+            base = base.float() + _product(layer, adapter)
         return base
 
     @property
@@ -137,9 +137,32 @@ def _is_dora(layer: Any, adapter: str) -> bool:
     return is_linear and _is_lora(layer, adapter) and adapter in layer.lora_magnitude_vector
 
 
+class _Product(nn.Module):
+    """Makes a layer's `get_delta_weight` a forward pass, which can be given other parameters."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, adapter: str) -> Tensor:
+        return self.layer.get_delta_weight(adapter)
+
+
+def _product(layer: Any, adapter: str) -> Tensor:
+    """Multiply LoRA's factors. Sharded ones are gathered first, so the ranks change no bit."""
+    gathered = {
+        f"layer.{name}": whole(factor)
+        for name, factor in layer.named_parameters()
+        if hasattr(factor, "full_tensor") and not name.startswith("base_layer.")
+    }
+    if not gathered:
+        return layer.get_delta_weight(adapter).float()
+    return torch.func.functional_call(_Product(layer), gathered, (adapter,)).float()
+
+
 def _with_dora(base: Tensor, layer: Any, adapter: str) -> Tensor:
     """Give each row its trained length. As in DoRA's paper, no gradient flows through the norm."""
-    direction = base + whole(layer.get_delta_weight(adapter)).float()
+    direction = base + _product(layer, adapter)
     magnitude = whole(layer.lora_magnitude_vector[adapter].weight).float()
     return (magnitude / torch.linalg.norm(direction, dim=1).detach())[:, None] * direction
 
