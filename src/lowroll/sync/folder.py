@@ -102,6 +102,8 @@ class Watcher(AbstractContextManager["Watcher"]):
 class FolderSender(Sender):
     """What `lowroll.connect` gives for a folder. It can only sync."""
 
+    _lag_seconds = 2.0  # state.json follows the engine a poll behind
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         super().__init__()
         self._folder = Path(folder).expanduser()

@@ -76,6 +76,9 @@ class Sender(ABC):
         last_update: the `version`, `delta` and `nbytes` of the latest that landed.
     """
 
+    _lag_seconds = 0.0
+    """How long the receiver's state may go on saying that it is busy when it no longer is."""
+
     def __init__(self) -> None:
         self.last_update: Sent | None = None
         self._plans: dict[str, Plan] = {}
@@ -117,7 +120,8 @@ class Sender(ABC):
 
     def _update(self, running: str, keep: bool, tensors: Named) -> int:
         # A receiver takes a moment to notice that this sender's last update broke off.
-        if (state := self._state_when_idle(_GRACE_SECONDS * self._broke_off)).busy:
+        patience = _GRACE_SECONDS if self._broke_off else self._lag_seconds
+        if (state := self._state_when_idle(patience)).busy:
             raise LowrollError(BUSY)
         if state.plan not in self._plans:
             self._plans, self._digest = {state.plan: from_document(self._plan_document())}, None
