@@ -23,9 +23,10 @@ from typing import Any
 from unittest import mock
 
 import psutil
-import toy
 
 from lowroll.cli.terminal import say_table
+
+import toy
 
 if TOY := "--toy" in sys.argv:
     sys.argv.remove("--toy")  # before the script reads its arguments
@@ -157,4 +158,7 @@ class Quiet:
         pass
 
     def report(self, metrics: dict[str, float]) -> None:
+        pass
+
+    def tell(self, text: str) -> None:
         pass

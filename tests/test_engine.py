@@ -1,12 +1,12 @@
 import math
 
 import pytest
-import scripted
 import torch
 from torch.testing import assert_close
 
 from lowroll import Engine, LowrollError
 
+import scripted
 import simulation
 import tiny
 from support import same_rollouts

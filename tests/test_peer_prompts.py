@@ -3,17 +3,17 @@
 from pathlib import Path
 
 import pytest
-import scripted
-import test_sglang
-import test_vllm
-from test_prompts import ASKED, BEGUN, TEMPLATE, add
 from transformers.utils import get_json_schema
 
 import lowroll
 
+import scripted
+import test_sglang
+import test_vllm
 import tiny
 from peers import SGLANG
 from serving import peer_server
+from test_prompts import ASKED, BEGUN, TEMPLATE, add
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore:.*no routed experts")]
 

@@ -4,11 +4,11 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
-import scripted
 
 import lowroll
 from lowroll import Engine, LowrollError
 
+import scripted
 import tiny
 from mock_sglang import Mock, running
 from serving import served

@@ -88,7 +88,8 @@ def test_granite_trains_on_gsm8k_as_verl_prepares_and_scores_it(command, importa
     result = command(
         *("train", f"model={GRANITE}", "steps=2", "lora.rank=8", "task.prompts=train.parquet"),
         "task.reward=verl.utils.reward_score.gsm8k:compute_score",
-        *("rollout.prompts=4", "rollout.n=4", "rollout.max_tokens=128"),
+        *("rollout.prompts=4", "rollout.n=4", "rollout.max_tokens=96"),
+        "task.reward_kwargs.method=flexible",  # Granite seldom writes `#### N` as verl asks
     )
     assert result.returncode == 0, result.stderr
     for row in read_lines("runs/train/metrics.jsonl"):

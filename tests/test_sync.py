@@ -20,7 +20,7 @@ import families
 import folders
 import serving
 import tiny
-from support import same_rollouts
+from support import assert_exact, same_rollouts
 
 DOWN = "model.layers.0.mlp.experts.down_proj"
 
@@ -189,6 +189,7 @@ def test_a_wrapper_and_its_text_part_are_interchangeable(family, tmp_path):
                 assert not same_rollouts(sample(engine), expected)
                 sync(policy)
                 assert same_rollouts(sample(engine), expected)
+        assert_exact(lowroll.make_exact(policy, engine), expected)
 
 
 @pytest.mark.slow

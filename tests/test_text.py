@@ -5,7 +5,6 @@ import random
 import httpx2
 import peft
 import pytest
-import scripted
 import torch
 
 import lowroll
@@ -13,6 +12,7 @@ from lowroll import Engine, LowrollError
 
 import families
 import folders
+import scripted
 import simulation
 import tiny
 from mock_sglang import Mock, running

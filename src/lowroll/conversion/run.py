@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lowroll.ambient import isolated
+from lowroll.ambient import isolated, warn
 from lowroll.checkpoint import Checkpoint, Scales
 from lowroll.checkpoint.files import identity_of
 from lowroll.conversion.calibrating import calibrate, needs_scales, stored_scales
@@ -131,7 +130,7 @@ def convert(
     check_strays(checkpoint, inventory, stock)
     declared = target.declare(ignore_list(target.plan, inventory.strays))
     for caveat in (cautions := list(caveats(target, stock, declared))):
-        warnings.warn(caveat, stacklevel=2)
+        warn(caveat)
 
     with staging.held(_identity(source, target, declared, calibration, shard_size)) as record:
         if needs_scales(target) and record.scales == Scales():

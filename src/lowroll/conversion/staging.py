@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from lowroll.ambient import warn
 from lowroll.checkpoint import Scales
 from lowroll.errors import LowrollError, gist
 from lowroll.files import flush, write_whole, writing
@@ -108,7 +108,7 @@ class Staging:
             return None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             reason = f"left a damaged record ({gist(error)})"
-        warnings.warn(f"Starting afresh: the interrupted conversion {reason}.", stacklevel=5)
+        warn(f"Starting afresh: the interrupted conversion {reason}.")
         return None
 
     def save(self, record: Record) -> None:

@@ -1,10 +1,10 @@
 """Tensors that transformers' model has no place for. Servers may, so they are carried over."""
 
 import re
-import warnings
 
 from transformers import PreTrainedModel
 
+from lowroll.ambient import warn
 from lowroll.checkpoint import Checkpoint
 from lowroll.checkpoint.extras import Extras
 from lowroll.checkpoint.inventory import Inventory
@@ -33,8 +33,7 @@ def check_strays(checkpoint: Checkpoint, inventory: Inventory, stock: PreTrained
                 f"The tensor {stray.name} lies beyond the layers or experts that config.json gives "
                 "the model."
             )
-    warnings.warn(
+    warn(
         "These tensors are not part of transformers' model, and are carried over unquantized: "
-        f"{listing([stray.name for stray in inventory.strays])}.",
-        stacklevel=3,
+        f"{listing([stray.name for stray in inventory.strays])}."
     )

@@ -48,7 +48,7 @@ class Memory:
             for name, shape in model.kv_shapes.items()
         }
         self.states = {
-            name: [empty(states + 1, *shape) for shape in shapes]
+            name: [empty(states + 1, *shape, dtype=torch.float32) for shape in shapes]
             for name, shapes in model.state_shapes.items()
         }
         self.routes = empty(pages + 1, PAGE, *model.routing_shape, dtype=torch.int16)

@@ -7,7 +7,7 @@ every byte becomes U+FFFD. Everything here adds up to what decoding the whole se
 
 import itertools
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 from transformers import PreTrainedTokenizerBase
 
@@ -27,19 +27,19 @@ class Decoder:
         self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, skip_special_tokens: bool
     ) -> None:
         self._tokenizer, self._pieces = tokenizer, dict[int, str]()
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         known, added = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
         self.skipped = set(range(vocabulary)).difference(known.values())
         if skip_special_tokens:
             marked = {*tokenizer.all_special_ids, *(id for id in added if added[id].special)}
             self.skipped |= {
-                id for id in marked if not tokenizer.decode([id], skip_special_tokens=True)
+                id for id in marked if not self._decode([id], skip_special_tokens=True)
             }
         self._bytes = {known.get(f"<0x{byte:02X}>") for byte in range(256)}
 
     def text(self, tokens: list[int]) -> str:
         """Decode tokens that begin a text."""
-        shown = [token for token in tokens if token not in self.skipped]
-        return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+        return self._decode([token for token in tokens if token not in self.skipped])
 
     def added(self, ids: list[int], start: int, end: int | None = None) -> str:
         """Give the text that `ids[start:end]` add to the ids before them.
@@ -74,7 +74,7 @@ class Decoder:
         if token not in self._pieces:
             is_skipped = token in self.skipped
             self._pieces[token] = (
-                self._tokenizer.decode([token]) if is_skipped else self._after(self._word, [token])
+                self._decode([token]) if is_skipped else self._after(self._word, [token])
             )
         return self._pieces[token]
 

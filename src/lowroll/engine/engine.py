@@ -1,7 +1,6 @@
 """`lowroll.Engine`."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NoReturn
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from lowroll.ambient import isolated
+from lowroll.ambient import isolated, warn
 from lowroll.chat import ChatOptions, Tool
 from lowroll.checkpoint import end_tokens, load_tokenizer
 from lowroll.devices import device_type
@@ -162,10 +161,9 @@ class Engine:
                 "Give prompts to calibrate on (calibration=, --calibration)."
             )
         if len(known.kv) < len(self._weights.kv_scales):
-            warnings.warn(
+            warn(
                 "No scales are stored for the FP8 KV cache, so it uses 1, and clamps keys and "
-                "values to ±448. Give prompts to calibrate on (calibration=, --calibration).",
-                stacklevel=3,
+                "values to ±448. Give prompts to calibrate on (calibration=, --calibration)."
             )
 
     def _calibration_ids(self, prompts: Iterable[Prompt]) -> list[list[int]]:

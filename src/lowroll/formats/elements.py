@@ -32,9 +32,9 @@ class Element(Enum):
         if self is FP32:
             return stored
         # A table of all 256 bytes is several times faster than torch's own casts.
-        table = torch.arange(256, dtype=torch.uint8)
+        table = torch.arange(256, dtype=torch.uint8, device="cpu")
         if self is E2M1:
-            values = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32)
+            values = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32, device="cpu")
             values = torch.cat([values, -values])
             table = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
         else:

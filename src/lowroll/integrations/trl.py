@@ -11,9 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from lowroll.engine import Engine
 from lowroll.errors import LowrollError, listing
 from lowroll.offpolicy import correct, mismatch
-from lowroll.planning import Format
+from lowroll.planning import Format, unwrapped
 from lowroll.policy import make_exact, score
-from lowroll.policy.stock import unwrapped
 from lowroll.remote import Remote
 from lowroll.rollout import Rollout, Sampling
 

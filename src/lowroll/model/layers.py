@@ -57,7 +57,7 @@ class Layer(nn.Module):
         super().__init__()
         self.weights, self.kernels, self.name = weights, weights.backend, name
         # Some models ask a layer's weight for the type or the device to use.
-        self.weight = torch.empty(0, device=weights.kernels.device)
+        self.weight = torch.empty(0, dtype=torch.float32, device=weights.kernels.device)
 
     def vector(self, name: str) -> Any:
         """The small tensor of that name within this module; None if it has none."""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowroll.ambient import isolated
 from lowroll.offpolicy.batch import Batch, Logprobs
 from lowroll.offpolicy.bounds import Threshold
 from lowroll.offpolicy.importance import Importance
@@ -12,6 +13,7 @@ from lowroll.offpolicy.metrics import diagnostics, named
 from lowroll.offpolicy.rejection import Rejection
 
 
+@isolated()
 def correct(
     trainer_logprobs: Logprobs,
     rollout_logprobs: Logprobs,

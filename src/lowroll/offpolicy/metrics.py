@@ -4,9 +4,11 @@ import math
 
 import torch
 
+from lowroll.ambient import isolated
 from lowroll.offpolicy.batch import CLIP, Batch, Figures, Logprobs
 
 
+@isolated()
 def mismatch(
     trainer_logprobs: Logprobs, rollout_logprobs: Logprobs, mask: Logprobs | None = None
 ) -> dict[str, float]:

@@ -112,7 +112,7 @@ def check_routes(model: nn.Module, rollouts: list[Rollout]) -> None:
 def replaying(model: nn.Module, batch: list[Rollout], width: int) -> Iterator[dict[str, Any]]:
     """The keywords for a forward pass over these rollouts, padded on the right to `width`."""
     blocks = _replayers(model)
-    ids = torch.arange(blocks[0].top_k).repeat(len(batch), width, len(blocks), 1)
+    ids = torch.arange(blocks[0].top_k, device="cpu").repeat(len(batch), width, len(blocks), 1)
     for row, rollout in zip(ids, batch, strict=True):
         assert rollout.experts is not None
         row[: len(rollout.experts)] = rollout.experts

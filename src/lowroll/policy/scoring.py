@@ -76,7 +76,9 @@ def batches(policy: nn.Module, rollouts: Iterable[Rollout]) -> Iterator[list[Rol
 
 
 def _padded_ids(policy: nn.Module, batch: list[Rollout]) -> Tensor:
-    ids = pad_sequence([torch.tensor(rollout.fed_ids) for rollout in batch], batch_first=True)
+    ids = pad_sequence(
+        [torch.tensor(rollout.fed_ids, device="cpu") for rollout in batch], batch_first=True
+    )
     return ids.to(next(policy.parameters()).device)
 
 
@@ -113,7 +115,9 @@ def _distribution(logits: Tensor, rollout: Rollout, cut: Tensor | None = None) -
             torch.tensor([top_k], device=device),
             torch.tensor([top_p], dtype=torch.float64, device=device),
         )
-    cut[torch.arange(len(cut)), rollout.token_ids] = False
+    cut[torch.arange(len(cut), device=device), torch.tensor(rollout.token_ids, device=device)] = (
+        False
+    )
     return tempered.masked_fill(cut, -torch.inf).log_softmax(-1)
 
 

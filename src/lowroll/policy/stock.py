@@ -8,7 +8,6 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lowroll.checkpoint.pretrained import load as load
-from lowroll.planning import unwrapped as unwrapped
 
 
 def multiplies_bf16(device: torch.device) -> bool:

@@ -34,6 +34,7 @@ from lowroll.remote.http import Http, retried
 from lowroll.rollout import RUNNING, Rollout, Sampling
 from lowroll.sync import Policy
 from lowroll.sync.policy import Named, send_once
+from lowroll.sync.rounding import IN_AN_ENGINE, RoundingLoss
 from lowroll.sync.sender import BUSY, Sent
 from lowroll.sync.spool import Spool
 
@@ -98,6 +99,7 @@ class Foreign(Remote):
         self._gate, self._syncing = _Gate(), threading.Lock()
         self._known_version, self._doubt = 0, ""
         self._written: list[Path] = []
+        self._rounding_loss = RoundingLoss()
         self.last_update: Sent | None = None
 
     @property
@@ -226,7 +228,8 @@ class Foreign(Remote):
             raise LowrollError(BUSY)
         try:
             expected = self._probe.expected(policy)
-            return send_once(policy, partial(self._update, running, delta, expected))
+            update = partial(self._update, running, delta, expected)
+            return send_once(policy, update, self._rounding_loss)
         finally:
             self._syncing.release()
 
@@ -235,11 +238,13 @@ class Foreign(Remote):
         if not (self._doubt or self._is_paused()):
             self._probe.start()
         try:
-            self._probe.verify(expected, self._deliver(tensors, running, delta, version))
+            plan = self._deliver(tensors, running, delta, version)
+            self._probe.verify(expected, plan)
         except probe.WrongWeights as error:
             self._doubt = str(error)
             raise
         self._doubt = ""
+        self._rounding_loss.warn(plan, IN_AN_ENGINE)
         return version
 
     def _is_paused(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from lowroll.ambient import warn
 from lowroll.errors import LowrollError, Unreachable
 from lowroll.remote.base import About, Order, Remote
 from lowroll.rollout import Rollout
@@ -100,5 +101,5 @@ class Pool(Remote):
         for failure in failures.values():
             if not (versions and isinstance(failure, Unreachable)):
                 raise failure
-            warnings.warn(f"{failure} It is left out until the next sync.", stacklevel=2)
+            warn(f"{failure} It is left out until the next sync.")
         return max(versions)

@@ -1,11 +1,11 @@
 """Whether a server that says it took new weights now computes what the policy does."""
 
-import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from lowroll.ambient import warn
 from lowroll.errors import LowrollError
 from lowroll.planning import Plan
 from lowroll.policy import score
@@ -50,10 +50,9 @@ class Probe:
     def expected(self, policy: Policy) -> Tensor | None:
         """Every rank of a sharded policy must call this."""
         if not isinstance(policy, nn.Module):
-            warnings.warn(
+            warn(
                 f"Tensors cannot be run, so a sync into {self._url} is only checked for finite "
-                "logprobs. Pass the model to have them compared with its own.",
-                stacklevel=3,
+                "logprobs. Pass the model to have them compared with its own."
             )
             return None
         first, *rest = self._ids

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowroll.errors import LowrollError, Unreachable
-from lowroll.sync.merging import Effective as Effective
-from lowroll.sync.merging import effective_tensors as effective_tensors
-from lowroll.sync.merging import stock_name, whole
+from lowroll.sync.merging import Effective, effective_tensors, stock_name, whole
 from lowroll.sync.rounding import RoundingLoss
 
 Named = Iterable[tuple[str, Tensor]]

@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from lowroll import memory
 from lowroll.ambient import isolated
 from lowroll.checkpoint import as_planned, parts_of
-from lowroll.errors import LowrollError, check_choice
+from lowroll.errors import LowrollError, NotCopyable, check_choice
 from lowroll.kernels import select_backend
 from lowroll.planning import Plan
 from lowroll.planning.documents import from_document
@@ -86,6 +86,18 @@ class Sender(ABC):
         self._digest: str | None = None
         self._sending, self._broke_off = threading.Lock(), False
         self._rounding_loss = RoundingLoss()
+
+    def __getstate__(self) -> NoReturn:
+        raise NotCopyable(
+            "A connection cannot be pickled or copied. Call lowroll.connect again where it is "
+            "needed."
+        )
+
+    def __copy__(self) -> Self:
+        """Give another handle on the same connection."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     @abstractmethod
     def _state(self) -> State: ...

@@ -12,6 +12,7 @@ from torch import Tensor, distributed, nn
 
 from lowroll.devices import device_type, usable
 from lowroll.errors import LowrollError
+from lowroll.planning import unwrapped
 from lowroll.policy import stock
 from lowroll.remote.pool import shares
 
@@ -55,7 +56,7 @@ class Ranks:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(device.type, (self.count,))
-        units = [(unit, torch.float32) for unit in _held_in_fp32(stock.unwrapped(policy))]
+        units = [(unit, torch.float32) for unit in _held_in_fp32(unwrapped(policy))]
         units += [(unit, compute) for unit in (*stock.layers_of(policy), policy)]
         for unit, dtype in units:
             types = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)

@@ -24,11 +24,12 @@ from lowroll.planning import (
     plan_skeleton,
     read_config,
     skeleton,
+    unwrapped,
 )
 from lowroll.policy.exact.mixing import tree_step
 from lowroll.policy.exact.tree import grow
 from lowroll.policy.exact.weights import TrainedWeights
-from lowroll.policy.stock import layers_of, unwrapped
+from lowroll.policy.stock import layers_of
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -75,7 +76,7 @@ def make_exact(
                 "Static activations need calibrated scales. Pass the engine that has them, as in "
                 "make_exact(policy, engine)."
             )
-    forward = ExactForward(model, weights)
+    forward = ExactForward(model, weights.blank(model))
     forward.follow()
     model.forward = forward
     return policy

@@ -18,7 +18,7 @@ from lowroll.planning import Entry
 from lowroll.policy.exact.backend import Differentiable
 from lowroll.policy.exact.digest import digest
 from lowroll.policy.exact.products import Trained
-from lowroll.sync.policy import Effective, effective_tensors
+from lowroll.sync.merging import Effective, effective_tensors
 
 
 class _Vectors(Mapping[str, Tensor]):
