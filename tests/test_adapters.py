@@ -18,6 +18,7 @@ import families
 import folders
 import tiny
 from folders import sample
+from mock_sglang import Mock, running
 from support import assert_exact, assert_gradients_match, gradients, same_rollouts
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -126,6 +127,16 @@ def test_an_update_that_bf16_loses_is_warned_of_once_with_its_share(saved, tmp_p
     policy.save_pretrained(tmp_path / "a")
     converted = lambda out: lowroll.convert(base, out, "bf16", adapter=tmp_path / "a")  # noqa: E731
     assert shares((converted, tmp_path / "bf16")) == share
+
+
+def test_a_sync_into_another_engine_says_what_bf16_loses(saved, tmp_path):
+    policy = adapted(tiny.model("qwen3_moe"), size=2e-4)
+    with (
+        running(Mock(saved("qwen3_moe"))) as url,
+        lowroll.connect(url, folder=tmp_path) as remote,
+        pytest.warns(UserWarning, match="of the adapter's update"),
+    ):
+        remote.sync(policy)
 
 
 def test_an_adapter_that_cannot_be_used_is_refused(saved, tmp_path):

@@ -258,7 +258,7 @@ for name in sys.argv[1:]:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on a process's data")
 def test_files_past_the_limits_are_refused_within_2_gib(tmp_path):
     repeated = pyarrow.DictionaryArray.from_arrays([0] * 500, ["a" * 10**7])
