@@ -15,6 +15,8 @@ from transformers import AutoTokenizer
 
 from lowroll import LowrollError
 from lowroll.chat import NO_OPTIONS
+from lowroll.rewards.binding import ANSWER
+from lowroll.rewards.scoring import Wanted
 from lowroll.tasks import jsonfile, limits, literals, read_prompts, read_rows
 from lowroll.tasks.problems import read_data_set
 
@@ -101,7 +103,7 @@ SAVINGS = {
 def test_columns_read_alike_however_the_file_was_saved(tmp_path, name):
     SAVINGS[name](path := tmp_path / name)
     data = read_data_set(path, None, "reward_model.ground_truth", NO_OPTIONS)
-    for problem, record in zip(data.problems(set(data.columns)), RECORDS, strict=True):
+    for problem, record in zip(data.problems(Wanted(set(data.columns))), RECORDS, strict=True):
         expected = dict(record)
         assert problem.row.prompt == expected.pop("prompt")
         assert problem.row.chat.tools == expected.pop("tools")
@@ -138,9 +140,7 @@ def test_numbers_that_stay_text_are_warned_of(odd):
 
 def test_the_case_of_the_usual_headers_does_not_matter(tmp_path):
     (path := tmp_path / "a.csv").write_text("PROMPT,Data_Source,REWARD_MODEL.GROUND_TRUTH\nHi,x,4")
-    (problem,) = read_data_set(path, None, None, NO_OPTIONS).problems(
-        {"data_source", "ground_truth"}
-    )
+    (problem,) = read_data_set(path, None, None, NO_OPTIONS).problems(Wanted({"ground_truth"}))
     assert problem.values == {"data_source": "x", "ground_truth": "4"}
 
 
@@ -194,10 +194,41 @@ def test_a_bad_column_is_refused_with_its_place(tmp_path, text, message):
         read_data_set(path, None, "gold" if "gold" in text else None, NO_OPTIONS)
 
 
-def test_a_column_that_only_shares_the_name_of_tools_is_left_out(tmp_path):
-    (path := tmp_path / "a.csv").write_text("prompt,tools\nWhy?,a hammer\n")
-    with pytest.warns(UserWarning, match="'tools' holds no JSON objects"):
+@pytest.mark.parametrize("cell", ["a hammer", "[none] yet", "{'search': True}"])
+def test_a_column_that_only_shares_the_name_of_tools_is_left_out(tmp_path, cell):
+    (path := tmp_path / "a.csv").write_text(f"prompt,tools\nWhy?,{cell}\n")
+    with pytest.warns(UserWarning, match="'tools' holds no lists of JSON objects"):
         assert read_rows(path)[0].chat.tools is None
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"prompt": ["a", "b"], "Answer": [1, 2], "tools": [tool("f")]},
+        {"data": [{"prompt": "a"}, {"prompt": "b"}], "Answer": [1, 2], "tools": [tool("f")]},
+        [
+            {"prompt": "a", "Answer": 1, "tools": [tool("f")]},
+            {"prompt": "b", "answer": 2, "tools": [tool("f")]},
+        ],
+    ],
+    ids=["columns", "beside the records", "in either case"],
+)
+def test_answers_are_numbers_except_in_lowrolls_own_form(tmp_path, document):
+    as_json(path := tmp_path / "a.json", document)
+    wanted = Wanted({ANSWER, "Answer", "answer", "ground_truth"})
+    _, second = read_data_set(path, None, "answer", NO_OPTIONS).problems(wanted)
+    assert second.values == {ANSWER: "2", "Answer": 2, "answer": 2, "ground_truth": 2}
+    assert second.row.chat.tools == [tool("f")]
+
+
+def test_a_bad_column_stops_only_a_reward_that_names_it(tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt,note,note,reward_model\nWhy?,a,b,[old] one\n")
+    data = read_data_set(path, None, None, NO_OPTIONS)
+    with pytest.warns(UserWarning, match="is given None for 'note'"):
+        (problem,) = data.problems(Wanted(set(), {"note", "reward_model"}))
+    assert problem.values == {"reward_model": "[old] one"}
+    with pytest.raises(LowrollError, match="two columns are named 'note'"):
+        data.problems(Wanted({"note"}))
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,11 @@
 """Reward functions in lowroll's, verl's and TRL's forms, as their users write them."""
 
 import json
+import signal
+import subprocess
+import sys
 import textwrap
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +15,8 @@ import pytest
 from pyarrow import parquet
 
 from lowroll import LowrollError
-from lowroll.rewards.forms import Parameters, Sample, bind
+from lowroll.rewards.binding import ANSWER, bind
+from lowroll.rewards.forms import Parameters, Sample
 from lowroll.rewards.scoring import Functions
 
 from serving import eventually
@@ -29,11 +34,12 @@ ROW = {
 EXTRA_INFO = {"index": 3, "num_turns": 2, "rollout_reward_scores": {}}
 
 
-def arguments_of(signature, has_answer=True, row=ROW):
+def arguments_of(signature, answer_column="gold", row=ROW):
     """What a function with this signature is given for one sample."""
     function = eval(f"lambda {signature}: locals()")
-    binding = bind("f", Parameters.of(function), list(row), has_answer)
-    (call,) = binding.calls([Sample(CHAT, "So.", [7, 8], row)], 3, 10)
+    binding = bind("f", Parameters.of(function), list(row), answer_column)
+    values = row | ({ANSWER: "42"} if answer_column else {})
+    (call,) = binding.calls([Sample(CHAT, "So.", [7, 8], values)], 3, 10)
     return function(*call.arguments, **call.keywords, **dict.fromkeys(call.loggers, print))
 
 
@@ -42,6 +48,7 @@ def arguments_of(signature, has_answer=True, row=ROW):
     [
         ("prompt, text, answer", [CHAT, "So.", "42"]),
         ("question, completion, gold", [CHAT, "So.", "42"]),
+        ("question, answer, ground_truth", [CHAT, "So.", "42"]),
         ("p, t, a, /", [CHAT, "So.", "42"]),
         ("p, solution_str, ground_truth", [CHAT, "So.", "42"]),
         ("*args, **kwargs", [(CHAT, "So.", "42"), {}]),
@@ -76,17 +83,35 @@ def test_every_other_column_is_available(named):
     assert rest["level"] == ([5] if named == "completions" else 5)
 
 
+@pytest.mark.parametrize(
+    "signature",
+    [
+        "text, answer, ground_truth",
+        "text, answer, gold",
+        "text, completion, answer",
+        "completion, test_cases, continuous=False",
+    ],
+)
+def test_names_that_are_in_doubt_go_by_position_with_a_warning(signature):
+    with pytest.warns(UserWarning, match="by position, so its '.*' is the prompt"):
+        assert list(arguments_of(signature, row=ROW | {"gold": 1}).values()) == [CHAT, "So.", "42"]
+
+
 def test_trl_is_told_the_step():
     state = arguments_of("completions, trainer_state")["trainer_state"]
     assert (state.global_step, state.max_steps) == (3, 10)
 
 
 def test_the_third_parameter_is_the_answer_if_there_is_one_and_else_its_column():
-    assert arguments_of("prompt, text, level", has_answer=False)["level"] == 5
+    assert arguments_of("prompt, text, level", answer_column=None)["level"] == 5
     with pytest.warns(UserWarning, match="given the answer, and not the column 'level'"):
         assert arguments_of("prompt, text, level")["level"] == "42"
     with pytest.warns(UserWarning, match="given None for its answer"):
-        assert arguments_of("prompt, text, answer", has_answer=False)["answer"] is None
+        assert arguments_of("prompt, text, answer", answer_column=None)["answer"] is None
+    with pytest.warns(UserWarning, match="given None for its answer"):
+        arguments_of("text, answer", answer_column=None, row={"ground_truth": 1})
+    with warnings.catch_warnings(action="error"):
+        assert arguments_of("prompt, text, level", answer_column="level")["level"] == "42"
 
 
 @pytest.mark.parametrize(
@@ -102,7 +127,7 @@ def test_the_third_parameter_is_the_answer_if_there_is_one_and_else_its_column()
 )
 def test_a_signature_that_fits_no_form_is_refused(signature, message):
     with pytest.raises(LowrollError, match=r"function of \(prompt, text, answer\)") as caught:
-        arguments_of(signature, has_answer=False, row={"level": 5})
+        arguments_of(signature, answer_column=None, row={"level": 5})
     assert message in str(caught.value)
 
 
@@ -115,7 +140,7 @@ def functions(tmp_path, monkeypatch):
     def load(source, names=("f",), **options):
         Path("mine.py").write_text(textwrap.dedent(source))
         loaded.append(rewards := Functions([f"mine.py:{name}" for name in names], **options))
-        rewards.bind([], has_answer=False)
+        rewards.bind([], answer_column=None)
         return lambda *texts: rewards.score([Sample("Why?", text, [1], {}) for text in texts])
 
     yield load
@@ -136,7 +161,7 @@ def test_several_rewards_add_up_with_their_weights_and_keep_their_keys(functions
             return [None if text == "b" else numpy.float32(len(text)) for text in completions]
         def g(solution_str, bonus):
             return {"score": numpy.array([bonus]), "acc": numpy.True_}
-        def make(bonus):
+        def make(bonus, a=1, b=2, c=3):
             return lambda completions, **kwargs: numpy.full(len(completions), bonus)
     """
     score = functions(source, ["f", "g", "make"], weights=[1, 10, 100], options={"bonus": 2})
@@ -198,18 +223,19 @@ def test_a_slow_call_can_score_something_instead(functions, name):
 def test_a_reward_may_print_read_and_use_signals_processes_and_a_loop_of_its_own(functions, capfd):
     source = """
         import asyncio, multiprocessing, os, signal, sys
-        print("importing")
+        if not multiprocessing.parent_process():
+            print("importing")
         def one(text):
             return 1
         def f(prompt, text, answer):
-            with multiprocessing.get_context("fork").Pool(1) as pool:
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
                 assert pool.map(one, [text]) == [1]
             os.write(1, b"scoring")
             signal.signal(signal.SIGALRM, signal.SIG_IGN)
             return asyncio.run(asyncio.sleep(0, 1 + len(sys.stdin.read())))
     """
-    assert values(functions(source)("a", "b")) == [1, 1]
-    assert capfd.readouterr() == ("", "importing\nscoringscoring")
+    assert values(functions(source)("a")) == [1]
+    assert capfd.readouterr() == ("", "importing\nscoring")
 
 
 @pytest.mark.parametrize(
@@ -233,6 +259,39 @@ def test_a_failure_names_the_reward(functions, source, message):
     with pytest.raises(LowrollError, match=r"'mine\.py:f'") as caught:
         functions(source)("a", "b")
     assert message in str(caught.value)
+
+
+def test_a_class_makes_the_reward(functions):
+    source = """
+        class f:
+            def __init__(self, a=1, b=2, c=3):
+                self.a = a
+            def __call__(self, prompt, text, answer):
+                return self.a
+    """
+    assert values(functions(source)("a")) == [1]
+
+
+def test_a_busy_worker_ends_when_its_parent_is_killed(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os, time\ndef f(p, t, a):\n  print(os.getpid(), flush=True); time.sleep(600)"
+    )
+    parent = """
+import os, pickle, subprocess, sys
+from lowroll.rewards.forms import Call
+command = [sys.executable, "-m", "lowroll.rewards.worker", str(os.getpid())]
+worker = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+for request in ((sys.path, "mine.py:f", {}, 600), [Call((1, 2, 3))]):
+    pickle.dump(request, worker.stdin)
+worker.stdin.flush()
+worker.wait()
+"""
+    command = [sys.executable, "-c", parent]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE) as process:
+        worker = psutil.Process(int(process.stderr.readline()))
+        process.send_signal(signal.SIGKILL)
+    with suppress(psutil.NoSuchProcess):
+        eventually(lambda: worker.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_an_option_that_no_reward_takes_is_refused(tmp_path):

@@ -22,7 +22,9 @@ def test_a_run_says_that_it_resumes_and_that_nothing_is_left(train):
     train("task.reward_workers=1")
     assert "Resuming after step 1 of 2, from out/checkpoints/step-000001." in train.stderr
     assert "Warning" not in train.stderr
+    Path("prompts.csv").write_text("prompt,gold\nSomething else,1\n")
     train()
+    assert "prompts.csv has changed since this run was trained" in train.stderr
     assert "Nothing is left to do: out has reached step 2." in train.stderr
 
 

@@ -127,7 +127,7 @@ def evaluate(
                 on_timeout=reward_on_timeout,
             )
             stack.enter_context(closing(reward))
-            problems = problems_of([data_set], reward, bool(answer_column))[0][:limit]
+            problems = problems_of([data_set], reward, answer_column)[0][:limit]
             if is_url(model):
                 _refuse("a local model", filter_overlong_prompts=filter_overlong_prompts)
             else:

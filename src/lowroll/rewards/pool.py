@@ -43,7 +43,7 @@ class _Worker:
     def start(self) -> dict[str, Any]:
         """Load the function, and give its description."""
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "lowroll.rewards.worker"],
+            [sys.executable, "-P", "-m", "lowroll.rewards.worker", str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the trainer, which then closes its workers

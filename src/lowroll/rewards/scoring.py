@@ -10,12 +10,14 @@ from functools import partial
 from typing import Any, Protocol
 
 from lowroll.errors import LowrollError, listing
-from lowroll.rewards.forms import Binding, Sample, bind
+from lowroll.rewards.binding import ANSWER, Binding, bind
+from lowroll.rewards.forms import Sample
 from lowroll.rewards.pool import Outcome, Pool
 
 WORKERS = 8
 TIMEOUT_SECONDS = 300.0
 _LARGEST = 1e30
+_BATCH_HINT = " (Plural names, such as `completions`, make it a function of a whole batch.)"
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,19 @@ class Score:
     extras: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """The values that a reward `needs`, and the `others` that only its `**kwargs` would take."""
+
+    needs: set[str]
+    others: set[str] = field(default_factory=set)
+
+
 class Reward(Protocol):
     """What training and evaluation ask of a reward."""
 
-    def bind(self, columns: Collection[str], has_answer: bool) -> set[str]:
-        """Fit the reward to a task's columns, or refuse. Give the names of the values it needs."""
+    def bind(self, columns: Collection[str], answer_column: str | None) -> Wanted:
+        """Fit the reward to a task's columns, or refuse."""
 
     def score(self, samples: Sequence[Sample], step: int = 0, steps: int = 0) -> list[Score]:
         """Score samples that were drawn after `step` of a run's `steps`."""
@@ -44,11 +54,11 @@ class BuiltIn:
 
     is_right: Callable[[str, str], bool]
 
-    def bind(self, columns: Collection[str], has_answer: bool) -> set[str]:
-        return {"answer"}
+    def bind(self, columns: Collection[str], answer_column: str | None) -> Wanted:
+        return Wanted({ANSWER})
 
     def score(self, samples: Sequence[Sample], step: int = 0, steps: int = 0) -> list[Score]:
-        return [Score(float(self.is_right(each.text, each.values["answer"]))) for each in samples]
+        return [Score(float(self.is_right(each.text, each.values[ANSWER]))) for each in samples]
 
     def close(self) -> None:
         pass
@@ -78,6 +88,8 @@ class Functions:
     ) -> None:
         if weights and len(weights) != len(names):
             raise LowrollError(f"There are {len(names)} rewards, and {len(weights)} weights.")
+        if not all(-_LARGEST < number < _LARGEST for number in (*weights, on_timeout or 0)):
+            raise LowrollError("A reward's weight, and its score on a timeout, must be finite.")
         self._names, self._weights = names, weights or [1.0] * len(names)
         self._timeout, self._on_timeout = timeout, on_timeout
         self._pools, self._bindings = list[Pool](), list[Binding]()
@@ -93,12 +105,15 @@ class Functions:
             self.close()
             raise
 
-    def bind(self, columns: Collection[str], has_answer: bool) -> set[str]:
-        self._bindings = [
-            bind(name, pool.parameters, [c for c in columns if c not in pool.options], has_answer)
-            for name, pool in zip(self._names, self._pools, strict=True)
-        ]
-        return {name for binding in self._bindings for name in binding.values}
+    def bind(self, columns: Collection[str], answer_column: str | None) -> Wanted:
+        self._bindings, wanted = [], Wanted(set())
+        for name, pool in zip(self._names, self._pools, strict=True):
+            offered = [column for column in columns if column not in pool.options]
+            self._bindings.append(binding := bind(name, pool.parameters, offered, answer_column))
+            wanted.needs.update(binding.positional)
+            for key, value in binding.keywords.items():
+                (wanted.needs if key in pool.parameters.named else wanted.others).add(value)
+        return wanted
 
     def score(self, samples: Sequence[Sample], step: int = 0, steps: int = 0) -> list[Score]:
         if not samples:
@@ -143,9 +158,10 @@ class Functions:
         self, name: str, binding: Binding, batch: Sequence[Sample], outcome: Outcome
     ) -> list[dict[str, Any]]:
         about = f"for a batch of {len(batch)} samples" if binding.is_batch else _about(batch[0])
+        hint = _BATCH_HINT if binding.is_batch else ""
         if "failure" in outcome:
             raise LowrollError(
-                f"The reward {name!r} {outcome['failure']}, {about}: {outcome['detail']}"
+                f"The reward {name!r} {outcome['failure']}, {about}: {outcome['detail']}{hint}"
             )
         if "timed_out" in outcome:
             slow = f"The reward {name!r} took more than {self._timeout:g} s"
@@ -160,7 +176,7 @@ class Functions:
         if not isinstance(values, list) or len(values) != len(batch):
             raise LowrollError(
                 f"The reward {name!r} must return a list with a score for each sample, not "
-                f"{values!r:.60}, {about}."
+                f"{values!r:.60}, {about}.{_BATCH_HINT}"
             )
         columns = {k: v for k, v in outcome["columns"].items() if len(v) == len(batch)}
         return [

@@ -8,11 +8,15 @@ thread, where it may use signals, as math-verify does.
 import asyncio
 import faulthandler
 import importlib
+import importlib.util
 import inspect
 import json
 import os
 import pickle
+import signal
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
@@ -25,7 +29,8 @@ from typing import Any
 from lowroll.errors import gist
 from lowroll.rewards.forms import Call, Parameters, is_factory
 
-_ORPHAN_SECONDS = 30  # past the time limit, by when a parent that still lived would have killed it
+# A call that holds the GIL keeps `_end_with` from running. It ends this long after the time limit.
+_ORPHAN_SECONDS = 30
 
 
 def _imported(name: str) -> Any:
@@ -36,7 +41,10 @@ def _imported(name: str) -> Any:
     sys.path.append(str(file.resolve().parent if source.endswith(".py") else Path.cwd()))
     if source.endswith(".py"):
         # As a module, its functions can be pickled for a pool of processes of its own.
-        module = sys.modules["lowroll_reward"] = ModuleType("lowroll_reward")
+        found = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
+        is_own = found and found.origin == str(file.resolve())
+        module = ModuleType(file.stem if is_own else "lowroll_reward")
+        sys.modules[module.__name__] = module
         module.__file__ = str(file)
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     else:
@@ -49,7 +57,7 @@ def _loaded(name: str, options: Mapping[str, Any]) -> tuple[Callable[..., Any], 
     function = _imported(name)
     parameters = Parameters.of(function)
     taken = {key: value for key, value in options.items() if parameters.accepts(key)}
-    if is_factory(parameters, taken):
+    if is_factory(function, taken):
         function = function(**taken)
         parameters = Parameters.of(function)
     else:
@@ -126,7 +134,16 @@ def _run(
     return [o if isinstance(o, dict) else loop.run_until_complete(o) for o in outcomes]
 
 
+def _end_with(parent: int) -> None:
+    """Once the parent is gone, kill this process and all that it started."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def main() -> None:
+    if sys.platform != "win32":
+        threading.Thread(target=_end_with, args=[int(sys.argv.pop())], daemon=True).start()
     # The function keeps neither pipe: what it prints goes to standard error, and it reads nothing.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     nowhere = os.open(os.devnull, os.O_RDWR)

@@ -94,7 +94,7 @@ def _nested_records(document: dict[str, Any], wanted: str | None, where: str) ->
         if isinstance(items[0], dict) and find_column(items[0], wanted) is not None
     ]
     if len(tables) == 1 and find_column(document, wanted) in (None, tables[0]):
-        return lists[tables[0]]
+        return _with_outer_columns(lists[tables[0]], document)
     if len(document) == len(lists) == 1 and find_column(document, wanted) is None:
         return next(iter(lists.values()))
     key = require_column(document, wanted, where)
@@ -106,11 +106,31 @@ def _nested_records(document: dict[str, Any], wanted: str | None, where: str) ->
     return None
 
 
+def _columns(document: dict[str, Any], rows: int) -> dict[str, list[Any]]:
+    """Find the columns in an object. One set of tools or template variables is every row's."""
+    columns = {key: items for key, value in document.items() if (items := _items(value))}
+    if isinstance(columns.get("tools", [None])[0], dict):
+        columns["tools"] = [document["tools"]] * rows
+    if isinstance(variables := document.get("chat_template_kwargs"), dict):
+        columns.setdefault("chat_template_kwargs", [variables] * rows)
+    return columns
+
+
+def _with_outer_columns(records: list[Any], document: dict[str, Any]) -> list[Any]:
+    """Add to each record what stands beside their list, as in `{"data": ..., "answer": ...}`."""
+    for key, cells in _columns(document, len(records)).items():
+        if len(cells) == len(records) and cells[0] is not records[0]:
+            for record, cell in zip(records, cells, strict=True):
+                if isinstance(record, dict) and find_column([key], None) is None:
+                    record.setdefault(key, cell)
+    return records
+
+
 def _of_columns(document: dict[str, Any], prompt_column: str, path: Path) -> Table:
     """Read an object whose values are the columns, as lists or as pandas writes them."""
     prompts = _items(document[prompt_column]) or []
     kept = [index for index, prompt in enumerate(prompts) if not is_blank(prompt)]
-    columns = {key: items for key, value in document.items() if (items := _items(value))}
+    columns = _columns(document, len(prompts))
 
     def read(header: str) -> list[Any]:
         if len(cells := columns[header]) != len(prompts):
@@ -127,6 +147,12 @@ def _of_columns(document: dict[str, Any], prompt_column: str, path: Path) -> Tab
         headers=tuple(columns),
         read=read,
     )
+
+
+def _cell(record: dict[str, Any], header: str) -> Any:
+    if header in record:
+        return record[header]
+    return next((cell for key, cell in record.items() if key.lower() == header.lower()), ABSENT)
 
 
 def _of_records(records: list[Cell], wanted: str | None, path: Path) -> Table:
@@ -149,7 +175,7 @@ def _of_records(records: list[Cell], wanted: str | None, path: Path) -> Table:
         prompts=prompts,
         prompt_column=prompt_column,
         headers=tuple(dict.fromkeys(key for record in objects for key in record)),
-        read=lambda header: [record.get(header, ABSENT) for record in objects],
+        read=lambda header: [_cell(record, header) for record in objects],
     )
 
 

@@ -11,11 +11,11 @@ from typing import Any
 from lowroll.chat import ChatOptions
 from lowroll.engine.text import PromptTooLong
 from lowroll.errors import LowrollError
+from lowroll.rewards.binding import ANSWER
 from lowroll.rewards.forms import Sample
-from lowroll.rewards.scoring import Reward
+from lowroll.rewards.scoring import Reward, Wanted
 from lowroll.tasks.encoding import Encoder
 from lowroll.tasks.prompts import Row, read_table, rows_of
-from lowroll.tasks.table import Table
 
 Columns = dict[str, Callable[[], list[Any]]]
 
@@ -54,8 +54,17 @@ class DataSet:
     columns: Columns
     digest: str
 
-    def problems(self, names: set[str]) -> list[Problem]:
-        columns = {name: read() for name, read in self.columns.items() if name in names}
+    def problems(self, wanted: Wanted) -> list[Problem]:
+        """Give the rows with the wanted values. One that no reward names may be unreadable."""
+        columns = {}
+        for name, read in self.columns.items():
+            try:
+                if name in wanted.needs or name in wanted.others or name == "data_source":
+                    columns[name] = read()
+            except LowrollError as error:
+                if name in wanted.needs:
+                    raise
+                warnings.warn(f"{error} The reward is given None for {name!r}.", stacklevel=1)
         return [
             Problem(row, {name: values[index] for name, values in columns.items()})
             for index, row in enumerate(self.rows)
@@ -70,35 +79,40 @@ def read_data_set(
     if table.prompt_column and table.prompt_column != "prompt":
         columns[table.prompt_column] = table.prompts.copy
     if answer_column:
-        columns["answer"] = columns["ground_truth"] = _answers(table, answer_column).copy
+        answers = table.cells(answer_column)
+        columns[ANSWER] = partial(_numbers_as_text, answers)
+        columns["ground_truth"] = answers.copy
+        columns.setdefault("answer", answers.copy)
     elif table.has(_GROUND_TRUTH):
         columns["ground_truth"] = partial(table.column, _GROUND_TRUTH)
     return DataSet(str(path), rows_of(table, chat), columns, table.digest)
 
 
-def _answers(table: Table, column: str) -> list[Any]:
-    """Read the answers. Numbers become text, as they would be in a CSV file."""
-    return [str(cell) if isinstance(cell, int | float) else cell for cell in table.cells(column)]
+def _numbers_as_text(answers: list[Any]) -> list[Any]:
+    """Give the answers as they would be in a CSV file."""
+    return [str(answer) if isinstance(answer, int | float) else answer for answer in answers]
 
 
 def built_in(name: str, chat: ChatOptions, prompts: list[str], **columns: list[str]) -> DataSet:
+    """Make a built-in task's data set. Its `answer_column` is `answer`."""
     digest = hashlib.sha256(repr((prompts, columns)).encode()).hexdigest()
-    rows = [Row(prompt, chat) for prompt in prompts]
-    return DataSet(name, rows, {key: values.copy for key, values in columns.items()}, digest)
+    readers: Columns = {key: values.copy for key, values in columns.items()}
+    readers[ANSWER] = readers["answer"]
+    return DataSet(name, [Row(prompt, chat) for prompt in prompts], readers, digest)
 
 
 def problems_of(
-    data_sets: Sequence[DataSet], reward: Reward, has_answer: bool
+    data_sets: Sequence[DataSet], reward: Reward, answer_column: str | None
 ) -> list[list[Problem]]:
     """Bind the reward, and give each data set's problems. A column that one lacks is None there."""
     columns = dict.fromkeys(name for each in data_sets for name in each.columns)
-    needed = reward.bind(list(columns), has_answer)
+    wanted = reward.bind(list(columns), answer_column)
     for each in data_sets:
-        if "ground_truth" in needed & columns.keys() - each.columns.keys():
+        if "ground_truth" in wanted.needs and "ground_truth" in columns.keys() - each.columns:
             raise LowrollError(
                 f"{each.name} has no column {_GROUND_TRUTH}, which the reward takes."
             )
-    return [each.problems(needed | {"data_source"}) for each in data_sets]
+    return [each.problems(wanted) for each in data_sets]
 
 
 def encoded(

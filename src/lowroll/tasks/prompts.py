@@ -75,13 +75,17 @@ def rows_of(table: Table, chat: ChatOptions = NO_OPTIONS) -> list[Row]:
 def _options(table: Table, name: str) -> list[Any]:
     """Read the column `tools` or `chat_template_kwargs`, unless it only shares the name."""
     values = table.column(name) if table.has(name) else []
-    firsts = [value[0] if isinstance(value, list) else value for value in values if value]
-    if any(isinstance(first, dict) for first in firsts):
+    if name == "tools":
+        objects = [value[0] for value in values if value and isinstance(value, list)]
+    else:
+        objects = values
+    if any(isinstance(each, dict) for each in objects):
         return without_nulls(values) if table.pads else values
-    if firsts:
+    if any(values):
+        kind = "lists of JSON objects" if name == "tools" else "JSON objects"
         warnings.warn(
-            f"{table.path}: the column {name!r} holds no JSON objects, so the chat template is "
-            "not given it.",
+            f"{table.path}: the column {name!r} holds no {kind}, so the chat template is not "
+            "given it.",
             stacklevel=1,
         )
     return [None] * len(table.places)

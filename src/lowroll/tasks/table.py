@@ -1,5 +1,6 @@
 """A prompt file as a table: its prompts, and the other columns, each read when it is asked for."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ ABSENT: Any = object()
 _ANSWERS = ("answer", "ground_truth", "solution")
 # Any kind of file may hold these as JSON in a string.
 _STRUCTURED = ("tools", "chat_template_kwargs", "reward_model", "extra_info")
+_STARTS_AS_STRUCTURE = re.compile(r"""\s*(\[\s*[\]{"']|\{\s*[}"'])""")
 # As with the column of prompts, the case of these does not matter.
 _USUAL = (*_ANSWERS, *_STRUCTURED, "data_source")
 
@@ -50,10 +52,13 @@ class Table:
 
     @property
     def names(self) -> list[str]:
-        """The columns beside the prompts. Flattened headers, `a.b` and `a.c`, count as `a`."""
+        """The columns beside the prompts. Flattened headers, `a.b` and `a.c`, count as `a`.
+
+        Those with a usual name, such as `Answer`, are listed in lower case too.
+        """
         others = (header for header in self.headers if header != self.prompt_column)
-        names = filter(None, (header.partition(".")[0] for header in others))
-        return list(dict.fromkeys(n.lower() if n.lower() in _USUAL else n for n in names))
+        names = list(filter(None, (header.partition(".")[0] for header in others)))
+        return list(dict.fromkeys([*names, *(n.lower() for n in names if n.lower() in _USUAL)]))
 
     def has(self, name: str) -> bool:
         return any(value is not ABSENT for value in self._values(name, typed=False))
@@ -117,7 +122,7 @@ class Table:
 def _structure(cell: Any, what: str) -> Any:
     if is_blank(cell):
         return None
-    if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
+    if not (isinstance(cell, str) and _STARTS_AS_STRUCTURE.match(cell)):
         return cell
     try:
         return literals.parse(cell)

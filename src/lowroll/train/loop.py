@@ -78,6 +78,8 @@ class Run:
             log.check_nothing_was_saved()
         else:
             self.done = checkpoints.read_state(latest)["step"]
+            for name in log.changed_inputs(task.digests) if self.done >= config.steps else ():
+                warnings.warn(f"{name} has changed since this run was trained.", stacklevel=1)
             for key, (before, now) in log.changes().items():
                 if self.done >= config.steps:
                     raise LowrollError(

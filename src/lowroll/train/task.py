@@ -31,7 +31,8 @@ class Task:
         task, self._seed, self.reward = config.task, config.seed, reward
         self.name = task.name or "prompts"
         train, held_out = _data_sets(task)
-        every = problems_of([*train, *held_out], reward, bool(task.name or task.answer_column))
+        answer_column = "answer" if task.name else task.answer_column
+        every = problems_of([*train, *held_out], reward, answer_column)
         splits = [*chain(*every[: len(train)])], _evenly(every[len(train) :], config.eval.limit)
         raw = task.raw or task.name == "arithmetic"
         self.problems, self.held_out = encoded(
