@@ -153,15 +153,15 @@ def recommended(formats, floor=1e-4, **changes):
         ({}, {"floor": 0.02}, "bf16 exact"),
         ({"fp8_block": (100, 0.009)}, {}, "fp8_block tis"),
         ({"fp8_block": (100, [0.003, 0.015] * 6)}, {}, "fp8_block plan"),
-        ({"fp8_block": (100, 0.09)}, {}, "fp8_block plan"),
-        ({"fp8_block": (100, 0.11)}, {}, "fp8_block exact"),
-        ({"fp8_block": (100, 0.04)}, {"floor": 0.006}, "fp8_block exact"),
-        ({"fp8_block": (100, 0.04)}, {"activations": "static"}, "fp8_block exact"),
-        ({"fp8_block": (100, 0.04)}, {"kv_format": "fp8"}, "fp8_block exact"),
-        ({"nvfp4": (56, 0.2), "fp8_block": (100, 0.04)}, {}, "fp8_block plan"),
+        ({"fp8_block": (100, 0.029)}, {}, "fp8_block plan"),
+        ({"fp8_block": (100, 0.031)}, {}, "fp8_block exact"),
+        ({"fp8_block": (100, 0.02)}, {"floor": 0.006}, "fp8_block exact"),
+        ({"fp8_block": (100, 0.02)}, {"activations": "static"}, "fp8_block exact"),
+        ({"fp8_block": (100, 0.02)}, {"kv_format": "fp8"}, "fp8_block exact"),
+        ({"nvfp4": (56, 0.2), "fp8_block": (100, 0.02)}, {}, "fp8_block plan"),
         ({"fp8_block": (100, 0.001), "nvfp4": (56, 0.009)}, {}, "nvfp4 tis"),
         ({"mxfp4": (53, 0.6), "nvfp4": (56, 0.2)}, {}, "nvfp4 exact"),
-        ({"mxfp8": (103, [0.02, 0.044] * 6), "fp8_block": (100, 0.03)}, {}, "mxfp8 plan"),
+        ({"mxfp8": (103, [0.01, 0.022] * 6), "fp8_block": (100, 0.015)}, {}, "mxfp8 plan"),
     ],
 )
 def test_the_rule(formats, options, expected):
@@ -169,7 +169,7 @@ def test_the_rule(formats, options, expected):
     assert f"{found.format} {found.handling}" == expected
 
 
-@pytest.mark.parametrize(("kl", "handling"), [(0.005, "tis"), (0.05, "plan"), (0.5, "exact")])
+@pytest.mark.parametrize(("kl", "handling"), [(0.005, "tis"), (0.02, "plan"), (0.5, "exact")])
 def test_the_recommended_commands_run_with_the_audits_options(
     command, saved, monkeypatch, kl, handling
 ):
@@ -213,7 +213,7 @@ def test_without_a_file_the_command_trains_on_gsm8k(command, audit, saved):
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_a_shell_hands_over_any_name_as_it_is():
     name = "a\x1b[2J 'b' \"c\" \\ $(d) \x9b\né"
-    found = recommended({"fp8_block": (100, 0.05)}, model=name, keep=(name,))
+    found = recommended({"fp8_block": (100, 0.02)}, model=name, keep=(name,))
     assert all(line.isprintable() for line in found.commands)
     program = "lowroll() { printf '%s\\0' \"$@\"; }\n" + "\n".join(found.commands)
     words = subprocess.check_output(["bash", "-c", program]).decode().split("\0")

@@ -14,7 +14,7 @@ from lowroll.planning import resolved
 
 TIS_KL = 0.01
 """Up to this KL a token, truncated importance sampling is enough."""
-SEARCH_KL = 0.1
+SEARCH_KL = 0.03
 """Up to this one, a searched plan is worth its bytes."""
 _HANDLINGS = ("tis", "plan", "exact")
 _LIKE_SIZE = 1.1  # Formats within this factor in bytes are chosen between by their KL.
@@ -131,7 +131,10 @@ def _reason(
     elif limit == TIS_KL:
         found += f"too much to leave to TIS, and {_obstacle(settings, chosen, floor)}. {exact}"
     else:
-        found += f"where verl warns. {exact}"
+        found += (
+            f"so a plan within {TIS_KL:g} would give up much of the saving. {exact} Without "
+            "those, use TIS and a plan from `lowroll plan --max-bytes`."
+        )
     if kl.prompts_needed(prompts, limit):
         found += " With too few prompts to be sure, this errs on the safe side."
     return found
