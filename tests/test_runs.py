@@ -125,7 +125,7 @@ def test_the_gsm8k_reward_takes_the_last_number(text, answer, is_right):
     assert gsm8k.is_right(text, f"So 6 * 7.\n#### {answer}") == is_right
 
 
-def test_gsm8k_trains_on_a_right_answer_that_trails_off_without_a_file_of_settings(command):
+def test_gsm8k_trains_on_a_right_answer_that_trails_off(command):
     """The model only ever says one token."""
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["42 ok..."])
@@ -137,7 +137,8 @@ def test_gsm8k_trains_on_a_right_answer_that_trails_off_without_a_file_of_settin
     for split in ("train", "test"):
         Path(f"{split}.jsonl").write_text('{"question": "6 * 7?", "answer": "#### 42"}')
     overrides = ["task.name=gsm8k", "task.data=.", "steps=1", "rollout.max_tokens=1"]
-    result = command("train", "model=model", *overrides, "--json")
+    Path("train.toml").write_text('model = "model"')
+    result = command("train", "train.toml", *overrides, "--json")
     assert json.loads(result.stdout)["metrics"]["critic/score/mean"] == 1
     assert read_lines("runs/train/samples/step-000001.jsonl")[0]["text"] == "42 ok..."
     assert not gsm8k.score("42 ok...", "#### 42")["flexible"]
