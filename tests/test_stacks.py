@@ -74,10 +74,11 @@ def test_granite_trains_on_gsm8k_as_verl_prepares_and_scores_it(command, importa
     importable(VERL)
     problems = sorted(read_lines(shared / "data/gsm8k/train.jsonl"), key=lambda p: len(p["answer"]))
     request = ' Let\'s think step by step and output the final answer after "####".'
+    system = {"role": "system", "content": "Be brief."}  # Granite's own holds today's date
     rows = [
         {
             "data_source": "openai/gsm8k",
-            "prompt": [{"role": "user", "content": problem["question"] + request}],
+            "prompt": [system, {"role": "user", "content": problem["question"] + request}],
             "ability": "math",
             "reward_model": {"style": "rule", "ground_truth": problem["answer"].split("#### ")[1]},
             "extra_info": {"split": "train", "index": index, **problem},
