@@ -91,7 +91,7 @@ def _what_is_kept(folder: Path) -> str:
     if latest := checkpoints.Checkpoints(folder, 1).latest:
         return (
             f"The checkpoint {latest} is kept, and the metrics up to step {recorded}. The same "
-            f"command resumes after step {checkpoints.read_state(latest)['step']}."
+            f"command resumes after step {checkpoints.step_of(latest)}."
         )
     metrics = f" The metrics up to step {recorded} are kept in {folder}." if recorded else ""
     return (

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lowroll.rewards.scoring import by_source
+
 
 def _mean(values: Sequence[float]) -> dict[str, float | None]:
     error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
@@ -33,10 +35,7 @@ def summarize_sources(
     sources: Sequence[str | None],
 ) -> dict[str, Any]:
     """Summarize the questions of each data source by themselves."""
-    members: dict[str, list[int]] = {}
-    for index, source in enumerate(sources):
-        if source is not None:
-            members.setdefault(source, []).append(index)
+    members = by_source((source, index) for index, source in enumerate(sources))
     summaries = {}
     for source, indices in members.items():
         own = [scores[index] for index in indices]

@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from lowroll.errors import LowrollError, listing
 from lowroll.rewards.binding import ANSWER, Binding, bind
 from lowroll.rewards.forms import Sample
 from lowroll.rewards.pool import Outcome, Pool
+
+T = TypeVar("T")
 
 WORKERS = 8
 TIMEOUT_SECONDS = 300.0
@@ -91,6 +93,8 @@ class Functions:
         if not all(-_LARGEST < number < _LARGEST for number in (*weights, on_timeout or 0)):
             raise LowrollError("A reward's weight, and its score on a timeout, must be finite.")
         self._names, self._weights = names, weights or [1.0] * len(names)
+        labels = [name.rpartition(":")[2] for name in names]
+        self._labels = labels if len(set(labels)) == len(labels) else list(names)
         self._timeout, self._on_timeout = timeout, on_timeout
         self._pools, self._bindings = list[Pool](), list[Binding]()
         self._threads = ThreadPoolExecutor(len(names), "lowroll-rewards")
@@ -125,9 +129,7 @@ class Functions:
 
     def _sum(self, results: Sequence[dict[str, Any]]) -> Score:
         terms, extras = [], dict[str, Any]()
-        labels = [name.rpartition(":")[2] for name in self._names]
-        labels = labels if len(set(labels)) == len(labels) else list(self._names)
-        for label, weight, result in zip(labels, self._weights, results, strict=True):
+        for label, weight, result in zip(self._labels, self._weights, results, strict=True):
             if (score := result.pop("score")) is not None:
                 terms.append(weight * score)
             if len(results) == 1:
@@ -228,10 +230,10 @@ def numbers_of(scores: Sequence[Score]) -> dict[str, list[float]]:
     return numbers
 
 
-def by_source(scored: Iterable[tuple[str | None, Score]]) -> dict[str, list[Score]]:
-    """Group scores by their rows' `data_source`, leaving out those that have none."""
-    groups: dict[str, list[Score]] = {}
-    for source, score in scored:
+def by_source(pairs: Iterable[tuple[str | None, T]]) -> dict[str, list[T]]:
+    """Group values by their rows' `data_source`, leaving out those that have none."""
+    groups: dict[str, list[T]] = {}
+    for source, value in pairs:
         if source is not None:
-            groups.setdefault(source, []).append(score)
+            groups.setdefault(source, []).append(value)
     return groups

@@ -25,6 +25,11 @@ FORMAT_VERSION = 2
 _NAME = re.compile(r"step-([0-9]+)")
 
 
+def step_of(checkpoint: Path) -> int:
+    """Give a checkpoint's step from its name, without reading or verifying it."""
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 class Checkpoints:
     """Each is written under another name, and renamed once it is whole."""
 
@@ -33,7 +38,7 @@ class Checkpoints:
 
     def _whole(self) -> list[Path]:
         named = (path for path in self._folder.glob("*") if _NAME.fullmatch(path.name))
-        return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
+        return sorted(named, key=step_of)
 
     @property
     def latest(self) -> Path | None:

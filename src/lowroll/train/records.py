@@ -99,14 +99,18 @@ class Records:
         self._inputs = dict[str, str]()
         self._stored = _read_stored(folder) if (folder / _SETTINGS).exists() else None
 
-    def changes(self) -> dict[str, tuple[Any, Any]]:
-        """The settings that differ from the folder's, before and now. Some may not."""
-        before, now = read_settings(self.folder), flattened(self._config.model_dump())
-        changed = {
+    def _differences(self) -> dict[str, tuple[Any, Any]]:
+        """Give the settings that bear on the results and differ from the folder's."""
+        before = (self._stored or _read_stored(self.folder)).settings
+        return {
             key: (before[key], value)
-            for key, value in now.items()
+            for key, value in flattened(self._config.model_dump()).items()
             if before[key] != value and not key.startswith(BOOKKEEPING)
         }
+
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        """The settings that differ from the folder's, before and now. Some may not."""
+        changed = self._differences()
         for key, (old, new) in changed.items():
             if key.startswith(_FIXED):
                 raise LowrollError(
@@ -151,10 +155,8 @@ class Records:
         """Whether the steps after this one may not come out as they are recorded."""
         if not self._stored:
             return False
-        before, now = self._stored.settings, flattened(self._config.model_dump())
-        is_changed = any(before[k] != v for k, v in now.items() if not k.startswith(BOOKKEEPING))
         is_lost = self._stored.saved_step > step or not step
-        return is_changed or is_lost or bool(self.changed_inputs(self._inputs))
+        return is_lost or bool(self._differences() or self.changed_inputs(self._inputs))
 
     def _set_aside(self) -> None:
         folders = (self.folder / "earlier" / str(number) for number in count(1))
