@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 import lowroll
-from lowroll.audit import sensitivity
-from lowroll.audit.lab import EXACT, Lab
+from lowroll.analysis import sensitivity
+from lowroll.analysis.mixed_precision import EXACT, Lab
 from lowroll.checkpoint import Checkpoint
 from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts
 

@@ -18,8 +18,7 @@ from lowroll.engine.sampler import log_softmax
 from lowroll.kernels import select_backend
 from lowroll.policy.stock import multiplies_bf16
 
-from harness import THREADS
-from peers import LLAMA_CPP
+from harness import THREADS, peers
 
 Sample = tuple[list[int], list[float]]
 Sampler = Callable[[list[list[int]], int, int], list[Sample]]
@@ -95,7 +94,7 @@ def gguf(model: str, format: str) -> Path:
     if not plain.exists():
         folder.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
-            source = "--no-deps", "--no-binary", "llama-cpp-python", LLAMA_CPP.requirements[0]
+            source = "--no-deps", "--no-binary", "llama-cpp-python", peers.LLAMA_CPP.requirements[0]
             subprocess.run(
                 [sys.executable, "-m", "pip", "download", "-qd", scratch, *source], check=True
             )

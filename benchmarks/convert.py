@@ -15,8 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import peers
-from harness import FAIR_MALLOC, GRANITE, TOY, install_peers, measure_apart, report, show
+from harness import FAIR_MALLOC, GRANITE, TOY, measure_apart, peers, report, show
 
 PRESETS = {"fp8_block": "FP8_BLOCK", "nvfp4": "NVFP4A16"}
 TIMES = 2 if TOY else 11
@@ -75,7 +74,7 @@ def main() -> None:
     patterns = ["*.json", "*.txt", "*.safetensors"]
     granite = Path(GRANITE if TOY else snapshot_download(GRANITE, allow_patterns=patterns))
     environment = FAIR_MALLOC | (
-        {} if TOY else {"PYTHONPATH": str(install_peers(*peers.LLM_COMPRESSOR))}
+        {} if TOY else {"PYTHONPATH": str(peers.install_peers(*peers.LLM_COMPRESSOR))}
     )
     rows = [["converter", "GiB in", "GiB out", "seconds", "speed to the peer", "peak GiB"]]
     with tempfile.TemporaryDirectory() as scratch:

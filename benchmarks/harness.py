@@ -4,7 +4,6 @@ Every benchmark takes `--toy`, which only shows that it runs: on a tiny model, w
 one process and with no peer to install.
 """
 
-import hashlib
 import io
 import json
 import os
@@ -12,12 +11,9 @@ import resource
 import runpy
 import subprocess
 import sys
-import sysconfig
-import tempfile
-import venv
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -28,6 +24,10 @@ from lowroll.cli.terminal import say_table
 
 import toy
 
+# The tests' support code pins the peers, and holds the sizes of large models.
+sys.path.append(str(toy.TINY.parent))
+peers = import_module("peers")
+
 if TOY := "--toy" in sys.argv:
     sys.argv.remove("--toy")  # before the script reads its arguments
 THREADS = 2
@@ -36,68 +36,15 @@ _MARK = "Measured: "  # peers print too
 FAIR_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
 
-def peer_folder(*requirements: str) -> Path:
-    """Where exactly these packages are, once they have been installed."""
-    name = hashlib.sha256(" ".join([sys.implementation.cache_tag, *requirements]).encode())
-    return Path(__file__).parent / ".peers" / name.hexdigest()[:12]
-
-
 def toy_folder() -> Path:
     """The folder with the toy's model and data, which is written at its first use."""
-    folder = peer_folder(Path(toy.__file__).read_text(), toy.TINY.read_text())
+    folder = peers.peer_folder(Path(toy.__file__).read_text(), toy.TINY.read_text())
     if not folder.exists():
         toy.write(folder)
     return folder
 
 
 GRANITE = str(toy_folder()) if TOY else "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-def install_peers(*requirements: str, whole: bool = False) -> Path:
-    """A folder with these packages, and only if `whole` with those that they require."""
-    folder = peer_folder(*requirements)
-    if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            target = Path(scratch) / "packages"
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
-            pip += [] if whole else ["--no-deps"]
-            subprocess.run([*pip, "--target", target, *requirements], stdout=sys.stderr, check=True)
-            target.rename(folder)
-    return folder
-
-
-@dataclass(frozen=True)
-class Environment:
-    """A virtual environment on top of this one, for a peer whose pins conflict with another's.
-
-    `bare` packages come without what they require. Entry points of both environments are found.
-    """
-
-    requirements: tuple[str, ...]
-    bare: tuple[str, ...] = ()
-
-    @property
-    def folder(self) -> Path:
-        return peer_folder(sys.prefix, *self.requirements, *self.bare)
-
-    @property
-    def python(self) -> Path | None:
-        """None until it is installed."""
-        return self.folder / "bin/python" if (self.folder / "installed").exists() else None
-
-    def install(self) -> Path:
-        if not self.python:
-            venv.create(self.folder, clear=True, symlinks=True)
-            (packages,) = self.folder.glob("lib/*/site-packages")
-            below = sysconfig.get_path("purelib")
-            (packages / "below.pth").write_text(f"import site; site.addsitedir({below!r})")
-            pip = [self.folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile"]
-            for options in (self.requirements, self.bare and ("--no-deps", *self.bare)):
-                if options:
-                    subprocess.run([*pip, "--no-warn-conflicts", *options], check=True)
-            (self.folder / "installed").touch()
-        return self.folder
 
 
 def measure_apart(

@@ -19,8 +19,7 @@ from torch import Tensor
 import lowroll
 from lowroll.formats import E2M1
 
-import peers
-from harness import FAIR_MALLOC, TOY, install_peers, measure_apart, report, show
+from harness import FAIR_MALLOC, TOY, measure_apart, peers, report, show
 
 PEERS = ("verl==0.9.1", "torchao==0.18.0", *peers.READERS)
 SIDE, ROUNDS = (128, 2) if TOY else (4096, 15)
@@ -35,7 +34,7 @@ def lowroll_in(format: str) -> Contender:
 
 def with_peers() -> Path:
     """Install the peers and put them on the path. Returns their folder."""
-    sys.path.append(str(folder := install_peers(*PEERS)))
+    sys.path.append(str(folder := peers.install_peers(*PEERS)))
     return folder
 
 

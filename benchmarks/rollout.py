@@ -27,9 +27,18 @@ from transformers import AutoTokenizer
 import lowroll
 from lowroll.policy.scoring import sampled
 
-import peers
 from contenders import DTYPE, ENGINES
-from harness import FAIR_MALLOC, GRANITE, TOY, measure_apart, peak_gib, report, show, toy_folder
+from harness import (
+    FAIR_MALLOC,
+    GRANITE,
+    TOY,
+    measure_apart,
+    peak_gib,
+    peers,
+    report,
+    show,
+    toy_folder,
+)
 
 CONTENDERS = (
     *(f"lowroll {format}" for format in ("fp8_block", "nvfp4", "bf16")),

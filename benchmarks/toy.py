@@ -5,7 +5,7 @@ import runpy
 import tempfile
 from pathlib import Path
 
-TINY = Path(__file__).parents[1] / "tests/tiny.py"
+TINY = Path(__file__).parents[1] / "tests/support/tiny.py"
 
 
 def write(folder: Path) -> None:

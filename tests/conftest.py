@@ -16,7 +16,7 @@ from hypothesis import Phase, settings
 from lowroll.cli import main
 
 import tiny
-from support import absent
+from outside import absent
 from training import REWARDS
 
 collect_ignore = ["gpu"]  # unless it is named

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-import harness
+import tiny
+from outside import installed
 from peers import TRITON
-from support import installed
 
 pytestmark = pytest.mark.exhaustive
 
@@ -43,11 +43,9 @@ SCRIPTS = {
 # What runs each of the other files.
 RUN_BY = {
     "benchmarks/contenders.py": "benchmarks/rollout.py",
-    "benchmarks/full_size.py": "benchmarks/plan.py",
     "benchmarks/gpu.py": "a test below",
     "benchmarks/gpu_figures.py": "benchmarks/gpu.py",
     "benchmarks/harness.py": "every benchmark",
-    "benchmarks/peers.py": ".ci/run",
     "benchmarks/toy.py": "every benchmark",
     "examples/arithmetic.toml": "a test below",
     "examples/gsm8k.toml": "benchmarks/train.py",
@@ -67,6 +65,20 @@ os.environ["COLUMNS"] = "200"
 sys.argv, sys.path[0] = command, os.path.dirname(command[0])
 runpy.run_path(command[0], run_name="__main__")
 """
+MEASURING = """
+import harness, os, sys
+if sys.argv[1:]:
+    harness.report(pid=os.getpid(), given=sys.argv[1])
+else:
+    result = harness.measure_apart(7)
+    print(result["given"], "together" if result["pid"] == os.getpid() else "apart")
+"""
+
+
+@pytest.fixture(scope="module")
+def toy_model(tmp_path_factory):
+    model = tiny.model("granitemoe", max_position_embeddings=1024, **tiny.BLOCKS)
+    return tiny.save(model, tmp_path_factory.mktemp("toy"))
 
 
 def test_no_script_is_left_out():
@@ -76,9 +88,9 @@ def test_no_script_is_left_out():
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_script_runs_to_its_end(script, tmp_path):
+def test_a_script_runs_to_its_end(script, toy_model, tmp_path):
     arguments, ending = SCRIPTS[script]
-    arguments = [str(harness.toy_folder()) if each == MODEL else each for each in arguments]
+    arguments = [str(toy_model) if each == MODEL else each for each in arguments]
     given = {"folder": tmp_path, "command": [str(ROOT / script), *arguments]}
     FORKS.set_forkserver_preload(IMPORTED)
     (process := FORKS.Process(target=exec, args=(AS_MAIN, given))).start()
@@ -88,19 +100,18 @@ def test_a_script_runs_to_its_end(script, tmp_path):
     assert ending in "".join(output.splitlines()[-4:])
 
 
-def test_the_arithmetic_example_trains(command):
-    sizes = "steps=1", "rollout.prompts=2", "eval.limit=2", f"model='{harness.toy_folder()}'"
+def test_the_arithmetic_example_trains(command, toy_model):
+    sizes = "steps=1", "rollout.prompts=2", "eval.limit=2", f"model='{toy_model}'"
     result = command("train", ROOT / "examples/arithmetic.toml", *sizes, "--out", "run")
     assert result.returncode == 0, result.stderr
 
 
-def test_a_real_measurement_runs_in_a_process_of_its_own(monkeypatch, tmp_path):
+def test_a_real_measurement_runs_in_a_process_of_its_own(tmp_path):
     script = tmp_path / "script.py"
-    script.write_text("import harness, os, sys; harness.report(pid=os.getpid(), given=sys.argv[1])")
-    monkeypatch.setattr(sys, "argv", [str(script)])
-    result = harness.measure_apart(7, PYTHONPATH=str(ROOT / "benchmarks"))
-    assert result["given"] == "7"
-    assert result["pid"] != os.getpid()
+    script.write_text(MEASURING)
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")}
+    output = subprocess.check_output([sys.executable, script], env=environment, text=True)
+    assert output.split() == ["7", "apart"]
 
 
 def test_the_gpu_benchmark_starts_where_lowroll_is_not_installed(tmp_path):

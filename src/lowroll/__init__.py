@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
+    from lowroll.compat import plan
     from lowroll.conversion import convert
     from lowroll.engine import Engine
     from lowroll.formats import QuantizedTensor
     from lowroll.kernels import MoeBackend, Supports, quantize, route
     from lowroll.offpolicy import correct, mismatch
-    from lowroll.planning import Plan, plan
+    from lowroll.planning import Plan
     from lowroll.policy import make_exact, score
     from lowroll.remote import connect
     from lowroll.rollout import Rollout, Sampling
@@ -58,7 +59,7 @@ _HOMES = {
     "correct": "offpolicy",
     "make_exact": "policy",
     "mismatch": "offpolicy",
-    "plan": "planning",
+    "plan": "compat",
     "quantize": "kernels",
     "route": "kernels",
     "score": "policy",

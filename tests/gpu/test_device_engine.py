@@ -9,16 +9,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lowroll import Engine, Rollout, make_exact
-from lowroll.checkpoint import parts_of, quantizing
 from lowroll.engine import cache, graphs, runner, weights_of
 from lowroll.formats import Element
 from lowroll.kernels import Kernels, selection, triton
 from lowroll.kernels.triton import runtime
 from lowroll.model import SwappedModel, Weights
 from lowroll.planning import family_of, moe_blocks, plan_skeleton, read_config, skeleton
+from lowroll.weights import parts_of, quantizing
 
 import families
-from support import assert_exact, assert_gradients_match, gradients, same_rollouts
+from checks import assert_exact, assert_gradients_match, gradients, same_rollouts
 
 PROMPTS = [[3, 10, 17, 24], [5, 6]]
 ON_A_GPU = torch.cuda.is_available()

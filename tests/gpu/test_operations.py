@@ -2,6 +2,7 @@
 
 import json
 
+import needs
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,8 +14,7 @@ from lowroll.kernels import reference, triton
 from lowroll.kernels.quantizing import _variant
 from lowroll.kernels.triton import matmul, vetting
 
-import needs
-from support import same_bits
+from checks import same_bits
 
 PROBES = needs.every_probe()
 SCHEMES = [

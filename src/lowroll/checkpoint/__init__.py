@@ -1,18 +1,6 @@
-"""A model's files."""
+"""A model's files: reading them in any dialect, and writing them."""
 
-from lowroll.checkpoint.parts import Assembler, Part, parts_of
-from lowroll.checkpoint.quantizing import as_planned
 from lowroll.checkpoint.reader import Checkpoint
-from lowroll.checkpoint.scales import Scales
 from lowroll.checkpoint.tokenizer import end_tokens, load_tokenizer
 
-__all__ = [
-    "Assembler",
-    "Checkpoint",
-    "Part",
-    "Scales",
-    "as_planned",
-    "end_tokens",
-    "load_tokenizer",
-    "parts_of",
-]
+__all__ = ["Checkpoint", "end_tokens", "load_tokenizer"]

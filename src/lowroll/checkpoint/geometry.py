@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lowroll.checkpoint.dialects import mxfp4
 from lowroll.checkpoint.inventory import Stored
-from lowroll.checkpoint.places import Place
 from lowroll.formats import Scheme
+from lowroll.weights.mapping import Place
 
 
 @dataclass(frozen=True)

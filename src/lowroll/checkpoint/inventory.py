@@ -7,10 +7,10 @@ import torch
 
 from lowroll.checkpoint.dialects import DIALECTS, Declaration, Rule, Suffixes
 from lowroll.checkpoint.files import Header
-from lowroll.checkpoint.places import Place, Places, parent_of
 from lowroll.planning import Plan, Role
 from lowroll.planning.modules import module_of
 from lowroll.planning.wrappers import text_name
+from lowroll.weights.mapping import Place, Places, parent_of
 
 _ATTRIBUTES = {
     suffix: field.name

@@ -7,14 +7,14 @@ from functools import cached_property
 
 from lowroll.checkpoint.decoding import decode, layout_faults, positive
 from lowroll.checkpoint.dialects import Declaration, divides, read_declaration
-from lowroll.checkpoint.extras import Extras
 from lowroll.checkpoint.files import Header, TensorFiles, Tensors
 from lowroll.checkpoint.inventory import Inventory, Stored, take_inventory
-from lowroll.checkpoint.parts import Coverage, Part, check_shape, check_tied, cut, unknown_tensor
-from lowroll.checkpoint.scales import Scales
 from lowroll.errors import LowrollError
 from lowroll.kernels import check_tensor
 from lowroll.planning import Entry, Plan, read_config, skeleton
+from lowroll.weights.extra_keys import Extras
+from lowroll.weights.scales import Scales
+from lowroll.weights.shards import Coverage, Part, check_shape, check_tied, cut, unknown_tensor
 
 # Stacks of experts are read in slices of about this many values, which bounds the memory needed.
 _SLICE = 2**24

@@ -13,7 +13,7 @@ from lowroll.cli.calibration import calibration_prompts
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
-    from lowroll.audit.results import Explanation, Recommendation
+    from lowroll.analysis.audit.results import Explanation, Recommendation
     from lowroll.tasks import Row
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -84,8 +84,8 @@ def audit(
         return
     if (top_p, top_k) != (None, None):
         raise LowrollError("--top-p and --top-k go with --rollouts FILE or --url.")
-    from lowroll.audit import ReportFolder, Settings, run_audit
-    from lowroll.audit.table import table_rows
+    from lowroll.analysis.audit import ReportFolder, Settings, run_audit
+    from lowroll.analysis.audit.table import table_rows
 
     if column is not None and prompts is calibration is None:
         raise LowrollError("--column names a column of --prompts FILE, which was not given.")

@@ -26,8 +26,9 @@ def backends(
     """Show how a model routes, and which kernels can run it. Needs only its config.json."""
     check_choice("target", target or "vllm", ["vllm"])
     from lowroll import planning
-    from lowroll.devices import device_type
-    from lowroll.kernels import selection, trtllm
+    from lowroll.compat import trtllm
+    from lowroll.kernels import selection
+    from lowroll.utils.devices import device_type
 
     choice, config = planning.resolved(format), planning.read_config(model)
     family, stock = planning.family_of(config), planning.skeleton(config)

@@ -9,7 +9,7 @@ from lowroll.cli import options, terminal
 from lowroll.cli.plan import Target, TensorParallel, folded
 
 if TYPE_CHECKING:
-    from lowroll.checkpoint.check import Finding, Report
+    from lowroll.conversion.check import Finding, Report
 
 FORMAT_VERSION = 1
 
@@ -28,7 +28,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Find what is wrong with anyone's quantized checkpoint. Exits with 1 if anything is."""
-    from lowroll.checkpoint.check import check as run_check
+    from lowroll.conversion.check import check as run_check
 
     with terminal.progress_bars() as progress:
         task = progress.add_task("checking", total=None)

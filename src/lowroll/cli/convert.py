@@ -37,7 +37,7 @@ def convert(
     limit = parse_bytes(shard_size, "--shard-size")
 
     from lowroll import conversion
-    from lowroll.memory import readable
+    from lowroll.utils.memory import readable
 
     samples = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.progress_bars() as bars:

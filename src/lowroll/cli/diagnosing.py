@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 def from_file(model: str, file: Path, given: dict[str, Any], limit: int) -> list["Rollout"]:
-    from lowroll.audit.run import check_unquantized
+    from lowroll.analysis.audit.auditor import check_unquantized
     from lowroll.planning import read_config
-    from lowroll.tasks.rollouts import read_rollouts
+    from lowroll.tasks.readers.rollouts import read_rollouts
 
     check_unquantized(model)
     rollouts = read_rollouts(file, read_config(model).get_text_config().vocab_size, given)
@@ -35,7 +35,7 @@ def from_server(
     settings: dict[str, Any],
 ) -> tuple[str, list["Rollout"]]:
     """The trainer's model, which by default is the one that the server names, and the rollouts."""
-    from lowroll.audit.run import check_unquantized
+    from lowroll.analysis.audit.auditor import check_unquantized
     from lowroll.remote import connect
     from lowroll.tasks import encode_prompts
 
@@ -54,7 +54,7 @@ def from_server(
 
 
 def say(model: str, format: str, rollouts: list["Rollout"], as_json: bool) -> None:
-    from lowroll.audit import diagnosis
+    from lowroll.analysis.audit import diagnosis
 
     with terminal.progress_bars() as progress:
         found = diagnosis.diagnose(model, format, rollouts, progress)

@@ -12,7 +12,7 @@ from lowroll.cli.calibration import calibration_prompts
 from lowroll.errors import LowrollError, check_choice, listing
 
 if TYPE_CHECKING:
-    from lowroll.evaluation import Contender, Exam, Scores
+    from lowroll.analysis.evaluation import Contender, Exam, Scores
 
 FORMAT_VERSION = 1
 
@@ -104,7 +104,7 @@ def evaluate(
             stop=stop,
             no_skip_special_tokens=keep_special_tokens,
         )
-    from lowroll import evaluation
+    from lowroll.analysis import evaluation
     from lowroll.remote import is_url
     from lowroll.rewards.scoring import Functions
     from lowroll.rollout import Sampling
@@ -185,7 +185,7 @@ def _refuse(owner: str, **flags: object) -> None:
 
 
 def _results(contenders: list["Contender"], exam: "Exam", out: Path) -> list[dict[str, Any]]:
-    from lowroll import evaluation
+    from lowroll.analysis import evaluation
 
     results, baseline = [], list["Scores"]()
     with terminal.progress_bars() as bars:

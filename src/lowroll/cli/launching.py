@@ -27,9 +27,9 @@ class Ways:
     keep: list[str] | None
 
     def launch(self, target: str | None, ranks: int) -> dict[str, Any] | None:
-        from lowroll.conversion.launch import launch
+        from lowroll.compat.launch import launch
+        from lowroll.compat.shapes import SERVERS
         from lowroll.planning import Role
-        from lowroll.planning.shapes import SERVERS
 
         if target not in SERVERS or any(
             e.scheme and e.role is Role.ROUTER for e in self.plan.entries
@@ -58,8 +58,8 @@ class Ways:
 
 
 def say(launch: dict[str, Any], folded: Callable[[str], str]) -> None:
-    from lowroll.conversion.launch import KEY
-    from lowroll.planning.shapes import counts
+    from lowroll.compat.launch import KEY
+    from lowroll.compat.shapes import counts
 
     terminal.say("\nTo serve it for RL:\n")
     for command in filter(None, (launch["convert"], launch["serve"])):

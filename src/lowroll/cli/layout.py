@@ -14,7 +14,7 @@ def layout(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file at --out.")] = False,
 ) -> None:
     """Save how a checkpoint holds its tensors, for a trainer that cannot work that out, as verl."""
-    from lowroll.conversion.layout import Layout
+    from lowroll.checkpoint.writer.layout import Layout
 
     options.check_json_out(out, overwrite)
     Layout.of(model).save(out)

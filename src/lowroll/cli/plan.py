@@ -56,9 +56,9 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """List which tensors are quantized or kept, and why; or search for the best mix of formats."""
-    from lowroll import planning
-    from lowroll.memory import readable
+    from lowroll import compat
     from lowroll.planning import choices
+    from lowroll.utils.memory import readable
 
     searches = (max_kl, max_bytes) != (None, None)
     if out:
@@ -68,7 +68,7 @@ def plan(
     settings: dict[str, Any] = {"activations": activations, "keep": keep, "target": target}
     settings["tensor_parallel"], found = tensor_parallel, None
     if searches:
-        from lowroll.search import search
+        from lowroll.analysis.search import search
         from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts, read_rows
 
         if quantize_router:
@@ -82,14 +82,14 @@ def plan(
     result = (
         found.plan
         if found
-        else planning.plan(model, format, quantize_router=quantize_router, **settings)
+        else compat.plan(model, format, quantize_router=quantize_router, **settings)
     )
     figures = found.document() if found else None
     if out:
         choices.save(result, model, out, figures)
         terminal.tell(f"Plan: {out}")
     if out and found:
-        from lowroll.search.plot import plot
+        from lowroll.analysis.search.plot import plot
 
         plot(found, out.with_suffix(".png"))
         terminal.tell(f"Plot: {out.with_suffix('.png')}")
@@ -129,7 +129,7 @@ def plan(
 
 
 def summary(result: "Plan", before: int, after: int) -> str:
-    from lowroll.memory import readable
+    from lowroll.utils.memory import readable
 
     return (
         f"{len(result.quantized):,} tensors quantized, {len(result.kept):,} kept. "

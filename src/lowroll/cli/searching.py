@@ -9,14 +9,14 @@ from lowroll.cli.sizes import parse_bytes
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
-    from lowroll.audit.statistics import Estimate
-    from lowroll.search import Budget, Found
+    from lowroll.analysis.search import Budget, Found
+    from lowroll.analysis.statistics import Estimate
 
 _GROWTH = re.compile(r"(\+?)(\d{1,6}(?:\.\d+)?) ?%")
 
 
 def budget_for(max_kl: float | None, max_bytes: str | None) -> "Budget":
-    from lowroll.search import Budget
+    from lowroll.analysis.search import Budget
 
     if max_bytes is None:
         if max_kl is None or not 0 < max_kl < math.inf:
@@ -37,7 +37,7 @@ def _worded(estimate: "Estimate | None") -> str:
 
 
 def say(found: "Found") -> None:
-    from lowroll.memory import readable
+    from lowroll.utils.memory import readable
 
     rows = [["plan", "weights", "to the default", "KL a token", "the chosen plan's, to this"]]
     for name, point, ratio in (

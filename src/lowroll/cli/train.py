@@ -54,14 +54,15 @@ def train(
         overrides.insert(0, file)
         file = None
     from lowroll.offpolicy.metrics import as_json as as_json_values
-    from lowroll.train import loop, on_ray, plots, records, settings
+    from lowroll.train import loop, plots, records, settings
+    from lowroll.train.ray import driver
 
     flags = (("rollout.format", format), ("out", out), ("cluster.ray", ray))
     quoted = [
         f"{key}={json.dumps(str(v), ensure_ascii=False)}" for key, v in flags if v is not None
     ]
     config = settings.read_config(Path(file) if file else None, [*overrides, *quoted])
-    run = on_ray.train if config.cluster.ray else loop.train
+    run = driver.train if config.cluster.ray else loop.train
     if os.environ.get("WORLD_SIZE") and os.environ.get("RANK", "0") != "0":  # the first reports
         bars = terminal.progress_bars()
         bars.console.quiet = True

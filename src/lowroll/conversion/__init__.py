@@ -1,5 +1,5 @@
 """Writing a model as a checkpoint that other engines load. docs/checkpoints.md is the manual."""
 
-from lowroll.conversion.run import Conversion, convert
+from lowroll.conversion.converter import Conversion, convert
 
 __all__ = ["Conversion", "convert"]

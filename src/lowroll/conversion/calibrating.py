@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lowroll.checkpoint import Checkpoint, Scales
+from lowroll.checkpoint import Checkpoint
 from lowroll.checkpoint.inventory import Inventory
-from lowroll.conversion.target import Target
+from lowroll.checkpoint.writer.spec import Target
 from lowroll.errors import LowrollError, listing
 from lowroll.planning import Model
+from lowroll.weights import Scales
 
 
 def needs_scales(target: Target) -> bool:

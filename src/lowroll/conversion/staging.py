@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lowroll.ambient import warn
-from lowroll.checkpoint import Scales
 from lowroll.errors import LowrollError, gist
-from lowroll.files import flush, write_whole, writing
+from lowroll.utils.files import flush, write_whole, writing
+from lowroll.utils.isolation import warn
+from lowroll.weights import Scales
 
 STATE_VERSION = 1
 _OURS = ("lock", "state.json", "state.json.new", "model", "replaced")

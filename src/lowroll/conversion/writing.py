@@ -4,11 +4,11 @@ import errno
 import shutil
 from collections.abc import Callable
 
-from lowroll.conversion.jobs import Job
-from lowroll.conversion.shards import Shards
+from lowroll.checkpoint.writer.jobs import Job
+from lowroll.checkpoint.writer.shard_files import Shards
 from lowroll.conversion.staging import Record, Staging
 from lowroll.errors import LowrollError
-from lowroll.memory import readable
+from lowroll.utils.memory import readable
 
 _BYTES_BETWEEN_RECORDS = 2**30
 

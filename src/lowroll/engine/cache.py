@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lowroll import memory
 from lowroll.engine.sequence import Sequence
 from lowroll.kernels import KV_FORMATS, PAGE, Backend
 from lowroll.model import SwappedModel, Weights
+from lowroll.utils import memory
 
 _DEFAULT_BYTES = 2**30
 _DEFAULT_TOKENS = (4096, 2**20)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from lowroll.checkpoint import Scales
 from lowroll.engine.cache import Memory, pages_for
 from lowroll.engine.runner import Runner
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Sequence
 from lowroll.errors import listing
 from lowroll.model import SwappedModel, Weights
+from lowroll.weights import Scales
 
 _STEP_TOKENS, _STEP_SEQUENCES = 512, 8
 

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from lowroll.ambient import isolated, warn
 from lowroll.chat import ChatOptions, Tool
 from lowroll.checkpoint import end_tokens, load_tokenizer
-from lowroll.devices import device_type
+from lowroll.checkpoint.adapters import with_adapter
 from lowroll.engine.cache import allocate
 from lowroll.engine.calibration import Calibration, calibrate
 from lowroll.engine.jobs import Interlude
@@ -38,8 +37,10 @@ from lowroll.planning import (
     unwrapped,
 )
 from lowroll.rollout import Rollout, sampling_for
-from lowroll.sync import Policy, Receiver, Watcher
-from lowroll.sync.adapters import with_adapter
+from lowroll.sync import Receiver, Watcher
+from lowroll.utils.devices import device_type
+from lowroll.utils.isolation import isolated, warn
+from lowroll.weights import Policy
 
 
 class Engine:

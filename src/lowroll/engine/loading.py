@@ -11,15 +11,15 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from lowroll.checkpoint import Checkpoint, Part, Scales, parts_of
+from lowroll.checkpoint import Checkpoint
+from lowroll.checkpoint.adapters import adapter_files
 from lowroll.checkpoint.files import TensorFiles, identity_of
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
 from lowroll.planning import Choices, Model, Plan, fetch, plan_skeleton, resolved
-from lowroll.planning.decide import warn_if_unlike_converted
-from lowroll.sync import named_tensors
-from lowroll.sync.adapters import adapter_files
-from lowroll.sync.rounding import IN_AN_ENGINE, RoundingLoss
+from lowroll.planning.planner import warn_if_unlike_converted
+from lowroll.weights import Part, Scales, named_tensors, parts_of
+from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
 
 
 def is_quantized(model: Model, config: Any) -> bool:

@@ -14,7 +14,7 @@ import lowroll
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
-    from lowroll.conversion.layout import Layout
+    from lowroll.checkpoint.writer.layout import Layout
 
 __all__ = ["register", "scaled_fp8_blockwise"]
 
@@ -59,15 +59,16 @@ class _Quantizing:
 
     @cached_property
     def _layout(self) -> "Layout":
-        from lowroll.conversion.layout import Layout  # every verl process imports this module
+        from lowroll.checkpoint.writer.layout import (
+            Layout,  # every verl process imports this module
+        )
 
         return Layout.of(self._path)
 
     def _quantized(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        from lowroll.checkpoint import as_planned, parts_of
-        from lowroll.devices import usable
         from lowroll.kernels import quantizing_backend
-        from lowroll.sync import named_tensors
+        from lowroll.utils.devices import usable
+        from lowroll.weights import as_planned, named_tensors, parts_of
 
         device, plan = usable("cuda" if torch.cuda.is_available() else "cpu"), self._layout.plan
         backend = quantizing_backend(device, (entry.scheme for entry in plan.entries))

@@ -1,6 +1,5 @@
 """The operations that a model is made of, in each backend."""
 
-from lowroll.devices import settle_cpu_math
 from lowroll.kernels.inputs import Rounding, StaticScale
 from lowroll.kernels.interface import (
     KV_FORMATS,
@@ -17,6 +16,7 @@ from lowroll.kernels.quantizing import check_finite, check_tensor, quantize, qua
 from lowroll.kernels.routes import route
 from lowroll.kernels.selection import Kernels, MoeBackend, Verdict, choose_kernels, select_backend
 from lowroll.kernels.supports import MoeNeeds, Needs, Precision, Supports
+from lowroll.utils.devices import settle_cpu_math
 
 __all__ = [
     "KV_FORMATS",

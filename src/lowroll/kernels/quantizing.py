@@ -8,12 +8,12 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from lowroll.ambient import isolated
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme, scheme_for
 from lowroll.kernels.interface import Backend
 from lowroll.kernels.probes import quantizer_probe
 from lowroll.kernels.selection import backend_for
+from lowroll.utils.isolation import isolated
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from lowroll.ambient import isolated
 from lowroll.errors import LowrollError
 from lowroll.kernels.probes import routing_probe
 from lowroll.kernels.quantizing import check_finite, check_tensor
 from lowroll.kernels.selection import backend_for
 from lowroll.routing import Routing
+from lowroll.utils.isolation import isolated
 
 
 @isolated()

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from lowroll.ambient import warn
-from lowroll.devices import usable
 from lowroll.errors import LowrollError, check_choice, gist
 from lowroll.kernels.interface import Backend, MoeKernels
 from lowroll.kernels.probes import Probe, probes_for
 from lowroll.kernels.supports import Needs, Supports
+from lowroll.utils.devices import usable
+from lowroll.utils.isolation import warn
 
 ENTRY_POINTS = "lowroll.backends"
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowroll.checkpoint import Part, Scales, as_planned
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.kernels import Kernels, Rounding, StaticScale, Weight
 from lowroll.planning import Entry, Plan, Role, read_config, skeleton
 from lowroll.planning.wrappers import renamed, renaming
+from lowroll.weights import Part, Scales, as_planned
 
 _FP8_CACHE = Scheme(block=(None, None))
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.ambient import isolated
 from lowroll.offpolicy.batch import Batch, Logprobs
 from lowroll.offpolicy.bounds import Threshold
 from lowroll.offpolicy.importance import Importance
 from lowroll.offpolicy.metrics import diagnostics, named
 from lowroll.offpolicy.rejection import Rejection
+from lowroll.utils.isolation import isolated
 
 
 @isolated()

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from lowroll.ambient import isolated
 from lowroll.offpolicy.batch import CLIP, Batch, Figures, Logprobs
+from lowroll.utils.isolation import isolated
 
 
 @isolated()

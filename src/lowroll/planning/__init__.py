@@ -2,9 +2,9 @@
 
 from lowroll.planning.blocks import Block, moe_blocks, needs_of
 from lowroll.planning.choices import Choices, Format, resolved
-from lowroll.planning.decide import plan, plan_skeleton
 from lowroll.planning.families import Family, family_of
-from lowroll.planning.records import Entry, Piece, Plan, Role
+from lowroll.planning.planner import plan_skeleton
+from lowroll.planning.plans import Entry, Piece, Plan, Role
 from lowroll.planning.source import Model, fetch, read_config, skeleton, unwrapped
 
 __all__ = [
@@ -21,7 +21,6 @@ __all__ = [
     "fetch",
     "moe_blocks",
     "needs_of",
-    "plan",
     "plan_skeleton",
     "read_config",
     "resolved",

@@ -7,8 +7,8 @@ from transformers import PreTrainedModel
 from lowroll.errors import check_integer
 from lowroll.kernels import MoeNeeds, Needs, Precision
 from lowroll.planning.families import Family
-from lowroll.planning.probe import check_routing
-from lowroll.planning.records import Entry, Plan, Role
+from lowroll.planning.plans import Entry, Plan, Role
+from lowroll.planning.routing_check import check_routing
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from lowroll.errors import LowrollError, gist, listing
-from lowroll.files import write_whole, writing
 from lowroll.formats import Scheme, activations_for, format_name, scheme_for
 from lowroll.formats.scheme import full_name
-from lowroll.planning.records import Entry, Plan, Role
+from lowroll.planning.plans import Entry, Plan, Role
 from lowroll.planning.wrappers import text_name, whole_type
+from lowroll.utils.files import write_whole, writing
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**26

@@ -6,7 +6,7 @@ import torch
 
 from lowroll.errors import LowrollError, gist
 from lowroll.formats import Scheme
-from lowroll.planning.records import Entry, Piece, Plan, Role
+from lowroll.planning.plans import Entry, Piece, Plan, Role
 
 FORMAT_VERSION = 1
 _ROLES = {

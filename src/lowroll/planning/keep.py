@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from lowroll.errors import LowrollError, listing, suggestion
-from lowroll.planning.records import Entry
+from lowroll.planning.plans import Entry
 
 
 def _matches(pattern: str, name: str) -> bool:

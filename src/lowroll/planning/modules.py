@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lowroll.planning.records import Entry, Piece, Plan, Role
+from lowroll.planning.plans import Entry, Piece, Plan, Role
 
 _FUSED_NAMES = {
     "q_proj": "qkv_proj",

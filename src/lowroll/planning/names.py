@@ -10,7 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from lowroll.errors import LowrollError, gist
 from lowroll.planning.flow import DataFlow, aten, tensors_in
-from lowroll.planning.records import Piece, Role
+from lowroll.planning.plans import Piece, Role
 from lowroll.planning.roles import Use
 
 _SAME_VALUES = (aten.alias, aten.clone, aten.detach, aten.squeeze)

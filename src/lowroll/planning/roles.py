@@ -7,7 +7,7 @@ from transformers import Conv1D, PreTrainedModel
 
 from lowroll.errors import LowrollError
 from lowroll.planning.layouts import Layout
-from lowroll.planning.records import Role
+from lowroll.planning.plans import Role
 from lowroll.planning.routers import CONVOLUTIONS, find_moe_blocks
 
 

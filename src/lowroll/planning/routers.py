@@ -15,7 +15,7 @@ from transformers import GradientCheckpointingLayer
 from lowroll.errors import LowrollError, gist
 from lowroll.planning.flow import INPUT, PRODUCTS, DataFlow, aten
 from lowroll.planning.layouts import Layout, declares_experts, expert_layouts
-from lowroll.planning.records import Role
+from lowroll.planning.plans import Role
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _CHOICES = (aten.topk, aten.sort, aten.argmax, aten.max)

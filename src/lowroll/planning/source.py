@@ -13,9 +13,9 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from lowroll.ambient import isolated
 from lowroll.errors import LowrollError, gist, suggestion
 from lowroll.planning import ties
+from lowroll.utils.isolation import isolated
 
 Model = str | os.PathLike[str] | nn.Module
 

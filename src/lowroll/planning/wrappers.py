@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from lowroll.planning.records import Plan, Role
+from lowroll.planning.plans import Plan, Role
 
 _LANGUAGE_MODEL = re.compile(r"(?<![^.])language_model\.")
 # A text part's plan has no entry for what stands beside it, so those names are listed.

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from lowroll.ambient import isolated
 from lowroll.chat import ChatOptions, Tool, is_chat
 from lowroll.engine.prompts import plain, prompts_in
 from lowroll.errors import LowrollError, check_integer
 from lowroll.rollout import Rollout, Sampling, check_samples, sampling_for
-from lowroll.sync import Policy
+from lowroll.utils.isolation import isolated
+from lowroll.weights import Policy
 
 
 @dataclass(frozen=True)

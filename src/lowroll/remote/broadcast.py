@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.devices import usable
+from lowroll.utils.devices import usable
 
 distributed: Any = torch.distributed  # its stubs lack the stores and the backends
 _JOIN = timedelta(minutes=5)

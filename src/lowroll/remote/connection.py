@@ -9,7 +9,7 @@ from typing import Any, overload
 from lowroll.errors import LowrollError
 from lowroll.remote.base import Remote
 from lowroll.remote.engine import RemoteEngine
-from lowroll.remote.foreign import Options
+from lowroll.remote.external import Options
 from lowroll.remote.http import Http, is_url
 from lowroll.remote.pool import Pool
 from lowroll.remote.sglang import Sglang

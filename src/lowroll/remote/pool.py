@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from lowroll.ambient import warn
 from lowroll.errors import LowrollError, Unreachable
 from lowroll.remote.base import About, Order, Remote
 from lowroll.rollout import Rollout
-from lowroll.sync import Policy
+from lowroll.utils.isolation import warn
+from lowroll.weights import Policy
 
 
 def shares(count: int, parts: int) -> list[range]:

@@ -18,9 +18,9 @@ from torch import Tensor
 from lowroll.errors import LowrollError, gist
 from lowroll.planning import Plan
 from lowroll.remote.broadcast import Broadcaster
-from lowroll.remote.foreign import Foreign, seed_of, version_in
+from lowroll.remote.external import Foreign, seed_of, version_in
 from lowroll.rollout import Rollout, Sampling
-from lowroll.sync.policy import Named
+from lowroll.weights.policy import Named
 
 _LAYER = re.compile(r"layers\.\d+\.")
 

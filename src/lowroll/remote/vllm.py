@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.conversion.launch import VLLM_BACKEND, VLLM_WORKER
+from lowroll.compat.launch import VLLM_BACKEND, VLLM_WORKER
 from lowroll.errors import LowrollError
-from lowroll.files import writing
 from lowroll.planning import Plan
 from lowroll.remote.engine import experts_in
-from lowroll.remote.foreign import Foreign, version_in
+from lowroll.remote.external import Foreign, version_in
 from lowroll.remote.http import Absent, Http
 from lowroll.rollout import Rollout, Sampling
 from lowroll.sync import Sender, State
-from lowroll.sync.policy import Named
 from lowroll.sync.sender import BUCKET, state_in
+from lowroll.utils.files import writing
+from lowroll.weights.policy import Named
 
 # A model's generation_config.json would otherwise fill these in.
 _NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}

@@ -19,9 +19,9 @@ from typing import Any
 
 import psutil
 
-from lowroll import memory
 from lowroll.errors import LowrollError
 from lowroll.rewards.forms import FORMS, Call, Parameters
+from lowroll.utils import memory
 
 Outcome = dict[str, Any]
 """A call's `value` with what it logged; or its `failure` and `detail`; or that it `timed_out`."""

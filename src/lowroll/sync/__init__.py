@@ -1,17 +1,14 @@
 """Weight updates that land whole or change nothing. docs/sync.md gives the protocol."""
 
 from lowroll.sync.folder import FolderSender, Watcher
-from lowroll.sync.policy import Policy, named_tensors
 from lowroll.sync.receiver import Conflict, Receiver
 from lowroll.sync.sender import Sender, State
 
 __all__ = [
     "Conflict",
     "FolderSender",
-    "Policy",
     "Receiver",
     "Sender",
     "State",
     "Watcher",
-    "named_tensors",
 ]

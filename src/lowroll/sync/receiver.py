@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from lowroll import memory
-from lowroll.checkpoint import Assembler, Part
 from lowroll.errors import LowrollError, check_choice, listing
 from lowroll.model import Weights
 from lowroll.planning import Entry
@@ -18,11 +16,13 @@ from lowroll.planning.documents import to_document
 from lowroll.rollout import RUNNING
 from lowroll.sync import frames, slots
 from lowroll.sync.frames import Array
-from lowroll.sync.policy import Policy, named_tensors
-from lowroll.sync.rounding import IN_AN_ENGINE, RoundingLoss
 from lowroll.sync.sender import BUSY, State
 from lowroll.sync.slots import Slot
 from lowroll.sync.spool import Spool
+from lowroll.utils import memory
+from lowroll.weights import Assembler, Part
+from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
+from lowroll.weights.policy import Policy, named_tensors
 
 Commit = Callable[[Callable[[], None], str], int]
 """Makes a swap between two steps, treats running requests as told, and gives the new version."""

@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn, Self
 
-from lowroll import memory
-from lowroll.ambient import isolated
-from lowroll.checkpoint import as_planned, parts_of
 from lowroll.errors import LowrollError, NotCopyable, check_choice
 from lowroll.kernels import select_backend
 from lowroll.planning import Plan
@@ -18,9 +15,12 @@ from lowroll.planning.documents import from_document
 from lowroll.rollout import RUNNING
 from lowroll.sync import frames, slots
 from lowroll.sync.frames import Array
-from lowroll.sync.policy import Named, Policy, send_once
-from lowroll.sync.rounding import IN_AN_ENGINE, RoundingLoss
 from lowroll.sync.slots import Slot
+from lowroll.utils import memory
+from lowroll.utils.isolation import isolated
+from lowroll.weights import as_planned, parts_of
+from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
+from lowroll.weights.policy import Named, Policy, send_once
 
 BUCKET = 2**24
 """Bytes that are gathered before they are sent."""

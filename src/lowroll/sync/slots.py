@@ -9,12 +9,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lowroll.checkpoint import Part
 from lowroll.checkpoint.decoding import scale_fault
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan, Role
 from lowroll.sync.frames import Array
+from lowroll.weights import Part
 
 
 class Slot(NamedTuple):

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.checkpoint import Part, as_planned
-from lowroll.files import writing
 from lowroll.formats import QuantizedTensor
 from lowroll.kernels import select_backend
 from lowroll.planning import Entry, Plan
 from lowroll.sync import slots
 from lowroll.sync.slots import Slot
+from lowroll.utils.files import writing
+from lowroll.weights import Part, as_planned
 
 
 class Spool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine.text import Text
 from lowroll.planning import Model, family_of, read_config
-from lowroll.tasks.prompts import Row, TextOrChat
+from lowroll.tasks.readers.prompts import Row, TextOrChat
 
 
 def as_turn(prompt: TextOrChat) -> TextOrChat:

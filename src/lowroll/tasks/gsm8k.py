@@ -10,7 +10,7 @@ from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
 
 from lowroll.errors import LowrollError, gist
-from lowroll.tasks.prompts import read_prompts
+from lowroll.tasks.readers.prompts import read_prompts
 
 DATASET = "openai/gsm8k"
 SHOTS = 5

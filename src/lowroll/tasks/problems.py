@@ -15,7 +15,7 @@ from lowroll.rewards.binding import ANSWER
 from lowroll.rewards.forms import Sample
 from lowroll.rewards.scoring import Reward, Wanted
 from lowroll.tasks.encoding import Encoder
-from lowroll.tasks.prompts import Row, read_table, rows_of
+from lowroll.tasks.readers.prompts import Row, read_table, rows_of
 
 Columns = dict[str, Callable[[], list[Any]]]
 

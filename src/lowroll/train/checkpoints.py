@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lowroll.errors import LowrollError, gist, listing
-from lowroll.files import flush, writing
 from lowroll.train import checksums
 from lowroll.train.learner import Learner
 from lowroll.train.ranks import local
 from lowroll.train.saving import SHARD_BYTES, has_adapters, save_policy
+from lowroll.utils.files import flush, writing
 
 FORMAT_VERSION = 2
 """Version 1 has no checksums."""

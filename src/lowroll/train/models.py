@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowroll import memory
-from lowroll.conversion.companions import download_companions
-from lowroll.devices import device_type, usable
+from lowroll.checkpoint.writer.companions import download_companions
+from lowroll.compat import plan
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, gist
-from lowroll.planning import Entry, Plan, Role, plan, read_config
+from lowroll.planning import Entry, Plan, Role, read_config
 from lowroll.planning.keep import kept_by
 from lowroll.policy import make_exact, stock
 from lowroll.remote import Remote, connect
@@ -25,6 +24,8 @@ from lowroll.train.config import Config
 from lowroll.train.optimizer import AdamW
 from lowroll.train.ranks import Ranks
 from lowroll.train.task import Task
+from lowroll.utils import memory
+from lowroll.utils.devices import device_type, usable
 
 _CALIBRATION_PROMPTS = 64
 
@@ -115,7 +116,7 @@ def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Engine
     )
     if not config.cluster.ray:
         return build()
-    from lowroll.train.replicas import Replicas
+    from lowroll.train.ray.replicas import Replicas
 
     # The other ranks only help to gather each update.
     return Replicas(config.cluster.replicas * ranks.is_first, build, resources(config))

@@ -13,11 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lowroll.audit import drawing
 from lowroll.errors import LowrollError, check_choice, listing
-from lowroll.files import writing
 from lowroll.train.records import BOOKKEEPING, STEP, is_unused, read_metrics, read_settings
 from lowroll.train.sampling import Metrics
+from lowroll.utils import plotting
+from lowroll.utils.files import writing
 
 _HELD_OUT = "held out"  # one name for a metric whose own depends on the task and on eval.n
 _PANELS = {
@@ -84,7 +84,7 @@ def _draw(axes: Axes, metric: str, runs: list[list[Metrics]], colour: str) -> No
 def plot(runs: Sequence[Path], out: Path) -> None:
     check_choice("type of picture", out.suffix.lower(), (".png", ".svg", ".pdf"))
     groups = by_label(runs)
-    with rc_context(drawing.STYLE):
+    with rc_context(plotting.STYLE):
         figure = Figure(figsize=(12, 4), layout="constrained")
         for axes, (metric, title) in zip(figure.subplots(1, 3), _PANELS.items(), strict=True):
             for index, group in enumerate(groups.values()):
@@ -94,7 +94,7 @@ def plot(runs: Sequence[Path], out: Path) -> None:
         axes.set_yscale("symlog", linthresh=_ZERO_BELOW)
         axes.set_ylim(-0.2 * _ZERO_BELOW, 3 * max(_ZERO_BELOW, axes.dataLim.y1))
         axes.yaxis.set_major_formatter("{x:g}")
-        labels = [drawing.label(k) + f" ({len(g)} runs)" * (len(g) > 1) for k, g in groups.items()]
-        drawing.legend(figure, axes.lines, labels, ncols=3 if max(map(len, labels)) <= 45 else 1)
+        labels = [plotting.label(k) + f" ({len(g)} runs)" * (len(g) > 1) for k, g in groups.items()]
+        plotting.legend(figure, axes.lines, labels, ncols=3 if max(map(len, labels)) <= 45 else 1)
         with writing(out):
             figure.savefig(out, dpi=110)

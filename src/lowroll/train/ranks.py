@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from lowroll.devices import device_type, usable
 from lowroll.errors import LowrollError
 from lowroll.planning import unwrapped
 from lowroll.policy import stock
 from lowroll.remote.pool import shares
+from lowroll.utils.devices import device_type, usable
 
 Value = TypeVar("Value")
 

@@ -14,11 +14,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lowroll.errors import LowrollError, gist
-from lowroll.files import flush, write_whole, writing
 from lowroll.offpolicy.metrics import as_json
 from lowroll.train.config import Config
 from lowroll.train.sampling import Metrics
 from lowroll.train.settings import checked, flattened
+from lowroll.utils.files import flush, write_whole, writing
 
 FORMAT_VERSION = 2
 STEP = "training/global_step"

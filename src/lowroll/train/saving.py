@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from lowroll.checkpoint import Scales
-from lowroll.conversion.jobs import Jobs
-from lowroll.conversion.shards import Shards
-from lowroll.conversion.source import open_source
-from lowroll.conversion.target import Target
+from lowroll.checkpoint import adapters
+from lowroll.checkpoint.writer.jobs import Jobs
+from lowroll.checkpoint.writer.shard_files import Shards
+from lowroll.checkpoint.writer.source import open_source
+from lowroll.checkpoint.writer.spec import Target
 from lowroll.kernels import select_backend
 from lowroll.planning import plan_skeleton, read_config, skeleton
-from lowroll.sync import adapters
-from lowroll.sync.merging import whole
 from lowroll.train.ranks import Ranks
+from lowroll.weights import Scales
+from lowroll.weights.merging import whole
 
 SHARD_BYTES = 2**30
 _USE_THE_ADAPTER = (

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lowroll.errors import LowrollError, gist, suggestion
-from lowroll.tasks import textfile
+from lowroll.tasks.readers import textfile
 from lowroll.train.config import Config, Section
 
 MAX_BYTES = 2**20

@@ -6,7 +6,7 @@ from typing import Any
 
 def register() -> None:
     """vLLM may call this more than once in a process."""
-    from lowroll.devices import settle_cpu_math
+    from lowroll.utils.devices import settle_cpu_math
 
     settle_cpu_math()  # or, now and then, vLLM on a CPU starts with a wrong rotary table
     try:

@@ -23,7 +23,7 @@ from vllm.model_executor.model_loader.reload import (
     initialize_layerwise_reload,
 )
 
-from lowroll.conversion.layout import Layout
+from lowroll.checkpoint.writer.layout import Layout
 from lowroll.sync import Receiver
 from lowroll.sync.spool import Spool
 

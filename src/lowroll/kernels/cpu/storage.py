@@ -13,8 +13,8 @@ import numba
 from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.serialize import dumps
 
-from lowroll.files import replacing
 from lowroll.kernels import caching
+from lowroll.utils.files import replacing
 
 _CHECKSUM_BYTES = 32
 

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from lowroll.ambient import isolated
 from lowroll.engine import Engine, weights_of
 from lowroll.errors import LowrollError, NotCopyable, check_choice, listing
 from lowroll.kernels import KV_FORMATS, choose_kernels
@@ -30,6 +29,7 @@ from lowroll.policy.exact.mixing import tree_step
 from lowroll.policy.exact.tree import grow
 from lowroll.policy.exact.weights import TrainedWeights
 from lowroll.policy.stock import layers_of
+from lowroll.utils.isolation import isolated
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lowroll.ambient import isolated
 from lowroll.kernels import Backend, Experts, Rounding, Weight
 from lowroll.kernels.interface import MoeKernels
 from lowroll.kernels.reference.linear import activate
 from lowroll.policy.exact.straight import detached
+from lowroll.utils.isolation import isolated
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lowroll.ambient import isolated
+from lowroll.utils.isolation import isolated
 
 
 class _Straight(torch.autograd.Function):

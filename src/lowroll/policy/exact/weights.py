@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lowroll.ambient import isolated
-from lowroll.checkpoint import Assembler
-from lowroll.checkpoint.parts import halves
 from lowroll.errors import LowrollError
 from lowroll.model import Weights
 from lowroll.planning import Entry
 from lowroll.policy.exact.backend import Differentiable
 from lowroll.policy.exact.digest import digest
 from lowroll.policy.exact.products import Trained
-from lowroll.sync.merging import Effective, effective_tensors
+from lowroll.utils.isolation import isolated
+from lowroll.weights import Assembler
+from lowroll.weights.merging import Effective, effective_tensors
+from lowroll.weights.shards import halves
 
 
 class _Vectors(Mapping[str, Tensor]):

@@ -1,0 +1,1 @@
+"""Measuring what a format costs: the audit, the search for a plan, and evaluation."""

@@ -1,0 +1,7 @@
+"""What each rollout format costs in mismatch, and gains in speed and memory."""
+
+from lowroll.analysis.audit.auditor import run_audit
+from lowroll.analysis.audit.report import ReportFolder
+from lowroll.analysis.audit.results import Audit, Settings
+
+__all__ = ["Audit", "ReportFolder", "Settings", "run_audit"]

@@ -1,0 +1,1 @@
+"""Writing a model in a dialect: the inverse of `checkpoint/reader.py`."""

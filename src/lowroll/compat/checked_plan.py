@@ -1,0 +1,65 @@
+"""`lowroll.plan`: the planner's result, checked against the engine that is to load it."""
+
+from collections.abc import Iterable
+
+from transformers import PreTrainedConfig
+
+from lowroll.compat import shapes
+from lowroll.errors import LowrollError, listing
+from lowroll.planning import Format, Model, Plan, plan_skeleton, read_config, resolved, skeleton
+from lowroll.planning.planner import warn_if_unlike_converted
+from lowroll.utils.isolation import isolated
+
+
+@isolated()
+def plan(
+    model: Model,
+    format: Format = "fp8_block",
+    *,
+    activations: str | None = None,
+    keep: Iterable[str] | None = None,
+    quantize_router: bool = False,
+    target: str | None = None,
+    tensor_parallel: int = 1,
+) -> Plan:
+    """Decide which tensors are quantized. No weights are downloaded or loaded.
+
+    Linear layers and experts are quantized. Routers and their biases, shared-expert gates,
+    embeddings, the LM head, norms, convolutions and vision towers are kept.
+
+    Args:
+        model: a Hub name, a folder or a transformers model.
+        format: one of those that `quantize` takes, or `bf16`; or a plan, or its file.
+        activations: `none`, `dynamic` or `static`; see `Engine`.
+        keep: more tensors to keep, as patterns that match at dots: `self_attn`, `layers.0`.
+        quantize_router: quantize the routers' matrices too. This is for comparison only.
+        target: `vllm`, `sglang` or `transformers`: refuse shapes that it refuses or misreads.
+        tensor_parallel: refuse shapes that do not split over this many ranks of the target or,
+            without one, of both servers. Neither argument changes any decision.
+    """
+    format = resolved(format)
+    shapes.check_deployment(target, tensor_parallel)
+    config = read_config(model)
+    result = plan_skeleton(
+        skeleton(config),
+        format,
+        activations=activations,
+        keep=keep,
+        quantize_router=quantize_router,
+    )
+    if targets := shapes.required_targets(target, tensor_parallel):
+        _check_shapes(result, config, targets, tensor_parallel)
+    warn_if_unlike_converted(result, format)
+    return result
+
+
+def _check_shapes(
+    plan: Plan, config: PreTrainedConfig, targets: tuple[str, ...], ranks: int
+) -> None:
+    if found := shapes.misfits(plan, config, targets, ranks):
+        lines = "".join(f"- {listing(m.modules, 1)}: {m.cause} {m.remedy}\n" for m in found)
+        working = shapes.counts(shapes.working_ranks(plan, config, targets))
+        raise LowrollError(
+            f"This {plan.model_type} model in {plan.format} would not load as it should.\n{lines}"
+            f"Rank counts that work for the whole model: {working}."
+        )

@@ -1,0 +1,12 @@
+"""How other programs read a quantized checkpoint. docs/checkpoints.md tabulates their rules."""
+
+from lowroll.compat.ignore_lists.misreadings import (
+    READERS,
+    Misreading,
+    Mistake,
+    declared_kept,
+    misreadings,
+)
+from lowroll.compat.loaders import Gap, gap_in
+
+__all__ = ["READERS", "Gap", "Misreading", "Mistake", "declared_kept", "gap_in", "misreadings"]

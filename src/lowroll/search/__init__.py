@@ -1,5 +1,0 @@
-"""The cheapest mix of formats that meets a budget of KL or of bytes."""
-
-from lowroll.search.run import Budget, Found, search
-
-__all__ = ["Budget", "Found", "search"]

@@ -1,0 +1,1 @@
+"""Training on Ray, with trainer ranks and engine replicas as actors."""

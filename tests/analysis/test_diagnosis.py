@@ -1,0 +1,147 @@
+"""`lowroll audit --rollouts`: each cause is planted in a file, and a clean file raises none."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from lowroll import Engine, LowrollError
+from lowroll.tasks.readers.rollouts import read_rollouts
+
+import tiny
+
+PROMPTS = [[3 * n, 3 * n + 1, 7] for n in range(12)]
+
+
+def peaked(noise=0.0):
+    """A model whose distributions are about as sharp as a real one's, and as steady under FP8."""
+    stock = tiny.model("qwen3_moe")
+    stock.model.embed_tokens.weight.data.mul_(4)
+    stock.lm_head.weight.data.mul_(4)
+    for name, parameter in stock.model.layers.named_parameters():
+        parameter.data.mul_(0.1 if "o_proj" in name or "down_proj" in name else 1)
+        parameter.data.add_(torch.randn_like(parameter) * parameter.std() * noise)
+    return stock
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.save(peaked(), tmp_path_factory.mktemp("peaked"))
+
+
+def sample(model, format="fp8", **settings):
+    engine = Engine(model, format)
+    rollouts = engine.generate(PROMPTS, max_tokens=30, ignore_eos=True, **settings)
+    return engine, [
+        {"prompt_ids": r.prompt_ids, "token_ids": r.token_ids, "logprobs": r.logprobs.tolist()}
+        for r in rollouts
+    ]
+
+
+def with_raw_logprobs(engine, records):
+    rollouts = read_rollouts(written(records), tiny.VOCABULARY, {})
+    pairs = zip(records, engine.evaluate(rollouts), strict=True)
+    return [r | {"logprobs": rows[range(30), r["token_ids"]].tolist()} for r, (rows, _) in pairs]
+
+
+def written(records):
+    Path("rollouts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return Path("rollouts.jsonl")
+
+
+@pytest.fixture
+def causes(command, model):
+    def of(records, *options):
+        result = command("audit", model, "--rollouts", written(records), "--json", *options)
+        assert result.returncode == 0, result.stderr
+        return [
+            f"{each['name']}: {each['message']}" for each in json.loads(result.stdout)["causes"]
+        ]
+
+    return of
+
+
+def assert_only(found, *words):
+    assert len(found) == 1, found
+    assert all(word in found[0] for word in words), found
+
+
+def test_clean_files_raise_nothing(causes, model, command):
+    assert causes(sample(model)[1]) == []
+    assert causes(sample(model, "bf16", temperature=0.7)[1], "--temperature", 0.7) == []
+    assert causes(sample(model, temperature=0)[1], "--temperature", 0) == []
+    ours = command("generate", model, "Hi", "-n", 8, "--top-p", 0.8, "--temperature", 0.9, "--json")
+    Path("ours.json").write_text(ours.stdout)
+    assert "None of the usual faults" in command("audit", model, "--rollouts", "ours.json").stdout
+
+
+def test_logprobs_taken_before_temperature(causes, model):
+    records = with_raw_logprobs(*sample(model, temperature=0.6))
+    assert_only(causes(records, "--temperature", 0.6), "temperature:", "taken before")
+    assert_only(causes(sample(model, temperature=0.6)[1]), "temperature:", "about 0.6")
+
+
+def test_truncated_sampling(causes, model):
+    assert_only(causes(sample(model, "bf16", top_k=5)[1]), "truncation:", "top-k 5")
+    records = with_raw_logprobs(*sample(model, "bf16", top_p=0.8))
+    assert_only(causes(records, "--top-p", 0.8), "truncation:", "taken before")
+    assert_only(causes(records), "truncation:", "Only 0 tokens")
+
+
+@pytest.mark.parametrize(("step", "word"), [(1, "before"), (-1, "after")])
+def test_a_shift_by_one(causes, model, step, word):
+    records = [
+        r | {"logprobs": torch.tensor(r["logprobs"]).roll(step).tolist()} for r in sample(model)[1]
+    ]
+    assert_only(causes(records), "shift:", f"token {word}")
+
+
+def test_other_weights(causes):
+    assert_only(causes(sample(peaked(noise=0.3))[1]), "weights:", "fp8_block explains")
+
+
+def test_other_engines_names_and_layouts_read_alike(tmp_path):
+    ours = {"prompt_ids": [1], "token_ids": [2, 3], "logprobs": [-0.5, -1], "temperature": 0.5}
+    vllm = {
+        "prompt_token_ids": [1],
+        "token_ids": [2, 3],
+        "logprobs": {"token_logprobs": [-0.5, -1]},
+    }
+    sglang = {"input_ids": [1], "output_ids": [2, 3], "output_token_logprobs": [[-0.5, 2], [-1, 3]]}
+    for document, given in [
+        (ours, {}),
+        ([vllm | {"top_k": -1}], {"temperature": 0.5}),
+        ({"sampling": {"temperature": 0.5}, "rollouts": [sglang]}, {"temperature": None}),
+    ]:
+        (path := tmp_path / "r.json").write_text(
+            json.dumps(document, indent=1), encoding="utf-8-sig"
+        )
+        (rollout,) = read_rollouts(path, 9, given)
+        assert (rollout.fed_ids, rollout.logprobs.tolist()) == ([1, 2], [-0.5, -1])
+        assert rollout.sampling.distribution == (0.5, 0, 1)
+    for change, message in [
+        ({"logprobs": [-1]}, "2 sampled tokens and 1 logprobs"),
+        ({"logprobs": [-1, None]}, "Logprob 1 is None"),
+        ({"logprobs": [-1, 0.6]}, "at most 0"),
+        ({"token_ids": [2, 30]}, "holds 30"),
+        ({"prompt_ids": None}, "no prompt_ids"),
+    ]:
+        path.write_text(f"{json.dumps(ours)}\n{json.dumps(ours | change)}")
+        with pytest.raises(LowrollError, match=f"line 2: .*{message}"):
+            read_rollouts(path, 9, {})
+
+
+def test_one_token_or_a_few_settle_nothing(causes, model, command):
+    records = sample(model)[1][:4]
+    few = [records[0] | {key: records[0][key][:8] for key in ("token_ids", "logprobs")}]
+    shown = command("audit", model, "--rollouts", written(few)).stdout
+    assert "Too few tokens to rule them out: it would take about 100." in shown
+    records[0]["logprobs"][5] = -40
+    assert causes(records) == []
+
+
+def test_a_kl_that_overflows_is_not_shown_as_zero(model, command):
+    records = sample(model)[1][:1]
+    records[0]["logprobs"][5] = -1000
+    assert "k3_kl not finite" in command("audit", model, "--rollouts", written(records)).stdout

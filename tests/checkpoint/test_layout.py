@@ -1,0 +1,84 @@
+"""The tensors that another engine is sent are those that `convert` writes."""
+
+import json
+
+import pytest
+
+from lowroll import LowrollError
+from lowroll.checkpoint.writer.layout import Layout
+from lowroll.kernels import select_backend
+from lowroll.sync.spool import Spool
+from lowroll.weights import as_planned, named_tensors, parts_of
+
+import families
+import folders
+import tiny
+from checks import assert_same_tensors
+
+
+def check(policy, folder):
+    """As a policy streams by, from the spool, as files, and by way of a saved layout."""
+    Layout.of(folder).save(folder / "layout.json")
+    layout, written = Layout.of(folder / "layout.json"), folders.tensors(folder)
+    written = {k: v for k, v in written.items() if not k.startswith(("vision_", "multi_modal_"))}
+    streamed = as_planned(
+        layout.plan, parts_of(layout.plan, named_tensors(policy)), select_backend("cpu")
+    )
+    assert_same_tensors(dict(layout.tensors(streamed)), written)
+    spool = Spool(layout.plan)
+    spool.stage(parts_of(layout.plan, named_tensors(policy)))()
+    assert_same_tensors(dict(layout.tensors(spool.parts())), written)
+    (folder / "again").mkdir()
+    layout.write(spool.parts(), folder / "again")
+    assert_same_tensors(folders.tensors(folder / "again"), written)
+
+
+@pytest.mark.parametrize(("dialect", "format", "activations"), folders.WRITABLE)
+def test_every_dialect(dialect, format, activations, tmp_path):
+    policy = tiny.model("qwen3_moe", **tiny.GROUPED)
+    kv_format = "fp8" if activations == "static" else "bf16"
+    options = {"dialect": dialect, "activations": activations, "kv_format": kv_format}
+    check(policy, folders.convert(policy, tmp_path / "out", format, **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [
+        *(("granitemoe", "bf16"), ("granitemoe", "fp8"), ("gpt_oss", "mxfp4"), ("llama4", "bf16")),
+        *(("deepseek_v3", "fp8"), ("mixtral", "fp8"), ("nemotron_h", "nvfp4")),
+    ],
+)
+def test_each_way_of_storing_experts(family, format, tmp_path):
+    policy = families.model(family)
+    check(policy, folders.convert(policy, tmp_path / "out", format))
+
+
+def test_a_damaged_or_foreign_layout_is_refused(saved, command, tmp_path):
+    folder = folders.convert(saved("qwen3_moe"), tmp_path / "fp8", "fp8")
+    assert command("layout", folder, "--out", "l.json").returncode == 0
+    assert "already exists" in command("layout", folder, "--out", "l.json").stderr
+    document = json.loads((tmp_path / "l.json").read_text())
+    for change, message in (
+        ({"layout_version": 2}, "later release"),
+        ({"layout_version": None}, "not a layout"),
+        ({"dialect": None}, "damaged"),
+        ({"dialect": "gguf"}, "damaged"),
+        ({"scales": []}, "damaged"),
+    ):
+        (tmp_path / "bad.json").write_text(json.dumps(document | change))
+        with pytest.raises(LowrollError, match=message):
+            Layout.of(tmp_path / "bad.json")
+
+
+def test_the_launch_commands_write_the_checkpoint_that_they_describe(command, tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "intermediate_size": 512}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}
+    tiny.save(tiny.model("qwen3_moe", num_experts=6, **sizes, **heads), tmp_path / "my model")
+    arguments = "plan", "my model", "--keep", "*.layers.0.self_attn.o_proj*", "--target"
+    launch = json.loads(command(*arguments, "vllm", "--json").stdout)["launch"]
+    assert (launch["tensor_parallel"], launch["expert_parallel"]) == ([1], [1, 2])
+    assert {"model.layers.0.self_attn.o_proj", "model.layers.0.mlp.gate"} < set(launch["kept"])
+    assert command(*launch["convert"][1:]).returncode == 0
+    assert folders.declared(tmp_path / launch["folder"]) == launch["quantization_config"]
+    assert {launch["folder"], "processed_logprobs"} < set(launch["serve"])
+    assert "--model-path 'my model-fp8_block'" in command(*arguments, "sglang").stdout

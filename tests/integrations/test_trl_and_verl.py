@@ -1,0 +1,96 @@
+"""Real TRL and real verl, each in its own environment."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+from safetensors.torch import load_file
+
+import folders
+from checks import assert_same_tensors
+from outside import GRANITE, PEER_PROGRAMS, python_of, run_beside
+from peers import TRL, VERL
+from training import read_lines
+
+pytestmark = pytest.mark.peer
+
+
+def test_trl_trains_and_the_rollouts_logprobs_reach_its_gradient(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = run_beside(TRL, PEER_PROGRAMS / "trl_steps.py", saved("qwen3_moe"))
+    logs = json.loads(output.rpartition("RESULT ")[2])
+    norms = {name: rows[0]["grad_norm"] for name, rows in logs.items()}
+    assert norms["shifted, plain"] == norms["plain"] != norms["tis"]
+    assert norms["shifted"] == pytest.approx(norms["tis"] / math.e, rel=0.02)
+    assert norms["exact"] == pytest.approx(norms["plain"], rel=0.2)
+    assert norms["exact, LoRA"] > 0
+    for tis, exact in zip(logs["tis"] * 2, logs["exact"] + logs["exact, LoRA"], strict=True):
+        assert tis["version"] == 2
+        assert 0 < tis["rollout_corr/k3_kl"] < 0.05
+        assert exact["rollout_corr/kl"] == exact["rollout_corr/k3_kl"] == 0
+
+
+def test_verl_loads_the_plugin_and_its_engine_carries_our_checkpoint(saved, command, tmp_path):
+    served = folders.convert(saved("qwen3_moe"), tmp_path / "served", "fp8")
+    assert command("layout", served, "--out", "layout.json").returncode == 0
+    run_beside(VERL, PEER_PROGRAMS / "verl_engine.py", saved("qwen3_moe"), "layout.json", "got")
+    assert_same_tensors(load_file("got"), folders.tensors(served))
+
+
+@pytest.fixture
+def importable(monkeypatch):
+    """Lets a reward's workers import a peer's package, as if it were installed beside lowroll."""
+
+    def add(environment):
+        (packages,) = python_of(environment).parents[1].glob("lib/*/site-packages")
+        monkeypatch.setattr(sys, "path", [*sys.path, str(packages)])
+
+    return add
+
+
+def test_trls_own_rewards_train_unchanged(train, importable):
+    importable(TRL)
+    names = ["think_format_reward", "get_soft_overlong_punishment"]
+    Path("chats.jsonl").write_text('{"prompt": [{"role": "user", "content": "Why?"}], "gold": 1}')
+    rows = train(
+        *("steps=1", "eval.every=0", "task.prompts=chats.jsonl", "task.reward_weights=[1, 4]"),
+        f"task.reward={[f'trl.rewards:{name}' for name in names]}",
+        "task.reward_kwargs={max_completion_len = 6, soft_punish_cache = 4}",
+    )
+    samples = read_lines("out/samples/step-000001.jsonl")
+    assert {s["score"] for s in samples if s["finish_reason"] == "length"} == {-3}
+    assert rows[-1]["reward_extra/think_format_reward/mean"] == 0
+
+
+def test_granite_trains_on_gsm8k_as_verl_prepares_and_scores_it(command, importable, shared):
+    """These are the problems with the shortest solutions, so that the samples are short too."""
+    importable(VERL)
+    problems = sorted(read_lines(shared / "data/gsm8k/train.jsonl"), key=lambda p: len(p["answer"]))
+    request = ' Let\'s think step by step and output the final answer after "####".'
+    system = {"role": "system", "content": "Be brief."}  # Granite's own holds today's date
+    rows = [
+        {
+            "data_source": "openai/gsm8k",
+            "prompt": [system, {"role": "user", "content": problem["question"] + request}],
+            "ability": "math",
+            "reward_model": {"style": "rule", "ground_truth": problem["answer"].split("#### ")[1]},
+            "extra_info": {"split": "train", "index": index, **problem},
+        }
+        for index, problem in enumerate(problems[:8])
+    ]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "train.parquet")
+    result = command(
+        *("train", f"model={GRANITE}", "steps=2", "lora.rank=8", "task.prompts=train.parquet"),
+        "task.reward=verl.utils.reward_score.gsm8k:compute_score",
+        *("rollout.prompts=4", "rollout.n=4", "rollout.max_tokens=96"),
+        "task.reward_kwargs.method=flexible",  # Granite seldom writes `#### N` as verl asks
+    )
+    assert result.returncode == 0, result.stderr
+    for row in read_lines("runs/train/metrics.jsonl"):
+        assert row["critic/score/mean"] == row["critic/score/openai/gsm8k/mean"] > 0
+        assert row["actor/grad_norm"] > 0
+    assert row["training/global_step"] == 2

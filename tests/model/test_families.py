@@ -1,0 +1,122 @@
+"""One set of checks for every MoE family, on tiny random models that were saved to disk."""
+
+import copy
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from lowroll import Engine, LowrollError
+from lowroll.formats import FORMATS
+from lowroll.planning.families import FAMILIES
+
+import families
+import folders
+from checks import same_rollouts
+
+PROMPTS = [[(7 * i + 3) % 250 for i in range(37)], [5, 6, 7], list(range(90, 70, -1))]
+
+
+@pytest.fixture(scope="module", params=families.SETTINGS)
+def family(request, tmp_path_factory):
+    """The stock model, and its folder."""
+    stock, folder = families.model(request.param), tmp_path_factory.mktemp(request.param)
+    stock.save_pretrained(folder)
+    return stock, folder
+
+
+def sample(engine, prompts=PROMPTS):
+    return engine.generate(prompts, n=3, max_tokens=10, ignore_eos=True)
+
+
+@torch.no_grad()
+def assert_matches(engine, stock, rollouts):
+    for rollout, (prefilled, _) in zip(rollouts, engine.evaluate(rollouts), strict=True):
+        logits = stock(input_ids=torch.tensor([rollout.fed_ids]), use_cache=False).logits
+        assert (prefilled - logits[0, -len(prefilled) :].log_softmax(-1)).abs().max() < 2e-4
+
+
+def test_packed_prefill_matches_transformers_and_decode_has_its_bits(family):
+    stock, folder = family
+    engine = Engine(folder, kv_format="fp32")
+    assert_matches(engine, stock, rollouts := sample(engine))
+    for rollout, (prefilled, _) in zip(rollouts, engine.evaluate(rollouts), strict=True):
+        assert torch.equal(rollout.logprobs, prefilled[range(10), rollout.token_ids])
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
+def test_bits_depend_on_no_batch_chunk_preemption_or_thread(family, format):
+    expected = sample(Engine(family[1], format))
+    torch.set_num_threads(3)
+    cramped = Engine(family[1], format, max_batch_tokens=7, kv_cache_tokens=80)
+    assert same_rollouts(sample(cramped), expected)
+    assert cramped.stats.preemptions
+    torch.set_num_threads(1)
+    assert same_rollouts(sample(cramped, PROMPTS[:1]), expected[:3])
+
+
+def test_the_reference_backend_agrees(family):
+    ours, twin = (Engine(family[1], kv_format="fp32", backend=b) for b in ("cpu", "reference"))
+    rollouts = sample(ours)[::3]
+    for (a, experts), (b, expected) in zip(
+        *(e.evaluate(rollouts) for e in (ours, twin)), strict=True
+    ):
+        assert (a - b).abs().max() < 1e-4
+        assert torch.equal(experts, expected)
+
+
+def fresh_load(stock, folder, format):
+    """gpt-oss's own dialect holds only experts, so its other layers are kept throughout."""
+    keep = ["self_attn"] if (stock.config.model_type, format) == ("gpt_oss", "mxfp4") else None
+    return Engine(folder, format, keep=keep)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_conversion_and_a_sync_equal_a_fresh_load(family, format, tmp_path):
+    stock, folder = family
+    converted = Engine(folders.convert(folder, tmp_path / "out", format))
+    expected = folders.sample(fresh_load(stock, folder, format))
+    assert same_rollouts(folders.sample(converted), expected)
+
+    converted.sync(families.model(stock.config.model_type, seed=1))
+    assert not same_rollouts(folders.sample(converted), expected)
+    converted.sync(stock)
+    assert same_rollouts(folders.sample(converted), expected)
+
+    decoded = copy.deepcopy(stock)
+    decoded.load_state_dict(folders.matrices(tmp_path / "out"), strict=False)
+    assert_matches(
+        Engine(tmp_path / "out", activations="none", kv_format="fp32"), decoded, expected
+    )
+
+
+def test_every_moe_family_that_the_engine_runs_is_tested():
+    assert {name for name, each in FAMILIES.items() if each.routing} == set(families.SETTINGS)
+
+
+def test_the_table_in_the_docs_is_that_of_these_tests():
+    page = (Path(__file__).parents[2] / "docs/families.md").read_text()
+    assert families.table() in page, "`python tests/families.py` prints the table"
+
+
+def other_moe_types():
+    """Every causal language model whose configuration counts experts, and that is no family."""
+    mapping = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    root = Path(transformers.__file__).parent / "models"
+    for name in sorted(set(mapping) - set(FAMILIES) - {"llama4_text", "qwen3_5_moe_text"}):
+        sources = (path.read_text() for path in root.glob(f"{name}/configuration_*.py"))
+        if any(re.search(r"(num|n)_(local_|routed_)?experts\b", text) for text in sources):
+            yield name
+
+
+def test_every_other_moe_type_is_refused_by_name(tmp_path):
+    names = list(other_moe_types())
+    assert len(names) > 30
+    for name in names:
+        with warnings.catch_warnings(action="ignore"):
+            transformers.AutoConfig.for_model(name).save_pretrained(tmp_path)
+        with pytest.raises(LowrollError, match=f"the engine does not run {name} models"):
+            Engine(tmp_path)

@@ -1,0 +1,44 @@
+"""The usual layer in one call, against the same layer in its parts."""
+
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+
+from lowroll import Engine
+from lowroll.kernels import cpu
+
+import families
+import folders
+import tiny
+from checks import same_rollouts
+
+PLAIN = {
+    "granitemoe": lambda: tiny.model("granitemoe"),
+    "qwen3_moe": lambda: tiny.model("qwen3_moe"),  # a norm for each head, and a dense layer
+    "olmoe": lambda: families.model("olmoe", clip_qkv=None),  # one norm for all heads
+    "minimax_m2": lambda: families.model("minimax_m2"),  # a routing bias, and half a rotary
+    "granite": lambda: tiny.model("granite", mlp_bias=True),
+}
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_it_has_the_bits_of_its_parts(name, monkeypatch):
+    model = PLAIN[name]()
+    with mock.patch.object(cpu, "plain_layer", wraps=cpu.plain_layer) as bind:
+        fused = folders.sample(Engine(model, "fp8"))
+    assert bind.call_count == model.config.num_hidden_layers
+    monkeypatch.delattr(cpu, "plain_layer")
+    monkeypatch.delattr(cpu, "routed_experts")
+    assert same_rollouts(fused, folders.sample(Engine(model, "fp8")))
+
+
+def test_it_follows_a_sync_and_keeps_no_retired_weight():
+    engine, trained = Engine(tiny.model("granitemoe"), "fp8"), tiny.model("granitemoe", seed=1)
+    retired = [weakref.ref(parts[0]) for parts in engine._weights.matrices.values()]
+    engine.sync(trained)
+    engine.trim()
+    gc.collect()
+    assert not any(each() for each in retired)
+    assert same_rollouts(folders.sample(engine), folders.sample(Engine(trained, "fp8")))

@@ -1,0 +1,113 @@
+"""Routing replay on stock models of every family."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lowroll import Engine, LowrollError, score
+from lowroll.planning import Role
+from lowroll.policy.stock import checkpoint_activations, compute_in_fp32
+
+import families
+import tiny
+from checks import assert_gradients_match, gradients
+
+PROMPTS = [list(range(20, 39)), [5, 6, 7]]
+
+
+@pytest.fixture(scope="module", params=families.SETTINGS)
+def family(request):
+    """A model, its rollouts, the names of its routers, and a copy whose routers have moved."""
+    stock = families.model(request.param)
+    engine = Engine(stock, kv_format="fp32")
+    rollouts = engine.generate(PROMPTS, n=2, max_tokens=5, ignore_eos=True)
+    routers = [entry.name for entry in engine.plan.entries if entry.role is Role.ROUTER]
+    moved = copy.deepcopy(stock)
+    for name in routers:
+        moved.get_parameter(name).data.add_(torch.randn_like(moved.get_parameter(name)) * 0.05)
+    return stock, rollouts, routers, moved
+
+
+def experts_used(model, rollout, **options):
+    """[tokens, MoE layers, top_k], sorted, as each block's experts were handed them."""
+    seen = []
+
+    def record(module, arguments):
+        if len(arguments) > 1:
+            seen.append(arguments[1])
+        else:  # Llama 4 hands every expert every token, and zeroes those that it did not choose
+            sizes = arguments[0].abs().amax(-1).view(module.num_experts, -1)
+            seen.append(sizes.argmax(0)[:, None])
+
+    blocks = (m for name, m in model.named_modules() if name.endswith(".experts"))
+    hooks = [experts.register_forward_pre_hook(record) for experts in blocks]
+    score(model, [rollout], **options)
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(seen, dim=1).sort().values
+
+
+def test_a_perturbed_trainer_takes_the_recorded_experts(family):
+    _, rollouts, routers, moved = family
+    recorded = rollouts[0].experts.long().sort().values
+    assert torch.equal(experts_used(moved, rollouts[0], replay=True), recorded)
+    assert not torch.equal(experts_used(moved, rollouts[0]), recorded)
+    found = gradients(moved, rollouts, replay=True)
+    assert all(found[name].any() for name in routers)
+
+
+def test_replaying_its_own_routes_changes_nothing(family):
+    stock, rollouts, *_ = family
+    assert_close(score(stock, rollouts, replay=True), score(stock, rollouts))
+    assert_gradients_match(
+        gradients(stock, rollouts, replay=True), gradients(stock, rollouts), 1e-4
+    )
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_replays_each_pass_with_its_own_routes(family, reentrant):
+    _, rollouts, _, moved = family
+    policy = copy.deepcopy(moved).train()
+    policy.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+    def of_two_passes(model):
+        model.zero_grad()
+        sum(score(model, [each], replay=True)[0].sum() for each in rollouts[1:3]).backward()
+        return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+    assert_gradients_match(of_two_passes(policy), of_two_passes(moved), 1e-4)
+
+
+def test_a_model_stored_in_bf16_can_compute_in_fp32(family):
+    stock, rollouts, *_ = family
+    narrow = copy.deepcopy(stock)
+    for parameter in narrow.parameters():
+        parameter.data = parameter.data.bfloat16()
+    compute_in_fp32(narrow)
+    checkpoint_activations(narrow)
+    # Nemotron's layers round their input to the type that their norms are stored in.
+    rounds = stock.config.model_type == "nemotron_h"
+    assert_close(
+        score(narrow, rollouts), score(stock, rollouts), rtol=0, atol=1e-2 if rounds else 1e-5
+    )
+    ours = gradients(narrow, rollouts, replay=True)
+    assert_gradients_match(ours, gradients(stock, rollouts), 5e-2 if rounds else 1e-2)
+    assert {parameter.dtype for parameter in narrow.parameters()} == {torch.bfloat16}
+
+
+def test_bad_input():
+    stock = tiny.model("granitemoe")
+    (good,) = Engine(stock).generate(PROMPTS[1:], max_tokens=2, ignore_eos=True)
+    for experts, message in [
+        (None, "Rollout 1 has no recorded experts"),
+        (good.experts[1:], r"needs integers \[4, 2, 3\]"),
+        (good.experts + 4, "not among the 6"),
+    ]:
+        with pytest.raises(LowrollError, match=message):
+            score(stock, [good, replace(good, experts=experts)], replay=True)
+    with pytest.raises(LowrollError, match="has no experts"):
+        score(tiny.model("llama"), [good], replay=True)

@@ -1,0 +1,171 @@
+"""Pools of servers, and the guards around a foreign one. SGLang is a mock here."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+import lowroll
+from lowroll import Engine, LowrollError
+from lowroll.train import records
+
+import folders
+import tiny
+from checks import same_rollouts
+from mock_sglang import HangUp, Mock, running
+from serving import served
+
+PROMPTS = [[3 * i + j for j in range(2 + i)] for i in range(5)]
+SETTINGS = {"n": 2, "max_tokens": 5, "seed": 9}
+
+
+@pytest.fixture
+def sglang(saved, tmp_path):
+    mock = Mock(folders.convert(saved("qwen3_moe"), tmp_path / "served", "fp8"))
+    with running(mock) as mock.url, lowroll.connect(mock.url, folder=tmp_path / "up") as remote:
+        yield mock, remote
+
+
+def moved(seed=1, by=0.3):
+    policy, other = tiny.model("qwen3_moe"), tiny.model("qwen3_moe", seed)
+    for own, step in zip(policy.parameters(), other.parameters(), strict=True):
+        own.data.lerp_(step.data, by)
+    return policy
+
+
+def once(path, error):
+    errors = [error]
+
+    def hook(called, body):
+        if called == path and errors:
+            raise errors.pop()
+
+    return hook
+
+
+def test_a_pool_gives_the_bits_of_one_engine_and_outlives_a_member(saved):
+    engines = [Engine(saved("qwen3_moe"), "fp8") for _ in range(3)]
+    with served(engines[0]) as first, ExitStack() as second:
+        pool = lowroll.connect(f"{first}, {second.enter_context(served(engines[1]))}")
+        assert pool.sync(iter(moved().state_dict().items())) == engines[2].sync(moved()) == 1
+        expected = engines[2].generate(PROMPTS, **SETTINGS)
+        assert same_rollouts(pool.generate(PROMPTS, **SETTINGS), expected)
+        assert all(engine.stats.computed_tokens for engine in engines)
+        second.close()
+        seen = []
+        with pytest.warns(UserWarning, match="other servers take its prompts"):
+            again = pool.generate(PROMPTS, **SETTINGS, finished=lambda index, _: seen.append(index))
+        assert same_rollouts(again, expected)
+        assert sorted(seen) == list(range(10))
+        with pytest.warns(UserWarning, match="left out"):
+            assert pool.sync(moved()) == 2
+    with pytest.raises(LowrollError, match="No answer"):
+        pool.generate(PROMPTS)
+
+
+def test_rollouts_after_a_sync_are_those_of_the_new_weights(sglang, tmp_path):
+    mock, remote = sglang
+    for version in (1, 2, 3):
+        policy = moved(version)
+        assert remote.sync(policy) == version
+    assert len(list((tmp_path / "up").iterdir())) == 2
+    assert mock.calls[-4:-1] == [
+        "/pause_generation",
+        "/update_weights_from_disk",
+        "/continue_generation",
+    ]
+    mock.before = once("/generate", HangUp())
+    rollouts = remote.generate(["text", *PROMPTS], temperature=0.7, **SETTINGS)
+    assert len({tuple(rollout.token_ids) for rollout in rollouts}) == 12
+    for rollout, (rows, experts) in zip(
+        rollouts, Engine(policy, "fp8").evaluate(rollouts), strict=True
+    ):
+        assert torch.equal(rollout.logprobs, rows[range(len(rows)), rollout.token_ids])
+        assert torch.equal(rollout.experts, experts)
+        assert rollout.version == 3
+    with pytest.raises(LowrollError, match="leave out top-k and top-p"):
+        remote.generate(PROMPTS, top_p=0.9)
+
+
+def test_a_faulty_update_never_reaches_the_server(sglang):
+    mock, remote = sglang
+    policy = moved()
+    with (
+        pytest.warns(UserWarning, match="only checked for finite"),
+        pytest.raises(LowrollError, match="missing: lm_head"),
+    ):
+        remote.sync(list(policy.state_dict().items())[:-1])
+    policy.model.layers[2].mlp.experts.down_proj.data[1, 2, 3] = torch.nan
+    with pytest.raises(LowrollError, match=r"layers\.2\.mlp\.experts\.down_proj"):
+        remote.sync(policy)
+    assert set(mock.calls) == {"/tokenize", "/generate"}
+
+
+@pytest.mark.parametrize("fault", ["ignored", "experts swapped"])
+def test_success_over_wrong_weights_is_caught(sglang, fault):
+    mock, remote = sglang
+    remote.sync(tiny.model("qwen3_moe"))
+    load, policy = mock.load, moved(by=0.02)
+
+    def swap(weights):
+        for name in [name for name in weights if "experts.0." in name]:
+            other = name.replace("experts.0.", "experts.1.")
+            weights[name], weights[other] = weights[other], weights[name]
+
+    def spoil(folder):
+        if fault != "ignored":
+            folders.edit_weights(Path(folder), swap)
+            load(folder)
+
+    mock.load = spoil
+    with pytest.raises(
+        LowrollError, match="old weights" if fault == "ignored" else "from the policy's"
+    ):
+        remote.sync(policy)
+    with pytest.raises(LowrollError, match="Sync again"):
+        remote.generate(PROMPTS)
+    mock.load = load
+    remote.sync(policy)
+    assert remote.generate(PROMPTS, max_tokens=1)
+
+
+def test_a_commit_is_never_repeated_and_a_failed_one_leaves_the_server_paused(sglang):
+    mock, remote = sglang
+    mock.after = once("/update_weights_from_disk", HangUp())
+    assert remote.sync(moved()) == 1
+    mock.before = once("/update_weights_from_disk", HangUp())
+    with pytest.raises(LowrollError, match=r"No answer.*left paused"):
+        remote.sync(moved())
+    mock.before = once("/update_weights_from_disk", ValueError("no such file"))
+    with pytest.raises(LowrollError, match="400: no such file"):
+        remote.sync(moved())
+    assert (
+        mock.calls.count("/update_weights_from_disk"),
+        mock.calls.count("/continue_generation"),
+    ) == (3, 1)
+
+
+def test_audit_and_train_take_a_url(sglang, saved, command):
+    mock, model = sglang[0], saved("qwen3_moe")
+    assert "lowroll audit MODEL --url URL" in command("audit", mock.url).stderr
+    found = command("audit", model, "--url", mock.url, "--limit", 4, "--max-tokens", 8, "--json")
+    assert json.loads(found.stdout)["causes"] == []
+    Path("rewards.py").write_text("def long(prompt, text, answer): return len(text.encode())")
+    Path("run.toml").write_text(f"""
+        model = '{model}'
+        steps = 4
+        task = {{name = "arithmetic", largest = 9, reward = "rewards.py:long"}}
+        rollout = {{url = "{mock.url}", sync_folder = "up", prompts = 2, n = 3, max_tokens = 3}}
+        mismatch.handling = ["tis", "replay"]
+        eval.every = 0
+    """)
+    result = command("train", "run.toml", "rollout.staleness=1", "optimizer.lr=1e-4")
+    assert result.returncode == 0, result.stderr
+    assert {row["train/staleness"] for row in records.read_metrics(Path("runs/run"))} == {0, 1}
+    assert mock.label == "5"
+    assert (
+        "needs `lowroll serve`"
+        in command("train", "run.toml", "mismatch.handling=exact", "--out", "x").stderr
+    )

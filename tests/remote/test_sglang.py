@@ -1,0 +1,48 @@
+"""Against SGLang's real server on loopback, in BF16: on a CPU, its FP8 needs AMX."""
+
+import secrets
+
+import pytest
+import torch
+
+import lowroll
+from lowroll.compat.launch import KEY, launch
+
+import tiny
+from peer_servers import start_sglang
+
+pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore:.*no routed experts")]
+
+SECRET = secrets.token_hex()
+PROMPTS = ["text", [{"role": "user", "content": "Hi"}], [1, 2, 3]]
+
+
+def policy(seed=0):
+    """SGLang's Qwen3-MoE knows no dense layers."""
+    return tiny.model("qwen3_moe", seed, **tiny.BLOCKS, mlp_only_layers=[])
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    model = tiny.save(policy(), tmp_path_factory.mktemp("sglang") / "model")
+    words = launch(str(model), lowroll.plan(model, "bf16"), "sglang", 1, "").serve[3:]
+    arguments = [word.replace(KEY, SECRET) for word in words if "routed-experts" not in word]
+    with start_sglang(arguments, model.with_name("log")) as ready:
+        yield ready()
+
+
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_after_each_sync_it_samples_from_the_new_weights(url, by_folder, tmp_path):
+    engine = lowroll.Engine(policy(), tokenizer=tiny.tokenizer())
+    prompts = [rollout.prompt_ids for rollout in engine.generate(PROMPTS, max_tokens=1)]
+    with lowroll.connect(
+        url, api_key=SECRET, folder=tmp_path if by_folder else None, timeout=120
+    ) as remote:
+        for version in (remote.version + 1, remote.version + 2):
+            trained = policy(version)
+            assert remote.sync(trained) == remote.version == version
+            rollouts = remote.generate(PROMPTS, n=2, max_tokens=8, temperature=0.7, ignore_eos=True)
+            assert [rollout.prompt_ids for rollout in rollouts[::2]] == prompts
+            assert len({tuple(rollout.token_ids) for rollout in rollouts}) == 6
+            reported = torch.cat([rollout.logprobs for rollout in rollouts])
+            assert (torch.cat(lowroll.score(trained, rollouts)) - reported).abs().median() < 0.05

@@ -1,0 +1,40 @@
+"""Starting real vLLM and SGLang servers on a CPU, on loopback."""
+
+import lowroll
+from lowroll.compat.launch import launch
+
+import folders
+from outside import PEER_PROGRAMS
+from peers import SGLANG, VLLM, VLLM_VARIABLES
+from serving import peer_server
+
+_SGLANG_ON_A_CPU = (
+    "--device cpu --attention-backend torch_native --sampling-backend pytorch "
+    "--grammar-backend none --disable-overlap-schedule --max-total-tokens 4096"
+)
+_SGLANG_VARIABLES = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+
+
+def start_vllm(model, format):
+    """Convert a model, and serve it by the command that `lowroll plan --target vllm` gives."""
+    served = folders.convert(model, model.with_name(format), format)
+    words = launch(str(served), lowroll.plan(model, format), "vllm", 1, str(served)).serve
+    # This build's `vllm serve` does not start, and on a CPU it cannot return experts.
+    arguments = ["-m", "vllm.entrypoints.launchers.api_server.entry", "--enforce-eager", "--model"]
+    arguments += [w for w in words[words.index("serve") + 1 :] if "routed-experts" not in w]
+    arguments += ["--quantization", "lowroll"] * (format != "bf16")
+    variables = VLLM_VARIABLES | dict([words[1].split("=")])
+    return peer_server(
+        VLLM, arguments, "startup complete", model.with_name(f"{format}.log"), variables
+    )
+
+
+def start_sglang(arguments, log):
+    program = [PEER_PROGRAMS / "sglang_server.py", *_SGLANG_ON_A_CPU.split()]
+    return peer_server(SGLANG, [*program, *arguments], "fired up", log, _SGLANG_VARIABLES)

@@ -1,0 +1,87 @@
+"""Real servers on loopback ports."""
+
+import json
+import os
+import socket
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from lowroll.server import Server, Settings, bind
+
+from outside import python_of
+
+NAME = "tiny"
+
+
+@contextmanager
+def served(engine, **settings):
+    """Yields the URL. Weight updates are on unless they are turned off."""
+    settings = Settings(**{"name": NAME, "weight_updates": True, **settings})
+    with bind("127.0.0.1", 0, settings) as listener:
+        server = Server(engine, settings, listener)
+        thread = threading.Thread(target=server.run, daemon=True)
+        thread.start()
+        try:
+            yield server.url
+        finally:
+            server.drain()
+            thread.join(60)
+
+
+@contextmanager
+def peer_server(environment, arguments, ready, log, variables):
+    """Yields a function that waits until the log holds `ready`, and gives the URL."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [python_of(environment), *arguments, "--port", str(port)]
+    with log.open("w") as file:
+        process = psutil.Popen(
+            command, env=os.environ | variables, stdout=file, stderr=subprocess.STDOUT
+        )
+
+    def when_ready():
+        deadline = time.monotonic() + 600
+        while ready not in log.read_text():
+            assert process.poll() is None, log.read_text()[-6000:]
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        return f"http://127.0.0.1:{port}"
+
+    try:
+        yield when_ready
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for each in (*process.children(recursive=True), process):
+                each.kill()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def head(path, kind, size):
+    """Of a POST that a test writes to a socket itself."""
+    lines = f"POST {path} HTTP/1.1", "Host: x", f"Content-Type: {kind}", f"Content-Length: {size}"
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def choices_of(http, path, body):
+    """Each choice's text and the lists in its logprobs, joined over a stream's pieces."""
+    response = http.post(path, json=body)
+    assert response.status_code == 200, response.text
+    events = response.text.split("\n\n")[:-2] if body.get("stream") else [response.text]
+    choices = {}
+    for event in events:
+        for piece in json.loads(event.removeprefix("data: "))["choices"]:
+            message = piece.get("message") or piece.get("delta") or {"content": piece["text"]}
+            choice = choices.setdefault(piece["index"], {})
+            for name, more in {"text": message["content"], **(piece["logprobs"] or {})}.items():
+                choice[name] = choice[name] + more if name in choice else more
+    return [choices[index] for index in sorted(choices)]

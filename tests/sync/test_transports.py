@@ -1,0 +1,321 @@
+"""Updates that travel, over HTTP and through a folder: whole, as deltas, and broken on the way."""
+
+import io
+import json
+import random
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import httpx2
+import numpy as np
+import pytest
+import torch
+
+import lowroll
+from lowroll import Engine, LowrollError
+from lowroll.formats import FORMATS
+from lowroll.planning.documents import from_document, to_document
+from lowroll.remote.http import Unreachable
+from lowroll.sync import Sender, frames, sender, slots
+
+import families
+import folders
+import serving
+import tiny
+from checks import same_rollouts
+
+DOWN = "model.layers.0.mlp.experts.down_proj"
+
+
+def policy(seed=0):
+    return tiny.model("qwen3_moe", seed)
+
+
+@torch.no_grad()
+def nudged(model, seed):
+    """As after a small step: one weight in 200 changes."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        chosen = (torch.rand(parameter.shape, generator=generator) < 0.005) & (
+            parameter.abs() < 0.1
+        )
+        parameter[chosen] *= 0.5
+    return model
+
+
+def serves(engine, model, format="fp8"):
+    return same_rollouts(folders.sample(engine), folders.sample(Engine(model, format)))
+
+
+@pytest.fixture
+def engine():
+    return Engine(policy(), "fp8")
+
+
+@pytest.fixture(params=["http", "folder"])
+def reach(request, tmp_path):
+    """`with reach(engine) as target`, which is for `connect`."""
+
+    @contextmanager
+    def watched(engine):
+        with engine.watch(tmp_path / "updates"):
+            yield tmp_path / "updates"
+
+    return serving.served if request.param == "http" else watched
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_after_any_updates_the_engine_equals_a_fresh_load(reach, format):
+    model = tiny.model("qwen3_moe", seed=1, **tiny.GROUPED)
+    engine = Engine(tiny.model("qwen3_moe", **tiny.GROUPED), format)
+    with reach(engine) as target:
+        remote, sent = lowroll.connect(target), []
+        for version in (1, 2, 3):
+            assert remote.sync(nudged(model, version)) == version
+            sent.append(remote.last_update)
+        assert serves(engine, model, format)
+    assert [update.delta for update in sent] == [False, True, True]
+    assert sent[0].nbytes > engine.plan.bytes_after > 10 * sent[2].nbytes
+
+
+@pytest.mark.parametrize("model_type", families.SETTINGS)
+def test_every_family_takes_a_delta(model_type):
+    model, engine = families.model(model_type, seed=1), Engine(families.model(model_type), "fp8")
+    assert from_document(json.loads(json.dumps(to_document(engine.plan)))) == engine.plan
+    direct = Recorder(engine, delivers=True)
+    for seed in (1, 2):
+        direct.sync(nudged(model, seed))
+    assert direct.last_update.delta
+    assert serves(engine, model)
+
+
+def test_a_receiver_that_holds_other_weights_gets_a_full_update(engine, reach):
+    with reach(engine) as target:
+        first, second = lowroll.connect(target), lowroll.connect(target)
+        first.sync(policy(1))
+        second.sync(policy(2), delta=False)
+        first.sync(nudged(policy(1), 0))
+    assert (first.last_update.delta, second._base) == (False, {})
+    assert serves(engine, nudged(policy(1), 0))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda t: t.pop(DOWN), "missing: model.layers.0.mlp.experts.0.down_proj"),
+        (lambda t: t.update({DOWN: t[DOWN].mT}), f"{DOWN} has the shape"),
+        (lambda t: t[DOWN][4, 1, 2].fill_(torch.nan), rf"nan in {DOWN} at \[4, 1, 2\]"),
+    ],
+)
+def test_a_fault_that_the_sender_meets_midway_changes_nothing(
+    engine, reach, spoil, message, monkeypatch
+):
+    monkeypatch.setattr(sender, "BUCKET", 1000)
+    spoil(tensors := policy(2).state_dict())
+    with reach(engine) as target:
+        (remote := lowroll.connect(target)).sync(policy(1))
+        with pytest.raises(LowrollError, match=message):
+            remote.sync(tensors)
+        assert serves(engine, policy(1))
+        with pytest.raises(LowrollError, match=message):
+            remote.sync(tensors)
+        assert remote.sync(policy(2)) == 2
+    assert serves(engine, policy(2))
+
+
+def test_of_two_senders_at_once_one_is_refused(engine, reach, monkeypatch):
+    monkeypatch.setattr(sender, "BUCKET", 1000)
+    with reach(engine) as target:
+
+        def tensors():
+            *most, last = policy(1).state_dict().items()
+            yield from most
+            if isinstance(target, str):
+                serving.eventually(lambda: engine._receiver.state.busy)
+            with pytest.raises(LowrollError, match="Another update is in progress"):
+                lowroll.connect(target).sync(policy(2))
+            yield last
+
+        assert lowroll.connect(target).sync(tensors()) == 1
+    assert serves(engine, policy(1))
+
+
+class Recorder(Sender):
+    """Keeps each update's bytes."""
+
+    def __init__(self, engine, delivers=False):
+        super().__init__()
+        self.receiver, self.delivers = engine._receiver, delivers
+
+    def _state(self):
+        return self.receiver.state
+
+    def _plan_document(self):
+        return json.loads(self.receiver.plan_document)
+
+    def _send(self, buckets):
+        self.stream = b"".join(buckets)
+        return self.receiver.receive(io.BytesIO(self.stream).read) if self.delivers else 0
+
+
+head_of_post = partial(serving.head, "/weights", frames.MEDIA_TYPE)
+KILLED = """
+import os, socket, sys
+connection = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+connection.sendall(sys.stdin.buffer.read())
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_200_updates_that_break_each_change_nothing_and_the_next_one_lands(engine):
+    models, recorder = (policy(1), nudged(policy(1), 0)), Recorder(engine, delivers=True)
+    expected = [folders.sample(Engine(model, "fp8")) for model in models]
+    streams = {}
+    for delta, index in ((False, 0), (False, 1), (None, 1), (True, 0), (True, 1)):
+        recorder.sync(models[index], delta=delta is not False)
+        streams[delta, index] = recorder.stream
+    draws, held = random.Random(0), 1
+
+    with serving.served(engine) as url, httpx2.Client(base_url=url, trust_env=False) as client:
+
+        def post(stream):
+            return client.post(
+                "/weights", content=bytes(stream), headers={"Content-Type": frames.MEDIA_TYPE}
+            )
+
+        def refusals():
+            lines = client.get("/metrics").text.splitlines()
+            return sum(float(x.split()[1]) for x in lines if '_total{result="refused"}' in x)
+
+        for attempt in range(200):
+            stream, version = streams[draws.random() < 0.5, 1 - held], engine.version
+            # Headers are a small part of the bytes, so the two ends get points of their own.
+            at = draws.choice(
+                [draws.randrange(len(stream))] * 3
+                + [draws.randrange(300), len(stream) - draws.randint(1, 60)]
+            )
+            part = head_of_post(len(stream)) + stream[:at]
+            if attempt % 3 == 0:
+                spoiled = bytearray(stream)
+                spoiled[at] ^= draws.randrange(1, 256)
+                assert post(spoiled).status_code == 400, (attempt, at)
+            elif attempt % 3 == 1:
+                with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
+                    connection.sendall(part)
+            else:
+                subprocess.run(
+                    [sys.executable, "-S", "-c", KILLED, str(client.base_url.port)], input=part
+                )
+            serving.eventually(lambda attempt=attempt: refusals() > attempt)
+            assert engine.version == version
+            assert same_rollouts(folders.sample(engine), expected[held])
+            assert post(stream).json() == {"version": version + 1}
+            held = 1 - held
+
+
+def reframed(stream, edit):
+    """The update after `edit` has changed its list of [header, payload], with sound checksums."""
+    reader = frames.Reader(io.BytesIO(stream[len(frames.MAGIC) :]).read)
+    manifest, items = reader.header(), []
+    while "digest" not in (header := reader.header()):
+        items.append([header, np.frombuffer(reader.exactly(header["size"]), np.uint8).copy()])
+    edit(manifest, items)
+    sums = {slots.Slot(h["name"], h["half"], h["expert"]): slots.checksum(p) for h, p in items}
+    body = (
+        frames.header(**h | {"checksum": slots.checksum(p), "size": len(p)}) + p.tobytes()
+        for h, p in items
+    )
+    return b"".join(
+        [frames.MAGIC, frames.header(**manifest), *body, frames.header(digest=slots.digest(sums))]
+    )
+
+
+def expert(items):
+    return next(item for item in items if (item[0]["name"], item[0]["expert"]) == (DOWN, 3))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            lambda m, items: expert(items).__setitem__(1, np.zeros(144 * 136 * 2, np.uint8)),
+            "39,168 bytes, where the plan",
+        ),
+        (
+            lambda m, items: items.pop([i is expert(items) for i in items].index(True)),
+            rf"missing: {DOWN} \(expert 3\)",
+        ),
+        (lambda m, items: items.append(expert(items)), r"\(expert 3\) was given twice"),
+        (lambda m, items: expert(items)[0].update(expert=5), "Unknown tensor"),
+        (lambda m, items: expert(items)[1][-1:].fill(0x7F), r"\(expert 3\) holds NaN codes"),
+        (lambda m, items: expert(items)[1][:4].fill(0xFF), "scale that is not positive"),
+        (lambda m, items: items[0][1].fill(0xFF), "nan in model.embed_tokens.weight"),
+        (lambda m, items: m.update(plan="other"), "another plan"),
+        (lambda m, items: m.update(base="other"), "a delta on other weights"),
+        (lambda m, items: m.update(format_version=2), "format version 2"),
+    ],
+)
+def test_the_receiver_trusts_no_sender(engine, edit, message):
+    (recorder := Recorder(engine)).sync(policy(1))
+    with pytest.raises(LowrollError, match=message):
+        engine._receiver.receive(io.BytesIO(reframed(recorder.stream, edit)).read)
+    assert engine.version == 0
+
+
+def test_a_flipped_byte_is_refused_with_its_tensor_named(engine):
+    (recorder := Recorder(engine)).sync(policy(1))
+    stream = bytearray(recorder.stream)
+    stream[stream.index(f'"{DOWN}","half":0,"expert":2'.encode()) + 1000] ^= 1
+    with pytest.raises(LowrollError, match=rf"corrupt in {DOWN} \(expert 2\): its bytes fail"):
+        engine._receiver.receive(io.BytesIO(stream).read)
+
+
+def test_a_sender_that_stalls_blocks_no_rollout_and_is_dropped(engine):
+    with serving.served(engine, stall_seconds=1.5) as url:
+        remote = lowroll.connect(url)
+        with socket.create_connection(("127.0.0.1", httpx2.URL(url).port)) as connection:
+            connection.sendall(head_of_post(1000) + frames.MAGIC)
+            assert serves(remote, policy())
+            assert connection.recv(12) == b"HTTP/1.1 408"
+        assert remote.sync(policy(1)) == 1
+
+
+def test_a_lost_answer_is_not_taken_for_a_failure_nor_sent_again(engine, monkeypatch):
+    with serving.served(engine) as url:
+        remote = lowroll.connect(url)
+        document = remote._http.document
+
+        def lossy(method, path, **options):
+            answer = document(method, path, **options)
+            if method == "POST":
+                raise Unreachable("lost")
+            return answer
+
+        monkeypatch.setattr(remote._http, "document", lossy)
+        assert remote.sync(policy(1)) == engine.version == 1
+
+
+def test_a_folder_needs_one_engine_and_nothing_else_in_it(engine, tmp_path):
+    (tmp_path / "plan.json").write_text("mine")
+    with pytest.raises(LowrollError, match="holds other files"):
+        engine.watch(tmp_path)
+    with engine.watch(tmp_path / "updates"):
+        remote = lowroll.connect(tmp_path / "updates")
+        with pytest.raises(LowrollError, match="Another engine watches"):
+            Engine(policy()).watch(tmp_path / "updates")
+    for use in (lambda: remote.sync(policy(1)), lambda: lowroll.connect("localhost:8000")):
+        with pytest.raises(LowrollError, match="No engine watches the folder"):
+            use()
+
+
+def test_a_remote_sync_aborts_remote_rollouts_on_request(engine):
+    with serving.served(engine) as url, ThreadPoolExecutor() as pool:
+        remote = lowroll.connect(url)
+        running = pool.submit(remote.generate, [[1]] * 8, n=64, max_tokens=500, ignore_eos=True)
+        serving.eventually(lambda: engine._loop.drawn_tokens > 100)
+        remote.sync(policy(1), running="abort")
+        assert {(r.finish_reason, r.version) for r in running.result()[-64:]} == {("abort", 0)}

@@ -1,0 +1,159 @@
+"""Training on several ranks with FSDP2, and on Ray."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from lowroll import Engine
+from lowroll.train import checkpoints, records
+from lowroll.train.ray import driver
+
+import families
+import folders
+import tiny
+from checks import same_rollouts
+from serving import eventually
+
+pytestmark = pytest.mark.exhaustive
+
+# Some groups get equal rewards, so the ranks have unequal work.
+REWARD = """
+def long(prompt, text, answer):
+    return len(text.encode()) * (prompt[0] != "1")
+"""
+
+
+@pytest.fixture
+def train(command, saved):
+    """Runs in this process, or with `ranks` under torchrun. Returns the metrics."""
+    Path("rewards.py").write_text(REWARD)
+    Path("run.toml").write_text(f"""
+        model = '{saved("granitemoe")}'
+        steps = 1
+        task = {{name = "arithmetic", largest = 20, reward = "rewards.py:long"}}
+        rollout = {{prompts = 5, n = 3, max_tokens = 6}}
+        optimizer = {{lr = 1e-4, dtype = "float32", micro_batch_tokens = 40}}
+        eval = {{every = 1, limit = 3}}
+    """)
+
+    def run(out, *overrides, ranks=None):
+        arguments = "train", "run.toml", "--out", out, *overrides
+        if ranks:
+            torchrun = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+            result = subprocess.run(
+                [
+                    sys.executable,
+                    "-m",
+                    *torchrun,
+                    f"--nproc-per-node={ranks}",
+                    "-m",
+                    "lowroll",
+                    *arguments,
+                ],
+                env=os.environ
+                | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+                capture_output=True,
+                text=True,
+            )
+        else:
+            result = command(*arguments)
+        assert result.returncode == 0, result.stderr
+        assert result.stdout.count("Trained for") == 1
+        return records.read_metrics(Path(out))
+
+    return run
+
+
+def state(run, kind):
+    """One kind of the optimizer's tensors, joined from every rank's rows, as one vector."""
+    held = folders.tensors(checkpoints.Checkpoints(Path(run), 1).latest / "trainer")
+    keys = sorted((*key.partition("@")[::2], key) for key in held if key.startswith(kind))
+    ordered = sorted(keys, key=lambda each: (each[0], int(each[1] or 0)))
+    return torch.cat([held[key].flatten().float() for *_, key in ordered])
+
+
+def assert_alike(first, second, tolerance):
+    """Adam's mean is a sum of the gradients so far."""
+    for ours, theirs in zip(
+        records.read_metrics(Path(first)), records.read_metrics(Path(second)), strict=True
+    ):
+        assert ours.keys() == theirs.keys()
+        for name in (name for name in ours if name.startswith(("actor/", "critic/", "val-core/"))):
+            assert ours[name] == pytest.approx(theirs[name], rel=tolerance, abs=tolerance / 10), (
+                name
+            )
+    ours, theirs = state(first, "mean."), state(second, "mean.")
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+def test_two_ranks_match_one_and_a_run_resumes_on_another_number(train):
+    settings = "mismatch.handling=['tis', 'replay']", "grpo.mini_batches=2", "grpo.kl_coef=0.1"
+    rows = train("one", *settings)
+    assert 0 < rows[1]["train/useful_groups"] < 1
+    train("two", *settings, ranks=2)
+    assert_alike("two", "one", 1e-4)
+    ours, theirs = (folders.tensors(Path(run, "checkpoints/step-000001")) for run in ("two", "one"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+
+    # From the same checkpoint, so that both sample from the same codes.
+    shutil.copytree("two", "resumed")
+    train("two", *settings, "steps=2")
+    train("resumed", *settings, "steps=2", ranks=3)
+    assert_alike("resumed", "two", 1e-4)
+
+
+def test_a_bf16_model_with_fp32_routers_is_sharded(train):
+    tiny.save(families.model("deepseek_v3"), "deepseek")
+    settings = "model=deepseek", "optimizer.dtype=bfloat16", "eval.every=0"
+    train("one", *settings)
+    train("two", *settings, ranks=2)
+    assert_alike("two", "one", 0.1)
+
+
+def test_ray_with_two_ranks_and_two_replicas_trains_as_one_process_does(train):
+    settings = "lora.rank=4", "grpo.kl_coef=0.1"
+    train("one", *settings)
+    train("ray", *settings, "--ray", "local", "cluster.ranks=2", "cluster.replicas=2")
+    assert_alike("ray", "one", 1e-4)
+    assert Path("ray/checkpoints/step-000001/adapter/adapter_model.safetensors").is_file()
+
+
+def test_two_replicas_give_the_bits_of_one_even_if_one_is_killed_while_it_samples(saved):
+    build, policy = partial(Engine, saved("granitemoe"), "fp8"), tiny.model("granitemoe", seed=1)
+    prompts, settings = (
+        [[1 + i, 2, 3] for i in range(5)],
+        {"n": 4, "max_tokens": 400, "ignore_eos": True},
+    )
+    (one := build()).sync(policy)
+    expected = one.generate(prompts, **settings)
+    with driver.private(cpus=2):
+        from lowroll.train.ray.replicas import Replicas, result
+
+        replicas = Replicas(2, build, {"num_cpus": 1})
+        assert replicas.sync(policy) == 1
+        assert same_rollouts(replicas.generate(prompts, **settings), expected)
+
+        victim = psutil.Process(
+            result(replicas._members[1].actor.__ray_call__.remote(lambda _: os.getpid()))
+        )
+        idle, seen = victim.cpu_times().user, []
+
+        def kill():
+            eventually(lambda: victim.cpu_times().user > idle + 0.1)
+            victim.send_signal(signal.SIGKILL)
+
+        threading.Thread(target=kill).start()
+        with pytest.warns(UserWarning, match="replica died"):
+            again = replicas.generate(prompts, **settings, finished=lambda i, _: seen.append(i))
+    assert same_rollouts(again, expected)
+    assert sorted(seen) == list(range(20))
+    assert {rollout.version for rollout in again} == {1}

@@ -1,0 +1,36 @@
+"""That training teaches something."""
+
+import random
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from lowroll.train import grpo, records
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+pytestmark = pytest.mark.exhaustive
+
+
+def test_held_out_reward_rises_under_grpo_and_not_with_shuffled_rewards(command, monkeypatch):
+    torch.set_num_threads(1)
+    runpy.run_path(str(EXAMPLES / "tiny_adder.py"))["teach"]("models/adder")
+
+    def gain(out):
+        result = command("train", EXAMPLES / "tiny_adder.toml", "eval.every=60", "--out", out)
+        assert result.returncode == 0, result.stderr
+        first, *_, last = records.read_metrics(Path(out))
+        name = "val-core/arithmetic/reward/mean@8"
+        assert 0.2 < first[name] < 0.7
+        return last[name] - first[name]
+
+    assert gain("true") > 0.1  # the standard error of 640 samples is 0.02
+    advantages, shuffler = grpo.advantages, random.Random(0)
+    monkeypatch.setattr(
+        grpo,
+        "advantages",
+        lambda r, by_std: advantages(r[shuffler.sample(range(len(r)), len(r))], by_std),
+    )
+    assert gain("shuffled") < 0.02
