@@ -16,7 +16,7 @@ import torch
 
 import lowroll
 from lowroll.analysis import sensitivity
-from lowroll.analysis.mixed_precision import EXACT, Lab
+from lowroll.analysis.mixed_precision import BASELINE, MixedPrecisionModel
 from lowroll.checkpoint import Checkpoint
 from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts
 
@@ -33,8 +33,8 @@ def rank_correlation(pairs: np.ndarray) -> float:
 def ablations() -> None:
     prompts = encode_prompts(GRANITE, BUILT_IN_PROMPTS[:PROMPTS], TOKENS, raw=False)
     rollouts = lowroll.Engine(GRANITE).generate(prompts, max_tokens=TOKENS)
-    plans = {EXACT: lowroll.plan(GRANITE, "bf16"), "nvfp4": lowroll.plan(GRANITE, "nvfp4")}
-    lab = Lab(GRANITE, plans, "fp32")
+    plans = {BASELINE: lowroll.plan(GRANITE, "bf16"), "nvfp4": lowroll.plan(GRANITE, "nvfp4")}
+    lab = MixedPrecisionModel(GRANITE, plans, "fp32")
     trials = lab.trials(rollouts)
     costs = sensitivity.estimate(lab, trials, ["nvfp4"], lambda: None)
     groups = [group for group in costs if any(f".{layer}." in group for layer in LAYERS)]

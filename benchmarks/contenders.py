@@ -16,7 +16,7 @@ import lowroll
 from lowroll.checkpoint.files import TensorFiles
 from lowroll.engine.sampler import log_softmax
 from lowroll.kernels import select_backend
-from lowroll.policy.stock import multiplies_bf16
+from lowroll.policy.trainer_model import multiplies_bf16
 
 from harness import THREADS, peers
 
@@ -38,12 +38,12 @@ def lowroll_engine(model: str, format: str) -> Sampler:
 
 
 def transformers(model: str, dtype: str) -> Sampler:
-    stock = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    hf_model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
     def sample(prompts: list[list[int]], n: int, tokens: int) -> list[Sample]:
-        output = stock.generate(
+        output = hf_model.generate(
             **tokenizer.pad({"input_ids": prompts}, return_tensors="pt"),
             do_sample=True,
             top_k=0,

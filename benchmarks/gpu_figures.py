@@ -15,7 +15,7 @@ from triton.testing import do_bench_cudagraph
 
 import lowroll
 from lowroll.formats import FORMATS, Scheme, scheme_for
-from lowroll.kernels import Experts, Rounding, selection, triton
+from lowroll.kernels import ActivationQuantizer, ExpertWeights, selection, triton
 
 from harness import TOY, show
 
@@ -67,7 +67,7 @@ def grouped_mm(
 def block(name: str, bandwidth: float) -> list[list[str]]:
     (count, hidden, inner), scheme, rows = BLOCKS[name], Scheme(), []
     stacks, weights = [normal(count, 2 * inner, hidden), normal(count, hidden, inner)], []
-    rounding = Rounding(triton.round_inputs, scheme)
+    rounding = ActivationQuantizer(triton.round_inputs, scheme)
     for stack in (*stacks[0].chunk(2, dim=1), stacks[1]):
         with DEVICE:
             weights.append(triton.allocate(stack.shape, scheme, rounding))
@@ -80,7 +80,9 @@ def block(name: str, bandwidth: float) -> list[list[str]]:
             for _ in range(1 if TOY else 8)
         ]
         narrow, wide = [(ids, shares.bfloat16()) for ids, shares in routes], x.float()
-        ours = seconds(lambda: [triton.experts(wide, *each, Experts(*weights)) for each in routes])  # noqa: B023
+        ours = seconds(
+            lambda: [triton.experts(wide, *each, ExpertWeights(*weights)) for each in routes]
+        )
         theirs = seconds(lambda: [grouped_mm(x, *each, stacks) for each in narrow])  # noqa: B023
         read = sum(len(ids.unique()) for ids, _ in routes) * sum(w.nbytes for w in weights) / count
         figures = (

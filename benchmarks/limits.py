@@ -16,7 +16,7 @@ import torch
 
 import lowroll
 from lowroll.formats import scheme_for
-from lowroll.kernels import Experts, Rounding, select_backend
+from lowroll.kernels import ActivationQuantizer, ExpertWeights, select_backend
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import FP32
@@ -94,7 +94,7 @@ def shares(hidden: int, inner: int, format: str, peak: float, bandwidth: float) 
     backend, scheme, stacks = select_backend("cpu"), scheme_for(format), []
     count, inputs = WEIGHTS // (3 * hidden * inner * TOP_K) * TOP_K, None
     if format == "fp8_block":
-        inputs = Rounding(backend.round_inputs, scheme.for_inputs("dynamic"))
+        inputs = ActivationQuantizer(backend.round_inputs, scheme.for_inputs("dynamic"))
     for shape in ((inner, hidden), (inner, hidden), (hidden, inner)):
         one = torch.randn(1, *shape).bfloat16() / 32
         one = lowroll.quantize(one, format) if scheme else one
@@ -105,7 +105,7 @@ def shares(hidden: int, inner: int, format: str, peak: float, bandwidth: float) 
     for rows in ROWS:
         ids = torch.arange(count).repeat(rows).view(-1, TOP_K)
         x, weights = torch.randn(len(ids), hidden), torch.ones(ids.shape)
-        seconds = best(partial(backend.experts, x, ids, weights, Experts(*stacks)))
+        seconds = best(partial(backend.experts, x, ids, weights, ExpertWeights(*stacks)))
         flops = 6 * hidden * inner * ids.numel() / seconds
         rate = sum(stack.nbytes for stack in stacks) / seconds
         cells.append(f"{rate / bandwidth:.0%} of read" if rows == 1 else f"{flops / peak:.0%}")

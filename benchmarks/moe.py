@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 import lowroll
 from lowroll.model.moe import Moe
-from lowroll.policy.stock import multiplies_bf16
+from lowroll.policy.trainer_model import multiplies_bf16
 from lowroll.tasks import BUILT_IN_PROMPTS
 
 from harness import FAIR_MALLOC, GRANITE, TOY, measure_apart, report, show
@@ -59,7 +59,7 @@ def with_implementation(blocks: Blocks, name: str, dtype: torch.dtype) -> Blocks
 def race() -> dict[str, dict[int, float]]:
     """Median milliseconds a block, by contender and tokens."""
     logging.set_verbosity_error()  # it would list the layers that are left out
-    stock, inputs = stock_blocks()
+    hf_model, inputs = stock_blocks()
     contenders: dict[str, tuple[Blocks, int]] = {}
     for format in FORMATS:
         modules = lowroll.Engine(GRANITE, format)._model._decoder.modules()
@@ -67,7 +67,7 @@ def race() -> dict[str, dict[int, float]]:
         contenders[f"lowroll {format}"] = [ours[i] for i in LAYERS], 512
     for name, most in IMPLEMENTATIONS.items():
         for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-            blocks = with_implementation(stock, name, dtype)
+            blocks = with_implementation(hf_model, name, dtype)
             # Without BF16 instructions, torch's BF16 takes many seconds at 512 tokens.
             is_fast = label == "fp32" or multiplies_bf16(torch.device("cpu"))
             limit = most if is_fast else min(most, 32)
@@ -86,7 +86,7 @@ def race() -> dict[str, dict[int, float]]:
                 if turn:
                     times[name].setdefault(tokens, []).append(time.perf_counter() - start)
                 else:
-                    expected = stock[0](xs[0])
+                    expected = hf_model[0](xs[0])
                     error = (ys[0] - expected).norm() / expected.norm()
                     assert error < (0.25 if "fp4" in name else 0.1), f"{name}: {error:.1%}"
     return {

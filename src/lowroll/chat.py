@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from inspect import isfunction, ismethod
 from typing import Any
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 
 Tool = Mapping[str, Any] | Callable[..., Any]
 """A JSON schema, or a function with type hints and a docstring, as transformers takes them."""
@@ -110,7 +110,7 @@ def _schema(tool: Any, index: int) -> dict[str, Any]:
         return get_json_schema(tool)
     except Exception as error:  # transformers' parsing errors have no narrower base
         raise LowrollError(
-            f"The tool {tool.__name__} needs type hints and a Google-style docstring: {gist(error)}"
+            f"The tool {tool.__name__} needs type hints and a Google-style docstring: {short_message(error)}"
         ) from error
 
 

@@ -23,13 +23,13 @@ def suggestion(wrong: object, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
-def listing(names: Sequence[str], most: int = 3) -> str:
+def short_list(names: Sequence[str], most: int = 3) -> str:
     """The first few names, and a count of the rest."""
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def gist(error: BaseException) -> str:
+def short_message(error: BaseException) -> str:
     """Another library's error, on one line."""
     return " ".join(str(error).split())[:300] or type(error).__name__
 

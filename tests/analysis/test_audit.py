@@ -40,10 +40,10 @@ def test_the_figures_equal_those_worked_out_by_hand(command, saved, tmp_path):
     assert [variant["name"] for variant in document["variants"]] == NAMES
 
     chats = [[{"role": "user", "content": text}] for text in BUILT_IN_PROMPTS[:6]]
-    stock, engine, found = tiny.model("qwen3_moe"), Engine(model, "fp8"), document["variants"][2]
+    hf_model, engine, found = tiny.model("qwen3_moe"), Engine(model, "fp8"), document["variants"][2]
     own, common = (e.generate(chats, n=2, max_tokens=8) for e in (engine, Engine(model)))
     tokens = [token for rollout in own for token in rollout.token_ids]
-    gap = simulation.distributions(stock, own)[range(len(tokens)), tokens]
+    gap = simulation.distributions(hf_model, own)[range(len(tokens)), tokens]
     gap -= torch.cat([rollout.logprobs for rollout in own])
     assert (found["tokens"], found["weight_bytes"]) == (len(tokens), engine.weight_bytes)
     assert found["kl"] == pytest.approx(-gap.mean().item(), abs=1e-5)
@@ -51,14 +51,14 @@ def test_the_figures_equal_those_worked_out_by_hand(command, saved, tmp_path):
     assert found["tis_capped"] == (gap.exp() > 2).double().mean().item()
 
     logprobs, experts = zip(*engine.evaluate(common), strict=True)
-    ours, theirs = torch.cat(logprobs), simulation.distributions(stock, common)
+    ours, theirs = torch.cat(logprobs), simulation.distributions(hf_model, common)
     kl = found["full_kl"]
     by_hand = (ours.exp() * (ours - theirs)).sum(1).mean().item()
     assert kl["value"] == pytest.approx(by_hand, rel=1e-3)
     assert kl["low"] < kl["value"] < kl["high"]
     changed = []
     for rollout, chosen in zip(common, experts, strict=True):
-        logits = stock(torch.tensor([rollout.fed_ids]), output_router_logits=True).router_logits
+        logits = hf_model(torch.tensor([rollout.fed_ids]), output_router_logits=True).router_logits
         sampled = slice(len(rollout.prompt_ids) - 1, None)
         both = (ids[sampled].flatten(0, 1) for ids in (chosen, torch.stack(logits, 1).topk(2)[1]))
         changed += [set(a.tolist()) != set(b.tolist()) for a, b in zip(*both, strict=True)]

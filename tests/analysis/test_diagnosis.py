@@ -16,13 +16,13 @@ PROMPTS = [[3 * n, 3 * n + 1, 7] for n in range(12)]
 
 def peaked(noise=0.0):
     """A model whose distributions are about as sharp as a real one's, and as steady under FP8."""
-    stock = tiny.model("qwen3_moe")
-    stock.model.embed_tokens.weight.data.mul_(4)
-    stock.lm_head.weight.data.mul_(4)
-    for name, parameter in stock.model.layers.named_parameters():
+    hf_model = tiny.model("qwen3_moe")
+    hf_model.model.embed_tokens.weight.data.mul_(4)
+    hf_model.lm_head.weight.data.mul_(4)
+    for name, parameter in hf_model.model.layers.named_parameters():
         parameter.data.mul_(0.1 if "o_proj" in name or "down_proj" in name else 1)
         parameter.data.add_(torch.randn_like(parameter) * parameter.std() * noise)
-    return stock
+    return hf_model
 
 
 @pytest.fixture(scope="module")

@@ -58,15 +58,15 @@ def model(tmp_path_factory):
     """A random model that mostly says things like answers, so that many scores are 1."""
     folder, tokenizer = tmp_path_factory.mktemp("model"), tiny.tokenizer()
     tokenizer.add_tokens(PHRASES)
-    stock = tiny.model(
+    hf_model = tiny.model(
         "granitemoe",
         vocab_size=len(tokenizer),
         tie_word_embeddings=False,
         max_position_embeddings=1024,
     )
     with torch.no_grad():
-        stock.lm_head.weight[: tiny.VOCABULARY] *= 0.3
-    tiny.save(stock, folder)
+        hf_model.lm_head.weight[: tiny.VOCABULARY] *= 0.3
+    tiny.save(hf_model, folder)
     tokenizer.save_pretrained(folder)
     return folder
 

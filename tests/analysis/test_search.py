@@ -13,9 +13,9 @@ import lowroll
 from lowroll import Engine, LowrollError, make_exact
 from lowroll.analysis import sensitivity
 from lowroll.analysis.audit.measures import full_kl
-from lowroll.analysis.mixed_precision import EXACT, Lab
+from lowroll.analysis.mixed_precision import BASELINE, MixedPrecisionModel
 from lowroll.analysis.search.frontier import Frontier, Option
-from lowroll.planning import choices
+from lowroll.planning import plan_file
 
 import families
 import folders
@@ -30,18 +30,18 @@ SHORT = ["--limit", 10, "--max-tokens", 8, "-n", 1]
 @pytest.fixture(scope="module")
 def frail(tmp_path_factory):
     """A tiny MoE in which one small matrix matters far more than any other."""
-    stock = tiny.model("qwen3_moe", **tiny.GROUPED)
+    hf_model = tiny.model("qwen3_moe", **tiny.GROUPED)
     with torch.no_grad():
-        for name, weight in stock.named_parameters():
+        for name, weight in hf_model.named_parameters():
             if "o_proj" in name or "down_proj" in name:
                 weight.mul_(2 if FRAIL in name else 0.125)
-    return tiny.save(stock, tmp_path_factory.mktemp("frail"))
+    return tiny.save(hf_model, tmp_path_factory.mktemp("frail"))
 
 
 def lab_for(folder, format):
-    lab = Lab(
+    lab = MixedPrecisionModel(
         str(folder),
-        {EXACT: lowroll.plan(folder, "bf16"), "low": lowroll.plan(folder, format)},
+        {BASELINE: lowroll.plan(folder, "bf16"), "low": lowroll.plan(folder, format)},
         "bf16",
     )
     rollouts = Engine(folder).generate(PROMPTS, n=2, max_tokens=24, ignore_eos=True)
@@ -117,7 +117,7 @@ def test_a_search_finds_the_frail_matrix_and_its_plan_works_wherever_a_format_do
     assert command("convert", frail, "out", "--format", "p.json").returncode == 0
     assert command("check", "out", "--against", frail).returncode == 0
     assert same_rollouts(folders.sample(Engine("out")), expected)
-    policy = lowroll.policy.stock.load(frail, torch.bfloat16)
+    policy = lowroll.policy.trainer_model.load(frail, torch.bfloat16)
     assert_exact(make_exact(policy, Path("p.json")), expected)
     Path("t.toml").write_text(
         f"model = '{frail}'\nsteps = 1\ntask.name = 'arithmetic'\ntask.largest = 3"
@@ -210,8 +210,8 @@ def test_a_plan_is_saved_whole_and_refused_for_another_model(frail, saved, tmp_p
     plan = lowroll.plan(
         frail, "fp8_channel", activations="static", keep=["layers.0"], quantize_router=True
     )
-    choices.save(plan, "the/model", path := tmp_path / "p.json")
-    assert choices.Choices.of(lowroll.plan(frail, path)) == choices.Choices.of(plan)
+    plan_file.save(plan, "the/model", path := tmp_path / "p.json")
+    assert plan_file.PrecisionMap.of(lowroll.plan(frail, path)) == plan_file.PrecisionMap.of(plan)
     document = json.loads(path.read_text())
     path.write_text(json.dumps(document, indent=1), encoding="utf-16", newline="\r\n")
     assert lowroll.plan(frail, str(path)).quantized.keys() == plan.quantized.keys()

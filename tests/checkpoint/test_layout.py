@@ -8,7 +8,7 @@ from lowroll import LowrollError
 from lowroll.checkpoint.writer.layout import Layout
 from lowroll.kernels import select_backend
 from lowroll.sync.spool import Spool
-from lowroll.weights import as_planned, named_tensors, parts_of
+from lowroll.weights import named_tensors, quantize_weights, shards_of
 
 import families
 import folders
@@ -21,12 +21,12 @@ def check(policy, folder):
     Layout.of(folder).save(folder / "layout.json")
     layout, written = Layout.of(folder / "layout.json"), folders.tensors(folder)
     written = {k: v for k, v in written.items() if not k.startswith(("vision_", "multi_modal_"))}
-    streamed = as_planned(
-        layout.plan, parts_of(layout.plan, named_tensors(policy)), select_backend("cpu")
+    streamed = quantize_weights(
+        layout.plan, shards_of(layout.plan, named_tensors(policy)), select_backend("cpu")
     )
     assert_same_tensors(dict(layout.tensors(streamed)), written)
     spool = Spool(layout.plan)
-    spool.stage(parts_of(layout.plan, named_tensors(policy)))()
+    spool.stage(shards_of(layout.plan, named_tensors(policy)))()
     assert_same_tensors(dict(layout.tensors(spool.parts())), written)
     (folder / "again").mkdir()
     layout.write(spool.parts(), folder / "again")

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 import lowroll
 from lowroll import Engine, LowrollError
-from lowroll.checkpoint.writer.shard_files import Shards
+from lowroll.checkpoint.writer.shard_files import ShardFiles
 
 import folders
 import tiny
@@ -178,7 +178,7 @@ def test_a_full_disk_is_foreseen_or_else_named_and_the_old_output_stays(source, 
     before = folders.contents(folders.convert(source, out, "nvfp4"))
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-        patch.setattr(Shards, "write", None)
+        patch.setattr(ShardFiles, "write", None)
         with pytest.raises(LowrollError, match=f"too full for {out}: .* and 1000 B is free"):
             lowroll.convert(source, out, overwrite=True)
     with pytest.raises(LowrollError, match=f"too full for {out}: No space"):

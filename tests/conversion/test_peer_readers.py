@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 import lowroll
 from lowroll import Engine
 from lowroll.checkpoint import Checkpoint
-from lowroll.weights import parts_of
+from lowroll.weights import shards_of
 
 import folders
 import moe_types
@@ -36,7 +36,7 @@ def assert_same_weights(folder, theirs, tolerance=BF16_STEP):
     stored = Checkpoint(folder).stored_plan(plan)
     whole = {name: t for name, t in folders.tensors(folder).items() if name in stored.kept}
     whole |= {name: t for name, t in theirs.items() if not name.endswith(("_scale", "_point"))}
-    for part in parts_of(plan, whole.items()):  # which refuses an incomplete set
+    for part in shards_of(plan, whole.items()):  # which refuses an incomplete set
         if part.entry.is_matrix:
             matrix = ours[part.entry.name]
             stack = matrix if matrix.ndim == 3 else matrix[None]

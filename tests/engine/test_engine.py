@@ -37,13 +37,13 @@ def test_fp8_is_the_simulated_model(saved, model_type, activations):
     prompts = [[token, token + 1] for token in range(0, 200, 5)]
     engine = Engine(saved(model_type), "fp8", activations=activations)
     rollouts = sample(engine, prompts, n=1, max_tokens=3)
-    stock = simulation.with_bf16_cache(tiny.model(model_type))
-    assert simulation.gaps(stock, rollouts).median() > 5e-3
-    simulation.quantize_weights(stock)
+    hf_model = simulation.with_bf16_cache(tiny.model(model_type))
+    assert simulation.gaps(hf_model, rollouts).median() > 5e-3
+    simulation.quantize_weights(hf_model)
     if activations == "dynamic":
-        assert simulation.gaps(stock, rollouts).median() > 5e-3
-        simulation.quantize_activations(stock)
-    assert simulation.gaps(stock, rollouts).quantile(0.8) < 2e-5
+        assert simulation.gaps(hf_model, rollouts).median() > 5e-3
+        simulation.quantize_activations(hf_model)
+    assert simulation.gaps(hf_model, rollouts).quantile(0.8) < 2e-5
 
 
 def test_the_router_is_quantized_only_on_request(saved):
@@ -58,13 +58,13 @@ def test_the_router_is_quantized_only_on_request(saved):
 
 
 def test_fused_gate_and_up_share_no_block():
-    stock = tiny.model("granitemoe", intermediate_size=192)
-    for layer in stock.model.layers:
+    hf_model = tiny.model("granitemoe", intermediate_size=192)
+    for layer in hf_model.model.layers:
         layer.block_sparse_moe.experts.gate_up_proj.data[:, 192:] *= 128
-    engine = Engine(stock, "fp8", activations="none")
+    engine = Engine(hf_model, "fp8", activations="none")
     (entry, _) = (e for e in engine.plan.entries if e.name.endswith("gate_up_proj"))
     assert entry.bytes_after == 6 * (384 * 144 + 4 * 4 * 2)  # 4 rows of scales, not 3
-    simulated = simulation.quantize_weights(simulation.with_bf16_cache(stock))
+    simulated = simulation.quantize_weights(simulation.with_bf16_cache(hf_model))
     assert simulation.gaps(simulated, sample(engine)).median() < 2e-5
 
 
@@ -134,8 +134,8 @@ def test_a_cached_prefix_gives_the_same_rollouts_and_experts(saved):
 
 def test_experts_are_those_of_the_stock_router(saved):
     (rollout,) = sample(Engine(saved("qwen3_moe")), PROMPTS[:1], n=1)
-    stock = simulation.with_bf16_cache(tiny.model("qwen3_moe"))
-    logits = stock(torch.tensor([rollout.fed_ids]), output_router_logits=True).router_logits
+    hf_model = simulation.with_bf16_cache(tiny.model("qwen3_moe"))
+    logits = hf_model(torch.tensor([rollout.fed_ids]), output_router_logits=True).router_logits
     assert rollout.experts.shape == (45 + 19, 2, 2)
     assert rollout.experts.tolist() == torch.stack(logits, 1).topk(2).indices.tolist()
 

@@ -38,9 +38,9 @@ def by_token(x, format, amax=None):
 
 
 @torch.no_grad()
-def quantize_weights(stock, format):
+def quantize_weights(hf_model, format):
     """As servers fuse them: q, k and v share an overall scale, and so do a gate and its up."""
-    for layer in stock.model.layers:
+    for layer in hf_model.model.layers:
         attention, mlp = layer.self_attn, layer.mlp
         groups = [[attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]]
         groups.append([attention.o_proj.weight])
@@ -53,25 +53,25 @@ def quantize_weights(stock, format):
             amax = max(w.abs().max() for w in group) if format in ("fp8_tensor", "nvfp4") else None
             for weight in group:
                 weight.copy_(rounded(weight, format, amax))
-    return simulation.with_bf16_cache(stock)
+    return simulation.with_bf16_cache(hf_model)
 
 
-def typical_gap(engine, stock):
+def typical_gap(engine, hf_model):
     """Short samples, so that few meet a value that is within an fp32 rounding of a tie."""
     rollouts = engine.generate(SHORT, max_tokens=3, ignore_eos=True)
-    return simulation.gaps(stock, rollouts).quantile(0.7)
+    return simulation.gaps(hf_model, rollouts).quantile(0.7)
 
 
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_weights_and_dynamic_activations_are_the_simulated_ones(format):
-    stock = model()
-    for layer in stock.model.layers:  # so that a scale that is not shared would show
+    hf_model = model()
+    for layer in hf_model.model.layers:  # so that a scale that is not shared would show
         layer.self_attn.v_proj.weight.data *= 1.3
-    plain, dynamic = (Engine(stock, format, activations=a) for a in ("none", "dynamic"))
-    assert typical_gap(plain, quantize_weights(stock, format)) < 2e-5
-    assert typical_gap(dynamic, stock) > 5e-3
-    simulation.quantize_activations(stock, partial(by_token, format=format))
-    assert typical_gap(dynamic, stock) < 2e-5
+    plain, dynamic = (Engine(hf_model, format, activations=a) for a in ("none", "dynamic"))
+    assert typical_gap(plain, quantize_weights(hf_model, format)) < 2e-5
+    assert typical_gap(dynamic, hf_model) > 5e-3
+    simulation.quantize_activations(hf_model, partial(by_token, format=format))
+    assert typical_gap(dynamic, hf_model) < 2e-5
 
 
 @pytest.mark.parametrize("format", QUANTIZED)
@@ -82,16 +82,18 @@ def test_defaults_round_the_inputs_of_fp8_and_not_of_4_bits(format):
 
 @pytest.mark.parametrize("format", STATIC)
 def test_static_scales_cover_the_largest_input_and_are_applied(format):
-    stock = model("llama")
-    engine = Engine(stock, format, activations="static", calibration=CALIBRATION)
-    linears = [m for m in quantize_weights(stock, format).model.modules() if type(m) is nn.Linear]
+    hf_model = model("llama")
+    engine = Engine(hf_model, format, activations="static", calibration=CALIBRATION)
+    linears = [
+        m for m in quantize_weights(hf_model, format).model.modules() if type(m) is nn.Linear
+    ]
     largest = {}
     hooks = [
         m.register_forward_pre_hook(lambda m, args: largest.update({m: args[0].abs().max()}))
         for m in linears
     ]
-    stock(torch.tensor(CALIBRATION))
-    names = {module: f"{name}.weight" for name, module in stock.named_modules()}
+    hf_model(torch.tensor(CALIBRATION))
+    names = {module: f"{name}.weight" for name, module in hf_model.named_modules()}
     groups = {entry.name: entry.group for entry in engine.plan.entries}
     limit, input_format = (2688, "nvfp4") if format == "nvfp4" else (448, "fp8_tensor")
     for module, hook in zip(linears, hooks, strict=True):
@@ -99,17 +101,17 @@ def test_static_scales_cover_the_largest_input_and_are_applied(format):
         amax = engine.calibration.scales.inputs[groups[names[module]]] * limit
         assert amax == pytest.approx(largest[module].item(), rel=1e-3)
         module.register_forward_pre_hook(lambda _, args, a=amax: by_token(args[0], input_format, a))
-    assert typical_gap(engine, stock) < 2e-5
+    assert typical_gap(engine, hf_model) < 2e-5
 
 
 def test_an_fp8_cache_is_the_simulated_one():
-    stock = model("llama")
-    engine = Engine(stock, kv_format="fp8", calibration=CALIBRATION)
-    assert typical_gap(engine, simulation.with_bf16_cache(stock)) > 5e-3
+    hf_model = model("llama")
+    engine = Engine(hf_model, kv_format="fp8", calibration=CALIBRATION)
+    assert typical_gap(engine, simulation.with_bf16_cache(hf_model)) > 5e-3
     scales = list(engine.calibration.scales.kv.values())
-    assert typical_gap(engine, simulation.with_fp8_cache(stock, scales)) < 2e-5
+    assert typical_gap(engine, simulation.with_fp8_cache(hf_model, scales)) < 2e-5
 
-    cache = stock.eval()(torch.tensor(CALIBRATION), use_cache=True).past_key_values.layers[0]
+    cache = hf_model.eval()(torch.tensor(CALIBRATION), use_cache=True).past_key_values.layers[0]
     largest = [held.abs().max().item() / 448 for held in (cache.keys, cache.values)]
     assert scales[0] == pytest.approx(largest, rel=1e-5)
 
@@ -211,10 +213,10 @@ def test_the_commands_calibrate_on_a_file_or_on_their_own_prompts(command, tmp_p
 @pytest.mark.parametrize("format", ["fp8_block", "fp8_tensor", "nvfp4"])
 def test_torchs_default_type_changes_no_bit(format):
     """vLLM, for one, makes it BF16 while it loads."""
-    stock = tiny.model("granitemoe", **tiny.GROUPED)
+    hf_model = tiny.model("granitemoe", **tiny.GROUPED)
 
     def run():
-        engine = Engine(stock, format, kv_format="fp8", calibration=[[1, 2, 3]])
+        engine = Engine(hf_model, format, kv_format="fp8", calibration=[[1, 2, 3]])
         return engine.generate([[4, 5, 6]], n=2, max_tokens=4, top_p=0.9)
 
     expected = run()

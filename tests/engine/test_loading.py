@@ -54,16 +54,16 @@ def test_a_folder_its_shards_and_a_model_in_memory_are_the_same(saved, tmp_path,
 
 
 def test_a_model_in_memory_is_left_as_it_was():
-    stock, ids = tiny.model("granitemoe"), torch.tensor([[1, 2, 3]])
-    before = stock(ids).logits
-    sample(stock)
-    assert torch.equal(stock(ids).logits, before)
+    hf_model, ids = tiny.model("granitemoe"), torch.tensor([[1, 2, 3]])
+    before = hf_model(ids).logits
+    sample(hf_model)
+    assert torch.equal(hf_model(ids).logits, before)
 
 
 def test_weights_stay_quantized_in_memory():
-    stock = tiny.model("granitemoe", hidden_size=384, intermediate_size=256)
+    hf_model = tiny.model("granitemoe", hidden_size=384, intermediate_size=256)
     for format in ("bf16", "fp8"):
-        engine = Engine(stock, format)
+        engine = Engine(hf_model, format)
         assert engine.weight_bytes == pytest.approx(engine.plan.bytes_after, rel=0.06)
     assert engine.weight_bytes < 0.3 * engine.plan.bytes_before
 
@@ -169,18 +169,18 @@ def test_too_little_memory_is_refused_before_the_weights_are_looked_for(folder, 
 def test_a_stored_head_is_untied_if_it_differs_as_in_transformers(saved, tmp_path, factor):
     folder = shutil.copytree(saved("granitemoe"), tmp_path / "model")
     edit_weights(folder, lambda t: t.update({HEAD: factor * t["model.embed_tokens.weight"]}))
-    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    hf_model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     engine = Engine(folder, kv_format="fp32")
     assert any(entry.tied for entry in engine.plan.entries) == (factor == 1)
     rollouts = folders.sample(engine)
-    for rollout, logprobs in zip(rollouts, lowroll.score(stock, rollouts), strict=True):
+    for rollout, logprobs in zip(rollouts, lowroll.score(hf_model, rollouts), strict=True):
         assert (rollout.logprobs - logprobs).abs().max() < 1e-4
 
     out = folders.convert(folder, tmp_path / "out", "fp8")
     assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] == (factor == 1)
     assert not check(out, against=folder).findings
     assert [note.kind for note in check(folder).notes] == ["untied-head"] * (factor != 1)
-    for same in (out, stock, folders.convert(stock, tmp_path / "from_memory", "fp8")):
+    for same in (out, hf_model, folders.convert(hf_model, tmp_path / "from_memory", "fp8")):
         assert same_rollouts(sample(same), sample(folder))
 
 
@@ -204,9 +204,9 @@ def test_a_prediction_layer_past_the_last_is_passed_over(family, tmp_path):
 
         return edit
 
-    stock = families.model(family, num_nextn_predict_layers=1)
-    stock.save_pretrained(folder := tmp_path / "model")
-    quantized, expected = folders.convert(folder, tmp_path / "quantized", "fp8"), sample(stock)
+    hf_model = families.model(family, num_nextn_predict_layers=1)
+    hf_model.save_pretrained(folder := tmp_path / "model")
+    quantized, expected = folders.convert(folder, tmp_path / "quantized", "fp8"), sample(hf_model)
     for each in (folder, quantized):  # the second then has scales for it, as DeepSeek-R1 does
         edit_weights(each, add_layer(2))
         out = folders.convert(each, each.with_name(f"{each.name}-out"), "fp8")
@@ -219,14 +219,14 @@ def test_a_prediction_layer_past_the_last_is_passed_over(family, tmp_path):
 
 
 def test_gpt_oss_in_mxfp4_is_warned_of_unless_it_is_the_converted_model(tmp_path):
-    stock = families.model("gpt_oss")
+    hf_model = families.model("gpt_oss")
 
     def convert(model, format, keep=None):
         lowroll.convert(model, tmp_path / ("quiet" if keep else "warned"), format, keep=keep)
 
     for call in (lowroll.plan, Engine, convert):
         with pytest.warns(UserWarning, match=r"attention, while `convert` keeps.*--keep self_attn"):
-            call(stock, "mxfp4")
+            call(hf_model, "mxfp4")
         with warnings.catch_warnings(action="error"):
-            call(stock, "mxfp4", keep=["self_attn"])
+            call(hf_model, "mxfp4", keep=["self_attn"])
     assert folders.contents(tmp_path / "warned") == folders.contents(tmp_path / "quiet")

@@ -15,7 +15,7 @@ from lowroll.formats import FORMATS
 from lowroll.kernels import cpu
 from lowroll.model.attention import Attention
 from lowroll.model.moe import Mlp, Moe
-from lowroll.policy.stock import load
+from lowroll.policy.trainer_model import load
 from lowroll.tasks import BUILT_IN_PROMPTS
 from lowroll.train.config import OptimizerConfig
 from lowroll.train.optimizer import AdamW
@@ -31,7 +31,7 @@ PROMPTS = [f"Question: {text}\nAnswer:" for text in BUILT_IN_PROMPTS[:4]]
 pytestmark = pytest.mark.slow
 
 
-def stock(name, dtype=torch.float32):
+def hf_model(name, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
@@ -45,7 +45,7 @@ def test_bf16_is_nearer_to_fp32_than_transformers_own_bf16(name):
     rollouts = sample(engine)
     with torch.no_grad():
         exact, rounded = (
-            torch.cat(lowroll.score(stock(name, dtype), rollouts))
+            torch.cat(lowroll.score(hf_model(name, dtype), rollouts))
             for dtype in (torch.float32, torch.bfloat16)
         )
     ours = torch.cat([rollout.logprobs for rollout in rollouts])
@@ -88,7 +88,7 @@ def test_fp8_is_the_simulated_model_and_batch_invariant(name, monkeypatch):
     assert same_rollouts(engine.generate(PROMPTS[:1], max_tokens=24, ignore_eos=True), [alone])
     calls = calls_of_each_module(engine, rollouts[2])
 
-    model = stock(name)
+    model = hf_model(name)
     exact = simulation.distributions(model, rollouts)
     simulation.quantize_activations(simulation.quantize_weights(simulation.with_bf16_cache(model)))
     simulated = simulation.distributions(model, rollouts)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lowroll.engine.scheduler import Scheduler, pages_for
 from lowroll.engine.sequence import Sequence
-from lowroll.kernels import PAGE
+from lowroll.kernels import PAGE_SIZE
 
 # Runs of two tokens, so that prompts often share prefixes.
 PROMPT = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 20)), min_size=1, max_size=4).map(
@@ -29,7 +29,7 @@ def test_every_sequence_finishes_and_reads_only_its_own_history(
     prompts, n, new, spare_pages, max_tokens, max_sequences, state_count
 ):
     pages = pages_for(max(map(len, prompts)) + new) + spare_pages
-    cache = [[None] * PAGE for _ in range(pages)]
+    cache = [[None] * PAGE_SIZE for _ in range(pages)]
 
     def copy_page(source, target):
         cache[target] = list(cache[source])
@@ -55,11 +55,11 @@ def test_every_sequence_finishes_and_reads_only_its_own_history(
                 assert start == 0 or states[row] == sequence.ids[:start]
                 states[row] = sequence.ids[: chunk.positions.stop]
             for p in chunk.positions:
-                cache[sequence.pages[p // PAGE]][p % PAGE] = sequence.ids[: p + 1]
+                cache[sequence.pages[p // PAGE_SIZE]][p % PAGE_SIZE] = sequence.ids[: p + 1]
         for chunk in chunks:
             sequence = chunk.sequence
             for p in range(chunk.positions.stop):
-                assert cache[sequence.pages[p // PAGE]][p % PAGE] == sequence.ids[: p + 1]
+                assert cache[sequence.pages[p // PAGE_SIZE]][p % PAGE_SIZE] == sequence.ids[: p + 1]
         ready = [chunk.sequence for chunk in chunks if chunk.wanted]
         for sequence in [each for one in ready for each in (one, *scheduler.fork(one))]:
             sequence.logits_from = len(sequence.ids)

@@ -10,7 +10,7 @@ import torch
 
 import lowroll
 from lowroll import Engine, LowrollError, make_exact, score
-from lowroll.policy.stock import checkpoint_activations
+from lowroll.policy.trainer_model import checkpoint_activations
 
 import families
 import tiny

@@ -59,13 +59,13 @@ def test_on_real_weights_nvfp4_loses_a_fifth_less(shared):
 
 
 def test_the_files_are_standard_and_a_sync_searches_too(tmp_path):
-    stock = families.model("olmoe")
-    stock.save_pretrained(tmp_path / "source")
+    hf_model = families.model("olmoe")
+    hf_model.save_pretrained(tmp_path / "source")
     out = folders.convert(tmp_path / "source", tmp_path / "out", "nvfp4_mse")
     usual = folders.convert(tmp_path / "source", tmp_path / "usual", "nvfp4")
     assert (out / "config.json").read_text() == (usual / "config.json").read_text()
     engine = Engine(families.model("olmoe", seed=1), "nvfp4_mse")
-    engine.sync(stock)
+    engine.sync(hf_model)
     assert same_rollouts(folders.sample(engine), folders.sample(Engine(out)))
     assert not same_rollouts(folders.sample(engine), folders.sample(Engine(usual)))
 

@@ -13,9 +13,9 @@ from lowroll.engine import cache, graphs, runner, weights_of
 from lowroll.formats import Element
 from lowroll.kernels import Kernels, selection, triton
 from lowroll.kernels.triton import runtime
-from lowroll.model import SwappedModel, Weights
-from lowroll.planning import family_of, moe_blocks, plan_skeleton, read_config, skeleton
-from lowroll.weights import parts_of, quantizing
+from lowroll.model import InferenceModel, ModelWeights
+from lowroll.planning import family_of, make_plan, meta_model, moe_blocks, read_config
+from lowroll.weights import quantizing, shards_of
 
 import families
 from checks import assert_exact, assert_gradients_match, gradients, same_rollouts
@@ -48,20 +48,20 @@ def sample(engine, **settings):
     else [("gpt_oss", "fp8_block"), ("deepseek_v3", "nvfp4")],
 )
 def test_rollouts_agree_with_the_reference_and_exact_mode_holds(device, name, format):
-    stock = families.model(name, **({} if ON_A_GPU else SMALL[name]))
-    engine = Engine(stock, format, device=device, backend="triton")
-    twin, rollouts = Engine(stock, format, backend="reference"), sample(engine, temperature=0.8)
+    hf_model = families.model(name, **({} if ON_A_GPU else SMALL[name]))
+    engine = Engine(hf_model, format, device=device, backend="triton")
+    twin, rollouts = Engine(hf_model, format, backend="reference"), sample(engine, temperature=0.8)
     ours = torch.cat([rollout.logprobs for rollout in rollouts])
     pairs = zip(twin.evaluate(rollouts), rollouts, strict=True)
     theirs = torch.cat([rows[range(len(rows)), r.token_ids] for (rows, _), r in pairs])
     # Tensor cores take BF16, and after any difference FP8 activations round otherwise too.
     assert (ours - theirs).abs().median() < (0.1 if format == "fp8_block" else 0.02)
 
-    policy = make_exact(copy.deepcopy(stock).to(device), engine)
+    policy = make_exact(copy.deepcopy(hf_model).to(device), engine)
     assert_exact(policy, rollouts)
     if format != "fp8_block" and not ON_A_GPU:
         found = gradients(policy, rollouts)
-        assert_gradients_match(found, gradients(make_exact(stock, twin), rollouts), 0.05)
+        assert_gradients_match(found, gradients(make_exact(hf_model, twin), rollouts), 0.05)
 
 
 @pytest.mark.parametrize(
@@ -69,11 +69,11 @@ def test_rollouts_agree_with_the_reference_and_exact_mode_holds(device, name, fo
 )
 def test_gradients_pass_through_biases_and_scaled_logits(device, name):
     """Those are applied in place, to what a product returns."""
-    stock = families.model(name, **({} if ON_A_GPU else {"num_hidden_layers": 1}))
+    hf_model = families.model(name, **({} if ON_A_GPU else {"num_hidden_layers": 1}))
     rollouts = [Rollout(prompt_ids=PROMPTS[1], token_ids=[7, 8], logprobs=torch.zeros(2))]
-    policy = make_exact(copy.deepcopy(stock).to(device), "bf16", backend="triton")
+    policy = make_exact(copy.deepcopy(hf_model).to(device), "bf16", backend="triton")
     found = {name: gradient.cpu() for name, gradient in gradients(policy, rollouts).items()}
-    expected = gradients(make_exact(stock, "bf16", backend="reference"), rollouts)
+    expected = gradients(make_exact(hf_model, "bf16", backend="reference"), rollouts)
     assert_gradients_match(found, expected, 0.05)
 
 
@@ -129,18 +129,18 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monke
         assert all(x.is_meta for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
         launched.add(kernel.__name__)
 
-    meta, stock, launched = torch.device("meta"), families.model(name), set()
+    meta, hf_model, launched = torch.device("meta"), families.model(name), set()
     monkeypatch.setattr(runtime, "launch", launch)
     monkeypatch.setattr(quantizing, "_check_finite", lambda part: None)
     monkeypatch.setattr(Element, "holds_nan", lambda *_: False)
-    config = read_config(stock)
-    family, empty = family_of(config), skeleton(config)
-    plan = plan_skeleton(empty, "fp8_block")
-    weights = Weights(plan, Kernels("triton", triton, triton, triton, meta), "fp8")
-    model = SwappedModel(empty, family, moe_blocks(empty, plan, family), weights)
-    weights.stage(parts_of(plan, stock.state_dict().items()))()
+    config = read_config(hf_model)
+    family, empty = family_of(config), meta_model(config)
+    plan = make_plan(empty, "fp8_block")
+    weights = ModelWeights(plan, Kernels("triton", triton, triton, triton, meta), "fp8")
+    model = InferenceModel(empty, family, moe_blocks(empty, plan, family), weights)
+    weights.stage(shards_of(plan, hf_model.state_dict().items()))()
     model.reach(1)
-    memory = cache.Memory(model, triton, torch.uint8, pages=4, states=4)
+    memory = cache.KVCache(model, triton, torch.uint8, pages=4, states=4)
     step = functools.partial(runner.forward, model, memory)
     inputs = graphs.Inputs(
         *(

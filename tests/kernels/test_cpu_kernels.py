@@ -10,7 +10,16 @@ from torch.testing import assert_close
 
 from lowroll.formats import FORMATS, Scheme, scheme_for
 from lowroll.formats.elements import E4M3
-from lowroll.kernels import PAGE, Cache, Experts, Function, PagedBatch, Rounding, cpu, reference
+from lowroll.kernels import (
+    PAGE_SIZE,
+    ActivationFunction,
+    ActivationQuantizer,
+    ExpertWeights,
+    LayerCache,
+    PagedBatch,
+    cpu,
+    reference,
+)
 
 from checks import assert_invariant, same_bits
 
@@ -26,7 +35,7 @@ PRECISIONS = {
         for format in ("fp8_block", "fp8_channel", "mxfp8", "nvfp4")
     },
 }
-SILU = Function()
+SILU = ActivationFunction()
 EACH_CACHE = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.float32], ids=str)
 EACH_PRECISION = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
 
@@ -36,7 +45,7 @@ def stored(backend, stack, precision):
     rounding = None
     if activations != "none":
         scheme = storage.for_inputs(activations)
-        rounding = Rounding(backend.round_inputs, scheme)
+        rounding = ActivationQuantizer(backend.round_inputs, scheme)
     weight = backend.allocate(stack.shape, storage, rounding)
     weight.write(0, reference.quantize(stack, storage) if isinstance(storage, Scheme) else stack)
     return weight
@@ -126,7 +135,7 @@ def expert_case(precision, function=SILU, biased=False):
     @cache
     def block(backend):
         gate, up, down = (stored(backend, stack, precision) for stack in stacks)
-        return Experts(None if function.name == "relu2" else gate, up, down, function, biases)
+        return ExpertWeights(None if function.name == "relu2" else gate, up, down, function, biases)
 
     def run(backend, rows):
         return backend.experts(x[rows], ids[rows], shares[rows], block(backend))
@@ -153,7 +162,12 @@ def test_experts_are_batch_invariant(precision):
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(
     "function",
-    [SILU, Function("clamped_silu", 0.7), Function("gpt_oss", 1.2, 1.702), Function("relu2")],
+    [
+        SILU,
+        ActivationFunction("clamped_silu", 0.7),
+        ActivationFunction("gpt_oss", 1.2, 1.702),
+        ActivationFunction("relu2"),
+    ],
     ids=lambda function: function.name,
 )
 def test_each_function_of_the_experts(function, biased):
@@ -188,7 +202,9 @@ def test_rounding_does_not_hide_an_overflow(backend, format):
 def test_an_expert_that_does_not_exist_is_never_read():
     weight = stored(cpu, matrices(2, 8, 8), PRECISIONS["bf16"])
     with pytest.raises(IndexError):
-        cpu.experts(torch.ones(1, 8), torch.tensor([[2]]), torch.ones(1, 1), Experts(*[weight] * 3))
+        cpu.experts(
+            torch.ones(1, 8), torch.tensor([[2]]), torch.ones(1, 1), ExpertWeights(*[weight] * 3)
+        )
 
 
 @given(rows=st.integers(1, 9), width=st.integers(1, 300), size=st.sampled_from([0, 1e-3, 1, 1e6]))
@@ -222,13 +238,13 @@ def attention_case(backend, heads, kv_heads, dim, window, dtype, sunk=False):
     tables = torch.tensor([[5, 0, 3, 0], [1, 7, 2, 6]])
     positions = torch.cat([torch.arange(37), torch.arange(50)])
     sequences = torch.tensor([0] * 37 + [1] * 50)
-    slots = tables[sequences, positions // PAGE] * PAGE + positions % PAGE
+    slots = tables[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     q, k, v = torch.randn(87, heads, dim), *torch.randn(2, 87, kv_heads, dim)
     shape = (8, *backend.page_shape(kv_heads, dim))
     if dtype == torch.uint8:  # the largest keys are clamped
-        pages = Cache(torch.full(shape, 0x7F, dtype=dtype), (0.007, 0.02))
+        pages = LayerCache(torch.full(shape, 0x7F, dtype=dtype), (0.007, 0.02))
     else:
-        pages = Cache(torch.full(shape, torch.nan, dtype=dtype))
+        pages = LayerCache(torch.full(shape, torch.nan, dtype=dtype))
     sinks = torch.randn(heads) * 3 if sunk else None
     backend.write_kv(pages, k, v, slots)
 
@@ -258,13 +274,13 @@ def test_attention_is_batch_invariant(window, dtype):
 
 @given(st.integers(0, 70), st.integers(1, 9), st.sampled_from([1, 2, 3, 20]), st.integers(0, 50))
 def test_samples_that_share_a_prompts_pages_attend_as_each_would_alone(prompt, n, heads, window):
-    tables, shared = torch.randperm(n * 8).view(n, 8), prompt // PAGE
+    tables, shared = torch.randperm(n * 8).view(n, 8), prompt // PAGE_SIZE
     tables[:, :shared] = tables[0, :shared].clone()
     positions, q = prompt + torch.randint(40, (n,)), torch.randn(n, heads, 40)
-    slots, (k, v) = torch.arange(n * 8 * PAGE), torch.randn(2, n * 8 * PAGE, 1, 40)
+    slots, (k, v) = torch.arange(n * 8 * PAGE_SIZE), torch.randn(2, n * 8 * PAGE_SIZE, 1, 40)
 
     def run(backend, rows):
-        pages = Cache(torch.empty(n * 8, *backend.page_shape(1, 40), dtype=torch.bfloat16))
+        pages = LayerCache(torch.empty(n * 8, *backend.page_shape(1, 40), dtype=torch.bfloat16))
         backend.write_kv(pages, k, v, slots)
         firsts = (positions[rows] - window + 1).clamp(min=0) if window else None
         batch = PagedBatch(positions[rows], rows, slots, tables)

@@ -182,22 +182,22 @@ def test_bad_input(changes, logits, bias, message):
 @pytest.mark.parametrize("format", ["bf16", "fp8_block", "nvfp4"])
 def test_biases_of_7_and_7_01_stay_apart_through_load_conversion_and_sync(tmp_path, format):
     def with_biases(*biases):
-        stock = families.model("minimax_m2", num_experts_per_tok=1)
-        for name, tensor in stock.state_dict().items():
+        hf_model = families.model("minimax_m2", num_experts_per_tok=1)
+        for name, tensor in hf_model.state_dict().items():
             if name.endswith("gate.weight"):
                 tensor.zero_()
             elif name.endswith("correction_bias"):
                 tensor.copy_(torch.tensor(biases))
-        return stock
+        return hf_model
 
     def chosen(engine):
         return engine.generate([[1, 2, 3]], max_tokens=2)[0].experts.unique().tolist()
 
-    stock = with_biases(7.0, 7.01, 0, 0)
-    stock.save_pretrained(tmp_path / "source")
+    hf_model = with_biases(7.0, 7.01, 0, 0)
+    hf_model.save_pretrained(tmp_path / "source")
     lowroll.convert(tmp_path / "source", tmp_path / "out", format)
     engine = Engine(tmp_path / "out")
-    assert chosen(Engine(stock, format)) == chosen(engine) == [1]
+    assert chosen(Engine(hf_model, format)) == chosen(engine) == [1]
     engine.sync(with_biases(0, 0, 7.0, 7.01))
     assert chosen(engine) == [3]
 
@@ -218,8 +218,8 @@ def test_a_wrong_declaration_is_caught_by_the_models_own_router(monkeypatch, mod
     def mistaken(routing, config):
         return replace(routing(config), **mistake)
 
-    stock, family = families.model(model_type), FAMILIES[model_type]
+    hf_model, family = families.model(model_type), FAMILIES[model_type]
     wrong = replace(family, routing=partial(mistaken, family.routing))
     monkeypatch.setitem(FAMILIES, model_type, wrong)
     with pytest.raises(LowrollError, match="does not route as lowroll declares"):
-        Engine(stock)
+        Engine(hf_model)

@@ -23,9 +23,9 @@ PROMPTS = [[(7 * i + 3) % 250 for i in range(37)], [5, 6, 7], list(range(90, 70,
 @pytest.fixture(scope="module", params=families.SETTINGS)
 def family(request, tmp_path_factory):
     """The stock model, and its folder."""
-    stock, folder = families.model(request.param), tmp_path_factory.mktemp(request.param)
-    stock.save_pretrained(folder)
-    return stock, folder
+    hf_model, folder = families.model(request.param), tmp_path_factory.mktemp(request.param)
+    hf_model.save_pretrained(folder)
+    return hf_model, folder
 
 
 def sample(engine, prompts=PROMPTS):
@@ -33,16 +33,16 @@ def sample(engine, prompts=PROMPTS):
 
 
 @torch.no_grad()
-def assert_matches(engine, stock, rollouts):
+def assert_matches(engine, hf_model, rollouts):
     for rollout, (prefilled, _) in zip(rollouts, engine.evaluate(rollouts), strict=True):
-        logits = stock(input_ids=torch.tensor([rollout.fed_ids]), use_cache=False).logits
+        logits = hf_model(input_ids=torch.tensor([rollout.fed_ids]), use_cache=False).logits
         assert (prefilled - logits[0, -len(prefilled) :].log_softmax(-1)).abs().max() < 2e-4
 
 
 def test_packed_prefill_matches_transformers_and_decode_has_its_bits(family):
-    stock, folder = family
+    hf_model, folder = family
     engine = Engine(folder, kv_format="fp32")
-    assert_matches(engine, stock, rollouts := sample(engine))
+    assert_matches(engine, hf_model, rollouts := sample(engine))
     for rollout, (prefilled, _) in zip(rollouts, engine.evaluate(rollouts), strict=True):
         assert torch.equal(rollout.logprobs, prefilled[range(10), rollout.token_ids])
 
@@ -68,25 +68,25 @@ def test_the_reference_backend_agrees(family):
         assert torch.equal(experts, expected)
 
 
-def fresh_load(stock, folder, format):
+def fresh_load(hf_model, folder, format):
     """gpt-oss's own dialect holds only experts, so its other layers are kept throughout."""
-    keep = ["self_attn"] if (stock.config.model_type, format) == ("gpt_oss", "mxfp4") else None
+    keep = ["self_attn"] if (hf_model.config.model_type, format) == ("gpt_oss", "mxfp4") else None
     return Engine(folder, format, keep=keep)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_conversion_and_a_sync_equal_a_fresh_load(family, format, tmp_path):
-    stock, folder = family
+    hf_model, folder = family
     converted = Engine(folders.convert(folder, tmp_path / "out", format))
-    expected = folders.sample(fresh_load(stock, folder, format))
+    expected = folders.sample(fresh_load(hf_model, folder, format))
     assert same_rollouts(folders.sample(converted), expected)
 
-    converted.sync(families.model(stock.config.model_type, seed=1))
+    converted.sync(families.model(hf_model.config.model_type, seed=1))
     assert not same_rollouts(folders.sample(converted), expected)
-    converted.sync(stock)
+    converted.sync(hf_model)
     assert same_rollouts(folders.sample(converted), expected)
 
-    decoded = copy.deepcopy(stock)
+    decoded = copy.deepcopy(hf_model)
     decoded.load_state_dict(folders.matrices(tmp_path / "out"), strict=False)
     assert_matches(
         Engine(tmp_path / "out", activations="none", kv_format="fp32"), decoded, expected

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lowroll import planning, quantize
-from lowroll.kernels import Experts, Rounding, cpu, reference
+from lowroll.kernels import ActivationQuantizer, ExpertWeights, cpu, reference
 
 import full_size
 
@@ -15,9 +15,9 @@ pytestmark = pytest.mark.exhaustive
 @pytest.mark.parametrize("name", full_size.NAMES)
 def test_a_block_matches_the_reference(name, format):
     config = full_size.config(name)
-    stock = planning.skeleton(config)
-    plan = planning.plan_skeleton(stock, format)
-    block, *_ = planning.moe_blocks(stock, plan, planning.family_of(config)).values()
+    hf_model = planning.meta_model(config)
+    plan = planning.make_plan(hf_model, format)
+    block, *_ = planning.moe_blocks(hf_model, plan, planning.family_of(config)).values()
     needs, scheme = block.needs, block.stacks[0].scheme
     x = torch.randn(2, needs.hidden)
     router = torch.randn(1, needs.experts, needs.hidden) * needs.hidden**-0.5
@@ -30,13 +30,13 @@ def test_a_block_matches_the_reference(name, format):
         (gate := backend.allocate(router.shape, torch.float32)).write(0, router)
         ids, shares = backend.route(backend.linear(x, gate), needs.routing, bias)
         rounding = scheme.for_inputs(block.stacks[0].activations)
-        rounding = rounding and Rounding(backend.round_inputs, rounding)
+        rounding = rounding and ActivationQuantizer(backend.round_inputs, rounding)
         stacks = [backend.allocate((needs.experts, *m.shape), scheme, rounding) for m in matrices]
         # Experts that no token chooses stay unwritten, and so take no memory.
         for expert in ids.unique().tolist():
             for stack, matrix in zip(stacks, matrices, strict=True):
                 stack.write(expert, quantize(matrix.roll(expert, 0)[None], format))
-        experts = Experts(*[None, *stacks][-3:], needs.function)
+        experts = ExpertWeights(*[None, *stacks][-3:], needs.function)
         results.append((ids, backend.experts(x, ids, shares, experts)))
 
     (ids, ours), (expected_ids, expected) = results

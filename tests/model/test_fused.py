@@ -26,7 +26,7 @@ PLAIN = {
 @pytest.mark.parametrize("name", PLAIN)
 def test_it_has_the_bits_of_its_parts(name, monkeypatch):
     model = PLAIN[name]()
-    with mock.patch.object(cpu, "plain_layer", wraps=cpu.plain_layer) as bind:
+    with mock.patch.object(cpu, "plain_layer", wraps=cpu.decoder_layer) as bind:
         fused = folders.sample(Engine(model, "fp8"))
     assert bind.call_count == model.config.num_hidden_layers
     monkeypatch.delattr(cpu, "plain_layer")

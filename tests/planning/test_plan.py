@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 import lowroll
 from lowroll import LowrollError
 from lowroll.cli import main
-from lowroll.planning import Role, plan_skeleton, skeleton
+from lowroll.planning import Role, make_plan, meta_model
 
 import moe_types
 import tiny
@@ -141,11 +141,11 @@ class Misleading(nn.Module):
 
 def plan_with_block(make, quantize_router=False):
     """The plan for a Qwen3 whose last MoE block is `make(its stock experts)`."""
-    stock = skeleton(moe_types.config("qwen3_moe"))
-    layer = stock.model.layers[1]
+    hf_model = meta_model(moe_types.config("qwen3_moe"))
+    layer = hf_model.model.layers[1]
     with torch.device("meta"):
         layer.mlp = make(layer.mlp.experts).bfloat16()
-    return plan_skeleton(stock, "fp8_block", quantize_router=quantize_router)
+    return make_plan(hf_model, "fp8_block", quantize_router=quantize_router)
 
 
 def test_a_router_is_found_whatever_it_is_called():
@@ -363,11 +363,11 @@ def test_experts_that_would_be_skipped_are_an_error(folder, model_type, values, 
 
 @pytest.mark.parametrize("model_type", TYPES)
 def test_pieces_are_what_save_pretrained_writes(tmp_path, model_type):
-    stock = moe_types.model(model_type)
-    stock.save_pretrained(tmp_path)
-    on_disk, in_memory = load_file(tmp_path / "model.safetensors"), stock.state_dict()
+    hf_model = moe_types.model(model_type)
+    hf_model.save_pretrained(tmp_path)
+    on_disk, in_memory = load_file(tmp_path / "model.safetensors"), hf_model.state_dict()
     plan = lowroll.plan(tmp_path)
-    assert plan == lowroll.plan(stock)
+    assert plan == lowroll.plan(hf_model)
     assert sorted([*plan.quantized, *plan.kept]) == sorted(on_disk)
     assert sorted(name for e in plan.entries for name in (e.name, *e.tied)) == sorted(in_memory)
     assert plan.bytes_before == sum(tensor.nbytes for tensor in on_disk.values())
@@ -429,9 +429,9 @@ def test_patterns_match_at_dots(folder):
 
 
 def test_keeping_mlp_gate_spares_no_fused_gate_up_proj():
-    stock = skeleton(moe_types.config("qwen3_moe", mlp_only_layers=[0]))
-    stock.model.layers[0].mlp = skeleton(AutoConfig.for_model("phi3")).model.layers[0].mlp
-    plan = plan_skeleton(stock, "fp8_block", keep=["mlp.gate"], quantize_router=True)
+    hf_model = meta_model(moe_types.config("qwen3_moe", mlp_only_layers=[0]))
+    hf_model.model.layers[0].mlp = meta_model(AutoConfig.for_model("phi3")).model.layers[0].mlp
+    plan = make_plan(hf_model, "fp8_block", keep=["mlp.gate"], quantize_router=True)
     assert plan.quantized["model.layers.0.mlp.gate_up_proj.weight"] == "linear layer"
     assert [name for name in plan.kept if ".mlp." in name] == ["model.layers.1.mlp.gate.weight"]
 

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 from lowroll import Engine, LowrollError, make_exact, score
 from lowroll.formats import FORMATS
 from lowroll.policy.exact.digest import row_sums
-from lowroll.policy.exact.tree import grow
-from lowroll.policy.stock import checkpoint_activations
+from lowroll.policy.exact.tree import build_prefix_tree
+from lowroll.policy.trainer_model import checkpoint_activations
 
 import families
 import simulation
@@ -32,19 +32,19 @@ def sample(engine, **settings):
 
 
 @pytest.fixture(scope="module", params=families.SETTINGS)
-def stock(request):
+def hf_model(request):
     return families.model(request.param)
 
 
-def test_no_bit_differs_in_any_format(stock):
+def test_no_bit_differs_in_any_format(hf_model):
     for index, format in enumerate(FORMATS):
-        rollouts = sample(Engine(stock, format), **(TRUNCATED if index % 2 else {}))
-        assert_exact(make_exact(copy.deepcopy(stock), format), rollouts)
+        rollouts = sample(Engine(hf_model, format), **(TRUNCATED if index % 2 else {}))
+        assert_exact(make_exact(copy.deepcopy(hf_model), format), rollouts)
 
 
-def test_no_bit_differs_with_calibrated_scales_after_an_update(stock):
-    engine = Engine(stock, "nvfp4", activations="static", kv_format="fp8", calibration=PROMPTS)
-    policy = make_exact(copy.deepcopy(stock), engine)
+def test_no_bit_differs_with_calibrated_scales_after_an_update(hf_model):
+    engine = Engine(hf_model, "nvfp4", activations="static", kv_format="fp8", calibration=PROMPTS)
+    policy = make_exact(copy.deepcopy(hf_model), engine)
     before = sample(engine, **TRUNCATED)
     gradients(policy, before)
     torch.optim.AdamW(policy.parameters(), lr=1e-2).step()
@@ -57,30 +57,33 @@ def test_no_bit_differs_with_calibrated_scales_after_an_update(stock):
 
 
 @pytest.mark.parametrize("format", ["bf16", "nvfp4"])
-def test_gradients_are_those_of_the_stock_model_on_the_rounded_weights(stock, format):
-    engine = Engine(stock, format, kv_format="fp32")
+def test_gradients_are_those_of_the_stock_model_on_the_rounded_weights(hf_model, format):
+    engine = Engine(hf_model, format, kv_format="fp32")
     rollouts = sample(engine, temperature=0.8, top_k=100)
-    rounded = simulation.with_nvfp4_weights(copy.deepcopy(stock), engine.plan.entries)
-    policy = make_exact(copy.deepcopy(stock), engine)
+    rounded = simulation.with_nvfp4_weights(copy.deepcopy(hf_model), engine.plan.entries)
+    policy = make_exact(copy.deepcopy(hf_model), engine)
     if format == "nvfp4":
         checkpoint_activations(policy)
     # At a first token, the delta rule's norm divides by q·k, and fp32 leaves that few digits.
-    tolerance = 3e-3 if stock.config.model_type == "qwen3_5_moe" else 3e-4
+    tolerance = 3e-3 if hf_model.config.model_type == "qwen3_5_moe" else 3e-4
     assert_gradients_match(gradients(policy, rollouts), gradients(rounded, rollouts), tolerance)
 
 
 def test_gradients_pass_straight_through_rounded_activations_and_cache():
-    stock = tiny.model("granitemoe")
-    engine = Engine(stock, "fp8_block", kv_format="fp8", calibration=PROMPTS)
+    hf_model = tiny.model("granitemoe")
+    engine = Engine(hf_model, "fp8_block", kv_format="fp8", calibration=PROMPTS)
     rollouts = sample(engine)
     simulated = simulation.with_fp8_cache(
-        copy.deepcopy(stock), engine.calibration.scales.kv.values()
+        copy.deepcopy(hf_model), engine.calibration.scales.kv.values()
     )
     simulation.quantize_activations(simulation.quantize_weights(simulated))
     # One activation on the other side of a tie changes all that follows, so those are left out.
     rollouts = [r for r in rollouts if simulation.gaps(simulated, [r]).max() < 1e-4]
     assert len(rollouts) >= 2
-    unrounded, ours = gradients(stock, rollouts), gradients(make_exact(stock, engine), rollouts)
+    unrounded, ours = (
+        gradients(hf_model, rollouts),
+        gradients(make_exact(hf_model, engine), rollouts),
+    )
     assert_gradients_match(ours, gradients(simulated, rollouts), 1e-3)
     with pytest.raises(AssertionError):
         assert_gradients_match(ours, unrounded, 1e-2)
@@ -109,13 +112,13 @@ class Unknown(TorchDispatchMode):
         return result
 
 
-def test_a_forward_pass_dispatches_only_batch_invariant_operations(stock):
-    rollouts = sample(Engine(stock, "fp8_block"), **TRUNCATED)
-    policy = make_exact(copy.deepcopy(stock), "fp8_block")
+def test_a_forward_pass_dispatches_only_batch_invariant_operations(hf_model):
+    rollouts = sample(Engine(hf_model, "fp8_block"), **TRUNCATED)
+    policy = make_exact(copy.deepcopy(hf_model), "fp8_block")
     with Unknown() as exact:
         score(policy, rollouts)
     with Unknown() as plain:
-        score(stock, rollouts[2:3])
+        score(hf_model, rollouts[2:3])
     assert exact.names == set()
     assert "mm" in plain.names
 
@@ -134,9 +137,9 @@ def test_ragged_bf16_models_on_each_backend_and_any_threads(name, backend):
 
 
 def test_the_model_keeps_its_names_and_can_be_saved_and_copied(tmp_path):
-    stock = tiny.model("granitemoe")
-    policy, rollouts = make_exact(copy.deepcopy(stock)), sample(Engine(stock, "fp8"))
-    assert_close(policy.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    hf_model = tiny.model("granitemoe")
+    policy, rollouts = make_exact(copy.deepcopy(hf_model)), sample(Engine(hf_model, "fp8"))
+    assert_close(policy.state_dict(), hf_model.state_dict(), rtol=0, atol=0)
     policy.save_pretrained(tmp_path)
     assert_exact(policy, sample(Engine(tmp_path, "fp8")))
     frozen = copy.deepcopy(policy)
@@ -195,12 +198,12 @@ def lora(**changes):
 @pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("name", ["granitemoe", "deepseek_v3"])
 def test_a_reference_pass_before_backward_leaves_the_gradient_as_it_is(name, checkpoints):
-    stock = families.model(name)
-    base = sample(Engine(stock, "nvfp4"))
+    hf_model = families.model(name)
+    base = sample(Engine(hf_model, "nvfp4"))
     if checkpoints:
-        checkpoint_activations(stock)
+        checkpoint_activations(hf_model)
     config = lora(target_modules=["o_proj", "kv_b_proj"], modules_to_save=["input_layernorm"])
-    policy = make_exact(peft.get_peft_model(stock, config), "nvfp4")
+    policy = make_exact(peft.get_peft_model(hf_model, config), "nvfp4")
     for norm in (p for name, p in policy.named_parameters() if "modules_to_save" in name):
         norm.data.mul_(1.5)
     trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
@@ -222,10 +225,12 @@ def test_a_reference_pass_before_backward_leaves_the_gradient_as_it_is(name, che
 
 @pytest.mark.parametrize("wrap_first", [True, False])
 def test_lora(wrap_first):
-    stock = tiny.model("granitemoe")
-    engine = Engine(stock, "fp8", activations="none", kv_format="fp32")
+    hf_model = tiny.model("granitemoe")
+    engine = Engine(hf_model, "fp8", activations="none", kv_format="fp32")
     base, wrap = sample(engine), partial(peft.get_peft_model, peft_config=lora())
-    policy = make_exact(wrap(stock), engine) if wrap_first else wrap(make_exact(stock, engine))
+    policy = (
+        make_exact(wrap(hf_model), engine) if wrap_first else wrap(make_exact(hf_model, engine))
+    )
     engine.sync(policy)
     assert_exact(policy, rollouts := sample(engine))
     found = gradients(policy, rollouts)
@@ -236,10 +241,10 @@ def test_lora(wrap_first):
 
 
 def test_a_plain_forward_takes_padding_packing_and_labels():
-    stock = tiny.model("qwen3_moe")
-    policy = make_exact(copy.deepcopy(stock), "bf16", kv_format="fp32")
+    hf_model = tiny.model("qwen3_moe")
+    policy = make_exact(copy.deepcopy(hf_model), "bf16", kv_format="fp32")
     ids = torch.randint(250, (2, 9))
-    whole, theirs = policy(ids, labels=ids), stock(ids, labels=ids)
+    whole, theirs = policy(ids, labels=ids), hf_model(ids, labels=ids)
     assert_close((whole.logits, whole.loss), (theirs.logits, theirs.loss), rtol=0, atol=1e-4)
     assert torch.equal(policy(ids, logits_to_keep=2).logits, whole.logits[:, -2:])
     mask = torch.tensor([[1] * 9, [0] * 3 + [1] * 6])
@@ -251,7 +256,7 @@ def test_a_plain_forward_takes_padding_packing_and_labels():
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40), min_size=1, max_size=6))
 def test_a_tree_holds_each_distinct_prefix_once(sequences):
-    tree = grow(sequences, share=True, device=torch.device("cpu"))
+    tree = build_prefix_tree(sequences, share=True, device=torch.device("cpu"))
     prefixes = [tuple(each[: end + 1]) for each in sequences for end in range(len(each))]
     assert len(tree.ids) == len(set(prefixes))
     for prefix, token in zip(prefixes, tree.places, strict=True):
@@ -260,13 +265,13 @@ def test_a_tree_holds_each_distinct_prefix_once(sequences):
 
 
 def test_bad_input():
-    stock, ids = tiny.model("granitemoe"), torch.tensor([[1, 2, 3]])
-    engine, policy = Engine(stock, "fp8"), make_exact(copy.deepcopy(stock))
+    hf_model, ids = tiny.model("granitemoe"), torch.tensor([[1, 2, 3]])
+    engine, policy = Engine(hf_model, "fp8"), make_exact(copy.deepcopy(hf_model))
     for call, message in [
         (lambda: make_exact("a/name"), "must be a transformers model, not str"),
-        (lambda: make_exact(stock, "fp9"), "Did you mean 'fp8'"),
-        (lambda: make_exact(stock, "fp8_tensor", activations="static"), "Pass the engine"),
-        (lambda: make_exact(stock, engine, kv_format="fp8"), "engine settles every setting"),
+        (lambda: make_exact(hf_model, "fp9"), "Did you mean 'fp8'"),
+        (lambda: make_exact(hf_model, "fp8_tensor", activations="static"), "Pass the engine"),
+        (lambda: make_exact(hf_model, engine, kv_format="fp8"), "engine settles every setting"),
         (lambda: make_exact(tiny.model("llama"), engine), "another model"),
         (lambda: policy(ids + 300), "each from 0 to 258"),
         (lambda: policy(ids, position_ids=ids), "count up from 0"),
@@ -276,4 +281,4 @@ def test_bad_input():
     ]:
         with pytest.raises(LowrollError, match=message):
             call()
-    assert "forward" not in vars(stock)
+    assert "forward" not in vars(hf_model)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from lowroll import Engine, LowrollError, score
 from lowroll.planning import Role
-from lowroll.policy.stock import checkpoint_activations, compute_in_fp32
+from lowroll.policy.trainer_model import checkpoint_activations, compute_in_fp32
 
 import families
 import tiny
@@ -21,14 +21,14 @@ PROMPTS = [list(range(20, 39)), [5, 6, 7]]
 @pytest.fixture(scope="module", params=families.SETTINGS)
 def family(request):
     """A model, its rollouts, the names of its routers, and a copy whose routers have moved."""
-    stock = families.model(request.param)
-    engine = Engine(stock, kv_format="fp32")
+    hf_model = families.model(request.param)
+    engine = Engine(hf_model, kv_format="fp32")
     rollouts = engine.generate(PROMPTS, n=2, max_tokens=5, ignore_eos=True)
     routers = [entry.name for entry in engine.plan.entries if entry.role is Role.ROUTER]
-    moved = copy.deepcopy(stock)
+    moved = copy.deepcopy(hf_model)
     for name in routers:
         moved.get_parameter(name).data.add_(torch.randn_like(moved.get_parameter(name)) * 0.05)
-    return stock, rollouts, routers, moved
+    return hf_model, rollouts, routers, moved
 
 
 def experts_used(model, rollout, **options):
@@ -60,10 +60,10 @@ def test_a_perturbed_trainer_takes_the_recorded_experts(family):
 
 
 def test_replaying_its_own_routes_changes_nothing(family):
-    stock, rollouts, *_ = family
-    assert_close(score(stock, rollouts, replay=True), score(stock, rollouts))
+    hf_model, rollouts, *_ = family
+    assert_close(score(hf_model, rollouts, replay=True), score(hf_model, rollouts))
     assert_gradients_match(
-        gradients(stock, rollouts, replay=True), gradients(stock, rollouts), 1e-4
+        gradients(hf_model, rollouts, replay=True), gradients(hf_model, rollouts), 1e-4
     )
 
 
@@ -83,31 +83,31 @@ def test_checkpointing_replays_each_pass_with_its_own_routes(family, reentrant):
 
 
 def test_a_model_stored_in_bf16_can_compute_in_fp32(family):
-    stock, rollouts, *_ = family
-    narrow = copy.deepcopy(stock)
+    hf_model, rollouts, *_ = family
+    narrow = copy.deepcopy(hf_model)
     for parameter in narrow.parameters():
         parameter.data = parameter.data.bfloat16()
     compute_in_fp32(narrow)
     checkpoint_activations(narrow)
     # Nemotron's layers round their input to the type that their norms are stored in.
-    rounds = stock.config.model_type == "nemotron_h"
+    rounds = hf_model.config.model_type == "nemotron_h"
     assert_close(
-        score(narrow, rollouts), score(stock, rollouts), rtol=0, atol=1e-2 if rounds else 1e-5
+        score(narrow, rollouts), score(hf_model, rollouts), rtol=0, atol=1e-2 if rounds else 1e-5
     )
     ours = gradients(narrow, rollouts, replay=True)
-    assert_gradients_match(ours, gradients(stock, rollouts), 5e-2 if rounds else 1e-2)
+    assert_gradients_match(ours, gradients(hf_model, rollouts), 5e-2 if rounds else 1e-2)
     assert {parameter.dtype for parameter in narrow.parameters()} == {torch.bfloat16}
 
 
 def test_bad_input():
-    stock = tiny.model("granitemoe")
-    (good,) = Engine(stock).generate(PROMPTS[1:], max_tokens=2, ignore_eos=True)
+    hf_model = tiny.model("granitemoe")
+    (good,) = Engine(hf_model).generate(PROMPTS[1:], max_tokens=2, ignore_eos=True)
     for experts, message in [
         (None, "Rollout 1 has no recorded experts"),
         (good.experts[1:], r"needs integers \[4, 2, 3\]"),
         (good.experts + 4, "not among the 6"),
     ]:
         with pytest.raises(LowrollError, match=message):
-            score(stock, [good, replace(good, experts=experts)], replay=True)
+            score(hf_model, [good, replace(good, experts=experts)], replay=True)
     with pytest.raises(LowrollError, match="has no experts"):
         score(tiny.model("llama"), [good], replay=True)

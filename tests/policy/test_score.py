@@ -13,16 +13,16 @@ PROMPTS = [list(range(n, 2 * n)) for n in (1, 30, 9, 120)]
 
 def three_tokens():
     """A model that gives tokens 0, 1 and 2 the probabilities 0.5, 0.3 and 0.2."""
-    stock = tiny.model("llama", vocab_size=3, eos_token_id=None)
-    for parameter in stock.parameters():
+    hf_model = tiny.model("llama", vocab_size=3, eos_token_id=None)
+    for parameter in hf_model.parameters():
         parameter.data.zero_()
-    stock.model.embed_tokens.weight.data.fill_(1)
-    stock.model.norm.weight.data.fill_(1)
+    hf_model.model.embed_tokens.weight.data.fill_(1)
+    hf_model.model.norm.weight.data.fill_(1)
     # BF16 holds each logit as the sum of two weights.
     logits = torch.tensor([0.5, 0.3, 0.2]).log()
     coarse = logits.bfloat16().float()
-    stock.lm_head.weight.data[:, :2] = torch.stack([coarse, logits - coarse], dim=1)
-    return stock
+    hf_model.lm_head.weight.data[:, :2] = torch.stack([coarse, logits - coarse], dim=1)
+    return hf_model
 
 
 @pytest.mark.parametrize(
@@ -36,11 +36,11 @@ def test_the_trainer_reproduces_the_distribution_sampled_from(saved, settings):
 
 
 def test_engine_and_trainer_both_renormalize_after_top_k():
-    stock = three_tokens()
-    rollouts = Engine(stock).generate([[0]], n=12, max_tokens=1, top_k=2)
+    hf_model = three_tokens()
+    rollouts = Engine(hf_model).generate([[0]], n=12, max_tokens=1, top_k=2)
     expected = torch.tensor([[0.625, 0.375][r.token_ids[0]] for r in rollouts])
     assert len(expected.unique()) == 2
-    for logprobs in ([r.logprobs for r in rollouts], lowroll.score(stock, rollouts)):
+    for logprobs in ([r.logprobs for r in rollouts], lowroll.score(hf_model, rollouts)):
         assert_close(torch.cat(logprobs).exp(), expected, rtol=1e-4, atol=0)
 
 

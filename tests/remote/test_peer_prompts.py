@@ -19,9 +19,9 @@ def model(tmp_path_factory):
     tokenizer.chat_template = TEMPLATE
     script = tokenizer.convert_tokens_to_ids(["▁a", "▁b", "<x>", "<s>", "c", "</s>"])
     shape = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    stock = scripted.model(script, "qwen3_moe", **tiny.BLOCKS, **shape, mlp_only_layers=[])
+    hf_model = scripted.model(script, "qwen3_moe", **tiny.BLOCKS, **shape, mlp_only_layers=[])
     folder = tmp_path_factory.mktemp("peer") / "model"
-    stock.bfloat16().save_pretrained(folder)
+    hf_model.bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

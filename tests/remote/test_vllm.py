@@ -119,10 +119,10 @@ def test_a_delta_lands_and_a_partial_or_corrupt_update_changes_nothing(urls, for
 
 def test_the_corruption_of_a_reload_without_our_repacking_is_caught(urls, tmp_path):
     """vLLM's own reload from a folder is the same load, less the repacking."""
-    ours, stock = lowroll.connect(urls["bf16"]), lowroll.connect(urls["bf16"], folder=tmp_path)
+    ours, hf_model = lowroll.connect(urls["bf16"]), lowroll.connect(urls["bf16"], folder=tmp_path)
     ours.sync(policy())
     sound = logprobs(urls["bf16"])
     with pytest.raises(LowrollError, match="reported success, but its logprobs lie"):
-        stock.sync(policy())
+        hf_model.sync(policy())
     ours.sync(policy())
     assert torch.equal(logprobs(urls["bf16"]), sound)

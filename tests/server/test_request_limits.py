@@ -13,7 +13,7 @@ import pytest
 
 import lowroll
 from lowroll import Engine, LowrollError
-from lowroll.engine.jobs import Interlude
+from lowroll.engine.requests import ControlRequest
 
 import tiny
 from serving import choices_of, eventually, served
@@ -152,7 +152,7 @@ def test_ctrl_c_during_a_sync_reaches_the_thread_that_drives_the_engine(engine):
     def swap():
         raise KeyboardInterrupt
 
-    engine._loop.submit(job := Interlude(action=swap))
+    engine._loop.submit(job := ControlRequest(action=swap))
     with pytest.raises(KeyboardInterrupt):
         engine._loop.turn()
     assert isinstance(job.error, LowrollError)

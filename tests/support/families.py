@@ -101,11 +101,11 @@ REAL_WEIGHTS = {"granitemoe": "Granite 3.1 1B-A400M"}
 
 @torch.no_grad()
 def model(model_type, seed=0, **changes):
-    stock = moe_types.model(model_type, seed, **{**_SIZES, **SETTINGS[model_type], **changes})
-    for name, tensor in stock.state_dict().items():
+    hf_model = moe_types.model(model_type, seed, **{**_SIZES, **SETTINGS[model_type], **changes})
+    for name, tensor in hf_model.state_dict().items():
         if name.endswith("e_score_correction_bias"):  # a buffer, with more bits than BF16 holds
             tensor.normal_(std=0.2, generator=torch.Generator().manual_seed(seed))
-    return stock
+    return hf_model
 
 
 def table():
@@ -117,7 +117,7 @@ def table():
     for name, settings in SETTINGS.items():
         config = moe_types.config(name, **settings)
         method = planning.family_of(config).routing(config.get_text_config()).method.name
-        stateful = any("conv1d" in key for key in planning.skeleton(config).state_dict())
+        stateful = any("conv1d" in key for key in planning.meta_model(config).state_dict())
         real = REAL_WEIGHTS.get(name, "Not tried")
         cells = f"`{name}`", method, FEATURES[name], "No" if stateful else "Yes", real
         lines.append(f"| {' | '.join(cells)} |")

@@ -10,7 +10,7 @@ import lowroll
 from lowroll.checkpoint import Checkpoint
 from lowroll.checkpoint.dialects import DIALECTS
 from lowroll.formats import QuantizedTensor
-from lowroll.weights.shards import halves
+from lowroll.weights.shards import split_parts
 
 PROMPTS = [list(range(1, 40)), list(range(200, 100, -3))]
 WRITABLE = [
@@ -72,7 +72,7 @@ def matrices(folder):
     for entry in (entry for entry in plan.entries if entry.is_matrix):
         whole = found[entry.name] = torch.full(entry.shape, torch.nan)
         stack = whole if whole.ndim == 3 else whole[None]
-        targets = halves(entry, stack.mT if entry.transposed else stack)
+        targets = split_parts(entry, stack.mT if entry.transposed else stack)
         for part in checkpoint.read(placed[entry.name]):
             values = part.values
             values = values.dequantize() if isinstance(values, QuantizedTensor) else values

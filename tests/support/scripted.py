@@ -7,12 +7,14 @@ import tiny
 
 def model(script, model_type="llama", **changes):
     """After each token of the script, it says the next."""
-    stock = tiny.model(model_type, **{"num_hidden_layers": 1, "attention_bias": False, **changes})
-    embedding = stock.model.embed_tokens.weight.data
-    for parameter in (*stock.model.layers.parameters(), stock.lm_head.weight):
+    hf_model = tiny.model(
+        model_type, **{"num_hidden_layers": 1, "attention_bias": False, **changes}
+    )
+    embedding = hf_model.model.embed_tokens.weight.data
+    for parameter in (*hf_model.model.layers.parameters(), hf_model.lm_head.weight):
         parameter.data.zero_()
-    stock.lm_head.weight.data[script[1:]] = 30 * embedding[script[:-1]]
-    return stock
+    hf_model.lm_head.weight.data[script[1:]] = 30 * embedding[script[:-1]]
+    return hf_model
 
 
 def llama_tokenizer():

@@ -110,8 +110,8 @@ def tokenizer():
     )
 
 
-def save(stock, folder, **options):
+def save(hf_model, folder, **options):
     """Save a model in BF16, with the tokenizer. The model is left in BF16."""
-    stock.bfloat16().save_pretrained(folder, **options)
+    hf_model.bfloat16().save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return folder

@@ -18,7 +18,7 @@ import torch
 import lowroll
 from lowroll import Engine, LowrollError
 from lowroll.formats import FORMATS
-from lowroll.planning.documents import from_document, to_document
+from lowroll.planning.plan_document import from_document, to_document
 from lowroll.remote.http import Unreachable
 from lowroll.sync import Sender, frames, sender, slots
 

@@ -11,34 +11,34 @@ def pair(dtype, size, **settings):
     """Ours on a weight in `dtype`, and torch's on the same in fp32."""
     ours = torch.nn.Parameter((torch.randn(size) * 0.02).to(dtype))
     theirs, config = torch.nn.Parameter(ours.detach().float().clone()), OptimizerConfig(**settings)
-    stock = torch.optim.AdamW([theirs], config.lr, weight_decay=config.weight_decay)
-    return ours, AdamW({"w": ours}, config), theirs, stock
+    hf_model = torch.optim.AdamW([theirs], config.lr, weight_decay=config.weight_decay)
+    return ours, AdamW({"w": ours}, config), theirs, hf_model
 
 
 def test_in_fp32_it_is_torchs_with_clipping():
-    ours, optimizer, theirs, stock = pair(torch.float32, 140_000, lr=1e-3, weight_decay=0.1)
+    ours, optimizer, theirs, hf_model = pair(torch.float32, 140_000, lr=1e-3, weight_decay=0.1)
     for size in (1e-4, 1.0, 1e-3):
         theirs.grad = torch.randn_like(theirs) * size
         ours.grad = theirs.grad * 8
         norm = torch.nn.utils.clip_grad_norm_(theirs, 1.0)
-        stock.step()
+        hf_model.step()
         assert optimizer.step(1e-3, divisor=8) == pytest.approx(float(norm), rel=1e-4)
     assert_close(ours, theirs, rtol=0, atol=1e-7)
     assert ours.grad is None
 
 
 def test_in_bf16_no_small_update_is_lost_and_the_moments_keep_decaying():
-    ours, optimizer, theirs, stock = pair(torch.bfloat16, 500, lr=1e-6)
+    ours, optimizer, theirs, hf_model = pair(torch.bfloat16, 500, lr=1e-6)
     start, drift = theirs.detach().clone(), torch.randn(500).sign()
     for step in range(1200):
         ours.grad = ((drift + torch.randn(500)) * (1e-2 if step < 300 else 1e-3)).bfloat16()
         theirs.grad = ours.grad.float()
         optimizer.step(1e-6, divisor=1)
-        stock.step()
+        hf_model.step()
     moved = theirs - start
     assert (_joined(ours.detach(), optimizer.state["low.w"]) - theirs).norm() < 0.02 * moved.norm()
     assert (ours == theirs.bfloat16()).float().mean() > 0.8
-    ratio = optimizer.state["square.w"].float() / stock.state[theirs]["exp_avg_sq"]
+    ratio = optimizer.state["square.w"].float() / hf_model.state[theirs]["exp_avg_sq"]
     assert ratio.mean() == pytest.approx(1, abs=0.01)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from lowroll import Engine, LowrollError
 from lowroll.conversion.check import check
-from lowroll.policy import stock
+from lowroll.policy import trainer_model
 from lowroll.train import models
 
 import folders
@@ -79,7 +79,9 @@ def test_the_adapter_loads_the_bits_that_were_trained(train, monkeypatch, dtype,
 
 
 def test_a_merged_checkpoint_says_what_it_loses(train, monkeypatch):
-    monkeypatch.setattr(stock, "multiplies_bf16", lambda device: False)  # so that it is widened
+    monkeypatch.setattr(
+        trainer_model, "multiplies_bf16", lambda device: False
+    )  # so that it is widened
     lora = "lora.rank=2", "lora.targets=['self_attn', 'experts']"
     said = " ".join(train(*lora, "optimizer.lr=1e-6").stderr.split())
     assert float(re.search(r"to BF16 loses (\S+)% .*--adapter", said)[1]) > 90

@@ -12,25 +12,33 @@ from lowroll.analysis.audit.measures import full_kl
 from lowroll.checkpoint import Checkpoint
 from lowroll.kernels import KV_FORMATS, Backend, choose_kernels
 from lowroll.kernels.reference.routing import weigh
-from lowroll.model import SwappedModel, Weights
-from lowroll.planning import Plan, Role, family_of, moe_blocks, needs_of, read_config, skeleton
-from lowroll.planning.modules import Module, served_modules
-from lowroll.policy.exact.mixing import tree_step
-from lowroll.policy.exact.tree import Tree, grow
+from lowroll.model import InferenceModel, ModelWeights
+from lowroll.planning import (
+    Plan,
+    Role,
+    family_of,
+    meta_model,
+    moe_blocks,
+    read_config,
+    requirements_of,
+)
+from lowroll.planning.modules import ServedModule, served_modules
+from lowroll.policy.exact.attention import tree_batch
+from lowroll.policy.exact.tree import PrefixTree, build_prefix_tree
 from lowroll.rollout import Rollout
 from lowroll.routing import Routing
 from lowroll.utils import memory
-from lowroll.weights import Scales
+from lowroll.weights import CalibratedScales
 
-EXACT = "bf16"
+BASELINE = "bf16"
 """The name of the set of weights that is not quantized."""
-Mix = Mapping[str, str]
+Assignment = Mapping[str, str]
 """The set of weights for each group, by their names. Groups that it leaves out are EXACT."""
 
 _BATCH_TOKENS = 768
 
 
-def groups_of(plan: Plan) -> dict[str, Module]:
+def groups_of(plan: Plan) -> dict[str, ServedModule]:
     """What a server runs as one: fused linear layers, and a layer's routed experts."""
     order = {entry.name: index for index, entry in enumerate(plan.entries)}
     modules = (m for m in served_modules(plan) if m.role in (Role.LINEAR, Role.EXPERTS))
@@ -38,7 +46,7 @@ def groups_of(plan: Plan) -> dict[str, Module]:
 
 
 @dataclass
-class Trial:
+class ReferenceBatch:
     """Some rollouts as one forward pass, and what the unquantized model made of them.
 
     Attributes:
@@ -50,7 +58,7 @@ class Trial:
     """
 
     rollouts: list[Rollout]
-    tree: Tree
+    tree: PrefixTree
     wanted: Tensor
     logprobs: Tensor = field(init=False)
     experts: Tensor = field(init=False)
@@ -75,20 +83,20 @@ class _Router:
         return ids, weigh(logits, ids, routing)
 
 
-class Shelf:
-    """Stands where the engine's `Weights` do. `matrices` holds whichever have been picked."""
+class SelectedWeights:
+    """Stands where the engine's `ModelWeights` do. `matrices` holds whichever have been picked."""
 
-    def __init__(self, sets: dict[str, Weights], backend: Any, router: Any) -> None:
+    def __init__(self, sets: dict[str, ModelWeights], backend: Any, router: Any) -> None:
         self.sets, self.backend = sets, backend
         apart: Any = SimpleNamespace(experts=backend.experts)  # or blocks would route inside it
-        self.kernels = replace(sets[EXACT].kernels, base=backend, moe=apart, router=router)
-        self.cache_scales = sets[EXACT].cache_scales
+        self.kernels = replace(sets[BASELINE].kernels, base=backend, moe=apart, router=router)
+        self.cache_scales = sets[BASELINE].cache_scales
         self.matrices: dict[str, Any] = {}
-        self.sources: dict[str, Weights] = {}
+        self.sources: dict[str, ModelWeights] = {}
 
     @property
     def vectors(self) -> dict[str, Tensor]:
-        return self.sets[EXACT].vectors
+        return self.sets[BASELINE].vectors
 
     def rearrange(self, name: str, into_stacks: Any) -> None:
         for weights in self.sets.values():
@@ -98,7 +106,7 @@ class Shelf:
         return self.sources[name].round_input(name, x) if name in self.sources else x
 
 
-class Lab:
+class MixedPrecisionModel:
     """Its baseline is the unquantized model with an fp32 cache, which is an fp32 trainer's twin.
 
     Args:
@@ -109,28 +117,34 @@ class Lab:
     """
 
     def __init__(
-        self, model: str, plans: dict[str, Plan], kv_format: str, scales: Scales | None = None
+        self,
+        model: str,
+        plans: dict[str, Plan],
+        kv_format: str,
+        scales: CalibratedScales | None = None,
     ) -> None:
         needed = sum(plan.bytes_after for plan in plans.values()) + 2**31
         memory.require(
             needed, f"holding {model} in {', '.join(plans)}", "Try a smaller model of the family."
         )
         self.plans, self.kv_format, self._config = plans, kv_format, read_config(model)
-        self.groups, stock = groups_of(plans[EXACT]), skeleton(self._config)
-        self._blocks = moe_blocks(stock, plans[EXACT], family_of(self._config))
-        kernels = choose_kernels("cpu", needs_of(plans[EXACT], self._blocks, "cpu"))
-        self.sets = {name: Weights(plan, kernels, kv_format) for name, plan in plans.items()}
+        self.groups, hf_model = groups_of(plans[BASELINE]), meta_model(self._config)
+        self._blocks = moe_blocks(hf_model, plans[BASELINE], family_of(self._config))
+        kernels = choose_kernels("cpu", requirements_of(plans[BASELINE], self._blocks, "cpu"))
+        self.sets = {name: ModelWeights(plan, kernels, kv_format) for name, plan in plans.items()}
         self.kernels, self._router = kernels, _Router(kernels.base)
-        self._shelf = Shelf(self.sets, kernels.base, self._router)
+        self._shelf = SelectedWeights(self.sets, kernels.base, self._router)
         self._model = self.model_on(self._shelf)
         for name, weights in self.sets.items():
-            weights.scales = scales or Scales()
+            weights.scales = scales or CalibratedScales()
             weights.stage(Checkpoint(model).parts(plans[name]))()
 
-    def model_on(self, shelf: Any) -> SwappedModel:
-        return SwappedModel(skeleton(self._config), family_of(self._config), self._blocks, shelf)
+    def model_on(self, shelf: Any) -> InferenceModel:
+        return InferenceModel(
+            meta_model(self._config), family_of(self._config), self._blocks, shelf
+        )
 
-    def trials(self, rollouts: list[Rollout]) -> list[Trial]:
+    def trials(self, rollouts: list[Rollout]) -> list[ReferenceBatch]:
         batches, size = [list[Rollout]()], 0
         for rollout in rollouts:
             if batches[-1] and size + len(rollout.fed_ids) > _BATCH_TOKENS:
@@ -139,18 +153,22 @@ class Lab:
             size += len(rollout.fed_ids)
         return list(map(self._trial, batches))
 
-    def _trial(self, rollouts: list[Rollout]) -> Trial:
+    def _trial(self, rollouts: list[Rollout]) -> ReferenceBatch:
         sequences = [rollout.fed_ids for rollout in rollouts]
-        tree = grow(sequences, not self._model.state_shapes, self.kernels.device)
+        tree = build_prefix_tree(sequences, not self._model.state_shapes, self.kernels.device)
         paths = tree.places.split(list(map(len, sequences)))
         ends = (path[-len(r.token_ids) :] for path, r in zip(paths, rollouts, strict=True))
-        trial = Trial(rollouts, tree, torch.cat(list(ends)))
+        trial = ReferenceBatch(rollouts, tree, torch.cat(list(ends)))
         trial.logprobs, trial.experts = self.run(trial, {}, "fp32")
         return trial
 
     @torch.no_grad()
     def run(
-        self, trial: Trial, mix: Mix, kv_format: str | None = None, replay: bool = False
+        self,
+        trial: ReferenceBatch,
+        mix: Assignment,
+        kv_format: str | None = None,
+        replay: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The logprobs and the experts. With `replay`, the experts are the baseline's."""
         shelf = self._shelf
@@ -158,14 +176,14 @@ class Lab:
             e.name: self.sets[mix[name]] for name in mix for e in self.groups[name].entries
         }
         picked = {name: weights.matrices[name] for name, weights in shelf.sources.items()}
-        shelf.matrices = self.sets[EXACT].matrices | picked
+        shelf.matrices = self.sets[BASELINE].matrices | picked
         self._router.replayed = iter(trial.experts.unbind(1)) if replay else None
         dtype = KV_FORMATS[kv_format or self.kv_format]
-        step = tree_step(self._model, trial.tree, self.kernels.base, dtype)
+        step = tree_batch(self._model, trial.tree, self.kernels.base, dtype)
         logits, experts = self._model(trial.tree.ids, step, trial.wanted)
         return (logits / trial.temperature).log_softmax(-1), experts
 
-    def kl(self, trials: list[Trial], mix: Mix, **options: Any) -> Tensor:
+    def kl(self, trials: list[ReferenceBatch], mix: Assignment, **options: Any) -> Tensor:
         """KL(mix ‖ baseline) at each sampled token. `options` are those of `run`."""
         return torch.cat([full_kl(self.run(t, mix, **options)[0], t.logprobs) for t in trials])
 

@@ -16,11 +16,16 @@ import torch
 from torch import Tensor
 
 from lowroll.analysis import route_flips
-from lowroll.analysis.mixed_precision import EXACT, Lab, Shelf, Trial
-from lowroll.kernels import Experts
-from lowroll.policy.exact.backend import Differentiable
-from lowroll.policy.exact.mixing import tree_step
-from lowroll.policy.exact.products import Trained
+from lowroll.analysis.mixed_precision import (
+    BASELINE,
+    MixedPrecisionModel,
+    ReferenceBatch,
+    SelectedWeights,
+)
+from lowroll.kernels import ExpertWeights
+from lowroll.policy.exact.attention import tree_batch
+from lowroll.policy.exact.backend import DifferentiableBackend
+from lowroll.policy.exact.linear import TrainedMatrix
 from lowroll.routing import Routing
 
 PROBES = 2
@@ -42,12 +47,12 @@ class Cost:
     joint: float
 
 
-class _Fixed(Trained):
+class _Fixed(TrainedMatrix):
     """A weight that gets no gradient, and knows its stand-ins in the other sets."""
 
-    def __init__(self, lab: Lab, name: str, index: int, group: str | None) -> None:
+    def __init__(self, lab: MixedPrecisionModel, name: str, index: int, group: str | None) -> None:
         super().__init__(
-            lab.sets[EXACT].matrices[name][index], torch.Tensor, torch.Tensor, None, None
+            lab.sets[BASELINE].matrices[name][index], torch.Tensor, torch.Tensor, None, None
         )
         self.group = group
         self.others = {key: weights.matrices[name][index] for key, weights in lab.sets.items()}
@@ -56,10 +61,10 @@ class _Fixed(Trained):
         return self.packed.rows(indices).requires_grad_()
 
 
-class _Probed(Differentiable):
+class _Probed(DifferentiableBackend):
     """Keeps each product's errors, and notes how far each moves what is being differentiated."""
 
-    def __init__(self, lab: Lab, candidates: list[str]) -> None:
+    def __init__(self, lab: MixedPrecisionModel, candidates: list[str]) -> None:
         super().__init__(lab.kernels)
         self._kernels, self._candidates = lab.kernels.base, candidates
         self.moves: dict[tuple[str, str], Tensor | int] = defaultdict(int)
@@ -92,7 +97,9 @@ class _Probed(Differentiable):
             totals[key] += float(run_of.bincount(torch.as_tensor(moves)).square().sum())
         self.moves.clear()
 
-    def watch_input(self, lab: Lab, owners: dict[str, str], name: str, x: Tensor) -> Tensor:
+    def watch_input(
+        self, lab: MixedPrecisionModel, owners: dict[str, str], name: str, x: Tensor
+    ) -> Tensor:
         """For the one input that a layer rounds by itself: latent attention's."""
         for key in self._candidates:
             error = lab.sets[key].round_input(name, x.detach()) - x.detach()
@@ -105,7 +112,7 @@ class _Probed(Differentiable):
             y, [weight.group], lambda pick: self._kernels.linear(x.detach(), pick(weight))
         )
 
-    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
         def run(pick: Any) -> Tensor:
             return self._kernels.experts(x.detach(), ids, weights.detach(), _picking(block, pick))
 
@@ -119,12 +126,12 @@ class _Probed(Differentiable):
         return self._watch(y, groups, run)
 
 
-def _picking(block: Experts, pick: Callable[[Any], Any]) -> Experts:
+def _picking(block: ExpertWeights, pick: Callable[[Any], Any]) -> ExpertWeights:
     return replace(block, gate=pick(block.gate), up=pick(block.up), down=pick(block.down))
 
 
 def _picked(group: str, name: str, weight: _Fixed | None) -> Any:
-    return weight and weight.others[name if weight.group == group else EXACT]
+    return weight and weight.others[name if weight.group == group else BASELINE]
 
 
 def _probe(logprobs: Tensor, random: torch.Generator) -> Tensor:
@@ -135,16 +142,19 @@ def _probe(logprobs: Tensor, random: torch.Generator) -> Tensor:
 
 
 def estimate(
-    lab: Lab, trials: list[Trial], candidates: list[str], advance: Callable[[], object]
+    lab: MixedPrecisionModel,
+    trials: list[ReferenceBatch],
+    candidates: list[str],
+    advance: Callable[[], object],
 ) -> dict[str, dict[str, Cost]]:
     """By group and by set of weights. `advance` is called after each trial."""
     probed, random = _Probed(lab, candidates), torch.Generator().manual_seed(0)
-    shelf, at_stake = Shelf(lab.sets, probed, probed), defaultdict[int, float](float)
+    shelf, at_stake = SelectedWeights(lab.sets, probed, probed), defaultdict[int, float](float)
     totals, variances = (defaultdict[tuple[str, str], float](float) for _ in range(2))
     owners = {entry.name: name for name, group in lab.groups.items() for entry in group.entries}
     shelf.matrices = {
         name: [_Fixed(lab, name, index, owners.get(name)) for index in range(len(parts))]
-        for name, parts in lab.sets[EXACT].matrices.items()
+        for name, parts in lab.sets[BASELINE].matrices.items()
     }
     shelf.round_input = partial(probed.watch_input, lab, owners)  # type: ignore[method-assign]
     model = lab.model_on(shelf)
@@ -152,7 +162,7 @@ def estimate(
         tree = trial.tree
         with torch.enable_grad():
             logits, _ = model(
-                tree.ids, tree_step(model, tree, lab.kernels.base, torch.float32), trial.wanted
+                tree.ids, tree_batch(model, tree, lab.kernels.base, torch.float32), trial.wanted
             )
         runs = torch.stack([tree.batch.sequences, tree.batch.positions // _RUN])
         _, run_of = runs.unique(dim=1, return_inverse=True)

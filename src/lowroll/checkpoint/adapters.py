@@ -19,13 +19,13 @@ from torch import nn
 
 from lowroll.checkpoint import pretrained
 from lowroll.checkpoint.dialects import read_declaration
-from lowroll.checkpoint.documents import Section
-from lowroll.errors import LowrollError, gist, listing
-from lowroll.planning import Model, fetch, read_config, skeleton
+from lowroll.checkpoint.json_section import JsonSection
+from lowroll.errors import LowrollError, short_list, short_message
+from lowroll.planning import Model, fetch, meta_model, read_config
 from lowroll.planning.source import check_tuner
 from lowroll.planning.wrappers import text_name
 from lowroll.utils import memory
-from lowroll.weights.merging import effective_tensors, whole
+from lowroll.weights.merging import full_tensor, merged_parameters
 
 FORMAT_VERSION = 1
 FOLDER = "adapter"
@@ -54,7 +54,7 @@ class Base:
     @classmethod
     def read(cls, folder: Path) -> "Base":
         if (folder / BASE).is_file():
-            document = Section.read(folder / BASE)
+            document = JsonSection.read(folder / BASE)
             if document.need("format_version", int) != FORMAT_VERSION:
                 raise LowrollError(f"{folder} is from a later release of lowroll. Upgrade it.")
             dtype = getattr(torch, document.choice("dtype", _DTYPES))
@@ -66,10 +66,10 @@ class Base:
 
 def base_digest(policy: nn.Module) -> str:
     """Compute `Base.digest`. With a sharded policy, every rank must call this."""
-    adapted = {name: s.base for name, s in effective_tensors(policy).items() if s.adapters}
+    adapted = {name: s.base for name, s in merged_parameters(policy).items() if s.adapters}
     digest = xxhash.xxh3_128()
     for name in (min(adapted), max(adapted)) if adapted else ():
-        tensor = whole(adapted[name].detach()).cpu().contiguous()
+        tensor = full_tensor(adapted[name].detach()).cpu().contiguous()
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
@@ -103,12 +103,12 @@ def with_adapter(model: Model, adapter: str | os.PathLike[str]) -> nn.Module:
         )
     if not find_spec("peft"):
         raise LowrollError("An adapter needs peft: install lowroll's `lora` extra.")
-    stock, base = skeleton(read_config(model)), Base.read(folder)
+    hf_model, base = meta_model(read_config(model)), Base.read(folder)
     _check_is_a_base(model, folder)
-    config, kind = _read_peft_config(folder), _class_for(stock, folder)
-    dtype = base.dtype or stock.dtype
+    config, kind = _read_peft_config(folder), _class_for(hf_model, folder)
+    dtype = base.dtype or hf_model.dtype
     memory.require(
-        sum(math.prod(tensor.shape) for tensor in stock.parameters()) * dtype.itemsize,
+        sum(math.prod(tensor.shape) for tensor in hf_model.parameters()) * dtype.itemsize,
         f"merging an adapter into {model}",
         "Convert the two on a larger machine, and load the result.",
     )
@@ -140,45 +140,45 @@ def _check_is_a_base(model: str | os.PathLike[str], folder: Path) -> None:
 def _read_peft_config(folder: Path) -> Any:
     import peft
 
-    if (written := Section.read(folder / CONFIG)).values.get("megatron_config"):
+    if (written := JsonSection.read(folder / CONFIG)).values.get("megatron_config"):
         raise written.refuse("megatron_config", "that makes PEFT import a module that it names")
     try:
         config = peft.PeftConfig.from_pretrained(os.fspath(folder))
     except Exception as error:  # PEFT reports a bad value by whatever it trips over
-        raise LowrollError(f"PEFT cannot read {folder / CONFIG}: {gist(error)}") from error
+        raise LowrollError(f"PEFT cannot read {folder / CONFIG}: {short_message(error)}") from error
     check_tuner(config)
     config.inference_mode = True
     return config
 
 
-def _class_for(stock: Any, folder: Path) -> Any:
+def _class_for(hf_model: Any, folder: Path) -> Any:
     """Choose the text part of a multimodal model, if the adapter has that one's names."""
     try:
         with safe_open(folder / WEIGHTS, "pt") as file:
             names = file.keys()
     except (SafetensorError, OSError) as error:
         raise LowrollError(
-            f"The adapter's file {folder / WEIGHTS} is truncated or damaged ({gist(error)}). "
+            f"The adapter's file {folder / WEIGHTS} is truncated or damaged ({short_message(error)}). "
             "Download or copy it again."
         ) from error
     if all(name == text_name(name) for name in names):
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(stock.config), type(stock))
-    return type(stock)
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_model.config), type(hf_model))
+    return type(hf_model)
 
 
-def _attached(stock: Any, config: Any, folder: Path) -> nn.Module:
+def _attached(hf_model: Any, config: Any, folder: Path) -> nn.Module:
     import peft
 
-    refusal = f"The adapter {folder} does not fit {stock.name_or_path}"
+    refusal = f"The adapter {folder} does not fit {hf_model.name_or_path}"
     remedy = f"Give the model that it was trained on, {config.base_model_name_or_path}."
     try:
         # PEFT draws first values for the adapter, and warns of what is refused below.
         with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
-            policy = peft.PeftModel(stock, copy.deepcopy(config))
+            policy = peft.PeftModel(hf_model, copy.deepcopy(config))
             report = policy.load_adapter(os.fspath(folder), "default", torch_device="cpu")
     except Exception as error:
-        raise LowrollError(f"{refusal}: {gist(error)} {remedy}") from error
+        raise LowrollError(f"{refusal}: {short_message(error)} {remedy}") from error
     if report.missing_keys or report.unexpected_keys:
-        names = listing([*report.missing_keys, *report.unexpected_keys], 1)
+        names = short_list([*report.missing_keys, *report.unexpected_keys], 1)
         raise LowrollError(f"{refusal}: only one of them has {names}. {remedy}")
     return policy.eval()

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lowroll.checkpoint.dialects import DIALECTS, Declaration, divides
-from lowroll.checkpoint.files import Header, Tensors
+from lowroll.checkpoint.files import TensorHeader, Tensors
 from lowroll.checkpoint.geometry import Geometry
-from lowroll.checkpoint.inventory import Stored
+from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.errors import LowrollError
 from lowroll.formats import E2M1, E4M3, E8M0, FP32, QuantizedTensor, Scheme
 from lowroll.formats.tensor import spread
@@ -25,7 +25,7 @@ _DTYPES = {
 }
 
 
-def layout_faults(stored: Stored, declaration: Declaration | None) -> Iterator[str]:
+def layout_faults(stored: StoredWeight, declaration: Declaration | None) -> Iterator[str]:
     """What the headers alone show to be wrong with a quantized weight."""
     if stored.codes is None:
         yield f"The weights are incomplete; missing: {stored.name}."
@@ -55,7 +55,7 @@ def layout_faults(stored: Stored, declaration: Declaration | None) -> Iterator[s
                 f"which {declaration.path} declares."
             )
         elif header.dtype not in dtypes or header.shape not in shapes:
-            expected = Header(header.name, dtypes[0], shapes[0])
+            expected = TensorHeader(header.name, dtypes[0], shapes[0])
             yield f"The tensor {header.name} is {header}, but {declared}: it should be {expected}."
     if scheme.scale_type is not FP32 and geometry.columns % (scheme.block[1] or 1):
         yield f"The width of {stored.module} is {geometry.columns}, but {declared}."
@@ -87,7 +87,7 @@ def _describe(scheme: Scheme) -> str:
     return f"{scheme.name} in " + (f"groups of {columns}" if rows == 1 else f"{rows}×{columns}")
 
 
-def decode(stored: Stored, tensors: Tensors, experts: range) -> list[QuantizedTensor]:
+def decode(stored: StoredWeight, tensors: Tensors, experts: range) -> list[QuantizedTensor]:
     """Each part of a weight that has no `layout_faults`, as a stack of these experts."""
     assert stored.codes
     assert stored.scale
@@ -138,7 +138,7 @@ def scale_fault(part: QuantizedTensor) -> str | None:
     return None
 
 
-def positive(tensors: Tensors, header: Header) -> Tensor:
+def positive(tensors: Tensors, header: TensorHeader) -> Tensor:
     """A tensor of scales in fp32, each of which can be divided by."""
     if header.dtype not in _FLOATS or not math.prod(header.shape):
         raise LowrollError(f"The tensor {header.name} is {header}, but a scale must be a float.")

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lowroll.checkpoint.documents import Section
-from lowroll.errors import LowrollError, gist, listing
+from lowroll.checkpoint.json_section import JsonSection
+from lowroll.errors import LowrollError, short_list, short_message
 from lowroll.planning import fetch
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -37,7 +37,7 @@ _MAPPED_BYTES = 2**26
 
 
 @dataclass(frozen=True)
-class Header:
+class TensorHeader:
     """What a file says of a tensor."""
 
     name: str
@@ -56,7 +56,7 @@ class Tensors(Protocol):
     """Named tensors that can be read in any order."""
 
     @property
-    def headers(self) -> Mapping[str, Header]: ...
+    def headers(self) -> Mapping[str, TensorHeader]: ...
 
     def read(self, name: str) -> Tensor: ...
 
@@ -70,7 +70,7 @@ class TensorFiles:
     """
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.headers: dict[str, Header] = {}
+        self.headers: dict[str, TensorHeader] = {}
         self.paths: dict[str, Path] = {}
         self._open: dict[Path, Any] = {}
         self._mapped = 0
@@ -80,7 +80,7 @@ class TensorFiles:
                     self._add(name, file.get_slice(name), path)
             if absent := [name for name in listed if self.paths.get(name) != path]:
                 raise LowrollError(
-                    f"{INDEX} says that {path} holds {listing(absent)}, but it does not."
+                    f"{INDEX} says that {path} holds {short_list(absent)}, but it does not."
                 )
 
     def _add(self, name: str, view: Any, path: Path) -> None:
@@ -88,7 +88,7 @@ class TensorFiles:
             raise LowrollError(f"The tensor {name} is in both {self.paths[name]} and {path}.")
         if (dtype := view.get_dtype()) not in DTYPES:
             raise LowrollError(f"The tensor {name} in {path} has the unsupported type {dtype}.")
-        self.headers[name] = Header(name, DTYPES[dtype], tuple(view.get_shape()))
+        self.headers[name] = TensorHeader(name, DTYPES[dtype], tuple(view.get_shape()))
         self.paths[name] = path
 
     def read(self, name: str) -> Tensor:
@@ -112,7 +112,7 @@ def _opened(path: Path) -> Any:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
         raise LowrollError(
-            f"The weight file {path} is truncated or damaged ({gist(error)}). "
+            f"The weight file {path} is truncated or damaged ({short_message(error)}). "
             "Download or copy it again."
         ) from error
 
@@ -128,7 +128,7 @@ def _weight_files(model: str | os.PathLike[str]) -> dict[Path, list[str]]:
             "must be safetensors: lowroll never unpickles a .bin or .pt file."
         )
     shards: dict[str, list[str]] = {}
-    for tensor, name in Section.read(index).need("weight_map", dict).items():
+    for tensor, name in JsonSection.read(index).need("weight_map", dict).items():
         if not isinstance(name, str) or not name or Path(name).name != name:
             raise LowrollError(f"{index} names {name!r}, which is not a file beside it.")
         shards.setdefault(name, []).append(tensor)

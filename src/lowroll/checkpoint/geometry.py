@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lowroll.checkpoint.dialects import mxfp4
-from lowroll.checkpoint.inventory import Stored
+from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.formats import Scheme
-from lowroll.weights.mapping import Place
+from lowroll.weights.mapping import WeightMapping
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Geometry:
     grouped: bool = False
 
     @classmethod
-    def of(cls, stored: Stored) -> "Geometry":
+    def of(cls, stored: StoredWeight) -> "Geometry":
         """For a weight with codes and a rule. Where the plan has no matrix, the codes tell."""
         assert stored.rule
         assert stored.codes
@@ -43,7 +43,7 @@ class Geometry:
         return cls(scheme, tuple(stack[:1]), rows, width * 8 // scheme.element.bits)
 
     @classmethod
-    def at(cls, place: Place, scheme: Scheme, codes_name: str) -> "Geometry":
+    def at(cls, place: WeightMapping, scheme: Scheme, codes_name: str) -> "Geometry":
         grouped = codes_name.endswith(mxfp4.BLOCKS.codes)
         _, rows, columns = place.entry.part_shape
         parts = len(place.halves)

@@ -6,11 +6,11 @@ from dataclasses import astuple, dataclass, fields
 import torch
 
 from lowroll.checkpoint.dialects import DIALECTS, Declaration, Rule, Suffixes
-from lowroll.checkpoint.files import Header
+from lowroll.checkpoint.files import TensorHeader
 from lowroll.planning import Plan, Role
 from lowroll.planning.modules import module_of
 from lowroll.planning.wrappers import text_name
-from lowroll.weights.mapping import Place, Places, parent_of
+from lowroll.weights.mapping import WeightMap, WeightMapping, parent_of
 
 _ATTRIBUTES = {
     suffix: field.name
@@ -39,7 +39,7 @@ _NEEDLESS = (
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredWeight:
     """One weight: a plain tensor, or the tensors of a quantized one. Any may be missing.
 
     Attributes:
@@ -50,19 +50,19 @@ class Stored:
     """
 
     name: str
-    place: Place | None
+    place: WeightMapping | None
     rule: Rule | None
-    codes: Header | None = None
-    scale: Header | None = None
-    global_scale: Header | None = None
-    input_scale: Header | None = None
+    codes: TensorHeader | None = None
+    scale: TensorHeader | None = None
+    global_scale: TensorHeader | None = None
+    input_scale: TensorHeader | None = None
 
     @property
     def module(self) -> str:
         return module_of(self.name)
 
     @property
-    def header(self) -> Header:
+    def header(self) -> TensorHeader:
         """The first of its tensors that is there."""
         header = self.codes or self.scale or self.global_scale or self.input_scale
         assert header
@@ -88,19 +88,19 @@ class Inventory:
         kv: the key and value scales, by the attention module's name in memory. Either may be None.
     """
 
-    placed: dict[str, list[Stored]]
-    strays: list[Stored]
-    kv: dict[str, list[Header | None]]
+    placed: dict[str, list[StoredWeight]]
+    strays: list[StoredWeight]
+    kv: dict[str, list[TensorHeader | None]]
 
 
 def take_inventory(
-    plan: Plan, headers: Mapping[str, Header], declaration: Declaration | None
+    plan: Plan, headers: Mapping[str, TensorHeader], declaration: Declaration | None
 ) -> Inventory:
     """What these tensors hold of a model, given any plan of it."""
-    places = Places(plan)
+    places = WeightMap(plan)
     parents = {text_name(disk): memory for memory, disk in parents_on_disk(plan).items()}
     inventory = Inventory({entry.name: [] for entry in plan.entries}, [], {})
-    weights: dict[str, dict[str, Header]] = {}
+    weights: dict[str, dict[str, TensorHeader]] = {}
     for name, header in headers.items():
         if name in places:
             weights.setdefault(name, {})["codes"] = header
@@ -119,20 +119,20 @@ def take_inventory(
         place = places.get(name)
         modules = [module_of(each) for each in ([name, place.entry.name] if place else [name])]
         rule = declaration.rule_for(modules) if declaration else None
-        stored = Stored(name, place, rule, **tensors)
+        stored = StoredWeight(name, place, rule, **tensors)
         (inventory.placed[place.entry.name] if place else inventory.strays).append(stored)
     for each in inventory.placed.values():
         each.sort(key=_position)
     return inventory
 
 
-def _position(stored: Stored) -> tuple[int, int, bool]:
+def _position(stored: StoredWeight) -> tuple[int, int, bool]:
     assert stored.place
     place = stored.place
     return place.experts[0], place.halves[0], place.piece.name in place.entry.tied
 
 
-def _owner(name: str, headers: Mapping[str, Header], places: Places) -> tuple[str, str]:
+def _owner(name: str, headers: Mapping[str, TensorHeader], places: WeightMap) -> tuple[str, str]:
     """The weight that a tensor belongs to, and what it is to that weight."""
     module, _, last = name.rpartition(".")
     weight = f"{module}.weight"

@@ -7,14 +7,21 @@ from functools import cached_property
 
 from lowroll.checkpoint.decoding import decode, layout_faults, positive
 from lowroll.checkpoint.dialects import Declaration, divides, read_declaration
-from lowroll.checkpoint.files import Header, TensorFiles, Tensors
-from lowroll.checkpoint.inventory import Inventory, Stored, take_inventory
+from lowroll.checkpoint.files import TensorFiles, TensorHeader, Tensors
+from lowroll.checkpoint.inventory import Inventory, StoredWeight, take_inventory
 from lowroll.errors import LowrollError
 from lowroll.kernels import check_tensor
-from lowroll.planning import Entry, Plan, read_config, skeleton
+from lowroll.planning import Entry, Plan, meta_model, read_config
 from lowroll.weights.extra_keys import Extras
-from lowroll.weights.scales import Scales
-from lowroll.weights.shards import Coverage, Part, check_shape, check_tied, cut, unknown_tensor
+from lowroll.weights.scales import CalibratedScales
+from lowroll.weights.shards import (
+    Coverage,
+    WeightShard,
+    check_shape,
+    check_tied,
+    split_into_shards,
+    unknown_tensor,
+)
 
 # Stacks of experts are read in slices of about this many values, which bounds the memory needed.
 _SLICE = 2**24
@@ -62,7 +69,7 @@ class Checkpoint:
             )
         return inventory
 
-    def check_layout(self, stored: Stored) -> None:
+    def check_layout(self, stored: StoredWeight) -> None:
         if stored.quantized:
             for fault in layout_faults(stored, self.declaration):
                 raise LowrollError(fault)
@@ -78,7 +85,7 @@ class Checkpoint:
 
     @cached_property
     def _extras(self) -> Extras | tuple[()]:
-        return () if self._model is None else Extras(skeleton(read_config(self._model)))
+        return () if self._model is None else Extras(meta_model(read_config(self._model)))
 
     def _refuse_strays(self, plan: Plan, inventory: Inventory) -> None:
         for stray in inventory.strays:
@@ -94,7 +101,7 @@ class Checkpoint:
         formats = dict.fromkeys(entry.scheme.name for entry in entries if entry.scheme)
         return replace(unquantized, format="+".join(sorted(formats)) or "bf16", entries=entries)
 
-    def parts(self, plan: Plan) -> Iterator[Part]:
+    def parts(self, plan: Plan) -> Iterator[WeightShard]:
         """All of the model's values as they are stored, placed in the entries of any plan of it."""
         inventory = self.inventory(plan)
         self._refuse_strays(plan, inventory)
@@ -102,7 +109,7 @@ class Checkpoint:
             for entry in entries:
                 yield from self.read(inventory.placed[entry.name])
 
-    def read(self, weights: list[Stored]) -> Iterator[Part]:
+    def read(self, weights: list[StoredWeight]) -> Iterator[WeightShard]:
         """The parts of one entry, given its weights. An expert's gate and up come together."""
         for stored, experts in _slices(self.without_twins(weights)):
             place = stored.place
@@ -110,17 +117,17 @@ class Checkpoint:
             if not stored.quantized:
                 tensor = self.tensors.read(stored.name)
                 check_tensor(tensor, stored.name)
-                yield from cut(place, tensor, experts)
+                yield from split_into_shards(place, tensor, experts)
             elif place.entry.is_matrix and not place.piece.rearranged:
                 values = decode(stored, self.tensors, experts)
                 for half, each in zip(place.halves, values, strict=True):
-                    yield Part(place.entry, stored.name, each, experts.start, half)
+                    yield WeightShard(place.entry, stored.name, each, experts.start, half)
             else:
                 raise LowrollError(
                     f"Cannot read {stored.name} ({place.entry.role.value}) as a quantized matrix."
                 )
 
-    def without_twins(self, weights: list[Stored]) -> list[Stored]:
+    def without_twins(self, weights: list[StoredWeight]) -> list[StoredWeight]:
         """Tied weights may be stored under each of their names, if they are equal."""
         if not (weights and weights[0].place and weights[0].place.entry.tied):
             return weights
@@ -129,9 +136,9 @@ class Checkpoint:
             check_tied(first, read(first), twin.name, read(twin.name))
         return weights[:1]
 
-    def scales(self, plan: Plan) -> Scales:
+    def scales(self, plan: Plan) -> CalibratedScales:
         """The calibrated scales that are stored. Where several are to be one, the largest."""
-        scales = Scales()
+        scales = CalibratedScales()
         if self.declaration is None:
             return scales
         inventory = self.inventory(plan)
@@ -149,7 +156,7 @@ class Checkpoint:
                 scales.kv[module] = self._largest(keys), self._largest(values)
         return scales
 
-    def _largest(self, header: Header) -> float:
+    def _largest(self, header: TensorHeader) -> float:
         values = positive(self.tensors, header)
         return (values.reciprocal() if divides(header.name) else values).max().item()
 
@@ -162,7 +169,7 @@ def fused_groups(plan: Plan) -> list[list[Entry]]:
     return list(groups.values())
 
 
-def _slices(weights: Iterable[Stored]) -> list[tuple[Stored, range]]:
+def _slices(weights: Iterable[StoredWeight]) -> list[tuple[StoredWeight, range]]:
     slices = []
     for stored in weights:
         assert stored.place
@@ -174,8 +181,8 @@ def _slices(weights: Iterable[Stored]) -> list[tuple[Stored, range]]:
     return sorted(slices, key=lambda pair: pair[1].start)
 
 
-def _as_stored(entry: Entry, weights: list[Stored]) -> Entry:
-    def precision(stored: Stored) -> tuple[object, ...] | None:
+def _as_stored(entry: Entry, weights: list[StoredWeight]) -> Entry:
+    def precision(stored: StoredWeight) -> tuple[object, ...] | None:
         rule = stored.rule
         return (rule.scheme, rule.activations) if rule and stored.quantized else None
 

@@ -5,13 +5,13 @@ import os
 from torch import nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from lowroll.errors import LowrollError, gist
-from lowroll.planning import Model, fetch, unwrapped
+from lowroll.errors import LowrollError, short_message
+from lowroll.planning import Model, fetch, unwrap_model
 
 
 def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
     """The tokenizer stored with the model, or where a model in memory was loaded from."""
-    source = unwrapped(model).name_or_path if isinstance(model, nn.Module) else model
+    source = unwrap_model(model).name_or_path if isinstance(model, nn.Module) else model
     assert isinstance(source, str | os.PathLike)
     if isinstance(model, nn.Module) and not _still_there(source):
         return None
@@ -21,7 +21,9 @@ def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
     try:
         return AutoTokenizer.from_pretrained(os.path.expanduser(source), trust_remote_code=False)  # noqa: PTH111
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise LowrollError(f"Cannot load the tokenizer of {source}: {gist(error)}") from error
+        raise LowrollError(
+            f"Cannot load the tokenizer of {source}: {short_message(error)}"
+        ) from error
 
 
 def _still_there(source: str | os.PathLike[str]) -> bool:
@@ -37,12 +39,12 @@ def end_tokens(
     """Every token that the model's configurations or its tokenizer call end-of-sequence."""
     generation = None
     if isinstance(model, nn.Module):
-        generation = getattr(unwrapped(model), "generation_config", None)
+        generation = getattr(unwrap_model(model), "generation_config", None)
     elif path := fetch(model, "generation_config.json"):
         try:
             generation = GenerationConfig.from_pretrained(path.parent)
         except (OSError, ValueError, TypeError) as error:
-            raise LowrollError(f"Cannot read {path}: {gist(error)}") from error
+            raise LowrollError(f"Cannot read {path}: {short_message(error)}") from error
     found = [getattr(holder, "eos_token_id", None) for holder in (config, generation)]
     if found == [None, None]:  # as in transformers, since a text part's may be a mere default
         found.append(getattr(config.get_text_config(), "eos_token_id", None))

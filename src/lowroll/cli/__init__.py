@@ -24,7 +24,7 @@ from lowroll.cli.plot import plot
 from lowroll.cli.serve import serve
 from lowroll.cli.terminal import tell
 from lowroll.cli.train import train
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 
 app = typer.Typer(
     cls=Group,
@@ -77,5 +77,7 @@ def main() -> None:
             tell(f"Error: {error}")
             sys.exit(2)
         except MemoryError as error:
-            tell(f"Error: Not enough memory ({gist(error)}). Choose a smaller model or batch.")
+            tell(
+                f"Error: Not enough memory ({short_message(error)}). Choose a smaller model or batch."
+            )
             sys.exit(2)

@@ -8,7 +8,7 @@ from lowroll.cli import options, terminal
 from lowroll.errors import check_choice
 
 if TYPE_CHECKING:
-    from lowroll.kernels import MoeNeeds, Verdict
+    from lowroll.kernels import MoeRequirements, Verdict
 
 FORMAT_VERSION = 1
 
@@ -30,10 +30,12 @@ def backends(
     from lowroll.kernels import selection
     from lowroll.utils.devices import device_type
 
-    choice, config = planning.resolved(format), planning.read_config(model)
-    family, stock = planning.family_of(config), planning.skeleton(config)
-    plan = planning.plan_skeleton(stock, choice, activations=activations)
-    needs = planning.needs_of(plan, planning.moe_blocks(stock, plan, family), device_type(device))
+    choice, config = planning.resolve_format(format), planning.read_config(model)
+    family, hf_model = planning.family_of(config), planning.meta_model(config)
+    plan = planning.make_plan(hf_model, choice, activations=activations)
+    needs = planning.requirements_of(
+        plan, planning.moe_blocks(hf_model, plan, family), device_type(device)
+    )
     ours, chosen = selection.verdicts(needs), selection.decide("auto", needs).backend
     theirs, cautions = trtllm.judge(needs), trtllm.cautions(needs)
 
@@ -69,7 +71,7 @@ def backends(
             terminal.say_wrapped(line)
 
 
-def _record(moe: "MoeNeeds") -> dict[str, object]:
+def _record(moe: "MoeRequirements") -> dict[str, object]:
     shape = {"experts": moe.experts, "hidden": moe.hidden, "inner": moe.inner}
     routing = {"routing": moe.routing.document(), "method": moe.routing.method.name}
     return {**shape, "function": moe.function.name, **routing}

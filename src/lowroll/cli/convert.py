@@ -37,7 +37,7 @@ def convert(
     limit = parse_bytes(shard_size, "--shard-size")
 
     from lowroll import conversion
-    from lowroll.utils.memory import readable
+    from lowroll.utils.memory import format_bytes
 
     samples = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.progress_bars() as bars:
@@ -91,7 +91,7 @@ def convert(
     for line in result.calibration:
         terminal.say(line)
     if result.bytes_resumed:
-        terminal.say(f"Resumed after {readable(result.bytes_resumed)}.")
+        terminal.say(f"Resumed after {format_bytes(result.bytes_resumed)}.")
     details = f" ({result.dialect} dialect, activations {result.activations})"
     terminal.say(f"Wrote {result.path} in {plan.format}{details if result.dialect else ''}.")
     terminal.say(summary(plan, result.bytes_before, result.bytes_after))

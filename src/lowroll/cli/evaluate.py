@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from lowroll.cli import eval_tables, options, terminal
 from lowroll.cli.calibration import calibration_prompts
-from lowroll.errors import LowrollError, check_choice, listing
+from lowroll.errors import LowrollError, check_choice, short_list
 
 if TYPE_CHECKING:
     from lowroll.analysis.evaluation import Contender, Exam, Scores
@@ -181,7 +181,7 @@ def evaluate(
 
 def _refuse(owner: str, **flags: object) -> None:
     if given := [f"--{name.replace('_', '-')}" for name, value in flags.items() if value]:
-        raise LowrollError(f"Give {listing(given)} only with {owner}.")
+        raise LowrollError(f"Give {short_list(given)} only with {owner}.")
 
 
 def _results(contenders: list["Contender"], exam: "Exam", out: Path) -> list[dict[str, Any]]:

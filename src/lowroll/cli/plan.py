@@ -57,8 +57,8 @@ def plan(
 ) -> None:
     """List which tensors are quantized or kept, and why; or search for the best mix of formats."""
     from lowroll import compat
-    from lowroll.planning import choices
-    from lowroll.utils.memory import readable
+    from lowroll.planning import plan_file
+    from lowroll.utils.memory import format_bytes
 
     searches = (max_kl, max_bytes) != (None, None)
     if out:
@@ -86,7 +86,7 @@ def plan(
     )
     figures = found.document() if found else None
     if out:
-        choices.save(result, model, out, figures)
+        plan_file.save(result, model, out, figures)
         terminal.tell(f"Plan: {out}")
     if out and found:
         from lowroll.analysis.search.plot import plot
@@ -117,7 +117,9 @@ def plan(
         groups.setdefault((name, "×".join(map(str, tensor["shape"])), decision), []).append(tensor)
     rows = [["tensor", "count", "shape", "before", "after", "decision"]]
     for (name, shape, decision), alike in groups.items():
-        sizes = (readable(sum(t[key] for t in alike)) for key in ("bytes_before", "bytes_after"))
+        sizes = (
+            format_bytes(sum(t[key] for t in alike)) for key in ("bytes_before", "bytes_after")
+        )
         label = name if len(alike) > 1 else alike[0]["name"]
         rows.append([label, str(len(alike)), shape, *sizes, decision])
     terminal.say_table(rows, numeric=(1, 2, 3, 4))
@@ -129,11 +131,11 @@ def plan(
 
 
 def summary(result: "Plan", before: int, after: int) -> str:
-    from lowroll.utils.memory import readable
+    from lowroll.utils.memory import format_bytes
 
     return (
         f"{len(result.quantized):,} tensors quantized, {len(result.kept):,} kept. "
-        f"{readable(before)} before, {readable(after)} after ({after / before:.0%})."
+        f"{format_bytes(before)} before, {format_bytes(after)} after ({after / before:.0%})."
     )
 
 

@@ -37,7 +37,7 @@ def _worded(estimate: "Estimate | None") -> str:
 
 
 def say(found: "Found") -> None:
-    from lowroll.utils.memory import readable
+    from lowroll.utils.memory import format_bytes
 
     rows = [["plan", "weights", "to the default", "KL a token", "the chosen plan's, to this"]]
     for name, point, ratio in (
@@ -46,7 +46,7 @@ def say(found: "Found") -> None:
         ("last layers kept", found.last_layers, found.to_last_layers),
     ):
         growth = f"{point.nbytes / found.default.nbytes - 1:+.1%}"
-        rows.append([name, readable(point.nbytes), growth, _worded(point.kl), _worded(ratio)])
+        rows.append([name, format_bytes(point.nbytes), growth, _worded(point.kl), _worded(ratio)])
     intervals = ", with 95% intervals" * (found.default.kl.high is not None)
     terminal.say(
         f"\nOn {found.tokens:,} tokens of {found.prompts:,} held-out prompts{intervals}:\n"

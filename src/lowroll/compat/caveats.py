@@ -7,14 +7,16 @@ from transformers import PreTrainedModel
 
 from lowroll.checkpoint.dialects import compressed_tensors, fp8, modelopt
 from lowroll.checkpoint.writer.encoding import unstacked_modules
-from lowroll.checkpoint.writer.spec import Target
+from lowroll.checkpoint.writer.spec import OutputSpec
 from lowroll.compat.ignore_lists import READERS, misreadings
-from lowroll.errors import listing
+from lowroll.errors import short_list
 from lowroll.formats import E4M3, Scheme
 from lowroll.planning import Entry, Role
 
 
-def caveats(target: Target, stock: PreTrainedModel, declared: dict[str, Any]) -> Iterator[str]:
+def caveats(
+    target: OutputSpec, hf_model: PreTrainedModel, declared: dict[str, Any]
+) -> Iterator[str]:
     """`declared` is the `quantization_config` that is written."""
     if target.dialect is None:
         return
@@ -25,12 +27,12 @@ def caveats(target: Target, stock: PreTrainedModel, declared: dict[str, Any]) ->
     if target.plan.model_type == "gpt_oss" and unstacked_modules(target.plan, target.dialect):
         yield "vLLM and SGLang load gpt_oss's experts in the mxfp4 dialect, but not in this one."
     for reader in READERS:
-        found = misreadings(reader, target.dialect.NAME, declared, stock, target.plan)
+        found = misreadings(reader, target.dialect.NAME, declared, hf_model, target.plan)
         if modules := [each.module or str(each.entry) for each in found]:
-            yield f"No ignore list can tell {reader} the truth about {listing(modules)}."
+            yield f"No ignore list can tell {reader} the truth about {short_list(modules)}."
 
 
-def _in_transformers(target: Target, scheme: Scheme) -> str | None:
+def _in_transformers(target: OutputSpec, scheme: Scheme) -> str | None:
     dialect = target.dialect
     quantized = [e for e in target.plan.entries if e.scheme and e.scheme.decodes_as(scheme)]
     has_experts = any(entry.role is Role.EXPERTS for entry in quantized)

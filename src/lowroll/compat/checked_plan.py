@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from transformers import PreTrainedConfig
 
 from lowroll.compat import shapes
-from lowroll.errors import LowrollError, listing
-from lowroll.planning import Format, Model, Plan, plan_skeleton, read_config, resolved, skeleton
+from lowroll.errors import LowrollError, short_list
+from lowroll.planning import Format, Model, Plan, make_plan, meta_model, read_config, resolve_format
 from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.utils.isolation import isolated
 
@@ -37,11 +37,11 @@ def plan(
         tensor_parallel: refuse shapes that do not split over this many ranks of the target or,
             without one, of both servers. Neither argument changes any decision.
     """
-    format = resolved(format)
+    format = resolve_format(format)
     shapes.check_deployment(target, tensor_parallel)
     config = read_config(model)
-    result = plan_skeleton(
-        skeleton(config),
+    result = make_plan(
+        meta_model(config),
         format,
         activations=activations,
         keep=keep,
@@ -57,7 +57,7 @@ def _check_shapes(
     plan: Plan, config: PreTrainedConfig, targets: tuple[str, ...], ranks: int
 ) -> None:
     if found := shapes.misfits(plan, config, targets, ranks):
-        lines = "".join(f"- {listing(m.modules, 1)}: {m.cause} {m.remedy}\n" for m in found)
+        lines = "".join(f"- {short_list(m.modules, 1)}: {m.cause} {m.remedy}\n" for m in found)
         working = shapes.counts(shapes.working_ranks(plan, config, targets))
         raise LowrollError(
             f"This {plan.model_type} model in {plan.format} would not load as it should.\n{lines}"

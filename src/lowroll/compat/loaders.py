@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lowroll.checkpoint.inventory import Stored
+from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.planning import Role
 
 _DEQUANTIZE = "Load the output of `lowroll convert --format bf16` instead."
@@ -27,7 +27,7 @@ _COMPRESSED_EXPERTS = {
 }
 
 
-def gap_in(target: str, dialect: str, model_type: str, stored: Stored) -> Gap | None:
+def gap_in(target: str, dialect: str, model_type: str, stored: StoredWeight) -> Gap | None:
     """What goes wrong when the target loads a quantized weight that is sound in itself."""
     if stored.place is None or stored.rule is None:
         return None
@@ -46,7 +46,7 @@ def gap_in(target: str, dialect: str, model_type: str, stored: Stored) -> Gap | 
     return None
 
 
-def _in_transformers(dialect: str, stored: Stored) -> Gap | None:
+def _in_transformers(dialect: str, stored: StoredWeight) -> Gap | None:
     assert stored.place
     assert stored.rule
     if dialect == "modelopt":

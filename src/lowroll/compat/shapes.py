@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from lowroll.compat.shape_rules import Fault, Setting, Shape, Split, fault_in
 from lowroll.errors import check_choice, check_integer
-from lowroll.planning.modules import Module, served_modules
+from lowroll.planning.modules import ServedModule, served_modules
 from lowroll.planning.plans import Plan, Role
 
 TARGETS = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers"}
@@ -128,14 +128,14 @@ def _count(config: Any, key: str) -> int | None:
     return value if isinstance(value, int) else None
 
 
-def _of_experts(module: Module, model_type: str) -> Shape:
+def _of_experts(module: ServedModule, model_type: str) -> Shape:
     _, hidden, inner = module.entries[-1].part_shape
     scheme = module.entries[-1].scheme
     padded = model_type == "gpt_oss" and scheme is not None and scheme.name == "mxfp4"
     return Shape("experts", Split.EXPERTS, (inner,), hidden, scheme, module.mixed, padded=padded)
 
 
-def _of_linear(module: Module, heads: int, kv_heads: int) -> Shape:
+def _of_linear(module: ServedModule, heads: int, kv_heads: int) -> Shape:
     split, first = _SPLITS.get(module.leaf, Split.NONE), module.entries[0]
     rows = [entry.part_shape[1] for entry in module.entries for _ in range(entry.parts)]
     shares = {"qkv_proj": (heads, kv_heads, kv_heads), "gate_up_proj": (1, 1)}.get(module.leaf)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lowroll.kernels.selection import Verdict
-from lowroll.kernels.supports import MoeNeeds, Needs, Supports
+from lowroll.kernels.supports import MoeRequirements, Requirements, Supports
 from lowroll.routing import RoutingMethod
 
 VERSIONS = "vLLM 0.32.0 with FlashInfer 0.7.8, on SM10x GPUs"
@@ -30,7 +30,7 @@ _FUNCTIONS = {
 _LIMITS = {1: (2048, 32), 2: (1024, 22), 3: (128, 1), 4: (2048, 32), 7: (1024, 32)}
 
 
-def _against_groups(moe: MoeNeeds, format: str) -> list[str]:
+def _against_groups(moe: MoeRequirements, format: str) -> list[str]:
     routing, reasons = moe.routing, list[str]()
     if routing.method is not RoutingMethod.DeepSeekV3:
         return reasons
@@ -46,7 +46,7 @@ def _against_groups(moe: MoeNeeds, format: str) -> list[str]:
     return reasons
 
 
-def judge(needs: Needs) -> Verdict:
+def judge(needs: Requirements) -> Verdict:
     """vLLM tries the kernel that routes inside first, and then one that is handed the experts."""
     reasons = [] if needs.moes else ["it runs experts, and the model has none"]
     routing_reasons: list[str] = []
@@ -68,7 +68,7 @@ def judge(needs: Needs) -> Verdict:
     return Verdict("flashinfer_trtllm", *unique)
 
 
-def cautions(needs: Needs) -> list[str]:
+def cautions(needs: Requirements) -> list[str]:
     """Where it runs, but not quite as the model does."""
     lines = []
     for routing in dict.fromkeys(moe.routing for moe in needs.moes):

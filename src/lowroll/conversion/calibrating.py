@@ -5,17 +5,19 @@ from typing import Any
 
 from lowroll.checkpoint import Checkpoint
 from lowroll.checkpoint.inventory import Inventory
-from lowroll.checkpoint.writer.spec import Target
-from lowroll.errors import LowrollError, listing
+from lowroll.checkpoint.writer.spec import OutputSpec
+from lowroll.errors import LowrollError, short_list
 from lowroll.planning import Model
-from lowroll.weights import Scales
+from lowroll.weights import CalibratedScales
 
 
-def needs_scales(target: Target) -> bool:
+def needs_scales(target: OutputSpec) -> bool:
     return "static" in target.activations or target.kv_format == "fp8"
 
 
-def stored_scales(checkpoint: Checkpoint, inventory: Inventory, target: Target) -> Scales | None:
+def stored_scales(
+    checkpoint: Checkpoint, inventory: Inventory, target: OutputSpec
+) -> CalibratedScales | None:
     """The source's own scales, if they are all that the target needs."""
     scales = checkpoint.scales(target.plan)
     if target.kv_format == "fp8" and not scales.kv:
@@ -33,11 +35,11 @@ def stored_scales(checkpoint: Checkpoint, inventory: Inventory, target: Target) 
 
 def calibrate(
     model: Model,
-    target: Target,
+    target: OutputSpec,
     precision: dict[str, Any],
     prompts: Iterable[Any] | None,
     progress: Callable[[int], None],
-) -> tuple[Scales, list[str]]:
+) -> tuple[CalibratedScales, list[str]]:
     """Scales from running the model on the prompts, and the report on their coverage.
 
     `precision` holds the keywords of `Engine` that give the target's plan.
@@ -60,7 +62,7 @@ def calibrate(
     static = (entry for entry in target.plan.entries if entry.activations == "static")
     if lacking := [e.name for e in static if e.group not in engine.calibration.scales.inputs]:
         raise LowrollError(
-            f"The source holds {listing(lacking)} unquantized, and is run as it is stored, so "
+            f"The source holds {short_list(lacking)} unquantized, and is run as it is stored, so "
             "calibration gave them no scale. Keep them (--keep), or convert to bf16 first."
         )
     return engine.calibration.scales, engine.calibration.report()

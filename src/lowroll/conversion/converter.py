@@ -15,10 +15,10 @@ from lowroll.checkpoint.adapters import adapter_files, with_adapter
 from lowroll.checkpoint.files import identity_of
 from lowroll.checkpoint.writer.companions import download_companions
 from lowroll.checkpoint.writer.ignore_list import ignore_list
-from lowroll.checkpoint.writer.jobs import Jobs
-from lowroll.checkpoint.writer.shard_files import SHARD_SIZE, Shards
-from lowroll.checkpoint.writer.source import Source, files_of, open_source
-from lowroll.checkpoint.writer.spec import Target, choose_target
+from lowroll.checkpoint.writer.jobs import WriteJobs
+from lowroll.checkpoint.writer.shard_files import SHARD_SIZE, ShardFiles
+from lowroll.checkpoint.writer.source import ConversionSource, files_of, open_source
+from lowroll.checkpoint.writer.spec import OutputSpec, output_spec
 from lowroll.checkpoint.writer.unexpected_keys import check_strays
 from lowroll.compat.caveats import caveats
 from lowroll.conversion.calibrating import calibrate, needs_scales, stored_scales
@@ -26,9 +26,9 @@ from lowroll.conversion.staging import Staging
 from lowroll.conversion.writing import write
 from lowroll.errors import LowrollError, check_integer
 from lowroll.kernels import select_backend
-from lowroll.planning import Format, Model, Plan, fetch, read_config, skeleton
+from lowroll.planning import Format, Model, Plan, fetch, meta_model, read_config
 from lowroll.utils.isolation import isolated, warn
-from lowroll.weights import Scales
+from lowroll.weights import CalibratedScales
 
 Progress = Callable[[str, int, int | None], None]
 _KEEP_THE_ADAPTER = (
@@ -113,28 +113,28 @@ def convert(
     if adapter is not None:
         staging.check(files := adapter_files(adapter))
         # Bad settings are refused before the model is loaded.
-        choose_target(skeleton(read_config(model)), format, dialect, activations, kv_format, keep)
+        output_spec(meta_model(read_config(model)), format, dialect, activations, kv_format, keep)
         base, model = model, with_adapter(model, adapter)
         assert isinstance(base, str | os.PathLike)
         download_companions(base)
         files += files_of(base, Checkpoint(base))
-    stock = skeleton(read_config(model, download=True))
-    target = choose_target(stock, format, dialect, activations, kv_format, keep)
+    hf_model = meta_model(read_config(model, download=True))
+    target = output_spec(hf_model, format, dialect, activations, kv_format, keep)
     if calibration is not None and not needs_scales(target):
         raise LowrollError("Calibration serves only static activations or an FP8 KV cache.")
     if isinstance(model, str | os.PathLike):  # before anything is downloaded
         staging.check(filter(None, [fetch(model, "config.json")]))
-    source = open_source(model, stock, target.plan)
+    source = open_source(model, hf_model, target.plan)
     source = source if files is None else replace(source, files=files)
     staging.check(source.files)
     checkpoint, inventory = source.checkpoint, source.checkpoint.inventory(target.plan)
-    check_strays(checkpoint, inventory, stock)
+    check_strays(checkpoint, inventory, hf_model)
     declared = target.declare(ignore_list(target.plan, inventory.strays))
-    for caveat in (cautions := list(caveats(target, stock, declared))):
+    for caveat in (cautions := list(caveats(target, hf_model, declared))):
         warn(caveat)
 
     with staging.held(_identity(source, target, declared, calibration, shard_size)) as record:
-        if needs_scales(target) and record.scales == Scales():
+        if needs_scales(target) and record.scales == CalibratedScales():
             scales = stored_scales(checkpoint, inventory, target) if calibration is None else None
             if scales is None:
                 precision = {"format": format, "activations": activations, "keep": keep}
@@ -142,8 +142,8 @@ def convert(
                     model, target, precision, calibration, lambda n: report("calibrating", n, None)
                 )
             record.scales = scales
-        jobs = list(Jobs(checkpoint, inventory, target, record.scales, select_backend("cpu")))
-        shards = Shards((header for job in jobs for header in job.headers), shard_size)
+        jobs = list(WriteJobs(checkpoint, inventory, target, record.scales, select_backend("cpu")))
+        shards = ShardFiles((header for job in jobs for header in job.headers), shard_size)
         resumed = write(jobs, shards, staging, record, partial(report, "writing"))
         source.write_beside_weights(staging.folder, declared)
         staging.publish()
@@ -164,7 +164,7 @@ def convert(
     )
 
 
-def _identity(source: Source, target: Target, *settings: object) -> str | None:
+def _identity(source: ConversionSource, target: OutputSpec, *settings: object) -> str | None:
     """A digest of all that the output depends on; None for a model in memory."""
     if not (files := identity_of(source.files)):
         return None

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lowroll.errors import LowrollError, gist
-from lowroll.utils.files import flush, write_whole, writing
+from lowroll.errors import LowrollError, short_message
+from lowroll.utils.files import fsync, translate_io_errors, write_text_atomically
 from lowroll.utils.isolation import warn
-from lowroll.weights import Scales
+from lowroll.weights import CalibratedScales
 
 STATE_VERSION = 1
 _OURS = ("lock", "state.json", "state.json.new", "model", "replaced")
@@ -25,7 +25,7 @@ class Record:
     """All that a later run needs in order to go on. A change to it needs a new STATE_VERSION."""
 
     jobs_done: int = 0
-    scales: Scales = field(default_factory=Scales)
+    scales: CalibratedScales = field(default_factory=CalibratedScales)
     calibration: list[str] = field(default_factory=list)
 
 
@@ -53,7 +53,7 @@ class Staging:
                     f"The output {self.out} overlaps the source {folder}, which is never changed. "
                     "Choose a folder elsewhere."
                 )
-        with writing(self.out):
+        with translate_io_errors(self.out):
             if self.out.exists():
                 self._check_replaceable()
 
@@ -78,7 +78,7 @@ class Staging:
         `identity` sums up the source and the settings. Without one, nothing is ever resumed.
         """
         self._identity = identity
-        with writing(self.out):
+        with translate_io_errors(self.out):
             self._root.mkdir(parents=True, exist_ok=True)
             if any(path.name not in _OURS for path in self._root.iterdir()):
                 raise LowrollError(f"{self._root} is in the way, and is not lowroll's. Move it.")
@@ -101,13 +101,13 @@ class Staging:
                 record = state["record"]
                 return Record(
                     record["jobs_done"],
-                    Scales.from_document(record["scales"]),
+                    CalibratedScales.from_document(record["scales"]),
                     record["calibration"],
                 )
         except FileNotFoundError:
             return None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            reason = f"left a damaged record ({gist(error)})"
+            reason = f"left a damaged record ({short_message(error)})"
         warn(f"Starting afresh: the interrupted conversion {reason}.")
         return None
 
@@ -119,7 +119,7 @@ class Staging:
                 "calibration": record.calibration,
             }
             state = {"version": STATE_VERSION, "identity": self._identity, "record": fields}
-            write_whole(self._root / _STATE, json.dumps(state))
+            write_text_atomically(self._root / _STATE, json.dumps(state))
 
     def forget(self) -> None:
         """Without a record, all that is staged is deleted when `held` ends."""
@@ -132,7 +132,7 @@ class Staging:
 
     def publish(self) -> None:
         """Move the finished folder into place. One that it replaces is deleted only afterwards."""
-        flush(self.folder)
+        fsync(self.folder)
         self.check([])  # hours may have passed
         replaced = self._root / _REPLACED
         if self.out.exists():

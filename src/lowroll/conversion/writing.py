@@ -4,18 +4,18 @@ import errno
 import shutil
 from collections.abc import Callable
 
-from lowroll.checkpoint.writer.jobs import Job
-from lowroll.checkpoint.writer.shard_files import Shards
+from lowroll.checkpoint.writer.jobs import WriteJob
+from lowroll.checkpoint.writer.shard_files import ShardFiles
 from lowroll.conversion.staging import Record, Staging
 from lowroll.errors import LowrollError
-from lowroll.utils.memory import readable
+from lowroll.utils.memory import format_bytes
 
 _BYTES_BETWEEN_RECORDS = 2**30
 
 
 def write(
-    jobs: list[Job],
-    shards: Shards,
+    jobs: list[WriteJob],
+    shards: ShardFiles,
     staging: Staging,
     record: Record,
     progress: Callable[[int, int], None],
@@ -27,7 +27,9 @@ def write(
     resumed = sum(job.nbytes for job in jobs[: record.jobs_done])
     needed, free = sum(shards.sizes.values()) - resumed, shutil.disk_usage(staging.folder).free
     if needed > free:
-        raise OSError(errno.ENOSPC, f"{readable(needed)} is needed, and {readable(free)} is free")
+        raise OSError(
+            errno.ENOSPC, f"{format_bytes(needed)} is needed, and {format_bytes(free)} is free"
+        )
     if not record.jobs_done:
         shards.create(staging.folder)
     progress(resumed, shards.weight_bytes)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lowroll.engine.sequence import Sequence
-from lowroll.kernels import KV_FORMATS, PAGE, Backend
-from lowroll.model import SwappedModel, Weights
+from lowroll.kernels import KV_FORMATS, PAGE_SIZE, Backend
+from lowroll.model import InferenceModel, ModelWeights
 from lowroll.utils import memory
 
 _DEFAULT_BYTES = 2**30
@@ -17,21 +17,21 @@ _WORKSPACE_BYTES = 2**28
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    return -(-tokens // PAGE_SIZE)
 
 
-def _page_bytes(model: SwappedModel, backend: Backend, dtype: torch.dtype) -> int:
+def _page_bytes(model: InferenceModel, backend: Backend, dtype: torch.dtype) -> int:
     """What one page costs: keys and values, and experts in int16."""
     values = sum(math.prod(backend.page_shape(*shape)) for shape in model.kv_shapes.values())
-    return values * dtype.itemsize + 2 * PAGE * math.prod(model.routing_shape)
+    return values * dtype.itemsize + 2 * PAGE_SIZE * math.prod(model.routing_shape)
 
 
-def _state_bytes(model: SwappedModel) -> int:
+def _state_bytes(model: InferenceModel) -> int:
     """What one sequence's recurrent states cost, in fp32."""
     return 4 * sum(math.prod(shape) for shapes in model.state_shapes.values() for shape in shapes)
 
 
-class Memory:
+class KVCache:
     """Left uninitialized, a page or a state takes no memory until it is used.
 
     A token's experts are kept beside its keys and values, so that a cached prefix has them too.
@@ -39,7 +39,7 @@ class Memory:
     """
 
     def __init__(
-        self, model: SwappedModel, backend: Backend, dtype: torch.dtype, pages: int, states: int
+        self, model: InferenceModel, backend: Backend, dtype: torch.dtype, pages: int, states: int
     ) -> None:
         self.page_count, self.state_count = pages, states if model.state_shapes else 0
         self.device, empty = model.device, partial(torch.empty, device=model.device)
@@ -51,7 +51,7 @@ class Memory:
             name: [empty(states + 1, *shape, dtype=torch.float32) for shape in shapes]
             for name, shapes in model.state_shapes.items()
         }
-        self.routes = empty(pages + 1, PAGE, *model.routing_shape, dtype=torch.int16)
+        self.routes = empty(pages + 1, PAGE_SIZE, *model.routing_shape, dtype=torch.int16)
 
     def copy_page(self, source: int, target: int) -> None:
         for pages in (*self.pages.values(), self.routes):
@@ -69,7 +69,9 @@ class Memory:
         return self.routes[sequence.pages].flatten(0, 1)[: sequence.computed].to("cpu", copy=True)
 
 
-def allocate(model: SwappedModel, weights: Weights, tokens: int | None, sequences: int) -> Memory:
+def allocate_kv_cache(
+    model: InferenceModel, weights: ModelWeights, tokens: int | None, sequences: int
+) -> KVCache:
     """An engine's memory, once it is clear that it and the weights will fit."""
     dtype, plan = KV_FORMATS[weights.kv_format], weights.plan
     page, state = _page_bytes(model, weights.backend, dtype), _state_bytes(model)
@@ -78,7 +80,7 @@ def allocate(model: SwappedModel, weights: Weights, tokens: int | None, sequence
     if tokens is None:
         least, most = _DEFAULT_TOKENS
         size = min(room, _DEFAULT_BYTES) if model.device.type == "cpu" else room
-        tokens = max(least, min(size // max(1, page) * PAGE, most))
+        tokens = max(least, min(size // max(1, page) * PAGE_SIZE, most))
     states = max(2, min(sequences + 1, room // max(1, state)))
     memory.require(
         fixed + pages_for(tokens) * page + states * state,
@@ -86,4 +88,4 @@ def allocate(model: SwappedModel, weights: Weights, tokens: int | None, sequence
         "Choose a smaller model, format or KV cache.",
         model.device,
     )
-    return Memory(model, weights.backend, dtype, pages_for(tokens), states)
+    return KVCache(model, weights.backend, dtype, pages_for(tokens), states)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from lowroll.engine.cache import Memory, pages_for
-from lowroll.engine.runner import Runner
+from lowroll.engine.cache import KVCache, pages_for
+from lowroll.engine.runner import ModelRunner
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Sequence
-from lowroll.errors import listing
-from lowroll.model import SwappedModel, Weights
-from lowroll.weights import Scales
+from lowroll.errors import short_list
+from lowroll.model import InferenceModel, ModelWeights
+from lowroll.weights import CalibratedScales
 
 _STEP_TOKENS, _STEP_SEQUENCES = 512, 8
 
@@ -26,7 +26,7 @@ class Calibration:
         expert_tokens: for each MoE block, how many of them each of its experts received.
     """
 
-    scales: Scales
+    scales: CalibratedScales
     tokens: int
     expert_tokens: dict[str, list[int]]
 
@@ -52,7 +52,7 @@ class Calibration:
         )
         if missed := [f"{b}: {e}" for b, experts in self.unreached.items() for e in experts]:
             lines.append(
-                f"Not reached: {listing(missed, most=6)}. Those fall back on the scales of their "
+                f"Not reached: {short_list(missed, most=6)}. Those fall back on the scales of their "
                 "layer's other experts; more varied prompts would cover them."
             )
         return lines
@@ -60,8 +60,8 @@ class Calibration:
 
 @torch.no_grad()
 def calibrate(
-    model: SwappedModel,
-    weights: Weights,
+    model: InferenceModel,
+    weights: ModelWeights,
     prompts: list[list[int]],
     progress: Callable[[int], object] | None,
 ) -> Calibration:
@@ -71,8 +71,8 @@ def calibrate(
     the scales before, nor on the order of the prompts. If it is interrupted, those scales stay.
     """
     pages = pages_for(max(map(len, prompts)) + 2 * _STEP_TOKENS)
-    memory = Memory(model, weights.backend, torch.bfloat16, pages, states=_STEP_SEQUENCES + 1)
-    scheduler, run = Scheduler(memory, _STEP_TOKENS, _STEP_SEQUENCES), Runner(model, memory)
+    memory = KVCache(model, weights.backend, torch.bfloat16, pages, states=_STEP_SEQUENCES + 1)
+    scheduler, run = Scheduler(memory, _STEP_TOKENS, _STEP_SEQUENCES), ModelRunner(model, memory)
     scheduler.add(Sequence(list(ids), logits_from=len(ids) - 1) for ids in prompts)
     counts = {block: torch.zeros(size, dtype=torch.int64) for block, size in model.experts.items()}
     try:

@@ -12,29 +12,29 @@ from transformers import PreTrainedTokenizerBase
 from lowroll.chat import ChatOptions, Tool
 from lowroll.checkpoint import end_tokens, load_tokenizer
 from lowroll.checkpoint.adapters import with_adapter
-from lowroll.engine.cache import allocate
+from lowroll.engine.cache import allocate_kv_cache
 from lowroll.engine.calibration import Calibration, calibrate
-from lowroll.engine.jobs import Interlude
-from lowroll.engine.loading import Source
-from lowroll.engine.loop import Loop
+from lowroll.engine.core import EngineCore
+from lowroll.engine.loading import ModelLoader
+from lowroll.engine.processor import InputProcessor
 from lowroll.engine.prompts import prompts_in
-from lowroll.engine.requests import Requests
-from lowroll.engine.runner import Runner
+from lowroll.engine.requests import ControlRequest
+from lowroll.engine.runner import ModelRunner
 from lowroll.engine.scheduler import Scheduler, Stats
-from lowroll.engine.text import Prompt, Text
-from lowroll.errors import LowrollError, NotCopyable, check_choice, check_integer, listing
-from lowroll.kernels import KV_FORMATS, PAGE, choose_kernels
-from lowroll.model import SwappedModel, Weights
+from lowroll.engine.text import Prompt, TextProcessor
+from lowroll.errors import LowrollError, NotCopyable, check_choice, check_integer, short_list
+from lowroll.kernels import KV_FORMATS, PAGE_SIZE, choose_kernels
+from lowroll.model import InferenceModel, ModelWeights
 from lowroll.planning import (
     Format,
     Model,
     family_of,
+    meta_model,
     moe_blocks,
-    needs_of,
     read_config,
-    resolved,
-    skeleton,
-    unwrapped,
+    requirements_of,
+    resolve_format,
+    unwrap_model,
 )
 from lowroll.rollout import Rollout, sampling_for
 from lowroll.sync import Receiver, Watcher
@@ -101,7 +101,7 @@ class Engine:
         max_batch_tokens: int = 512,
         max_sequences: int = 128,
     ) -> None:
-        format = None if format is None else resolved(format)
+        format = None if format is None else resolve_format(format)
         check_choice("kv_format", kv_format, KV_FORMATS)
         check_integer("max_batch_tokens", max_batch_tokens, least=1)
         check_integer("max_sequences", max_sequences, least=1)
@@ -110,26 +110,28 @@ class Engine:
 
         family = family_of(read_config(model))
         origin = model if adapter is None else with_adapter(model, adapter)
-        stock = skeleton(config := read_config(origin, download=True))
-        source = Source(origin, stock, format, activations, keep, quantize_router)
+        hf_model = meta_model(config := read_config(origin, download=True))
+        source = ModelLoader(origin, hf_model, format, activations, keep, quantize_router)
         self.plan = source.plan
         self.calibration: Calibration | None = None
-        blocks = moe_blocks(stock, self.plan, family)
-        kernels = choose_kernels(backend, needs_of(self.plan, blocks, device_type(device)), device)
+        blocks = moe_blocks(hf_model, self.plan, family)
+        kernels = choose_kernels(
+            backend, requirements_of(self.plan, blocks, device_type(device)), device
+        )
         self.backend, self.device = kernels.name, kernels.device
-        self._weights = Weights(self.plan, kernels, kv_format)
-        self._model = SwappedModel(stock, family, blocks, self._weights)
+        self._weights = ModelWeights(self.plan, kernels, kv_format)
+        self._model = InferenceModel(hf_model, family, blocks, self._weights)
         self._weights.scales = source.scales
-        memory = allocate(self._model, self._weights, kv_cache_tokens, max_sequences)
+        memory = allocate_kv_cache(self._model, self._weights, kv_cache_tokens, max_sequences)
 
-        model = unwrapped(model) if isinstance(model, nn.Module) else model
+        model = unwrap_model(model) if isinstance(model, nn.Module) else model
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
-        self._text = Text(tokenizer, config, end_tokens(model, config, tokenizer))
+        self._text = TextProcessor(tokenizer, config, end_tokens(model, config, tokenizer))
         scheduler = Scheduler(memory, max_batch_tokens, max_sequences)
         captures = (self.backend, self.device.type) == ("triton", "cuda")
-        self._runner = Runner(self._model, memory, captures)
-        self._loop = Loop(self._runner, kernels.base, scheduler, self._text)
-        self._requests = Requests(self._text, kernels.base, memory.page_count * PAGE)
+        self._runner = ModelRunner(self._model, memory, captures)
+        self._loop = EngineCore(self._runner, kernels.base, scheduler, self._text)
+        self._requests = InputProcessor(self._text, kernels.base, memory.page_count * PAGE_SIZE)
         self._receiver = Receiver(self._weights, self._loop.commit)
         if calibration is None:
             self._check_scales()
@@ -158,7 +160,7 @@ class Engine:
         known = self._weights.scales
         if missing := [name for name in self._weights.input_scales if name not in known.inputs]:
             raise LowrollError(
-                f"Static activations need scales, and none is stored for {listing(missing, 1)}. "
+                f"Static activations need scales, and none is stored for {short_list(missing, 1)}. "
                 "Give prompts to calibrate on (calibration=, --calibration)."
             )
         if len(known.kv) < len(self._weights.kv_scales):
@@ -300,7 +302,7 @@ class Engine:
             if self._runner.graphs:
                 self._runner.graphs.clear()
 
-        self._loop.complete(Interlude(action=action))
+        self._loop.complete(ControlRequest(action=action))
         assert self.calibration
         return self.calibration
 
@@ -343,7 +345,7 @@ class Engine:
             )
 
 
-def weights_of(engine: Engine) -> Weights:
+def weights_of(engine: Engine) -> ModelWeights:
     """For lowroll's own use."""
     return engine._weights
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowroll.engine.cache import Memory
-from lowroll.kernels import PAGE
+from lowroll.engine.cache import KVCache
+from lowroll.kernels import PAGE_SIZE
 
 
 class Inputs(NamedTuple):
@@ -58,7 +58,7 @@ class _Graph:
 
 
 class Graphs:
-    def __init__(self, forward: Callable[[Inputs], Tensor], memory: Memory) -> None:
+    def __init__(self, forward: Callable[[Inputs], Tensor], memory: KVCache) -> None:
         self._forward, self._memory = forward, memory
         self._width, self._graphs = 0, dict[int, _Graph]()
 
@@ -97,6 +97,6 @@ class Graphs:
         buffer = torch.zeros(6 * (size + size % 2) + size * self._width, dtype=torch.int64)
         inputs, memory = self._views(buffer, size), self._memory
         inputs.wanted[:] = inputs.sequences[:] = torch.arange(size)
-        inputs.slots[:], inputs.tables[:, 0] = memory.page_count * PAGE, memory.page_count
+        inputs.slots[:], inputs.tables[:, 0] = memory.page_count * PAGE_SIZE, memory.page_count
         inputs.states[:] = memory.state_count
         return buffer

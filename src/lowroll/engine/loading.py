@@ -16,9 +16,9 @@ from lowroll.checkpoint.adapters import adapter_files
 from lowroll.checkpoint.files import TensorFiles, identity_of
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
-from lowroll.planning import Choices, Model, Plan, fetch, plan_skeleton, resolved
+from lowroll.planning import Model, Plan, PrecisionMap, fetch, make_plan, resolve_format
 from lowroll.planning.planner import warn_if_unlike_converted
-from lowroll.weights import Part, Scales, named_tensors, parts_of
+from lowroll.weights import CalibratedScales, WeightShard, named_tensors, shards_of
 from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
 
 
@@ -41,42 +41,44 @@ def fingerprint(
     assert config
     files = sorted({config, *TensorFiles(model).paths.values()})
     everything = [version("lowroll"), identity_of(files), format, options]
-    if format and isinstance(choices := resolved(format), Choices):
+    if format and isinstance(choices := resolve_format(format), PrecisionMap):
         everything.append(choices.fingerprint)
     if adapter is not None:
         everything.append(identity_of(adapter_files(adapter)))
     return hashlib.sha256(json.dumps(everything, sort_keys=True).encode()).hexdigest()[:32]
 
 
-class Source:
+class ModelLoader:
     """A model's weights and stored scales, with the plan to hold them by."""
 
     def __init__(
         self,
         model: Model,
-        stock: PreTrainedModel,
-        format: str | Choices | None,
+        hf_model: PreTrainedModel,
+        format: str | PrecisionMap | None,
         activations: str | None,
         keep: Iterable[str] | None,
         quantize_router: bool,
     ) -> None:
         self._model, self._checkpoint, stored = model, None, None
-        if is_quantized(model, stock.config):
+        if is_quantized(model, hf_model.config):
             assert not isinstance(model, nn.Module)
             self._checkpoint = Checkpoint(model)
-            stored = self._checkpoint.stored_plan(plan_skeleton(stock, "bf16"))
+            stored = self._checkpoint.stored_plan(make_plan(hf_model, "bf16"))
         if stored and format is None and (keep or quantize_router):
             raise LowrollError(
                 f"This model is stored in {stored.format}, so what is kept is settled. Give a "
                 "format to quantize it again, or start from the unquantized model."
             )
-        self.scales = self._checkpoint.scales(stored) if self._checkpoint and stored else Scales()
+        self.scales = (
+            self._checkpoint.scales(stored) if self._checkpoint and stored else CalibratedScales()
+        )
         if stored and format in (None, stored.format) and not (keep or quantize_router):
             self.plan = _with_activations(stored, activations)
         else:
-            self.scales = Scales(kv=self.scales.kv)
-            self.plan = plan_skeleton(
-                stock,
+            self.scales = CalibratedScales(kv=self.scales.kv)
+            self.plan = make_plan(
+                hf_model,
                 format or "bf16",
                 activations=activations,
                 keep=keep,
@@ -84,9 +86,9 @@ class Source:
             )
             warn_if_unlike_converted(self.plan, format)
 
-    def parts(self, loss: RoundingLoss) -> Iterator[Part]:
+    def parts(self, loss: RoundingLoss) -> Iterator[WeightShard]:
         if isinstance(self._model, nn.Module):
-            yield from parts_of(self.plan, named_tensors(self._model, loss))
+            yield from shards_of(self.plan, named_tensors(self._model, loss))
             loss.warn(self.plan, IN_AN_ENGINE)
         else:
             yield from (self._checkpoint or Checkpoint(self._model)).parts(self.plan)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
-from lowroll.errors import LowrollError, listing
+from lowroll.errors import LowrollError, short_list
 from lowroll.rollout import listed
 
 # All that a tokenizer may return. A processor adds images and sounds, which would be lost.
@@ -40,7 +40,7 @@ def prompts_in(given: Any, chat: ChatOptions = NO_OPTIONS) -> list[Any]:
         prompts = list(listed(given))
     if prompts and (options := list(chat.document())) and not any(map(is_chat, prompts)):
         warnings.warn(
-            f"No prompt is a list of chat messages, so {listing(options)} changes nothing.",
+            f"No prompt is a list of chat messages, so {short_list(options)} changes nothing.",
             stacklevel=1,
         )
     return prompts
@@ -54,7 +54,7 @@ def plain(value: Any) -> Any:
 def _unpadded(encoding: Mapping[Any, Any]) -> list[list[Any]]:
     if others := [repr(key) for key in encoding if key not in _TOKENIZER_KEYS]:
         raise LowrollError(
-            f"The prompts hold {listing(others)} beside input_ids, and lowroll samples from tokens "
+            f"The prompts hold {short_list(others)} beside input_ids, and lowroll samples from tokens "
             "alone. Pass a list of texts, chats or token ids."
         )
     rows = _rows(encoding, "input_ids")

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.engine.cache import Memory, pages_for
+from lowroll.engine.cache import KVCache, pages_for
 from lowroll.engine.graphs import Graphs, Inputs
 from lowroll.engine.sequence import Chunk
 from lowroll.errors import LowrollError
-from lowroll.kernels import PAGE, PagedBatch
-from lowroll.model import Step, SwappedModel
+from lowroll.kernels import PAGE_SIZE, PagedBatch
+from lowroll.model import ForwardBatch, InferenceModel
 
 
 def _packed(chunks: list[Chunk]) -> Inputs:
@@ -25,24 +25,26 @@ def _packed(chunks: list[Chunk]) -> Inputs:
         tables[row, : len(chunk.sequence.pages)] = chunk.sequence.pages
     positions = np.concatenate([np.arange(c.positions.start, c.positions.stop) for c in chunks])
     sequences = np.repeat(np.arange(len(chunks)), [len(c.positions) for c in chunks])
-    slots = tables[sequences, positions // PAGE] * PAGE + positions % PAGE
+    slots = tables[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     states = [state for chunk in chunks for state in chunk.sequence.state]
     arrays = ids, wanted, positions, sequences, slots, tables, states
     return Inputs(*(torch.from_numpy(np.asarray(each, np.int64)) for each in arrays))
 
 
-def forward(model: SwappedModel, memory: Memory, inputs: Inputs) -> Tensor:
+def forward(model: InferenceModel, memory: KVCache, inputs: Inputs) -> Tensor:
     """All of a step that runs on the device."""
     batch = PagedBatch(*inputs[2:])
-    logits, experts = model(inputs.ids, Step(batch, memory.pages, memory.states), inputs.wanted)
+    logits, experts = model(
+        inputs.ids, ForwardBatch(batch, memory.pages, memory.states), inputs.wanted
+    )
     memory.routes.flatten(0, 1).index_copy_(0, batch.slots, experts.to(torch.int16))
     return logits
 
 
-class Runner:
+class ModelRunner:
     """With `captures`, a step that only decodes is the replay of a CUDA graph."""
 
-    def __init__(self, model: SwappedModel, memory: Memory, captures: bool = False) -> None:
+    def __init__(self, model: InferenceModel, memory: KVCache, captures: bool = False) -> None:
         self._model, self._forward = model, partial(forward, model, memory)
         self.graphs = Graphs(self._forward, memory) if captures else None
 

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lowroll.engine.cache import Memory, pages_for
+from lowroll.engine.cache import KVCache, pages_for
 from lowroll.engine.pages import PagePool, page_key
 from lowroll.engine.sequence import Chunk, Sequence
-from lowroll.kernels import PAGE
+from lowroll.kernels import PAGE_SIZE
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Scheduler:
     only for a sequence's latest token, so such models have no prefix cache.
     """
 
-    def __init__(self, memory: Memory, max_tokens: int, max_sequences: int) -> None:
+    def __init__(self, memory: KVCache, max_tokens: int, max_sequences: int) -> None:
         self.memory, self.max_tokens = memory, max_tokens
         self.pool, self.states = PagePool(memory.page_count), PagePool(memory.state_count)
         # One state is left for the forks that wait for their turn.
@@ -103,11 +103,11 @@ class Scheduler:
         if not self.waiting or self.states.free == 0 < self.states.count:
             return False
         sequence, cached = self.waiting[0], []
-        for index in range(sequence.logits_from // PAGE):
+        for index in range(sequence.logits_from // PAGE_SIZE):
             if (page := self.pool.find(self._key(sequence, index))) is None:
                 break
             cached.append(page)
-        sequence.pages, sequence.computed = self.pool.share(cached), len(cached) * PAGE
+        sequence.pages, sequence.computed = self.pool.share(cached), len(cached) * PAGE_SIZE
         if pages_for(len(sequence.ids)) - len(cached) > self.pool.free:
             self._release(sequence)
             return False
@@ -118,7 +118,7 @@ class Scheduler:
 
     def _reserve(self, sequence: Sequence, positions: range) -> bool:
         pages, pool = sequence.pages, self.pool
-        shares_last = positions.start % PAGE > 0 and pool.is_shared(pages[-1])
+        shares_last = positions.start % PAGE_SIZE > 0 and pool.is_shared(pages[-1])
         growth = pages_for(positions.stop) - len(pages)
         shares_state = any(map(self.states.is_shared, sequence.state))
         if growth + shares_last > pool.free or shares_state > self.states.free:
@@ -130,7 +130,7 @@ class Scheduler:
         pages.extend(pool.take() for _ in range(growth))
         # A layer writes the whole step's keys before it attends to any, so a page that this step
         # fills can already serve another sequence in the same step.
-        filled = range(positions.start // PAGE, positions.stop // PAGE)
+        filled = range(positions.start // PAGE_SIZE, positions.stop // PAGE_SIZE)
         for index in () if sequence.state else filled:
             pool.remember(self._key(sequence, index), pages[index])
         sequence.computed = positions.stop
@@ -139,7 +139,7 @@ class Scheduler:
     def _key(self, sequence: Sequence, index: int) -> bytes:
         keys = sequence.keys
         while (known := len(keys)) <= index:
-            tokens = sequence.ids[known * PAGE : (known + 1) * PAGE]
+            tokens = sequence.ids[known * PAGE_SIZE : (known + 1) * PAGE_SIZE]
             keys.append(page_key(keys[-1] if keys else b"", tokens))
         return keys[index]
 

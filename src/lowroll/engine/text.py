@@ -13,7 +13,7 @@ from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
 from lowroll.engine.context import context_length
 from lowroll.engine.decoding import Decoder
 from lowroll.engine.prompts import plain
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.rollout import FinishReason, Sampling, check_token_ids
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Tensor
@@ -29,7 +29,7 @@ class PromptTooLong(LowrollError):
     """A prompt that, with the tokens to follow it, does not fit the context or the KV cache."""
 
 
-class Text:
+class TextProcessor:
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase | None,
@@ -141,7 +141,9 @@ class Text:
             TypeError,
             ValueError,
         ) as error:
-            raise LowrollError(f"{what} does not fit the chat template: {gist(error)}") from error
+            raise LowrollError(
+                f"{what} does not fit the chat template: {short_message(error)}"
+            ) from error
         return self._tokenize(text)
 
     def decoder(self, skip_special_tokens: bool) -> Decoder:

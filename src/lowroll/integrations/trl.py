@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lowroll.engine import Engine
-from lowroll.errors import LowrollError, listing
+from lowroll.errors import LowrollError, short_list
 from lowroll.offpolicy import correct, mismatch
-from lowroll.planning import Format, unwrapped
+from lowroll.planning import Format, unwrap_model
 from lowroll.policy import make_exact, score
 from lowroll.remote import Remote
 from lowroll.rollout import Rollout, Sampling
@@ -55,11 +55,13 @@ class GRPOTrainer(trl.GRPOTrainer):
         Sampling(**self._sampling)
         if not isinstance(engine, Engine | Remote):
             device = self.accelerator.device
-            engine = Engine(unwrapped(self.model), engine, tokenizer=self._tokenizer, device=device)
+            engine = Engine(
+                unwrap_model(self.model), engine, tokenizer=self._tokenizer, device=device
+            )
         self.engine = engine
         if exact:
             assert isinstance(engine, Engine)
-            make_exact(unwrapped(self.model), engine)
+            make_exact(unwrap_model(self.model), engine)
 
     def _check(self, engine: object) -> None:
         args, is_remote = self.args, isinstance(engine, Remote)
@@ -82,7 +84,9 @@ class GRPOTrainer(trl.GRPOTrainer):
                 or args.top_entropy_quantile < 1,
             }
         if found := [name for name, is_set in unsupported.items() if is_set]:
-            raise LowrollError(f"lowroll's GRPOTrainer does not take {listing(found, len(found))}.")
+            raise LowrollError(
+                f"lowroll's GRPOTrainer does not take {short_list(found, len(found))}."
+            )
 
     def _sync(self) -> None:
         """Each rank fills its own engine. One fills a shared one, unless all must gather."""
@@ -134,7 +138,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _get_per_token_logps_and_entropies(
         self, model: Any, ids: Tensor, mask: Tensor, width: int, *rest: Any, **options: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if not self._is_exact or unwrapped(model) is not unwrapped(self.model):
+        if not self._is_exact or unwrap_model(model) is not unwrap_model(self.model):
             return super()._get_per_token_logps_and_entropies(
                 model, ids, mask, width, *rest, **options
             )

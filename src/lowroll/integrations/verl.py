@@ -67,13 +67,16 @@ class _Quantizing:
 
     def _quantized(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         from lowroll.kernels import quantizing_backend
-        from lowroll.utils.devices import usable
-        from lowroll.weights import as_planned, named_tensors, parts_of
+        from lowroll.utils.devices import resolve_device
+        from lowroll.weights import named_tensors, quantize_weights, shards_of
 
-        device, plan = usable("cuda" if torch.cuda.is_available() else "cpu"), self._layout.plan
+        device, plan = (
+            resolve_device("cuda" if torch.cuda.is_available() else "cpu"),
+            self._layout.plan,
+        )
         backend = quantizing_backend(device, (entry.scheme for entry in plan.entries))
-        parts = parts_of(plan, named_tensors(weights))
-        return self._layout.tensors(as_planned(plan, parts, backend, device))
+        parts = shards_of(plan, named_tensors(weights))
+        return self._layout.tensors(quantize_weights(plan, parts, backend, device))
 
     def send_weights(
         self, weights: Iterable[tuple[str, Tensor]], *rest: Any, **options: Any

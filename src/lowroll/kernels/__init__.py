@@ -1,38 +1,38 @@
 """The operations that a model is made of, in each backend."""
 
-from lowroll.kernels.inputs import Rounding, StaticScale
+from lowroll.kernels.inputs import ActivationQuantizer, StaticScale
 from lowroll.kernels.interface import (
     KV_FORMATS,
-    PAGE,
+    PAGE_SIZE,
+    ActivationFunction,
     Backend,
-    Cache,
-    Experts,
-    Function,
+    DecoderLayer,
+    ExpertWeights,
+    LayerCache,
     PagedBatch,
-    PlainLayer,
     Weight,
 )
 from lowroll.kernels.quantizing import check_finite, check_tensor, quantize, quantizing_backend
 from lowroll.kernels.routes import route
 from lowroll.kernels.selection import Kernels, MoeBackend, Verdict, choose_kernels, select_backend
-from lowroll.kernels.supports import MoeNeeds, Needs, Precision, Supports
+from lowroll.kernels.supports import LayerPrecision, MoeRequirements, Requirements, Supports
 from lowroll.utils.devices import settle_cpu_math
 
 __all__ = [
     "KV_FORMATS",
-    "PAGE",
+    "PAGE_SIZE",
+    "ActivationFunction",
+    "ActivationQuantizer",
     "Backend",
-    "Cache",
-    "Experts",
-    "Function",
+    "DecoderLayer",
+    "ExpertWeights",
     "Kernels",
+    "LayerCache",
+    "LayerPrecision",
     "MoeBackend",
-    "MoeNeeds",
-    "Needs",
+    "MoeRequirements",
     "PagedBatch",
-    "PlainLayer",
-    "Precision",
-    "Rounding",
+    "Requirements",
     "StaticScale",
     "Supports",
     "Verdict",

@@ -36,7 +36,7 @@ class StaticScale:
 
 
 @dataclass(frozen=True, eq=False)
-class Rounding:
+class ActivationQuantizer:
     """What is done to the input [T, K] of a fused group before it is multiplied.
 
     A kernel may call it, or round to `scheme` by itself: with the `static` scale if there is one,

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from lowroll.formats import QuantizedTensor, Scheme
-from lowroll.kernels.inputs import Rounding
+from lowroll.kernels.inputs import ActivationQuantizer
 from lowroll.routing import Routing
 
-PAGE = 16
+PAGE_SIZE = 16
 """Tokens in a page of the KV cache."""
 
 KV_FORMATS = {"bf16": torch.bfloat16, "fp8": torch.uint8, "fp32": torch.float32}
@@ -24,7 +24,7 @@ Storage = Scheme | torch.dtype
 
 
 @dataclass(frozen=True)
-class Cache:
+class LayerCache:
     """One layer's keys and values.
 
     Attributes:
@@ -79,7 +79,7 @@ class Weight(Protocol):
 
 
 @dataclass(frozen=True)
-class Function:
+class ActivationFunction:
     """What an expert computes from g = gate(x) and u = up(x), before its down projection.
 
     silu          silu(g) × u
@@ -94,19 +94,19 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertWeights:
     """A block's stacks, each from the backend's `allocate`, and any fp32 biases [E, N]."""
 
     gate: Any
     up: Any
     down: Any
-    function: Function = Function()
+    function: ActivationFunction = ActivationFunction()
     biases: tuple[Tensor | None, ...] = (None, None, None)
 
 
 @dataclass(frozen=True)
-class PlainLayer:
-    """Llama's layer, for a backend that has `plain_layer`. No scale in it is static.
+class DecoderLayer:
+    """Llama's layer, for a backend that has `decoder_layer`. No scale in it is static.
 
     Attributes:
         norms: the weights and epsilons of those for the input, queries, keys and experts.
@@ -121,7 +121,7 @@ class PlainLayer:
     head_dim: int
     scale: float
     multiplier: float
-    experts: Experts
+    experts: ExpertWeights
     routing: Routing | None = None
     router: Any = None
     bias: Tensor | None = None
@@ -131,11 +131,14 @@ class MoeKernels(Protocol):
     """What runs routed experts. A third party's backend is this, and perhaps `Backend.route`."""
 
     def allocate(
-        self, shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
+        self,
+        shape: tuple[int, int, int],
+        storage: Storage,
+        rounding: ActivationQuantizer | None = None,
     ) -> Weight:
         """Room for a weight, to be filled with `Weight.write`."""
 
-    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
         """For each token of [T, K], the sum of its experts [T, top_k] times their weights."""
 
 
@@ -199,13 +202,13 @@ class Backend(MoeKernels, Protocol):
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         """The shape of one layer's page of keys and values."""
 
-    def write_kv(self, cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    def write_kv(self, cache: LayerCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         """Round [T, kv_heads, D] and store it."""
 
     def attention(
         self,
         queries: Tensor,
-        cache: Cache,
+        cache: LayerCache,
         batch: PagedBatch,
         scale: float,
         firsts: Tensor | None = None,

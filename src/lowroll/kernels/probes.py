@@ -13,17 +13,17 @@ from torch import Tensor
 
 from lowroll.formats import Scheme
 from lowroll.kernels import reference
-from lowroll.kernels.inputs import Rounding
+from lowroll.kernels.inputs import ActivationQuantizer
 from lowroll.kernels.interface import (
     KV_FORMATS,
-    PAGE,
-    Cache,
-    Experts,
-    Function,
+    PAGE_SIZE,
+    ActivationFunction,
+    ExpertWeights,
+    LayerCache,
     PagedBatch,
     Storage,
 )
-from lowroll.kernels.supports import Needs
+from lowroll.kernels.supports import Requirements
 from lowroll.routing import Routing
 
 
@@ -45,7 +45,7 @@ class Bench:
     def weight(self, shape: tuple[int, int, int], storage: Storage, activations: str) -> Any:
         rounding: Any = None
         if isinstance(storage, Scheme) and (scheme := storage.for_inputs(activations)):
-            rounding = Rounding(self.backend.round_inputs, scheme)
+            rounding = ActivationQuantizer(self.backend.round_inputs, scheme)
         elif self.backend is reference and storage is not torch.float32:
             rounding = lambda x: x.bfloat16().float()  # noqa: E731 (as tensor cores need it)
         with self.device:
@@ -114,14 +114,14 @@ def _linear(storage: Storage, activations: str, bench: Bench) -> list[tuple[Tens
 
 
 def _experts(
-    storage: Storage, activations: str, function: Function, biased: bool, bench: Bench
+    storage: Storage, activations: str, function: ActivationFunction, biased: bool, bench: Bench
 ) -> list[tuple[Tensor, Tensor]]:
     """Expert 0 gets no token, expert 1 one, and expert 2 all."""
     hidden, inner = _width(70, storage), _width(131, storage)
     shapes = [(4, inner, hidden), (4, inner, hidden), (4, hidden, inner)]
     gate, up, down = (bench.weight(shape, storage, activations) for shape in shapes)
     biases = tuple(bench.normal(*shape[:2]) if biased else None for shape in shapes)
-    block = Experts(None if function.name == "relu2" else gate, up, down, function, biases)
+    block = ExpertWeights(None if function.name == "relu2" else gate, up, down, function, biases)
     x, shares = bench.normal(67, hidden), bench.normal(67, 2)
     ids = bench.tensor([[3, 2]] * 66 + [[2, 1]])
     return _twice(lambda rows: bench.backend.experts(x[rows], ids[rows], shares[rows], block))
@@ -154,13 +154,13 @@ def _attention(dtype: torch.dtype, is_special: bool, bench: Bench) -> list[tuple
     """The last tokens of two sequences; if `is_special`, with a window and sinks."""
     tables = bench.tensor([[5, 0, 3, 0, 0], [1, 7, 2, 6, 4]])
     positions, sequences = bench.tensor([*range(37), *range(70)]), bench.tensor([0] * 37 + [1] * 70)
-    slots = tables[sequences, positions // PAGE] * PAGE + positions % PAGE
+    slots = tables[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     shape, filler = (
         (8, *bench.backend.page_shape(2, 24)),
         0x7F if dtype is torch.uint8 else torch.nan,
     )
     pages = torch.full(shape, filler, dtype=dtype, device=bench.device)
-    cache = Cache(pages, (0.007, 0.02) if dtype is torch.uint8 else (1.0, 1.0))
+    cache = LayerCache(pages, (0.007, 0.02) if dtype is torch.uint8 else (1.0, 1.0))
     keys, values = bench.normal(2, 107, 2, 24) * 1.01
     bench.backend.write_kv(cache, keys, values, slots)
     asked, queries = bench.tensor([0, 36, 37 + 16, 37 + 64, 37 + 69]), bench.normal(5, 6, 24)
@@ -237,7 +237,7 @@ def routing_probe(routing: Routing, experts: int) -> Probe:
     return Probe(f"route ({routing}, of {experts})", partial(_route, routing, experts), 1e-6)
 
 
-def probes_for(needs: Needs) -> Iterator[Probe]:
+def probes_for(needs: Requirements) -> Iterator[Probe]:
     """Those of every kernel that such a model may use. Some come more than once."""
     yield Probe("rms_norm", _rms_norm, 1e-6)
     yield Probe("rotary", _rotary, 0)
@@ -255,7 +255,7 @@ def probes_for(needs: Needs) -> Iterator[Probe]:
             )
     for dtype in (torch.float32, torch.bfloat16):
         yield Probe(f"linear ({dtype})", partial(_linear, dtype, "none"), 1e-5)
-    blocks = [(each, Function(), False) for each in needs.linears]
+    blocks = [(each, ActivationFunction(), False) for each in needs.linears]
     blocks += [(each, moe.function, moe.biased) for moe in needs.moes for each in moe.precisions]
     for precision, function, biased in blocks:
         scheme, activations = precision.scheme, precision.activations

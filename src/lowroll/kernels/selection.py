@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from lowroll.errors import LowrollError, check_choice, gist
+from lowroll.errors import LowrollError, check_choice, short_message
 from lowroll.kernels.interface import Backend, MoeKernels
 from lowroll.kernels.probes import Probe, probes_for
-from lowroll.kernels.supports import Needs, Supports
-from lowroll.utils.devices import usable
+from lowroll.kernels.supports import Requirements, Supports
+from lowroll.utils.devices import resolve_device
 from lowroll.utils.isolation import warn
 
 ENTRY_POINTS = "lowroll.backends"
@@ -105,7 +105,7 @@ def _installed() -> dict[str, MoeBackend | str]:
         try:
             backend = point.load()
         except Exception as error:  # whatever another package's import raises
-            backend = f"its entry point {point.value} cannot be loaded: {gist(error)}"
+            backend = f"its entry point {point.value} cannot be loaded: {short_message(error)}"
         if not isinstance(backend, MoeBackend | str):
             backend = f"its entry point {point.value} is not a lowroll.MoeBackend"
         found.setdefault(point.name, backend)
@@ -116,12 +116,12 @@ def _distinct(lists: Iterable[list[str]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(reason for reasons in lists for reason in reasons))
 
 
-def _base_of(name: str, needs: Needs) -> str:
+def _base_of(name: str, needs: Requirements) -> str:
     """Whose kernels do all but the experts."""
     return name if name in _OWN else "triton" if needs.device == "cuda" else "cpu"
 
 
-def _judge(name: str, backend: MoeBackend | str, needs: Needs) -> Verdict:
+def _judge(name: str, backend: MoeBackend | str, needs: Requirements) -> Verdict:
     if isinstance(backend, str):
         return Verdict(name, (backend,), ())
     supports, base = backend.supports, _OWN[_base_of(name, needs)].supports
@@ -134,13 +134,13 @@ def _judge(name: str, backend: MoeBackend | str, needs: Needs) -> Verdict:
     return Verdict(name, _distinct(reasons), _distinct(map(supports.against_routing, needs.moes)))
 
 
-def verdicts(needs: Needs) -> list[Verdict]:
+def verdicts(needs: Requirements) -> list[Verdict]:
     """Of every backend, the fastest first."""
     backends = sorted(_installed().items(), key=lambda item: -getattr(item[1], "speed", 0))
     return [_judge(name, backend, needs) for name, backend in backends]
 
 
-def decide(name: str, needs: Needs) -> Verdict:
+def decide(name: str, needs: Requirements) -> Verdict:
     """A named backend fits whole or is refused. `auto` may route outside the one that it takes."""
     judged = {verdict.backend: verdict for verdict in verdicts(needs)}
     check_choice("backend", name, ["auto", *judged])
@@ -158,8 +158,8 @@ def decide(name: str, needs: Needs) -> Verdict:
     return verdict
 
 
-def choose_kernels(name: str, needs: Needs, device: str | torch.device = "cpu") -> Kernels:
-    verdict, device = decide(name, needs), usable(device)
+def choose_kernels(name: str, needs: Requirements, device: str | torch.device = "cpu") -> Kernels:
+    verdict, device = decide(name, needs), resolve_device(device)
     if verdict.backend == "reference" != name:
         reasons = "; ".join(_judge("cpu", _OWN["cpu"], needs).reasons)
         warn(f"Using the slow reference backend, not cpu: {reasons}.")

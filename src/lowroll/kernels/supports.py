@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from lowroll.formats import FP32, Scheme
-from lowroll.kernels.interface import Function
+from lowroll.kernels.interface import ActivationFunction
 from lowroll.routing import Routing, RoutingMethod
 
 
 @dataclass(frozen=True)
-class Precision:
+class LayerPrecision:
     """A layer's weights, None for BF16, and its activations."""
 
     scheme: Scheme | None
@@ -21,12 +21,12 @@ class Precision:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoeNeeds:
+class MoeRequirements:
     """One kind of MoE block: `experts` of `hidden` × `inner`, routed on logits of this type."""
 
     routing: Routing
-    function: Function
-    precisions: tuple[Precision, ...]
+    function: ActivationFunction
+    precisions: tuple[LayerPrecision, ...]
     experts: int
     hidden: int
     inner: int
@@ -35,12 +35,12 @@ class MoeNeeds:
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     """A whole model: its device, each precision of its linear layers, each kind of MoE block."""
 
     device: str
-    linears: tuple[Precision, ...]
-    moes: tuple[MoeNeeds, ...]
+    linears: tuple[LayerPrecision, ...]
+    moes: tuple[MoeRequirements, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class Supports:
         devices: device types.
         formats: for each weight format, its activation schemes.
         block_multiple: what the sides of an FP8 block must be multiples of.
-        functions: the experts' activation functions, by `Function.name`.
+        functions: the experts' activation functions, by `ActivationFunction.name`.
         biases: whether experts may have biases.
         width_multiple: what an expert's two widths must be multiples of.
         routing_methods: those that its own routing computes; none if it has no routing.
@@ -76,7 +76,7 @@ class Supports:
     def against_device(self, device: str) -> list[str]:
         return [] if device in self.devices else [f"it runs on {_any(self.devices)}, not {device}"]
 
-    def against_precision(self, precision: Precision) -> list[str]:
+    def against_precision(self, precision: LayerPrecision) -> list[str]:
         reasons, format, scheme = [], precision.format, precision.scheme
         if self.formats is not None and format not in self.formats:
             reasons.append(f"it takes {_any(self.formats)} weights, not {format}")
@@ -93,7 +93,7 @@ class Supports:
                 )
         return reasons
 
-    def against_experts(self, moe: MoeNeeds) -> list[str]:
+    def against_experts(self, moe: MoeRequirements) -> list[str]:
         reasons = [reason for each in moe.precisions for reason in self.against_precision(each)]
         if self.functions is not None and moe.function.name not in self.functions:
             reasons.append(f"its experts compute {_any(self.functions)}, not {moe.function.name}")
@@ -103,7 +103,7 @@ class Supports:
             reasons.append(f"its widths are multiples of {self.width_multiple}, not {_any(ragged)}")
         return reasons
 
-    def against_routing(self, moe: MoeNeeds) -> list[str]:
+    def against_routing(self, moe: MoeRequirements) -> list[str]:
         reasons, routing, methods = [], moe.routing, self.routing_methods
         if methods is not None and not set(methods) & set(routing.methods):
             known = _any([method.name for method in methods]) or "nothing"

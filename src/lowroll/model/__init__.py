@@ -1,7 +1,7 @@
 """A transformers model that runs on lowroll's kernels."""
 
-from lowroll.model.layers import Step
-from lowroll.model.swap import SwappedModel
-from lowroll.model.weights import Weights
+from lowroll.model.inference import InferenceModel
+from lowroll.model.layers import ForwardBatch
+from lowroll.model.weights import ModelWeights
 
-__all__ = ["Step", "SwappedModel", "Weights"]
+__all__ = ["ForwardBatch", "InferenceModel", "ModelWeights"]

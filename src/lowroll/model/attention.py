@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError
-from lowroll.kernels import Cache
-from lowroll.model.layers import Layer, Step
-from lowroll.model.positions import Angles, Table
-from lowroll.model.weights import Weights
+from lowroll.kernels import LayerCache
+from lowroll.model.layers import ForwardBatch, Layer
+from lowroll.model.positions import Angles, PositionTable
+from lowroll.model.weights import ModelWeights
 from lowroll.planning import Family
 
 
@@ -20,18 +20,18 @@ class Attention(Layer):
 
     kv_shape: tuple[int, int]
 
-    def __init__(self, weights: Weights, name: str, stock: Any, family: Family) -> None:
+    def __init__(self, weights: ModelWeights, name: str, hf_model: Any, family: Family) -> None:
         super().__init__(weights, name)
-        self.scale, self.cache_scales = stock.scaling, weights.cache_scales(name)
-        self.window, self.chunk = family.window(stock), family.chunk(stock)
-        self.interleaved = family.interleaved_rotary(stock.config)
+        self.scale, self.cache_scales = hf_model.scaling, weights.cache_scales(name)
+        self.window, self.chunk = family.window(hf_model), family.chunk(hf_model)
+        self.interleaved = family.interleaved_rotary(hf_model.config)
 
     def rotate(self, x: Tensor, angles: Angles) -> Tensor:
         if self.interleaved:  # queries and keys are reordered alike, which no score can see
             x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
         return self.kernels.rotary(x, *angles)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: ForwardBatch) -> Tensor:
         cache, batch, firsts = self._cache(step.pages[self.name], keys, values), step.batch, None
         if self.window:
             firsts = (batch.positions - (self.window - 1)).clamp(min=0)
@@ -40,44 +40,46 @@ class Attention(Layer):
         inputs, sinks = (queries, keys, values), self.vector("sinks")
         return step.attend(self.kernels, cache, inputs, self.scale, firsts, sinks)
 
-    def _cache(self, pages: Tensor, keys: Tensor, values: Tensor) -> Cache:
+    def _cache(self, pages: Tensor, keys: Tensor, values: Tensor) -> LayerCache:
         if not self.cache_scales:
-            return Cache(pages)
+            return LayerCache(pages)
         for_keys, for_values = self.cache_scales
         if for_keys.observes(keys) & for_values.observes(values):
-            return Cache(pages)
-        return Cache(pages, (for_keys.value or 1.0, for_values.value or 1.0))
+            return LayerCache(pages)
+        return LayerCache(pages, (for_keys.value or 1.0, for_values.value or 1.0))
 
 
 class GroupedAttention(Attention):
     """Llama's, with each addition that the stock module shows."""
 
-    def __init__(self, weights: Weights, name: str, stock: Any, family: Family) -> None:
-        super().__init__(weights, name, stock, family)
-        self.kv_shape = (stock.k_proj.out_features // stock.head_dim, stock.head_dim)
-        if stock.o_proj.in_features % stock.k_proj.out_features:
+    def __init__(self, weights: ModelWeights, name: str, hf_model: Any, family: Family) -> None:
+        super().__init__(weights, name, hf_model, family)
+        self.kv_shape = (hf_model.k_proj.out_features // hf_model.head_dim, hf_model.head_dim)
+        if hf_model.o_proj.in_features % hf_model.k_proj.out_features:
             raise LowrollError(f"The KV heads of {name} do not divide its attention heads.")
         self.q_norm, self.k_norm, self.qk_norm = (
-            getattr(stock, norm, None) for norm in ("q_norm", "k_norm", "qk_norm")
+            getattr(hf_model, norm, None) for norm in ("q_norm", "k_norm", "qk_norm")
         )
-        self.clip = getattr(stock.config, "clip_qkv", None)
-        self.rotates = bool(getattr(stock, "use_rope", True))
-        self.gate_in_query = stock.q_proj.out_features == 2 * stock.o_proj.in_features
-        self.gate_apart = hasattr(stock, "g_proj")
+        self.clip = getattr(hf_model.config, "clip_qkv", None)
+        self.rotates = bool(getattr(hf_model, "use_rope", True))
+        self.gate_in_query = hf_model.q_proj.out_features == 2 * hf_model.o_proj.in_features
+        self.gate_apart = hasattr(hf_model, "g_proj")
         self.sharpness = None
-        if getattr(stock, "attn_temperature_tuning", False) and not self.rotates:
-            self.sharpness = Table(partial(_sharpness, stock.floor_scale, stock.attn_scale))
+        if getattr(hf_model, "attn_temperature_tuning", False) and not self.rotates:
+            self.sharpness = PositionTable(
+                partial(_sharpness, hf_model.floor_scale, hf_model.attn_scale)
+            )
         additions = (
             *(self.qk_norm, self.clip, self.gate_in_query, self.gate_apart, self.cache_scales),
             *(self.window, self.chunk, self.interleaved, not self.rotates),
-            any(not name.endswith("_proj.weight") for name, _ in stock.named_parameters()),
+            any(not name.endswith("_proj.weight") for name, _ in hf_model.named_parameters()),
         )
         self.is_plain = not any(additions)
 
     def forward(
         self,
         hidden_states: Tensor,
-        step: Step,
+        step: ForwardBatch,
         position_embeddings: Angles | None = None,
         **unused: object,
     ) -> tuple[Tensor, None]:
@@ -117,12 +119,15 @@ class LatentAttention(Attention):
     result. That is done in prefill too, or its bits would differ from decode's.
     """
 
-    def __init__(self, weights: Weights, name: str, stock: Any, family: Family) -> None:
-        super().__init__(weights, name, stock, family)
-        self.heads, self.rank = stock.num_heads, stock.kv_lora_rank
-        self.plain, self.rotated = stock.qk_nope_head_dim, stock.qk_rope_head_dim
+    def __init__(self, weights: ModelWeights, name: str, hf_model: Any, family: Family) -> None:
+        super().__init__(weights, name, hf_model, family)
+        self.heads, self.rank = hf_model.num_heads, hf_model.kv_lora_rank
+        self.plain, self.rotated = hf_model.qk_nope_head_dim, hf_model.qk_rope_head_dim
         self.kv_shape = (1, self.rank + self.rotated)
-        self.q_norm, self.kv_norm = getattr(stock, "q_a_layernorm", None), stock.kv_a_layernorm
+        self.q_norm, self.kv_norm = (
+            getattr(hf_model, "q_a_layernorm", None),
+            hf_model.kv_a_layernorm,
+        )
         self.expansion = f"{name}.kv_b_proj.weight"
         weights.rearrange(self.expansion, self._by_head)
 
@@ -131,7 +136,11 @@ class LatentAttention(Attention):
         return [heads[:, : self.plain].mT, heads[:, self.plain :]]
 
     def forward(
-        self, hidden_states: Tensor, position_embeddings: Angles, step: Step, **unused: object
+        self,
+        hidden_states: Tensor,
+        position_embeddings: Angles,
+        step: ForwardBatch,
+        **unused: object,
     ) -> tuple[Tensor, None]:
         x, linear = hidden_states[0], self.kernels.linear
         if self.q_norm:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowroll.kernels import Backend, Cache, PagedBatch
-from lowroll.model.weights import Weights
+from lowroll.kernels import Backend, LayerCache, PagedBatch
+from lowroll.model.weights import ModelWeights
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardBatch:
     """What layers with a memory need beside their input. transformers hands it down as a keyword.
 
     Every operation across tokens goes through here, so that training can differentiate it.
@@ -29,7 +29,7 @@ class Step:
     def attend(
         self,
         kernels: Backend,
-        cache: Cache,
+        cache: LayerCache,
         inputs: tuple[Tensor, Tensor, Tensor],
         scale: float,
         firsts: Tensor | None,
@@ -53,7 +53,7 @@ class Step:
 class Layer(nn.Module):
     """Stands in for the stock module called `name`."""
 
-    def __init__(self, weights: Weights, name: str) -> None:
+    def __init__(self, weights: ModelWeights, name: str) -> None:
         super().__init__()
         self.weights, self.kernels, self.name = weights, weights.backend, name
         # Some models ask a layer's weight for the type or the device to use.
@@ -80,16 +80,16 @@ class Embedding(Layer):
 class Norm(Layer):
     """An RMS norm that multiplies by its weight, by one more than that, or by nothing."""
 
-    def __init__(self, weights: Weights, name: str, stock: Any) -> None:
+    def __init__(self, weights: ModelWeights, name: str, hf_model: Any) -> None:
         super().__init__(weights, name)
-        self.epsilon = float(getattr(stock, "eps", None) or stock.variance_epsilon)
+        self.epsilon = float(getattr(hf_model, "eps", None) or hf_model.variance_epsilon)
         self.width, self.adds_one = None, False
-        if hasattr(stock, "weight"):
-            (self.width,) = stock.weight.shape
+        if hasattr(hf_model, "weight"):
+            (self.width,) = hf_model.weight.shape
             zeros = {"weight": torch.zeros(self.width, dtype=torch.float32)}
             self.adds_one = bool(
                 torch.func.functional_call(
-                    stock, zeros, torch.ones(self.width, dtype=torch.float32)
+                    hf_model, zeros, torch.ones(self.width, dtype=torch.float32)
                 )[0]
             )
 

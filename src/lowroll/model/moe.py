@@ -6,27 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.kernels import Experts, Function, Weight
+from lowroll.kernels import ActivationFunction, ExpertWeights, Weight
 from lowroll.model.layers import Layer
-from lowroll.model.weights import Weights
-from lowroll.planning import Block, Family
+from lowroll.model.weights import ModelWeights
+from lowroll.planning import Family, MoeBlock
 from lowroll.routing import Routing
 
 
 class Mlp(Layer):
     """A dense MLP is one expert that every token chooses."""
 
-    def __init__(self, weights: Weights, name: str, function: Function) -> None:
+    def __init__(self, weights: ModelWeights, name: str, function: ActivationFunction) -> None:
         super().__init__(weights, name)
         self.function = function
 
-    def experts(self) -> Experts:
+    def experts(self) -> ExpertWeights:
         parts = "gate_proj", "up_proj", "down_proj"
         gate, up, down = (
             self.weights.matrices.get(f"{self.name}.{p}.weight", [None])[0] for p in parts
         )
         biases = tuple(self.vector(f"{part}.bias") for part in parts)
-        return Experts(gate, up, down, self.function, biases)
+        return ExpertWeights(gate, up, down, self.function, biases)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         x = hidden_states[0]
@@ -37,19 +37,21 @@ class Mlp(Layer):
 class Moe(Layer):
     """A router, its experts and any shared one. `chosen` holds the latest call's ids."""
 
-    def __init__(self, weights: Weights, block: Block, stock: Any, family: Family) -> None:
+    def __init__(
+        self, weights: ModelWeights, block: MoeBlock, hf_model: Any, family: Family
+    ) -> None:
         super().__init__(weights, block.name)
         self.block, self.weights_inputs = block, family.weights_inputs
         self.router = block.router.name.removeprefix(f"{block.name}.").removesuffix(".weight")
-        self.shared = next((child for child in stock.children() if isinstance(child, Mlp)), None)
-        self.gates_shared = hasattr(stock, "shared_expert_gate")
+        self.shared = next((child for child in hf_model.children() if isinstance(child, Mlp)), None)
+        self.gates_shared = hasattr(hf_model, "shared_expert_gate")
         self.chosen: list[Tensor] = []
         # A backend may have one operation for the usual block. At one token, calls are the cost.
-        has_bias = getattr(stock.get_submodule(self.router), "bias", None) is not None
+        has_bias = getattr(hf_model.get_submodule(self.router), "bias", None) is not None
         is_usual = weights.kernels.moe is self.kernels and not (has_bias or self.weights_inputs)
         self.fused = getattr(self.kernels, "routed_experts", None) if is_usual else None
 
-    def experts(self) -> Experts:
+    def experts(self) -> ExpertWeights:
         (first, last), weights = self.block.stacks, self.weights
         (*gate, up), (down,) = weights.matrices[first.name], weights.matrices[last.name]
         biases: tuple[Tensor | None, ...] = (None, None, None)
@@ -57,7 +59,7 @@ class Moe(Layer):
             assert first.interleaved
             both = weights.vectors[f"{first.name}_bias"]
             biases = both[:, 0::2], both[:, 1::2], weights.vectors[f"{last.name}_bias"]
-        return Experts(gate[0] if gate else None, up, down, self.block.needs.function, biases)
+        return ExpertWeights(gate[0] if gate else None, up, down, self.block.needs.function, biases)
 
     def choosing(self) -> tuple[Routing, Weight, Tensor | None]:
         """The method, the router's matrix and the bias."""

@@ -14,7 +14,7 @@ Angles = tuple[Tensor, Tensor]
 """cos and sin, [T, rotated channels / 2]."""
 
 
-class Table(nn.Module):
+class PositionTable(nn.Module):
     """`function` gives a row for each of CHUNK positions. `reach` must have covered any look-up."""
 
     def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -39,15 +39,15 @@ def _angles(frequencies: np.ndarray, amplitude: float, positions: np.ndarray) ->
 class Rotary(nn.Module):
     """One table, or one for each type of layer. A stock model in BF16 rounds its frequencies."""
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, hf_model: Any) -> None:
         super().__init__()
-        real = type(stock)(stock.config)
+        real = type(hf_model)(hf_model.config)
         for name, frequencies in real.named_buffers():
             if "original" not in name:
                 prefix = name.removesuffix("inv_freq")
                 amplitude = getattr(real, f"{prefix}attention_scaling")
                 function = partial(_angles, frequencies.float().cpu().numpy(), amplitude)
-                self.add_module(f"{prefix}table", Table(function))
+                self.add_module(f"{prefix}table", PositionTable(function))
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str = "") -> Angles:
         table = self.get_submodule(f"{layer_type}_table".lstrip("_"))

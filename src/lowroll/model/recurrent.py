@@ -4,20 +4,22 @@ from typing import Any
 
 from torch import Tensor
 
-from lowroll.model.layers import Layer, Step
-from lowroll.model.weights import Weights
+from lowroll.model.layers import ForwardBatch, Layer
+from lowroll.model.weights import ModelWeights
 
 
 class Recurrent(Layer):
     """`state_shapes` are those of one sequence: the convolution's inputs, and the recurrence's."""
 
-    def __init__(self, weights: Weights, name: str, stock: Any, state: tuple[int, ...]) -> None:
+    def __init__(
+        self, weights: ModelWeights, name: str, hf_model: Any, state: tuple[int, ...]
+    ) -> None:
         super().__init__(weights, name)
-        channels, _, taps = stock.conv1d.weight.shape
+        channels, _, taps = hf_model.conv1d.weight.shape
         self.state_shapes = [(taps - 1, channels), state]
-        self.epsilon = float(stock.norm.variance_epsilon)
+        self.epsilon = float(hf_model.norm.variance_epsilon)
 
-    def convolve(self, x: Tensor, step: Step) -> Tensor:
+    def convolve(self, x: Tensor, step: ForwardBatch) -> Tensor:
         taps, bias = self.vector("conv1d.weight")[:, 0].T, self.vector("conv1d.bias")
         return step.convolve(self.kernels, self.name, x, taps, bias)
 
@@ -30,15 +32,18 @@ class Recurrent(Layer):
 
 
 class Mamba2(Recurrent):
-    def __init__(self, weights: Weights, name: str, stock: Any) -> None:
-        state = stock.num_heads, stock.ssm_state_size, stock.head_dim
-        super().__init__(weights, name, stock, state)
-        self.heads, self.groups = stock.num_heads, stock.n_groups
-        self.limits = stock.time_step_limit
-        self.projected = [stock.intermediate_size, stock.conv_dim, stock.num_heads]
-        self.convolved = [stock.intermediate_size, *[stock.n_groups * stock.ssm_state_size] * 2]
+    def __init__(self, weights: ModelWeights, name: str, hf_model: Any) -> None:
+        state = hf_model.num_heads, hf_model.ssm_state_size, hf_model.head_dim
+        super().__init__(weights, name, hf_model, state)
+        self.heads, self.groups = hf_model.num_heads, hf_model.n_groups
+        self.limits = hf_model.time_step_limit
+        self.projected = [hf_model.intermediate_size, hf_model.conv_dim, hf_model.num_heads]
+        self.convolved = [
+            hf_model.intermediate_size,
+            *[hf_model.n_groups * hf_model.ssm_state_size] * 2,
+        ]
 
-    def forward(self, hidden_states: Tensor, step: Step, **unused: object) -> Tensor:
+    def forward(self, hidden_states: Tensor, step: ForwardBatch, **unused: object) -> Tensor:
         kernels = self.kernels
         gate, mixed, raw = self.project(hidden_states[0], "in_proj").split(self.projected, dim=-1)
         x, b, c = self.convolve(mixed, step).split(self.convolved, dim=-1)
@@ -53,18 +58,18 @@ class Mamba2(Recurrent):
 
 
 class GatedDelta(Recurrent):
-    def __init__(self, weights: Weights, name: str, stock: Any) -> None:
-        state = stock.num_v_heads, stock.head_k_dim, stock.head_v_dim
-        super().__init__(weights, name, stock, state)
+    def __init__(self, weights: ModelWeights, name: str, hf_model: Any) -> None:
+        state = hf_model.num_v_heads, hf_model.head_k_dim, hf_model.head_v_dim
+        super().__init__(weights, name, hf_model, state)
         _, self.key_size, self.value_size = state
-        self.convolved = [stock.key_dim, stock.key_dim, stock.value_dim]
+        self.convolved = [hf_model.key_dim, hf_model.key_dim, hf_model.value_dim]
 
     def _of_length(self, x: Tensor, length: float) -> Tensor:
         size = self.key_size
         weight = x.new_full((size,), length * size**-0.5)
         return self.kernels.rms_norm(x.unflatten(1, (-1, size)), weight, 1e-6 / size)
 
-    def forward(self, hidden_states: Tensor, step: Step, **unused: object) -> Tensor:
+    def forward(self, hidden_states: Tensor, step: ForwardBatch, **unused: object) -> Tensor:
         x, kernels = hidden_states[0], self.kernels
         mixed, gate, b, a = (self.project(x, f"in_proj_{part}") for part in ("qkv", "z", "b", "a"))
         q, k, v = self.convolve(mixed, step).split(self.convolved, dim=-1)

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from lowroll.formats import QuantizedTensor, Scheme
-from lowroll.kernels import Kernels, Rounding, StaticScale, Weight
-from lowroll.planning import Entry, Plan, Role, read_config, skeleton
+from lowroll.kernels import ActivationQuantizer, Kernels, StaticScale, Weight
+from lowroll.planning import Entry, Plan, Role, meta_model, read_config
 from lowroll.planning.wrappers import renamed, renaming
-from lowroll.weights import Part, Scales, as_planned
+from lowroll.weights import CalibratedScales, WeightShard, quantize_weights
 
 _FP8_CACHE = Scheme(block=(None, None))
 
 
-class Weights:
+class ModelWeights:
     """Every layer looks its weights up here, by their names in the stock model.
 
     Attributes:
@@ -38,7 +38,7 @@ class Weights:
         self.is_pinned = False
         self.input_scales: dict[str, StaticScale] = {}
         self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
-        self.roundings: dict[str, Rounding] = {}
+        self.input_quantizers: dict[str, ActivationQuantizer] = {}
         self.rearranged: dict[str, Callable[[Tensor], list[Tensor]]] = {}
         self.bound: dict[str, Any] = {}
         self._retired: dict[str, list[Weight]] = {}
@@ -48,20 +48,24 @@ class Weights:
                 static = None
                 if entry.activations == "static":
                     static = self.input_scales.setdefault(entry.group, StaticScale(scheme))
-                self.roundings[entry.name] = Rounding(self.backend.round_inputs, scheme, static)
+                self.input_quantizers[entry.name] = ActivationQuantizer(
+                    self.backend.round_inputs, scheme, static
+                )
 
-    def blank(self, model: nn.Module | None = None) -> "Weights":
+    def blank(self, model: nn.Module | None = None) -> "ModelWeights":
         """Make room for other weights that are held alike. Static scales are shared, not copied.
 
         They are named as in `model`, which may be this model's text part, or have it as its own.
         """
         own = {entry.name for entry in self.plan.entries}
-        names = own if model is None else skeleton(read_config(model)).state_dict().keys()
+        names = own if model is None else meta_model(read_config(model)).state_dict().keys()
         rename = renaming(names)
-        other = Weights(renamed(self.plan, names), self.kernels, self.kv_format)
+        other = ModelWeights(renamed(self.plan, names), self.kernels, self.kv_format)
         other.input_scales = {rename(name): each for name, each in self.input_scales.items()}
         other.kv_scales = {rename(name): each for name, each in self.kv_scales.items()}
-        other.roundings = {rename(name): each for name, each in self.roundings.items()}
+        other.input_quantizers = {
+            rename(name): each for name, each in self.input_quantizers.items()
+        }
         return other
 
     @property
@@ -75,7 +79,7 @@ class Weights:
         self.rearranged[name] = into_stacks
 
     def round_input(self, name: str, x: Tensor) -> Tensor:
-        return self.roundings[name](x) if name in self.roundings else x
+        return self.input_quantizers[name](x) if name in self.input_quantizers else x
 
     def cache_scales(self, attention: str) -> tuple[StaticScale, ...]:
         """An attention module's key and value scales; none for a BF16 cache."""
@@ -89,21 +93,21 @@ class Weights:
         return [*self.input_scales.values(), *(s for pair in self.kv_scales.values() for s in pair)]
 
     @property
-    def scales(self) -> Scales:
+    def scales(self) -> CalibratedScales:
         inputs = {name: scale.value for name, scale in self.input_scales.items() if scale.value}
         pairs = {
             name: (keys.value, values.value) for name, (keys, values) in self.kv_scales.items()
         }
-        return Scales(inputs, {name: (k, v) for name, (k, v) in pairs.items() if k and v})
+        return CalibratedScales(inputs, {name: (k, v) for name, (k, v) in pairs.items() if k and v})
 
     @scales.setter
-    def scales(self, scales: Scales) -> None:
+    def scales(self, scales: CalibratedScales) -> None:
         for name, scale in self.input_scales.items():
             scale.value = scales.inputs.get(name)
         for name, (keys, values) in self.kv_scales.items():
             keys.value, values.value = scales.kv.get(name, (None, None))
 
-    def stage(self, parts: Iterable[Part]) -> Callable[[], None]:
+    def stage(self, parts: Iterable[WeightShard]) -> Callable[[], None]:
         """Take a whole model, apart from the one in use. Returns the function that swaps it in.
 
         The matrices that a swap retires are filled by the next call: fresh memory would cost a
@@ -111,7 +115,7 @@ class Weights:
         """
         matrices: dict[str, list[Weight]] = {}
         vectors, originals = {}, {}
-        for part in as_planned(self.plan, parts, self.backend, self.device):
+        for part in quantize_weights(self.plan, parts, self.backend, self.device):
             entry, values = part.entry, part.values
             if entry.name in self.rearranged:
                 originals[entry.name] = values.clone() if isinstance(values, Tensor) else values
@@ -148,7 +152,7 @@ class Weights:
             self.vectors[name].copy_(vector)
         self._retired = matrices
 
-    def overwrite(self, parts: Iterable[Part]) -> None:
+    def overwrite(self, parts: Iterable[WeightShard]) -> None:
         """Take a whole model into the memory of the one in use, which an error leaves broken."""
         self._retired = self.matrices
         self.stage(parts)()
@@ -177,7 +181,7 @@ class Weights:
 
     def _allocate(self, entry: Entry) -> list[Weight]:
         backend = self.kernels.moe if entry.role is Role.EXPERTS else self.backend
-        storage, rounding = entry.scheme or entry.kept_as, self.roundings.get(entry.name)
+        storage, rounding = entry.scheme or entry.kept_as, self.input_quantizers.get(entry.name)
         with self.device:
             return [
                 backend.allocate(entry.part_shape, storage, rounding) for _ in range(entry.parts)

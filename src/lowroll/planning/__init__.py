@@ -1,29 +1,29 @@
 """From a model's configuration to the one plan that everything else follows."""
 
-from lowroll.planning.blocks import Block, moe_blocks, needs_of
-from lowroll.planning.choices import Choices, Format, resolved
+from lowroll.planning.blocks import MoeBlock, moe_blocks, requirements_of
 from lowroll.planning.families import Family, family_of
-from lowroll.planning.planner import plan_skeleton
-from lowroll.planning.plans import Entry, Piece, Plan, Role
-from lowroll.planning.source import Model, fetch, read_config, skeleton, unwrapped
+from lowroll.planning.plan_file import Format, PrecisionMap, resolve_format
+from lowroll.planning.planner import make_plan
+from lowroll.planning.plans import CheckpointTensor, Entry, Plan, Role
+from lowroll.planning.source import Model, fetch, meta_model, read_config, unwrap_model
 
 __all__ = [
-    "Block",
-    "Choices",
+    "CheckpointTensor",
     "Entry",
     "Family",
     "Format",
     "Model",
-    "Piece",
+    "MoeBlock",
     "Plan",
+    "PrecisionMap",
     "Role",
     "family_of",
     "fetch",
+    "make_plan",
+    "meta_model",
     "moe_blocks",
-    "needs_of",
-    "plan_skeleton",
     "read_config",
-    "resolved",
-    "skeleton",
-    "unwrapped",
+    "requirements_of",
+    "resolve_format",
+    "unwrap_model",
 ]

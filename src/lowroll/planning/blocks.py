@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel
 
 from lowroll.errors import check_integer
-from lowroll.kernels import MoeNeeds, Needs, Precision
+from lowroll.kernels import LayerPrecision, MoeRequirements, Requirements
 from lowroll.planning.families import Family
 from lowroll.planning.plans import Entry, Plan, Role
 from lowroll.planning.routing_check import check_routing
 
 
 @dataclass(frozen=True)
-class Block:
+class MoeBlock:
     """One MoE block, by names in memory.
 
     Attributes:
@@ -28,15 +28,17 @@ class Block:
     router: Entry
     bias: str | None
     stacks: tuple[Entry, ...]
-    needs: MoeNeeds
+    needs: MoeRequirements
     returns_pair: bool
 
 
-def _precisions(entries: list[Entry]) -> tuple[Precision, ...]:
-    return tuple(dict.fromkeys(Precision(entry.scheme, entry.activations) for entry in entries))
+def _precisions(entries: list[Entry]) -> tuple[LayerPrecision, ...]:
+    return tuple(
+        dict.fromkeys(LayerPrecision(entry.scheme, entry.activations) for entry in entries)
+    )
 
 
-def moe_blocks(stock: PreTrainedModel, plan: Plan, family: Family) -> dict[str, Block]:
+def moe_blocks(hf_model: PreTrainedModel, plan: Plan, family: Family) -> dict[str, MoeBlock]:
     """Each block by its name, once its declared routing has been checked against the model's."""
     stacks: dict[str, list[Entry]] = {}
     for entry in plan.entries:
@@ -47,7 +49,10 @@ def moe_blocks(stock: PreTrainedModel, plan: Plan, family: Family) -> dict[str, 
     blocks, checked = {}, {}
     for name, own in stacks.items():
         assert family.routing
-        module, routing = stock.get_submodule(name), family.routing(stock.config.get_text_config())
+        module, routing = (
+            hf_model.get_submodule(name),
+            family.routing(hf_model.config.get_text_config()),
+        )
         parts = [entry for entry in routers if entry.name.startswith(f"{name}.")]
         (router,) = (entry for entry in parts if entry.role is Role.ROUTER)
         linear_bias = router.name.removesuffix("weight") + "bias"
@@ -60,7 +65,7 @@ def moe_blocks(stock: PreTrainedModel, plan: Plan, family: Family) -> dict[str, 
                 each and each.removeprefix(f"{name}.") for each in (router.name, linear_bias, bias)
             ]
             checked[kind] = check_routing(module, routing, *inside)
-        needs = MoeNeeds(
+        needs = MoeRequirements(
             routing=routing,
             function=family.function(module.experts),
             precisions=_precisions(own),
@@ -69,11 +74,11 @@ def moe_blocks(stock: PreTrainedModel, plan: Plan, family: Family) -> dict[str, 
             inner=inner,
             biased=len(list(module.experts.parameters())) > len(own),
         )
-        blocks[name] = Block(name, router, bias, tuple(own), needs, checked[kind])
+        blocks[name] = MoeBlock(name, router, bias, tuple(own), needs, checked[kind])
     return blocks
 
 
-def needs_of(plan: Plan, blocks: dict[str, Block], device: str) -> Needs:
+def requirements_of(plan: Plan, blocks: dict[str, MoeBlock], device: str) -> Requirements:
     linears = [entry for entry in plan.entries if entry.role in (Role.LINEAR, Role.ROUTER)]
     moes = dict.fromkeys(block.needs for block in blocks.values())
-    return Needs(device, _precisions(linears), tuple(moes))
+    return Requirements(device, _precisions(linears), tuple(moes))

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from lowroll.errors import LowrollError
-from lowroll.kernels import Function
+from lowroll.kernels import ActivationFunction
 from lowroll.planning.wrappers import whole_type
 from lowroll.routing import Routing
 
@@ -34,7 +34,7 @@ class Family:
     """
 
     routing: Callable[[Any], Routing] | None = None
-    function: Callable[[Any], Function] = lambda module: Function()
+    function: Callable[[Any], ActivationFunction] = lambda module: ActivationFunction()
     window: Callable[[Any], int | None] = lambda module: getattr(module, "sliding_window", None)
     chunk: Callable[[Any], int | None] = lambda module: None
     interleaved_rotary: Callable[[Any], bool] = lambda config: False
@@ -71,9 +71,9 @@ def _minimax(config: Any, scale: float = 1.0) -> Routing:
     return _sigmoid(config, bias_space="score", renormalize=True, scale=scale)
 
 
-def _clamped(module: Any) -> Function:
+def _clamped(module: Any) -> ActivationFunction:
     limit = module.limit or math.inf
-    return Function("clamped_silu", limit) if limit < math.inf else Function()
+    return ActivationFunction("clamped_silu", limit) if limit < math.inf else ActivationFunction()
 
 
 def _configured_window(attention: Any) -> int | None:
@@ -90,7 +90,7 @@ FAMILIES = {
     "minimax_m2": Family(_minimax),
     "nemotron_h": Family(
         _deepseek,
-        function=lambda module: Function("relu2"),
+        function=lambda module: ActivationFunction("relu2"),
         activation_key="mlp_hidden_act",
         activation=("relu2",),
     ),
@@ -104,7 +104,7 @@ FAMILIES = {
     "granitemoe": Family(_always_renormalized),
     "gpt_oss": Family(
         _always_renormalized,
-        function=lambda module: Function("gpt_oss", module.limit, module.alpha),
+        function=lambda module: ActivationFunction("gpt_oss", module.limit, module.alpha),
     ),
     "llama4": Family(
         _sigmoid, chunk=_llama4_chunk, interleaved_rotary=lambda config: True, weights_inputs=True

@@ -8,7 +8,7 @@ Within a component, `*`, `?` and `[0-3]` work as in a shell.
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from lowroll.errors import LowrollError, listing, suggestion
+from lowroll.errors import LowrollError, short_list, suggestion
 from lowroll.planning.plans import Entry
 
 
@@ -58,7 +58,7 @@ def kept_by(patterns: str | Iterable[str] | None, entries: list[Entry]) -> dict[
         if entry.scheme and 0 < len(pieces.get(entry.name, ())) < len(entry.pieces):
             raise LowrollError(
                 f"The keep pattern {kept[entry.name]!r} selects only part of {entry.name} "
-                f"({listing(sorted(pieces[entry.name]))}), which runs as one tensor. Keep all "
+                f"({short_list(sorted(pieces[entry.name]))}), which runs as one tensor. Keep all "
                 f"of it, with the pattern {entry.name!r}."
             )
     return kept

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowroll.errors import LowrollError, listing
+from lowroll.errors import LowrollError, short_list
 from lowroll.planning.flow import INPUT, PRODUCTS, DataFlow, aten
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExpertLayout:
     """`inner` is an expert's inner width, for a stack of experts. `Entry` describes the rest."""
 
     parts: int = 1
@@ -63,7 +63,7 @@ def _orientation(module: Any, name: str, stack: Tensor) -> tuple[bool, bool]:
     )
 
 
-def expert_layouts(block: nn.Module, stacks: list[str]) -> dict[str, Layout]:
+def expert_layouts(block: nn.Module, stacks: list[str]) -> dict[str, ExpertLayout]:
     """The layouts of the stacks that make up one set of experts. The last projects down."""
     found = {}
     for name in stacks:
@@ -74,16 +74,16 @@ def expert_layouts(block: nn.Module, stacks: list[str]) -> dict[str, Layout]:
 
     *ups, down = stacks
     transposed, _, (_, outer, inner) = found[down]
-    layouts = {down: Layout(transposed=transposed, inner=inner)}
+    layouts = {down: ExpertLayout(transposed=transposed, inner=inner)}
     for name in ups:
         transposed, interleaved, shape = found[name]
         for parts in (1, 2):
             if inner and shape[1:] == (parts * inner, outer):
-                layouts[name] = Layout(parts, transposed, interleaved and parts == 2, inner)
+                layouts[name] = ExpertLayout(parts, transposed, interleaved and parts == 2, inner)
     if not ups or len(layouts) < len(stacks):
         shapes = [f"{name} {list(block.get_parameter(name).shape)}" for name in stacks]
         raise LowrollError(
             f"Unsupported architecture: the expert weights of {type(block).__name__} "
-            f"({listing(shapes)}) do not fit together as up and down projections."
+            f"({short_list(shapes)}) do not fit together as up and down projections."
         )
     return layouts

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lowroll.planning.plans import Entry, Piece, Plan, Role
+from lowroll.planning.plans import CheckpointTensor, Entry, Plan, Role
 
 _FUSED_NAMES = {
     "q_proj": "qkv_proj",
@@ -16,7 +16,7 @@ _FUSED_NAMES = {
 
 
 @dataclass(frozen=True)
-class Module:
+class ServedModule:
     """What a reader either quantizes or leaves alone, as a whole.
 
     Attributes:
@@ -50,7 +50,7 @@ def module_of(tensor_name: str) -> str:
     return tensor_name.removesuffix(".weight")
 
 
-def served_modules(plan: Plan) -> list[Module]:
+def served_modules(plan: Plan) -> list[ServedModule]:
     """The linear layers, experts and routers of the language model, and its head."""
     groups: dict[tuple[str, Role], list[Entry]] = {}
     modules = []
@@ -60,32 +60,32 @@ def served_modules(plan: Plan) -> list[Module]:
         elif entry.role is Role.LINEAR:
             groups.setdefault((entry.group, entry.role), []).append(entry)
         elif entry.role in (Role.ROUTER, Role.HEAD):
-            modules.append(Module(module_of(entry.pieces[0].name), entry.role, (entry,)))
+            modules.append(ServedModule(module_of(entry.pieces[0].name), entry.role, (entry,)))
         elif entry.role is Role.EMBEDDING:
             heads = (name for name in map(module_of, entry.tied) if name.endswith("lm_head"))
-            modules += [Module(name, Role.HEAD, (entry,)) for name in heads]
+            modules += [ServedModule(name, Role.HEAD, (entry,)) for name in heads]
     for (name, role), entries in groups.items():
         build = _experts if role is Role.EXPERTS else _linear
         modules.append(build(name, tuple(entries)))
     return modules
 
 
-def _experts_name(piece: Piece) -> str:
+def _experts_name(piece: CheckpointTensor) -> str:
     """Servers say `experts` whatever the file says."""
     parent = module_of(piece.name).rpartition(".")[0]
     return parent.removesuffix(f".{piece.expert}").removesuffix(".experts") + ".experts"
 
 
-def _experts(name: str, entries: tuple[Entry, ...]) -> Module:
+def _experts(name: str, entries: tuple[Entry, ...]) -> ServedModule:
     first = [module_of(p.name) for entry in entries for p in entry.pieces if p.expert == 0]
     usual = [f"{name}.0.{leaf}" for leaf in ("gate_proj", "up_proj", "down_proj")]
-    return Module(name, Role.EXPERTS, entries, tuple(first or usual))
+    return ServedModule(name, Role.EXPERTS, entries, tuple(first or usual))
 
 
-def _linear(group: str, entries: tuple[Entry, ...]) -> Module:
+def _linear(group: str, entries: tuple[Entry, ...]) -> ServedModule:
     entries = tuple(sorted(entries, key=lambda entry: entry.name != group))
     members = tuple(dict.fromkeys(module_of(p.name) for entry in entries for p in entry.pieces))
     if len(members) == 1:
-        return Module(members[0], Role.LINEAR, entries)
+        return ServedModule(members[0], Role.LINEAR, entries)
     parent, _, leaf = members[0].rpartition(".")
-    return Module(f"{parent}.{_FUSED_NAMES.get(leaf, leaf)}", Role.LINEAR, entries, members)
+    return ServedModule(f"{parent}.{_FUSED_NAMES.get(leaf, leaf)}", Role.LINEAR, entries, members)

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.planning.flow import DataFlow, aten, tensors_in
-from lowroll.planning.plans import Piece, Role
+from lowroll.planning.plans import CheckpointTensor, Role
 from lowroll.planning.roles import Use
 
 _SAME_VALUES = (aten.alias, aten.clone, aten.detach, aten.squeeze)
@@ -43,9 +43,11 @@ class _Cuts(DataFlow):
                 self.cuts[piece] = (*self.cuts[whole], _Cut(axis, at, len(result)))
 
 
-def _piece(name: str, shape: tuple[int, ...], cuts: tuple[_Cut, ...] | None, use: Use) -> Piece:
+def _piece(
+    name: str, shape: tuple[int, ...], cuts: tuple[_Cut, ...] | None, use: Use
+) -> CheckpointTensor:
     if cuts is None:
-        return Piece(name, shape, rearranged=True)
+        return CheckpointTensor(name, shape, rearranged=True)
     expert = part = None
     rows = -1 if use.layout.transposed else -2
     halves = use.role is Role.LINEAR or (use.layout.parts == 2 and not use.layout.interleaved)
@@ -55,13 +57,13 @@ def _piece(name: str, shape: tuple[int, ...], cuts: tuple[_Cut, ...] | None, use
         elif halves and (cut.axis, cut.of) == (rows, 2) and part is None:
             part = cut.at
         else:
-            return Piece(name, shape, rearranged=True)
-    return Piece(name, shape, expert, part)
+            return CheckpointTensor(name, shape, rearranged=True)
+    return CheckpointTensor(name, shape, expert, part)
 
 
 def disk_pieces(
     model: PreTrainedModel, tensors: dict[str, Tensor], uses: Mapping[Tensor, Use]
-) -> dict[str, tuple[Piece, ...]]:
+) -> dict[str, tuple[CheckpointTensor, ...]]:
     """For each of a meta model's tensors, the tensors that a checkpoint holds it in."""
     model_type = model.config.model_type
     try:
@@ -70,7 +72,7 @@ def disk_pieces(
     except Exception as error:  # a conversion may need real values, or have no reverse
         raise LowrollError(
             f"Unsupported architecture: transformers cannot give the names that a {model_type} "
-            f"model has on disk: {gist(error)}"
+            f"model has on disk: {short_message(error)}"
         ) from error
 
     pieces = defaultdict(list)

@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for, scheme_for
-from lowroll.planning.choices import Choices, Format, resolved
 from lowroll.planning.fusion import group_of
 from lowroll.planning.keep import kept_by
 from lowroll.planning.names import disk_pieces
+from lowroll.planning.plan_file import Format, PrecisionMap, resolve_format
 from lowroll.planning.plans import Entry, Plan, Role
 from lowroll.planning.roles import Use, tensor_uses
 from lowroll.utils.isolation import isolated
@@ -33,7 +33,7 @@ def warn_if_unlike_converted(result: Plan, format: Format | None) -> None:
 
 
 @isolated()
-def plan_skeleton(
+def make_plan(
     model: PreTrainedModel,
     format: Format,
     *,
@@ -42,13 +42,13 @@ def plan_skeleton(
     quantize_router: bool = False,
 ) -> Plan:
     """The plan for a stock model on the meta device."""
-    if isinstance(format := resolved(format), Choices):
+    if isinstance(format := resolve_format(format), PrecisionMap):
         if activations or keep or quantize_router:
             raise LowrollError(
                 f"{format.source} settles what is kept and how activations are rounded, so give "
                 "neither beside it."
             )
-        return _checked(format.applied(plan_skeleton(model, "bf16"), model.config.name_or_path))
+        return _checked(format.applied(make_plan(model, "bf16"), model.config.name_or_path))
     scheme = scheme_for(format)
     activations, uses = activations_for(scheme, activations), tensor_uses(model)
     if quantize_router and not (scheme and any(u.role is Role.ROUTER for u in uses.values())):

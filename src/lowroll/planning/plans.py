@@ -29,7 +29,7 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Piece:
+class CheckpointTensor:
     """A tensor on disk, and where it lies in the tensor that transformers holds in memory.
 
     Attributes:
@@ -75,7 +75,7 @@ class Entry:
     role: Role
     scheme: Scheme | None
     reason: str
-    pieces: tuple[Piece, ...]
+    pieces: tuple[CheckpointTensor, ...]
     group: str
     activations: str = "none"
     tied: tuple[str, ...] = ()

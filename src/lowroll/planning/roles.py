@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import Conv1D, PreTrainedModel
 
 from lowroll.errors import LowrollError
-from lowroll.planning.layouts import Layout
+from lowroll.planning.layouts import ExpertLayout
 from lowroll.planning.plans import Role
 from lowroll.planning.routers import CONVOLUTIONS, find_moe_blocks
 
@@ -16,7 +16,7 @@ class Use:
     """A tensor's role and, for a matrix, its layout."""
 
     role: Role
-    layout: Layout = field(default_factory=Layout)
+    layout: ExpertLayout = field(default_factory=ExpertLayout)
 
 
 def tensor_uses(model: PreTrainedModel) -> dict[Tensor, Use]:
@@ -58,7 +58,7 @@ def _use(module: nn.Module, name: str, tensor: Tensor) -> Use:
         return Use(Role.CONVOLUTION)
     if isinstance(module, nn.Linear | Conv1D) and tensor is module.weight:
         # GPT-2's Conv1D is no convolution: it is a linear layer that stores [K, N].
-        return Use(Role.LINEAR, Layout(transposed=isinstance(module, Conv1D)))
+        return Use(Role.LINEAR, ExpertLayout(transposed=isinstance(module, Conv1D)))
     # All the rest are kept. The names serve only to give a better reason.
     if "Norm" in type(module).__name__:
         return Use(Role.NORM)

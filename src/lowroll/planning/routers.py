@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.planning.flow import INPUT, PRODUCTS, DataFlow, aten
-from lowroll.planning.layouts import Layout, declares_experts, expert_layouts
+from lowroll.planning.layouts import ExpertLayout, declares_experts, expert_layouts
 from lowroll.planning.plans import Role
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
@@ -22,12 +22,12 @@ _CHOICES = (aten.topk, aten.sort, aten.argmax, aten.max)
 
 
 @dataclass(frozen=True)
-class MoeBlock:
+class TracedBlock:
     """A module that routes. Its router's tensors and its stacks go by their names within it."""
 
     name: str
     router: dict[str, Role]
-    stacks: dict[str, Layout]
+    stacks: dict[str, ExpertLayout]
 
 
 class _ExpertsReachedError(Exception):
@@ -95,7 +95,7 @@ def _router_in(name: str, block: nn.Module, stacks: list[str], width: int) -> di
     if not router:
         cause = ""
         if error and not isinstance(error, _ExpertsReachedError):
-            cause = f" Check the configuration: the block stopped at {gist(error)}"
+            cause = f" Check the configuration: the block stopped at {short_message(error)}"
         raise LowrollError(
             f"Unsupported architecture: {name}.{stacks[0]} looks like expert weights, but no "
             f"router was found in {type(block).__name__}, so no plan for it would be safe.{cause}"
@@ -121,17 +121,17 @@ def _kind(module: nn.Module) -> Hashable:
     return type(module), *((name, t.shape) for name, t in module.state_dict(keep_vars=True).items())
 
 
-def find_moe_blocks(decoder: nn.Module, prefix: str, width: int) -> list[MoeBlock]:
+def find_moe_blocks(decoder: nn.Module, prefix: str, width: int) -> list[TracedBlock]:
     """Every MoE block of a decoder, whose own name is `prefix` and whose hidden size is `width`."""
     blocks = []
-    known: dict[Hashable, MoeBlock] = {}
+    known: dict[Hashable, TracedBlock] = {}
     for name, module in decoder.named_modules(prefix=prefix):
         if not (sets := _expert_sets(module)):
             continue
         if (kind := _kind(module)) not in known:
             router = _router_in(name, module, [stack for each in sets for stack in each], width)
             layouts = {k: v for each in sets for k, v in expert_layouts(module, each).items()}
-            known[kind] = MoeBlock(name, router, layouts)
+            known[kind] = TracedBlock(name, router, layouts)
         blocks.append(replace(known[kind], name=name))
     _refuse_other_experts(decoder, prefix, width, {block.name for block in blocks})
     return blocks

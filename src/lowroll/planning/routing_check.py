@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.kernels import reference
 from lowroll.routing import Routing
 
@@ -66,7 +66,9 @@ def check_routing(
     try:
         theirs = torch.func.functional_call(block, tensors, x[None])
     except Exception as error:  # a new release may have changed the block in any way
-        raise LowrollError(f"Unsupported architecture: {declared}: {gist(error)}") from error
+        raise LowrollError(
+            f"Unsupported architecture: {declared}: {short_message(error)}"
+        ) from error
     result = (theirs[0] if isinstance(theirs, tuple) else theirs).view_as(x)
     logits = nn.functional.linear(x, tensors[router], tensors.get(linear_bias))
     ours = table(x, *reference.route(logits, routing, tensors.get(bias)))

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from lowroll.errors import LowrollError, gist, suggestion
+from lowroll.errors import LowrollError, short_message, suggestion
 from lowroll.planning import ties
 from lowroll.utils.isolation import isolated
 
@@ -46,7 +46,9 @@ def fetch(model: str | os.PathLike[str], filename: str) -> Path | None:
         ) from error
     # The base of every error of whichever HTTP client this release of the Hub library uses.
     except (hub.HTTPError, OSError) as error:  # type: ignore[attr-defined]
-        raise LowrollError(f"Cannot download {filename} of {name!r}: {gist(error)}") from error
+        raise LowrollError(
+            f"Cannot download {filename} of {name!r}: {short_message(error)}"
+        ) from error
 
 
 def at_hand(model: str | os.PathLike[str], filename: str) -> Path | None:
@@ -80,7 +82,7 @@ def check_tuner(config: Any) -> None:
         )
 
 
-def unwrapped(model: object) -> PreTrainedModel:
+def unwrap_model(model: object) -> PreTrainedModel:
     """Find the transformers model inside PEFT's, DDP's or `torch.compile`'s wrappers."""
     if isinstance(model, nn.Module):
         check_mergeable(model)
@@ -97,7 +99,7 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
     model, the weights that show this are compared if they are cached, or else with `download`.
     """
     if isinstance(model, nn.Module):
-        inner = unwrapped(model)
+        inner = unwrap_model(model)
         config = copy.deepcopy(inner.config)
         config.dtype = inner.dtype
         if ties.is_tied(config) and ties.differs_in_memory(inner):
@@ -130,7 +132,7 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
     except LowrollError:
         raise
     except Exception as error:  # transformers reports a bad value by whatever it trips over
-        raise LowrollError(f"Cannot read {path}: {gist(error)}") from error
+        raise LowrollError(f"Cannot read {path}: {short_message(error)}") from error
 
 
 def _check_type(model_type: object, path: Path) -> None:
@@ -144,7 +146,7 @@ def _check_type(model_type: object, path: Path) -> None:
 
 
 @isolated()
-def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+def meta_model(config: PreTrainedConfig) -> PreTrainedModel:
     """The stock model on the meta device: every module and shape, and no memory."""
     if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
         raise LowrollError(
@@ -172,5 +174,5 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     except Exception as error:
         raise LowrollError(
             f"transformers cannot build a {config.model_type} model from this configuration: "
-            f"{gist(error)}"
+            f"{short_message(error)}"
         ) from error

@@ -12,9 +12,9 @@ from lowroll.engine.sampler import log_softmax
 from lowroll.errors import LowrollError
 from lowroll.kernels import Backend
 from lowroll.kernels.reference.sampling import truncation
-from lowroll.planning import unwrapped
+from lowroll.planning import unwrap_model
 from lowroll.policy.exact import ExactForward
-from lowroll.policy.exact.straight import straight
+from lowroll.policy.exact.ste import straight_through
 from lowroll.policy.replay import check_routes, replaying
 from lowroll.rollout import Rollout, check_rollouts
 
@@ -40,7 +40,7 @@ def score(policy: nn.Module, rollouts: Iterable[Rollout], *, replay: bool = Fals
             raise LowrollError("An exact policy routes as the engine does; it replays nothing.")
         return [each for batch in groups for each in _exactly(policy, exact.backend, batch)]
     if replay:
-        check_routes(unwrapped(policy), [rollout for batch in groups for rollout in batch])
+        check_routes(unwrap_model(policy), [rollout for batch in groups for rollout in batch])
     return [
         sampled(logprobs, rollout)
         for batch in groups
@@ -89,7 +89,9 @@ def distributions(
     ids = _padded_ids(policy, batch)
     width = ids.shape[1]
     with ExitStack() as stack:
-        routes = stack.enter_context(replaying(unwrapped(policy), batch, width)) if replay else {}
+        routes = (
+            stack.enter_context(replaying(unwrap_model(policy), batch, width)) if replay else {}
+        )
         # Padding follows each sequence, so causality already hides it from every token that counts.
         logits = policy(
             input_ids=ids,
@@ -131,7 +133,7 @@ def _exactly(policy: nn.Module, backend: Backend, batch: list[Rollout]) -> Itera
     ).logits
     for rows, rollout in zip(logits.split([len(r.token_ids) for r in batch]), batch, strict=True):
         twin = partial(_plainly, backend, rollout)
-        yield straight(partial(_as_the_engine, backend, rollout), twin, rows)
+        yield straight_through(partial(_as_the_engine, backend, rollout), twin, rows)
 
 
 def _as_the_engine(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:

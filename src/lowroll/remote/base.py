@@ -14,7 +14,7 @@ from lowroll.weights import Policy
 
 
 @dataclass(frozen=True)
-class About:
+class ServerInfo:
     """What a server serves. The `fingerprint` changes with whatever could change its results."""
 
     model: str
@@ -24,7 +24,7 @@ class About:
 
 
 @dataclass(frozen=True)
-class Order:
+class GenerateRequest:
     """The arguments of `generate`, checked. Each prompt is text or a list."""
 
     prompts: list[Any]
@@ -43,7 +43,7 @@ class Order:
 
 class Generator(ABC):
     @abstractmethod
-    def _fill(self, order: Order) -> None:
+    def _fill(self, order: GenerateRequest) -> None:
         """Give each rollout to `order.finished`, once, with its place in the result."""
 
     @abstractmethod
@@ -101,7 +101,9 @@ class Generator(ABC):
             if finished:
                 finished(index, rollout)
 
-        self._fill(Order(given, first_prompt_index, n, sampling, chat, progress or int, note))
+        self._fill(
+            GenerateRequest(given, first_prompt_index, n, sampling, chat, progress or int, note)
+        )
         if len(rollouts) != len(given) * n:
             raise LowrollError(f"The server gave {len(rollouts)} of {len(given) * n} samples.")
         return [rollouts[index] for index in sorted(rollouts)]
@@ -110,7 +112,7 @@ class Generator(ABC):
 class Remote(Generator):
     @property
     @abstractmethod
-    def about(self) -> About: ...
+    def about(self) -> ServerInfo: ...
 
     @abstractmethod
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int: ...

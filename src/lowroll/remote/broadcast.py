@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.utils.devices import usable
+from lowroll.utils.devices import resolve_device
 
 distributed: Any = torch.distributed  # its stubs lack the stores and the backends
 _JOIN = timedelta(minutes=5)
@@ -18,7 +18,11 @@ class Broadcaster:
     """Listens on the address that faces `host`. It leaves the trainer's own groups alone."""
 
     def __init__(self, host: str, size: int, device: str, timeout: float) -> None:
-        self._device, self._size, self._timeout = usable(device), size, timedelta(seconds=timeout)
+        self._device, self._size, self._timeout = (
+            resolve_device(device),
+            size,
+            timedelta(seconds=timeout),
+        )
         self.name = f"lowroll-{secrets.token_hex(4)}"
         self.backend = "gloo" if self._device.type == "cpu" else "nccl"
         family, *_, facing = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]

@@ -11,7 +11,7 @@ from lowroll.remote.base import Remote
 from lowroll.remote.engine import RemoteEngine
 from lowroll.remote.external import Options
 from lowroll.remote.http import Http, is_url
-from lowroll.remote.pool import Pool
+from lowroll.remote.pool import EnginePool
 from lowroll.remote.sglang import Sglang
 from lowroll.remote.vllm import Vllm
 from lowroll.sync import FolderSender
@@ -64,7 +64,7 @@ def connect(
     key = api_key or os.environ.get("LOWROLL_API_KEY") or None
     options = Options(model, Path(folder).expanduser().absolute() if folder else None, tolerance)
     servers = [_recognized(Http(url, key, timeout), options) for url in dict.fromkeys(urls)]
-    return Pool(servers) if len(servers) > 1 else servers[0]
+    return EnginePool(servers) if len(servers) > 1 else servers[0]
 
 
 def _recognized(http: Http, options: Options) -> Remote:

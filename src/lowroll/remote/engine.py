@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lowroll.chat import is_chat
 from lowroll.errors import LowrollError, Unreachable
-from lowroll.remote.base import About, Order, Remote, chat_request
+from lowroll.remote.base import GenerateRequest, Remote, ServerInfo, chat_request
 from lowroll.remote.http import Http, Overloaded, retried
 from lowroll.rollout import Rollout, Sampling
 from lowroll.sync import Sender, State
@@ -40,14 +40,16 @@ class RemoteEngine(Sender, Remote):
         raise LowrollError(f"{self._http.url} is not a lowroll server.")
 
     @property
-    def about(self) -> About:
+    def about(self) -> ServerInfo:
         model = self._model()
-        return About(*(model[key] for key in ("id", "format", "fingerprint", "weight_version")))
+        return ServerInfo(
+            *(model[key] for key in ("id", "format", "fingerprint", "weight_version"))
+        )
 
     def close(self) -> None:
         self._http.close()
 
-    def _fill(self, order: Order) -> None:
+    def _fill(self, order: GenerateRequest) -> None:
         prompts = (
             self._http.post("/tokenize", chat_request(p, order.chat))["tokens"] if is_chat(p) else p
             for p in order.prompts
@@ -55,7 +57,9 @@ class RemoteEngine(Sender, Remote):
         for first, batch in _batches(prompts, self._queue // order.n):
             retried(partial(self._request, order, first, batch, set()))
 
-    def _request(self, order: Order, first: int, batch: list[Any], done: set[int]) -> None:
+    def _request(
+        self, order: GenerateRequest, first: int, batch: list[Any], done: set[int]
+    ) -> None:
         """`done` holds the samples that an earlier try has finished."""
         pieces: dict[int, list[dict[str, Any]]] = {}
         with closing(self._choices(batch, order.first + first, order.n, order.sampling)) as choices:

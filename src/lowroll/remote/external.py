@@ -22,18 +22,18 @@ from torch import Tensor
 from lowroll.chat import ChatOptions, is_chat
 from lowroll.checkpoint.dialects import modelopt
 from lowroll.checkpoint.writer.layout import Layout
-from lowroll.errors import LowrollError, Unreachable, check_choice, gist
-from lowroll.planning import Plan, fetch, read_config, skeleton
-from lowroll.policy.stock import layers_of
+from lowroll.errors import LowrollError, Unreachable, check_choice, short_message
+from lowroll.planning import Plan, fetch, meta_model, read_config
+from lowroll.policy.trainer_model import layers_of
 from lowroll.remote import sync_check
-from lowroll.remote.base import About, Order, Remote, chat_request
+from lowroll.remote.base import GenerateRequest, Remote, ServerInfo, chat_request
 from lowroll.remote.http import Http, retried
 from lowroll.rollout import RUNNING, Rollout, Sampling
 from lowroll.sync.sender import BUSY, Sent
 from lowroll.sync.spool import Spool
-from lowroll.utils.files import writing
+from lowroll.utils.files import translate_io_errors
 from lowroll.utils.isolation import isolated
-from lowroll.weights import Policy, parts_of
+from lowroll.weights import Policy, shards_of
 from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
 from lowroll.weights.policy import Named, send_once
 
@@ -90,7 +90,7 @@ class _Gate:
                 self._changed.notify_all()
 
 
-class Foreign(Remote):
+class ExternalEngine(Remote):
     """A subclass speaks its server's routes. `card` is its entry in /v1/models."""
 
     def __init__(self, http: Http, card: dict[str, Any], options: Options) -> None:
@@ -128,9 +128,9 @@ class Foreign(Remote):
         """Check all of an update, and only then load it, within `_updating`."""
 
     @property
-    def about(self) -> About:
+    def about(self) -> ServerInfo:
         digest = hashlib.sha256(json.dumps([self._http.url, self._settings]).encode()).hexdigest()
-        return About(
+        return ServerInfo(
             self._settings["model"], self._settings["format"], digest[:32], self._version()
         )
 
@@ -144,7 +144,7 @@ class Foreign(Remote):
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise LowrollError(
                 f"{self._http.url} does not answer as the tested releases do "
-                f"({type(error).__name__}: {gist(error)})."
+                f"({type(error).__name__}: {short_message(error)})."
             ) from error
 
     def _tokenized(self, body: dict[str, Any], special: bool = False) -> list[int]:
@@ -162,7 +162,7 @@ class Foreign(Remote):
             return self._tokenized({"prompt": prompt})
         return ids
 
-    def _fill(self, order: Order) -> None:
+    def _fill(self, order: GenerateRequest) -> None:
         self._check(order.sampling)
         self._known_version = retried(self._version)
 
@@ -191,7 +191,7 @@ class Foreign(Remote):
     @cached_property
     def _has_experts(self) -> list[bool]:
         """For each layer of the model."""
-        layers = layers_of(skeleton(read_config(self._source)).get_decoder())
+        layers = layers_of(meta_model(read_config(self._source)).get_decoder())
         return [any(".experts." in name for name in layer.state_dict()) for layer in layers]
 
     def _of_moe_layers(self, experts: Tensor | None) -> Tensor | None:
@@ -295,7 +295,7 @@ class Foreign(Remote):
 
     def _spooled(self, tensors: Named) -> Spool:
         spool = Spool(self._layout.plan)
-        spool.stage(parts_of(spool.plan, tensors))()
+        spool.stage(shards_of(spool.plan, tensors))()
         return spool
 
     def _on_disk(self, tensors: Named, version: int) -> str:
@@ -303,7 +303,7 @@ class Foreign(Remote):
         spool, shared = self._spooled(tensors), self._options.folder
         assert shared
         configs = filter(None, (fetch(self._source, n) for n in ("config.json", modelopt.FILE)))
-        with writing(shared):
+        with translate_io_errors(shared):
             shared.mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix=f"version-{version}-", dir=shared))
             try:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import httpx2
 
-from lowroll.errors import LowrollError, NotCopyable, Unreachable, gist
+from lowroll.errors import LowrollError, NotCopyable, Unreachable, short_message
 
 _CONNECT_SECONDS = 10
 _PAUSES = (0.25, 1.0)  # before the second try and the third
@@ -46,7 +46,9 @@ def as_json(body: dict[str, Any]) -> dict[str, Any]:
     try:
         content = json.dumps(body, default=lambda value: value.tolist())
     except (AttributeError, TypeError, ValueError, RecursionError) as error:
-        raise LowrollError(f"The request cannot be written as JSON: {gist(error)}") from error
+        raise LowrollError(
+            f"The request cannot be written as JSON: {short_message(error)}"
+        ) from error
     return {"content": content, "headers": {"Content-Type": "application/json"}}
 
 
@@ -57,7 +59,9 @@ class Http:
         try:
             base = httpx2.URL(url.rstrip("/").removesuffix("/v1"))
         except httpx2.InvalidURL as error:
-            raise LowrollError(f"The server's address is not valid: {gist(error)}") from error
+            raise LowrollError(
+                f"The server's address is not valid: {short_message(error)}"
+            ) from error
         self.url = str(base.copy_with(userinfo=b""))
         self.host, self.timeout = base.host, timeout
         self._client = httpx2.Client(
@@ -86,7 +90,7 @@ class Http:
                     raise self._refusal(response)
                 yield response
         except httpx2.HTTPError as error:
-            raise Unreachable(f"No answer from {self.url}: {gist(error)}") from error
+            raise Unreachable(f"No answer from {self.url}: {short_message(error)}") from error
 
     def _refusal(self, response: httpx2.Response) -> LowrollError:
         message = f"{response.reason_phrase} at {response.url.path}."

@@ -7,18 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from lowroll.errors import LowrollError, Unreachable
-from lowroll.remote.base import About, Order, Remote
+from lowroll.remote.base import GenerateRequest, Remote, ServerInfo
 from lowroll.rollout import Rollout
 from lowroll.utils.isolation import warn
 from lowroll.weights import Policy
 
 
-def shares(count: int, parts: int) -> list[range]:
+def split_evenly(count: int, parts: int) -> list[range]:
     """Consecutive, and as even as can be."""
     return [range(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
-class Pool(Remote):
+class EnginePool(Remote):
     """Each member samples a run of the prompts, with the seeds that they have in the whole list.
 
     A member that does not answer, or that missed an update, is left out until a sync reaches it.
@@ -34,7 +34,7 @@ class Pool(Remote):
         raise LowrollError("None of the servers is both reachable and up to date. Sync again.")
 
     @property
-    def about(self) -> About:
+    def about(self) -> ServerInfo:
         first, *others = (member.about for member in self._usable)
         for other in others:
             if (other.model, other.format) != (first.model, first.format):
@@ -50,7 +50,7 @@ class Pool(Remote):
         for member in self._members:
             member.close()
 
-    def _fill(self, order: Order) -> None:
+    def _fill(self, order: GenerateRequest) -> None:
         lock, done = threading.Lock(), set[int]()
 
         def run(member: Remote, share: range) -> None:
@@ -78,7 +78,7 @@ class Pool(Remote):
 
         def spread(prompts: range) -> None:
             members = self._usable
-            runs = (prompts[s.start : s.stop] for s in shares(len(prompts), len(members)))
+            runs = (prompts[s.start : s.stop] for s in split_evenly(len(prompts), len(members)))
             with ThreadPoolExecutor(len(members)) as threads:
                 pairs = zip(members, runs, strict=True)
                 for job in [threads.submit(run, *pair) for pair in pairs if pair[1]]:

@@ -15,17 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.planning import Plan
 from lowroll.remote.broadcast import Broadcaster
-from lowroll.remote.external import Foreign, seed_of, version_in
+from lowroll.remote.external import ExternalEngine, seed_of, version_in
 from lowroll.rollout import Rollout, Sampling
 from lowroll.weights.policy import Named
 
 _LAYER = re.compile(r"layers\.\d+\.")
 
 
-class Sglang(Foreign):
+class Sglang(ExternalEngine):
     @cached_property
     def _info(self) -> dict[str, Any]:
         return self._http.document("GET", "/server_info")
@@ -167,7 +167,7 @@ class Sglang(Foreign):
                 collective()
                 ours.set_result(None)
             except (LowrollError, RuntimeError) as error:
-                ours.set_exception(LowrollError(f"The broadcast failed: {gist(error)}"))
+                ours.set_exception(LowrollError(f"The broadcast failed: {short_message(error)}"))
 
         threading.Thread(target=run, daemon=True).start()  # after a refusal it waits in vain
         try:

@@ -15,19 +15,19 @@ from lowroll.compat.launch import VLLM_BACKEND, VLLM_WORKER
 from lowroll.errors import LowrollError
 from lowroll.planning import Plan
 from lowroll.remote.engine import experts_in
-from lowroll.remote.external import Foreign, version_in
+from lowroll.remote.external import ExternalEngine, version_in
 from lowroll.remote.http import Absent, Http
 from lowroll.rollout import Rollout, Sampling
 from lowroll.sync import Sender, State
 from lowroll.sync.sender import BUCKET, state_in
-from lowroll.utils.files import writing
+from lowroll.utils.files import translate_io_errors
 from lowroll.weights.policy import Named
 
 # A model's generation_config.json would otherwise fill these in.
 _NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
 
 
-class Vllm(Foreign):
+class Vllm(ExternalEngine):
     @cached_property
     def _config(self) -> dict[str, Any]:
         """Empty outside its development mode."""
@@ -173,7 +173,7 @@ class _Plugin(Sender):
             self._http.post("/update_weights", {"update_info": info})
 
         # Nothing is sent until the last tensor has passed its checks.
-        with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+        with translate_io_errors(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
             file.writelines(buckets)
             file.seek(0)
             if self._is_open:  # by a sender that died

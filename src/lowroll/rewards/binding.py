@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
-from lowroll.errors import LowrollError, listing, suggestion
+from lowroll.errors import LowrollError, short_list, suggestion
 from lowroll.rewards.forms import (
     FORMS,
     KNOWN,
@@ -190,7 +190,7 @@ def _check_filled(
                 "There is no column reward_model.ground_truth; name another with answer_column."
             )
         else:
-            known = listing(list(map(repr, columns)), most=12) or "only the prompts"
+            known = short_list(list(map(repr, columns)), most=12) or "only the prompts"
             remedy = (
                 f"No column has that name (there are {known}), and reward_kwargs does not give it."
                 + suggestion(missing, columns)

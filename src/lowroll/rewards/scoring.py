@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from lowroll.errors import LowrollError, listing
+from lowroll.errors import LowrollError, short_list
 from lowroll.rewards.binding import ANSWER, Binding, bind
 from lowroll.rewards.forms import Sample
 from lowroll.rewards.pool import Outcome, Pool
@@ -104,7 +104,9 @@ class Functions:
                 self._pools.append(Pool(name, options or {}, workers, timeout))
             taken = {key for pool in self._pools for key in pool.options}
             if unused := [repr(key) for key in options or {} if key not in taken]:
-                raise LowrollError(f"reward_kwargs has {listing(unused)}, which no reward takes.")
+                raise LowrollError(
+                    f"reward_kwargs has {short_list(unused)}, which no reward takes."
+                )
         except BaseException:
             self.close()
             raise

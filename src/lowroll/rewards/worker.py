@@ -26,7 +26,7 @@ from statistics import fmean
 from types import ModuleType
 from typing import Any
 
-from lowroll.errors import gist
+from lowroll.errors import short_message
 from lowroll.rewards.forms import Call, Parameters, is_factory
 
 # A call that holds the GIL keeps `_end_with` from running. It ends this long after the time limit.
@@ -79,7 +79,7 @@ def _failure(error: BaseException) -> dict[str, Any]:
     if isinstance(error, SystemExit):
         what, detail = f"called sys.exit({error.code!r})", "A reward must return its score."
     else:
-        what, detail = f"raised {type(error).__name__}", gist(error)
+        what, detail = f"raised {type(error).__name__}", short_message(error)
     return {"failure": f"{what} at {place.filename}, line {place.lineno}", "detail": detail}
 
 
@@ -159,7 +159,7 @@ def main() -> None:
     try:
         function, description = _loaded(name, options)
     except BaseException as error:  # whatever importing the user's code raises
-        reply({"failure": f"{type(error).__name__}: {gist(error)}"})
+        reply({"failure": f"{type(error).__name__}: {short_message(error)}"})
         return
     reply(description)
     while requests.peek(1):

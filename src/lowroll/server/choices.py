@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from lowroll.engine.requests import PromptScores
+from lowroll.engine.processor import PromptScores
 from lowroll.engine.sampler import Alternatives, Sample
-from lowroll.engine.text import Text
+from lowroll.engine.text import TextProcessor
 from lowroll.rollout import Rollout
 from lowroll.server.schemas import Chat, Completion
 from lowroll.server.transcript import Piece, Transcript
@@ -33,7 +33,7 @@ class Choice:
         index: int,
         sample: Sample,
         body: Completion | Chat,
-        text: Text,
+        text: TextProcessor,
         scores: PromptScores | None,
     ) -> None:
         self._index, self._sample, self._body, self._scores = index, sample, body, scores

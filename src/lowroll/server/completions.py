@@ -7,7 +7,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from lowroll.chat import NO_OPTIONS
-from lowroll.engine import jobs
+from lowroll.engine import requests
 from lowroll.rollout import sampling_for
 from lowroll.server.bodies import bounded_route
 from lowroll.server.choices import Choice
@@ -120,7 +120,7 @@ def _max_tokens(
 
 def _prepare(
     service: Service, body: Completion | Chat, top: int
-) -> tuple[jobs.Request, list[Choice]]:
+) -> tuple[requests.SampleRequest, list[Choice]]:
     text, first = service.requests.text, body.first_prompt_index
     prompts = _encoded(service, body)
     sampling = sampling_for(

@@ -8,7 +8,7 @@ import threading
 import uvicorn
 
 from lowroll.engine import Engine
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.server.app import make_app
 from lowroll.server.service import Service
 from lowroll.server.settings import Settings
@@ -29,7 +29,9 @@ def bind(host: str, port: int, settings: Settings) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name != "nt")
         listener.bind(address)
     except (OSError, UnicodeError) as error:
-        raise LowrollError(f"Cannot listen on {host}, port {port}: {gist(error)}") from error
+        raise LowrollError(
+            f"Cannot listen on {host}, port {port}: {short_message(error)}"
+        ) from error
     return listener
 
 

@@ -6,14 +6,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lowroll.engine.jobs import Request
-from lowroll.engine.loop import Loop
+from lowroll.engine.core import EngineCore
+from lowroll.engine.requests import SampleRequest
 
 _SECONDS = [0.1 * 2**power for power in range(15)]
 
 
 class Metrics(Collector):
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EngineCore) -> None:
         self._loop, self.registry = loop, CollectorRegistry()
         registry = self.registry
         self.updates = Counter(
@@ -31,7 +31,7 @@ class Metrics(Collector):
         self.registry.register(self)
         ProcessCollector(registry=registry)
 
-    def observe(self, request: Request, seconds: float) -> None:
+    def observe(self, request: SampleRequest, seconds: float) -> None:
         self._latency.observe(seconds)
         for sample in request.samples:
             self._ended.labels(sample.rollout.finish_reason if sample.rollout else "error").inc()

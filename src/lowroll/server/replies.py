@@ -7,7 +7,7 @@ from typing import Any
 
 from anyio import CapacityLimiter, to_thread
 
-from lowroll.engine.jobs import Request
+from lowroll.engine.requests import SampleRequest
 from lowroll.server.choices import Choice
 from lowroll.server.refusals import Refusal
 from lowroll.server.schemas import Chat, Completion
@@ -24,7 +24,7 @@ class Reply:
         self,
         model: str,
         body: Completion | Chat,
-        request: Request,
+        request: SampleRequest,
         choices: list[Choice],
         writers: CapacityLimiter,
     ) -> None:

@@ -11,7 +11,7 @@ from anyio import CapacityLimiter
 from starlette.types import Receive
 
 from lowroll.engine import Engine
-from lowroll.engine.jobs import Request
+from lowroll.engine.requests import SampleRequest
 from lowroll.server.metrics import Metrics
 from lowroll.server.refusals import Refusal
 from lowroll.server.settings import Settings
@@ -62,7 +62,7 @@ class Service:
         if self.queued + sequences > most:
             raise Refusal(429, f"The queue is full: it holds {self.queued:,} sequences. Try again.")
 
-    def start(self, request: Request, receive: Receive, streams: bool) -> AsyncIterator[None]:
+    def start(self, request: SampleRequest, receive: Receive, streams: bool) -> AsyncIterator[None]:
         """Queue a request, for as long as its client stays. The result yields at any news."""
         self.check_room(count := len(request.samples))
         events, news, start = asyncio.get_running_loop(), asyncio.Event(), time.monotonic()

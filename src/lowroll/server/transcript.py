@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from lowroll.engine.sampler import Sample
-from lowroll.engine.text import Text, before_stop
+from lowroll.engine.text import TextProcessor, before_stop
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Transcript:
     """
 
     sample: Sample
-    text: Text
+    text: TextProcessor
     echoes: bool
     only_echoes: bool
     spells: bool

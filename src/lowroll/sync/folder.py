@@ -18,8 +18,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lowroll.checkpoint.documents import Section
-from lowroll.errors import LowrollError, gist
+from lowroll.checkpoint.json_section import JsonSection
+from lowroll.errors import LowrollError, short_message
 from lowroll.sync.receiver import Receiver
 from lowroll.sync.sender import BUSY, Sender, State, state_in
 
@@ -37,7 +37,7 @@ def _worded(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise LowrollError(f"Cannot use {folder} for updates: {gist(error)}") from error
+        raise LowrollError(f"Cannot use {folder} for updates: {short_message(error)}") from error
 
 
 class Watcher(AbstractContextManager["Watcher"]):
@@ -83,7 +83,9 @@ class Watcher(AbstractContextManager["Watcher"]):
                 for update in self._folder.glob("*.update"):
                     self._apply(update)
         except OSError as error:
-            warnings.warn(f"No longer watching {self._folder}: {gist(error)}", stacklevel=1)
+            warnings.warn(
+                f"No longer watching {self._folder}: {short_message(error)}", stacklevel=1
+            )
         finally:
             self._lock.release()
 
@@ -125,10 +127,10 @@ class FolderSender(Sender):
                     f"No engine watches the folder {self._folder}. Start one with --watch-folder "
                     "or Engine.watch. A server's address begins with http://."
                 )
-        return state_in(Section.read(self._folder / "state.json").values)
+        return state_in(JsonSection.read(self._folder / "state.json").values)
 
     def _plan_document(self) -> dict[str, Any]:
-        return Section.read(self._folder / "plan.json").values
+        return JsonSection.read(self._folder / "plan.json").values
 
     def _send(self, buckets: Iterator[bytes]) -> int:
         with _worded(self._folder):
@@ -154,7 +156,7 @@ class FolderSender(Sender):
             if not self._is_watched() and not path.exists():
                 update.unlink(missing_ok=True)
                 raise LowrollError(f"The engine that watched {self._folder} stopped in the update.")
-        result = Section.read(path)
+        result = JsonSection.read(path)
         for each in self._folder.glob("*.result"):  # also those whose senders have died
             each.unlink()
         if error := result.get("error", str):

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import xxhash
 import zstandard
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 
 FORMAT_VERSION = 1
 MAGIC = b"lowroll\0"
@@ -84,7 +84,7 @@ class Reader:
         try:
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise self.corrupt(f"a header is not JSON ({gist(error)})") from error
+            raise self.corrupt(f"a header is not JSON ({short_message(error)})") from error
         if not isinstance(fields, dict):
             raise self.corrupt("a header is not an object")
         return fields

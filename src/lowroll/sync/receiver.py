@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lowroll.errors import LowrollError, check_choice, listing
-from lowroll.model import Weights
+from lowroll.errors import LowrollError, check_choice, short_list
+from lowroll.model import ModelWeights
 from lowroll.planning import Entry
-from lowroll.planning.documents import to_document
+from lowroll.planning.plan_document import to_document
 from lowroll.rollout import RUNNING
 from lowroll.sync import frames, slots
 from lowroll.sync.frames import Array
@@ -20,7 +20,7 @@ from lowroll.sync.sender import BUSY, State
 from lowroll.sync.slots import Slot
 from lowroll.sync.spool import Spool
 from lowroll.utils import memory
-from lowroll.weights import Assembler, Part
+from lowroll.weights import ShardSplitter, WeightShard
 from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
 from lowroll.weights.policy import Policy, named_tensors
 
@@ -35,9 +35,9 @@ class Conflict(LowrollError):
 class Receiver:
     """Takes one update at a time. The old weights serve until it is complete."""
 
-    def __init__(self, weights: Weights | Spool, commit: Commit) -> None:
+    def __init__(self, weights: ModelWeights | Spool, commit: Commit) -> None:
         self._weights, self._commit = weights, commit
-        self._assembler, self._busy = Assembler(weights.plan), threading.Lock()
+        self._assembler, self._busy = ShardSplitter(weights.plan), threading.Lock()
         self._held: tuple[int, str | None] = (0, None)
         self.rounding_loss = RoundingLoss()
 
@@ -118,7 +118,7 @@ class Receiver:
 
     def _parts(
         self, reader: frames.Reader, manifest: dict[str, Any], checksums: dict[Slot, str]
-    ) -> Iterator[Part]:
+    ) -> Iterator[WeightShard]:
         while "digest" not in (header := reader.header()):
             numbers = (reader.field(header, key, int) for key in ("half", "expert"))
             slot = Slot(reader.field(header, "name", str), *numbers)
@@ -136,7 +136,7 @@ class Receiver:
         if missing := [
             slots.describe(*pair) for pair in self._slots.items() if pair[0] not in checksums
         ]:
-            raise LowrollError(f"The weights are incomplete; missing: {listing(missing)}.")
+            raise LowrollError(f"The weights are incomplete; missing: {short_list(missing)}.")
         if header["digest"] != slots.digest(checksums):
             raise reader.corrupt("the tensors are not those that the sender sealed")
 

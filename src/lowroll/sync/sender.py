@@ -11,14 +11,14 @@ from typing import Any, NoReturn, Self
 from lowroll.errors import LowrollError, NotCopyable, check_choice
 from lowroll.kernels import select_backend
 from lowroll.planning import Plan
-from lowroll.planning.documents import from_document
+from lowroll.planning.plan_document import from_document
 from lowroll.rollout import RUNNING
 from lowroll.sync import frames, slots
 from lowroll.sync.frames import Array
 from lowroll.sync.slots import Slot
 from lowroll.utils import memory
 from lowroll.utils.isolation import isolated
-from lowroll.weights import as_planned, parts_of
+from lowroll.weights import quantize_weights, shards_of
 from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
 from lowroll.weights.policy import Named, Policy, send_once
 
@@ -164,7 +164,10 @@ class Sender(ABC):
         self, plan: Plan, manifest: dict[str, Any], tensors: Named, keep: bool
     ) -> Iterator[bytes | Array]:
         yield frames.MAGIC + frames.header(format_version=frames.FORMAT_VERSION, **manifest)
-        parts, checksums = as_planned(plan, parts_of(plan, tensors), select_backend("cpu")), {}
+        parts, checksums = (
+            quantize_weights(plan, shards_of(plan, tensors), select_backend("cpu")),
+            {},
+        )
         for slot, data in slots.slots_in(parts):
             checksums[slot] = slots.checksum(data)
             changes = frames.difference(data, self._base[slot]) if manifest["base"] else None

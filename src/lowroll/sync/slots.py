@@ -14,7 +14,7 @@ from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan, Role
 from lowroll.sync.frames import Array
-from lowroll.weights import Part
+from lowroll.weights import WeightShard
 
 
 class Slot(NamedTuple):
@@ -75,7 +75,7 @@ def to_bytes(entry: Entry, values: Tensor | QuantizedTensor) -> Array:
     )
 
 
-def slots_in(parts: Iterable[Part]) -> Iterator[tuple[Slot, Array]]:
+def slots_in(parts: Iterable[WeightShard]) -> Iterator[tuple[Slot, Array]]:
     """For parts that are in the plan's formats."""
     for part in parts:
         entry, values = part.entry, part.values
@@ -84,7 +84,7 @@ def slots_in(parts: Iterable[Part]) -> Iterator[tuple[Slot, Array]]:
             yield Slot(entry.name, part.half, part.first + index), to_bytes(entry, own)
 
 
-def to_part(slot: Slot, entry: Entry, data: Array) -> Part:
+def to_part(slot: Slot, entry: Entry, data: Array) -> WeightShard:
     """Quantized values are checked here. Others are checked like those from any source."""
     rest, tensors, name = torch.from_numpy(data), [], describe(slot, entry)
     for shape, dtype in _fields(entry):
@@ -92,13 +92,13 @@ def to_part(slot: Slot, entry: Entry, data: Array) -> Part:
         tensors.append(rest[:size].view(dtype).view(shape))
         rest = rest[size:]
     if entry.scheme is None:
-        return Part(entry, name, tensors[0], slot.expert, slot.half)
+        return WeightShard(entry, name, tensors[0], slot.expert, slot.half)
     *overall, scale, codes = tensors
     values = QuantizedTensor(codes, scale, entry.scheme, next(iter(overall), None))
     sound = all(0 < each.item() < math.inf for each in overall) and not scale_fault(values)
     if not sound or entry.scheme.element.holds_nan(codes):
         raise LowrollError(f"{name} holds NaN codes, or a scale that is not positive and finite.")
-    return Part(entry, name, values, slot.expert, slot.half)
+    return WeightShard(entry, name, values, slot.expert, slot.half)
 
 
 def checksum(data: bytes | Array) -> str:

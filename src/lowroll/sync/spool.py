@@ -15,8 +15,8 @@ from lowroll.kernels import select_backend
 from lowroll.planning import Entry, Plan
 from lowroll.sync import slots
 from lowroll.sync.slots import Slot
-from lowroll.utils.files import writing
-from lowroll.weights import Part, as_planned
+from lowroll.utils.files import translate_io_errors
+from lowroll.weights import WeightShard, quantize_weights
 
 
 class Spool:
@@ -30,11 +30,13 @@ class Spool:
         self._starts = dict(zip(self._slots, starts, strict=False))
         self._file: IO[bytes] | None = None
 
-    def stage(self, parts: Iterable[Part]) -> Callable[[], None]:
+    def stage(self, parts: Iterable[WeightShard]) -> Callable[[], None]:
         """Quantize and check a whole model. Returns the function that makes it the one held."""
-        with writing(Path(tempfile.gettempdir())):
+        with translate_io_errors(Path(tempfile.gettempdir())):
             file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as it is held)
-            for slot, data in slots.slots_in(as_planned(self.plan, parts, select_backend("cpu"))):
+            for slot, data in slots.slots_in(
+                quantize_weights(self.plan, parts, select_backend("cpu"))
+            ):
                 file.seek(self._starts[slot])
                 file.write(data.data)
             file.flush()
@@ -47,7 +49,7 @@ class Spool:
     def trim(self) -> None:
         """Nothing is kept for the next update."""
 
-    def _part(self, slot: Slot) -> Part:
+    def _part(self, slot: Slot) -> WeightShard:
         assert self._file
         self._file.seek(self._starts[slot])
         data = np.empty(slots.size_of(entry := self._slots[slot]), np.uint8)
@@ -57,6 +59,6 @@ class Spool:
     def read(self, entry: Entry, half: int, expert: int) -> Tensor | QuantizedTensor:
         return self._part(Slot(entry.name, half, expert)).values
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[WeightShard]:
         """Layer by layer."""
         return map(self._part, self._slots)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lowroll.checkpoint import load_tokenizer
-from lowroll.engine.text import Text
+from lowroll.engine.text import TextProcessor
 from lowroll.planning import Model, family_of, read_config
 from lowroll.tasks.readers.prompts import Row, TextOrChat
 
@@ -19,7 +19,7 @@ class Encoder:
     def __init__(self, model: Model, max_tokens: int, raw: bool) -> None:
         config = read_config(model)
         family_of(config)
-        self._text, self._max_tokens = Text(load_tokenizer(model), config), max_tokens
+        self._text, self._max_tokens = TextProcessor(load_tokenizer(model), config), max_tokens
         template = self._text.require_tokenizer("A text prompt").chat_template
         self._as_chat = bool(template) and not raw
 

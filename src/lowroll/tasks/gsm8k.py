@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.tasks.readers.prompts import read_prompts
 
 DATASET = "openai/gsm8k"
@@ -52,7 +52,7 @@ def _from_hub(split: str) -> Path:
         )
     except (hub.HTTPError, hub.EntryNotFoundError, OSError) as error:  # type: ignore[attr-defined]
         raise LowrollError(
-            f"Cannot download {DATASET} ({gist(error)}). --data names a folder with train.jsonl "
+            f"Cannot download {DATASET} ({short_message(error)}). --data names a folder with train.jsonl "
             "and test.jsonl."
         ) from error
 

@@ -13,12 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lowroll.errors import LowrollError, gist, listing
+from lowroll.errors import LowrollError, short_list, short_message
 from lowroll.train import checksums
 from lowroll.train.learner import Learner
 from lowroll.train.ranks import local
 from lowroll.train.saving import SHARD_BYTES, has_adapters, save_policy
-from lowroll.utils.files import flush, writing
+from lowroll.utils.files import fsync, translate_io_errors
 
 FORMAT_VERSION = 2
 """Version 1 has no checksums."""
@@ -48,7 +48,7 @@ class Checkpoints:
         """Every rank calls this, and writes its share."""
         partial, ranks = self._folder / "partial", learner.ranks
         state: dict[str, Any] = {"step": step, "drawn": drawn, "updates": learner.optimizer.steps}
-        with writing(self._folder):
+        with translate_io_errors(self._folder):
             try:
                 if ranks.is_first:
                     shutil.rmtree(partial, ignore_errors=True)
@@ -69,7 +69,7 @@ class Checkpoints:
     def _publish(self, partial: Path, state: dict[str, Any]) -> None:
         document = json.dumps({"format_version": FORMAT_VERSION, **state})
         (partial / "trainer/state.json").write_text(document)
-        flush(partial)
+        fsync(partial)
         partial.rename(self._folder / f"step-{state['step']:06d}")
         for old in self._whole()[: -self._keep]:
             shutil.rmtree(old.rename(partial))  # so that half of one is never taken for whole
@@ -99,7 +99,7 @@ def _save_tensors(learner: Learner, folder: Path) -> None:
     )
     for file, names in split.filename_to_tensors.items():
         save_file({name: tensors[name] for name in names}, folder / file)
-        flush(folder / file)
+        fsync(folder / file)
 
 
 def _damaged(folder: Path, cause: str) -> LowrollError:
@@ -118,7 +118,9 @@ def read_state(folder: Path) -> Mapping[str, int]:
             raise _damaged(folder, fault)
         return {key: int(state[key]) for key in ("step", "drawn", "updates")}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise _damaged(folder, f"trainer/state.json cannot be read ({gist(error)})") from error
+        raise _damaged(
+            folder, f"trainer/state.json cannot be read ({short_message(error)})"
+        ) from error
 
 
 @torch.no_grad()
@@ -134,9 +136,11 @@ def restore(learner: Learner, folder: Path) -> None:
                     if name in wanted:
                         lacking[name] -= _copy(file.get_slice(key), int(first or 0), *wanted[name])
         except (OSError, SafetensorError, ValueError) as error:
-            raise _damaged(folder, f"{path.name} cannot be read ({gist(error)})") from error
+            raise _damaged(
+                folder, f"{path.name} cannot be read ({short_message(error)})"
+            ) from error
     if missing := [name for name, count in lacking.items() if count]:
-        raise _damaged(folder, f"it lacks {listing(missing)}")
+        raise _damaged(folder, f"it lacks {short_list(missing)}")
 
 
 def _copy(stored: Any, stored_from: int, held: Tensor, held_from: int) -> int:

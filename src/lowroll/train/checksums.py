@@ -8,9 +8,9 @@ from typing import Any
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from lowroll.checkpoint.documents import Section
 from lowroll.checkpoint.files import TensorFiles
-from lowroll.errors import LowrollError, gist
+from lowroll.checkpoint.json_section import JsonSection
+from lowroll.errors import LowrollError, short_message
 from lowroll.train.ranks import Ranks
 
 
@@ -52,9 +52,9 @@ def fault(folder: Path, recorded: dict[str, dict[str, Any]]) -> str | None:
         try:
             safe_open(path, "pt")
         except (OSError, SafetensorError) as error:
-            return f"{path.name} cannot be read ({gist(error)})"
+            return f"{path.name} cannot be read ({short_message(error)})"
     try:
-        Section.read(folder / "config.json")
+        JsonSection.read(folder / "config.json")
         TensorFiles(folder)
     except LowrollError as error:
         return str(error).removesuffix(".")

@@ -10,7 +10,7 @@ from lowroll.formats import activations_for, scheme_for
 from lowroll.kernels import KV_FORMATS
 from lowroll.offpolicy.importance import Importance
 from lowroll.offpolicy.rejection import Rejection
-from lowroll.planning import resolved
+from lowroll.planning import resolve_format
 from lowroll.rewards.scoring import TIMEOUT_SECONDS, WORKERS
 from lowroll.rollout import MAX_SAMPLES, Sampling, sampling_for
 
@@ -108,7 +108,7 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if isinstance(format := resolved(self.format), str):
+        if isinstance(format := resolve_format(self.format), str):
             activations_for(scheme_for(format), self.activations)
         check_choice("kv_format", self.kv_format, KV_FORMATS)
         sampling_for(seed=0, **self.sampling)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from lowroll.checkpoint.files import TensorFiles
-from lowroll.planning import Choices, resolved
+from lowroll.planning import PrecisionMap, resolve_format
 from lowroll.train.config import Config, listed
 from lowroll.train.task import Task
 
@@ -18,7 +18,7 @@ def digests(config: Config, task: Task) -> dict[str, str]:
     for source in (name.rpartition(":")[0] for name in listed(config.task.reward)):
         if source.endswith(".py"):
             found[source] = _of_ends([Path(source).expanduser()])
-    if isinstance(choices := resolved(config.rollout.format), Choices):
+    if isinstance(choices := resolve_format(config.rollout.format), PrecisionMap):
         found[config.rollout.format] = hashlib.sha256(choices.fingerprint.encode()).hexdigest()
     found[config.model] = _of_ends(sorted(set(TensorFiles(config.model).paths.values())))
     return found

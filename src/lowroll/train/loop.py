@@ -17,8 +17,8 @@ from lowroll.train.config import Config
 from lowroll.train.learner import Learner
 from lowroll.train.ranks import Ranks, joined
 from lowroll.train.records import STEP, Records
+from lowroll.train.rollout_buffer import RolloutBuffer
 from lowroll.train.sampling import Group, Metrics
-from lowroll.train.supply import Supply
 from lowroll.train.task import Task, opened
 
 # Past these, verl's documentation expects training to suffer.
@@ -90,7 +90,7 @@ class Run:
                     f"From step {self.done + 1}, {key} is {now!r}, not {before!r}.", stacklevel=1
                 )
 
-    def start(self, plan: Plan) -> Supply:
+    def start(self, plan: Plan) -> RolloutBuffer:
         """Returns what must be closed at the end."""
         config, latest, advance = self._config, self._saved.latest, self._display.advance
         digests = inputs.digests(config, self._task)
@@ -111,7 +111,7 @@ class Run:
         reference = build(config.model, trained=False) if apart else None
         self._learner = Learner(config, policy, reference, self._ranks, advance)
         drawn = checkpoints.read_state(latest)["drawn"] if latest else 0
-        self._supply = Supply(config, self._task, engine, self._ranks, advance, drawn)
+        self._supply = RolloutBuffer(config, self._task, engine, self._ranks, advance, drawn)
         if latest:
             checkpoints.restore(self._learner, latest)
         self._supply.sync(policy)

@@ -15,17 +15,17 @@ from lowroll.checkpoint.writer.companions import download_companions
 from lowroll.compat import plan
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.planning import Entry, Plan, Role, read_config
 from lowroll.planning.keep import kept_by
-from lowroll.policy import make_exact, stock
+from lowroll.policy import make_exact, trainer_model
 from lowroll.remote import Remote, connect
 from lowroll.train.config import Config
 from lowroll.train.optimizer import AdamW
 from lowroll.train.ranks import Ranks
 from lowroll.train.task import Task
 from lowroll.utils import memory
-from lowroll.utils.devices import device_type, usable
+from lowroll.utils.devices import device_type, resolve_device
 
 _CALIBRATION_PROMPTS = 64
 
@@ -52,7 +52,7 @@ def checked_plan(config: Config, ranks: Ranks) -> Plan:
         if config.lora.rank
         else "Train adapters instead (lora.rank=16), lower optimizer.micro_batch_tokens, or choose "
         "a smaller model.",
-        usable(config.device),
+        resolve_device(config.device),
     )
     return result
 
@@ -130,14 +130,14 @@ def build_policy(
     source: str | Path,
     trained: bool,
 ) -> nn.Module:
-    device, dtype = usable(config.device), getattr(torch, config.optimizer.dtype)
-    model = stock.load(source, dtype).requires_grad_(trained)
+    device, dtype = resolve_device(config.device), getattr(torch, config.optimizer.dtype)
+    model = trainer_model.load(source, dtype).requires_grad_(trained)
     if trained:
         _remember_origin(model, config.model)
     if trained and config.checkpoints_activations:
-        stock.checkpoint_activations(model)
+        trainer_model.checkpoint_activations(model)
     policy = _with_adapters(model, config, plan) if trained and config.lora.rank else model
-    widens = dtype is torch.bfloat16 and not stock.multiplies_bf16(device)
+    widens = dtype is torch.bfloat16 and not trainer_model.multiplies_bf16(device)
     if ranks.count > 1:
         ranks.shard(policy, device, torch.float32 if widens else dtype)
         return policy
@@ -147,7 +147,7 @@ def build_policy(
     elif config.is_exact:
         make_exact(model, **config.rollout.precision, kv_format=config.rollout.kv_format)
     elif widens:
-        stock.compute_in_fp32(model)
+        trainer_model.compute_in_fp32(model)
     return policy
 
 
@@ -171,13 +171,13 @@ def _with_adapters(model: nn.Module, config: Config, plan: Plan) -> nn.Module:
         target_modules="|".join(map(re.escape, modules)) or [],
         target_parameters=[e.name for e in entries if e.role is Role.EXPERTS] or None,
     )
-    layers = {layer: layer.training for layer in stock.layers_of(model)}
+    layers = {layer: layer.training for layer in trainer_model.layers_of(model)}
     torch.manual_seed(config.seed)
     try:
         policy = peft.get_peft_model(model, adapters).eval()
     except ValueError as error:
         raise LowrollError(
-            f"peft cannot adapt this model: {gist(error)} Set lora.targets."
+            f"peft cannot adapt this model: {short_message(error)} Set lora.targets."
         ) from error
     for layer, training in layers.items():
         layer.training = training

@@ -13,11 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lowroll.errors import LowrollError, check_choice, listing
+from lowroll.errors import LowrollError, check_choice, short_list
 from lowroll.train.records import BOOKKEEPING, STEP, is_unused, read_metrics, read_settings
 from lowroll.train.sampling import Metrics
 from lowroll.utils import plotting
-from lowroll.utils.files import writing
+from lowroll.utils.files import translate_io_errors
 
 _HELD_OUT = "held out"  # one name for a metric whose own depends on the task and on eval.n
 _PANELS = {
@@ -34,8 +34,8 @@ def _begun(runs: Sequence[Path]) -> list[tuple[dict[str, Any], list[Metrics]]]:
     begun = {run: (settings, rows) for run, (settings, rows) in found.items() if rows}
     if early := [str(run) for run in runs if run not in begun]:
         if not begun:
-            raise LowrollError(f"No step has finished yet in {listing(early)}.")
-        warnings.warn(f"Left out, as no step has finished yet: {listing(early)}.", stacklevel=1)
+            raise LowrollError(f"No step has finished yet in {short_list(early)}.")
+        warnings.warn(f"Left out, as no step has finished yet: {short_list(early)}.", stacklevel=1)
     return list(begun.values())
 
 
@@ -96,5 +96,5 @@ def plot(runs: Sequence[Path], out: Path) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
         labels = [plotting.label(k) + f" ({len(g)} runs)" * (len(g) > 1) for k, g in groups.items()]
         plotting.legend(figure, axes.lines, labels, ncols=3 if max(map(len, labels)) <= 45 else 1)
-        with writing(out):
+        with translate_io_errors(out):
             figure.savefig(out, dpi=110)

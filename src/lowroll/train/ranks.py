@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, distributed, nn
 
 from lowroll.errors import LowrollError
-from lowroll.planning import unwrapped
-from lowroll.policy import stock
-from lowroll.remote.pool import shares
-from lowroll.utils.devices import device_type, usable
+from lowroll.planning import unwrap_model
+from lowroll.policy import trainer_model
+from lowroll.remote.pool import split_evenly
+from lowroll.utils.devices import device_type, resolve_device
 
 Value = TypeVar("Value")
 
@@ -31,7 +31,7 @@ class Ranks:
         return self.index == 0
 
     def share(self, count: int) -> range:
-        return shares(count, self.count)[self.index]
+        return split_evenly(count, self.count)[self.index]
 
     def gather(self, own: Sequence[Value]) -> list[Value]:
         """Every rank's values, in the order of the ranks. All must call this together."""
@@ -56,8 +56,8 @@ class Ranks:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(device.type, (self.count,))
-        units = [(unit, torch.float32) for unit in _held_in_fp32(unwrapped(policy))]
-        units += [(unit, compute) for unit in (*stock.layers_of(policy), policy)]
+        units = [(unit, torch.float32) for unit in _held_in_fp32(unwrap_model(policy))]
+        units += [(unit, compute) for unit in (*trainer_model.layers_of(policy), policy)]
         for unit, dtype in units:
             types = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
             fully_shard(unit, mesh=mesh, mp_policy=types, reshard_after_forward=True)
@@ -90,7 +90,7 @@ def joined(device: str) -> Iterator[Ranks]:
     if device_type(device) == "cuda":
         if device != "cuda":
             raise LowrollError(f"Each rank takes a GPU of its own, so give cuda, not {device}.")
-        torch.cuda.set_device(usable(f"cuda:{os.environ.get('LOCAL_RANK', 0)}"))
+        torch.cuda.set_device(resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}"))
         backend = "cpu:gloo,cuda:nccl"
     distributed.init_process_group(backend, timeout=_PATIENCE)
     yield Ranks(distributed.get_rank(), distributed.get_world_size())

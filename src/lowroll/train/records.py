@@ -13,12 +13,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.offpolicy.metrics import as_json
 from lowroll.train.config import Config
 from lowroll.train.sampling import Metrics
 from lowroll.train.settings import checked, flattened
-from lowroll.utils.files import flush, write_whole, writing
+from lowroll.utils.files import fsync, translate_io_errors, write_text_atomically
 
 FORMAT_VERSION = 2
 STEP = "training/global_step"
@@ -63,7 +63,7 @@ def _read_stored(run: Path) -> _Stored:
         return _Stored(settings, dict(document["inputs"]), int(document["saved_step"]))
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise LowrollError(
-            f"{run} is not a run: {_SETTINGS} cannot be read ({gist(error)})."
+            f"{run} is not a run: {_SETTINGS} cannot be read ({short_message(error)})."
         ) from error
 
 
@@ -138,14 +138,14 @@ class Records:
             return
         self._inputs, rows = dict(digests), read_metrics(self.folder)
         kept = [row for row in rows if step and row[STEP] <= step]
-        with writing(self.folder):
+        with translate_io_errors(self.folder):
             if self._is_another_run(step) and any(row[STEP] > step for row in rows):
                 self._set_aside()
             for path in self.folder.glob(f"{_SAMPLES}/step-*.jsonl"):
                 if path.name > _samples_name(step):
                     path.unlink()
             self.note_saved(step)
-            write_whole(self.folder / _METRICS, "".join(map(_line, kept)))
+            write_text_atomically(self.folder / _METRICS, "".join(map(_line, kept)))
             if self._config.tensorboard:
                 self._board = _summary_writer()(
                     self.folder / "tensorboard", purge_step=step + 1 if step else 0
@@ -181,13 +181,13 @@ class Records:
                 "inputs": self._inputs,
                 "saved_step": step,
             }
-            with writing(self.folder):
-                write_whole(self.folder / _SETTINGS, json.dumps(document, indent=2))
+            with translate_io_errors(self.folder):
+                write_text_atomically(self.folder / _SETTINGS, json.dumps(document, indent=2))
 
     def add_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         if self._writes and samples:
             lines = "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
-            with writing(self.folder):
+            with translate_io_errors(self.folder):
                 (self.folder / _SAMPLES).mkdir(exist_ok=True)
                 path = self.folder / _SAMPLES / _samples_name(step)
                 path.write_text(lines, encoding="utf-8", errors="backslashreplace")
@@ -195,10 +195,10 @@ class Records:
     def add(self, metrics: Metrics) -> None:
         if not self._writes:
             return
-        with writing(self.folder):
+        with translate_io_errors(self.folder):
             with (self.folder / _METRICS).open("a", encoding="utf-8") as file:
                 file.write(_line(metrics))
-            flush(self.folder / _METRICS)
+            fsync(self.folder / _METRICS)
             if self._board:
                 for name, value in metrics.items():
                     self._board.add_scalar(name, value, metrics[STEP])
@@ -234,7 +234,7 @@ def held(config: Config, writes: bool = True) -> Iterator[Records]:
         return
     if config.tensorboard:
         _summary_writer()
-    with writing(folder):
+    with translate_io_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         if not (is_unused(folder) or (folder / _SETTINGS).exists()):
             raise LowrollError(f"{folder} holds other files than a run's. Give another --out.")

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from lowroll.checkpoint import adapters
-from lowroll.checkpoint.writer.jobs import Jobs
-from lowroll.checkpoint.writer.shard_files import Shards
+from lowroll.checkpoint.writer.jobs import WriteJobs
+from lowroll.checkpoint.writer.shard_files import ShardFiles
 from lowroll.checkpoint.writer.source import open_source
-from lowroll.checkpoint.writer.spec import Target
+from lowroll.checkpoint.writer.spec import OutputSpec
 from lowroll.kernels import select_backend
-from lowroll.planning import plan_skeleton, read_config, skeleton
+from lowroll.planning import make_plan, meta_model, read_config
 from lowroll.train.ranks import Ranks
-from lowroll.weights import Scales
-from lowroll.weights.merging import whole
+from lowroll.weights import CalibratedScales
+from lowroll.weights.merging import full_tensor
 
 SHARD_BYTES = 2**30
 _USE_THE_ADAPTER = (
@@ -33,12 +33,14 @@ def save_policy(policy: Any, folder: Path, ranks: Ranks) -> None:
 
     Every rank gathers every tensor, one at a time, and writes those of its own files.
     """
-    stock = skeleton(read_config(policy))
-    target = Target(plan_skeleton(stock, "bf16"), None, (), "bf16")
-    source = open_source(policy, stock, target.plan, gathers=True)
+    hf_model = meta_model(read_config(policy))
+    target = OutputSpec(make_plan(hf_model, "bf16"), None, (), "bf16")
+    source = open_source(policy, hf_model, target.plan, gathers=True)
     inventory = source.checkpoint.inventory(target.plan)
-    jobs = list(Jobs(source.checkpoint, inventory, target, Scales(), select_backend("cpu")))
-    shards = Shards((header for job in jobs for header in job.headers), SHARD_BYTES)
+    jobs = list(
+        WriteJobs(source.checkpoint, inventory, target, CalibratedScales(), select_backend("cpu"))
+    )
+    shards = ShardFiles((header for job in jobs for header in job.headers), SHARD_BYTES)
     if ranks.is_first:
         shards.create(folder)
     ranks.wait()
@@ -50,14 +52,14 @@ def save_policy(policy: Any, folder: Path, ranks: Ranks) -> None:
     finally:
         shards.close(sync=True)
     if has_adapters(policy):
-        _save_adapter(policy, stock.config.dtype, folder / adapters.FOLDER, ranks)
+        _save_adapter(policy, hf_model.config.dtype, folder / adapters.FOLDER, ranks)
     if ranks.is_first:
         source.write_beside_weights(folder, {})
         source.warn_of_rounding(target.plan, _USE_THE_ADAPTER)
 
 
 def _save_adapter(policy: Any, dtype: torch.dtype, folder: Path, ranks: Ranks) -> None:
-    trained = {n: whole(p) for n, p in policy.named_parameters() if ".lora_" in n}
+    trained = {n: full_tensor(p) for n, p in policy.named_parameters() if ".lora_" in n}
     base = adapters.Base(dtype, adapters.base_digest(policy))
     if ranks.is_first:
         policy.save_pretrained(folder, state_dict=trained, save_embedding_layers=False)

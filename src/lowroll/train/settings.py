@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lowroll.errors import LowrollError, gist, suggestion
+from lowroll.errors import LowrollError, short_message, suggestion
 from lowroll.tasks.readers import textfile
 from lowroll.train.config import Config, Section
 
@@ -34,7 +34,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise LowrollError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise LowrollError(f"{path} is not TOML: {gist(error)}.") from error
+        raise LowrollError(f"{path} is not TOML: {short_message(error)}.") from error
 
 
 def _apply(document: dict[str, Any], override: str) -> None:

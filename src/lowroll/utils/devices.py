@@ -9,7 +9,7 @@ def device_type(device: object) -> str:
     return str(device).partition(":")[0]
 
 
-def usable(device: str | torch.device) -> torch.device:
+def resolve_device(device: str | torch.device) -> torch.device:
     """With its index, if it is a GPU."""
     try:
         named = torch.device(device)

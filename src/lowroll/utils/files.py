@@ -8,13 +8,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager
-def writing(out: Path) -> Iterator[None]:
+def translate_io_errors(out: Path) -> Iterator[None]:
     """Words the errors of work that can be resumed."""
     try:
         yield
@@ -23,13 +23,13 @@ def writing(out: Path) -> Iterator[None]:
             f"os error {n})" in str(error) for n in _FULL
         ):
             raise LowrollError(
-                f"The disk is too full for {out}: {getattr(error, 'strerror', None) or gist(error)}"
+                f"The disk is too full for {out}: {getattr(error, 'strerror', None) or short_message(error)}"
                 ". Make room, and the same command goes on where it stopped."
             ) from error
-        raise LowrollError(f"Cannot write {out}: {gist(error)}") from error
+        raise LowrollError(f"Cannot write {out}: {short_message(error)}") from error
 
 
-def flush(path: Path) -> None:
+def fsync(path: Path) -> None:
     """Put a file, or all files in a folder, on the disk."""
     for each in (path, *path.rglob("*")):
         if each.is_file():
@@ -37,16 +37,16 @@ def flush(path: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_text_atomically(path: Path, text: str) -> None:
     """By way of a file whose name ends in `.new`."""
     fresh = path.with_name(f"{path.name}.new")
     fresh.write_text(text, encoding="utf-8")
-    flush(fresh)
+    fsync(fresh)
     fresh.replace(path)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Give a draft that replaces the file once it is written. Each process has its own."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

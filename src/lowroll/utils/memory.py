@@ -39,7 +39,7 @@ def available_on(device: torch.device | None) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def readable(nbytes: float) -> str:
+def format_bytes(nbytes: float) -> str:
     for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if nbytes >= size:
             return f"{nbytes / size:.2f} {unit}"
@@ -50,6 +50,6 @@ def require(nbytes: int, what: str, remedy: str, device: torch.device | None = N
     room = available_on(device)
     if nbytes > room:
         raise LowrollError(
-            f"Not enough memory: {what} needs {readable(nbytes)}, and {readable(room)} is "
+            f"Not enough memory: {what} needs {format_bytes(nbytes)}, and {format_bytes(room)} is "
             f"available. {remedy}"
         )

@@ -26,13 +26,13 @@ def declared_predictions(config: dict[str, Any]) -> int:
 class Extras:
     """Tells such tensors from unknown ones, given the stock model on the meta device."""
 
-    def __init__(self, stock: PreTrainedModel) -> None:
-        text = stock.config.get_text_config().to_dict()
-        count = max(map(declared_predictions, (text, stock.config.to_dict())))
+    def __init__(self, hf_model: PreTrainedModel) -> None:
+        text = hf_model.config.get_text_config().to_dict()
+        count = max(map(declared_predictions, (text, hf_model.config.to_dict())))
         layers = text.get("num_hidden_layers") or 0
         self._numbers = range(layers, layers + count)
-        self._ignored = list(stock._keys_to_ignore_on_load_unexpected or ())
-        self._model_type = stock.config.model_type
+        self._ignored = list(hf_model._keys_to_ignore_on_load_unexpected or ())
+        self._model_type = hf_model.config.model_type
 
     def predicts(self, name: str) -> bool:
         """Say whether it is in a prediction layer: one numbered on from the last, or named so."""

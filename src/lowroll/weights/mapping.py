@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from lowroll.planning import Entry, Piece, Plan, Role
+from lowroll.planning import CheckpointTensor, Entry, Plan, Role
 from lowroll.planning.modules import module_of
 from lowroll.planning.wrappers import text_name
 
 
 @dataclass(frozen=True)
-class Place:
+class WeightMapping:
     """Where a named tensor lies in an entry, and whether its matrices are [K, N] on disk."""
 
     entry: Entry
-    piece: Piece
+    piece: CheckpointTensor
     transposed: bool = False
 
     @property
@@ -39,9 +39,9 @@ def parent_of(name: str) -> str:
     return module_of(name).rpartition(".")[0]
 
 
-def saved_places(entry: Entry) -> list[Place]:
+def saved_mappings(entry: Entry) -> list[WeightMapping]:
     """As transformers saves the entry."""
-    return [Place(entry, piece, entry.transposed) for piece in entry.pieces]
+    return [WeightMapping(entry, piece, entry.transposed) for piece in entry.pieces]
 
 
 def experts_module(entry: Entry) -> str:
@@ -53,19 +53,20 @@ def experts_module(entry: Entry) -> str:
     return parent if parent.endswith(".experts") else f"{parent}.experts"
 
 
-def unstacked_places(entry: Entry, module: str) -> Iterator[Place]:
+def unstacked_mappings(entry: Entry, module: str) -> Iterator[WeightMapping]:
     """An [N, K] matrix for each expert and projection, as llm-compressor names them."""
     count, *shape = entry.part_shape
     leaf = module_of(entry.name).rpartition(".")[2]
     for expert in range(count):
         for half, projection in enumerate(("gate_proj", "up_proj") if entry.parts == 2 else [leaf]):
             name = f"{module}.{expert}.{projection}.weight"
-            yield Place(
-                entry, Piece(name, tuple(shape), expert, half if entry.parts == 2 else None)
+            yield WeightMapping(
+                entry,
+                CheckpointTensor(name, tuple(shape), expert, half if entry.parts == 2 else None),
             )
 
 
-class Places:
+class WeightMap:
     """Finds a tensor's place by any accepted name.
 
     It may be named as on disk or as in memory, with experts taken apart, and as in a multimodal
@@ -73,21 +74,23 @@ class Places:
     """
 
     def __init__(self, plan: Plan) -> None:
-        self._exact: dict[str, Place] = {}
+        self._exact: dict[str, WeightMapping] = {}
         for entry in plan.entries:
-            found: list[Place] = []
+            found: list[WeightMapping] = []
             if entry.role is Role.EXPERTS:
                 for module in {experts_module(entry), parent_of(entry.name)}:
-                    found += unstacked_places(entry, module)
+                    found += unstacked_mappings(entry, module)
             for name in (entry.name, *entry.tied):
-                found.append(Place(entry, Piece(name, entry.shape), entry.transposed))
-            self._exact |= {place.piece.name: place for place in (*found, *saved_places(entry))}
+                found.append(
+                    WeightMapping(entry, CheckpointTensor(name, entry.shape), entry.transposed)
+                )
+            self._exact |= {place.piece.name: place for place in (*found, *saved_mappings(entry))}
 
     @cached_property
-    def _in_text_part(self) -> dict[str, Place]:
+    def _in_text_part(self) -> dict[str, WeightMapping]:
         return {text_name(name): place for name, place in self._exact.items()}
 
-    def get(self, name: str) -> Place | None:
+    def get(self, name: str) -> WeightMapping | None:
         return self._exact.get(name) or self._in_text_part.get(text_name(name))
 
     def __contains__(self, name: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.planning.source import check_mergeable
 
 # What torch.compile, activation checkpointing, FSDP, DDP and PEFT add to a name.
@@ -22,17 +22,17 @@ Adapter = tuple[Any, str]
 """One of PEFT's layers, and the name of an adapter in it."""
 
 
-def stock_name(name: str) -> str:
+def hf_name(name: str) -> str:
     return _OUTER.sub("", _INNER.sub("", name))
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Gather a tensor if it is sharded, in which case every rank must call this."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 @dataclass(eq=False)
-class Effective:
+class MergedParameter:
     """A tensor of a model, and the adapters that change it.
 
     Attributes:
@@ -47,7 +47,7 @@ class Effective:
 
     def __call__(self) -> Tensor:
         """Merge the adapters in fp32. The model is left as it is."""
-        return self.onto(whole(self.base)) if self.adapters else self.base
+        return self.onto(full_tensor(self.base)) if self.adapters else self.base
 
     def onto(self, base: Tensor) -> Tensor:
         """Do the same, given the base tensor gathered."""
@@ -68,16 +68,16 @@ class Effective:
         ]
 
 
-def effective_tensors(model: nn.Module, keep_vars: bool = True) -> dict[str, Effective]:
+def merged_parameters(model: nn.Module, keep_vars: bool = True) -> dict[str, MergedParameter]:
     """Give the state dict under stock names, without the tensors of any adapter."""
     check_mergeable(model)
     state = model.state_dict(keep_vars=keep_vars)
-    tensors = {stock_name(name): tensor for name, tensor in state.items()}
+    tensors = {hf_name(name): tensor for name, tensor in state.items()}
     adapters: dict[str, list[Adapter]] = {}
     keys: dict[str, str] = {}
     module: Any
     for name, module in model.named_modules():
-        prefix, children = stock_name(f"{name}."), module._modules
+        prefix, children = hf_name(f"{name}."), module._modules
         if "base_layer" in children and hasattr(type(module), "adapter_layer_names"):
             for own in (*children, *module._parameters, *module._buffers):
                 tensors.pop(prefix + own, None)
@@ -93,7 +93,7 @@ def effective_tensors(model: nn.Module, keep_vars: bool = True) -> dict[str, Eff
                     tensors[prefix + key.removeprefix(used)] = tensor
     _drop(tensors, "base_model.")  # what the layers of a tuner such as VeRA share
     return {
-        name: Effective(tensor, adapters.get(name, []), keys.get(name, "weight"))
+        name: MergedParameter(tensor, adapters.get(name, []), keys.get(name, "weight"))
         for name, tensor in tensors.items()
     }
 
@@ -151,7 +151,7 @@ class _Product(nn.Module):
 def _product(layer: Any, adapter: str) -> Tensor:
     """Multiply LoRA's factors. Sharded ones are gathered first, so the ranks change no bit."""
     gathered = {
-        f"layer.{name}": whole(factor)
+        f"layer.{name}": full_tensor(factor)
         for name, factor in layer.named_parameters()
         if hasattr(factor, "full_tensor") and not name.startswith("base_layer.")
     }
@@ -163,7 +163,7 @@ def _product(layer: Any, adapter: str) -> Tensor:
 def _with_dora(base: Tensor, layer: Any, adapter: str) -> Tensor:
     """Give each row its trained length. As in DoRA's paper, no gradient flows through the norm."""
     direction = base + _product(layer, adapter)
-    magnitude = whole(layer.lora_magnitude_vector[adapter].weight).float()
+    magnitude = full_tensor(layer.lora_magnitude_vector[adapter].weight).float()
     return (magnitude / torch.linalg.norm(direction, dim=1).detach())[:, None] * direction
 
 
@@ -179,7 +179,7 @@ def _merged_by_peft(adapters: list[Adapter], key: str) -> Tensor:
     copies: dict[int, Any] = {}
     for tensor in (*outermost.parameters(), *outermost.buffers()):
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        own = whole(tensor).detach().to(dtype, copy=True)
+        own = full_tensor(tensor).detach().to(dtype, copy=True)
         copies[id(tensor)] = nn.Parameter(own, False) if isinstance(tensor, nn.Parameter) else own
     try:
         layers = copy.deepcopy(list(dict.fromkeys(layer for layer, _ in adapters)), copies)
@@ -190,7 +190,7 @@ def _merged_by_peft(adapters: list[Adapter], key: str) -> Tensor:
         merged = layers[0].get_base_layer().state_dict()
     except Exception as error:  # each tuner refuses in its own way
         raise LowrollError(
-            f"PEFT cannot merge this {kind} into the weights: {gist(error)}"
+            f"PEFT cannot merge this {kind} into the weights: {short_message(error)}"
         ) from error
     if added := merged.keys() - before:
         raise LowrollError(f"This {kind} adds a {min(added)} that the model has no place for.")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lowroll.errors import LowrollError, Unreachable
 from lowroll.weights.merge_error import RoundingLoss
-from lowroll.weights.merging import Effective, effective_tensors, stock_name, whole
+from lowroll.weights.merging import MergedParameter, full_tensor, hf_name, merged_parameters
 
 Named = Iterable[tuple[str, Tensor]]
 Policy = nn.Module | Named | Mapping[str, Tensor]
@@ -19,11 +19,11 @@ _REFUSED, _UNANSWERED = -2, -1  # in place of a version
 
 
 @torch.no_grad()
-def merged(name: str, source: Effective, loss: RoundingLoss | None) -> Tensor:
+def merged(name: str, source: MergedParameter, loss: RoundingLoss | None) -> Tensor:
     """Give a tensor with its adapters merged, and show that to `loss`."""
     if not source.adapters:
         return source.base
-    tensor = source.onto(base := whole(source.base))
+    tensor = source.onto(base := full_tensor(source.base))
     if loss:
         loss.add(name, base, tensor)
     return tensor
@@ -31,7 +31,7 @@ def merged(name: str, source: Effective, loss: RoundingLoss | None) -> Tensor:
 
 def _pairs(policy: Any, loss: RoundingLoss | None) -> Iterator[tuple[str, Tensor]]:
     if isinstance(policy, nn.Module):
-        for name, source in effective_tensors(policy, keep_vars=False).items():
+        for name, source in merged_parameters(policy, keep_vars=False).items():
             yield name, merged(name, source, loss)
         return
     if isinstance(policy, str | Tensor) or not isinstance(policy, Iterable):
@@ -41,11 +41,11 @@ def _pairs(policy: Any, loss: RoundingLoss | None) -> Iterator[tuple[str, Tensor
     for item in policy.items() if isinstance(policy, Mapping) else policy:
         if not isinstance(item, tuple | list) or len(item) != 2 or not isinstance(item[0], str):
             raise LowrollError(f"Expected (name, tensor) pairs, not {type(item).__name__}.")
-        yield stock_name(item[0]), item[1]
+        yield hf_name(item[0]), item[1]
 
 
 def _gathered(pairs: Named) -> Named:
-    return ((name, whole(tensor)) for name, tensor in pairs)
+    return ((name, full_tensor(tensor)) for name, tensor in pairs)
 
 
 def named_tensors(policy: Policy, loss: RoundingLoss | None = None) -> Named:

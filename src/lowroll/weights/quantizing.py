@@ -11,12 +11,12 @@ from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
 from lowroll.kernels import Backend, check_finite
 from lowroll.planning import Plan
-from lowroll.weights.shards import Part
+from lowroll.weights.shards import WeightShard
 
 
-def as_planned(
-    plan: Plan, parts: Iterable[Part], backend: Backend, device: torch.device | str = "cpu"
-) -> Iterator[Part]:
+def quantize_weights(
+    plan: Plan, parts: Iterable[WeightShard], backend: Backend, device: torch.device | str = "cpu"
+) -> Iterator[WeightShard]:
     """Each part on the device, in its entry's scheme, or unquantized; all of them finite.
 
     What is already in that scheme passes as it is. Where one scale covers a whole matrix, a part
@@ -25,7 +25,7 @@ def as_planned(
     sizes: Counter[object] = Counter()
     for entry in plan.entries:
         sizes[entry.group, entry.scheme] += entry.parts
-    waiting: dict[object, list[tuple[Part, Tensor]]] = {}
+    waiting: dict[object, list[tuple[WeightShard, Tensor]]] = {}
 
     for part in parts:
         entry, scheme = part.entry, part.entry.scheme
@@ -63,7 +63,7 @@ def as_planned(
         )
 
 
-def _quantized(part: Part, backend: Backend, overall: Tensor | None) -> Part:
+def _quantized(part: WeightShard, backend: Backend, overall: Tensor | None) -> WeightShard:
     scheme = part.entry.scheme
     assert scheme
     assert isinstance(part.values, Tensor)
@@ -73,7 +73,7 @@ def _quantized(part: Part, backend: Backend, overall: Tensor | None) -> Part:
     return replace(part, values=quantized, origin=None)
 
 
-def _check_finite(part: Part) -> None:
+def _check_finite(part: WeightShard) -> None:
     assert isinstance(part.values, Tensor)
     try:
         check_finite(part.values.squeeze(0), part.name)

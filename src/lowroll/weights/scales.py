@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Scales:
+class CalibratedScales:
     """All are multipliers that fp32 holds exactly. A dialect that stores a divisor stores 1/x.
 
     Attributes:
@@ -21,6 +21,6 @@ class Scales:
         return {"inputs": self.inputs, "kv": self.kv}
 
     @classmethod
-    def from_document(cls, fields: dict[str, Any]) -> "Scales":
+    def from_document(cls, fields: dict[str, Any]) -> "CalibratedScales":
         inputs = {group: float(value) for group, value in fields["inputs"].items()}
         return cls(inputs, {name: (float(k), float(v)) for name, (k, v) in fields["kv"].items()})

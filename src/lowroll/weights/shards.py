@@ -8,22 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.errors import LowrollError, listing, suggestion
+from lowroll.errors import LowrollError, short_list, suggestion
 from lowroll.formats import QuantizedTensor
 from lowroll.kernels import check_finite, check_tensor
 from lowroll.planning import Entry, Plan, Role
 from lowroll.weights.extra_keys import is_named_extra
 from lowroll.weights.mapping import (
-    Place,
-    Places,
+    WeightMap,
+    WeightMapping,
     experts_module,
-    saved_places,
-    unstacked_places,
+    saved_mappings,
+    unstacked_mappings,
 )
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class WeightShard:
     """Some of an entry's values. Gate and up are never in one part.
 
     Attributes:
@@ -43,14 +43,14 @@ class Part:
     origin: Tensor | None = None
 
 
-def halves(entry: Entry, stack: Tensor) -> tuple[Tensor, ...]:
+def split_parts(entry: Entry, stack: Tensor) -> tuple[Tensor, ...]:
     """Views of gate and up in an entry's fused [..., N, K]; one view if it is not fused."""
     if entry.interleaved:
         return stack[..., 0::2, :], stack[..., 1::2, :]
     return stack.chunk(entry.parts, dim=-2)
 
 
-def cut(place: Place, tensor: Tensor, experts: range) -> list[Part]:
+def split_into_shards(place: WeightMapping, tensor: Tensor, experts: range) -> list[WeightShard]:
     """The parts of an unquantized tensor that lie among these experts."""
     entry, name = place.entry, place.piece.name
     if place.piece.rearranged and entry.role is Role.TOWER:  # which nothing here runs
@@ -58,17 +58,17 @@ def cut(place: Place, tensor: Tensor, experts: range) -> list[Part]:
     if place.piece.rearranged:
         raise LowrollError(f"transformers rearranges {name} in a way that lowroll cannot follow.")
     if not entry.is_matrix:
-        return [Part(entry, name, tensor, origin=tensor)]
+        return [WeightShard(entry, name, tensor, origin=tensor)]
     stack = tensor[experts.start : experts.stop] if place.is_stack else tensor[None]
     stack = stack.mT if place.transposed else stack
-    views = halves(entry, stack) if place.piece.part is None else [stack]
+    views = split_parts(entry, stack) if place.piece.part is None else [stack]
     return [
-        Part(entry, name, view, experts.start, half, tensor)
+        WeightShard(entry, name, view, experts.start, half, tensor)
         for half, view in zip(place.halves, views, strict=True)
     ]
 
 
-def check_shape(place: Place, shape: Sequence[int]) -> None:
+def check_shape(place: WeightMapping, shape: Sequence[int]) -> None:
     if tuple(shape) != place.piece.shape:
         raise LowrollError(
             f"The tensor {place.piece.name} has the shape {list(shape)}, but the model's "
@@ -105,13 +105,13 @@ class Coverage:
             for entry in plan.entries
         }
 
-    def _region(self, place: Place) -> np.ndarray:
+    def _region(self, place: WeightMapping) -> np.ndarray:
         experts, parts = place.experts, place.halves
         return self._filled[place.entry.name][
             experts.start : experts.stop, parts.start : parts.stop
         ]
 
-    def add(self, place: Place) -> None:
+    def add(self, place: WeightMapping) -> None:
         self._names.add(place.piece.name)
         if place.piece.rearranged:  # nobody knows where it lies, but its name is enough
             return
@@ -124,9 +124,9 @@ class Coverage:
         absent: list[str] = []
         for entry in self._plan.entries:
             if not self._filled[entry.name].all():
-                places = saved_places(entry)
+                places = saved_mappings(entry)
                 if entry.role is Role.EXPERTS and places[0].is_stack:
-                    apart = list(unstacked_places(entry, experts_module(entry)))
+                    apart = list(unstacked_mappings(entry, experts_module(entry)))
                     places = apart if any(p.piece.name in self._names for p in apart) else places
                 gaps = (p.piece.name for p in places if not self._region(p).all())
                 absent += [name for name in gaps if name not in self._names]
@@ -134,20 +134,20 @@ class Coverage:
 
     def check_complete(self) -> None:
         if missing := self.missing():
-            raise LowrollError(f"The weights are incomplete; missing: {listing(missing)}.")
+            raise LowrollError(f"The weights are incomplete; missing: {short_list(missing)}.")
 
 
-class Assembler:
+class ShardSplitter:
     """Takes whole unquantized models piece by piece, in any order. Towers may be left out."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
     @cached_property
-    def _places(self) -> Places:
-        return Places(self._plan)
+    def _places(self) -> WeightMap:
+        return WeightMap(self._plan)
 
-    def parts(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Part]:
+    def parts(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[WeightShard]:
         """As the tensors arrive, named as on disk or as in memory."""
         needed = tuple(entry for entry in self._plan.entries if entry.role is not Role.TOWER)
         coverage = Coverage(replace(self._plan, entries=needed))
@@ -168,9 +168,9 @@ class Assembler:
                     check_tied(first_name, first, name, tensor)
                     continue
             coverage.add(place)
-            yield from cut(place, tensor, place.experts)
+            yield from split_into_shards(place, tensor, place.experts)
         coverage.check_complete()
 
 
-def parts_of(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Part]:
-    return Assembler(plan).parts(tensors)
+def shards_of(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[WeightShard]:
+    return ShardSplitter(plan).parts(tensors)

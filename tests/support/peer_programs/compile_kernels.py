@@ -19,7 +19,14 @@ import needs
 
 from lowroll import Routing
 from lowroll.formats import Scheme
-from lowroll.kernels import Cache, Experts, PagedBatch, Rounding, probes, triton
+from lowroll.kernels import (
+    ActivationQuantizer,
+    ExpertWeights,
+    LayerCache,
+    PagedBatch,
+    probes,
+    triton,
+)
 from lowroll.kernels.triton import runtime
 
 ARCHITECTURE = int(sys.argv[1])
@@ -74,10 +81,10 @@ def deepseek():
     """Its real widths, on tensors that take no memory."""
     with torch.device("meta"):
         rounding, shapes = (
-            Rounding(triton.round_inputs, Scheme()),
+            ActivationQuantizer(triton.round_inputs, Scheme()),
             [(256, 2048, 7168)] * 2 + [(256, 7168, 2048)],
         )
-        block = Experts(*(triton.allocate(shape, Scheme(), rounding) for shape in shapes))
+        block = ExpertWeights(*(triton.allocate(shape, Scheme(), rounding) for shape in shapes))
         x, routing = (
             torch.empty(4096, 7168),
             Routing(top_k=8, scoring="sigmoid", num_groups=8, topk_groups=4, bias_space="score"),
@@ -91,7 +98,7 @@ def deepseek():
         )
         triton.attention(
             torch.empty(2, 128, 576),
-            Cache(pages),
+            LayerCache(pages),
             PagedBatch(index, index, index, index[:, None]),
             1.0,
         )

@@ -41,7 +41,7 @@ class Gpu(str):
     type = "cuda"
 
 
-with mock.patch("lowroll.utils.devices.usable", return_value=Gpu("cpu")):
+with mock.patch("lowroll.utils.devices.resolve_device", return_value=Gpu("cpu")):
     engine.send_weights(iter(policy.state_dict().items()), global_steps=2)
     assert save(dict(engine.receive_weights(global_steps=2))) == save(arrived)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from lowroll.analysis.audit import commands
 from lowroll.analysis.audit.results import Finding, Recommendation, Settings
 from lowroll.analysis.statistics import Estimate, ratio_of_sums
-from lowroll.planning import resolved
+from lowroll.planning import resolve_format
 
 TIS_KL = 0.01
 """Up to this KL a token, truncated importance sampling is enough."""
@@ -85,7 +85,7 @@ def _obstacle(settings: Settings, finding: Finding, floor: Finding) -> str | Non
     """Say why no search would bring this variant within TIS_KL, if none would."""
     if finding is floor or top(floor.full_kl) > TIS_KL / 2:
         return "bf16 alone leaves too much of it"
-    if not isinstance(resolved(finding.format), str):
+    if not isinstance(resolve_format(finding.format), str):
         return "a search cannot start from a plan"
     if settings.activations == "static" or settings.kv_format == "fp8":
         return "a search takes neither static activations nor an FP8 KV cache"

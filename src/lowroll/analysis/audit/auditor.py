@@ -24,8 +24,8 @@ from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, check_choice
 from lowroll.kernels import KV_FORMATS
-from lowroll.planning import Plan, Role, read_config, resolved
-from lowroll.planning.choices import given_name
+from lowroll.planning import Plan, Role, read_config, resolve_format
+from lowroll.planning.plan_file import given_name
 from lowroll.policy.scoring import sampled
 from lowroll.rollout import Rollout, Sampling, check_samples
 from lowroll.tasks import Row, encode_prompts
@@ -145,7 +145,7 @@ def _variants(formats: list[str], layout: Plan) -> list[Variant]:
         Variant(format, router)
         for format in formats[1:]
         for router in ("quantized", "kept")
-        if router == "kept" or isinstance(resolved(format), str)  # a plan settles that itself
+        if router == "kept" or isinstance(resolve_format(format), str)  # a plan settles that itself
     ]
     return [Variant("bf16", "kept"), *both]
 

@@ -13,13 +13,13 @@ from transformers import PreTrainedTokenizerBase
 
 from lowroll.analysis import sensitivity
 from lowroll.analysis.audit.results import Bucket, Explanation, GroupCost, Settings, WorstToken
-from lowroll.analysis.mixed_precision import EXACT, Lab, Trial
+from lowroll.analysis.mixed_precision import BASELINE, MixedPrecisionModel, ReferenceBatch
 from lowroll.analysis.statistics import ratio_of_sums
 from lowroll.compat import plan
 from lowroll.planning import Plan
-from lowroll.planning.choices import with_entries
+from lowroll.planning.plan_file import with_entries
 from lowroll.rollout import Rollout
-from lowroll.weights import Scales
+from lowroll.weights import CalibratedScales
 
 _WHOLE, _WEIGHTS = "quantized", "quantized without activations"
 _LAYER = re.compile(r"\.(\d+)\.")
@@ -33,7 +33,7 @@ class Subject:
 
     name: str
     plan: Plan
-    scales: Scales | None
+    scales: CalibratedScales | None
 
 
 def explain(
@@ -46,13 +46,13 @@ def explain(
 ) -> Explanation:
     task = progress.add_task(f"{subject.name}: explaining", total=None)
     plain = [replace(entry, activations="none") for entry in subject.plan.entries]
-    plans = {EXACT: plan(settings.model, "bf16"), _WHOLE: subject.plan}
+    plans = {BASELINE: plan(settings.model, "bf16"), _WHOLE: subject.plan}
     plans |= (
         {_WEIGHTS: with_entries(subject.plan, plain)}
         if tuple(plain) != subject.plan.entries
         else {}
     )
-    lab = Lab(settings.model, plans, settings.kv_format, subject.scales)
+    lab = MixedPrecisionModel(settings.model, plans, settings.kv_format, subject.scales)
     trials, advance = lab.trials(rollouts), partial(progress.advance, task)
     progress.update(task, total=4 + _ABLATIONS + 5)
     stages = _stages(lab, trials, advance)
@@ -88,7 +88,9 @@ def explain(
     )
 
 
-def _stages(lab: Lab, trials: list[Trial], advance: Callable[[], object]) -> dict[str, Tensor]:
+def _stages(
+    lab: MixedPrecisionModel, trials: list[ReferenceBatch], advance: Callable[[], object]
+) -> dict[str, Tensor]:
     """Each token's KL as one source after another is switched on. The last is the whole."""
     whole, stages = lab.everywhere(_WHOLE), dict[str, Tensor]()
     rounds_inputs, routes = _WEIGHTS in lab.sets, bool(trials[0].experts.numel())

@@ -13,7 +13,7 @@ from lowroll.analysis.audit.plots import explanation_plots, plots
 from lowroll.analysis.audit.results import TIS_CAP, Audit
 from lowroll.analysis.audit.table import table_rows
 from lowroll.errors import LowrollError
-from lowroll.utils.files import replacing
+from lowroll.utils.files import atomic_write
 
 _REPORT, _DATA = "report.html", "audit.json"
 
@@ -56,7 +56,7 @@ class ReportFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             with ExitStack() as stack:
                 for name, text in contents.items():
-                    draft = stack.enter_context(replacing(self.path / name))
+                    draft = stack.enter_context(atomic_write(self.path / name))
                     draft.write_text(text, encoding="utf-8", errors="replace")
         except OSError as error:
             raise self._unwritable(error) from error

@@ -3,7 +3,7 @@
 from lowroll.analysis.audit.results import Audit, Finding
 from lowroll.analysis.audit.timing import Speed
 from lowroll.analysis.statistics import Estimate
-from lowroll.utils.memory import readable
+from lowroll.utils.memory import format_bytes
 
 
 def _interval(estimate: Estimate | None, spec: str) -> str:
@@ -27,7 +27,7 @@ def _column(finding: Finding) -> dict[str, str]:
     return {
         "tokens/s": _timings(finding.speed),
         "  against bf16": _to_bf16(finding.speed),
-        "weights": readable(finding.weight_bytes),
+        "weights": format_bytes(finding.weight_bytes),
         "kl": f"{finding.kl:.2e}",
         "k3_kl": f"{finding.k3_kl:.2e}",
         "full-vocabulary KL": f"{finding.full_kl.value:.2e}",

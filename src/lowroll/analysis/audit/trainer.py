@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from lowroll.planning import Plan, Role
-from lowroll.policy import stock
+from lowroll.policy import trainer_model
 from lowroll.policy.scoring import batches, distributions
 from lowroll.rollout import Rollout
 
 
 def trainer_dtype() -> torch.dtype:
     """BF16, as in training, where that is fast."""
-    return torch.bfloat16 if stock.multiplies_bf16(torch.device("cpu")) else torch.float32
+    return torch.bfloat16 if trainer_model.multiplies_bf16(torch.device("cpu")) else torch.float32
 
 
 def trainer_bytes(plan: Plan) -> int:
@@ -25,7 +25,7 @@ def trainer_bytes(plan: Plan) -> int:
 
 class Trainer:
     def __init__(self, model: str, plan: Plan) -> None:
-        self._model = stock.load(model, trainer_dtype())
+        self._model = trainer_model.load(model, trainer_dtype())
         self._chosen: list[Tensor] = []
         stacks = (entry.name for entry in plan.entries if entry.role is Role.EXPERTS)
         for name in dict.fromkeys(stack.rpartition(".")[0] for stack in stacks):

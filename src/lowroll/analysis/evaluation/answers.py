@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 
 FORMAT_VERSION = 1
 
@@ -85,4 +85,6 @@ def answers_of(folder: Path, label: str, settings: dict[str, Any]) -> Iterator[A
     except Timeout:
         raise LowrollError(f"Another run is writing {path}.") from None
     except OSError as error:
-        raise LowrollError(f"Cannot write {path}: {gist(error)}. What it holds is kept.") from error
+        raise LowrollError(
+            f"Cannot write {path}: {short_message(error)}. What it holds is kept."
+        ) from error

@@ -13,7 +13,7 @@ from lowroll.engine import Engine
 from lowroll.engine.loading import fingerprint, is_quantized
 from lowroll.errors import LowrollError
 from lowroll.planning import family_of, read_config
-from lowroll.planning.choices import given_name
+from lowroll.planning.plan_file import given_name
 from lowroll.remote import Remote, connect
 from lowroll.rollout import Rollout
 

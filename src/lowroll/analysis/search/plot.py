@@ -8,14 +8,14 @@ from matplotlib.figure import Figure
 
 from lowroll.analysis.search.searcher import Found
 from lowroll.utils import plotting
-from lowroll.utils.files import writing
+from lowroll.utils.files import translate_io_errors
 
 
 def plot(found: Found, path: Path) -> None:
     with rc_context(plotting.STYLE):
         figure = Figure(figsize=(6.4, 4), layout="constrained")
         _draw(figure.subplots(), found)
-        with writing(path):
+        with translate_io_errors(path):
             figure.savefig(path, dpi=120)
 
 

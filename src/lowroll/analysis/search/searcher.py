@@ -9,7 +9,7 @@ import numpy as np
 from rich.progress import Progress
 
 from lowroll.analysis import sensitivity
-from lowroll.analysis.mixed_precision import EXACT, Lab, Mix, groups_of
+from lowroll.analysis.mixed_precision import BASELINE, Assignment, MixedPrecisionModel, groups_of
 from lowroll.analysis.search.frontier import Frontier, Option
 from lowroll.analysis.statistics import Estimate, ratio_of_sums
 from lowroll.compat import plan, shapes
@@ -18,7 +18,7 @@ from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError
 from lowroll.formats import E2M1, activations_for, format_name, scheme_for
 from lowroll.planning import Plan, read_config
-from lowroll.planning.choices import with_entries
+from lowroll.planning.plan_file import with_entries
 from lowroll.rollout import Rollout, Sampling
 from lowroll.utils import memory
 
@@ -101,21 +101,25 @@ class _Sample:
     """Rollouts of some prompts, `n` of each, and what each mix has measured on them."""
 
     def __init__(
-        self, lab: Lab, rollouts: list[Rollout], n: int, advance: Callable[[], object]
+        self,
+        lab: MixedPrecisionModel,
+        rollouts: list[Rollout],
+        n: int,
+        advance: Callable[[], object],
     ) -> None:
         self._lab, self._advance, self.trials = lab, advance, lab.trials(rollouts)
         lengths = [len(rollout.token_ids) for rollout in rollouts]
         self._prompt_of = np.repeat(np.arange(len(rollouts)) // n, lengths)
         self.tokens, self._known = np.bincount(self._prompt_of), dict[object, np.ndarray]()
 
-    def sums(self, mix: Mix) -> np.ndarray:
+    def sums(self, mix: Assignment) -> np.ndarray:
         """The KL of each prompt's tokens."""
         if (key := tuple(mix.items())) not in self._known:
             self._known[key] = np.bincount(self._prompt_of, self._lab.kl(self.trials, mix))
         self._advance()
         return self._known[key]
 
-    def kl(self, mix: Mix) -> Estimate:
+    def kl(self, mix: Assignment) -> Estimate:
         estimate = ratio_of_sums(self.sums(mix), self.tokens)
         assert estimate
         return estimate
@@ -144,7 +148,7 @@ def search(
         raise LowrollError("A search measures sampling, so its temperature must be above 0.")
     plans, allowed = _candidates(model, format, activations, keep, target, tensor_parallel)
     assemble, sizes = partial(_assembled, plans), _sizes(plans, allowed)
-    fixed = plans[EXACT].bytes_after - sum(own[EXACT] for own in sizes.values())
+    fixed = plans[BASELINE].bytes_after - sum(own[BASELINE] for own in sizes.values())
     limit = budget.max_bytes
     if budget.max_growth is not None:
         limit = int(plans[_DEFAULT].bytes_after * budget.max_growth)
@@ -152,8 +156,8 @@ def search(
         least := fixed + sum(min(own.values()) for own in sizes.values())
     ):
         raise LowrollError(
-            f"No plan in {format} fits into {memory.readable(limit)}. The smallest takes "
-            f"{memory.readable(least)} (--max-bytes {least})."
+            f"No plan in {format} fits into {memory.format_bytes(limit)}. The smallest takes "
+            f"{memory.format_bytes(least)} (--max-bytes {least})."
         )
     tokens, vocabulary = (
         len(prompts) * n * max_tokens,
@@ -168,16 +172,16 @@ def search(
     options = {"n": n, "max_tokens": max_tokens, "seed": seed, "temperature": temperature}
     rollouts = Engine(model).generate(ordered, progress=partial(progress.advance, task), **options)  # type: ignore[arg-type]
     task, split = progress.add_task("estimating", total=None), len(prompts[0::2]) * n
-    lab, advance = Lab(model, plans, "bf16"), lambda: progress.advance(task)
+    lab, advance = MixedPrecisionModel(model, plans, "bf16"), lambda: progress.advance(task)
     seen = _Sample(lab, rollouts[:split], n, advance)
     progress.update(task, total=len(seen.trials))
     costs = sensitivity.estimate(
-        lab, seen.trials, [name for name in allowed if name != EXACT], advance
+        lab, seen.trials, [name for name in allowed if name != BASELINE], advance
     )
     frontier = Frontier(
         {
             group: [
-                Option(name, size, 0.0 if name == EXACT else costs[group][name].joint)
+                Option(name, size, 0.0 if name == BASELINE else costs[group][name].joint)
                 for name, size in own.items()
             ]
             for group, own in sizes.items()
@@ -239,7 +243,7 @@ def _candidates(
         if not targets:  # inputs that 4 bits leave alone stay so in 8
             inputs = activations_for(scheme, activations)
             plans["fp8"] = make("fp8_block", activations=inputs)
-    plans[EXACT], allowed = make("bf16"), {}
+    plans[BASELINE], allowed = make("bf16"), {}
     for name in list(plans)[scheme.element is E2M1 :]:
         misfits = {
             m for each in shapes.misfits(plans[name], config, targets, ranks) for m in each.modules
@@ -248,7 +252,7 @@ def _candidates(
         fitting = (
             g for g, module in groups if g not in misfits and all(e.scheme for e in module.entries)
         )
-        allowed[name] = set(dict(groups) if name == EXACT else fitting)
+        allowed[name] = set(dict(groups) if name == BASELINE else fitting)
     return plans, allowed
 
 
@@ -261,12 +265,12 @@ def _sizes(plans: dict[str, Plan], allowed: dict[str, set[str]]) -> dict[str, di
             for name in allowed
             if group in allowed[name]
         }
-        for group in groups[EXACT]
+        for group in groups[BASELINE]
     }
 
 
-def _assembled(plans: dict[str, Plan], mix: Mix) -> Plan:
-    groups, exact = {name: groups_of(each) for name, each in plans.items()}, plans[EXACT]
+def _assembled(plans: dict[str, Plan], mix: Assignment) -> Plan:
+    groups, exact = {name: groups_of(each) for name, each in plans.items()}, plans[BASELINE]
     chosen = {
         entry.name: replace(entry, reason=f"{entry.role.value}, by the search")
         for group, name in mix.items()
@@ -275,7 +279,7 @@ def _assembled(plans: dict[str, Plan], mix: Mix) -> Plan:
     return with_entries(exact, [chosen.get(entry.name, entry) for entry in exact.entries])
 
 
-def _cheapest(frontier: Frontier, seen: _Sample, most: float) -> Mix:
+def _cheapest(frontier: Frontier, seen: _Sample, most: float) -> Assignment:
     """By bisection on real runs. The top of each one's interval must meet the budget."""
 
     def bound(nbytes: int) -> float:

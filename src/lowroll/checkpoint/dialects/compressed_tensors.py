@@ -11,7 +11,7 @@ from lowroll.checkpoint.dialects.declaration import (
     kv_format_of,
     named,
 )
-from lowroll.checkpoint.documents import Section
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.formats import E2M1, E8M0, FP32, Scheme
 
 NAME = "compressed-tensors"
@@ -40,7 +40,7 @@ def suffixes(scheme: Scheme) -> Suffixes:
     return PACKED if scheme.element is E2M1 else Suffixes()
 
 
-def parse(config: Section) -> Declaration:
+def parse(config: JsonSection) -> Declaration:
     if config.get("transform_config", dict):
         raise config.refuse("transform_config", "lowroll does not run rotated weights")
     config.section("sparsity_config").choice("format", ("dense",), "dense")
@@ -50,7 +50,7 @@ def parse(config: Section) -> Declaration:
     return Declaration(NAME, config.path, rules, ignore, kv_format_of(config))
 
 
-def _rule(group: Section) -> Rule:
+def _rule(group: JsonSection) -> Rule:
     group.need("weights", dict)
     scheme = _scheme(group.section("weights"))
     for target in (targets := group.names("targets")):
@@ -61,7 +61,7 @@ def _rule(group: Section) -> Rule:
     return Rule(scheme, _activations(group.section("input_activations"), scheme), targets)
 
 
-def _bits(arguments: Section) -> int:
+def _bits(arguments: JsonSection) -> int:
     arguments.choice("type", ("float",))
     if not arguments.get("symmetric", bool, True):
         raise arguments.refuse("symmetric", "lowroll reads no zero points")
@@ -70,7 +70,7 @@ def _bits(arguments: Section) -> int:
     return bits
 
 
-def _scheme(weights: Section) -> Scheme:
+def _scheme(weights: JsonSection) -> Scheme:
     if _bits(weights) == 4:
         strategy = weights.choice("strategy", ("tensor_group", "group"))
         scheme = named("nvfp4" if strategy == "tensor_group" else "mxfp4")
@@ -84,7 +84,7 @@ def _scheme(weights: Section) -> Scheme:
     return scheme
 
 
-def _activations(inputs: Section, scheme: Scheme) -> str:
+def _activations(inputs: JsonSection, scheme: Scheme) -> str:
     if not inputs.values:
         return "none"
     if _bits(inputs) != scheme.element.bits:

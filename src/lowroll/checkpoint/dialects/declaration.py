@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from lowroll.checkpoint.documents import Section
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.formats import Scheme, scheme_for
 
 EVERY_LAYER = "Linear"
@@ -103,7 +103,7 @@ class Dialect(Protocol):
     def suffixes(self, scheme: Scheme) -> Suffixes:
         """The naming that is written."""
 
-    def parse(self, config: Section) -> Declaration:
+    def parse(self, config: JsonSection) -> Declaration:
         """What a `quantization_config` declares."""
 
     def declare(self, rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
@@ -116,11 +116,11 @@ def named(format: str) -> Scheme:
     return scheme
 
 
-def ignore_lists(config: Section, *keys: str) -> dict[str, tuple[str, ...]]:
+def ignore_lists(config: JsonSection, *keys: str) -> dict[str, tuple[str, ...]]:
     return {key: config.names(key) for key in keys if config.values.get(key) is not None}
 
 
-def kv_format_of(config: Section) -> str:
+def kv_format_of(config: JsonSection) -> str:
     """Scales for any other cache than FP8 are of no use, and the weights do not need them."""
     scheme = config.values.get("kv_cache_scheme") or config.values.get("kv_cache_quant_algo")
     if isinstance(scheme, dict):

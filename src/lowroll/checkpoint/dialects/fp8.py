@@ -10,7 +10,7 @@ from lowroll.checkpoint.dialects.declaration import (
     kv_format_of,
     named,
 )
-from lowroll.checkpoint.documents import Section
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.formats import E8M0, Scheme
 
 NAME = "fp8"
@@ -37,7 +37,7 @@ def suffixes(scheme: Scheme) -> Suffixes:
     return _WHOLE if scheme.has_overall_scale else _BLOCKS
 
 
-def parse(config: Section) -> Declaration:
+def parse(config: JsonSection) -> Declaration:
     config.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     config.choice("expert_dtype", ("fp8",), "fp8")
     if config.choice("quant_method", METHODS) == "mxfp8":

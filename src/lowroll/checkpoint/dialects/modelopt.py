@@ -12,7 +12,7 @@ from lowroll.checkpoint.dialects.declaration import (
     kv_format_of,
     named,
 )
-from lowroll.checkpoint.documents import Section
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.formats import Scheme
 
 NAME = "modelopt"
@@ -47,7 +47,7 @@ def suffixes(scheme: Scheme) -> Suffixes:
     return Suffixes()
 
 
-def parse(config: Section) -> Declaration:
+def parse(config: JsonSection) -> Declaration:
     if config.get("quantization", dict):
         config = config.section("quantization")
     kv_format = kv_format_of(config)
@@ -66,7 +66,7 @@ def parse(config: Section) -> Declaration:
     return Declaration(NAME, config.path, rules, ignore, kv_format)
 
 
-def _algorithm(config: Section) -> tuple[Scheme, str]:
+def _algorithm(config: JsonSection) -> tuple[Scheme, str]:
     format, activations = _ALGORITHMS[config.choice("quant_algo", tuple(_ALGORITHMS))]
     scheme = named(format)
     if (width := scheme.block[1]) and config.get("group_size", int, width) != width:

@@ -9,7 +9,7 @@ from lowroll.checkpoint.dialects.declaration import (
     ignore_lists,
     named,
 )
-from lowroll.checkpoint.documents import Section
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.formats import Scheme
 
 NAME = "mxfp4"
@@ -25,7 +25,7 @@ def suffixes(scheme: Scheme) -> Suffixes:
     return BLOCKS
 
 
-def parse(config: Section) -> Declaration:
+def parse(config: JsonSection) -> Declaration:
     ignore = ignore_lists(config, "modules_to_not_convert")
     return Declaration(NAME, config.path, (Rule(named("mxfp4"), "none"),), ignore)
 

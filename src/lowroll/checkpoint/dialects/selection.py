@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lowroll.checkpoint.dialects import compressed_tensors, fp8, modelopt, mxfp4
 from lowroll.checkpoint.dialects.declaration import Declaration, Dialect
-from lowroll.checkpoint.documents import Section
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.errors import LowrollError
 from lowroll.planning import fetch
 
@@ -23,10 +23,10 @@ def divides(name: str) -> bool:
 
 def read_declaration(model: str | os.PathLike[str]) -> Declaration | None:
     """What config.json and hf_quant_config.json declare; None if neither says anything."""
-    declared = _in_config(Section.read(path)) if (path := fetch(model, "config.json")) else None
+    declared = _in_config(JsonSection.read(path)) if (path := fetch(model, "config.json")) else None
     if (path := fetch(model, modelopt.FILE)) is None:
         return declared
-    own = modelopt.parse(Section.read(path))
+    own = modelopt.parse(JsonSection.read(path))
     if declared is None:
         return own
     if declared.dialect != own.dialect or _meaning(declared) != _meaning(own):
@@ -42,7 +42,7 @@ def _meaning(declaration: Declaration) -> set[object]:
     return {(r.scheme, r.activations, frozenset(r.targets)) for r in declaration.rules}
 
 
-def _in_config(config: Section) -> Declaration | None:
+def _in_config(config: JsonSection) -> Declaration | None:
     holders = (config, config.section("text_config"))
     sections = (holder.section(key) for holder in holders for key in CONFIG_KEYS)
     if (section := next((each for each in sections if each.values), None)) is None:

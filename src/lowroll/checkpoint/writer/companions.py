@@ -9,7 +9,7 @@ from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
 
 from lowroll.checkpoint.dialects import modelopt
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.planning import fetch
 
 _COMPANIONS = (
@@ -38,7 +38,9 @@ def download_companions(model: str | os.PathLike[str]) -> Path:
             wanted = [*_COMPANIONS, f"{_TEMPLATES}/*"]
             snapshot_download(os.fspath(model), revision=folder.name, allow_patterns=wanted)
         except (hub.HTTPError, OSError) as error:  # type: ignore[attr-defined]
-            raise LowrollError(f"Cannot download the files of {model}: {gist(error)}") from error
+            raise LowrollError(
+                f"Cannot download the files of {model}: {short_message(error)}"
+            ) from error
     return folder
 
 

@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 from lowroll.checkpoint.dialects import Dialect, divides, mxfp4
-from lowroll.checkpoint.files import Header
+from lowroll.checkpoint.files import TensorHeader
 from lowroll.checkpoint.geometry import Geometry, fuse
 from lowroll.checkpoint.inventory import parents_on_disk
 from lowroll.formats import E4M3, QuantizedTensor
 from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.modules import module_of
-from lowroll.weights import Part, Scales
-from lowroll.weights.mapping import Place, experts_module, saved_places, unstacked_places
+from lowroll.weights import CalibratedScales, WeightShard
+from lowroll.weights.mapping import (
+    WeightMapping,
+    experts_module,
+    saved_mappings,
+    unstacked_mappings,
+)
 
 
 class Write(NamedTuple):
@@ -36,21 +41,21 @@ def unstacked_modules(plan: Plan, dialect: Dialect | None) -> set[str]:
     return {
         experts_module(entry)
         for entry in experts
-        for place in saved_places(entry)[:1]
+        for place in saved_mappings(entry)[:1]
         if dialect is not mxfp4
         and (place.transposed or len(place.halves) > 1 or not place.piece.name.endswith(".weight"))
     }
 
 
-def places_for(entry: Entry, unstacked: set[str]) -> list[Place]:
+def places_for(entry: Entry, unstacked: set[str]) -> list[WeightMapping]:
     if entry.role is Role.EXPERTS and (module := experts_module(entry)) in unstacked:
-        return list(unstacked_places(entry, module))
-    return saved_places(entry)
+        return list(unstacked_mappings(entry, module))
+    return saved_mappings(entry)
 
 
 def route(
-    places: Sequence[Place], parts: Iterable[Part]
-) -> Iterator[tuple[Place, int, list[Tensor | QuantizedTensor]]]:
+    places: Sequence[WeightMapping], parts: Iterable[WeightShard]
+) -> Iterator[tuple[WeightMapping, int, list[Tensor | QuantizedTensor]]]:
     """Each place's share of the parts: where in it they start, and a stack for each half."""
     by_position = {
         (place.entry.name, place.piece.expert, half): place
@@ -59,7 +64,7 @@ def route(
     }
     waiting: dict[tuple[str, int], dict[int, Tensor | QuantizedTensor]] = {}
     for part in parts:
-        shares: list[tuple[Place, int, Tensor | QuantizedTensor]]
+        shares: list[tuple[WeightMapping, int, Tensor | QuantizedTensor]]
         if whole := by_position.get((part.entry.name, None, part.half)):
             shares = [(whole, part.first, part.values)]
         else:
@@ -79,11 +84,11 @@ def route(
 class Plain:
     """A place that is written unquantized."""
 
-    place: Place
+    place: WeightMapping
     dtype: torch.dtype
 
-    def headers(self) -> list[Header]:
-        return [Header(self.place.piece.name, self.dtype, self.place.piece.shape)]
+    def headers(self) -> list[TensorHeader]:
+        return [TensorHeader(self.place.piece.name, self.dtype, self.place.piece.shape)]
 
     def writes(self, first: int, halves: Sequence[Tensor | QuantizedTensor]) -> Iterator[Write]:
         cast = [half.to(self.dtype) for half in halves if isinstance(half, Tensor)]
@@ -95,10 +100,10 @@ class Plain:
 class Quantized:
     """A place that is written as codes and scales."""
 
-    place: Place
+    place: WeightMapping
     dialect: Dialect
 
-    def headers(self) -> list[Header]:
+    def headers(self) -> list[TensorHeader]:
         """Those of its codes, its scale and any global scale."""
         scheme, module = self.place.entry.scheme, module_of(self.place.piece.name)
         assert scheme
@@ -114,9 +119,9 @@ class Quantized:
             for element in (scheme.element, scheme.scale_type)
         )
         headers = [
-            Header(module + suffixes.codes, codes, geometry.codes_shape),
-            Header(module + suffixes.scale, scale, scale_shape),
-            Header(module + suffixes.global_scale, torch.float32, self._overall_shape),
+            TensorHeader(module + suffixes.codes, codes, geometry.codes_shape),
+            TensorHeader(module + suffixes.scale, scale, scale_shape),
+            TensorHeader(module + suffixes.global_scale, torch.float32, self._overall_shape),
         ]
         return headers[: 2 + scheme.has_global_scale]
 
@@ -124,10 +129,12 @@ class Quantized:
     def _overall_shape(self) -> tuple[int, ...]:
         return self.place.piece.shape[:-2] or scalar_shape(self.dialect)
 
-    def input_scale(self) -> Header:
+    def input_scale(self) -> TensorHeader:
         assert self.place.entry.scheme
         suffix = self.dialect.suffixes(self.place.entry.scheme).input_scale
-        return Header(module_of(self.place.piece.name) + suffix, torch.float32, self._overall_shape)
+        return TensorHeader(
+            module_of(self.place.piece.name) + suffix, torch.float32, self._overall_shape
+        )
 
     def writes(self, first: int, halves: Sequence[Tensor | QuantizedTensor]) -> Iterator[Write]:
         parts = [half for half in halves if isinstance(half, QuantizedTensor)]
@@ -146,16 +153,18 @@ def scalar_shape(dialect: Dialect) -> tuple[int, ...]:
     return (1,) if dialect.KEEPS_UNIT_AXIS else ()
 
 
-def kv_constants(plan: Plan, dialect: Dialect, scales: Scales) -> list[tuple[Header, float]]:
+def kv_constants(
+    plan: Plan, dialect: Dialect, scales: CalibratedScales
+) -> list[tuple[TensorHeader, float]]:
     on_disk = parents_on_disk(plan)
     return [
-        (Header(on_disk[module] + suffix, torch.float32, scalar_shape(dialect)), scale)
+        (TensorHeader(on_disk[module] + suffix, torch.float32, scalar_shape(dialect)), scale)
         for module, pair in scales.kv.items()
         for suffix, scale in zip(dialect.KV_SUFFIXES, pair, strict=True)
     ]
 
 
-def constant(header: Header, multiplier: float) -> Write:
+def constant(header: TensorHeader, multiplier: float) -> Write:
     """A calibrated scale, in every element of a tensor."""
     values = torch.full(header.shape, multiplier, dtype=torch.float32)
     return Write(header.name, 1 / values if divides(header.name) else values)

@@ -9,14 +9,14 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from lowroll.checkpoint import Checkpoint
-from lowroll.checkpoint.files import Header, Tensors
+from lowroll.checkpoint.files import TensorHeader, Tensors
 from lowroll.checkpoint.inventory import take_inventory
 from lowroll.errors import LowrollError
 from lowroll.planning import Plan, Role
 from lowroll.planning.wrappers import is_beside
 from lowroll.weights.extra_keys import Extras
 from lowroll.weights.merge_error import RoundingLoss
-from lowroll.weights.merging import Effective, effective_tensors, whole
+from lowroll.weights.merging import MergedParameter, full_tensor, merged_parameters
 from lowroll.weights.policy import merged
 
 
@@ -39,12 +39,12 @@ class HeldTensors:
     def __init__(
         self,
         model: nn.Module,
-        stock: PreTrainedModel,
+        hf_model: PreTrainedModel,
         plan: Plan,
         origin: Path | None,
         gathers: bool,
     ) -> None:
-        self._sources, self._gathers = effective_tensors(model), gathers
+        self._sources, self._gathers = merged_parameters(model), gathers
         self._last: tuple[str, Tensor] | None = None
         self.loss = RoundingLoss()
         odd, wide = {}, set()
@@ -58,18 +58,20 @@ class HeldTensors:
                 del self._sources[entry.name]
             elif source.adapters and (entry.role is Role.ROUTER or not entry.is_matrix):
                 wide.add(entry.name)  # an engine holds these in fp32
-        for name, tensor in (revert_weight_conversion(stock, odd) if odd else {}).items():
-            self._sources[name] = Effective(tensor, [])
+        for name, tensor in (revert_weight_conversion(hf_model, odd) if odd else {}).items():
+            self._sources[name] = MergedParameter(tensor, [])
         self._last = None
         self.headers = {
-            name: Header(name, torch.float32 if name in wide else s.base.dtype, tuple(s.base.shape))
+            name: TensorHeader(
+                name, torch.float32 if name in wide else s.base.dtype, tuple(s.base.shape)
+            )
             for name, s in self._sources.items()
         }
         self._files: Tensors | None = None
         with suppress(LowrollError):  # the folder may hold a configuration alone
             if origin and (stored := Checkpoint(origin)).declaration is None:
                 self._files = stored.tensors
-                self.headers |= _left_behind(stored.tensors, stock, plan)
+                self.headers |= _left_behind(stored.tensors, hf_model, plan)
 
     def read(self, name: str) -> Tensor:
         if name not in self._sources and self._files:
@@ -81,13 +83,13 @@ class HeldTensors:
                     f"This process does not hold all of {name}: it is offloaded or sharded. Save "
                     "the model, and convert its folder."
                 )
-            self._last = name, whole(merged(name, source, self.loss).detach()).cpu()
+            self._last = name, full_tensor(merged(name, source, self.loss).detach()).cpu()
         return self._last[1]
 
 
-def _left_behind(files: Tensors, stock: PreTrainedModel, plan: Plan) -> dict[str, Header]:
+def _left_behind(files: Tensors, hf_model: PreTrainedModel, plan: Plan) -> dict[str, TensorHeader]:
     """Find what transformers passes over, such as prediction layers. A text part needs no tower."""
-    extras, strays = Extras(stock), take_inventory(plan, files.headers, None).strays
+    extras, strays = Extras(hf_model), take_inventory(plan, files.headers, None).strays
     return {
         stray.name: stray.header
         for stray in strays

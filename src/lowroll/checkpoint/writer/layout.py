@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lowroll.checkpoint import Checkpoint
 from lowroll.checkpoint.dialects import DIALECTS, read_declaration
-from lowroll.checkpoint.documents import Section
-from lowroll.checkpoint.files import Header
+from lowroll.checkpoint.files import TensorHeader
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.checkpoint.writer.encoding import (
     Plain,
     Quantized,
@@ -25,12 +25,12 @@ from lowroll.checkpoint.writer.encoding import (
     route,
     unstacked_modules,
 )
-from lowroll.checkpoint.writer.shard_files import SHARD_SIZE, Shards
-from lowroll.errors import LowrollError, gist
-from lowroll.planning import Plan, Role, plan_skeleton, read_config, skeleton
-from lowroll.planning.documents import from_document, to_document
-from lowroll.utils.files import write_whole, writing
-from lowroll.weights import Part, Scales
+from lowroll.checkpoint.writer.shard_files import SHARD_SIZE, ShardFiles
+from lowroll.errors import LowrollError, short_message
+from lowroll.planning import Plan, Role, make_plan, meta_model, read_config
+from lowroll.planning.plan_document import from_document, to_document
+from lowroll.utils.files import translate_io_errors, write_text_atomically
+from lowroll.weights import CalibratedScales, WeightShard
 
 FORMAT_VERSION = 1
 
@@ -41,40 +41,40 @@ class Layout:
 
     plan: Plan
     dialect: str | None
-    scales: Scales
+    scales: CalibratedScales
 
     @classmethod
     def of(cls, model: str | os.PathLike[str]) -> "Layout":
         """From a checkpoint, or from the file that `save` wrote. Of BF16, the config is enough."""
         if os.fspath(model).lower().endswith(".json"):
             return cls._read(Path(model).expanduser())
-        plain = plan_skeleton(skeleton(read_config(model)), "bf16")
+        plain = make_plan(meta_model(read_config(model)), "bf16")
         if (declaration := read_declaration(model)) is None:
-            return cls(plain, None, Scales())
+            return cls(plain, None, CalibratedScales())
         checkpoint = Checkpoint(model)
         plan = checkpoint.stored_plan(plain) or plain
         return cls(plan, declaration.dialect, checkpoint.scales(plan))
 
     @classmethod
     def _read(cls, path: Path) -> "Layout":
-        values = Section.read(path).values
+        values = JsonSection.read(path).values
         if (version := values.get("layout_version")) is None:
             raise LowrollError(f"{path} is not a layout. `lowroll layout` writes one.")
         if version != FORMAT_VERSION:
             raise LowrollError(f"{path} is from a later release of lowroll. Upgrade it.")
         try:
-            scales = Scales.from_document(values["scales"])
+            scales = CalibratedScales.from_document(values["scales"])
             layout = cls(from_document(values["plan"]), values["dialect"], scales)
             layout.headers  # noqa: B018 (whatever is lacking shows here)
         except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
-            raise LowrollError(f"The layout {path} is damaged: {gist(error)}") from error
+            raise LowrollError(f"The layout {path} is damaged: {short_message(error)}") from error
         return layout
 
     def save(self, path: Path) -> None:
         document = {"layout_version": FORMAT_VERSION, "dialect": self.dialect}
         whole = document | {"scales": self.scales.document(), "plan": to_document(self.plan)}
-        with writing(path):
-            write_whole(path, json.dumps(whole, separators=(",", ":")))
+        with translate_io_errors(path):
+            write_text_atomically(path, json.dumps(whole, separators=(",", ":")))
 
     @cached_property
     def _outputs(self) -> dict[str, Plain | Quantized]:
@@ -95,18 +95,18 @@ class Layout:
                     outputs[place.piece.name] = Plain(place, dtype)
         return outputs
 
-    def _input_scale(self, output: Plain | Quantized) -> list[tuple[Header, float]]:
+    def _input_scale(self, output: Plain | Quantized) -> list[tuple[TensorHeader, float]]:
         entry = output.place.entry
         if isinstance(output, Quantized) and entry.activations == "static":
             return [(output.input_scale(), self.scales.inputs[entry.group])]
         return []
 
     @cached_property
-    def _kv_scales(self) -> list[tuple[Header, float]]:
+    def _kv_scales(self) -> list[tuple[TensorHeader, float]]:
         return kv_constants(self.plan, DIALECTS[self.dialect], self.scales) if self.dialect else []
 
     @cached_property
-    def headers(self) -> dict[str, Header]:
+    def headers(self) -> dict[str, TensorHeader]:
         headers = [
             header
             for output in self._outputs.values()
@@ -114,7 +114,7 @@ class Layout:
         ]
         return {header.name: header for header in (*headers, *(h for h, _ in self._kv_scales))}
 
-    def _writes(self, parts: Iterable[Part]) -> Iterator[Write]:
+    def _writes(self, parts: Iterable[WeightShard]) -> Iterator[Write]:
         for place, first, halves in route([out.place for out in self._outputs.values()], parts):
             output = self._outputs[place.piece.name]
             yield from output.writes(first, halves)
@@ -122,7 +122,7 @@ class Layout:
                 yield from (constant(*each) for each in self._input_scale(output))
         yield from (constant(*each) for each in self._kv_scales)
 
-    def tensors(self, parts: Iterable[Part]) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, parts: Iterable[WeightShard]) -> Iterator[tuple[str, Tensor]]:
         """For parts that are in the plan's formats. Each tensor comes as soon as it is whole."""
         slices: dict[str, dict[int, Tensor]] = {}
         for name, values, first in self._writes(parts):
@@ -133,9 +133,9 @@ class Layout:
                 whole = torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()
                 yield name, whole.view(header.dtype).view(header.shape)
 
-    def write(self, parts: Iterable[Part], folder: Path) -> None:
+    def write(self, parts: Iterable[WeightShard], folder: Path) -> None:
         """As safetensors files."""
-        shards = Shards(self.headers.values(), SHARD_SIZE)
+        shards = ShardFiles(self.headers.values(), SHARD_SIZE)
         shards.create(folder)
         try:
             for each in self._writes(parts):

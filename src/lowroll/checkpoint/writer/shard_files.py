@@ -9,13 +9,13 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from lowroll.checkpoint.files import DTYPES, INDEX, SINGLE, Header
+from lowroll.checkpoint.files import DTYPES, INDEX, SINGLE, TensorHeader
 
 SHARD_SIZE = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-class Shards:
+class ShardFiles:
     """The files for these tensors, each of at most `limit` bytes unless one tensor is larger.
 
     Attributes:
@@ -23,8 +23,8 @@ class Shards:
         weight_bytes: of all the tensors.
     """
 
-    def __init__(self, headers: Iterable[Header], limit: int) -> None:
-        groups: list[list[Header]] = []
+    def __init__(self, headers: Iterable[TensorHeader], limit: int) -> None:
+        groups: list[list[TensorHeader]] = []
         room = 0
         for header in headers:
             if header.nbytes > room or not groups:
@@ -36,13 +36,13 @@ class Shards:
         self.sizes: dict[str, int] = {}
         self.weight_bytes = sum(header.nbytes for group in groups for header in group)
         self._preambles: dict[str, bytes] = {}
-        self._spots: dict[str, tuple[Header, str, int]] = {}
+        self._spots: dict[str, tuple[TensorHeader, str, int]] = {}
         self._open: dict[str, BinaryIO] = {}
         for number, group in enumerate(groups, start=1):
             numbered = f"model-{number:05}-of-{len(groups):05}.safetensors"
             self._lay_out(numbered if len(groups) > 1 else SINGLE, group)
 
-    def _lay_out(self, file: str, headers: list[Header]) -> None:
+    def _lay_out(self, file: str, headers: list[TensorHeader]) -> None:
         # The format allows no gaps, so only this order aligns every tensor to its own type.
         headers = sorted(headers, key=lambda header: -header.dtype.itemsize)
         table: dict[str, object] = {"__metadata__": {"format": "pt"}}

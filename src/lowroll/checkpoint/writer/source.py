@@ -15,17 +15,17 @@ from transformers import PreTrainedModel
 
 from lowroll.checkpoint import Checkpoint, load_tokenizer
 from lowroll.checkpoint.dialects import CONFIG_KEYS, modelopt
-from lowroll.checkpoint.documents import Section
 from lowroll.checkpoint.files import TensorFiles
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.checkpoint.writer.companions import companions_in, copy_companions, download_companions
 from lowroll.checkpoint.writer.in_memory import HeldTensors
-from lowroll.planning import Model, Plan, unwrapped
+from lowroll.planning import Model, Plan, unwrap_model
 from lowroll.planning.source import at_hand
 from lowroll.planning.ties import is_tied
 
 
 @dataclass(frozen=True)
-class Source:
+class ConversionSource:
     """Made by `open_source`.
 
     Attributes:
@@ -57,16 +57,20 @@ class Source:
             held.loss.warn(plan, remedy, narrow.__contains__)
 
 
-def open_source(model: Model, stock: PreTrainedModel, plan: Plan, gathers: bool = False) -> Source:
-    """`stock` is the same model on the meta device. `HeldTensors` describes `gathers`."""
+def open_source(
+    model: Model, hf_model: PreTrainedModel, plan: Plan, gathers: bool = False
+) -> ConversionSource:
+    """`hf_model` is the same model on the meta device. `HeldTensors` describes `gathers`."""
     if isinstance(model, nn.Module):
-        return _in_memory(model, stock, plan, gathers)
+        return _in_memory(model, hf_model, plan, gathers)
     checkpoint, folder = Checkpoint(model), download_companions(model)
-    config = _undeclared(Section.read(folder / "config.json").values)
-    if not is_tied(stock.config) and is_tied(type(stock.config).from_pretrained(folder)):
+    config = _undeclared(JsonSection.read(folder / "config.json").values)
+    if not is_tied(hf_model.config) and is_tied(type(hf_model.config).from_pretrained(folder)):
         for holder in (config, config.get("text_config") or {}):
             holder["tie_word_embeddings"] = False
-    return Source(checkpoint, config, files_of(model, checkpoint), partial(copy_companions, folder))
+    return ConversionSource(
+        checkpoint, config, files_of(model, checkpoint), partial(copy_companions, folder)
+    )
 
 
 def files_of(model: str | os.PathLike[str], checkpoint: Checkpoint) -> list[Path]:
@@ -86,12 +90,14 @@ def _undeclared(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _in_memory(model: nn.Module, stock: PreTrainedModel, plan: Plan, gathers: bool) -> Source:
-    inner = unwrapped(model)
+def _in_memory(
+    model: nn.Module, hf_model: PreTrainedModel, plan: Plan, gathers: bool
+) -> ConversionSource:
+    inner = unwrap_model(model)
     loaded_from = at_hand(inner.name_or_path, "config.json") if inner.name_or_path else None
     origin = loaded_from.parent if loaded_from else None
-    config = copy.deepcopy(stock.config)
-    config.architectures = [type(stock).__name__]
+    config = copy.deepcopy(hf_model.config)
+    config.architectures = [type(hf_model).__name__]
 
     def write_companions(out: Path) -> None:
         if origin:
@@ -102,5 +108,5 @@ def _in_memory(model: nn.Module, stock: PreTrainedModel, plan: Plan, gathers: bo
                 companion.save_pretrained(out)
 
     values = _undeclared(json.loads(config.to_json_string()))
-    tensors = HeldTensors(model, stock, plan, origin, gathers)
-    return Source(Checkpoint.of(tensors), values, [], write_companions)
+    tensors = HeldTensors(model, hf_model, plan, origin, gathers)
+    return ConversionSource(Checkpoint.of(tensors), values, [], write_companions)

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 from lowroll.checkpoint.dialects import DIALECTS, Dialect, Rule, compressed_tensors, mxfp4
 from lowroll.checkpoint.dialects.declaration import named
 from lowroll.checkpoint.writer.ignore_list import names_of
-from lowroll.errors import LowrollError, check_choice, listing
+from lowroll.errors import LowrollError, check_choice, short_list
 from lowroll.formats import Scheme, activations_for, scheme_for
-from lowroll.planning import Format, Plan, Role, plan_skeleton, resolved
+from lowroll.planning import Format, Plan, Role, make_plan, resolve_format
 from lowroll.planning.modules import served_modules
 from lowroll.planning.planner import warn_if_unlike_converted
 
@@ -28,7 +28,7 @@ _DEFAULT_DIALECTS = {
 
 
 @dataclass(frozen=True)
-class Target:
+class OutputSpec:
     """A `bf16` checkpoint has neither dialect nor rule. A mix of formats has a rule for each."""
 
     plan: Plan
@@ -48,28 +48,28 @@ class Target:
         return compressed_tensors.mixed(each) if len(each) > 1 else each[0]
 
 
-def choose_target(
+def output_spec(
     model: PreTrainedModel,
     format: Format,
     dialect: str | None,
     activations: str | None,
     kv_format: str,
     keep: Iterable[str] | None,
-) -> Target:
+) -> OutputSpec:
     """`model` is the stock model on the meta device."""
     check_choice("kv_format", kv_format, ("bf16", "fp8"))
     if dialect is not None:
         check_choice("dialect", dialect, DIALECTS)
         # Before any shape is judged, as the format may be what has to change.
-        if isinstance(name := resolved(format), str) and (scheme := scheme_for(name)):
+        if isinstance(name := resolve_format(format), str) and (scheme := scheme_for(name)):
             inputs = activations_for(scheme, activations)
             _check_dialect(DIALECTS[dialect], scheme.name, inputs, kv_format)
-    plan = plan_skeleton(model, format, activations=activations, keep=keep)
+    plan = make_plan(model, format, activations=activations, keep=keep)
     if plan.format == "bf16":
         if dialect or kv_format != "bf16":
             what = f"the {dialect} dialect" if dialect else "scales for an FP8 KV cache"
             raise LowrollError(f"A bf16 checkpoint is not quantized, so it cannot have {what}.")
-        return Target(plan, None, (), kv_format)
+        return OutputSpec(plan, None, (), kv_format)
 
     _check_something(plan)
     rules, is_gpt_oss = _rules(plan), model.config.model_type == "gpt_oss"
@@ -92,7 +92,7 @@ def choose_target(
         warn_if_unlike_converted(plan, plan.format)
         plan = _experts_only(plan)
     _check_plan(plan)
-    return Target(plan, chosen, rules, kv_format)
+    return OutputSpec(plan, chosen, rules, kv_format)
 
 
 def _rules(plan: Plan) -> tuple[Rule, ...]:
@@ -146,9 +146,9 @@ def _check_plan(plan: Plan) -> None:
             kept = [entry.name for entry in module.entries if not entry.scheme]
             rest = [entry.name for entry in module.entries if entry.scheme]
             if not kept:
-                raise LowrollError(f"Servers fuse {listing(rest)}, so they need one format.")
+                raise LowrollError(f"Servers fuse {short_list(rest)}, so they need one format.")
             raise LowrollError(
-                f"Servers fuse {listing(kept)} with {listing(rest)}, and cannot load a checkpoint "
+                f"Servers fuse {short_list(kept)} with {short_list(rest)}, and cannot load a checkpoint "
                 "that quantizes only some of them. Keep all of them, or none."
             )
     for entry in plan.entries:

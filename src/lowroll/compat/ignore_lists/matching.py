@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowroll.errors import LowrollError
-from lowroll.planning.modules import Module
+from lowroll.planning.modules import ServedModule
 from lowroll.planning.plans import Role
 
 Config = Mapping[str, Any]
@@ -26,9 +26,9 @@ class Reading:
     """
 
     key: str | None
-    modules: Sequence[Module]
-    exempting: Callable[[Module], str | None] = lambda _: None
-    targeted: Callable[[Module], bool] = lambda _: True
+    modules: Sequence[ServedModule]
+    exempting: Callable[[ServedModule], str | None] = lambda _: None
+    targeted: Callable[[ServedModule], bool] = lambda _: True
 
 
 class PartlyExemptError(Exception):
@@ -100,13 +100,13 @@ def all_or_none(match: Matcher, names: Sequence[str]) -> str | None:
     return entry
 
 
-def whole_or_members(match: Matcher, module: Module) -> str | None:
+def whole_or_members(match: Matcher, module: ServedModule) -> str | None:
     """A fused layer is exempt under its own name, or else under those of all its members."""
     entry = match(module.name)
     return all_or_none(match, module.members) if entry is None else entry
 
 
-def with_experts_rule(listed: Listed, match: Matcher) -> Callable[[Module], str | None]:
+def with_experts_rule(listed: Listed, match: Matcher) -> Callable[[ServedModule], str | None]:
     """Both servers exempt whatever has `experts` in its name if any entry contains that name.
 
     So an entry for one expert exempts the layer's whole set.
@@ -114,7 +114,7 @@ def with_experts_rule(listed: Listed, match: Matcher) -> Callable[[Module], str 
     about_experts = Listed(listed.key, [entry for entry in listed.entries if "experts" in entry])
     inside = any_of(match, about_experts.where(lambda name, entry: name in entry))
 
-    def exempting(module: Module) -> str | None:
+    def exempting(module: ServedModule) -> str | None:
         if module.members and module.role is not Role.EXPERTS:
             return whole_or_members(match, module)
         return (inside if "experts" in module.name else match)(module.name)
@@ -129,12 +129,12 @@ def group_targets(config: Config) -> Listed:
     return Listed("targets", [target for listed in lists for target in listed.entries])
 
 
-def by_group_targets(config: Config) -> Callable[[Module], bool]:
+def by_group_targets(config: Config) -> Callable[[ServedModule], bool]:
     """In servers, the class `Linear` stands for experts too, but never for the LM head."""
     targets = group_targets(config)
     match = any_of(targets.equal_to(), targets.marked_patterns())
 
-    def targeted(module: Module) -> bool:
+    def targeted(module: ServedModule) -> bool:
         if module.role is not Role.HEAD and "Linear" in targets.entries:
             return True
         if module.role is not Role.EXPERTS and match(module.name) is not None:
@@ -144,7 +144,7 @@ def by_group_targets(config: Config) -> Callable[[Module], bool]:
     return targeted
 
 
-def by_quantized_layers(section: Config) -> Callable[[Module], bool]:
+def by_quantized_layers(section: Config) -> Callable[[ServedModule], bool]:
     """ModelOpt's `MIXED_PRECISION` lists what is quantized. Its other algorithms cover all."""
     if str(section.get("quant_algo")).upper() != "MIXED_PRECISION":
         return lambda _: True
@@ -152,6 +152,6 @@ def by_quantized_layers(section: Config) -> Callable[[Module], bool]:
     return lambda module: not names.isdisjoint((module.name, *module.members))
 
 
-def only_experts(modules: Sequence[Module]) -> Reading:
+def only_experts(modules: Sequence[ServedModule]) -> Reading:
     """For gpt-oss's dialect, servers read no list: all experts are quantized, and nothing else."""
     return Reading(None, modules, targeted=lambda module: module.role is Role.EXPERTS)

@@ -10,7 +10,7 @@ from lowroll.compat.ignore_lists import sglang, transformers, vllm
 from lowroll.compat.ignore_lists.matching import BadPatternError, Config, PartlyExemptError, Reading
 from lowroll.errors import check_choice
 from lowroll.planning import Plan
-from lowroll.planning.modules import Module
+from lowroll.planning.modules import ServedModule
 
 _READ = {
     "vllm": vllm.read,
@@ -88,7 +88,7 @@ def declared_kept(dialect: str, config: Config, model: PreTrainedModel, plan: Pl
     return names
 
 
-def _mistake(reading: Reading, module: Module) -> tuple[Mistake | None, str | None]:
+def _mistake(reading: Reading, module: ServedModule) -> tuple[Mistake | None, str | None]:
     try:
         entry = reading.exempting(module)
     except PartlyExemptError as error:

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from lowroll.compat.ignore_lists import matching
 from lowroll.compat.ignore_lists.matching import Config, Listed, Matcher, Reading, any_of
 from lowroll.planning import Plan, Role
-from lowroll.planning.modules import Module, served_modules
+from lowroll.planning.modules import ServedModule, served_modules
 
 _LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 
@@ -33,7 +33,7 @@ def _runs(name: str) -> Iterator[str]:
             yield from (run, f"{run}.")
 
 
-def _fp8(listed: Listed, modules: list[Module]) -> Reading:
+def _fp8(listed: Listed, modules: list[ServedModule]) -> Reading:
     spellings = {
         prefix + entry.removeprefix("model."): entry
         for entry in listed.entries
@@ -46,7 +46,7 @@ def _fp8(listed: Listed, modules: list[Module]) -> Reading:
     )
 
 
-def _modelopt(config: Config, modules: list[Module]) -> Reading:
+def _modelopt(config: Config, modules: list[ServedModule]) -> Reading:
     flat = "quant_algo" in config
     section = config if flat else config.get("quantization") or {}
     listed = Listed.under(section, "ignore" if flat else "exclude_modules")
@@ -55,7 +55,7 @@ def _modelopt(config: Config, modules: list[Module]) -> Reading:
     glob = listed.as_patterns(lambda e: "(?:{})$".format(e.replace(".", r"\.").replace("*", ".*")))
     latent = _in_every_layer(listed)
 
-    def exempting(module: Module) -> str | None:
+    def exempting(module: ServedModule) -> str | None:
         forms = (module.name, module.name.removeprefix("language_model."), *module.name.split("."))
         strictly = None if module.role is Role.EXPERTS else as_fp8(module)
         return matching.first([strictly, *map(glob, dict.fromkeys(forms)), latent(module.leaf)])
@@ -70,13 +70,13 @@ def _in_every_layer(listed: Listed) -> Matcher:
     return lambda leaf: by_leaf.get("kv_a_proj_with_mqa" if leaf == "fused_qkv_a_proj" else leaf)
 
 
-def _compressed_tensors(config: Config, modules: list[Module]) -> Reading:
+def _compressed_tensors(config: Config, modules: list[ServedModule]) -> Reading:
     listed = Listed.under(config, "ignore")
     plain = listed.equal_to(matching.suffixes)
     match = any_of(plain, listed.marked_patterns())
     member = any_of(match, lambda name: match(f"{name}.linear"))
 
-    def exempting(module: Module) -> str | None:
+    def exempting(module: ServedModule) -> str | None:
         if module.role is Role.EXPERTS:  # the first speaks for all, under these names only
             names = [f"{module.name}.0.{leaf}_proj" for leaf in ("gate", "up", "down")]
             return matching.all_or_none(match, names)
@@ -86,7 +86,7 @@ def _compressed_tensors(config: Config, modules: list[Module]) -> Reading:
 
     by_targets = matching.by_group_targets(config)
 
-    def targeted(module: Module) -> bool:
+    def targeted(module: ServedModule) -> bool:
         # A layer that is neither a target nor exempt raises, so a kept one needs its entry anyway.
         return by_targets(module) or not (module.quantized or module.role is Role.HEAD)
 

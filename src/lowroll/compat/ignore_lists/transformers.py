@@ -14,7 +14,7 @@ from transformers.quantizers.base import get_keys_to_not_convert
 from lowroll.compat.ignore_lists import matching
 from lowroll.compat.ignore_lists.matching import Config, Listed, Matcher, Reading, any_of
 from lowroll.planning import Plan, Role
-from lowroll.planning.modules import Module, module_of
+from lowroll.planning.modules import ServedModule, module_of
 
 _KEY = "modules_to_not_convert"
 
@@ -49,7 +49,7 @@ def read_as_library(
     if dialect != "compressed-tensors":
         return None
     experts = [
-        Module(module_of(piece.name), entry.role, (entry,))
+        ServedModule(module_of(piece.name), entry.role, (entry,))
         for entry in plan.entries
         for piece in entry.pieces
         if piece.expert is not None
@@ -57,19 +57,19 @@ def read_as_library(
     return _compressed_tensors(config, model, [*_linears(model, plan), *experts])
 
 
-def _linears(model: PreTrainedModel, plan: Plan) -> Iterator[Module]:
+def _linears(model: PreTrainedModel, plan: Plan) -> Iterator[ServedModule]:
     for entry in plan.entries:
         for name in (entry.name, *entry.tied):
             module = module_of(name)
             if module != name and isinstance(model.get_submodule(module), nn.Linear):
-                yield Module(module, entry.role, (entry,))
+                yield ServedModule(module, entry.role, (entry,))
 
 
-def _experts(plan: Plan) -> list[Module]:
-    modules: dict[str, Module] = {}
+def _experts(plan: Plan) -> list[ServedModule]:
+    modules: dict[str, ServedModule] = {}
     for entry in plan.entries:
         if entry.role is Role.EXPERTS and (name := entry.name.rpartition(".")[0]):
-            module = modules.get(name, Module(name, entry.role, ()))
+            module = modules.get(name, ServedModule(name, entry.role, ()))
             modules[name] = replace(module, entries=(*module.entries, entry))
     return [module for module in modules.values() if module.leaf == "experts"]
 
@@ -93,7 +93,9 @@ def _matcher(listed: Listed) -> Matcher:
     )
 
 
-def _compressed_tensors(config: Config, model: PreTrainedModel, modules: list[Module]) -> Reading:
+def _compressed_tensors(
+    config: Config, model: PreTrainedModel, modules: list[ServedModule]
+) -> Reading:
     classes = {
         name: [cls.__name__ for cls in type(module).__mro__]
         for name, module in model.named_modules()

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from lowroll.compat.ignore_lists import matching
 from lowroll.compat.ignore_lists.matching import Config, Listed, Reading, any_of
 from lowroll.planning import Plan, Role
-from lowroll.planning.modules import Module, served_modules
+from lowroll.planning.modules import ServedModule, served_modules
 
 # Every other model builds its router unquantized, listed or not.
 _QUANTIZABLE_ROUTERS = ("qwen3_moe", "qwen3_vl_moe", "lfm2_moe")
@@ -36,7 +36,7 @@ def read(dialect: str, config: Config, model: PreTrainedModel, plan: Plan) -> Re
     return Reading(key, modules, matching.with_experts_rule(listed, listed.equal_to()))
 
 
-def _renamed(module: Module, model_type: str) -> Module:
+def _renamed(module: ServedModule, model_type: str) -> ServedModule:
     if model_type != "minimax_m2":
         return module
     name, *members = (
@@ -45,7 +45,7 @@ def _renamed(module: Module, model_type: str) -> Module:
     return replace(module, name=name, members=tuple(members))
 
 
-def _modelopt(listed: Listed, section: Config, modules: list[Module]) -> Reading:
+def _modelopt(listed: Listed, section: Config, modules: list[ServedModule]) -> Reading:
     exactly = matching.with_experts_rule(listed, listed.equal_to())
     loosely = any_of(
         listed.where(lambda name, entry: entry in name),
@@ -59,11 +59,11 @@ def _modelopt(listed: Listed, section: Config, modules: list[Module]) -> Reading
     )
 
 
-def _compressed_tensors(config: Config, modules: list[Module]) -> Reading:
+def _compressed_tensors(config: Config, modules: list[ServedModule]) -> Reading:
     listed = Listed.under(config, "ignore")
     match = any_of(listed.equal_to(), listed.marked_patterns())
 
-    def exempting(module: Module) -> str | None:
+    def exempting(module: ServedModule) -> str | None:
         if module.role is Role.EXPERTS:  # the first expert speaks for all
             return matching.all_or_none(match, module.members)
         return matching.whole_or_members(match, module)

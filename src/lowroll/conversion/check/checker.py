@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from lowroll.checkpoint.inventory import Stored
+from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.compat.shapes import check_deployment
 from lowroll.conversion.check import readers, scales, structure, values
 from lowroll.conversion.check.comparison import Comparison
@@ -71,7 +71,7 @@ def check(
     )
 
 
-def _faults(subject: Subject, stored: Stored) -> list[Sighting]:
+def _faults(subject: Subject, stored: StoredWeight) -> list[Sighting]:
     fault = structure.layout_fault(subject, stored)
     return [fault] if fault else list(values.bad_values(subject, stored))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lowroll.checkpoint.inventory import Stored
+from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.conversion.check.report import Problem, Sighting
 from lowroll.conversion.check.structure import ROUTING, layout_fault
 from lowroll.conversion.check.subject import Subject, Values, located
@@ -92,7 +92,7 @@ class Comparison:
             if self._source.extras.predicts(stray.name) and _up_to_experts(stray.name) not in ours:
                 yield DROPPED.at(stray.name)
 
-    def compare(self, stored: Stored) -> Iterator[Sighting]:
+    def compare(self, stored: StoredWeight) -> Iterator[Sighting]:
         """For a weight that can be decoded. One that the source lacks is a stray, and is passed."""
         pairs = self._by_place(stored) if located(stored).place else self._by_name(stored)
         with _blaming(self._source):
@@ -105,7 +105,7 @@ class Comparison:
             self.errors[stored.name] = error
             yield from _judge(stored, differences, error)
 
-    def _by_place(self, stored: Stored) -> Iterator[tuple[Values, Values]]:
+    def _by_place(self, stored: StoredWeight) -> Iterator[tuple[Values, Values]]:
         assert stored.place
         for expert, half, values in self._subject.matrices(stored):
             twin = self._placed.get((stored.place.entry.name, expert, half))
@@ -113,7 +113,7 @@ class Comparison:
                 theirs = self._source.matrices(twin, range(expert, expert + 1))
                 yield values, next(each.values for each in theirs if each.half == half)
 
-    def _by_name(self, stored: Stored) -> Iterator[tuple[Values, Values]]:
+    def _by_name(self, stored: StoredWeight) -> Iterator[tuple[Values, Values]]:
         twin = self._named.get(stored.name)
         if twin is None and stored.place and not stored.place.piece.rearranged:
             twin = self._placed.get((stored.place.entry.name, 0, 0))
@@ -150,7 +150,9 @@ def _check_same_model(subject: Subject, source: Subject) -> None:
     )
 
 
-def _judge(stored: Stored, differences: list[_Difference], error: float) -> Iterator[Sighting]:
+def _judge(
+    stored: StoredWeight, differences: list[_Difference], error: float
+) -> Iterator[Sighting]:
     name, role = stored.name, stored.place and stored.place.entry.role
     if stored.quantized:
         assert stored.rule

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from lowroll.checkpoint.decoding import positive
-from lowroll.checkpoint.files import Header
+from lowroll.checkpoint.files import TensorHeader
 from lowroll.checkpoint.geometry import Geometry
-from lowroll.checkpoint.inventory import Stored, parents_on_disk
+from lowroll.checkpoint.inventory import StoredWeight, parents_on_disk
 from lowroll.conversion.check.report import Problem, Sighting
 from lowroll.conversion.check.structure import AGAIN, MISSING_SCALE
 from lowroll.conversion.check.subject import Subject, located
@@ -37,7 +37,7 @@ UNEQUAL_INPUT = Problem(
 )
 
 
-def bad_scales(subject: Subject, headers: Iterable[Header | None]) -> Iterator[Sighting]:
+def bad_scales(subject: Subject, headers: Iterable[TensorHeader | None]) -> Iterator[Sighting]:
     for header in filter(None, headers):
         try:
             positive(subject.tensors, header)
@@ -59,7 +59,9 @@ def kv_scales(subject: Subject) -> Iterator[Sighting]:
             yield MISSING_SCALE.at(name, f"{name} has no {absent} scale for the FP8 KV cache.")
 
 
-def fused_scales(subject: Subject, weights: Iterable[Stored], fails: bool) -> Iterator[Sighting]:
+def fused_scales(
+    subject: Subject, weights: Iterable[StoredWeight], fails: bool
+) -> Iterator[Sighting]:
     """Query, key and value must agree, and each expert's gate and up. The weights are sound."""
     firsts: dict[tuple[Problem, str, int], tuple[float, str]] = {}
     for stored in map(located, weights):

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from lowroll.checkpoint.decoding import layout_faults
-from lowroll.checkpoint.documents import Section
 from lowroll.checkpoint.geometry import Geometry
-from lowroll.checkpoint.inventory import Stored
+from lowroll.checkpoint.inventory import StoredWeight
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.compat.ignore_lists import declared_kept
 from lowroll.conversion.check.report import Problem, Sighting
 from lowroll.conversion.check.subject import Subject, located
 from lowroll.errors import LowrollError
 from lowroll.planning import Role
-from lowroll.planning.modules import Module, served_modules
+from lowroll.planning.modules import ServedModule, served_modules
 from lowroll.planning.ties import is_tied
 from lowroll.weights.extra_keys import declared_predictions
 from lowroll.weights.shards import Coverage, check_shape
@@ -113,7 +113,7 @@ def coverage(subject: Subject) -> Iterator[Sighting]:
 
 def declared_parts(subject: Subject) -> Iterator[Sighting]:
     """Note what config.json says of prediction layers and of the head, and the files do not."""
-    written = Section.read(subject.config_path)
+    written = JsonSection.read(subject.config_path)
     holders = (written.values, written.section("text_config").values)
     path, strays = str(subject.config_path), subject.inventory.strays
     count = max(map(declared_predictions, holders))
@@ -123,7 +123,7 @@ def declared_parts(subject: Subject) -> Iterator[Sighting]:
         yield UNTIED_HEAD.at(path)
 
 
-def layout_fault(subject: Subject, stored: Stored) -> Sighting | None:
+def layout_fault(subject: Subject, stored: StoredWeight) -> Sighting | None:
     """Why a weight that has codes cannot be decoded, if it cannot."""
     assert stored.codes
     if stored.quantized:
@@ -140,7 +140,7 @@ def layout_fault(subject: Subject, stored: Stored) -> Sighting | None:
     return None
 
 
-def _kind_of_fault(stored: Stored) -> Problem:
+def _kind_of_fault(stored: StoredWeight) -> Problem:
     assert stored.codes
     if stored.rule is None:
         return CONTRADICTION
@@ -180,6 +180,6 @@ def choice_of_layers(subject: Subject) -> Iterator[Sighting]:
         yield from map((KEPT_EXPERTS if whole else SKIPPED_EXPERTS).at, _plain(subject, module))
 
 
-def _plain(subject: Subject, module: Module) -> list[str]:
+def _plain(subject: Subject, module: ServedModule) -> list[str]:
     weights = (each for entry in module.entries for each in subject.inventory.placed[entry.name])
     return [stored.name for stored in weights if not stored.quantized]

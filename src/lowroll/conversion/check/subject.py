@@ -10,15 +10,15 @@ from torch import Tensor
 
 from lowroll.checkpoint.decoding import decode
 from lowroll.checkpoint.dialects import CONFIG_KEYS
-from lowroll.checkpoint.documents import Section
 from lowroll.checkpoint.geometry import Geometry
-from lowroll.checkpoint.inventory import Stored, take_inventory
+from lowroll.checkpoint.inventory import StoredWeight, take_inventory
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.checkpoint.reader import Checkpoint
 from lowroll.compat.ignore_lists.matching import Config
 from lowroll.formats import QuantizedTensor
-from lowroll.planning import Entry, Plan, fetch, plan_skeleton, read_config, skeleton
+from lowroll.planning import Entry, Plan, fetch, make_plan, meta_model, read_config
 from lowroll.weights.extra_keys import Extras
-from lowroll.weights.shards import cut
+from lowroll.weights.shards import split_into_shards
 
 Values = Tensor | QuantizedTensor
 
@@ -50,9 +50,9 @@ class Subject:
         self.checkpoint = Checkpoint(location)
         self.declaration, self.tensors = self.checkpoint.declaration, self.checkpoint.tensors
         self.dialect = self.declaration.dialect if self.declaration else None
-        self.model = skeleton(self.config)
+        self.model = meta_model(self.config)
         self.extras = Extras(self.model)
-        self.layout = plan_skeleton(self.model, "bf16")
+        self.layout = make_plan(self.model, "bf16")
         self.inventory = take_inventory(self.layout, self.tensors.headers, self.declaration)
         placed = (stored for each in self.inventory.placed.values() for stored in each)
         self.weights = [*placed, *self.inventory.strays]
@@ -77,12 +77,12 @@ class Subject:
     def written(self) -> Config:
         """The declaration word for word, since each reader takes other words from it."""
         assert self.declaration
-        document = Section.read(self.declaration.path)
+        document = JsonSection.read(self.declaration.path)
         holders = (document, document.section("text_config"))
         sections = (holder.section(key).values for holder in holders for key in CONFIG_KEYS)
         return next(filter(None, sections), document.values)
 
-    def matrices(self, stored: Stored, experts: range | None = None) -> Iterator[Matrix]:
+    def matrices(self, stored: StoredWeight, experts: range | None = None) -> Iterator[Matrix]:
         """A weight whose layout is sound, an expert at a time. Bad values raise."""
         stored = located(stored)
         if place := stored.place:
@@ -96,7 +96,10 @@ class Subject:
             if stored.quantized:
                 parts = [*decode(stored, self.tensors, one)]
             elif place:
-                parts = [part.values for part in cut(place, self.tensors.read(stored.name), one)]
+                parts = [
+                    part.values
+                    for part in split_into_shards(place, self.tensors.read(stored.name), one)
+                ]
             else:
                 tensor = self.tensors.read(stored.name)
                 parts = [tensor.flatten(0, -2)[None] if tensor.ndim > 1 else tensor.view(1, 1, -1)]
@@ -104,7 +107,7 @@ class Subject:
                 yield Matrix(expert, half, values)
 
 
-def located(stored: Stored) -> Stored:
+def located(stored: StoredWeight) -> StoredWeight:
     """The weight, without its place unless that says how it divides into matrices."""
     place = stored.place
     if place and (place.piece.rearranged or not place.entry.is_matrix):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from lowroll.checkpoint.inventory import Stored
+from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.conversion.check.report import Problem, Sighting
 from lowroll.conversion.check.scales import BAD_SCALE, bad_scales
 from lowroll.conversion.check.structure import AGAIN
@@ -27,7 +27,7 @@ PERHAPS_ROUNDED = Problem(
 )
 
 
-def bad_values(subject: Subject, stored: Stored) -> Iterator[Sighting]:
+def bad_values(subject: Subject, stored: StoredWeight) -> Iterator[Sighting]:
     """For a weight whose layout is sound. If there are none, it can be decoded."""
     assert stored.codes
     tensor = subject.tensors.read(stored.codes.name)
@@ -54,7 +54,7 @@ def bad_values(subject: Subject, stored: Stored) -> Iterator[Sighting]:
             yield BAD_SCALE.at(stored.scale.name, str(error))
 
 
-def rounded_bias(subject: Subject, stored: Stored) -> Iterator[Sighting]:
+def rounded_bias(subject: Subject, stored: StoredWeight) -> Iterator[Sighting]:
     """As far as can be told without the source."""
     if not (stored.place and stored.codes) or stored.quantized:
         return

@@ -41,11 +41,11 @@ def _backend() -> "Backend":
 
 def _packed(codes: Tensor, scales: Tensor, scheme: Scheme) -> "Weight":
     """From [E, N, K] and its grid of scales."""
-    from lowroll.kernels import Rounding
+    from lowroll.kernels import ActivationQuantizer
 
     backend, inputs, (count, rows, columns) = _backend(), scheme.for_inputs("dynamic"), codes.shape
     assert inputs
-    rounding = Rounding(backend.round_inputs, inputs, None)
+    rounding = ActivationQuantizer(backend.round_inputs, inputs, None)
     weight = backend.allocate((count, rows, columns), scheme, rounding)
     weight.write(0, QuantizedTensor(codes.detach().view(torch.uint8), scales.detach(), scheme))
     return weight
@@ -181,7 +181,7 @@ class Experts(FusedMoEMethodBase):
         )
         stacks = (*halves, (layer.w2_weight, layer.w2_weight_scale_inv))
         gate, up, down = (_packed(codes, scales, self._scheme) for codes, scales in stacks)
-        self._block = kernels.Experts(gate, up, down)
+        self._block = kernels.ExpertWeights(gate, up, down)
         _drop(layer, "w13_weight", "w13_weight_scale_inv", "w2_weight", "w2_weight_scale_inv")
 
     def apply(

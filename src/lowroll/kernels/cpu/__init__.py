@@ -2,7 +2,7 @@
 
 from lowroll.kernels.cpu.attention import attention
 from lowroll.kernels.cpu.experts import experts
-from lowroll.kernels.cpu.fused import plain_layer, routed_experts
+from lowroll.kernels.cpu.fused import decoder_layer, routed_experts
 from lowroll.kernels.cpu.linear import linear
 from lowroll.kernels.cpu.packing import allocate
 from lowroll.kernels.cpu.pages import page_shape, write_kv

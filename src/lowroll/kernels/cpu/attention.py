@@ -18,7 +18,7 @@ from lowroll.kernels.cpu.emit import F32, LANES, Value, call_apart, has_avx512, 
 from lowroll.kernels.cpu.encodings import E4M3_DECODED, FP32
 from lowroll.kernels.cpu.jit import Array, array, helper, optional, parallel
 from lowroll.kernels.cpu.pages import PAIR, encoding_of, pages_of
-from lowroll.kernels.interface import PAGE, Cache, PagedBatch
+from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
 
 _ROWS = 16  # that a thread takes at a time
 _NO_SINK = np.float32(-np.inf)
@@ -92,7 +92,7 @@ def _score(
     """Queries times two pages of keys."""
     left, right, left_ahead, right_ahead = places.parts()
     sides = left, right, left_ahead, right_ahead
-    _multiply(False, count, _Tile(x, dim, sums, width, pages, *sides, dim.like(PAGE), dim))
+    _multiply(False, count, _Tile(x, dim, sums, width, pages, *sides, dim.like(PAGE_SIZE), dim))
 
 
 @operation(types.none)
@@ -118,7 +118,10 @@ def _visits(spans: Array, tables: Array, longest: int) -> Array:
             if low >= high:
                 continue
             sequence = spans[row, 0]
-            left, right = tables[sequence, low // PAGE], tables[sequence, (high - 1) // PAGE]
+            left, right = (
+                tables[sequence, low // PAGE_SIZE],
+                tables[sequence, (high - 1) // PAGE_SIZE],
+            )
             own, at = (row, low, high, left, right), max(0, count - 1)
             last = visits[at, 1], visits[at, 2], visits[at, 3], visits[at, 4], visits[at, 5]
             if count == 0 or own != last:
@@ -149,10 +152,10 @@ def _mix_visits(visits: Array, scores: Array, pages: Array, head: int, sums: Arr
     for i in range(len(visits)):
         row, count, coming = visits[i, 0], visits[i, 1] - visits[i, 0], min(i + 1, len(visits) - 1)
         low, high = visits[i, 2], visits[i, 3]
-        for side in range((high - 1) // PAGE - low // PAGE + 1):
-            start = (low // PAGE + 1) * PAGE if side else low
-            depth = min(high, (start // PAGE + 1) * PAGE) - start
-            at = visits[i, 4 + side] * pitch + values + start % PAGE * dim
+        for side in range((high - 1) // PAGE_SIZE - low // PAGE_SIZE + 1):
+            start = (low // PAGE_SIZE + 1) * PAGE_SIZE if side else low
+            depth = min(high, (start // PAGE_SIZE + 1) * PAGE_SIZE) - start
+            at = visits[i, 4 + side] * pitch + values + start % PAGE_SIZE * dim
             ahead = visits[coming, 4 + side] * pitch + values
             for d in range(0, dim, PAIR):
                 places = at + d, ahead + d, depth
@@ -162,14 +165,14 @@ def _mix_visits(visits: Array, scores: Array, pages: Array, head: int, sums: Arr
 @helper
 def _exponentiate(scores: Array, first: int, end: int, scale: float, sink: np.float32) -> float:
     """Turn one row's products into unnormalized probabilities, and return their sum."""
-    start, largest = first // PAGE * PAGE, simd.splat(sink)
-    for t in range(start, end, PAGE):
+    start, largest = first // PAGE_SIZE * PAGE_SIZE, simd.splat(sink)
+    for t in range(start, end, PAGE_SIZE):
         scaled = simd.load(scores, t, LANES) * simd.splat(scale)
         masked = simd.keep_lanes(scaled, first - t, end - t, -np.inf)
         simd.store(scores, t, masked, LANES)
         largest = simd.maximum(largest, masked)
     largest, total = simd.splat(simd.max_lane(largest)), simd.splat(0.0)
-    for t in range(start, end, PAGE):
+    for t in range(start, end, PAGE_SIZE):
         weights = simd.exp(simd.load(scores, t, LANES) - largest)
         simd.store(scores, t, weights, LANES)
         total = total + weights
@@ -197,7 +200,7 @@ def attend(
 ) -> None:
     """Some rows of one KV head. `firsts` and `sinks` may be empty."""
     (tokens, heads, dim), (_, kv_heads, _, size) = queries.shape, pages.shape
-    group, padded = heads // kv_heads, size // PAGE
+    group, padded = heads // kv_heads, size // PAGE_SIZE
     kv_head, part = divmod(item, (tokens * group + _ROWS - 1) // _ROWS)
     rows, longest = min(_ROWS, tokens * group - part * _ROWS), 0
     # A row's sequence, first position, end, and its place among all queries.
@@ -233,7 +236,7 @@ def attend(
 
 def attention(
     queries: Tensor,
-    cache: Cache,
+    cache: LayerCache,
     batch: PagedBatch,
     scale: float,
     firsts: Tensor | None = None,

@@ -20,7 +20,7 @@ from lowroll.kernels.cpu.rounding import coded
 from lowroll.kernels.cpu.strips import Strips, multiply_strip, room_for_sums
 from lowroll.kernels.cpu.threads import each, workers_for
 from lowroll.kernels.cpu.tile import STRIP
-from lowroll.kernels.interface import Experts, Function
+from lowroll.kernels.interface import ActivationFunction, ExpertWeights
 
 
 class _Curve(NamedTuple):
@@ -37,11 +37,11 @@ class _Curve(NamedTuple):
 Block = tuple[
     tuple[Operand, ...], tuple[Array, ...], tuple[bool, float, float, float, float, float]
 ]
-"""`Experts` as a kernel takes them: gate, up and down, their biases, and a plain `_Curve`."""
+"""`ExpertWeights` as a kernel takes them: gate, up and down, their biases, and a plain `_Curve`."""
 
 
 @functools.cache
-def _curve(function: Function) -> tuple[bool, float, float, float, float, float]:
+def _curve(function: ActivationFunction) -> tuple[bool, float, float, float, float, float]:
     limit = float(function.limit)
     if function.name == "gpt_oss":
         return True, float(function.alpha), limit, math.inf, limit, 1.0
@@ -183,12 +183,12 @@ def mixture(x: Array, ids: Array, shares: Array, block: Block) -> tuple[Array, A
     return out, hidden
 
 
-def block_of(block: Experts) -> Block:
+def block_of(block: ExpertWeights) -> Block:
     operands = (block.gate or block.up).operand, block.up.operand, block.down.operand
     return operands, tuple(map(optional, block.biases)), _curve(block.function)
 
 
-def block_for(x: Array, block: Experts) -> Block:
+def block_for(x: Array, block: ExpertWeights) -> Block:
     assert x.shape[1] == block.up.strips.inputs == block.down.strips.outputs
     assert x.dtype == np.float32
     (block.gate or block.up).show(x)
@@ -196,7 +196,7 @@ def block_for(x: Array, block: Experts) -> Block:
     return block_of(block)
 
 
-def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
+def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
     values = array(x)
     out, hidden = mixture(values, array(ids), array(weights.float()), block_for(values, block))
     block.down.show(hidden)

@@ -21,7 +21,7 @@ from lowroll.kernels.cpu.rounding import coded
 from lowroll.kernels.cpu.routing import Method, choices, method_of
 from lowroll.kernels.cpu.rowwise import normalize, rotate
 from lowroll.kernels.cpu.threads import each
-from lowroll.kernels.interface import Cache, Experts, PagedBatch, PlainLayer
+from lowroll.kernels.interface import DecoderLayer, ExpertWeights, LayerCache, PagedBatch
 from lowroll.routing import Routing
 
 
@@ -35,7 +35,7 @@ def _routed(
 
 
 def routed_experts(
-    x: Tensor, router: PackedWeight, routing: Routing, bias: Tensor | None, block: Experts
+    x: Tensor, router: PackedWeight, routing: Routing, bias: Tensor | None, block: ExpertWeights
 ) -> tuple[Tensor, Tensor]:
     """`linear`, `route` and `experts` on [1, T, K]. Also returns the ids."""
     values, method = array(x)[0], method_of(routing, router.strips.outputs, bias)
@@ -111,7 +111,7 @@ def _layer(
     return out, ids
 
 
-def plain_layer(layer: PlainLayer) -> Callable[..., tuple[Tensor, Tensor]]:
+def decoder_layer(layer: DecoderLayer) -> Callable[..., tuple[Tensor, Tensor]]:
     """The function from a layer's input [1, T, K] to its output and its experts' ids.
 
     It holds the weights by their addresses, so it is good for as long as they are.
@@ -127,7 +127,7 @@ def plain_layer(layer: PlainLayer) -> Callable[..., tuple[Tensor, Tensor]]:
     fixed = norms, projections, numbers, router, block_of(layer.experts)
 
     def run(
-        x: Tensor, angles: tuple[Tensor, Tensor], cache: Cache, batch: PagedBatch
+        x: Tensor, angles: tuple[Tensor, Tensor], cache: LayerCache, batch: PagedBatch
     ) -> tuple[Tensor, Tensor]:
         values, cos, sin = array(x)[0], array(angles[0]), array(angles[1])
         assert values.shape == (len(cos), len(norms[0][0]))

@@ -16,7 +16,7 @@ from lowroll.kernels.cpu.scaling import Recipe
 from lowroll.kernels.cpu.strips import Kind, Strips, decode_block, routine_for
 from lowroll.kernels.cpu.tile import DEPTH, LEAD, STRIP
 from lowroll.kernels.cpu.turning import read_strips, write_strips
-from lowroll.kernels.inputs import Rounding
+from lowroll.kernels.inputs import ActivationQuantizer
 from lowroll.kernels.interface import Storage
 
 _DECODED = {Element.E4M3: E4M3_DECODED, Element.E2M1: E2M1_DECODED}
@@ -53,7 +53,10 @@ class PackedWeight:
     """[E, N, K] with STRIP outputs side by side, so that a product streams through memory."""
 
     def __init__(
-        self, shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
+        self,
+        shape: tuple[int, int, int],
+        storage: Storage,
+        rounding: ActivationQuantizer | None = None,
     ) -> None:
         count, outputs, inputs = shape
         self.rounding, self._storage = rounding, storage

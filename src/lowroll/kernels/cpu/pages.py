@@ -13,18 +13,18 @@ from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import F32, I8, I16, LANES, Value, operation
 from lowroll.kernels.cpu.encodings import BF16, E4M3, FP32, encode, encode_bf16
 from lowroll.kernels.cpu.jit import Array, array, parallel
-from lowroll.kernels.interface import PAGE, Cache
+from lowroll.kernels.interface import PAGE_SIZE, LayerCache
 
-assert PAGE == LANES
+assert PAGE_SIZE == LANES
 PAIR = 2 * LANES
 """Attention takes two vectors at a time: two pages of keys, or so many channels. D is padded."""
 
 
 def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
-    return (kv_heads, 2, PAGE * -(-head_dim // PAIR) * PAIR)
+    return (kv_heads, 2, PAGE_SIZE * -(-head_dim // PAIR) * PAIR)
 
 
-def pages_of(cache: Cache) -> Array:
+def pages_of(cache: LayerCache) -> Array:
     """Numba compiles a kernel anew for each type of array, which is how it knows the encoding."""
     assert cache.pages.is_contiguous()
     pages = cache.pages
@@ -48,15 +48,15 @@ def store_token(
 ) -> None:
     _, heads, dim = keys.shape
     size = pages.shape[3]
-    page, offset = divmod(slots[token], PAGE)
+    page, offset = divmod(slots[token], PAGE_SIZE)
     for head in range(heads):
         source, target = (token * heads + head) * dim, (page * heads + head) * 2 * size
         for d in range(0, dim, LANES):
             key = simd.load(keys, source + d, dim - d) / simd.splat(scales[0])
             value = simd.load(values, source + d, dim - d) / simd.splat(scales[1])
-            _store(pages, target + d * PAGE + offset, key, dim - d, PAGE)
-            _store(pages, target + size + offset * (size // PAGE) + d, value, LANES, 1)
+            _store(pages, target + d * PAGE_SIZE + offset, key, dim - d, PAGE_SIZE)
+            _store(pages, target + size + offset * (size // PAGE_SIZE) + d, value, LANES, 1)
 
 
-def write_kv(cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+def write_kv(cache: LayerCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     store_token(len(keys), pages_of(cache), cache.scales, array(keys), array(values), array(slots))

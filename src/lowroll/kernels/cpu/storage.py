@@ -14,7 +14,7 @@ from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.serialize import dumps
 
 from lowroll.kernels import caching
-from lowroll.utils.files import replacing
+from lowroll.utils.files import atomic_write
 
 _CHECKSUM_BYTES = 32
 
@@ -61,7 +61,7 @@ class KernelCache(NullCache):
         payload = dumps(CompileResultCacheImpl.reduce(None, compiled))
         try:
             cache_folder().mkdir(parents=True, exist_ok=True)
-            with replacing(self._path(signature, compiled.codegen)) as draft:
+            with atomic_write(self._path(signature, compiled.codegen)) as draft:
                 draft.write_bytes(hashlib.sha256(payload).digest() + payload)
         except OSError:
             _warn_once()

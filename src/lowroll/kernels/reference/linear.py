@@ -5,14 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels.inputs import Rounding
-from lowroll.kernels.interface import Experts, Function, Storage
+from lowroll.kernels.inputs import ActivationQuantizer
+from lowroll.kernels.interface import ActivationFunction, ExpertWeights, Storage
 
 
 class PlainWeight:
     """Each matrix as it was given."""
 
-    def __init__(self, count: int, storage: Storage, rounding: Rounding | None) -> None:
+    def __init__(self, count: int, storage: Storage, rounding: ActivationQuantizer | None) -> None:
         self.storage, self.rounding = storage, rounding
         self.matrices: list[Tensor | QuantizedTensor] = [torch.empty(0)] * count
 
@@ -46,7 +46,7 @@ class PlainWeight:
 
 
 def allocate(
-    shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
+    shape: tuple[int, int, int], storage: Storage, rounding: ActivationQuantizer | None = None
 ) -> PlainWeight:
     return PlainWeight(shape[0], storage, rounding)
 
@@ -57,7 +57,7 @@ def linear(x: Tensor, weight: PlainWeight) -> Tensor:
 
 
 def activate(
-    gate: Tensor, up: Tensor, function: Function, within: torch.dtype = torch.float64
+    gate: Tensor, up: Tensor, function: ActivationFunction, within: torch.dtype = torch.float64
 ) -> Tensor:
     if function.name == "relu2":
         return up.relu().square()
@@ -68,7 +68,7 @@ def activate(
     return F.silu(gate.to(within)).float().clamp(max=limit) * up.clamp(-limit, limit)
 
 
-def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
+def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
     def project(x: Tensor, which: int, expert: int) -> Tensor:
         weight, bias = (block.gate, block.up, block.down)[which], block.biases[which]
         y = x if weight is None else weight.multiply(x, expert)

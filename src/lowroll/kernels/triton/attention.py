@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowroll.kernels.interface import PAGE, Cache, PagedBatch
+from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
 from lowroll.kernels.reference.attention import page_shape
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numbers import (
@@ -25,7 +25,7 @@ from lowroll.kernels.triton.runtime import ceil_div, power_of_two
 
 __all__ = ["attention", "page_shape", "write_kv"]
 
-_PAGE = tl.constexpr(PAGE)
+_PAGE = tl.constexpr(PAGE_SIZE)
 _HEADS = tl.constexpr(16)  # the fewest rows that a tensor core takes
 _BLOCK_BYTES = 2**14
 _RUN = 1024
@@ -60,7 +60,7 @@ def _write_kv(
     _store(target + width, tl.load(values + source, inside, 0.0), value_scale, inside)
 
 
-def write_kv(cache: Cache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+def write_kv(cache: LayerCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     width, inputs = keys.shape[1] * keys.shape[2], (x.contiguous() for x in (keys, values, slots))
     grid = len(keys), ceil_div(width, _RUN)
     runtime.launch(_write_kv, grid, cache.pages, *inputs, *map(float, cache.scales), width, _RUN)
@@ -139,7 +139,7 @@ def _attention(
 
 def attention(
     queries: Tensor,
-    cache: Cache,
+    cache: LayerCache,
     batch: PagedBatch,
     scale: float,
     firsts: Tensor | None = None,

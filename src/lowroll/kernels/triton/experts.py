@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowroll.kernels.interface import Experts
+from lowroll.kernels.interface import ExpertWeights
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.matmul import Side, multiply
 from lowroll.kernels.triton.numbers import lanes, program
@@ -52,7 +52,7 @@ def _combine(
     tl.store(out + token * width + columns, total, columns < width)
 
 
-def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
+def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
     (count, _, width), pairs, dispatch = block.up.operand.shape, ids.numel(), None
     if count > 1 or ids.shape[1] > 1:  # a dense MLP has nothing to sort
         dispatch = (

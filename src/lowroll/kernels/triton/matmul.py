@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowroll.kernels.interface import Function
+from lowroll.kernels.interface import ActivationFunction
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numbers import (
     E4M3,
@@ -226,7 +226,7 @@ def multiply(
     main: Side,
     dispatch: tuple[Tensor, Tensor] | None = None,
     gate: Side | None = None,
-    function: Function | None = None,
+    function: ActivationFunction | None = None,
 ) -> Tensor:
     """[pairs, N]. `dispatch` lists the pairs by expert, and where each expert's begin."""
     (count, height, width), source = main.weight.operand.shape, main.x.memory[0]

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.formats import Element, QuantizedTensor, Scheme
-from lowroll.kernels.inputs import Rounding
+from lowroll.kernels.inputs import ActivationQuantizer
 from lowroll.kernels.interface import Storage
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numbers import (
@@ -163,7 +163,10 @@ class DeviceWeight:
     """A stack as it is stored in a checkpoint, on whichever device was torch's default."""
 
     def __init__(
-        self, shape: tuple[int, int, int], storage: Storage, rounding: Rounding | None = None
+        self,
+        shape: tuple[int, int, int],
+        storage: Storage,
+        rounding: ActivationQuantizer | None = None,
     ) -> None:
         self.rounding = rounding
         self._stack: Tensor | QuantizedTensor

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import triton
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.kernels import probes
 from lowroll.kernels import triton as backend
 from lowroll.kernels.caching import cache_folder
@@ -38,7 +38,7 @@ def vet(wanted: Iterable[probes.Probe], device: torch.device) -> None:
         try:
             fault = probe.fault(backend, device)
         except Exception as error:  # whatever the compiler or the driver raises
-            fault = f"it raised {type(error).__name__}: {gist(error)}"
+            fault = f"it raised {type(error).__name__}: {short_message(error)}"
         if fault:
             faults.append(f"{probe.name}: {fault}")
             continue

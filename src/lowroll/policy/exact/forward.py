@@ -12,23 +12,23 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from lowroll.engine import Engine, weights_of
-from lowroll.errors import LowrollError, NotCopyable, check_choice, listing
+from lowroll.errors import LowrollError, NotCopyable, check_choice, short_list
 from lowroll.kernels import KV_FORMATS, choose_kernels
-from lowroll.model import SwappedModel, Weights
+from lowroll.model import InferenceModel, ModelWeights
 from lowroll.planning import (
     Format,
     family_of,
+    make_plan,
+    meta_model,
     moe_blocks,
-    needs_of,
-    plan_skeleton,
     read_config,
-    skeleton,
-    unwrapped,
+    requirements_of,
+    unwrap_model,
 )
-from lowroll.policy.exact.mixing import tree_step
-from lowroll.policy.exact.tree import grow
+from lowroll.policy.exact.attention import tree_batch
+from lowroll.policy.exact.tree import build_prefix_tree
 from lowroll.policy.exact.weights import TrainedWeights
-from lowroll.policy.stock import layers_of
+from lowroll.policy.trainer_model import layers_of
 from lowroll.utils.isolation import isolated
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -58,9 +58,9 @@ def make_exact(
         format: a format or a plan, with the other settings as for `Engine`. Or an engine, which
             gives all of them, and its calibrated scales too.
     """
-    model = unwrapped(policy)
+    model = unwrap_model(policy)
     config = read_config(model)
-    family, stock = family_of(config), skeleton(config)
+    family, hf_model = family_of(config), meta_model(config)
     if isinstance(format, Engine):
         if activations or keep or quantize_router or (kv_format, backend) != ("bf16", "auto"):
             raise LowrollError("The engine settles every setting, so give make_exact no other.")
@@ -68,9 +68,9 @@ def make_exact(
     else:
         check_choice("kv_format", kv_format, KV_FORMATS)
         choices = {"activations": activations, "keep": keep, "quantize_router": quantize_router}
-        plan = plan_skeleton(stock, format, **choices)  # type: ignore[arg-type]
-        needs = needs_of(plan, moe_blocks(stock, plan, family), model.device.type)
-        weights = Weights(plan, choose_kernels(backend, needs, model.device), kv_format)
+        plan = make_plan(hf_model, format, **choices)  # type: ignore[arg-type]
+        needs = requirements_of(plan, moe_blocks(hf_model, plan, family), model.device.type)
+        weights = ModelWeights(plan, choose_kernels(backend, needs, model.device), kv_format)
         if weights.input_scales:
             raise LowrollError(
                 "Static activations need calibrated scales. Pass the engine that has them, as in "
@@ -85,7 +85,7 @@ def make_exact(
 class ExactForward:
     """Takes the place of a model's `forward`. `like` gives the plan, kernels and static scales."""
 
-    def __init__(self, model: PreTrainedModel, like: Weights) -> None:
+    def __init__(self, model: PreTrainedModel, like: ModelWeights) -> None:
         self._model, self._held, self.backend = model, like.blank(), like.backend
         self._weights: Any = TrainedWeights(self._held)
 
@@ -100,15 +100,15 @@ class ExactForward:
         )
 
     @cached_property
-    def _swapped(self) -> SwappedModel:
+    def _swapped(self) -> InferenceModel:
         config = read_config(self._model)
-        family, stock = family_of(config), skeleton(config)
-        if {e.name for e in self._held.plan.entries} - stock.state_dict().keys():
+        family, hf_model = family_of(config), meta_model(config)
+        if {e.name for e in self._held.plan.entries} - hf_model.state_dict().keys():
             raise LowrollError("The engine holds another model than the policy.")
-        for layer in layers_of(stock):
+        for layer in layers_of(hf_model):
             layer.forward = partial(self._run_layer, layer.forward)
-        return SwappedModel(
-            stock, family, moe_blocks(stock, self._held.plan, family), self._weights
+        return InferenceModel(
+            hf_model, family, moe_blocks(hf_model, self._held.plan, family), self._weights
         )
 
     def _run_layer(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -123,7 +123,7 @@ class ExactForward:
 
         return checkpoint(run, *arguments, use_reentrant=False)
 
-    def follow(self) -> SwappedModel:
+    def follow(self) -> InferenceModel:
         """The engine's model, on the policy's present weights."""
         if self._model.device != self._held.device:
             raise LowrollError(
@@ -158,7 +158,7 @@ class ExactForward:
         )
         if unknown := [name for name in given if name not in _IGNORED]:
             raise LowrollError(
-                f"An exact policy takes no {listing(unknown)}: it reads token ids, keeps no cache "
+                f"An exact policy takes no {short_list(unknown)}: it reads token ids, keeps no cache "
                 "and returns only logits. To sample, use the engine."
             )
         valid = self._valid(input_ids, attention_mask)
@@ -173,8 +173,8 @@ class ExactForward:
 
         swapped = self.follow()
         sequences = _sequences(input_ids, valid, position_ids)
-        tree = grow(sequences, share=not swapped.state_shapes, device=input_ids.device)
-        step = tree_step(swapped, tree, self.backend, KV_FORMATS[self._held.kv_format])
+        tree = build_prefix_tree(sequences, share=not swapped.state_shapes, device=input_ids.device)
+        step = tree_batch(swapped, tree, self.backend, KV_FORMATS[self._held.kv_format])
         distinct, copies = tree.places[wanted[valid]].unique(return_inverse=True)
         logits, _ = swapped(tree.ids, step, distinct)
         logits = logits.index_select(0, copies)

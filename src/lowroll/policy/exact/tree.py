@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lowroll.kernels import PAGE, PagedBatch
+from lowroll.kernels import PAGE_SIZE, PagedBatch
 
 
 @dataclass(frozen=True)
-class Tree:
+class PrefixTree:
     """T tokens in S branches. A branch is a sequence, less the start that an earlier one holds.
 
     Attributes:
@@ -34,7 +34,9 @@ class Tree:
     def cached(self) -> tuple[Tensor, Tensor]:
         """Each token of each path, and the slot that its key and value go to."""
         branches, positions = (self.paths >= 0).nonzero(as_tuple=True)
-        slots = self.batch.tables[branches, positions // PAGE] * PAGE + positions % PAGE
+        slots = (
+            self.batch.tables[branches, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        )
         return self.paths[branches, positions], slots
 
     @cached_property
@@ -47,7 +49,7 @@ class Tree:
         return tokens, filled.flatten().nonzero()[:, 0]
 
 
-def grow(sequences: list[list[int]], share: bool, device: torch.device) -> Tree:
+def build_prefix_tree(sequences: list[list[int]], share: bool, device: torch.device) -> PrefixTree:
     """Without `share`, as for a model with recurrent states, every branch starts at position 0."""
     ids: list[int] = []
     paths, branches, starts = {}, list[Tensor](), []
@@ -65,14 +67,14 @@ def grow(sequences: list[list[int]], share: bool, device: torch.device) -> Tree:
             starts.append(start)
 
     lengths = torch.tensor([len(branch) for branch in branches])
-    counts, pages = lengths - torch.tensor(starts), (lengths + PAGE - 1) // PAGE
+    counts, pages = lengths - torch.tensor(starts), (lengths + PAGE_SIZE - 1) // PAGE_SIZE
     owners = torch.arange(len(branches)).repeat_interleave(counts)
     positions = torch.arange(len(ids)) + (lengths - counts.cumsum(0))[owners]
     steps = torch.arange(int(pages.max())).minimum(pages[:, None] - 1)
     tables = (pages.cumsum(0) - pages)[:, None] + steps
-    slots = tables[owners, positions // PAGE] * PAGE + positions % PAGE
+    slots = tables[owners, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     fields = positions, owners, slots, tables, torch.arange(len(branches))
-    return Tree(
+    return PrefixTree(
         torch.tensor(ids, device=device),
         torch.cat([paths[index] for index in range(len(sequences))]).to(device),
         pad_sequence(branches, batch_first=True, padding_value=-1).to(device),

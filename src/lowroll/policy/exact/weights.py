@@ -10,21 +10,21 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lowroll.errors import LowrollError
-from lowroll.model import Weights
+from lowroll.model import ModelWeights
 from lowroll.planning import Entry
-from lowroll.policy.exact.backend import Differentiable
+from lowroll.policy.exact.backend import DifferentiableBackend
 from lowroll.policy.exact.digest import digest
-from lowroll.policy.exact.products import Trained
+from lowroll.policy.exact.linear import TrainedMatrix
 from lowroll.utils.isolation import isolated
-from lowroll.weights import Assembler
-from lowroll.weights.merging import Effective, effective_tensors
-from lowroll.weights.shards import halves
+from lowroll.weights import ShardSplitter
+from lowroll.weights.merging import MergedParameter, merged_parameters
+from lowroll.weights.shards import split_parts
 
 
 class _Vectors(Mapping[str, Tensor]):
     """Made at each look-up, so that a checkpointed layer builds the same graph a second time."""
 
-    def __init__(self, sources: dict[str, Effective]) -> None:
+    def __init__(self, sources: dict[str, MergedParameter]) -> None:
         self._sources = sources
 
     def __getitem__(self, name: str) -> Tensor:
@@ -48,7 +48,7 @@ class _Version:
         signature: is equal for two versions only if the same tensors give them the same weights.
     """
 
-    sources: dict[str, Effective]
+    sources: dict[str, MergedParameter]
     tensors: list[Tensor]
     padding: int | None
     signature: object
@@ -58,7 +58,7 @@ class _Version:
         tensors = list(dict.fromkeys(model.state_dict(keep_vars=True).values()))
         if any(hasattr(tensor, "full_tensor") for tensor in tensors):
             raise LowrollError("Exact mode needs whole parameters, and this policy's are sharded.")
-        sources = effective_tensors(model)
+        sources = merged_parameters(model)
         padding = getattr(model.get_input_embeddings(), "padding_idx", None)
         return cls(sources, tensors, padding, _signature(sources, tensors))
 
@@ -67,31 +67,31 @@ class _Version:
         return self.signature == _signature(self.sources, self.tensors)
 
 
-def _signature(sources: dict[str, Effective], tensors: list[Tensor]) -> object:
+def _signature(sources: dict[str, MergedParameter], tensors: list[Tensor]) -> object:
     """Hash the contents, as version counters miss `.data` and inference tensors have none."""
     chosen = [(id(source.base), source.scales) for source in sources.values()]
     return chosen, list(map(id, tensors)), digest(tensors)
 
 
 class TrainedWeights:
-    """Stands where the engine's `Weights` do, around a set of its own.
+    """Stands where the engine's `ModelWeights` do, around a set of its own.
 
     Only one version is held. If a backward pass needs an earlier one, such as that from before
     PEFT's `disable_adapter()`, it is quantized again.
     """
 
-    def __init__(self, held: Weights) -> None:
-        self._held, self._assembler = held, Assembler(held.plan)
-        base: Any = Differentiable(held.kernels)
-        moe: Any = Differentiable(held.kernels, routed=True)
+    def __init__(self, held: ModelWeights) -> None:
+        self._held, self._assembler = held, ShardSplitter(held.plan)
+        base: Any = DifferentiableBackend(held.kernels)
+        moe: Any = DifferentiableBackend(held.kernels, routed=True)
         self.backend, self.kernels = base, replace(held.kernels, base=base, moe=moe, router=base)
         self.rearrange, self.cache_scales = held.rearrange, held.cache_scales
-        self.matrices: dict[str, list[Trained]] = {}
+        self.matrices: dict[str, list[TrainedMatrix]] = {}
         self.vectors: Mapping[str, Tensor] = {}
         self._version: _Version | None = None
 
     def round_input(self, name: str, x: Tensor) -> Tensor:
-        rounding = self._held.roundings.get(name)
+        rounding = self._held.input_quantizers.get(name)
         return replace(rounding, round_inputs=self.backend.round_inputs)(x) if rounding else x
 
     def follow(self, model: PreTrainedModel) -> Callable[[], None]:
@@ -126,14 +126,14 @@ class TrainedWeights:
                 self.matrices[name] = self._trained(entry, name, version)
         self._version = version
 
-    def _trained(self, entry: Entry, name: str, version: _Version) -> list[Trained]:
+    def _trained(self, entry: Entry, name: str, version: _Version) -> list[TrainedMatrix]:
         into_stacks = self._held.rearranged.get(entry.name)
         return [
-            Trained(
+            TrainedMatrix(
                 packed=packed,
                 parameter=version.sources[name],
                 view=partial(_view, entry, into_stacks, index),
-                rounding=None if into_stacks else self._held.roundings.get(entry.name),
+                rounding=None if into_stacks else self._held.input_quantizers.get(entry.name),
                 padding=version.padding,
                 restore=partial(self._restore, version),
             )
@@ -147,4 +147,4 @@ def _view(
     if into_stacks:
         return into_stacks(whole)[index]
     stack = whole if whole.ndim == 3 else whole[None]
-    return halves(entry, stack.mT if entry.transposed else stack)[index]
+    return split_parts(entry, stack.mT if entry.transposed else stack)[index]

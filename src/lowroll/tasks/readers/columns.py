@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from lowroll.errors import LowrollError, listing, suggestion
+from lowroll.errors import LowrollError, short_list, suggestion
 
 _CERTAIN = ("prompt", "messages")
 _LIKELY = ("question", "problem", "query", "instruction", "input", "text")
@@ -14,7 +14,7 @@ def _plain(name: str) -> str:
 
 
 def _quoted(names: Iterable[str]) -> str:
-    return listing([repr(name[:40]) for name in names], most=12) or "nothing"
+    return short_list([repr(name[:40]) for name in names], most=12) or "nothing"
 
 
 def _matches(names: Iterable[str], wanted: str | None) -> list[str]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.tasks.readers.cells import is_blank
 from lowroll.tasks.readers.columns import require_column
 from lowroll.tasks.readers.limits import check_count, check_size
@@ -27,7 +27,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise LowrollError(
-            f"{path} is not a whole Parquet file; save or download it again. {gist(error)}"
+            f"{path} is not a whole Parquet file; save or download it again. {short_message(error)}"
         ) from error
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lowroll.errors import LowrollError, listing
+from lowroll.errors import LowrollError, short_list
 from lowroll.rollout import Rollout, Sampling, check_token_ids
 from lowroll.tasks.readers import jsonfile, textfile
 from lowroll.tasks.readers.limits import counted
@@ -48,7 +48,7 @@ def read_rollouts(path: Path, vocabulary: int, given: Mapping[str, float]) -> li
 def _field(record: Mapping[str, Any], name: str) -> list[Any]:
     keys = [key for key in _KEYS[name] if record.get(key) is not None]
     if not keys:
-        raise LowrollError(f"It has no {name}, nor {listing(_KEYS[name][1:])}.")
+        raise LowrollError(f"It has no {name}, nor {short_list(_KEYS[name][1:])}.")
     value = record[keys[0]]
     if isinstance(value, dict):  # as in OpenAI's completions
         value = value.get("token_logprobs")

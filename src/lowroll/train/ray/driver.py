@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.train import models
 from lowroll.train.config import Config
 from lowroll.train.loop import Display
@@ -94,7 +94,7 @@ def train(config: Config, display: Display) -> Metrics:
             cpus = actors * config.cluster.cpus
             stack.enter_context(private(cpus) if address == "local" else _joined(address))
         except (OSError, ValueError, RuntimeError) as error:
-            raise LowrollError(f"Cannot use Ray at {address}: {gist(error)}") from error
+            raise LowrollError(f"Cannot use Ray at {address}: {short_message(error)}") from error
         _check_room(config, actors)
         from lowroll.train.ray import trainers
 

@@ -13,9 +13,9 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from lowroll.engine import Engine, receiver_of
-from lowroll.errors import LowrollError, gist
-from lowroll.remote.base import About, Generator, Order
-from lowroll.remote.pool import Pool
+from lowroll.errors import LowrollError, short_message
+from lowroll.remote.base import GenerateRequest, Generator, ServerInfo
+from lowroll.remote.pool import EnginePool
 from lowroll.rollout import Rollout
 from lowroll.sync import Sender, State
 from lowroll.sync.frames import reading
@@ -90,14 +90,16 @@ class Replica(Generator):
                 return result(getattr(actor, method).remote(*arguments))
             except RayActorError as error:
                 if not restarts_left:
-                    raise LowrollError(f"A rollout replica keeps dying: {gist(error)}") from error
+                    raise LowrollError(
+                        f"A rollout replica keeps dying: {short_message(error)}"
+                    ) from error
                 restarts_left -= 1
                 with self._replacing:
                     if actor is self.actor:
                         warnings.warn("A rollout replica died, and is restarted.", stacklevel=1)
                         self._start()
 
-    def _fill(self, order: Order) -> None:
+    def _fill(self, order: GenerateRequest) -> None:
         options = order.settings_for(order.prompts) | {"first_prompt_index": order.first}
         for index, rollout in enumerate(self.call("generate", order.prompts, options)):
             order.finished(index, rollout)
@@ -106,7 +108,7 @@ class Replica(Generator):
         ray.kill(self.actor)
 
 
-class Replicas(Sender, Pool):
+class Replicas(Sender, EnginePool):
     """An update is quantized and stored once, however many replicas read it."""
 
     _members: Any
@@ -114,13 +116,13 @@ class Replicas(Sender, Pool):
     def __init__(self, count: int, build: Callable[[], Engine], resources: dict[str, Any]) -> None:
         Sender.__init__(self)
         replicas: Any = [Replica(build, resources) for _ in range(count)]
-        Pool.__init__(self, replicas)
+        EnginePool.__init__(self, replicas)
         self._version = 0
 
     @property
-    def about(self) -> About:
+    def about(self) -> ServerInfo:
         plan = self._plan_document()
-        return About(plan["model_type"], plan["format"], self._state().plan, self._version)
+        return ServerInfo(plan["model_type"], plan["format"], self._state().plan, self._version)
 
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = False) -> int:
         return super().sync(policy, running=running, delta=False)

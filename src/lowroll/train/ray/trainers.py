@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnschedulableError, RayActorError
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.train import loop, models
 from lowroll.train.config import Config
 from lowroll.train.ray.replicas import result
@@ -82,5 +82,5 @@ def train(config: Config, display: loop.Display) -> Metrics:
         return result(runs[0])
     except (RayActorError, ActorUnschedulableError) as error:
         raise LowrollError(
-            f"A trainer rank died ({gist(error)}). The same command resumes the run."
+            f"A trainer rank died ({short_message(error)}). The same command resumes the run."
         ) from error

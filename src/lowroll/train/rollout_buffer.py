@@ -24,7 +24,7 @@ class _Batch(NamedTuple):
     drawn: int
 
 
-class Supply:
+class RolloutBuffer:
     """`drawn` counts the prompts of the batches taken so far. Those sampled ahead do not count."""
 
     def __init__(

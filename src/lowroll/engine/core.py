@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from lowroll.engine import sampler
-from lowroll.engine.jobs import Interlude, Job, Request
-from lowroll.engine.runner import Runner
+from lowroll.engine.requests import ControlRequest, EngineRequest, SampleRequest
+from lowroll.engine.runner import ModelRunner
 from lowroll.engine.sampler import Sample
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Chunk
-from lowroll.engine.text import Text
-from lowroll.errors import LowrollError, gist
+from lowroll.engine.text import TextProcessor
+from lowroll.errors import LowrollError, short_message
 from lowroll.kernels import Backend
 from lowroll.rollout import FinishReason, Rollout
 
 _POLL_SECONDS = 0.02
 
 
-class Loop:
+class EngineCore:
     """It has no thread of its own: whoever waits for a job takes turns, for everyone's jobs.
 
     Jobs begin in their order of arrival, so requests that follow an interlude wait for it.
@@ -32,12 +32,14 @@ class Loop:
         drawn_tokens: a running total.
     """
 
-    def __init__(self, run: Runner, backend: Backend, scheduler: Scheduler, text: Text) -> None:
+    def __init__(
+        self, run: ModelRunner, backend: Backend, scheduler: Scheduler, text: TextProcessor
+    ) -> None:
         self.scheduler, self.version, self.drawn_tokens = scheduler, 0, 0
         self._run, self._backend, self._text = run, backend, text
-        self._arrivals: deque[Job] = deque()
-        self._requests: dict[Request, None] = {}
-        self._request_of: dict[Sample, Request] = {}
+        self._arrivals: deque[EngineRequest] = deque()
+        self._requests: dict[SampleRequest, None] = {}
+        self._request_of: dict[Sample, SampleRequest] = {}
         self._turn = threading.Lock()
         self._process = os.getpid()
 
@@ -45,7 +47,7 @@ class Loop:
     def is_idle(self) -> bool:
         return not (self._arrivals or self._requests)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: EngineRequest) -> None:
         if self._process != os.getpid():
             if self._turn.locked():
                 raise LowrollError(
@@ -55,7 +57,7 @@ class Loop:
             self._process = os.getpid()
         self._arrivals.append(job)
 
-    def turns(self, job: Job) -> Generator[None, None, None]:
+    def turns(self, job: EngineRequest) -> Generator[None, None, None]:
         """Submit a job, and yield after each turn until it is done. Leaving early cancels it."""
         self.submit(job)
         try:
@@ -70,7 +72,7 @@ class Loop:
         finally:
             job.cancelled = True
 
-    def complete(self, job: Job) -> None:
+    def complete(self, job: EngineRequest) -> None:
         for _ in self.turns(job):
             pass
 
@@ -81,7 +83,7 @@ class Loop:
             swap()
             self.version += 1
 
-        self.complete(Interlude(action=action, running=running))
+        self.complete(ControlRequest(action=action, running=running))
         return self.version
 
     def turn(self) -> bool:
@@ -105,20 +107,20 @@ class Loop:
     def _take_arrivals(self) -> None:
         while self._arrivals:
             job = self._arrivals[0]
-            waits = isinstance(job, Interlude) and job.running == "wait" and self._requests
+            waits = isinstance(job, ControlRequest) and job.running == "wait" and self._requests
             if waits and not job.cancelled:
                 return
             self._arrivals.popleft()
-            if job.cancelled or (isinstance(job, Request) and not job.samples):
+            if job.cancelled or (isinstance(job, SampleRequest) and not job.samples):
                 job.end()
-            elif isinstance(job, Interlude):
+            elif isinstance(job, ControlRequest):
                 self._interrupt(job)
-            elif isinstance(job, Request):
+            elif isinstance(job, SampleRequest):
                 self._requests[job] = None
                 self._request_of |= dict.fromkeys(job.samples, job)
                 self.scheduler.add(sample for sample in job.samples if sample.index[1] == 0)
 
-    def _interrupt(self, interlude: Interlude) -> None:
+    def _interrupt(self, interlude: ControlRequest) -> None:
         for request in list(self._requests) if interlude.running == "abort" else ():
             self._abort(request)
         self.scheduler.start_over()
@@ -127,12 +129,12 @@ class Loop:
         except Exception as error:  # it belongs to the thread that asked
             interlude.end(error)
         except BaseException as error:  # Ctrl-C belongs to this one
-            interlude.end(LowrollError(f"The engine was interrupted: {gist(error)}"))
+            interlude.end(LowrollError(f"The engine was interrupted: {short_message(error)}"))
             raise
         else:
             interlude.end()
 
-    def _abort(self, request: Request) -> None:
+    def _abort(self, request: SampleRequest) -> None:
         for sample in request.samples:
             if sample.rollout is None:
                 self._finish(sample, "abort")
@@ -142,13 +144,13 @@ class Loop:
         # An interrupted step leaves pages that are listed as cached but were not written.
         self.scheduler.clear()
         for request in self._requests:
-            request.end(LowrollError(f"A step of the engine failed: {gist(error)}"))
+            request.end(LowrollError(f"A step of the engine failed: {short_message(error)}"))
         self._requests, self._request_of = {}, {}
 
     def _advance(self, chunks: list[Chunk], logits: Tensor) -> None:
         """Give each ready sample a token. A prompt's forks draw their first from its logits."""
         samples, rows, end = list[Sample](), [], 0
-        touched: dict[Request, None] = {}
+        touched: dict[SampleRequest, None] = {}
         for chunk in chunks:
             sample, wanted = chunk.sequence, chunk.wanted
             assert isinstance(sample, Sample)
@@ -199,7 +201,7 @@ class Loop:
         request.settled += sample.sampling.max_tokens - len(drawn)
         request.finished.append(sample)
 
-    def _report(self, request: Request) -> None:
+    def _report(self, request: SampleRequest) -> None:
         if len(request.finished) < len(request.samples):
             request.notify()
         else:

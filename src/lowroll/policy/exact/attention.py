@@ -13,25 +13,25 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lowroll.formats import E4M3
-from lowroll.kernels import Backend, Cache
-from lowroll.model import Step, SwappedModel
-from lowroll.policy.exact.straight import straight
-from lowroll.policy.exact.tree import Tree
+from lowroll.kernels import Backend, LayerCache
+from lowroll.model import ForwardBatch, InferenceModel
+from lowroll.policy.exact.ste import straight_through
+from lowroll.policy.exact.tree import PrefixTree
 
 _SCAN_STEPS = 32  # the states of this many positions are held at a time
 
 
 @dataclass(frozen=True)
-class TreeStep(Step):
+class TreeBatch(ForwardBatch):
     """Its pages and states are scratch, shared by all layers: nothing outlives an operation."""
 
-    tree: Tree
+    tree: PrefixTree
     backend: Backend
 
     def attend(
         self,
         kernels: Backend,
-        cache: Cache,
+        cache: LayerCache,
         inputs: tuple[Tensor, Tensor, Tensor],
         scale: float,
         firsts: Tensor | None,
@@ -43,7 +43,7 @@ class TreeStep(Step):
             return self.backend.attention(queries, cache, self.batch, scale, firsts, sinks)
 
         dtype, scales = cache.pages.dtype, cache.scales
-        return straight(
+        return straight_through(
             kernel, partial(_attention, self.tree, dtype, scales, scale, firsts), *inputs, sinks
         )
 
@@ -51,14 +51,16 @@ class TreeStep(Step):
         self, kernels: Backend, name: str, x: Tensor, taps: Tensor, bias: Tensor | None
     ) -> Tensor:
         kernel = partial(super().convolve, self.backend, name)
-        return straight(kernel, partial(_convolution, self.batch.positions), x, taps, bias)
+        return straight_through(kernel, partial(_convolution, self.batch.positions), x, taps, bias)
 
     def scan(self, kernels: Backend, name: str, delta: bool, *inputs: Tensor) -> Tensor:
         kernel = partial(super().scan, self.backend, name, delta)
-        return straight(kernel, partial(_scan, self.tree, delta), *inputs)
+        return straight_through(kernel, partial(_scan, self.tree, delta), *inputs)
 
 
-def tree_step(model: SwappedModel, tree: Tree, backend: Backend, dtype: torch.dtype) -> TreeStep:
+def tree_batch(
+    model: InferenceModel, tree: PrefixTree, backend: Backend, dtype: torch.dtype
+) -> TreeBatch:
     """Makes the model ready for the tree too. `dtype` is the KV cache's."""
     model.reach(tree.paths.shape[1])
     empty, count = partial(torch.empty, device=tree.ids.device), int(tree.batch.tables.max()) + 1
@@ -68,7 +70,7 @@ def tree_step(model: SwappedModel, tree: Tree, backend: Backend, dtype: torch.dt
     }
     shapes = {shape for layer in model.state_shapes.values() for shape in layer}
     states = {shape: empty(len(tree.paths), *shape, dtype=torch.float32) for shape in shapes}
-    return TreeStep(
+    return TreeBatch(
         tree.batch,
         {name: pages[shape] for name, shape in model.kv_shapes.items()},
         {name: [states[shape] for shape in layer] for name, layer in model.state_shapes.items()},
@@ -86,7 +88,7 @@ def _as_cached(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
 
 
 def _attention(
-    tree: Tree,
+    tree: PrefixTree,
     dtype: torch.dtype,
     cache_scales: tuple[float, float],
     scale: float,
@@ -126,7 +128,7 @@ def _convolution(positions: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None
     return F.silu(total)
 
 
-def _scan(tree: Tree, delta: bool, queries: Tensor, keys: Tensor, *rest: Tensor) -> Tensor:
+def _scan(tree: PrefixTree, delta: bool, queries: Tensor, keys: Tensor, *rest: Tensor) -> Tensor:
     def steps(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         results = []
         for q, k, v, decay, rate in zip(*(x.unbind(1) for x in inputs), strict=True):

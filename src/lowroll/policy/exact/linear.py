@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lowroll.kernels import Backend, Experts, Rounding, Weight
+from lowroll.kernels import ActivationQuantizer, Backend, ExpertWeights, Weight
 from lowroll.kernels.interface import MoeKernels
 from lowroll.kernels.reference.linear import activate
-from lowroll.policy.exact.straight import detached
+from lowroll.policy.exact.ste import detached
 from lowroll.utils.isolation import isolated
 
 
 @dataclass(eq=False)
-class Trained:
+class TrainedMatrix:
     """A weight as the kernels hold it, tied to the parameter that it was made from.
 
     Attributes:
@@ -35,7 +35,7 @@ class Trained:
     packed: Weight
     parameter: Callable[[], Tensor]
     view: Callable[[Tensor], Tensor]
-    rounding: Rounding | None
+    rounding: ActivationQuantizer | None
     padding: int | None
     restore: Callable[[], None] = lambda: None
 
@@ -49,7 +49,7 @@ class Trained:
 class _Gradients:
     """Room for the gradients of some weights' parameters, in the parameters' own layouts."""
 
-    def __init__(self, weights: list[Trained]) -> None:
+    def __init__(self, weights: list[TrainedMatrix]) -> None:
         self._weights = weights
         self._sources = list(dict.fromkeys(weight.parameter for weight in weights))
 
@@ -59,7 +59,7 @@ class _Gradients:
         self._layouts = [(p.shape, p.dtype) if p.requires_grad else None for p in found]
         return found
 
-    def allocate(self, device: torch.device) -> tuple[list[Any], dict[Trained, Tensor]]:
+    def allocate(self, device: torch.device) -> tuple[list[Any], dict[TrainedMatrix, Tensor]]:
         """Zeros for each parameter that wants a gradient, and each weight's view of them."""
         whole = [x and torch.zeros(x[0], dtype=x[1], device=device) for x in self._layouts]
         homes = ((weight, whole[self._sources.index(weight.parameter)]) for weight in self._weights)
@@ -75,7 +75,7 @@ def _write_product(target: Tensor, a: Tensor, b: Tensor) -> None:
 
 class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Trained, indices: Tensor, table: Tensor) -> Tensor:
+    def forward(ctx: Any, weight: TrainedMatrix, indices: Tensor, table: Tensor) -> Tensor:
         ctx.indices, ctx.shape, ctx.dtype = indices, table.shape, table.dtype
         ctx.padding = weight.padding
         return weight.packed.rows(indices)
@@ -94,7 +94,7 @@ class _Rows(torch.autograd.Function):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, weight: Trained, room: _Gradients, x: Tensor, *_: Tensor
+        ctx: Any, backend: Backend, weight: TrainedMatrix, room: _Gradients, x: Tensor, *_: Tensor
     ) -> Tensor:
         ctx.weight, ctx.room = weight, room
         ctx.save_for_backward(x)
@@ -120,7 +120,7 @@ class _Linear(torch.autograd.Function):
         return None, None, None, torch.cat(dx, 1) if len(dx) > 1 else dx[0], *gradients
 
 
-def linear(backend: Backend, x: Tensor, weight: Trained) -> Tensor:
+def linear(backend: Backend, x: Tensor, weight: TrainedMatrix) -> Tensor:
     room = _Gradients([weight])
     return _Linear.apply(backend, weight, room, x, *room.parameters())
 
@@ -130,13 +130,19 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, kernels: MoeKernels, block: Experts, room: _Gradients, *tensors: Tensor | None
+        ctx: Any,
+        kernels: MoeKernels,
+        block: ExpertWeights,
+        room: _Gradients,
+        *tensors: Tensor | None,
     ) -> Tensor:
         ctx.block, ctx.room = replace(block, biases=()), room
         ctx.save_for_backward(*tensors[:6])
         x, ids, shares, *biases = detached(*tensors[:6])
         gate, up, down = (each and each.packed for each in (block.gate, block.up, block.down))
-        return kernels.experts(x, ids, shares, Experts(gate, up, down, block.function, (*biases,)))
+        return kernels.experts(
+            x, ids, shares, ExpertWeights(gate, up, down, block.function, (*biases,))
+        )
 
     @staticmethod
     @once_differentiable
@@ -164,9 +170,9 @@ class _ExpertsBackward:
 
     def __init__(
         self,
-        block: Experts,
+        block: ExpertWeights,
         x: Tensor,
-        views: dict[Trained, Tensor],
+        views: dict[TrainedMatrix, Tensor],
         biases: list[Tensor | None],
         d_biases: list[Tensor | None],
     ) -> None:
@@ -210,6 +216,8 @@ class _ExpertsBackward:
         return dx, d_share if bias is None else d_share + dy @ bias
 
 
-def experts(kernels: MoeKernels, x: Tensor, ids: Tensor, shares: Tensor, block: Experts) -> Tensor:
+def experts(
+    kernels: MoeKernels, x: Tensor, ids: Tensor, shares: Tensor, block: ExpertWeights
+) -> Tensor:
     room = _Gradients([weight for weight in (block.gate, block.up, block.down) if weight])
     return _Experts.apply(kernels, block, room, x, ids, shares, *block.biases, *room.parameters())

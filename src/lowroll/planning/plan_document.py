@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 from lowroll.formats import Scheme
-from lowroll.planning.plans import Entry, Piece, Plan, Role
+from lowroll.planning.plans import CheckpointTensor, Entry, Plan, Role
 
 FORMAT_VERSION = 1
 _ROLES = {
@@ -74,12 +74,14 @@ def from_document(document: dict[str, Any]) -> Plan:
         entries = tuple(map(_entry, document["entries"]))
         return Plan(document["model_type"], document["format"], entries)
     except (LookupError, TypeError, AttributeError) as error:
-        raise LowrollError(f"The plan is damaged: {gist(error)}") from error
+        raise LowrollError(f"The plan is damaged: {short_message(error)}") from error
 
 
 def _entry(fields: dict[str, Any]) -> Entry:
     pieces = (
-        Piece(each["name"], tuple(each["shape"]), each["expert"], each["part"], each["rearranged"])
+        CheckpointTensor(
+            each["name"], tuple(each["shape"]), each["expert"], each["part"], each["rearranged"]
+        )
         for each in fields["pieces"]
     )
     return Entry(

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lowroll.errors import LowrollError, listing
+from lowroll.errors import LowrollError, short_list
 from lowroll.model.attention import Attention, GroupedAttention, LatentAttention
 from lowroll.model.fused import FusedLayer, can_fuse
-from lowroll.model.layers import Embedding, Layer, Norm, Step
+from lowroll.model.layers import Embedding, ForwardBatch, Layer, Norm
 from lowroll.model.moe import Mlp, Moe
-from lowroll.model.positions import CHUNK, Rotary, Table
+from lowroll.model.positions import CHUNK, PositionTable, Rotary
 from lowroll.model.recurrent import GatedDelta, Mamba2, Recurrent
-from lowroll.model.weights import Weights
-from lowroll.planning import Block, Family
+from lowroll.model.weights import ModelWeights
+from lowroll.planning import Family, MoeBlock
 
 
-class SwappedModel:
+class InferenceModel:
     """A stock language model's forward pass, with all that has weights or state replaced.
 
     Attributes:
@@ -28,29 +28,33 @@ class SwappedModel:
     """
 
     def __init__(
-        self, stock: PreTrainedModel, family: Family, blocks: dict[str, Block], weights: Weights
+        self,
+        hf_model: PreTrainedModel,
+        family: Family,
+        blocks: dict[str, MoeBlock],
+        weights: ModelWeights,
     ) -> None:
-        """Takes over `stock`, a model on the meta device."""
+        """Takes over `hf_model`, a model on the meta device."""
         self._family, self._blocks, self._weights = family, blocks, weights
-        names = {module: name for name, module in stock.named_modules()}
+        names = {module: name for name, module in hf_model.named_modules()}
         # A multimodal model's text part is the module that holds its embedding.
-        text = names[stock.get_input_embeddings()].rpartition(".")[0]
-        self._decoder = decoder = stock.get_submodule(text)
-        self._head = Layer(weights, names[stock.get_output_embeddings()])
+        text = names[hf_model.get_input_embeddings()].rpartition(".")[0]
+        self._decoder = decoder = hf_model.get_submodule(text)
+        self._head = Layer(weights, names[hf_model.get_output_embeddings()])
         self._divisor = getattr(decoder.config, "logits_scaling", 1)
         decoder.config.output_router_logits = decoder.config.output_hidden_states = False
 
         self._swap_children(decoder, f"{text}.")
         if left := [name for name, _ in (*decoder.named_parameters(), *decoder.named_buffers())]:
             raise LowrollError(
-                f"Unsupported architecture: the engine has no operation for {listing(left)}."
+                f"Unsupported architecture: the engine has no operation for {short_list(left)}."
             )
         layers = list(decoder.modules())
         self.kv_shapes = {m.name: m.kv_shape for m in layers if isinstance(m, Attention)}
         self.state_shapes = {m.name: m.state_shapes for m in layers if isinstance(m, Recurrent)}
         self.experts = {name: block.needs.experts for name, block in blocks.items()}
         self.device, self._reach = weights.kernels.device, 0
-        self._tables = [m for m in layers if isinstance(m, Table)]
+        self._tables = [m for m in layers if isinstance(m, PositionTable)]
         self._moes = [m for m in layers if isinstance(m, Moe)]
         self.routing_shape = (
             len(blocks),
@@ -63,26 +67,26 @@ class SwappedModel:
                 self._swap_children(child, f"{prefix}{key}.")
             setattr(parent, key, self._replacement(child, prefix + key))
 
-    def _replacement(self, stock: Any, name: str) -> nn.Module:
+    def _replacement(self, hf_model: Any, name: str) -> nn.Module:
         """For a module whose children have been replaced already."""
         weights, family = self._weights, self._family
         if name in self._blocks:
-            return Moe(weights, self._blocks[name], stock, family)
-        if hasattr(stock, "kv_b_proj"):
-            return LatentAttention(weights, name, stock, family)
-        if hasattr(stock, "q_proj"):
-            return GroupedAttention(weights, name, stock, family)
-        if hasattr(stock, "conv1d"):
-            return (Mamba2 if hasattr(stock, "D") else GatedDelta)(weights, name, stock)
-        if isinstance(getattr(stock, "up_proj", None), nn.Linear):
-            return Mlp(weights, name, family.function(stock))
-        if type(stock).__name__.endswith(("RMSNorm", "L2Norm")):
-            return Norm(weights, name, stock)
-        if hasattr(stock, "rope_type"):
-            return Rotary(stock)
-        if isinstance(stock, nn.Embedding):
+            return Moe(weights, self._blocks[name], hf_model, family)
+        if hasattr(hf_model, "kv_b_proj"):
+            return LatentAttention(weights, name, hf_model, family)
+        if hasattr(hf_model, "q_proj"):
+            return GroupedAttention(weights, name, hf_model, family)
+        if hasattr(hf_model, "conv1d"):
+            return (Mamba2 if hasattr(hf_model, "D") else GatedDelta)(weights, name, hf_model)
+        if isinstance(getattr(hf_model, "up_proj", None), nn.Linear):
+            return Mlp(weights, name, family.function(hf_model))
+        if type(hf_model).__name__.endswith(("RMSNorm", "L2Norm")):
+            return Norm(weights, name, hf_model)
+        if hasattr(hf_model, "rope_type"):
+            return Rotary(hf_model)
+        if isinstance(hf_model, nn.Embedding):
             return Embedding(weights, name)
-        return FusedLayer(weights, name, stock) if can_fuse(stock, weights) else stock
+        return FusedLayer(weights, name, hf_model) if can_fuse(hf_model, weights) else hf_model
 
     def reach(self, length: int) -> int:
         """Make ready for sequences of this length. Returns the longest that it is now ready for."""
@@ -92,7 +96,7 @@ class SwappedModel:
                 table.reach(self._reach, self.device)
         return self._reach
 
-    def __call__(self, ids: Tensor, step: Step, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, ids: Tensor, step: ForwardBatch, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """Run the tokens [T] of any number of sequences.
 
         Returns the logits [len(wanted), V] of the tokens at `wanted`, and every token's experts

@@ -34,7 +34,7 @@ def detached(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.detach() for tensor in tensors]
 
 
-def straight(
+def straight_through(
     kernel: Callable[..., Tensor], twin: Callable[..., Tensor], *inputs: Tensor | None
 ) -> Tensor:
     """kernel(*inputs). Only the inputs are kept, and the backward pass differentiates the twin."""

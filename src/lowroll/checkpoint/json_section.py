@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowroll.errors import LowrollError, gist
+from lowroll.errors import LowrollError, short_message
 
 _KINDS = {
     str: "a string",
@@ -17,7 +17,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Section:
+class JsonSection:
     """An object in a JSON file, found under the dotted keys in `trail`. Null counts as absent."""
 
     values: dict[str, Any]
@@ -25,11 +25,11 @@ class Section:
     trail: str = ""
 
     @classmethod
-    def read(cls, path: Path) -> "Section":
+    def read(cls, path: Path) -> "JsonSection":
         try:
             values = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
         except (OSError, ValueError, RecursionError) as error:
-            raise LowrollError(f"Cannot read {path} as JSON: {gist(error)}") from error
+            raise LowrollError(f"Cannot read {path} as JSON: {short_message(error)}") from error
         if not isinstance(values, dict):
             raise LowrollError(f"{path} must hold a JSON object.")
         return cls(values, path)
@@ -45,9 +45,9 @@ class Section:
             raise LowrollError(f"{self.path} lacks {self.trail}{key}.")
         return value
 
-    def section(self, key: str) -> "Section":
+    def section(self, key: str) -> "JsonSection":
         """The object under a key; an empty one if there is none."""
-        return Section(self.get(key, dict, {}), self.path, f"{self.trail}{key}.")
+        return JsonSection(self.get(key, dict, {}), self.path, f"{self.trail}{key}.")
 
     def names(self, key: str) -> tuple[str, ...]:
         names = self.get(key, list, [])
