@@ -81,7 +81,7 @@ def block(name: str, bandwidth: float) -> list[list[str]]:
         ]
         narrow, wide = [(ids, shares.bfloat16()) for ids, shares in routes], x.float()
         ours = seconds(
-            lambda: [triton.experts(wide, *each, ExpertWeights(*weights)) for each in routes]
+            lambda: [triton.experts(wide, *each, ExpertWeights(*weights)) for each in routes]  # noqa: B023
         )
         theirs = seconds(lambda: [grouped_mm(x, *each, stacks) for each in narrow])  # noqa: B023
         read = sum(len(ids.unique()) for ids, _ in routes) * sum(w.nbytes for w in weights) / count

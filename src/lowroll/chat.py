@@ -110,7 +110,8 @@ def _schema(tool: Any, index: int) -> dict[str, Any]:
         return get_json_schema(tool)
     except Exception as error:  # transformers' parsing errors have no narrower base
         raise LowrollError(
-            f"The tool {tool.__name__} needs type hints and a Google-style docstring: {short_message(error)}"
+            f"The tool {tool.__name__} needs type hints and a Google-style docstring: "
+            f"{short_message(error)}"
         ) from error
 
 

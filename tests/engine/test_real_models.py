@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import lowroll
+from lowroll.engine import core_of
 from lowroll.formats import FORMATS
 from lowroll.kernels import cpu
 from lowroll.model.attention import Attention
@@ -65,10 +66,10 @@ def calls_of_each_module(engine, rollout):
         x = args[0] if args else options["hidden_states"]
         calls[module.name] = x, output[0] if isinstance(output, tuple) else output
 
-    for module in engine._model._decoder.modules():
+    for module in core_of(engine).model._decoder.modules():
         if isinstance(module, Attention | Mlp | Moe):
             module.register_forward_hook(record, with_kwargs=True)
-    engine._loop.scheduler.clear()
+    core_of(engine).scheduler.clear()
     engine.evaluate([rollout])
     return calls
 

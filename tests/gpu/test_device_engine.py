@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lowroll import Engine, Rollout, make_exact
-from lowroll.engine import cache, graphs, runner, weights_of
+from lowroll.engine import cache, core_of, graphs, runner
 from lowroll.formats import Element
 from lowroll.kernels import Kernels, selection, triton
 from lowroll.kernels.triton import runtime
-from lowroll.model import InferenceModel, ModelWeights
-from lowroll.planning import family_of, make_plan, meta_model, moe_blocks, read_config
+from lowroll.model import ModelWeights, build_model
+from lowroll.planning import Precision, make_plan, meta_model, read_config
 from lowroll.weights import quantizing, shards_of
 
 import families
@@ -92,11 +92,11 @@ def test_padded_replays_have_the_same_bits_and_a_sync_keeps_their_memory(device,
     first, second = (families.model("gpt_oss", seed, **SMALL["gpt_oss"]) for seed in (0, 1))
     engine = Engine(first, "nvfp4", device=device, backend="triton")
     plain = Engine(second, "nvfp4", device=device, backend="triton")
-    plain._runner.graphs, weights = None, weights_of(engine)
+    core_of(plain).runner.graphs, weights = None, core_of(engine).weights
     if not ON_A_GPU:
         monkeypatch.setattr(graphs, "Recorder", Rerun)
-        engine._runner.graphs = graphs.Graphs(
-            engine._runner._forward, engine._loop.scheduler.memory
+        core_of(engine).runner.graphs = graphs.Graphs(
+            core_of(engine).runner._forward, core_of(engine).scheduler.memory
         )
         weights.is_pinned = True
 
@@ -110,7 +110,7 @@ def test_padded_replays_have_the_same_bits_and_a_sync_keeps_their_memory(device,
     engine.sync(second.to(device))
     assert addresses() == before
     assert same_rollouts(*(each.generate(PROMPTS[1:], **settings) for each in (engine, plain)))
-    assert 4 in engine._runner.graphs._graphs
+    assert 4 in core_of(engine).runner.graphs._graphs
 
 
 class OnlyOnTheDevice(TorchDispatchMode):
@@ -134,10 +134,10 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monke
     monkeypatch.setattr(quantizing, "_check_finite", lambda part: None)
     monkeypatch.setattr(Element, "holds_nan", lambda *_: False)
     config = read_config(hf_model)
-    family, empty = family_of(config), meta_model(config)
-    plan = make_plan(empty, "fp8_block")
+    empty = meta_model(config)
+    plan = make_plan(empty, Precision("fp8_block"))
     weights = ModelWeights(plan, Kernels("triton", triton, triton, triton, meta), "fp8")
-    model = InferenceModel(empty, family, moe_blocks(empty, plan, family), weights)
+    model = build_model(empty, weights)
     weights.stage(shards_of(plan, hf_model.state_dict().items()))()
     model.reach(1)
     memory = cache.KVCache(model, triton, torch.uint8, pages=4, states=4)

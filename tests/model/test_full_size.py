@@ -16,8 +16,8 @@ pytestmark = pytest.mark.exhaustive
 def test_a_block_matches_the_reference(name, format):
     config = full_size.config(name)
     hf_model = planning.meta_model(config)
-    plan = planning.make_plan(hf_model, format)
-    block, *_ = planning.moe_blocks(hf_model, plan, planning.family_of(config)).values()
+    plan = planning.make_plan(hf_model, planning.Precision(format))
+    block, *_ = planning.moe_blocks(hf_model, plan).values()
     needs, scheme = block.needs, block.stacks[0].scheme
     x = torch.randn(2, needs.hidden)
     router = torch.randn(1, needs.experts, needs.hidden) * needs.hidden**-0.5

@@ -2,12 +2,15 @@
 
 import gc
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 from lowroll import Engine
+from lowroll.engine import core_of
 from lowroll.kernels import cpu
+from lowroll.model import building
 
 import families
 import folders
@@ -26,17 +29,19 @@ PLAIN = {
 @pytest.mark.parametrize("name", PLAIN)
 def test_it_has_the_bits_of_its_parts(name, monkeypatch):
     model = PLAIN[name]()
-    with mock.patch.object(cpu, "plain_layer", wraps=cpu.decoder_layer) as bind:
+    with mock.patch.object(cpu, "decoder_layer", wraps=cpu.decoder_layer) as bind:
         fused = folders.sample(Engine(model, "fp8"))
     assert bind.call_count == model.config.num_hidden_layers
-    monkeypatch.delattr(cpu, "plain_layer")
+    choose = building.choose_kernels
+    monkeypatch.setattr(building, "choose_kernels", lambda *a: replace(choose(*a), fused=None))
+    monkeypatch.delattr(cpu, "decoder_layer")
     monkeypatch.delattr(cpu, "routed_experts")
     assert same_rollouts(fused, folders.sample(Engine(model, "fp8")))
 
 
 def test_it_follows_a_sync_and_keeps_no_retired_weight():
     engine, trained = Engine(tiny.model("granitemoe"), "fp8"), tiny.model("granitemoe", seed=1)
-    retired = [weakref.ref(parts[0]) for parts in engine._weights.matrices.values()]
+    retired = [weakref.ref(parts[0]) for parts in core_of(engine).weights.matrices.values()]
     engine.sync(trained)
     engine.trim()
     gc.collect()

@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 import lowroll
 from lowroll import LowrollError
 from lowroll.cli import main
-from lowroll.planning import Role, make_plan, meta_model
+from lowroll.planning import Precision, Role, make_plan, meta_model
 
 import moe_types
 import tiny
@@ -145,7 +145,7 @@ def plan_with_block(make, quantize_router=False):
     layer = hf_model.model.layers[1]
     with torch.device("meta"):
         layer.mlp = make(layer.mlp.experts).bfloat16()
-    return make_plan(hf_model, "fp8_block", quantize_router=quantize_router)
+    return make_plan(hf_model, Precision("fp8_block", quantize_router=quantize_router))
 
 
 def test_a_router_is_found_whatever_it_is_called():
@@ -431,7 +431,7 @@ def test_patterns_match_at_dots(folder):
 def test_keeping_mlp_gate_spares_no_fused_gate_up_proj():
     hf_model = meta_model(moe_types.config("qwen3_moe", mlp_only_layers=[0]))
     hf_model.model.layers[0].mlp = meta_model(AutoConfig.for_model("phi3")).model.layers[0].mlp
-    plan = make_plan(hf_model, "fp8_block", keep=["mlp.gate"], quantize_router=True)
+    plan = make_plan(hf_model, Precision("fp8_block", keep=["mlp.gate"], quantize_router=True))
     assert plan.quantized["model.layers.0.mlp.gate_up_proj.weight"] == "linear layer"
     assert [name for name in plan.kept if ".mlp." in name] == ["model.layers.1.mlp.gate.weight"]
 

@@ -13,6 +13,7 @@ import pytest
 
 import lowroll
 from lowroll import Engine, LowrollError
+from lowroll.engine import core_of
 from lowroll.engine.requests import ControlRequest
 
 import tiny
@@ -152,9 +153,9 @@ def test_ctrl_c_during_a_sync_reaches_the_thread_that_drives_the_engine(engine):
     def swap():
         raise KeyboardInterrupt
 
-    engine._loop.submit(job := ControlRequest(action=swap))
+    core_of(engine).submit(job := ControlRequest(action=swap))
     with pytest.raises(KeyboardInterrupt):
-        engine._loop.turn()
+        core_of(engine).step()
     assert isinstance(job.error, LowrollError)
 
 

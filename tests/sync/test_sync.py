@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import lowroll
 from lowroll import Engine, LowrollError
+from lowroll.engine import core_of
 
 import families
 import folders
@@ -99,7 +100,9 @@ def test_a_calibrated_kv_scale_outlasts_a_sync(saved, tmp_path):
     before = sample(engine)
     engine.sync(tiny.model("qwen3_moe"))
     assert same_rollouts(sample(engine), before)
-    assert [keys for keys, _ in engine._weights.scales.kv.values()] == [pytest.approx(0.02)] * 3
+    assert [keys for keys, _ in core_of(engine).weights.scales.kv.values()] == [
+        pytest.approx(0.02)
+    ] * 3
 
 
 def test_a_policy_may_leave_out_its_vision_tower():
@@ -231,7 +234,7 @@ def test_by_default_running_requests_finish_on_the_old_weights(engine):
 def test_or_they_are_aborted_with_what_they_have(engine):
     for whole, cut in zip(engine.generate(**LONG), during_a_sync(engine, "abort"), strict=True):
         assert (cut.finish_reason, cut.version, cut.token_ids) == ("abort", 0, whole.token_ids[:5])
-    pool = engine._loop.scheduler.pool
+    pool = core_of(engine).scheduler.pool
     assert pool.free == pool.count
 
 

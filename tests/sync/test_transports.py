@@ -17,6 +17,7 @@ import torch
 
 import lowroll
 from lowroll import Engine, LowrollError
+from lowroll.engine import core_of
 from lowroll.formats import FORMATS
 from lowroll.planning.plan_document import from_document, to_document
 from lowroll.remote.http import Unreachable
@@ -135,7 +136,7 @@ def test_of_two_senders_at_once_one_is_refused(engine, reach, monkeypatch):
             *most, last = policy(1).state_dict().items()
             yield from most
             if isinstance(target, str):
-                serving.eventually(lambda: engine._receiver.state.busy)
+                serving.eventually(lambda: core_of(engine).receiver.state.busy)
             with pytest.raises(LowrollError, match="Another update is in progress"):
                 lowroll.connect(target).sync(policy(2))
             yield last
@@ -149,7 +150,7 @@ class Recorder(Sender):
 
     def __init__(self, engine, delivers=False):
         super().__init__()
-        self.receiver, self.delivers = engine._receiver, delivers
+        self.receiver, self.delivers = core_of(engine).receiver, delivers
 
     def _state(self):
         return self.receiver.state
@@ -262,7 +263,7 @@ def expert(items):
 def test_the_receiver_trusts_no_sender(engine, edit, message):
     (recorder := Recorder(engine)).sync(policy(1))
     with pytest.raises(LowrollError, match=message):
-        engine._receiver.receive(io.BytesIO(reframed(recorder.stream, edit)).read)
+        core_of(engine).receiver.receive(io.BytesIO(reframed(recorder.stream, edit)).read)
     assert engine.version == 0
 
 
@@ -271,7 +272,7 @@ def test_a_flipped_byte_is_refused_with_its_tensor_named(engine):
     stream = bytearray(recorder.stream)
     stream[stream.index(f'"{DOWN}","half":0,"expert":2'.encode()) + 1000] ^= 1
     with pytest.raises(LowrollError, match=rf"corrupt in {DOWN} \(expert 2\): its bytes fail"):
-        engine._receiver.receive(io.BytesIO(stream).read)
+        core_of(engine).receiver.receive(io.BytesIO(stream).read)
 
 
 def test_a_sender_that_stalls_blocks_no_rollout_and_is_dropped(engine):
@@ -316,6 +317,6 @@ def test_a_remote_sync_aborts_remote_rollouts_on_request(engine):
     with serving.served(engine) as url, ThreadPoolExecutor() as pool:
         remote = lowroll.connect(url)
         running = pool.submit(remote.generate, [[1]] * 8, n=64, max_tokens=500, ignore_eos=True)
-        serving.eventually(lambda: engine._loop.drawn_tokens > 100)
+        serving.eventually(lambda: core_of(engine).drawn_tokens > 100)
         remote.sync(policy(1), running="abort")
         assert {(r.finish_reason, r.version) for r in running.result()[-64:]} == {("abort", 0)}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,17 +9,14 @@ from torch import Tensor
 
 from lowroll.analysis.audit.measures import full_kl
 from lowroll.checkpoint import Checkpoint
-from lowroll.kernels import KV_FORMATS, Backend, choose_kernels
+from lowroll.kernels import KV_FORMATS, Backend
 from lowroll.kernels.reference.routing import weigh
-from lowroll.model import InferenceModel, ModelWeights
+from lowroll.model import InferenceModel, ModelWeights, WeightSource, build_model, empty_weights
 from lowroll.planning import (
     Plan,
     Role,
-    family_of,
     meta_model,
-    moe_blocks,
     read_config,
-    requirements_of,
 )
 from lowroll.planning.modules import ServedModule, served_modules
 from lowroll.policy.exact.attention import tree_batch
@@ -28,6 +24,7 @@ from lowroll.policy.exact.tree import PrefixTree, build_prefix_tree
 from lowroll.rollout import Rollout
 from lowroll.routing import Routing
 from lowroll.utils import memory
+from lowroll.utils.batching import token_batches
 from lowroll.weights import CalibratedScales
 
 BASELINE = "bf16"
@@ -87,9 +84,11 @@ class SelectedWeights:
     """Stands where the engine's `ModelWeights` do. `matrices` holds whichever have been picked."""
 
     def __init__(self, sets: dict[str, ModelWeights], backend: Any, router: Any) -> None:
-        self.sets, self.backend = sets, backend
-        apart: Any = SimpleNamespace(experts=backend.experts)  # or blocks would route inside it
-        self.kernels = replace(sets[BASELINE].kernels, base=backend, moe=apart, router=router)
+        self.sets = sets
+        self.plan = sets[BASELINE].plan
+        self.kernels = replace(
+            sets[BASELINE].kernels, base=backend, moe=backend, router=router, fused=None
+        )
         self.cache_scales = sets[BASELINE].cache_scales
         self.matrices: dict[str, Any] = {}
         self.sources: dict[str, ModelWeights] = {}
@@ -129,8 +128,7 @@ class MixedPrecisionModel:
         )
         self.plans, self.kv_format, self._config = plans, kv_format, read_config(model)
         self.groups, hf_model = groups_of(plans[BASELINE]), meta_model(self._config)
-        self._blocks = moe_blocks(hf_model, plans[BASELINE], family_of(self._config))
-        kernels = choose_kernels("cpu", requirements_of(plans[BASELINE], self._blocks, "cpu"))
+        kernels = empty_weights(hf_model, plans[BASELINE], "cpu", "cpu", kv_format).kernels
         self.sets = {name: ModelWeights(plan, kernels, kv_format) for name, plan in plans.items()}
         self.kernels, self._router = kernels, _Router(kernels.base)
         self._shelf = SelectedWeights(self.sets, kernels.base, self._router)
@@ -139,18 +137,11 @@ class MixedPrecisionModel:
             weights.scales = scales or CalibratedScales()
             weights.stage(Checkpoint(model).parts(plans[name]))()
 
-    def model_on(self, shelf: Any) -> InferenceModel:
-        return InferenceModel(
-            meta_model(self._config), family_of(self._config), self._blocks, shelf
-        )
+    def model_on(self, weights: WeightSource) -> InferenceModel:
+        return build_model(meta_model(self._config), weights)
 
     def trials(self, rollouts: list[Rollout]) -> list[ReferenceBatch]:
-        batches, size = [list[Rollout]()], 0
-        for rollout in rollouts:
-            if batches[-1] and size + len(rollout.fed_ids) > _BATCH_TOKENS:
-                batches, size = [*batches, []], 0
-            batches[-1].append(rollout)
-            size += len(rollout.fed_ids)
+        batches = token_batches(rollouts, lambda r: len(r.fed_ids), _BATCH_TOKENS, padded=False)
         return list(map(self._trial, batches))
 
     def _trial(self, rollouts: list[Rollout]) -> ReferenceBatch:

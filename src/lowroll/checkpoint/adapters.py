@@ -158,7 +158,8 @@ def _class_for(hf_model: Any, folder: Path) -> Any:
             names = file.keys()
     except (SafetensorError, OSError) as error:
         raise LowrollError(
-            f"The adapter's file {folder / WEIGHTS} is truncated or damaged ({short_message(error)}). "
+            f"The adapter's file {folder / WEIGHTS} is truncated or damaged "
+            f"({short_message(error)}). "
             "Download or copy it again."
         ) from error
     if all(name == text_name(name) for name in names):

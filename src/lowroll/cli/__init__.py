@@ -78,6 +78,7 @@ def main() -> None:
             sys.exit(2)
         except MemoryError as error:
             tell(
-                f"Error: Not enough memory ({short_message(error)}). Choose a smaller model or batch."
+                f"Error: Not enough memory ({short_message(error)}). Choose a smaller model or "
+                "batch."
             )
             sys.exit(2)

@@ -30,12 +30,12 @@ def backends(
     from lowroll.kernels import selection
     from lowroll.utils.devices import device_type
 
-    choice, config = planning.resolve_format(format), planning.read_config(model)
-    family, hf_model = planning.family_of(config), planning.meta_model(config)
-    plan = planning.make_plan(hf_model, choice, activations=activations)
-    needs = planning.requirements_of(
-        plan, planning.moe_blocks(hf_model, plan, family), device_type(device)
-    )
+    precision = planning.Precision(planning.resolve_format(format), activations=activations)
+    config = planning.read_config(model)
+    planning.family_of(config)  # refuses a model that the engine does not run
+    hf_model = planning.meta_model(config)
+    plan = planning.make_plan(hf_model, precision)
+    needs = planning.requirements_of(plan, planning.moe_blocks(hf_model, plan), device_type(device))
     ours, chosen = selection.verdicts(needs), selection.decide("auto", needs).backend
     theirs, cautions = trtllm.judge(needs), trtllm.cautions(needs)
 

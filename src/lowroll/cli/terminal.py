@@ -3,7 +3,8 @@
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich import box
@@ -14,6 +15,7 @@ from rich.progress import (
     Progress,
     ProgressColumn,
     Task,
+    TaskID,
     TaskProgressColumn,
     TimeElapsedColumn,
 )
@@ -105,3 +107,31 @@ def progress_bars() -> Progress:
         refresh_per_second=2,
         redirect_stdout=False,
     )
+
+
+class StageBars:
+    """Draws `Progress` as a bar for each stage."""
+
+    def __init__(self, bars: Progress) -> None:
+        self._bars = bars
+        self._task: TaskID | None = None
+
+    def begin(self, stage: str, total: int | None = None) -> None:
+        self.end()
+        self._task = self._bars.add_task(stage, total=total)
+
+    def advance(self, amount: int = 1) -> None:
+        assert self._task is not None
+        self._bars.advance(self._task, amount)
+
+    def end(self) -> None:
+        if self._task is not None:
+            self._bars.update(self._task, total=1, completed=1)
+
+
+@contextmanager
+def stage_bars() -> Iterator[StageBars]:
+    """Show progress on standard error for as long as the block runs."""
+    with progress_bars() as bars:
+        yield (stages := StageBars(bars))
+        stages.end()

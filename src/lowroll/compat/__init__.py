@@ -1,5 +1,5 @@
 """What vLLM, SGLang and transformers accept, read from their sources at stated versions."""
 
-from lowroll.compat.checked_plan import plan
+from lowroll.compat.deployment import checked_plan, plan
 
-__all__ = ["plan"]
+__all__ = ["checked_plan", "plan"]

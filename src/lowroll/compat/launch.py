@@ -8,7 +8,7 @@ from lowroll.checkpoint.writer.ignore_list import ignore_list
 from lowroll.checkpoint.writer.spec import output_spec
 from lowroll.compat.shapes import working_ranks
 from lowroll.errors import LowrollError
-from lowroll.planning import Plan, Role, meta_model, read_config
+from lowroll.planning import Plan, Precision, Role, meta_model, read_config
 from lowroll.planning.modules import served_modules
 
 VLLM_BACKEND, VLLM_WORKER = "lowroll", "lowroll.integrations.vllm.Worker"
@@ -43,7 +43,7 @@ def launch(model: str, plan: Plan, target: str, ranks: int, folder: str) -> Laun
     config, declared, dialect = read_config(model), {}, None
     if plan.quantized:
         try:
-            written = output_spec(meta_model(config), plan, None, None, "bf16", None)
+            written = output_spec(meta_model(config), Precision(plan), None)
         except LowrollError as error:
             raise LowrollError(f"No checkpoint can be written for this plan. {error}") from error
         assert written.dialect

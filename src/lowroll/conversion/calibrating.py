@@ -7,7 +7,7 @@ from lowroll.checkpoint import Checkpoint
 from lowroll.checkpoint.inventory import Inventory
 from lowroll.checkpoint.writer.spec import OutputSpec
 from lowroll.errors import LowrollError, short_list
-from lowroll.planning import Model
+from lowroll.planning import Model, Precision
 from lowroll.weights import CalibratedScales
 
 
@@ -36,14 +36,11 @@ def stored_scales(
 def calibrate(
     model: Model,
     target: OutputSpec,
-    precision: dict[str, Any],
+    precision: Precision,
     prompts: Iterable[Any] | None,
     progress: Callable[[int], None],
 ) -> tuple[CalibratedScales, list[str]]:
-    """Scales from running the model on the prompts, and the report on their coverage.
-
-    `precision` holds the keywords of `Engine` that give the target's plan.
-    """
+    """Scales from running the model on the prompts, and the report on their coverage."""
     if prompts is None:
         raise LowrollError(
             "Static activations and an FP8 KV cache need scales that this model does not store. "
@@ -51,13 +48,7 @@ def calibrate(
         )
     from lowroll.engine import Engine
 
-    engine = Engine(
-        model,
-        **precision,
-        calibration=prompts,
-        kv_format=target.kv_format,
-        progress=progress,
-    )
+    engine = Engine(model, **precision.keywords, calibration=prompts, progress=progress)
     assert engine.calibration
     static = (entry for entry in target.plan.entries if entry.activations == "static")
     if lacking := [e.name for e in static if e.group not in engine.calibration.scales.inputs]:

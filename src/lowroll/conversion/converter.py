@@ -26,7 +26,7 @@ from lowroll.conversion.staging import Staging
 from lowroll.conversion.writing import write
 from lowroll.errors import LowrollError, check_integer
 from lowroll.kernels import select_backend
-from lowroll.planning import Format, Model, Plan, fetch, meta_model, read_config
+from lowroll.planning import Format, Model, Plan, Precision, fetch, meta_model, read_config
 from lowroll.utils.isolation import isolated, warn
 from lowroll.weights import CalibratedScales
 
@@ -105,21 +105,21 @@ def convert(
             just been done in it, and their total if that is known.
     """
     check_integer("shard_size", shard_size, least=1)
-    # Each is used more than once.
-    keep = list(keep) if isinstance(keep, Iterator) else keep
-    calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
+    precision = Precision(format, activations=activations, keep=keep, kv_format=kv_format)
+    if isinstance(calibration, Iterator):  # it is read more than once
+        calibration = list(calibration)
     report = progress or (lambda *_: None)
     staging, files = Staging(out, overwrite), None
     if adapter is not None:
         staging.check(files := adapter_files(adapter))
         # Bad settings are refused before the model is loaded.
-        output_spec(meta_model(read_config(model)), format, dialect, activations, kv_format, keep)
+        output_spec(meta_model(read_config(model)), precision, dialect)
         base, model = model, with_adapter(model, adapter)
         assert isinstance(base, str | os.PathLike)
         download_companions(base)
         files += files_of(base, Checkpoint(base))
     hf_model = meta_model(read_config(model, download=True))
-    target = output_spec(hf_model, format, dialect, activations, kv_format, keep)
+    target = output_spec(hf_model, precision, dialect)
     if calibration is not None and not needs_scales(target):
         raise LowrollError("Calibration serves only static activations or an FP8 KV cache.")
     if isinstance(model, str | os.PathLike):  # before anything is downloaded
@@ -137,7 +137,6 @@ def convert(
         if needs_scales(target) and record.scales == CalibratedScales():
             scales = stored_scales(checkpoint, inventory, target) if calibration is None else None
             if scales is None:
-                precision = {"format": format, "activations": activations, "keep": keep}
                 scales, record.calibration = calibrate(
                     model, target, precision, calibration, lambda n: report("calibrating", n, None)
                 )

@@ -11,13 +11,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lowroll.errors import LowrollError, short_message
-from lowroll.utils.files import fsync, translate_io_errors, write_text_atomically
+from lowroll.utils.files import fsync, is_draft, translate_io_errors, write_text_atomically
 from lowroll.utils.isolation import warn
 from lowroll.weights import CalibratedScales
 
 STATE_VERSION = 1
-_OURS = ("lock", "state.json", "state.json.new", "model", "replaced")
-_LOCK, _STATE, _, _MODEL, _REPLACED = _OURS
+_OURS = ("lock", "state.json", "model", "replaced")
+_LOCK, _STATE, _MODEL, _REPLACED = _OURS
 
 
 @dataclass
@@ -80,7 +80,10 @@ class Staging:
         self._identity = identity
         with translate_io_errors(self.out):
             self._root.mkdir(parents=True, exist_ok=True)
-            if any(path.name not in _OURS for path in self._root.iterdir()):
+            if any(
+                path.name not in _OURS and not is_draft(path, _STATE)
+                for path in self._root.iterdir()
+            ):
                 raise LowrollError(f"{self._root} is in the way, and is not lowroll's. Move it.")
             try:
                 lock = FileLock(self._root / _LOCK).acquire(timeout=0)

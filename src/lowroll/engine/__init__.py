@@ -1,5 +1,5 @@
 """Generation: the scheduler, the KV cache, the runner and the sampler."""
 
-from lowroll.engine.engine import Engine, receiver_of, weights_of
+from lowroll.engine.engine import Engine, core_of
 
-__all__ = ["Engine", "receiver_of", "weights_of"]
+__all__ = ["Engine", "core_of"]

@@ -52,7 +52,8 @@ class Calibration:
         )
         if missed := [f"{b}: {e}" for b, experts in self.unreached.items() for e in experts]:
             lines.append(
-                f"Not reached: {short_list(missed, most=6)}. Those fall back on the scales of their "
+                f"Not reached: {short_list(missed, most=6)}. Those fall back on the scales of "
+                "their "
                 "layer's other experts; more varied prompts would cover them."
             )
         return lines

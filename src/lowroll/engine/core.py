@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowroll.engine import sampler
+from lowroll.engine.processor import InputProcessor
 from lowroll.engine.requests import ControlRequest, EngineRequest, SampleRequest
 from lowroll.engine.runner import ModelRunner
 from lowroll.engine.sampler import Sample
@@ -16,31 +17,49 @@ from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Chunk
 from lowroll.engine.text import TextProcessor
 from lowroll.errors import LowrollError, short_message
-from lowroll.kernels import Backend
+from lowroll.kernels import PAGE_SIZE
+from lowroll.model import InferenceModel, ModelWeights
 from lowroll.rollout import FinishReason, Rollout
+from lowroll.sync import Receiver
 
 _POLL_SECONDS = 0.02
 
 
 class EngineCore:
-    """It has no thread of its own: whoever waits for a job takes turns, for everyone's jobs.
+    """The engine without its public face: one batch that serves every thread's requests.
 
-    Jobs begin in their order of arrival, so requests that follow an interlude wait for it.
+    It has no thread of its own. Whoever waits for a request runs the steps, for everyone's
+    requests. They begin in their order of arrival, so all that follows a control request waits
+    for it.
 
     Attributes:
-        version: that of the weights.
-        drawn_tokens: a running total.
+        processor: turns prompts into requests.
+        receiver: takes weight updates.
+        drawn_tokens: how many tokens have been sampled so far.
     """
 
     def __init__(
-        self, run: ModelRunner, backend: Backend, scheduler: Scheduler, text: TextProcessor
+        self,
+        model: InferenceModel,
+        weights: ModelWeights,
+        scheduler: Scheduler,
+        text: TextProcessor,
     ) -> None:
-        self.scheduler, self.version, self.drawn_tokens = scheduler, 0, 0
-        self._run, self._backend, self._text = run, backend, text
+        kernels = weights.kernels
+        cache = scheduler.memory
+        self.model = model
+        self.weights = weights
+        self.scheduler = scheduler
+        self.text = text
+        uses_graphs = (kernels.name, kernels.device.type) == ("triton", "cuda")
+        self.runner = ModelRunner(model, cache, uses_graphs)
+        self.processor = InputProcessor(text, kernels.base, cache.page_count * PAGE_SIZE)
+        self.receiver = Receiver(weights, self._commit)
+        self.drawn_tokens = 0
         self._arrivals: deque[EngineRequest] = deque()
         self._requests: dict[SampleRequest, None] = {}
         self._request_of: dict[Sample, SampleRequest] = {}
-        self._turn = threading.Lock()
+        self._stepping = threading.Lock()
         self._process = os.getpid()
 
     @property
@@ -49,7 +68,7 @@ class EngineCore:
 
     def submit(self, job: EngineRequest) -> None:
         if self._process != os.getpid():
-            if self._turn.locked():
+            if self._stepping.locked():
                 raise LowrollError(
                     "This process was forked while the engine was in a step, which cannot be "
                     "finished here. Start it with multiprocessing's spawn method."
@@ -57,13 +76,13 @@ class EngineCore:
             self._process = os.getpid()
         self._arrivals.append(job)
 
-    def turns(self, job: EngineRequest) -> Generator[None, None, None]:
+    def steps(self, job: EngineRequest) -> Generator[None, None, None]:
         """Submit a job, and yield after each turn until it is done. Leaving early cancels it."""
         self.submit(job)
         try:
             done = False
             while not done:
-                if not self.turn():
+                if not self.step():
                     job.done.wait(_POLL_SECONDS)
                 done = job.done.is_set()
                 yield
@@ -73,22 +92,15 @@ class EngineCore:
             job.cancelled = True
 
     def complete(self, job: EngineRequest) -> None:
-        for _ in self.turns(job):
+        for _ in self.steps(job):
             pass
 
-    def commit(self, swap: Callable[[], None], running: str) -> int:
-        """Swap in new weights, and return their version."""
+    def _commit(self, swap: Callable[[], None], running: str) -> None:
+        self.complete(ControlRequest(action=swap, running=running))
 
-        def action() -> None:
-            swap()
-            self.version += 1
-
-        self.complete(ControlRequest(action=action, running=running))
-        return self.version
-
-    def turn(self) -> bool:
+    def step(self) -> bool:
         """Take up new jobs and run one step, unless another thread is doing that."""
-        if not self._turn.acquire(blocking=False):
+        if not self._stepping.acquire(blocking=False):
             return False
         try:
             for request in [request for request in self._requests if request.cancelled]:
@@ -96,12 +108,12 @@ class EngineCore:
             self._take_arrivals()
             with torch.no_grad():
                 if chunks := self.scheduler.schedule():
-                    self._advance(chunks, self._run(chunks))
+                    self._advance(chunks, self.runner(chunks))
         except BaseException as error:
             self._fail(error)
             raise
         finally:
-            self._turn.release()
+            self._stepping.release()
         return True
 
     def _take_arrivals(self) -> None:
@@ -171,15 +183,13 @@ class EngineCore:
         size = self.scheduler.max_sequences
         for start in range(0, len(samples), size):
             part = slice(start, start + size)
-            sampler.draw(self._backend, logits[rows[part]], samples[part])
+            sampler.draw(self.weights.backend, logits[rows[part]], samples[part])
         self.drawn_tokens += len(samples)
         for sample in samples:
             self._request_of[sample].settled += 1
-            if not sample.versions or sample.versions[-1][1] != self.version:
-                sample.versions.append((len(sample.logprobs) - 1, self.version))
-            if reason := self._text.finish_reason(
-                sample.ids, sample.prompt_length, sample.sampling
-            ):
+            if not sample.versions or sample.versions[-1][1] != self.receiver.version:
+                sample.versions.append((len(sample.logprobs) - 1, self.receiver.version))
+            if reason := self.text.finish_reason(sample.ids, sample.prompt_length, sample.sampling):
                 self._finish(sample, reason)
         for request in touched:
             self._report(request)
@@ -190,10 +200,10 @@ class EngineCore:
             prompt_ids=sample.ids[: sample.prompt_length],
             token_ids=drawn,
             logprobs=torch.tensor(sample.logprobs, dtype=torch.float32),
-            text=self._text.decode(sample.ids, sample.prompt_length, sample.sampling),
+            text=self.text.decode(sample.ids, sample.prompt_length, sample.sampling),
             finish_reason=reason,
             experts=None if reason == "abort" else self.scheduler.memory.experts(sample),
-            version=sample.versions[0][1] if drawn else self.version,
+            version=sample.versions[0][1] if drawn else self.receiver.version,
             later_versions=tuple(sample.versions[1:]),
             sampling=sample.sampling,
         )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,34 +16,31 @@ from lowroll.engine.cache import allocate_kv_cache
 from lowroll.engine.calibration import Calibration, calibrate
 from lowroll.engine.core import EngineCore
 from lowroll.engine.loading import ModelLoader
-from lowroll.engine.processor import InputProcessor
 from lowroll.engine.prompts import prompts_in
 from lowroll.engine.requests import ControlRequest
-from lowroll.engine.runner import ModelRunner
 from lowroll.engine.scheduler import Scheduler, Stats
 from lowroll.engine.text import Prompt, TextProcessor
-from lowroll.errors import LowrollError, NotCopyable, check_choice, check_integer, short_list
-from lowroll.kernels import KV_FORMATS, PAGE_SIZE, choose_kernels
-from lowroll.model import InferenceModel, ModelWeights
+from lowroll.errors import LowrollError, check_choice, check_integer, short_list
+from lowroll.kernels import KV_FORMATS
+from lowroll.model import build_model, empty_weights
 from lowroll.planning import (
     Format,
     Model,
+    Precision,
     family_of,
     meta_model,
-    moe_blocks,
     read_config,
-    requirements_of,
     resolve_format,
     unwrap_model,
 )
 from lowroll.rollout import Rollout, sampling_for
-from lowroll.sync import Receiver, Watcher
-from lowroll.utils.devices import device_type
+from lowroll.sync import Watcher
+from lowroll.utils.handles import Handle
 from lowroll.utils.isolation import isolated, warn
 from lowroll.weights import Policy
 
 
-class Engine:
+class Engine(Handle):
     """Generates rollouts from a model held in low precision.
 
     A sequence's tokens and logprobs have the same bits whatever shares its batch, however its
@@ -81,6 +78,12 @@ class Engine:
         calibration: what the latest calibration found, if there was one.
     """
 
+    _not_copyable = (
+        "An Engine cannot be pickled or copied, as it holds compiled kernels and locks. "
+        "Threads can share one. In another process, build one from the same model and format, "
+        "or serve it and use lowroll.connect."
+    )
+
     @isolated()
     def __init__(
         self,
@@ -101,102 +104,92 @@ class Engine:
         max_batch_tokens: int = 512,
         max_sequences: int = 128,
     ) -> None:
-        format = None if format is None else resolve_format(format)
+        precision = Precision(
+            "bf16" if format is None else resolve_format(format),
+            activations=activations,
+            keep=keep,
+            quantize_router=quantize_router,
+            kv_format=kv_format,
+        )
         check_choice("kv_format", kv_format, KV_FORMATS)
         check_integer("max_batch_tokens", max_batch_tokens, least=1)
         check_integer("max_sequences", max_sequences, least=1)
         if kv_cache_tokens is not None:
             check_integer("kv_cache_tokens", kv_cache_tokens, least=1)
 
-        family = family_of(read_config(model))
+        family_of(read_config(model))  # refuses an unknown architecture before any download
         origin = model if adapter is None else with_adapter(model, adapter)
-        hf_model = meta_model(config := read_config(origin, download=True))
-        source = ModelLoader(origin, hf_model, format, activations, keep, quantize_router)
-        self.plan = source.plan
-        self.calibration: Calibration | None = None
-        blocks = moe_blocks(hf_model, self.plan, family)
-        kernels = choose_kernels(
-            backend, requirements_of(self.plan, blocks, device_type(device)), device
-        )
-        self.backend, self.device = kernels.name, kernels.device
-        self._weights = ModelWeights(self.plan, kernels, kv_format)
-        self._model = InferenceModel(hf_model, family, blocks, self._weights)
-        self._weights.scales = source.scales
-        memory = allocate_kv_cache(self._model, self._weights, kv_cache_tokens, max_sequences)
+        config = read_config(origin, download=True)
+        hf_model = meta_model(config)
+        loader = ModelLoader(origin, hf_model, precision, as_stored=format is None)
+        weights = empty_weights(hf_model, loader.plan, backend, device, kv_format)
+        built = build_model(hf_model, weights)
+        built.fuse_layers(weights)
+        weights.scales = loader.scales
+        cache = allocate_kv_cache(built, weights, kv_cache_tokens, max_sequences)
 
         model = unwrap_model(model) if isinstance(model, nn.Module) else model
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
-        self._text = TextProcessor(tokenizer, config, end_tokens(model, config, tokenizer))
-        scheduler = Scheduler(memory, max_batch_tokens, max_sequences)
-        captures = (self.backend, self.device.type) == ("triton", "cuda")
-        self._runner = ModelRunner(self._model, memory, captures)
-        self._loop = EngineCore(self._runner, kernels.base, scheduler, self._text)
-        self._requests = InputProcessor(self._text, kernels.base, memory.page_count * PAGE_SIZE)
-        self._receiver = Receiver(self._weights, self._loop.commit)
+        text = TextProcessor(tokenizer, config, end_tokens(model, config, tokenizer))
+        scheduler = Scheduler(cache, max_batch_tokens, max_sequences)
+        self._core = EngineCore(built, weights, scheduler, text)
+        self.plan = loader.plan
+        self.backend = weights.kernels.name
+        self.device = weights.device
+        self.calibration: Calibration | None = None
         if calibration is None:
             self._check_scales()
         else:
             calibration = self._calibration_ids(calibration)
-        self._weights.stage(source.parts(self._receiver.rounding_loss))()
-        self._weights.is_pinned = captures
+        weights.stage(loader.parts(self._core.receiver.rounding_loss))()
+        weights.is_pinned = self._core.runner.graphs is not None
         if calibration is not None:
             self.calibrate(calibration, progress=progress)
         self._check_packing()
 
-    def __getstate__(self) -> NoReturn:
-        raise NotCopyable(
-            "An Engine cannot be pickled or copied, as it holds compiled kernels and locks. "
-            "Threads can share one. In another process, build one from the same model and format, "
-            "or serve it and use lowroll.connect."
-        )
-
-    def __copy__(self) -> "Engine":
-        """Give another handle on the same engine."""
-        other = object.__new__(type(self))
-        vars(other).update(vars(self))
-        return other
-
     def _check_scales(self) -> None:
-        known = self._weights.scales
-        if missing := [name for name in self._weights.input_scales if name not in known.inputs]:
+        known = self._core.weights.scales
+        if missing := [
+            name for name in self._core.weights.input_scales if name not in known.inputs
+        ]:
             raise LowrollError(
                 f"Static activations need scales, and none is stored for {short_list(missing, 1)}. "
                 "Give prompts to calibrate on (calibration=, --calibration)."
             )
-        if len(known.kv) < len(self._weights.kv_scales):
+        if len(known.kv) < len(self._core.weights.kv_scales):
             warn(
                 "No scales are stored for the FP8 KV cache, so it uses 1, and clamps keys and "
                 "values to ±448. Give prompts to calibrate on (calibration=, --calibration)."
             )
 
     def _calibration_ids(self, prompts: Iterable[Prompt]) -> list[list[int]]:
-        if not self._weights.static_scales:
+        if not self._core.weights.static_scales:
             raise LowrollError(
                 "There is nothing to calibrate: that needs static activations or an FP8 KV cache."
             )
         numbered = enumerate(prompts_in(prompts))
-        if ids := [self._text.encode(p, 0, f"Calibration prompt {i}") for i, p in numbered]:
+        if ids := [self._core.text.encode(p, 0, f"Calibration prompt {i}") for i, p in numbered]:
             return ids
         raise LowrollError("Calibration needs at least one prompt.")
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        return self._text.tokenizer
+        return self._core.text.tokenizer
 
     @property
     def version(self) -> int:
         """How many times the weights have been replaced."""
-        return self._loop.version
+        return self._core.receiver.version
 
     @property
     def weight_bytes(self) -> int:
         """The memory that the weights take, as the kernels hold them."""
-        return self._weights.nbytes
+        return self._core.weights.nbytes
 
     @property
     def stats(self) -> Stats:
         """Totals of `computed_tokens`, `cached_tokens` and `preemptions`."""
-        return self._loop.scheduler.stats
+        return self._core.scheduler.stats
 
     @isolated()
     def generate(
@@ -260,12 +253,12 @@ class Engine:
             continue_final_message=continue_final_message,
         )
         check_integer("first_prompt_index", first_prompt_index, least=0)
-        request = self._requests.generation(
+        request = self._core.processor.generation(
             prompts_in(prompts, chat), n, sampling, first_prompt_index, chat=chat
         )
         settled, ended = 0, 0
-        with closing(self._loop.turns(request)) as turns:
-            for _ in turns:
+        with closing(self._core.steps(request)) as steps:
+            for _ in steps:
                 now, latest = request.settled, request.finished[ended:]
                 if progress:
                     progress(now - settled)
@@ -283,8 +276,8 @@ class Engine:
         Returns for each the logprobs [sampled tokens, vocabulary] that this engine would have
         drawn its tokens from, and the experts that it would have chosen, as in `Rollout.experts`.
         """
-        request, logprobs = self._requests.evaluation(rollouts)
-        self._loop.complete(request)
+        request, logprobs = self._core.processor.evaluation(rollouts)
+        self._core.complete(request)
         results = [sample.result for sample in request.samples]
         if any(result.finish_reason == "abort" for result in results):
             raise LowrollError("A sync aborted the evaluation.")
@@ -298,11 +291,11 @@ class Engine:
         ids = self._calibration_ids(prompts)
 
         def action() -> None:
-            self.calibration = calibrate(self._model, self._weights, ids, progress)
-            if self._runner.graphs:
-                self._runner.graphs.clear()
+            self.calibration = calibrate(self._core.model, self._core.weights, ids, progress)
+            if self._core.runner.graphs:
+                self._core.runner.graphs.clear()
 
-        self._loop.complete(ControlRequest(action=action))
+        self._core.complete(ControlRequest(action=action))
         assert self.calibration
         return self.calibration
 
@@ -319,25 +312,25 @@ class Engine:
             running: what becomes of other threads' requests: `wait` lets them finish on the old
                 weights, `abort` ends them, and `keep` lets them go on with the new.
         """
-        return self._receiver.sync(policy, running)
+        return self._core.receiver.sync(policy, running)
 
     def trim(self) -> None:
         """Free the weights that the last sync replaced. The next would have used their memory."""
-        self._receiver.trim()
+        self._core.receiver.trim()
 
     def watch(self, folder: str | os.PathLike[str]) -> Watcher:
         """Take updates from `lowroll.connect(folder).sync`, until the result is closed."""
-        return Watcher(self._receiver, folder)
+        return Watcher(self._core.receiver, folder)
 
     def _check_packing(self) -> None:
         """Refuse a model in which something passes from one packed sequence to the next."""
-        vocabulary = self._text.vocabulary
+        vocabulary = self._core.text.vocabulary
         first, second = (
             Rollout(prompt_ids=[a % vocabulary], token_ids=[b % vocabulary] * 2, logprobs=Tensor())
             for a, b in ((11, 12), (21, 22))
         )
         (packed, _), (alone, _) = self.evaluate([first, second])[1], self.evaluate([second])[0]
-        self._loop.scheduler.stats = Stats()
+        self._core.scheduler.stats = Stats()
         if not torch.equal(packed, alone):
             raise LowrollError(
                 f"Unsupported architecture: this {self.plan.model_type} model gives a sequence "
@@ -345,11 +338,6 @@ class Engine:
             )
 
 
-def weights_of(engine: Engine) -> ModelWeights:
-    """For lowroll's own use."""
-    return engine._weights
-
-
-def receiver_of(engine: Engine) -> Receiver:
-    """For lowroll's own use."""
-    return engine._receiver
+def core_of(engine: Engine) -> EngineCore:
+    """Return the core behind an engine, which is no part of the public interface."""
+    return engine._core

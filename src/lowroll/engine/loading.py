@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -16,7 +16,7 @@ from lowroll.checkpoint.adapters import adapter_files
 from lowroll.checkpoint.files import TensorFiles, identity_of
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
-from lowroll.planning import Model, Plan, PrecisionMap, fetch, make_plan, resolve_format
+from lowroll.planning import Model, Plan, Precision, PrecisionMap, fetch, make_plan, resolve_format
 from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.weights import CalibratedScales, WeightShard, named_tensors, shards_of
 from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
@@ -52,39 +52,33 @@ class ModelLoader:
     """A model's weights and stored scales, with the plan to hold them by."""
 
     def __init__(
-        self,
-        model: Model,
-        hf_model: PreTrainedModel,
-        format: str | PrecisionMap | None,
-        activations: str | None,
-        keep: Iterable[str] | None,
-        quantize_router: bool,
+        self, model: Model, hf_model: PreTrainedModel, precision: Precision, *, as_stored: bool
     ) -> None:
-        self._model, self._checkpoint, stored = model, None, None
+        """With `as_stored`, no format was named, so a quantized checkpoint keeps its own."""
+        self._model = model
+        self._checkpoint: Checkpoint | None = None
+        self.scales = CalibratedScales()
+        stored = None
         if is_quantized(model, hf_model.config):
             assert not isinstance(model, nn.Module)
             self._checkpoint = Checkpoint(model)
-            stored = self._checkpoint.stored_plan(make_plan(hf_model, "bf16"))
-        if stored and format is None and (keep or quantize_router):
-            raise LowrollError(
-                f"This model is stored in {stored.format}, so what is kept is settled. Give a "
-                "format to quantize it again, or start from the unquantized model."
-            )
-        self.scales = (
-            self._checkpoint.scales(stored) if self._checkpoint and stored else CalibratedScales()
-        )
-        if stored and format in (None, stored.format) and not (keep or quantize_router):
-            self.plan = _with_activations(stored, activations)
+            if stored := self._checkpoint.stored_plan(make_plan(hf_model)):
+                if as_stored and precision.selects_tensors:
+                    raise LowrollError(
+                        f"This model is stored in {stored.format}, so what is kept is settled. "
+                        "Give a format to quantize it again, or start from the unquantized model."
+                    )
+                self.scales = self._checkpoint.scales(stored)
+        if (
+            stored
+            and (as_stored or precision.format == stored.format)
+            and not precision.selects_tensors
+        ):
+            self.plan = _with_activations(stored, precision.activations)
         else:
             self.scales = CalibratedScales(kv=self.scales.kv)
-            self.plan = make_plan(
-                hf_model,
-                format or "bf16",
-                activations=activations,
-                keep=keep,
-                quantize_router=quantize_router,
-            )
-            warn_if_unlike_converted(self.plan, format)
+            self.plan = make_plan(hf_model, precision)
+            warn_if_unlike_converted(self.plan, precision.format)
 
     def parts(self, loss: RoundingLoss) -> Iterator[WeightShard]:
         if isinstance(self._model, nn.Module):

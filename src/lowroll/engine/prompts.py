@@ -54,7 +54,8 @@ def plain(value: Any) -> Any:
 def _unpadded(encoding: Mapping[Any, Any]) -> list[list[Any]]:
     if others := [repr(key) for key in encoding if key not in _TOKENIZER_KEYS]:
         raise LowrollError(
-            f"The prompts hold {short_list(others)} beside input_ids, and lowroll samples from tokens "
+            f"The prompts hold {short_list(others)} beside input_ids, and lowroll samples from "
+            "tokens "
             "alone. Pass a list of texts, chats or token ids."
         )
     rows = _rows(encoding, "input_ids")

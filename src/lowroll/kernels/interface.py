@@ -5,6 +5,7 @@ on the other rows, on their number or on the number of threads.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -73,6 +74,9 @@ class Weight(Protocol):
 
     def decoded(self, index: int) -> Tensor:
         """The values of one matrix, fp32 [N, K] with any strides. Exact training needs this."""
+
+    def assign(self, other: Any) -> None:
+        """Copy a weight of the same shape into this one's memory. CUDA graphs need this."""
 
     def rows(self, indices: Tensor) -> Tensor:
         """Rows of an unquantized matrix, in fp32: an embedding's look-up."""
@@ -226,3 +230,18 @@ class Backend(MoeKernels, Protocol):
 
     def sample(self, logprobs: Tensor, uniforms: Tensor) -> Tensor:
         """For each row, the token at which the cumulative probability passes its uniform."""
+
+
+class FusedKernels(Protocol):
+    """Calls that do the work of several operations with the same bits, for a backend that has them.
+
+    At one token a step, the number of calls is what costs time.
+    """
+
+    def routed_experts(
+        self, x: Tensor, router: Any, routing: Routing, bias: Tensor | None, block: ExpertWeights
+    ) -> tuple[Tensor, Tensor]:
+        """Run `linear`, `route` and `experts` on [1, T, K]. Return the result and the ids."""
+
+    def decoder_layer(self, layer: DecoderLayer) -> Callable[..., tuple[Tensor, Tensor]]:
+        """Bind a layer to its weights, as a function from its input to its output and its ids."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lowroll.errors import LowrollError, check_choice, short_message
-from lowroll.kernels.interface import Backend, MoeKernels
+from lowroll.kernels.interface import Backend, FusedKernels, MoeKernels
 from lowroll.kernels.probes import Probe, probes_for
 from lowroll.kernels.supports import Requirements, Supports
 from lowroll.utils.devices import resolve_device
@@ -61,6 +61,7 @@ class Kernels:
     moe: MoeKernels
     router: Backend
     device: torch.device
+    fused: FusedKernels | None = None
 
 
 def select_backend(name: str) -> Backend:
@@ -168,4 +169,7 @@ def choose_kernels(name: str, needs: Requirements, device: str | torch.device = 
     own = _base_of(verdict.backend, needs)
     base = _vetted_triton(probes_for(needs), device) if own == "triton" else select_backend(own)
     moe = backend.load()
-    return Kernels(verdict.backend, base, moe, base if verdict.routing_reasons else moe, device)
+    router = base if verdict.routing_reasons else moe
+    return Kernels(
+        verdict.backend, base, moe, router, device, fused=moe if verdict.backend == "cpu" else None
+    )

@@ -11,7 +11,7 @@ from lowroll.errors import LowrollError
 from lowroll.kernels import LayerCache
 from lowroll.model.layers import ForwardBatch, Layer
 from lowroll.model.positions import Angles, PositionTable
-from lowroll.model.weights import ModelWeights
+from lowroll.model.source import WeightSource
 from lowroll.planning import Family
 
 
@@ -20,7 +20,7 @@ class Attention(Layer):
 
     kv_shape: tuple[int, int]
 
-    def __init__(self, weights: ModelWeights, name: str, hf_model: Any, family: Family) -> None:
+    def __init__(self, weights: WeightSource, name: str, hf_model: Any, family: Family) -> None:
         super().__init__(weights, name)
         self.scale, self.cache_scales = hf_model.scaling, weights.cache_scales(name)
         self.window, self.chunk = family.window(hf_model), family.chunk(hf_model)
@@ -52,7 +52,7 @@ class Attention(Layer):
 class GroupedAttention(Attention):
     """Llama's, with each addition that the stock module shows."""
 
-    def __init__(self, weights: ModelWeights, name: str, hf_model: Any, family: Family) -> None:
+    def __init__(self, weights: WeightSource, name: str, hf_model: Any, family: Family) -> None:
         super().__init__(weights, name, hf_model, family)
         self.kv_shape = (hf_model.k_proj.out_features // hf_model.head_dim, hf_model.head_dim)
         if hf_model.o_proj.in_features % hf_model.k_proj.out_features:
@@ -119,7 +119,7 @@ class LatentAttention(Attention):
     result. That is done in prefill too, or its bits would differ from decode's.
     """
 
-    def __init__(self, weights: ModelWeights, name: str, hf_model: Any, family: Family) -> None:
+    def __init__(self, weights: WeightSource, name: str, hf_model: Any, family: Family) -> None:
         super().__init__(weights, name, hf_model, family)
         self.heads, self.rank = hf_model.num_heads, hf_model.kv_lora_rank
         self.plain, self.rotated = hf_model.qk_nope_head_dim, hf_model.qk_rope_head_dim

@@ -24,12 +24,8 @@ def _projections(attention: GroupedAttention) -> list[str]:
 
 
 def can_fuse(hf_model: Any, weights: ModelWeights) -> bool:
-    """For a module whose children have been replaced."""
-    if not isinstance(
-        weights, ModelWeights
-    ):  # what stands in for them changes matrices without a swap
-        return False
-    if weights.input_scales or not hasattr(weights.backend, "plain_layer"):
+    """Say whether a module, whose children have been replaced, is a layer that one call runs."""
+    if weights.input_scales or not weights.kernels.fused:
         return False
     if not all(hasattr(hf_model, name) for name in _PARTS):
         return False
@@ -50,13 +46,15 @@ class FusedLayer(Layer):
 
     def __init__(self, weights: ModelWeights, name: str, hf_model: Any) -> None:
         super().__init__(weights, name)
+        self.weights: ModelWeights
         self.before, self.attention, self.between = (getattr(hf_model, part) for part in _PARTS)
         self.last = _feed_forward(hf_model)
         self.multiplier = getattr(hf_model, "residual_multiplier", 1.0)
 
     def _bound(self) -> tuple[Any, str, list[Tensor]]:
         """The call, the name of its pages, and the list that its experts' ids go to."""
-        attention, last, kernels = self.attention, self.last, self.kernels
+        attention, last, kernels = self.attention, self.last, self.weights.kernels.fused
+        assert kernels
         norms = self.before, attention.q_norm, attention.k_norm, self.between
         layer = DecoderLayer(
             [(norm.vector("weight"), norm.epsilon) if norm else (None, 0.0) for norm in norms],
@@ -67,7 +65,7 @@ class FusedLayer(Layer):
             last.experts(),
             *(last.choosing() if isinstance(last, Moe) else ()),
         )
-        return kernels.decoder_layer(layer), attention.name, getattr(last, "chosen", [])  # type: ignore[attr-defined]
+        return kernels.decoder_layer(layer), attention.name, getattr(last, "chosen", [])
 
     def forward(
         self,

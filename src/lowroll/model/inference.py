@@ -13,6 +13,7 @@ from lowroll.model.layers import Embedding, ForwardBatch, Layer, Norm
 from lowroll.model.moe import Mlp, Moe
 from lowroll.model.positions import CHUNK, PositionTable, Rotary
 from lowroll.model.recurrent import GatedDelta, Mamba2, Recurrent
+from lowroll.model.source import WeightSource
 from lowroll.model.weights import ModelWeights
 from lowroll.planning import Family, MoeBlock
 
@@ -32,10 +33,12 @@ class InferenceModel:
         hf_model: PreTrainedModel,
         family: Family,
         blocks: dict[str, MoeBlock],
-        weights: ModelWeights,
+        weights: WeightSource,
     ) -> None:
-        """Takes over `hf_model`, a model on the meta device."""
-        self._family, self._blocks, self._weights = family, blocks, weights
+        """Take over `hf_model`, a model on the meta device."""
+        self._family = family
+        self._blocks = blocks
+        self._weights = weights
         names = {module: name for name, module in hf_model.named_modules()}
         # A multimodal model's text part is the module that holds its embedding.
         text = names[hf_model.get_input_embeddings()].rpartition(".")[0]
@@ -86,7 +89,13 @@ class InferenceModel:
             return Rotary(hf_model)
         if isinstance(hf_model, nn.Embedding):
             return Embedding(weights, name)
-        return FusedLayer(weights, name, hf_model) if can_fuse(hf_model, weights) else hf_model
+        return hf_model
+
+    def fuse_layers(self, weights: ModelWeights) -> None:
+        """Run each usual layer in one call. That binds it to the weights until their next swap."""
+        for name, module in list(self._decoder.named_modules()):
+            if can_fuse(module, weights):
+                self._decoder.set_submodule(name, FusedLayer(weights, name, module))
 
     def reach(self, length: int) -> int:
         """Make ready for sequences of this length. Returns the longest that it is now ready for."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lowroll.kernels import Backend, LayerCache, PagedBatch
-from lowroll.model.weights import ModelWeights
+from lowroll.model.source import WeightSource
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,11 @@ class ForwardBatch:
 class Layer(nn.Module):
     """Stands in for the stock module called `name`."""
 
-    def __init__(self, weights: ModelWeights, name: str) -> None:
+    def __init__(self, weights: WeightSource, name: str) -> None:
         super().__init__()
-        self.weights, self.kernels, self.name = weights, weights.backend, name
+        self.weights = weights
+        self.kernels = weights.kernels.base
+        self.name = name
         # Some models ask a layer's weight for the type or the device to use.
         self.weight = torch.empty(0, dtype=torch.float32, device=weights.kernels.device)
 
@@ -80,7 +82,7 @@ class Embedding(Layer):
 class Norm(Layer):
     """An RMS norm that multiplies by its weight, by one more than that, or by nothing."""
 
-    def __init__(self, weights: ModelWeights, name: str, hf_model: Any) -> None:
+    def __init__(self, weights: WeightSource, name: str, hf_model: Any) -> None:
         super().__init__(weights, name)
         self.epsilon = float(getattr(hf_model, "eps", None) or hf_model.variance_epsilon)
         self.width, self.adds_one = None, False

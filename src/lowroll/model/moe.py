@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lowroll.kernels import ActivationFunction, ExpertWeights, Weight
 from lowroll.model.layers import Layer
-from lowroll.model.weights import ModelWeights
+from lowroll.model.source import WeightSource
 from lowroll.planning import Family, MoeBlock
 from lowroll.routing import Routing
 
@@ -16,7 +16,7 @@ from lowroll.routing import Routing
 class Mlp(Layer):
     """A dense MLP is one expert that every token chooses."""
 
-    def __init__(self, weights: ModelWeights, name: str, function: ActivationFunction) -> None:
+    def __init__(self, weights: WeightSource, name: str, function: ActivationFunction) -> None:
         super().__init__(weights, name)
         self.function = function
 
@@ -38,7 +38,7 @@ class Moe(Layer):
     """A router, its experts and any shared one. `chosen` holds the latest call's ids."""
 
     def __init__(
-        self, weights: ModelWeights, block: MoeBlock, hf_model: Any, family: Family
+        self, weights: WeightSource, block: MoeBlock, hf_model: Any, family: Family
     ) -> None:
         super().__init__(weights, block.name)
         self.block, self.weights_inputs = block, family.weights_inputs
@@ -46,10 +46,8 @@ class Moe(Layer):
         self.shared = next((child for child in hf_model.children() if isinstance(child, Mlp)), None)
         self.gates_shared = hasattr(hf_model, "shared_expert_gate")
         self.chosen: list[Tensor] = []
-        # A backend may have one operation for the usual block. At one token, calls are the cost.
         has_bias = getattr(hf_model.get_submodule(self.router), "bias", None) is not None
-        is_usual = weights.kernels.moe is self.kernels and not (has_bias or self.weights_inputs)
-        self.fused = getattr(self.kernels, "routed_experts", None) if is_usual else None
+        self.fused = None if has_bias or self.weights_inputs else weights.kernels.fused
 
     def experts(self) -> ExpertWeights:
         (first, last), weights = self.block.stacks, self.weights
@@ -79,7 +77,7 @@ class Moe(Layer):
     def forward(self, hidden_states: Tensor) -> Tensor | tuple[Tensor, None]:
         routing, router, bias = self.choosing()
         if self.fused:
-            y, ids = self.fused(hidden_states, router, routing, bias, self.experts())
+            y, ids = self.fused.routed_experts(hidden_states, router, routing, bias, self.experts())
         else:
             y, ids = self._in_parts(hidden_states[0], bias)
         self.chosen[:] = [ids]

@@ -5,14 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from lowroll.model.layers import ForwardBatch, Layer
-from lowroll.model.weights import ModelWeights
+from lowroll.model.source import WeightSource
 
 
 class Recurrent(Layer):
     """`state_shapes` are those of one sequence: the convolution's inputs, and the recurrence's."""
 
     def __init__(
-        self, weights: ModelWeights, name: str, hf_model: Any, state: tuple[int, ...]
+        self, weights: WeightSource, name: str, hf_model: Any, state: tuple[int, ...]
     ) -> None:
         super().__init__(weights, name)
         channels, _, taps = hf_model.conv1d.weight.shape
@@ -32,7 +32,7 @@ class Recurrent(Layer):
 
 
 class Mamba2(Recurrent):
-    def __init__(self, weights: ModelWeights, name: str, hf_model: Any) -> None:
+    def __init__(self, weights: WeightSource, name: str, hf_model: Any) -> None:
         state = hf_model.num_heads, hf_model.ssm_state_size, hf_model.head_dim
         super().__init__(weights, name, hf_model, state)
         self.heads, self.groups = hf_model.num_heads, hf_model.n_groups
@@ -58,7 +58,7 @@ class Mamba2(Recurrent):
 
 
 class GatedDelta(Recurrent):
-    def __init__(self, weights: ModelWeights, name: str, hf_model: Any) -> None:
+    def __init__(self, weights: WeightSource, name: str, hf_model: Any) -> None:
         state = hf_model.num_v_heads, hf_model.head_k_dim, hf_model.head_v_dim
         super().__init__(weights, name, hf_model, state)
         _, self.key_size, self.value_size = state

@@ -1,10 +1,11 @@
 """From a model's configuration to the one plan that everything else follows."""
 
-from lowroll.planning.blocks import MoeBlock, moe_blocks, requirements_of
+from lowroll.planning.blocks import MoeBlock, expert_stacks, moe_blocks, requirements_of
 from lowroll.planning.families import Family, family_of
 from lowroll.planning.plan_file import Format, PrecisionMap, resolve_format
 from lowroll.planning.planner import make_plan
 from lowroll.planning.plans import CheckpointTensor, Entry, Plan, Role
+from lowroll.planning.precision import Precision
 from lowroll.planning.source import Model, fetch, meta_model, read_config, unwrap_model
 
 __all__ = [
@@ -15,8 +16,10 @@ __all__ = [
     "Model",
     "MoeBlock",
     "Plan",
+    "Precision",
     "PrecisionMap",
     "Role",
+    "expert_stacks",
     "family_of",
     "fetch",
     "make_plan",

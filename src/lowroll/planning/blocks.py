@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from lowroll.errors import check_integer
 from lowroll.kernels import LayerPrecision, MoeRequirements, Requirements
-from lowroll.planning.families import Family
+from lowroll.planning.families import family_of
 from lowroll.planning.plans import Entry, Plan, Role
 from lowroll.planning.routing_check import check_routing
 
@@ -38,16 +38,25 @@ def _precisions(entries: list[Entry]) -> tuple[LayerPrecision, ...]:
     )
 
 
-def moe_blocks(hf_model: PreTrainedModel, plan: Plan, family: Family) -> dict[str, MoeBlock]:
-    """Each block by its name, once its declared routing has been checked against the model's."""
+def expert_stacks(plan: Plan) -> dict[str, list[Entry]]:
+    """List a plan's MoE blocks in order, by their names in memory, each with its expert stacks.
+
+    The planner finds a block as the module whose children hold stacks, so it is two levels up.
+    """
     stacks: dict[str, list[Entry]] = {}
     for entry in plan.entries:
         if entry.role is Role.EXPERTS:
             stacks.setdefault(entry.name.rsplit(".", 2)[0], []).append(entry)
+    return stacks
+
+
+def moe_blocks(hf_model: PreTrainedModel, plan: Plan) -> dict[str, MoeBlock]:
+    """Describe each MoE block, having checked its family's routing against the model's code."""
+    family = family_of(hf_model.config)
     routers = [e for e in plan.entries if e.role in (Role.ROUTER, Role.ROUTER_BIAS)]
 
     blocks, checked = {}, {}
-    for name, own in stacks.items():
+    for name, own in expert_stacks(plan).items():
         assert family.routing
         module, routing = (
             hf_model.get_submodule(name),

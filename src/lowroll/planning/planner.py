@@ -1,7 +1,6 @@
 """The planner, which decides once what is quantized."""
 
 import warnings
-from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor
@@ -14,10 +13,12 @@ from lowroll.planning.keep import kept_by
 from lowroll.planning.names import disk_pieces
 from lowroll.planning.plan_file import Format, PrecisionMap, resolve_format
 from lowroll.planning.plans import Entry, Plan, Role
+from lowroll.planning.precision import Precision
 from lowroll.planning.roles import Use, tensor_uses
 from lowroll.utils.isolation import isolated
 
 MAX_EXPERT_MATRICES = 2**19
+_UNQUANTIZED = Precision()
 
 
 def warn_if_unlike_converted(result: Plan, format: Format | None) -> None:
@@ -33,24 +34,20 @@ def warn_if_unlike_converted(result: Plan, format: Format | None) -> None:
 
 
 @isolated()
-def make_plan(
-    model: PreTrainedModel,
-    format: Format,
-    *,
-    activations: str | None = None,
-    keep: Iterable[str] | None = None,
-    quantize_router: bool = False,
-) -> Plan:
-    """The plan for a stock model on the meta device."""
-    if isinstance(format := resolve_format(format), PrecisionMap):
-        if activations or keep or quantize_router:
+def make_plan(model: PreTrainedModel, precision: Precision = _UNQUANTIZED) -> Plan:
+    """Plan a transformers model on the meta device. By default nothing is quantized."""
+    format = resolve_format(precision.format)
+    if isinstance(format, PrecisionMap):
+        if precision.activations or precision.selects_tensors:
             raise LowrollError(
                 f"{format.source} settles what is kept and how activations are rounded, so give "
                 "neither beside it."
             )
-        return _checked(format.applied(make_plan(model, "bf16"), model.config.name_or_path))
+        return _checked(format.applied(make_plan(model), model.config.name_or_path))
     scheme = scheme_for(format)
-    activations, uses = activations_for(scheme, activations), tensor_uses(model)
+    activations = activations_for(scheme, precision.activations)
+    quantize_router = precision.quantize_router
+    uses = tensor_uses(model)
     if quantize_router and not (scheme and any(u.role is Role.ROUTER for u in uses.values())):
         raise LowrollError(
             "Quantizing the router needs a quantized format and an MoE model, not "
@@ -89,7 +86,7 @@ def make_plan(
             )
         )
 
-    kept = kept_by(keep, entries)
+    kept = kept_by(precision.keep, entries)
     for index, entry in enumerate(entries):
         if entry.scheme and entry.name in kept:
             reason = f"matches the keep pattern {kept[entry.name]!r}"

@@ -19,7 +19,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lowroll.errors import LowrollError
+from lowroll.planning import expert_stacks, make_plan, meta_model, read_config
+from lowroll.planning.wrappers import text_name
 from lowroll.rollout import Rollout
+from lowroll.weights.merging import hf_name
 
 _KEYWORD = "lowroll_routes"
 
@@ -77,10 +80,14 @@ def _replayers(model: Any) -> list[_Replayer]:
     if not hasattr(model, "_lowroll_replayers"):
         found: list[_Replayer] = []
         top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
-        for layer in model.modules():
-            for block in layer.children():
-                if experts := dict(block.named_children()).get("experts"):
-                    count = next(len(p) for p in experts.parameters() if p.ndim == 3)
+        plan = make_plan(meta_model(read_config(model)))
+        blocks = {text_name(name): stacks for name, stacks in expert_stacks(plan).items()}
+        for prefix, layer in model.named_modules():
+            for key, block in layer.named_children():
+                # A wrapped block has the name of its wrapper, which comes first.
+                name = text_name(hf_name(f"{prefix}.{key}.")).removesuffix(".")
+                if stacks := blocks.pop(name, None):
+                    count = stacks[0].part_shape[0]
                     found.append(replayer := _Replayer(len(found), count, top_k))
                     layer.register_forward_pre_hook(replayer.before_layer, with_kwargs=True)
                     layer.register_forward_hook(replayer.after_layer)

@@ -17,6 +17,7 @@ from lowroll.policy.exact import ExactForward
 from lowroll.policy.exact.ste import straight_through
 from lowroll.policy.replay import check_routes, replaying
 from lowroll.rollout import Rollout, check_rollouts
+from lowroll.utils.batching import token_batches
 
 BATCH_TOKENS = 2048
 """The most padded tokens in one forward pass, unless one rollout has more."""
@@ -62,17 +63,8 @@ def sampled(logprobs: Tensor, rollout: Rollout) -> Tensor:
 def batches(policy: nn.Module, rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
     """The rollouts in order, in groups that make a forward pass of moderate size."""
     sizes = (m.num_embeddings for m in policy.modules() if isinstance(m, nn.Embedding))
-    batch: list[Rollout] = []
-    longest = 0
-    for rollout in check_rollouts(rollouts, max(sizes, default=2**31)):
-        length = len(rollout.fed_ids)
-        if batch and max(longest, length) * (len(batch) + 1) > BATCH_TOKENS:
-            yield batch
-            batch, longest = [], 0
-        batch.append(rollout)
-        longest = max(longest, length)
-    if batch:
-        yield batch
+    checked = check_rollouts(rollouts, max(sizes, default=2**31))
+    return token_batches(checked, lambda rollout: len(rollout.fed_ids), BATCH_TOKENS, padded=True)
 
 
 def _padded_ids(policy: nn.Module, batch: list[Rollout]) -> Tensor:

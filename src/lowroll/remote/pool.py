@@ -9,13 +9,9 @@ from dataclasses import replace
 from lowroll.errors import LowrollError, Unreachable
 from lowroll.remote.base import GenerateRequest, Remote, ServerInfo
 from lowroll.rollout import Rollout
+from lowroll.utils.batching import split_evenly
 from lowroll.utils.isolation import warn
 from lowroll.weights import Policy
-
-
-def split_evenly(count: int, parts: int) -> list[range]:
-    """Consecutive, and as even as can be."""
-    return [range(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
 class EnginePool(Remote):

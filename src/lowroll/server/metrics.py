@@ -13,8 +13,8 @@ _SECONDS = [0.1 * 2**power for power in range(15)]
 
 
 class Metrics(Collector):
-    def __init__(self, loop: EngineCore) -> None:
-        self._loop, self.registry = loop, CollectorRegistry()
+    def __init__(self, core: EngineCore) -> None:
+        self._core, self.registry = core, CollectorRegistry()
         registry = self.registry
         self.updates = Counter(
             "lowroll:weight_updates", "Updates over HTTP.", ["result"], registry=registry
@@ -37,17 +37,17 @@ class Metrics(Collector):
             self._ended.labels(sample.rollout.finish_reason if sample.rollout else "error").inc()
 
     def collect(self) -> Iterator[Metric]:
-        loop, scheduler = self._loop, self._loop.scheduler
+        core, scheduler = self._core, self._core.scheduler
         stats, used = scheduler.stats, 1 - scheduler.pool.free / scheduler.pool.count
         for name, meaning, value in (
             ("num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
             ("num_requests_waiting", "Sequences that wait for them.", len(scheduler.waiting)),
             ("kv_cache_usage_perc", "The share of pages in use, up to 1.", used),
-            ("weight_version", "Updates that have landed.", loop.version),
+            ("weight_version", "Updates that have landed.", core.receiver.version),
         ):
             yield GaugeMetricFamily(f"lowroll:{name}", meaning, value)
         for name, meaning, value in (
-            ("generation_tokens", "Tokens sampled.", loop.drawn_tokens),
+            ("generation_tokens", "Tokens sampled.", core.drawn_tokens),
             ("computed_tokens", "Tokens that went through the model.", stats.computed_tokens),
             ("prefix_cache_hits", "Tokens that the prefix cache served.", stats.cached_tokens),
             ("num_preemptions", "Sequences that were computed again.", stats.preemptions),

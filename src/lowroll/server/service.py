@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from anyio import CapacityLimiter
 from starlette.types import Receive
 
-from lowroll.engine import Engine
+from lowroll.engine import Engine, core_of
 from lowroll.engine.requests import SampleRequest
 from lowroll.server.metrics import Metrics
 from lowroll.server.refusals import Refusal
@@ -24,9 +24,11 @@ class Service:
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self.engine, self.settings, self.queued = engine, settings, 0
-        self.loop, self.requests, self.receiver = engine._loop, engine._requests, engine._receiver
+        self.core = core_of(engine)
+        self.requests = self.core.processor
+        self.receiver = self.core.receiver
         self.longest = min(self.requests.longest, settings.max_model_len or self.requests.longest)
-        self.metrics, self.started = Metrics(self.loop), int(time.time())
+        self.metrics, self.started = Metrics(self.core), int(time.time())
         self.writers = CapacityLimiter(_WRITERS)
         self._instance = secrets.token_hex(8)
         self._work, self._stopping = threading.Event(), False
@@ -47,9 +49,9 @@ class Service:
         """Run the engine's steps until `stop`."""
         while self._work.wait() and not self._stopping:
             self._work.clear()
-            while not (self.loop.is_idle or self._stopping):
+            while not (self.core.is_idle or self._stopping):
                 try:
-                    if not self.loop.turn():  # an update is taking the turns
+                    if not self.core.step():  # an update is taking the turns
                         time.sleep(0.01)
                 except Exception as error:  # its requests have been told, and others may succeed
                     logging.getLogger("uvicorn.error").error("A step failed.", exc_info=error)
@@ -96,6 +98,6 @@ class Service:
         self._watchers.add(watcher := events.create_task(watch()))
         watcher.add_done_callback(self._watchers.discard)
         self.queued, request.notify = self.queued + count, notify
-        self.loop.submit(request)
+        self.core.submit(request)
         self._work.set()
         return updates()

@@ -2,30 +2,56 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lowroll.errors import LowrollError, check_choice, short_list
-from lowroll.model import ModelWeights
-from lowroll.planning import Entry
+from lowroll.formats import QuantizedTensor
+from lowroll.planning import Entry, Plan
 from lowroll.planning.plan_document import to_document
 from lowroll.rollout import RUNNING
 from lowroll.sync import frames, slots
 from lowroll.sync.frames import Array
 from lowroll.sync.sender import BUSY, State
 from lowroll.sync.slots import Slot
-from lowroll.sync.spool import Spool
 from lowroll.utils import memory
 from lowroll.weights import ShardSplitter, WeightShard
 from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
 from lowroll.weights.policy import Policy, named_tensors
 
-Commit = Callable[[Callable[[], None], str], int]
-"""Makes a swap between two steps, treats running requests as told, and gives the new version."""
+Swap = Callable[[], None]
+Commit = Callable[[Swap, str], None]
+"""Runs a swap between two steps, and treats running requests as told."""
+
+
+class WeightStore(Protocol):
+    """Where an update lands: an engine's `ModelWeights`, or a `Spool` on its way to a server."""
+
+    plan: Plan
+    device: torch.device
+
+    @property
+    def staging_bytes(self) -> int:
+        """The further memory that `stage` will take."""
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether `read` works, which deltas need."""
+
+    def stage(self, shards: Iterable[WeightShard], /) -> Swap:
+        """Quantize a whole model beside the one in use. Return the function that swaps it in."""
+
+    def read(self, entry: Entry, part: int, expert: int, /) -> Tensor | QuantizedTensor:
+        """Return one matrix [1, N, K], or a small tensor, as it was staged."""
+
+    def trim(self) -> None:
+        """Free what is kept for the next update."""
 
 
 class Conflict(LowrollError):
@@ -35,7 +61,7 @@ class Conflict(LowrollError):
 class Receiver:
     """Takes one update at a time. The old weights serve until it is complete."""
 
-    def __init__(self, weights: ModelWeights | Spool, commit: Commit) -> None:
+    def __init__(self, weights: WeightStore, commit: Commit = lambda swap, _: swap()) -> None:
         self._weights, self._commit = weights, commit
         self._assembler, self._busy = ShardSplitter(weights.plan), threading.Lock()
         self._held: tuple[int, str | None] = (0, None)
@@ -52,6 +78,11 @@ class Receiver:
     @cached_property
     def _slots(self) -> dict[Slot, Entry]:
         return slots.slots_of(self._weights.plan)
+
+    @property
+    def version(self) -> int:
+        """How many updates have landed. This is the only count of them."""
+        return self._held[0]
 
     @property
     def state(self) -> State:
@@ -77,7 +108,8 @@ class Receiver:
             swap()
             self._held = self._held[0] + 1, digest
 
-        return self._commit(swap_and_note, running)
+        self._commit(swap_and_note, running)
+        return self.version
 
     def sync(self, policy: Policy, running: str) -> int:
         """From this process. Nothing travels, so there is nothing to checksum."""

@@ -52,7 +52,8 @@ def _from_hub(split: str) -> Path:
         )
     except (hub.HTTPError, hub.EntryNotFoundError, OSError) as error:  # type: ignore[attr-defined]
         raise LowrollError(
-            f"Cannot download {DATASET} ({short_message(error)}). --data names a folder with train.jsonl "
+            f"Cannot download {DATASET} ({short_message(error)}). --data names a folder with "
+            "train.jsonl "
             "and test.jsonl."
         ) from error
 

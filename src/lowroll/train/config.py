@@ -10,7 +10,7 @@ from lowroll.formats import activations_for, scheme_for
 from lowroll.kernels import KV_FORMATS
 from lowroll.offpolicy.importance import Importance
 from lowroll.offpolicy.rejection import Rejection
-from lowroll.planning import resolve_format
+from lowroll.planning import Precision, resolve_format
 from lowroll.rewards.scoring import TIMEOUT_SECONDS, WORKERS
 from lowroll.rollout import MAX_SAMPLES, Sampling, sampling_for
 
@@ -102,9 +102,14 @@ class RolloutConfig(Section):
         )
 
     @property
-    def precision(self) -> dict[str, Any]:
-        """As keywords of `plan`."""
-        return self.model_dump(include={"format", "activations", "keep", "quantize_router"})
+    def precision(self) -> Precision:
+        return Precision(
+            self.format,
+            activations=self.activations,
+            keep=self.keep,
+            quantize_router=self.quantize_router,
+            kv_format=self.kv_format,
+        )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -19,6 +19,7 @@ from lowroll.train.grpo import Objective
 from lowroll.train.optimizer import AdamW
 from lowroll.train.ranks import Ranks
 from lowroll.train.sampling import Group, Metrics
+from lowroll.utils.batching import token_batches
 
 
 @dataclass(eq=False)
@@ -107,13 +108,7 @@ class Learner:
         """
         limit = self._config.optimizer.micro_batch_tokens
         limit = limit if self.ranks.count == 1 else min(limit, BATCH_TOKENS)
-        micros, longest = list[list[Sample]](), 0
-        for sample in samples:
-            length = len(sample.rollout.fed_ids)
-            if not micros or max(longest, length) * (len(micros[-1]) + 1) > limit:
-                micros, longest = [*micros, []], 0
-            micros[-1].append(sample)
-            longest = max(longest, length)
+        micros = list(token_batches(samples, lambda s: len(s.rollout.fed_ids), limit, padded=True))
         return micros + [[]] * (max(self.ranks.gather([len(micros)])) - len(micros))
 
     def update(self, batches: list[list[Sample]], step: int) -> Metrics:

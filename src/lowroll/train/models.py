@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowroll import compat
 from lowroll.checkpoint.writer.companions import download_companions
-from lowroll.compat import plan
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, short_message
@@ -39,7 +39,7 @@ def checked_plan(config: Config, ranks: Ranks) -> Plan:
         raise LowrollError(
             f"{config.model} is quantized. Training starts from the model that is not."
         )
-    result = plan(config.model, **config.rollout.precision)
+    result = compat.checked_plan(config.model, config.rollout.precision)
     if "replay" in config.mismatch.handling and all(
         e.role is not Role.ROUTER for e in result.entries
     ):
@@ -108,9 +108,8 @@ def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Engine
     build = partial(
         Engine,
         config.model,
-        **rollout.precision,
+        **rollout.precision.keywords,
         device=config.device,
-        kv_format=rollout.kv_format,
         calibration=[p.ids for p in task.problems[:_CALIBRATION_PROMPTS]] if is_static else None,
         kv_cache_tokens=_cached_tokens(config, longest),
     )
@@ -145,7 +144,7 @@ def build_policy(
     if config.is_exact and isinstance(engine, Engine):
         make_exact(model, engine)
     elif config.is_exact:
-        make_exact(model, **config.rollout.precision, kv_format=config.rollout.kv_format)
+        make_exact(model, **config.rollout.precision.keywords)
     elif widens:
         trainer_model.compute_in_fp32(model)
     return policy

@@ -13,7 +13,7 @@ from torch import Tensor, distributed, nn
 from lowroll.errors import LowrollError
 from lowroll.planning import unwrap_model
 from lowroll.policy import trainer_model
-from lowroll.remote.pool import split_evenly
+from lowroll.utils.batching import split_evenly
 from lowroll.utils.devices import device_type, resolve_device
 
 Value = TypeVar("Value")

@@ -18,7 +18,7 @@ from lowroll.offpolicy.metrics import as_json
 from lowroll.train.config import Config
 from lowroll.train.sampling import Metrics
 from lowroll.train.settings import checked, flattened
-from lowroll.utils.files import fsync, translate_io_errors, write_text_atomically
+from lowroll.utils.files import fsync, is_draft, translate_io_errors, write_text_atomically
 
 FORMAT_VERSION = 2
 STEP = "training/global_step"
@@ -49,7 +49,9 @@ class _Stored:
 
 def is_unused(folder: Path) -> bool:
     """Whether it is a folder with nothing in it but what a run leaves while it loads."""
-    return folder.is_dir() and {p.name for p in folder.iterdir()} <= {_LOCK, f"{_SETTINGS}.new"}
+    return folder.is_dir() and all(
+        path.name == _LOCK or is_draft(path, _SETTINGS) for path in folder.iterdir()
+    )
 
 
 def _read_stored(run: Path) -> _Stored:

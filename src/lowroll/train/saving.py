@@ -34,7 +34,7 @@ def save_policy(policy: Any, folder: Path, ranks: Ranks) -> None:
     Every rank gathers every tensor, one at a time, and writes those of its own files.
     """
     hf_model = meta_model(read_config(policy))
-    target = OutputSpec(make_plan(hf_model, "bf16"), None, (), "bf16")
+    target = OutputSpec(make_plan(hf_model), None, (), "bf16")
     source = open_source(policy, hf_model, target.plan, gathers=True)
     inventory = source.checkpoint.inventory(target.plan)
     jobs = list(

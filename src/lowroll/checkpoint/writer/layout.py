@@ -48,7 +48,7 @@ class Layout:
         """From a checkpoint, or from the file that `save` wrote. Of BF16, the config is enough."""
         if os.fspath(model).lower().endswith(".json"):
             return cls._read(Path(model).expanduser())
-        plain = make_plan(meta_model(read_config(model)), "bf16")
+        plain = make_plan(meta_model(read_config(model)))
         if (declaration := read_declaration(model)) is None:
             return cls(plain, None, CalibratedScales())
         checkpoint = Checkpoint(model)

@@ -1,6 +1,5 @@
 """What a conversion is to write. Whatever no reader could load is refused here, before any work."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from lowroll.checkpoint.dialects.declaration import named
 from lowroll.checkpoint.writer.ignore_list import names_of
 from lowroll.errors import LowrollError, check_choice, short_list
 from lowroll.formats import Scheme, activations_for, scheme_for
-from lowroll.planning import Format, Plan, Role, make_plan, resolve_format
+from lowroll.planning import Plan, Precision, Role, make_plan, resolve_format
 from lowroll.planning.modules import served_modules
 from lowroll.planning.planner import warn_if_unlike_converted
 
@@ -48,23 +47,19 @@ class OutputSpec:
         return compressed_tensors.mixed(each) if len(each) > 1 else each[0]
 
 
-def output_spec(
-    model: PreTrainedModel,
-    format: Format,
-    dialect: str | None,
-    activations: str | None,
-    kv_format: str,
-    keep: Iterable[str] | None,
-) -> OutputSpec:
-    """`model` is the stock model on the meta device."""
+def output_spec(model: PreTrainedModel, precision: Precision, dialect: str | None) -> OutputSpec:
+    """Decide what is written for a model on the meta device, by default in the usual dialect."""
+    kv_format = precision.kv_format
     check_choice("kv_format", kv_format, ("bf16", "fp8"))
     if dialect is not None:
         check_choice("dialect", dialect, DIALECTS)
         # Before any shape is judged, as the format may be what has to change.
-        if isinstance(name := resolve_format(format), str) and (scheme := scheme_for(name)):
-            inputs = activations_for(scheme, activations)
+        if isinstance(name := resolve_format(precision.format), str) and (
+            scheme := scheme_for(name)
+        ):
+            inputs = activations_for(scheme, precision.activations)
             _check_dialect(DIALECTS[dialect], scheme.name, inputs, kv_format)
-    plan = make_plan(model, format, activations=activations, keep=keep)
+    plan = make_plan(model, precision)
     if plan.format == "bf16":
         if dialect or kv_format != "bf16":
             what = f"the {dialect} dialect" if dialect else "scales for an FP8 KV cache"
@@ -148,7 +143,8 @@ def _check_plan(plan: Plan) -> None:
             if not kept:
                 raise LowrollError(f"Servers fuse {short_list(rest)}, so they need one format.")
             raise LowrollError(
-                f"Servers fuse {short_list(kept)} with {short_list(rest)}, and cannot load a checkpoint "
+                f"Servers fuse {short_list(kept)} with {short_list(rest)}, and cannot load a "
+                "checkpoint "
                 "that quantizes only some of them. Keep all of them, or none."
             )
     for entry in plan.entries:

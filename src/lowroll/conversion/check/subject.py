@@ -52,7 +52,7 @@ class Subject:
         self.dialect = self.declaration.dialect if self.declaration else None
         self.model = meta_model(self.config)
         self.extras = Extras(self.model)
-        self.layout = make_plan(self.model, "bf16")
+        self.layout = make_plan(self.model)
         self.inventory = take_inventory(self.layout, self.tensors.headers, self.declaration)
         placed = (stored for each in self.inventory.placed.values() for stored in each)
         self.weights = [*placed, *self.inventory.strays]

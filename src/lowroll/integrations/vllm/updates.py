@@ -4,7 +4,6 @@ import base64
 import json
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any
@@ -66,11 +65,7 @@ class Updates(WeightTransferEngine):
 
     @cached_property
     def _receiver(self) -> Receiver:
-        def commit(swap: Callable[[], None], running: str) -> int:
-            swap()
-            return 0
-
-        return Receiver(self._spool, commit)
+        return Receiver(self._spool)
 
     def state(self) -> dict[str, Any]:
         is_open = self._stream is not None

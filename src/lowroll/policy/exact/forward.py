@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar
 
@@ -11,18 +12,17 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from lowroll.engine import Engine, weights_of
+from lowroll.engine import Engine, core_of
 from lowroll.errors import LowrollError, NotCopyable, check_choice, short_list
-from lowroll.kernels import KV_FORMATS, choose_kernels
-from lowroll.model import InferenceModel, ModelWeights
+from lowroll.kernels import KV_FORMATS
+from lowroll.model import InferenceModel, ModelWeights, build_model, empty_weights
 from lowroll.planning import (
     Format,
+    Precision,
     family_of,
     make_plan,
     meta_model,
-    moe_blocks,
     read_config,
-    requirements_of,
     unwrap_model,
 )
 from lowroll.policy.exact.attention import tree_batch
@@ -60,17 +60,19 @@ def make_exact(
     """
     model = unwrap_model(policy)
     config = read_config(model)
-    family, hf_model = family_of(config), meta_model(config)
+    family_of(config)  # refuses a model that the engine does not run
+    precision = Precision(
+        activations=activations, keep=keep, quantize_router=quantize_router, kv_format=kv_format
+    )
     if isinstance(format, Engine):
-        if activations or keep or quantize_router or (kv_format, backend) != ("bf16", "auto"):
+        if activations or precision.selects_tensors or (kv_format, backend) != ("bf16", "auto"):
             raise LowrollError("The engine settles every setting, so give make_exact no other.")
-        weights = weights_of(format)
+        weights = core_of(format).weights
     else:
         check_choice("kv_format", kv_format, KV_FORMATS)
-        choices = {"activations": activations, "keep": keep, "quantize_router": quantize_router}
-        plan = make_plan(hf_model, format, **choices)  # type: ignore[arg-type]
-        needs = requirements_of(plan, moe_blocks(hf_model, plan, family), model.device.type)
-        weights = ModelWeights(plan, choose_kernels(backend, needs, model.device), kv_format)
+        hf_model = meta_model(config)
+        plan = make_plan(hf_model, replace(precision, format=format))
+        weights = empty_weights(hf_model, plan, backend, model.device, kv_format)
         if weights.input_scales:
             raise LowrollError(
                 "Static activations need calibrated scales. Pass the engine that has them, as in "
@@ -87,7 +89,7 @@ class ExactForward:
 
     def __init__(self, model: PreTrainedModel, like: ModelWeights) -> None:
         self._model, self._held, self.backend = model, like.blank(), like.backend
-        self._weights: Any = TrainedWeights(self._held)
+        self._weights = TrainedWeights(self._held)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExactForward":
         return ExactForward(copy.deepcopy(self._model, memo), self._held)
@@ -101,15 +103,12 @@ class ExactForward:
 
     @cached_property
     def _swapped(self) -> InferenceModel:
-        config = read_config(self._model)
-        family, hf_model = family_of(config), meta_model(config)
+        hf_model = meta_model(read_config(self._model))
         if {e.name for e in self._held.plan.entries} - hf_model.state_dict().keys():
             raise LowrollError("The engine holds another model than the policy.")
         for layer in layers_of(hf_model):
             layer.forward = partial(self._run_layer, layer.forward)
-        return InferenceModel(
-            hf_model, family, moe_blocks(hf_model, self._held.plan, family), self._weights
-        )
+        return build_model(hf_model, self._weights)
 
     def _run_layer(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if not self._checkpoints:
@@ -158,7 +157,8 @@ class ExactForward:
         )
         if unknown := [name for name in given if name not in _IGNORED]:
             raise LowrollError(
-                f"An exact policy takes no {short_list(unknown)}: it reads token ids, keeps no cache "
+                f"An exact policy takes no {short_list(unknown)}: it reads token ids, keeps no "
+                "cache "
                 "and returns only logits. To sample, use the engine."
             )
         valid = self._valid(input_ids, attention_mask)

@@ -84,15 +84,17 @@ class TrainedWeights:
         self._held, self._assembler = held, ShardSplitter(held.plan)
         base: Any = DifferentiableBackend(held.kernels)
         moe: Any = DifferentiableBackend(held.kernels, routed=True)
-        self.backend, self.kernels = base, replace(held.kernels, base=base, moe=moe, router=base)
-        self.rearrange, self.cache_scales = held.rearrange, held.cache_scales
+        self.plan = held.plan
+        self.kernels = replace(held.kernels, base=base, moe=moe, router=base, fused=None)
+        self.rearrange = held.rearrange
+        self.cache_scales = held.cache_scales
         self.matrices: dict[str, list[TrainedMatrix]] = {}
         self.vectors: Mapping[str, Tensor] = {}
         self._version: _Version | None = None
 
     def round_input(self, name: str, x: Tensor) -> Tensor:
         rounding = self._held.input_quantizers.get(name)
-        return replace(rounding, round_inputs=self.backend.round_inputs)(x) if rounding else x
+        return replace(rounding, round_inputs=self.kernels.base.round_inputs)(x) if rounding else x
 
     def follow(self, model: PreTrainedModel) -> Callable[[], None]:
         """Take up the model's present weights. Returns the function that brings them back later."""

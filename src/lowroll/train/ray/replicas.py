@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
-from lowroll.engine import Engine, receiver_of
+from lowroll.engine import Engine, core_of
 from lowroll.errors import LowrollError, short_message
 from lowroll.remote.base import GenerateRequest, Generator, ServerInfo
 from lowroll.remote.pool import EnginePool
@@ -46,7 +46,7 @@ class _Actor:
     def start(self, build: Callable[[], Engine], folder: Path) -> None:
         os.chdir(folder)  # the model's path may be relative
         self._engine, self._version = build(), 0
-        self._receiver = receiver_of(self._engine)
+        self._receiver = core_of(self._engine).receiver
 
     def state(self) -> State:
         return self._receiver.state

@@ -1,17 +1,26 @@
 """`lowroll.plan`: the planner's result, checked against the engine that is to load it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
 from lowroll.compat import shapes
 from lowroll.errors import LowrollError, short_list
-from lowroll.planning import Format, Model, Plan, make_plan, meta_model, read_config, resolve_format
+from lowroll.planning import (
+    Format,
+    Model,
+    Plan,
+    Precision,
+    make_plan,
+    meta_model,
+    read_config,
+    resolve_format,
+)
 from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.utils.isolation import isolated
 
 
-@isolated()
 def plan(
     model: Model,
     format: Format = "fp8_block",
@@ -37,19 +46,24 @@ def plan(
         tensor_parallel: refuse shapes that do not split over this many ranks of the target or,
             without one, of both servers. Neither argument changes any decision.
     """
-    format = resolve_format(format)
+    precision = Precision(
+        format, activations=activations, keep=keep, quantize_router=quantize_router
+    )
+    return checked_plan(model, precision, target, tensor_parallel)
+
+
+@isolated()
+def checked_plan(
+    model: Model, precision: Precision, target: str | None = None, tensor_parallel: int = 1
+) -> Plan:
+    """Do what `plan` does, for a precision that is already one value."""
+    precision = replace(precision, format=resolve_format(precision.format))
     shapes.check_deployment(target, tensor_parallel)
     config = read_config(model)
-    result = make_plan(
-        meta_model(config),
-        format,
-        activations=activations,
-        keep=keep,
-        quantize_router=quantize_router,
-    )
+    result = make_plan(meta_model(config), precision)
     if targets := shapes.required_targets(target, tensor_parallel):
         _check_shapes(result, config, targets, tensor_parallel)
-    warn_if_unlike_converted(result, format)
+    warn_if_unlike_converted(result, precision.format)
     return result
 
 

@@ -1,0 +1,109 @@
+"""Our own JSON formats. Each carries a version, and is checked against a schema by pydantic.
+
+A schema is a dataclass whose field names are the stored keys, so they must never be renamed.
+pydantic is imported at the first read, as an engine on a plain checkpoint has no need of it.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from lowroll.errors import LowrollError, short_message
+
+Schema = TypeVar("Schema")
+
+
+@cache
+def _adapter(schema: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(schema)
+
+
+def validate(schema: type[Schema], value: object) -> Schema:
+    """Build a schema from parsed JSON, or raise a ValueError that names the first bad key."""
+    from pydantic import ValidationError
+
+    try:
+        return _adapter(schema).validate_python(value)  # type: ignore[arg-type]
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        where = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            raise ValueError(f"it lacks {where!r}") from None
+        raise ValueError(f"{where or 'its content'}: {first['msg']}") from None
+
+
+def check_version(source: object, found: object, latest: int) -> None:
+    """Refuse a format version that this release does not know. It reads 1 to `latest`."""
+    if found not in range(1, latest + 1):
+        raise LowrollError(
+            f"{source} is from a later release of lowroll: it has the format version "
+            f"{found!r:.20}, and this release reads up to {latest}. Upgrade lowroll."
+        )
+
+
+@dataclass(frozen=True)
+class DocumentFormat(Generic[Schema]):
+    """A versioned JSON format.
+
+    Attributes:
+        what: completes the error "FILE is not ...".
+        schema: the stored keys and their types. Those that a version added have defaults.
+        version: the one that is written. All earlier ones are read.
+        version_key: the key that holds the version.
+        max_bytes: the size past which a file is refused.
+    """
+
+    what: str
+    schema: type[Schema]
+    version: int = 1
+    version_key: str = "format_version"
+    max_bytes: int = 2**28
+
+    def stamp(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Put the version before a document's other keys."""
+        return {self.version_key: self.version, **fields}
+
+    def parse(self, document: object, source: object) -> Schema:
+        """Check parsed JSON. Errors call it `source`."""
+        with self._damage_in(source):
+            if not isinstance(document, dict) or self.version_key not in document:
+                raise ValueError(f"it lacks {self.version_key!r}")
+            check_version(source, document[self.version_key], self.version)
+            return validate(self.schema, document)
+
+    def read(self, path: Path) -> Schema:
+        try:
+            with path.open("rb") as file:
+                data = file.read(self.max_bytes + 1)
+        except OSError as error:
+            raise LowrollError(f"Cannot read {path}: {error.strerror}.") from error
+        if len(data) > self.max_bytes:
+            raise LowrollError(f"{path} holds more than the limit of {self.max_bytes:,} bytes.")
+        with self._damage_in(path):
+            return self.parse(json.loads(data), path)
+
+    @contextmanager
+    def _damage_in(self, source: object) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RecursionError) as error:
+            raise LowrollError(f"{source} is not {self.what}: {short_message(error)}.") from error
+
+
+def read_journal(path: Path, schema: type[Schema]) -> Iterator[Schema]:
+    """Read a JSON Lines file that is appended to, without a last line that a kill cut short."""
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), start=1):
+        try:
+            if line.strip():
+                yield validate(schema, json.loads(line))
+        except (ValueError, RecursionError) as error:
+            if line.endswith(b"\n"):
+                raise LowrollError(
+                    f"{path}, line {number} is damaged. Delete that line."
+                ) from error
