@@ -13,6 +13,7 @@ import lowroll
 from lowroll import Engine
 from lowroll.checkpoint import Checkpoint
 from lowroll.weights import shards_of
+from lowroll.weights.shards import split_parts
 
 import folders
 import moe_types
@@ -40,7 +41,7 @@ def assert_same_weights(folder, theirs, tolerance=BF16_STEP):
         if part.entry.is_matrix:
             matrix = ours[part.entry.name]
             stack = matrix if matrix.ndim == 3 else matrix[None]
-            half = folders.halves(part.entry, stack.mT if part.entry.transposed else stack)
+            half = split_parts(part.entry, stack.mT if part.entry.transposed else stack)
             expected = half[part.half][part.first : part.first + len(part.values)]
             torch.testing.assert_close(part.values.float(), expected, rtol=tolerance, atol=0)
 

@@ -46,7 +46,7 @@ def test_ctrl_c_in_a_kernel_is_a_keyboard_interrupt():
 
 FORKS = """
 import os, signal, sys, threading, warnings, torch, lowroll
-from support import same_rollouts
+from checks import same_rollouts
 
 torch.set_num_threads(2)
 build = lambda: lowroll.Engine(sys.argv[1], "fp8", kv_format="fp8", calibration=[[1, 2]])

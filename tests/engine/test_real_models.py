@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import lowroll
 from lowroll.engine import core_of
 from lowroll.formats import FORMATS
-from lowroll.kernels import cpu
+from lowroll.model import InferenceModel
 from lowroll.model.attention import Attention
 from lowroll.model.moe import Mlp, Moe
 from lowroll.policy.trainer_model import load
@@ -84,7 +84,7 @@ def test_fp8_is_the_simulated_model_and_batch_invariant(name, monkeypatch):
     torch.set_num_threads(2)
     assert same_rollouts([alone], rollouts[:1])
     ours = torch.cat([logprobs for logprobs, _ in engine.evaluate(rollouts)])
-    monkeypatch.delattr(cpu, "plain_layer")  # whose parts cannot be watched
+    monkeypatch.setattr(InferenceModel, "fuse_layers", lambda *_: None)  # hooks must see each part
     engine = lowroll.Engine(name, "fp8_block")
     assert same_rollouts(engine.generate(PROMPTS[:1], max_tokens=24, ignore_eos=True), [alone])
     calls = calls_of_each_module(engine, rollouts[2])

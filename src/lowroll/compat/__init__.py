@@ -1,5 +1,3 @@
 """What vLLM, SGLang and transformers accept, read from their sources at stated versions."""
 
 from lowroll.compat.deployment import checked_plan, plan
-
-__all__ = ["checked_plan", "plan"]

@@ -3,17 +3,3 @@
 from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, Element
 from lowroll.formats.scheme import FORMATS, Scheme, activations_for, format_name, scheme_for
 from lowroll.formats.tensor import QuantizedTensor
-
-__all__ = [
-    "E2M1",
-    "E4M3",
-    "E8M0",
-    "FORMATS",
-    "FP32",
-    "Element",
-    "QuantizedTensor",
-    "Scheme",
-    "activations_for",
-    "format_name",
-    "scheme_for",
-]

@@ -18,32 +18,4 @@ from lowroll.kernels.selection import Kernels, MoeBackend, Verdict, choose_kerne
 from lowroll.kernels.supports import LayerPrecision, MoeRequirements, Requirements, Supports
 from lowroll.utils.devices import settle_cpu_math
 
-__all__ = [
-    "KV_FORMATS",
-    "PAGE_SIZE",
-    "ActivationFunction",
-    "ActivationQuantizer",
-    "Backend",
-    "DecoderLayer",
-    "ExpertWeights",
-    "Kernels",
-    "LayerCache",
-    "LayerPrecision",
-    "MoeBackend",
-    "MoeRequirements",
-    "PagedBatch",
-    "Requirements",
-    "StaticScale",
-    "Supports",
-    "Verdict",
-    "Weight",
-    "check_finite",
-    "check_tensor",
-    "choose_kernels",
-    "quantize",
-    "quantizing_backend",
-    "route",
-    "select_backend",
-]
-
 settle_cpu_math()  # all that runs or trains a model imports this package first

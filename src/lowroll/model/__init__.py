@@ -5,12 +5,3 @@ from lowroll.model.inference import InferenceModel
 from lowroll.model.layers import ForwardBatch
 from lowroll.model.source import WeightSource
 from lowroll.model.weights import ModelWeights
-
-__all__ = [
-    "ForwardBatch",
-    "InferenceModel",
-    "ModelWeights",
-    "WeightSource",
-    "build_model",
-    "empty_weights",
-]

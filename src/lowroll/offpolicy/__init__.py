@@ -2,5 +2,3 @@
 
 from lowroll.offpolicy.correction import correct
 from lowroll.offpolicy.metrics import mismatch
-
-__all__ = ["correct", "mismatch"]

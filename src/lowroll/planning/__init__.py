@@ -7,26 +7,3 @@ from lowroll.planning.planner import make_plan
 from lowroll.planning.plans import CheckpointTensor, Entry, Plan, Role
 from lowroll.planning.precision import Precision
 from lowroll.planning.source import Model, fetch, meta_model, read_config, unwrap_model
-
-__all__ = [
-    "CheckpointTensor",
-    "Entry",
-    "Family",
-    "Format",
-    "Model",
-    "MoeBlock",
-    "Plan",
-    "Precision",
-    "PrecisionMap",
-    "Role",
-    "expert_stacks",
-    "family_of",
-    "fetch",
-    "make_plan",
-    "meta_model",
-    "moe_blocks",
-    "read_config",
-    "requirements_of",
-    "resolve_format",
-    "unwrap_model",
-]

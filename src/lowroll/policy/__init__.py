@@ -2,5 +2,3 @@
 
 from lowroll.policy.exact import make_exact
 from lowroll.policy.scoring import score
-
-__all__ = ["make_exact", "score"]

@@ -4,5 +4,3 @@ from lowroll.remote.base import Remote
 from lowroll.remote.connection import connect
 from lowroll.remote.engine import RemoteEngine
 from lowroll.remote.http import is_url
-
-__all__ = ["Remote", "RemoteEngine", "connect", "is_url"]

@@ -2,5 +2,3 @@
 
 from lowroll.server.listening import Server, bind
 from lowroll.server.settings import Settings
-
-__all__ = ["Server", "Settings", "bind"]

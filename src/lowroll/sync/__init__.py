@@ -3,12 +3,3 @@
 from lowroll.sync.folder import FolderSender, Watcher
 from lowroll.sync.receiver import Conflict, Receiver
 from lowroll.sync.sender import Sender, State
-
-__all__ = [
-    "Conflict",
-    "FolderSender",
-    "Receiver",
-    "Sender",
-    "State",
-    "Watcher",
-]

@@ -3,5 +3,3 @@
 from lowroll.tasks.builtin import BUILT_IN_PROMPTS
 from lowroll.tasks.encoding import encode_prompts
 from lowroll.tasks.readers.prompts import Row, TextOrChat, read_prompts, read_rows
-
-__all__ = ["BUILT_IN_PROMPTS", "Row", "TextOrChat", "encode_prompts", "read_prompts", "read_rows"]

@@ -4,13 +4,3 @@ from lowroll.weights.policy import Policy, named_tensors
 from lowroll.weights.quantizing import quantize_weights
 from lowroll.weights.scales import CalibratedScales
 from lowroll.weights.shards import ShardSplitter, WeightShard, shards_of
-
-__all__ = [
-    "CalibratedScales",
-    "Policy",
-    "ShardSplitter",
-    "WeightShard",
-    "named_tensors",
-    "quantize_weights",
-    "shards_of",
-]

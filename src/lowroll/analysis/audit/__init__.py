@@ -3,5 +3,3 @@
 from lowroll.analysis.audit.auditor import run_audit
 from lowroll.analysis.audit.report import ReportFolder
 from lowroll.analysis.audit.results import Audit, Settings
-
-__all__ = ["Audit", "ReportFolder", "Settings", "run_audit"]

@@ -3,16 +3,3 @@
 from lowroll.analysis.evaluation.evaluator import Contender, evaluate, local, served
 from lowroll.analysis.evaluation.exams import Exam, Gsm8k, OwnTask, Scores
 from lowroll.analysis.evaluation.summary import summarize, summarize_sources
-
-__all__ = [
-    "Contender",
-    "Exam",
-    "Gsm8k",
-    "OwnTask",
-    "Scores",
-    "evaluate",
-    "local",
-    "served",
-    "summarize",
-    "summarize_sources",
-]

@@ -2,14 +2,3 @@
 
 from lowroll.checkpoint.dialects.declaration import Declaration, Dialect, Rule, Suffixes
 from lowroll.checkpoint.dialects.selection import CONFIG_KEYS, DIALECTS, divides, read_declaration
-
-__all__ = [
-    "CONFIG_KEYS",
-    "DIALECTS",
-    "Declaration",
-    "Dialect",
-    "Rule",
-    "Suffixes",
-    "divides",
-    "read_declaration",
-]

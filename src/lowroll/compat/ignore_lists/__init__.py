@@ -8,5 +8,3 @@ from lowroll.compat.ignore_lists.misreadings import (
     misreadings,
 )
 from lowroll.compat.loaders import Gap, gap_in
-
-__all__ = ["READERS", "Gap", "Misreading", "Mistake", "declared_kept", "gap_in", "misreadings"]

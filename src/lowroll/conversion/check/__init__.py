@@ -2,5 +2,3 @@
 
 from lowroll.conversion.check.checker import check
 from lowroll.conversion.check.report import Finding, Report
-
-__all__ = ["Finding", "Report", "check"]

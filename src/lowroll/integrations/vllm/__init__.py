@@ -18,7 +18,7 @@ def register() -> None:
         except ValueError:
             return
         if current_platform.is_cpu():
-            from lowroll.integrations.vllm import kernels  # noqa: F401 (it registers itself)
+            from lowroll.integrations.vllm import kernels
     except ImportError as error:
         warnings.warn(f"lowroll's plugin does not fit this vLLM: {error}", stacklevel=1)
 

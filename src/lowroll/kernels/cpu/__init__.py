@@ -12,25 +12,3 @@ from lowroll.kernels.cpu.rounding import round_inputs
 from lowroll.kernels.cpu.routing import route
 from lowroll.kernels.cpu.rowwise import pointwise, rms_norm, rotary
 from lowroll.kernels.cpu.sampling import log_softmax, sample
-
-__all__ = [
-    "allocate",
-    "amax",
-    "attention",
-    "convolve",
-    "decoder_layer",
-    "experts",
-    "linear",
-    "log_softmax",
-    "page_shape",
-    "pointwise",
-    "quantize",
-    "rms_norm",
-    "rotary",
-    "round_inputs",
-    "route",
-    "routed_experts",
-    "sample",
-    "scan",
-    "write_kv",
-]

@@ -11,23 +11,3 @@ from lowroll.kernels.reference.recurrent import convolve, scan
 from lowroll.kernels.reference.routing import route
 from lowroll.kernels.reference.rowwise import pointwise, rms_norm, rotary
 from lowroll.kernels.reference.sampling import log_softmax, sample
-
-__all__ = [
-    "allocate",
-    "amax",
-    "attention",
-    "convolve",
-    "experts",
-    "linear",
-    "log_softmax",
-    "page_shape",
-    "pointwise",
-    "quantize",
-    "rms_norm",
-    "rotary",
-    "round_inputs",
-    "route",
-    "sample",
-    "scan",
-    "write_kv",
-]

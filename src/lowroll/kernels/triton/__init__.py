@@ -12,23 +12,3 @@ from lowroll.kernels.triton.recurrent import convolve, scan
 from lowroll.kernels.triton.routing import route
 from lowroll.kernels.triton.rowwise import pointwise, rms_norm, rotary
 from lowroll.kernels.triton.sampling import log_softmax, sample
-
-__all__ = [
-    "allocate",
-    "amax",
-    "attention",
-    "convolve",
-    "experts",
-    "linear",
-    "log_softmax",
-    "page_shape",
-    "pointwise",
-    "quantize",
-    "rms_norm",
-    "rotary",
-    "round_inputs",
-    "route",
-    "sample",
-    "scan",
-    "write_kv",
-]

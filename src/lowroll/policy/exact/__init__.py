@@ -1,5 +1,3 @@
 """A policy whose forward pass is the engine's, with straight-through gradients."""
 
 from lowroll.policy.exact.forward import ExactForward, make_exact
-
-__all__ = ["ExactForward", "make_exact"]
