@@ -1,4 +1,4 @@
-"""What a quantized tensor is."""
+"""Number types, quantization schemes and the quantized tensor."""
 
 from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, Element
 from lowroll.formats.scheme import FORMATS, Scheme, activations_for, format_name, scheme_for

@@ -10,15 +10,17 @@ _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Element(Enum):
-    """Each has its width in bits, its fraction's width, and its largest value."""
+    """A number type, given by its width in bits, its fraction's width and its largest value."""
 
     FP32 = 32, 23, torch.finfo(torch.float32).max
     E4M3 = 8, 3, 448.0
-    E2M1 = 4, 1, 6.0  # two in a byte along K, the even one in the low half
+    E2M1 = 4, 1, 6.0  # two in a byte along K, the even one in the low nibble
     E8M0 = 8, 0, 2.0**127
 
     def __init__(self, bits: int, fraction_bits: int, largest: float) -> None:
-        self.bits, self.fraction_bits, self.largest = bits, fraction_bits, largest
+        self.bits = bits
+        self.fraction_bits = fraction_bits
+        self.largest = largest
 
     def __repr__(self) -> str:
         return self.name
@@ -28,7 +30,7 @@ class Element(Enum):
         return torch.float32 if self is FP32 else torch.uint8
 
     def decode(self, stored: Tensor) -> Tensor:
-        """The values, in fp32."""
+        """Decode stored numbers to fp32."""
         if self is FP32:
             return stored
         # A table of all 256 bytes is several times faster than torch's own casts.
@@ -43,19 +45,19 @@ class Element(Enum):
         return decoded.view(*stored.shape[:-1], stored.shape[-1] * 8 // self.bits)
 
     def encode(self, values: Tensor) -> Tensor:
-        """fp32 values as E4M3 or E2M1 codes: clamped, and rounded to nearest even."""
+        """Encode fp32 values as E4M3 or E2M1 codes: clamped, and rounded to nearest even."""
         values = values.clamp(-self.largest, self.largest).contiguous()
         if self is E4M3:
             return values.to(torch.float8_e4m3fn).view(torch.uint8)
         assert self is E2M1
         steps = torch.tensor(_E2M1_MAGNITUDES, device=values.device, dtype=torch.float32)
-        middles, magnitudes = (steps[:-1] + steps[1:]) / 2, values.abs()
-        down, up = (torch.bucketize(magnitudes, middles, right=right) for right in (False, True))
+        midpoints, magnitudes = (steps[:-1] + steps[1:]) / 2, values.abs()
+        down, up = (torch.bucketize(magnitudes, midpoints, right=right) for right in (False, True))
         codes = (torch.where(down % 2 == 0, down, up) + 8 * values.signbit()).to(torch.uint8)
         return codes[..., 0::2] | codes[..., 1::2] << 4
 
     def holds_nan(self, stored: Tensor) -> bool:
-        """Whether anything stored is NaN or infinite."""
+        """Say whether anything stored is NaN or infinite."""
         if self is FP32:
             return not math.isfinite(stored.sum(dtype=torch.float64))
         if self is E2M1 or stored.numel() == 0:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lowroll.errors import LowrollError, check_choice, check_integer
 from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, Element
 
+# These names are stored in files, so they are spelled out apart from the enum's own.
 _ELEMENTS = {"FP32": FP32, "E4M3": E4M3, "E2M1": E2M1, "E8M0": E8M0}
 _ELEMENT_NAMES = {element: name for name, element in _ELEMENTS.items()}
 _RULES = {
@@ -28,9 +29,10 @@ SEARCH_CAP, SEARCH_GRID = 12.0, 2048.0
 
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
-    """Codes with one scale for each block of a matrix [N, K] = [out, in].
+    """A way to quantize a matrix [N, K] = [out, in]: codes, with one scale for each block.
 
-    A value is its code times its block's scale, and times a global scale where scales are E4M3.
+    A value is its code times its block's scale, and times the global scale if there is one. Other
+    code asks the properties below what a scheme is, and does not infer that from its types.
 
     Attributes:
         element: the codes' type.
@@ -52,7 +54,7 @@ class Scheme:
             if side is not None:
                 check_integer("A block's side", side, least=1, most=2**31)
         check_choice("scale rule", self.scale_rule, _RULES[self.scale_type])
-        if self.scale_rule == "mse" and self.element is not E2M1:
+        if self.scale_rule == "mse" and not self.is_fp4:
             raise LowrollError("The scale rule 'mse' is for the 4-bit formats.")
         object.__setattr__(self, "block", tuple(side and int(side) for side in self.block))
 
@@ -67,6 +69,7 @@ class Scheme:
 
     @classmethod
     def from_document(cls, fields: dict[str, Any]) -> "Scheme":
+        """Rebuild a scheme from what `document` gave."""
         return cls(
             element=_ELEMENTS[fields["element"]],
             block=fields["block"],
@@ -84,64 +87,119 @@ class Scheme:
 
     @property
     def name(self) -> str:
-        """The format that this is, or is a variant of."""
+        """The format that this is, or is a variant of. A scheme of no format spells itself out."""
         names = [name for name, scheme in _FORMATS.items() if scheme == self]
         names += [name for name, scheme in _FORMATS.items() if scheme and scheme.decodes_as(self)]
-        return names[0] if names else "fp8_block"
+        if names:
+            return names[0]
+        return "fp8_block" if self.is_block_fp8 else self.fingerprint
+
+    @property
+    def bits(self) -> int:
+        """The width of one code. Codes of 4 bits are packed in pairs."""
+        return self.element.bits
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether the codes are 8-bit floats, whatever their scales are."""
+        return self.element is E4M3
+
+    @property
+    def is_fp4(self) -> bool:
+        """Whether the codes are 4-bit floats, whatever their scales are."""
+        return self.element is E2M1
+
+    @property
+    def is_mx(self) -> bool:
+        """Whether each scale is a power of two in one byte, as in MXFP4 and MXFP8."""
+        return self.scale_type is E8M0
+
+    # Exactly one of the next four holds for any scheme.
+
+    @property
+    def is_per_tensor(self) -> bool:
+        """Whether a whole matrix is one block."""
+        return self.block == (None, None)
+
+    @property
+    def is_per_channel(self) -> bool:
+        """Whether each row, which is an output channel, is one block."""
+        return self.block == (1, None)
+
+    @property
+    def is_block_fp8(self) -> bool:
+        """Whether this is FP8 with an fp32 scale for each block, of 128×128 or any other size."""
+        is_blockwise = not (self.is_per_tensor or self.is_per_channel)
+        return is_blockwise and self.is_fp8 and self.scale_type is FP32
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether each row is cut into short, whole groups, as in NVFP4 and the MX formats."""
+        return not (self.is_per_tensor or self.is_per_channel or self.is_block_fp8)
+
+    @property
+    def activation_choices(self) -> list[str]:
+        """The ways in which a layer's input may be quantized. The first is the default."""
+        choices = ["dynamic", "none"] if self.is_fp8 else ["none", "dynamic"]
+        # A static scale is one number for a whole input. The others have nowhere to put it.
+        return [*choices, "static"] if self.has_global_scale or self.block[1] is None else choices
 
     @property
     def has_global_scale(self) -> bool:
+        """Whether an fp32 scale for the whole matrix multiplies the blocks' scales, as in NVFP4."""
         return self.scale_type is E4M3
 
     @property
     def has_overall_scale(self) -> bool:
         """Whether one number scales a whole matrix. Fused matrices must then share it."""
-        return self.has_global_scale or self.block == (None, None)
+        return self.has_global_scale or self.is_per_tensor
 
     def overall_scale(self, amax: Tensor) -> Tensor:
-        """That number, from the largest magnitude that it has to cover."""
+        """Compute the scale of a whole matrix from the largest magnitude that it has to cover."""
         largest = self.element.largest * (self.scale_type.largest if self.has_global_scale else 1)
         # On a GPU, torch divides by a Python number by multiplying with its reciprocal.
         scale = amax.float() / torch.full_like(amax, largest, dtype=torch.float32)
         return torch.where(scale == 0, 1.0, scale)
 
     def decodes_as(self, other: "Scheme") -> bool:
-        return all(
-            getattr(self, field) == getattr(other, field)
-            for field in ("element", "block", "scale_type")
-        )
+        """Say whether two schemes differ in nothing but their scale rules."""
+        same_types = self.element is other.element and self.scale_type is other.scale_type
+        return same_types and self.block == other.block
 
     def block_of(self, shape: Sequence[int]) -> tuple[int, int]:
-        """The block's size in a matrix of this shape."""
+        """Return the block's size in a matrix of this shape."""
         return self.block[0] or max(1, shape[-2]), self.block[1] or max(1, shape[-1])
 
     def grid_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """[..., blocks down, blocks across]."""
+        """Count the blocks of [..., N, K], as [..., blocks down, blocks across]."""
         sides = zip(shape[-2:], self.block, strict=True)
         return (*shape[:-2], *(1 if side is None else -(-size // side) for size, side in sides))
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The grid's shape, except that a scale for a whole matrix is [..., 1]."""
-        return self.grid_shape(shape)[: -1 if self.block == (None, None) else None]
+        """Return the scales' shape: the grid's, or [..., 1] for a per-tensor scale."""
+        return (*shape[:-2], 1) if self.is_per_tensor else self.grid_shape(shape)
 
     def codes_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return (*shape[:-1], shape[-1] * self.element.bits // 8)
+        """Return the shape of the bytes that hold the codes."""
+        return (*shape[:-1], shape[-1] * self.bits // 8)
 
     def nbytes(self, shape: Sequence[int]) -> int:
+        """Count the bytes of the codes and all scales."""
         scales = math.prod(self.grid_shape(shape)) * self.scale_type.bits // 8
-        global_scales = 4 * math.prod(shape[:-2]) * self.has_global_scale
+        global_scales = 4 * math.prod(shape[:-2]) if self.has_global_scale else 0
         return math.prod(self.codes_shape(shape)) + scales + global_scales
 
     def check_width(self, width: int, name: str) -> None:
-        """No reader of the formats with one-byte scales takes a partial group."""
-        if self.scale_type is not FP32 and width % (group := self.block[1] or 1):
+        """Refuse a width that ends in a partial group, which no reader of such a format takes."""
+        group = self.block[1] or 1
+        if self.is_grouped and width % group:
             raise LowrollError(
                 f"Cannot quantize {name} to {self.name}: its width, {width}, is not a multiple of "
                 f"{group}. Keep it (--keep), or use fp8_block, which takes any shape."
             )
 
     def for_inputs(self, activations: str) -> "Scheme | None":
-        """How a layer in this scheme rounds its input. Each token is a matrix [1, K] of its own."""
+        """Return the scheme of a layer's input, in which each token is its own matrix [1, K]."""
         if activations == "none":
             return None
         if self.scale_rule == "mse":
@@ -162,25 +220,25 @@ _FORMATS = {
 _SEARCHED = {
     f"{name}_mse": replace(scheme, scale_rule="mse")
     for name, scheme in _FORMATS.items()
-    if scheme and scheme.element is E2M1
+    if scheme and scheme.is_fp4
 }
 _ALIASES = {"fp8": "fp8_block"}
 FORMATS = tuple(_FORMATS)
 
 
 def format_name(format: str) -> str:
-    """The proper name of a format, given that or an alias."""
+    """Resolve a format's name or alias to its proper name."""
     check_choice("format", format, [*_FORMATS, *_SEARCHED, *_ALIASES])
     return _ALIASES.get(format, format)
 
 
 def scheme_for(format: str) -> Scheme | None:
-    """A format's scheme; None for `bf16`, which quantizes nothing."""
+    """Look up a format's scheme. It is None for `bf16`, which quantizes nothing."""
     return (_FORMATS | _SEARCHED)[format_name(format)]
 
 
 def full_name(scheme: Scheme | None) -> str:
-    """The name that `scheme_for` gives this scheme for."""
+    """Return the name for which `scheme_for` gives exactly this scheme."""
     for name, known in (_FORMATS | _SEARCHED).items():
         if known == scheme:
             return name
@@ -188,14 +246,8 @@ def full_name(scheme: Scheme | None) -> str:
 
 
 def activations_for(scheme: Scheme | None, activations: str | None) -> str:
-    """How a layer's input is treated: as asked, or by the scheme's default."""
-    if scheme is None:
-        choices = ["none"]
-    else:
-        choices = ["dynamic", "none"] if scheme.element is E4M3 else ["none", "dynamic"]
-        # A static scale is one number for a whole input. The others have nowhere to put it.
-        if scheme.has_global_scale or scheme.block[1] is None:
-            choices.append("static")
+    """Validate how a layer's input is to be quantized. None asks for the scheme's default."""
+    choices = scheme.activation_choices if scheme else ["none"]
     if activations is None:
         return choices[0]
     check_choice(f"{scheme.name if scheme else 'bf16'} activations", activations, choices)

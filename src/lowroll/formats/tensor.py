@@ -1,4 +1,4 @@
-"""Codes and scales, held together."""
+"""The quantized tensor: codes and scales, held together."""
 
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ class QuantizedTensor:
     """A matrix, or a stack of matrices [..., N, K], in low precision.
 
     Attributes:
-        codes: uint8 [..., N, K], unpadded; for 4-bit formats [..., N, K/2], low half first.
+        codes: uint8 [..., N, K], unpadded; for 4-bit formats [..., N, K/2], low nibble first.
         scale: one for each block: fp32, or bytes of E4M3 (NVFP4) or E8M0 (MX). It multiplies.
         scheme: the types, the block size and the scale rule.
         global_scale: NVFP4's second scale, fp32 [..., 1]. Other formats have none.
@@ -30,29 +30,30 @@ class QuantizedTensor:
     def __post_init__(self) -> None:
         scheme, shape = self.scheme, self.shape
         global_shape = (*shape[:-2], 1) if scheme.has_global_scale else None
-        for what, held, expected, dtype in (
+        for what, tensor, expected, dtype in (
             ("codes", self.codes, self.codes.shape, torch.uint8),
             ("scales", self.scale, scheme.scale_shape(shape), scheme.scale_type.dtype),
             ("global scales", self.global_scale, global_shape, torch.float32),
         ):
-            found = "none" if held is None else f"{held.dtype} {list(held.shape)}"
-            if found != (needed := "none" if expected is None else f"{dtype} {list(expected)}"):
+            actual = "none" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+            needed = "none" if expected is None else f"{dtype} {list(expected)}"
+            if actual != needed:
                 raise LowrollError(
-                    f"The {what} of {list(shape)} in {scheme.name} must be {needed}, not {found}."
+                    f"The {what} of {list(shape)} in {scheme.name} must be {needed}, not {actual}."
                 )
 
     @property
     def shape(self) -> torch.Size:
-        """That of the values."""
+        """The shape of the values that the codes stand for."""
         *stack, width = self.codes.shape
-        return torch.Size([*stack, width * 8 // self.scheme.element.bits])
+        return torch.Size([*stack, width * 8 // self.scheme.bits])
 
     @property
     def nbytes(self) -> int:
         return self.scheme.nbytes(self.shape)
 
     def __getitem__(self, index: int | slice | None) -> "QuantizedTensor":
-        """Some matrices of a stack; with None, a stack of this one."""
+        """Select some matrices of a stack. With None, make a stack of this one matrix."""
         if index is not None and self.codes.ndim < 3:
             raise LowrollError("Only a stack of quantized matrices can be indexed.")
         overall = None if self.global_scale is None else self.global_scale[index]
@@ -64,7 +65,7 @@ class QuantizedTensor:
         return replace(self, codes=codes, scale=scale, global_scale=overall)
 
     def block_scales(self) -> Tensor:
-        """fp32 [..., blocks down, blocks across], with any global scale applied."""
+        """Decode the scales to fp32 [..., blocks down, blocks across], times any global scale."""
         grid = self.scheme.scale_type.decode(self.scale).reshape(self.scheme.grid_shape(self.shape))
         if self.global_scale is None:
             return grid
@@ -72,19 +73,19 @@ class QuantizedTensor:
         return grid / overall if self.inverted else grid * overall
 
     def dequantize(self) -> Tensor:
-        """The values that the codes stand for, in fp32."""
+        """Compute the values that the codes stand for, in fp32."""
         values = self.scheme.element.decode(self.codes)
         return values.mul_(spread(self.block_scales(), self.scheme, self.shape))
 
 
 def block_indices(scheme: Scheme, shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The block that each row lies in, and the block that each column lies in."""
+    """Return the block that each row lies in, and the block that each column lies in."""
     height, width = scheme.block_of(shape)
     rows, columns = (torch.arange(size, device=device) for size in shape[-2:])
     return rows // height, columns // width
 
 
 def spread(grid: Tensor, scheme: Scheme, shape: torch.Size) -> Tensor:
-    """Each element's scale."""
+    """Expand a grid of block scales to a scale for each element."""
     rows, columns = block_indices(scheme, shape, grid.device)
     return grid.index_select(-1, columns).index_select(-2, rows)
