@@ -22,7 +22,7 @@ from harness import THREADS, peers
 
 Sample = tuple[list[int], list[float]]
 Sampler = Callable[[list[list[int]], int, int], list[Sample]]
-"""From prompts, samples of each and tokens, to every sample's ids and logprobs at temperature 1."""
+"""A function of prompts, `n` and a length, which gives ids and logprobs at temperature 1."""
 
 DTYPE = "bfloat16" if multiplies_bf16(torch.device("cpu")) else "float32"
 
@@ -85,7 +85,7 @@ def vllm(model: str, dtype: str) -> Sampler:
 
 
 def gguf(model: str, format: str) -> Path:
-    """Made once, by llama.cpp's own converter and quantizer."""
+    """Return the model as a GGUF file, which llama.cpp's own tools make at the first call."""
     import llama_cpp
 
     folder = Path(sys.prefix) / "models"
@@ -117,7 +117,7 @@ def gguf(model: str, format: str) -> Path:
 
 
 def llama_cpp(model: str, format: str) -> Sampler:
-    """A prompt is computed once, and its samples share its cache. Our kernel draws the tokens."""
+    """Sample with llama.cpp, sharing each prompt's KV cache. Our kernel draws the tokens."""
     import llama_cpp as api
     from llama_cpp._logger import set_verbose
 
@@ -129,17 +129,23 @@ def llama_cpp(model: str, format: str) -> Sampler:
     weights = api.llama_model_load_from_file(bytes(gguf(model, format)), loading)
     vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
     settings = api.llama_context_default_params()
-    settings.n_ctx, settings.n_batch, settings.n_seq_max, settings.kv_unified = 4096, 2048, 64, True
+    settings.n_ctx = 4096
+    settings.n_batch = 2048
+    settings.n_seq_max = 64
+    settings.kv_unified = True
     settings.n_threads = settings.n_threads_batch = THREADS
     settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
-    context, batch = api.llama_init_from_model(weights, settings), api.llama_batch_init(2048, 0, 64)
+    context = api.llama_init_from_model(weights, settings)
+    batch = api.llama_batch_init(2048, 0, 64)
     backend = select_backend("cpu")
 
     def decode(rows: list[tuple[int, int, range, bool]]) -> torch.Tensor:
-        """Each row is a token, its position, its sequences and whether its logits are wanted."""
+        """Run one batch, whose rows are (token, position, sequences, needs_logits)."""
         batch.n_tokens = len(rows)
-        for i, (token, position, sequences, is_wanted) in enumerate(rows):
-            batch.token[i], batch.pos[i], batch.logits[i] = token, position, is_wanted
+        for i, (token, position, sequences, needs_logits) in enumerate(rows):
+            batch.token[i] = token
+            batch.pos[i] = position
+            batch.logits[i] = needs_logits
             batch.n_seq_id[i] = len(sequences)
             for j, sequence in enumerate(sequences):
                 batch.seq_id[i][j] = sequence
@@ -154,7 +160,9 @@ def llama_cpp(model: str, format: str) -> Sampler:
             for i, prompt in enumerate(prompts)
             for position, token in enumerate(prompt)
         ]
-        logits, drawn, values = decode(rows).repeat_interleave(n, 0), [], []
+        logits = decode(rows).repeat_interleave(n, 0)
+        drawn = []
+        values = []
         for step in range(tokens):
             if step:
                 latest = enumerate(drawn[-1].tolist())

@@ -30,7 +30,7 @@ def time_lowroll(source: str, out: str, format: str) -> float:
 
 
 def time_llm_compressor(source: str, out: str, format: str) -> float:
-    """Its streaming `model_free_ptq` refuses stacked experts, so this is its one way."""
+    """Time llm-compressor's `oneshot`. Its streaming `model_free_ptq` refuses stacked experts."""
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from transformers import AutoModelForCausalLM
@@ -45,16 +45,18 @@ def repeat_layers(source: Path, out: Path) -> None:
     from safetensors.torch import load_file, save_file
 
     out.mkdir()
-    config, files = json.loads((source / "config.json").read_text()), {}
-    layers, tensors = config["num_hidden_layers"], load_file(source / "model.safetensors")
-    for turn in range(TIMES):
-        shard = {} if turn else {k: v for k, v in tensors.items() if ".layers." not in k}
+    config = json.loads((source / "config.json").read_text())
+    files = {}
+    layers = config["num_hidden_layers"]
+    tensors = load_file(source / "model.safetensors")
+    for repeat in range(TIMES):
+        shard = {} if repeat else {k: v for k, v in tensors.items() if ".layers." not in k}
         for name, tensor in tensors.items():
             if ".layers." in name:
                 _, _, layer, rest = name.split(".", 3)
-                shard[f"model.layers.{turn * layers + int(layer)}.{rest}"] = tensor
-        save_file(shard, out / f"{turn}.safetensors")
-        files |= dict.fromkeys(shard, f"{turn}.safetensors")
+                shard[f"model.layers.{repeat * layers + int(layer)}.{rest}"] = tensor
+        save_file(shard, out / f"{repeat}.safetensors")
+        files |= dict.fromkeys(shard, f"{repeat}.safetensors")
     config["num_hidden_layers"] *= TIMES
     (out / "config.json").write_text(json.dumps(config))
     (out / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
@@ -78,7 +80,8 @@ def main() -> None:
     )
     rows = [["converter", "GiB in", "GiB out", "seconds", "speed to the peer", "peak GiB"]]
     with tempfile.TemporaryDirectory() as scratch:
-        out, large = Path(scratch, "out"), Path(scratch, "large")
+        out = Path(scratch, "out")
+        large = Path(scratch, "large")
 
         def run(who: str, source: Path, format: str, peer: float | None = None) -> float:
             if not TOY:
@@ -86,7 +89,8 @@ def main() -> None:
             result = measure_apart(
                 who, source, out, format, **({} if who == "lowroll" else environment)
             )
-            seconds, sizes = result["seconds"], (f"{gib(each):.2f}" for each in (source, out))
+            seconds = result["seconds"]
+            sizes = (f"{gib(each):.2f}" for each in (source, out))
             ratio = f"{peer / seconds:.1f}×" if peer else ""
             rows.append(
                 [f"{who} {format}", *sizes, f"{seconds:.1f}", ratio, f"{result['peak']:.2f}"]

@@ -21,9 +21,18 @@ from harness import TOY, show
 
 DEVICE = torch.device("cpu" if TOY else "cuda:0")
 BLOCKS = {"Qwen3-30B-A3B": (128, 2048, 768), "DeepSeek-V3": (256, 7168, 2048)}
-SIDE, TOKENS, LAYERS, PROMPTS, NEW = 16384, (1, 8, 64, 4096), 12, 16, 256
+SIDE = 16384
+TOKENS = (1, 8, 64, 4096)
+LAYERS = 12
+PROMPTS = 16
+NEW = 256
 if TOY:
-    BLOCKS, SIDE, TOKENS, LAYERS, PROMPTS, NEW = {"Qwen3-30B-A3B": (8, 128, 32)}, 128, (2,), 1, 1, 2
+    BLOCKS = {"Qwen3-30B-A3B": (8, 128, 32)}
+    SIDE = 128
+    TOKENS = (2,)
+    LAYERS = 1
+    PROMPTS = 1
+    NEW = 2
     selection.probes_for = lambda needs: []  # they would take the interpreter a minute
 TOP_K = 2 if TOY else 8
 
@@ -41,7 +50,7 @@ def normal(*shape: int) -> torch.Tensor:
 
 
 def quantizers() -> float:
-    """Returns the bytes a second that a copy reads and writes."""
+    """Time each quantizer, and return the bytes a second that a copy reads and writes."""
     x = normal(SIDE, SIDE)
     bandwidth = 2 * x.nbytes / seconds(partial(torch.empty_like(x).copy_, x))
     rows = [["Quantizer", "GB/s", "Of a copy (target 85%)"]]
@@ -53,33 +62,38 @@ def quantizers() -> float:
 
 
 def grouped_mm(
-    x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, stacks: list
+    x: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor, stacks: list
 ) -> torch.Tensor:
-    """The same block in BF16, on torch's grouped matmul."""
+    """Run the same block in BF16, on torch's grouped matmul."""
     experts, order = ids.flatten().sort()
     every = torch.arange(len(stacks[0]), device=DEVICE)
-    product = partial(torch._grouped_mm, offs=torch.searchsorted(experts, every, right=True).int())
-    gate, up = product(x[order // TOP_K], stacks[0].mT).chunk(2, dim=1)
-    results = product(torch.nn.functional.silu(gate) * up, stacks[1].mT)[order.argsort()]
-    return (results.unflatten(0, ids.shape) * shares[..., None]).sum(1)
+    matmul = partial(torch._grouped_mm, offs=torch.searchsorted(experts, every, right=True).int())
+    gate, up = matmul(x[order // TOP_K], stacks[0].mT).chunk(2, dim=1)
+    results = matmul(torch.nn.functional.silu(gate) * up, stacks[1].mT)[order.argsort()]
+    return (results.unflatten(0, ids.shape) * topk_weights[..., None]).sum(1)
 
 
 def block(name: str, bandwidth: float) -> list[list[str]]:
-    (count, hidden, inner), scheme, rows = BLOCKS[name], Scheme(), []
-    stacks, weights = [normal(count, 2 * inner, hidden), normal(count, hidden, inner)], []
-    rounding = ActivationQuantizer(triton.round_inputs, scheme)
+    count, hidden, inner = BLOCKS[name]
+    scheme = Scheme()
+    rows = []
+    stacks = [normal(count, 2 * inner, hidden), normal(count, hidden, inner)]
+    weights = []
+    quantizer = ActivationQuantizer(triton.round_inputs, scheme)
     for stack in (*stacks[0].chunk(2, dim=1), stacks[1]):
         with DEVICE:
-            weights.append(triton.allocate(stack.shape, scheme, rounding))
+            weights.append(triton.allocate(stack.shape, scheme, quantizer))
         weights[-1].write(0, triton.quantize(stack, scheme))
     for tokens in TOKENS:
-        x, routing = normal(tokens, hidden), lowroll.Routing(top_k=TOP_K, renormalize=True)
+        x = normal(tokens, hidden)
+        routing = lowroll.Routing(top_k=TOP_K, renormalize=True)
         # Several routings in turn, or a few experts would be read from the cache.
         routes = [
             triton.route(normal(tokens, count).float(), routing, None)
             for _ in range(1 if TOY else 8)
         ]
-        narrow, wide = [(ids, shares.bfloat16()) for ids, shares in routes], x.float()
+        narrow = [(ids, topk_weights.bfloat16()) for ids, topk_weights in routes]
+        wide = x.float()
         ours = seconds(
             lambda: [triton.experts(wide, *each, ExpertWeights(*weights)) for each in routes]  # noqa: B023
         )
@@ -110,7 +124,8 @@ def rollouts() -> None:
     )
     with DEVICE:
         policy = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    prompts, rates = torch.randint(config.vocab_size, (2, PROMPTS, NEW)), {}
+    prompts = torch.randint(config.vocab_size, (2, PROMPTS, NEW))
+    rates = {}
     rows = [["Rollouts", "Tokens/s", "To bf16 (target 1.35×)", "Differing logprobs, exact"]]
     for format in ("bf16", "fp8_block"):
         options = {"backend": "triton", "kv_cache_tokens": 2**17, "max_batch_tokens": 4096}

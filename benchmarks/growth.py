@@ -1,7 +1,7 @@
 """Time and memory at ten times the usual size, beside the work that is done.
 
 The workloads are benchmarks/rollout.py's, with Granite in block FP8, each in a process of its own.
-Work is the arithmetic of the products and of attention. Memory is the peak above that of the loaded
+Work is the arithmetic of the matmuls and of attention. Memory is the peak above that of the loaded
 engine, beside the size of the keys and values that must be held.
 
 python benchmarks/growth.py GSM8K/test.jsonl
@@ -26,7 +26,8 @@ LENGTHS = (4, 40) if TOY else (400, 4000)
 
 def sizes(gsm8k: Path) -> dict[str, tuple[Work, Work]]:
     works = workloads(GRANITE, gsm8k)
-    usual, (text,) = works["Rollouts"], works["Prefill"][0]
+    usual = works["Rollouts"]
+    (text,) = works["Prefill"][0]
     prompts, n, tokens = usual
     short, long = (([list(islice(cycle(text), length))], 1, 1) for length in LENGTHS)
     return {
@@ -37,9 +38,11 @@ def sizes(gsm8k: Path) -> dict[str, tuple[Work, Work]]:
 
 
 def cost(work: Work) -> tuple[int, int]:
-    """Its multiply-adds, and the bytes of its keys and values."""
-    (prompts, n, tokens), config = work, AutoConfig.from_pretrained(GRANITE)
-    hidden, layers = config.hidden_size, config.num_hidden_layers
+    """Count a workload's multiply-adds, and the bytes of its KV cache."""
+    prompts, n, tokens = work
+    config = AutoConfig.from_pretrained(GRANITE)
+    hidden = config.hidden_size
+    layers = config.num_hidden_layers
     keys = hidden // config.num_attention_heads * config.num_key_value_heads
     inner = 3 * config.num_experts_per_tok * config.intermediate_size + config.num_local_experts
     contexts = [
@@ -53,9 +56,11 @@ def cost(work: Work) -> tuple[int, int]:
 
 
 def run(work: Work) -> None:
-    engine, (prompts, n, tokens) = lowroll.Engine(GRANITE, "fp8_block"), work
+    engine = lowroll.Engine(GRANITE, "fp8_block")
+    prompts, n, tokens = work
     engine.generate([[99]], max_tokens=2)
-    loaded, start = psutil.Process().memory_info().rss / 2**30, time.perf_counter()
+    loaded = psutil.Process().memory_info().rss / 2**30
+    start = time.perf_counter()
     engine.generate(prompts, n=n, max_tokens=tokens, ignore_eos=True)
     report(seconds=time.perf_counter() - start, loaded=loaded)
 
@@ -65,7 +70,8 @@ def main() -> None:
     add_questions(parser)
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    pairs, rows = sizes(options.gsm8k), []
+    pairs = sizes(options.gsm8k)
+    rows = []
     if options.run:
         run(pairs[options.run[0]][int(options.run[1])])
         return
@@ -75,7 +81,8 @@ def main() -> None:
             if repr(work) not in measured:
                 measured[repr(work)] = measure_apart(options.gsm8k, "--run", name, i)
         runs = [measured[repr(work)] for work in pair]
-        (small, large), (work, held) = runs, zip(*map(cost, pair), strict=True)
+        small, large = runs
+        work, held = zip(*map(cost, pair), strict=True)
         rows.append(
             [
                 name,

@@ -24,10 +24,18 @@ from lowroll.kernels.cpu.encodings import FP32
 from harness import THREADS, TOY, show
 
 SHAPES = {"Granite": (1024, 512), "Qwen3-30B-A3B": (2048, 768)}
-FORMATS, ROWS, TOP_K = ("fp8_block", "nvfp4", "bf16"), (1, 8, 32, 128), 8
-WEIGHTS, STEPS, VALUES = 2**29, 10**7, 2**28
+FORMATS = ("fp8_block", "nvfp4", "bf16")
+ROWS = (1, 8, 32, 128)
+TOP_K = 8
+WEIGHTS = 2**29
+STEPS = 10**7
+VALUES = 2**28
 if TOY:
-    SHAPES, ROWS, WEIGHTS, STEPS, VALUES = {"Toy": (128, 128)}, (1, 8), 2**19, 100, 2**14
+    SHAPES = {"Toy": (128, 128)}
+    ROWS = (1, 8)
+    WEIGHTS = 2**19
+    STEPS = 100
+    VALUES = 2**14
 # Streams for a thread to read, and floats to prefetch ahead. Which is fastest depends on the CPU.
 READINGS = [(streams, ahead) for streams in (1, 2, 4) for ahead in (0, 1024, 4096)]
 # As many chains as the registers hold.
@@ -69,7 +77,8 @@ def line(values: Value, at: Value, ahead: Value) -> Value:
 def read(values: np.ndarray, streams: int, ahead: int, out: np.ndarray) -> None:
     size = len(values) // len(out) // streams
     for thread in numba.prange(len(out)):
-        total, first = simd.splat(0.0), np.int64(thread) * streams * size
+        total = simd.splat(0.0)
+        first = np.int64(thread) * streams * size
         for i in range(first, first + size, LANES):
             lines = line(values, i, ahead)
             for stream in range(1, streams):
@@ -79,9 +88,10 @@ def read(values: np.ndarray, streams: int, ahead: int, out: np.ndarray) -> None:
 
 
 def limits() -> tuple[float, float]:
-    """In FLOP and in bytes a second."""
+    """Measure the machine's peak FLOP a second, and its read bandwidth in bytes a second."""
     numba.set_num_threads(THREADS)
-    steps, values = STEPS, np.ones(VALUES, np.float32)
+    steps = STEPS
+    values = np.ones(VALUES, np.float32)
     flops = 2 * LANES * CHAINS * steps * THREADS
     out = np.ones(THREADS, np.float32)
     return (
@@ -90,9 +100,12 @@ def limits() -> tuple[float, float]:
     )
 
 
-def shares(hidden: int, inner: int, format: str, peak: float, bandwidth: float) -> list[str]:
-    backend, scheme, stacks = select_backend("cpu"), scheme_for(format), []
-    count, inputs = WEIGHTS // (3 * hidden * inner * TOP_K) * TOP_K, None
+def utilization(hidden: int, inner: int, format: str, peak: float, bandwidth: float) -> list[str]:
+    backend = select_backend("cpu")
+    scheme = scheme_for(format)
+    stacks = []
+    count = WEIGHTS // (3 * hidden * inner * TOP_K) * TOP_K
+    inputs = None
     if format == "fp8_block":
         inputs = ActivationQuantizer(backend.round_inputs, scheme.for_inputs("dynamic"))
     for shape in ((inner, hidden), (inner, hidden), (hidden, inner)):
@@ -104,7 +117,8 @@ def shares(hidden: int, inner: int, format: str, peak: float, bandwidth: float) 
     cells = []
     for rows in ROWS:
         ids = torch.arange(count).repeat(rows).view(-1, TOP_K)
-        x, weights = torch.randn(len(ids), hidden), torch.ones(ids.shape)
+        x = torch.randn(len(ids), hidden)
+        weights = torch.ones(ids.shape)
         seconds = best(partial(backend.experts, x, ids, weights, ExpertWeights(*stacks)))
         flops = 6 * hidden * inner * ids.numel() / seconds
         rate = sum(stack.nbytes for stack in stacks) / seconds
@@ -117,7 +131,7 @@ def main() -> None:
     peak, bandwidth = limits()
     print(f"{peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
     rows = (
-        [f"{name}, {format}", *shares(*shape, format, peak, bandwidth)]
+        [f"{name}, {format}", *utilization(*shape, format, peak, bandwidth)]
         for name, shape in SHAPES.items()
         for format in FORMATS
     )

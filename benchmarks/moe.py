@@ -23,9 +23,11 @@ from lowroll.tasks import BUILT_IN_PROMPTS
 
 from harness import FAIR_MALLOC, GRANITE, TOY, measure_apart, report, show
 
-LAYERS, ROUNDS = range(8, 16), {1: 15, 32: 5, 512: 3}
+LAYERS = range(8, 16)
+ROUNDS = {1: 15, 32: 5, 512: 3}
 if TOY:
-    LAYERS, ROUNDS = range(2), {1: 1, 32: 1}
+    LAYERS = range(2)
+    ROUNDS = {1: 1, 32: 1}
 FORMATS = ("fp8_block", "nvfp4", "bf16")
 # batched_mm copies an expert's weights for each of its tokens: 26 GB at 512 tokens.
 IMPLEMENTATIONS = {"eager": 512, "grouped_mm": 512, "batched_mm": 1}
@@ -33,12 +35,13 @@ IMPLEMENTATIONS = {"eager": 512, "grouped_mm": 512, "batched_mm": 1}
 Blocks = Sequence[Callable[[Tensor], Tensor]]
 
 
-def stock_blocks() -> tuple[Blocks, list[Tensor]]:
-    """The blocks in fp32, and 512 tokens of input for each."""
+def load_hf_blocks() -> tuple[Blocks, list[Tensor]]:
+    """Load transformers' blocks in fp32, and record 512 tokens of input for each."""
     model = AutoModelForCausalLM.from_pretrained(
         GRANITE, dtype=torch.float32, num_hidden_layers=LAYERS.stop
     )
-    blocks, inputs = [model.model.layers[i].block_sparse_moe for i in LAYERS], []
+    blocks = [model.model.layers[i].block_sparse_moe for i in LAYERS]
+    inputs = []
     hooks = [b.register_forward_pre_hook(lambda _, args: inputs.append(args[0])) for b in blocks]
     ids = AutoTokenizer.from_pretrained(GRANITE)("\n".join(BUILT_IN_PROMPTS * 2))["input_ids"]
     model.model(torch.tensor([ids[:512]]))
@@ -57,9 +60,9 @@ def with_implementation(blocks: Blocks, name: str, dtype: torch.dtype) -> Blocks
 
 @torch.no_grad()
 def race() -> dict[str, dict[int, float]]:
-    """Median milliseconds a block, by contender and tokens."""
+    """Measure the median milliseconds of a block, by contender and number of tokens."""
     logging.set_verbosity_error()  # it would list the layers that are left out
-    hf_model, inputs = stock_blocks()
+    hf_blocks, inputs = load_hf_blocks()
     contenders: dict[str, tuple[Blocks, int]] = {}
     for format in FORMATS:
         modules = lowroll.Engine(GRANITE, format)._model._decoder.modules()
@@ -67,7 +70,7 @@ def race() -> dict[str, dict[int, float]]:
         contenders[f"lowroll {format}"] = [ours[i] for i in LAYERS], 512
     for name, most in IMPLEMENTATIONS.items():
         for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-            blocks = with_implementation(hf_model, name, dtype)
+            blocks = with_implementation(hf_blocks, name, dtype)
             # Without BF16 instructions, torch's BF16 takes many seconds at 512 tokens.
             is_fast = label == "fp32" or multiplies_bf16(torch.device("cpu"))
             limit = most if is_fast else min(most, 32)
@@ -86,7 +89,7 @@ def race() -> dict[str, dict[int, float]]:
                 if turn:
                     times[name].setdefault(tokens, []).append(time.perf_counter() - start)
                 else:
-                    expected = hf_model[0](xs[0])
+                    expected = hf_blocks[0](xs[0])
                     error = (ys[0] - expected).norm() / expected.norm()
                     assert error < (0.25 if "fp4" in name else 0.1), f"{name}: {error:.1%}"
     return {

@@ -1,4 +1,4 @@
-"""`lowroll plan` on four full-size configurations, each in a new process, imports included.
+"""The time of `lowroll plan` on four full-size configurations, in a new process with its imports.
 
 python benchmarks/plan.py
 """

@@ -62,8 +62,10 @@ def compare(http: httpx2.Client, pool: ThreadPoolExecutor) -> None:
 def endure(
     url: str, process: psutil.Process, http: httpx2.Client, pool: ThreadPoolExecutor, minutes: int
 ) -> None:
-    policy, remote = AutoModelForCausalLM.from_pretrained(GRANITE), lowroll.connect(url)
-    start, answered = time.monotonic(), []
+    policy = AutoModelForCausalLM.from_pretrained(GRANITE)
+    remote = lowroll.connect(url)
+    start = time.monotonic()
+    answered = []
 
     def client(number: int) -> None:
         for turn in itertools.count(ROUNDS):
@@ -72,10 +74,8 @@ def endure(
             ask(http, turn, number, stream=number % 2 == 1)
             answered.append(turn)
 
-    clients, rows = (
-        pool.map(client, range(CLIENTS)),
-        [["minute", "requests", "version", "server GiB"]],
-    )
+    clients = pool.map(client, range(CLIENTS))
+    rows = [["minute", "requests", "version", "server GiB"]]
     for minute in range(1, minutes + 1):
         layers = policy.model.layers
         layers[minute % len(layers)].self_attn.o_proj.weight.data.mul_(1.01)

@@ -1,6 +1,6 @@
-"""From the start of `lowroll generate` to its end after one token, with Granite converted to FP8.
+"""The time that `lowroll generate` takes to give one token, with Granite converted to FP8.
 
-The first run has nothing compiled. Beside them: a process that only imports transformers' model.
+The first run has nothing compiled. The floor is a process that only imports transformers' model.
 
 python benchmarks/start.py
 """
@@ -18,14 +18,16 @@ ROUNDS = 1 if TOY else 3
 
 
 def seconds(*arguments: str, **variables: str) -> float:
-    environment, start = os.environ | {"OMP_NUM_THREADS": str(THREADS)} | variables, time.time()
+    environment = os.environ | {"OMP_NUM_THREADS": str(THREADS)} | variables
+    start = time.time()
     subprocess.run([sys.executable, *arguments], env=environment, check=True, capture_output=True)
     return time.time() - start
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        model, cache = f"{scratch}/model", f"{scratch}/cache"
+        model = f"{scratch}/model"
+        cache = f"{scratch}/cache"
         seconds("-m", "lowroll", "convert", GRANITE, model, "--format", "fp8_block")
         command = "-m", "lowroll", "generate", model, "Hello", "--max-tokens", "1"
         if TOY:  # compiling has no toy size

@@ -31,13 +31,14 @@ def timed(run: Callable[[], object]) -> float:
 
 
 def race(policy: PreTrainedModel) -> dict[str, float]:
-    """Median seconds. The two fastest peers of benchmarks/quantize.py take part."""
+    """Measure the median seconds of a sync, and of the two fastest peers' quantizers."""
     if TOY:
         peers = {"in place of a peer": quantize.lowroll_in("fp8_block")}
     else:
         every = quantize.block_fp8(quantize.with_peers())
         peers = {name: every[name] for name in ("torch.compile", "verl")}
-    engine, tensors = lowroll.Engine(policy, "fp8"), policy.state_dict()
+    engine = lowroll.Engine(policy, "fp8")
+    tensors = policy.state_dict()
     matrices = [tensors[e.name].flatten(0, -2) for e in engine.plan.entries if e.scheme]
     runs: dict[str, Callable[[], object]] = {"lowroll, the whole sync": lambda: engine.sync(policy)}
     for name in peers:
@@ -47,28 +48,32 @@ def race(policy: PreTrainedModel) -> dict[str, float]:
 
 
 def step(policy: PreTrainedModel, data: Path) -> float:
-    """Returns the share of weights that changed. Gradients are found in fp32, for speed."""
-    twin = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    """Take an optimizer step, and return the share of weights that it changed."""
+    # The gradients come from a copy in fp32, which is faster on most CPUs.
+    fp32_copy = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
     texts = [f"{p.question}\n{p.answer}" for p in gsm8k.load("train", data)[:4]]
     ids = AutoTokenizer.from_pretrained(GRANITE)("\n\n".join(texts), return_tensors="pt")[
         "input_ids"
     ]
-    twin(ids, labels=ids).loss.backward()
+    fp32_copy(ids, labels=ids).loss.backward()
     changed = 0
-    for parameter, wide in zip(policy.parameters(), twin.parameters(), strict=True):
+    for parameter, wide in zip(policy.parameters(), fp32_copy.parameters(), strict=True):
         parameter.grad = wide.grad.bfloat16()
         torch.optim.AdamW([parameter], lr=1e-6).step()
-        parameter.grad, changed = None, changed + int((parameter != wide).sum())
+        parameter.grad = None
+        changed += int((parameter != wide).sum())
     return changed / policy.num_parameters()
 
 
 def deltas(policy: PreTrainedModel, data: Path) -> None:
     rows = [["over HTTP", "MiB", "of the full update", "seconds"]]
     with server("--enable-weight-updates") as (url, _), lowroll.connect(url) as remote:
-        seconds, full = timed(lambda: remote.sync(policy)), remote.last_update.nbytes
+        seconds = timed(lambda: remote.sync(policy))
+        full = remote.last_update.nbytes
         rows.append(["full", f"{full / 2**20:.1f}", "", f"{seconds:.1f}"])
         label = f"delta, {step(policy, data):.1%} of the BF16 weights changed"
-        seconds, size = timed(lambda: remote.sync(policy)), remote.last_update.nbytes
+        seconds = timed(lambda: remote.sync(policy))
+        size = remote.last_update.nbytes
         rows.append([label, f"{size / 2**20:.1f}", f"{size / full:.2%}", f"{seconds:.1f}"])
         ours, fresh = (
             e.generate([[1, 2]], max_tokens=8) for e in (remote, lowroll.Engine(policy, "fp8"))

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import lowroll
 
-PROMPTS, SAMPLES = 32, 8
+PROMPTS = 32
+SAMPLES = 8
 
 
 def main(model: str, steps: str = "60") -> None:
@@ -21,7 +22,8 @@ def main(model: str, steps: str = "60") -> None:
     engine = lowroll.Engine(policy, "fp8_block")
     if "--exact" in sys.argv:
         lowroll.make_exact(policy, engine)  # every importance weight is then exactly 1
-    optimizer, terms = torch.optim.AdamW(policy.parameters(), lr=2e-4), random.Random(0)
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=2e-4)
+    terms = random.Random(0)
 
     for step in range(int(steps)):
         # Sample

@@ -39,7 +39,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
-    """`saved(model_type)` is a folder with that tiny model and a tokenizer. Do not change it."""
+    """A function that gives a shared, read-only folder with a tiny model and its tokenizer."""
     folders = {}
 
     def folder_of(model_type):
@@ -52,7 +52,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
-    """Runs `lowroll` in this process, in an empty folder, and returns what a shell would see."""
+    """A function that runs `lowroll` in this process, in an empty folder, as a shell would."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
@@ -67,7 +67,7 @@ def command(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def train(command, saved, tmp_path):
-    """Runs a few steps into `out`, in an empty folder, and gives the metrics or the error."""
+    """A function that trains a few steps into `out`, and returns the metrics or the error."""
     from lowroll.train import records
 
     (tmp_path / "rewards.py").write_text(REWARDS)

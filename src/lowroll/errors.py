@@ -10,7 +10,7 @@ class LowrollError(Exception):
 
 
 class Unreachable(LowrollError):
-    """No answer came, so the server may or may not have acted."""
+    """A request that got no answer, so the server may or may not have acted on it."""
 
 
 class NotCopyable(LowrollError, TypeError):
@@ -18,23 +18,24 @@ class NotCopyable(LowrollError, TypeError):
 
 
 def suggestion(wrong: object, known: Iterable[str]) -> str:
-    """A sentence offering the known names nearest to a wrong one, or nothing if none is near."""
+    """Word a sentence that offers the known names nearest to a wrong one, if any is near."""
     near = difflib.get_close_matches(str(wrong), sorted(set(known)), n=3)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
 def short_list(names: Sequence[str], most: int = 3) -> str:
-    """The first few names, and a count of the rest."""
+    """List the first few names, and count the rest."""
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def short_message(error: BaseException) -> str:
-    """Another library's error, on one line."""
+    """Put another library's error on one line, of bounded length."""
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 def check_choice(what: str, value: object, known: Iterable[str]) -> None:
+    """Refuse a value that is not among the known ones, and suggest the nearest."""
     choices = list(known)
     if value not in choices:
         raise LowrollError(
@@ -44,6 +45,7 @@ def check_choice(what: str, value: object, known: Iterable[str]) -> None:
 
 
 def check_integer(what: str, value: object, least: int, most: int | None = None) -> None:
+    """Refuse a value that is not an integer from `least` to `most`, both included."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise LowrollError(f"{what} must be an integer, not {value!r}.")
     if int(value) < least:

@@ -27,7 +27,7 @@ def assert_exact(policy, rollouts):
 
 
 def gradients(policy, rollouts, **options):
-    """Of a sum of the logprobs in which each has a weight of its own."""
+    """Return the gradients of a sum of the logprobs in which each has a weight of its own."""
     policy.zero_grad()
     logprobs = torch.cat(score(policy, rollouts, **options))
     (logprobs * torch.arange(len(logprobs)).cos().to(logprobs)).sum().backward()
@@ -42,7 +42,7 @@ def assert_gradients_match(ours, theirs, tolerance):
 
 
 def assert_invariant(run, count):
-    """`run(rows)` gives each row the same bits in any company, and on any number of threads."""
+    """Assert that `run(rows)` gives a row the same bits in any batch, on any number of threads."""
     whole = run(torch.arange(count))
     for threads in (1, 2, 3):
         torch.set_num_threads(threads)

@@ -76,7 +76,7 @@ def config(model_type, **changes):
 
 @torch.no_grad()
 def randomize(model, seed=0):
-    """Weights large enough for every layer to matter, no norm of ones and no bias of zeros."""
+    """Draw weights large enough for every layer to matter, with no unit norm and no zero bias."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.named_parameters():
         noise = torch.randn(tensor.shape, generator=generator)
@@ -89,13 +89,13 @@ def randomize(model, seed=0):
 
 
 def model(model_type, seed=0, **changes):
-    """A stock model in fp32 whose weights BF16 holds exactly."""
+    """Build a transformers model in fp32 whose weights BF16 holds exactly."""
     built = AutoModelForCausalLM.from_config(config(model_type, **changes), dtype=torch.float32)
     return randomize(built, seed).eval()
 
 
 def tokenizer():
-    """A token for each byte, two special ones and one merge."""
+    """Build a tokenizer with a token for each byte, two special tokens and one merge."""
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>", "<|turn|>", "ab"]
     inner = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, [("a", "b")]))
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

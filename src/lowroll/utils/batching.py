@@ -30,5 +30,5 @@ def token_batches(
 
 
 def split_evenly(count: int, parts: int) -> list[range]:
-    """Consecutive, and as even as can be."""
+    """Split `range(count)` into consecutive ranges whose lengths differ by at most one."""
     return [range(count * i // parts, count * (i + 1) // parts) for i in range(parts)]

@@ -1,4 +1,4 @@
-"""The device that a user names, ready for use."""
+"""Resolving the device that a user names, and preparing it for use."""
 
 import torch
 
@@ -6,11 +6,12 @@ from lowroll.errors import LowrollError
 
 
 def device_type(device: object) -> str:
+    """Return the type of a device or of its name, such as "cuda" for "cuda:1"."""
     return str(device).partition(":")[0]
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
-    """With its index, if it is a GPU."""
+    """Resolve a device name, adding the index of a GPU. Refuse one that this machine lacks."""
     try:
         named = torch.device(device)
     except (RuntimeError, TypeError) as error:

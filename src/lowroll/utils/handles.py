@@ -6,7 +6,7 @@ from lowroll.errors import NotCopyable
 
 
 class Handle:
-    """Refuses pickling and deep copies with a remedy. A shallow copy shares all of its state."""
+    """An object that refuses pickling and deep copies. A shallow copy shares all of its state."""
 
     _not_copyable: ClassVar[str]
 

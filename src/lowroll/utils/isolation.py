@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-_PASSED_OVER = ("lowroll", "contextlib")
+_INTERNAL_MODULES = ("lowroll", "contextlib")
 _threads_started_in: int | None = None
 
 
@@ -19,12 +19,12 @@ def isolated() -> Iterator[None]:
     Tensors made in inference mode could never be updated, and autocast would round what has to be
     fp32. Whether gradients are recorded stays as the caller has it.
     """
-    _survive_a_fork()
+    _limit_threads_after_fork()
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
-            records = torch.is_grad_enabled()
+            grad_enabled = torch.is_grad_enabled()
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(records))
+            stack.enter_context(torch.set_grad_enabled(grad_enabled))
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
@@ -35,13 +35,15 @@ def isolated() -> Iterator[None]:
 
 def warn(message: str) -> None:
     """Warn at the line that called lowroll, however many frames and decorators lie between."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSED_OVER:
-        frame, level = frame.f_back, level + 1
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _INTERNAL_MODULES:
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, stacklevel=level)
 
 
-def _survive_a_fork() -> None:
+def _limit_threads_after_fork() -> None:
     """Go down to one thread in a forked child, where OpenMP would wait for its parent's threads."""
     global _threads_started_in
     _threads_started_in = _threads_started_in or os.getpid()

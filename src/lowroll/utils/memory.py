@@ -17,7 +17,7 @@ _CGROUP_FILES = (
 
 
 def available() -> int:
-    """Bytes that this process can still take, within any container limit and `ulimit -v`."""
+    """Return the bytes that this process can still take, within its container and `ulimit -v`."""
     room = [psutil.virtual_memory().available]
     for limit, statistics, held in _CGROUP_FILES:
         with suppress(OSError, ValueError, KeyError):  # not in a container, or it has no limit
@@ -33,6 +33,7 @@ def available() -> int:
 
 
 def available_on(device: torch.device | None) -> int:
+    """Return the free bytes of a device, with those that torch's allocator has cached."""
     if device is None or device.type != "cuda":
         return available()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -47,6 +48,7 @@ def format_bytes(nbytes: float) -> str:
 
 
 def require(nbytes: int, what: str, remedy: str, device: torch.device | None = None) -> None:
+    """Refuse `what` unless `nbytes` are free on the device, which by default is the host."""
     room = available_on(device)
     if nbytes > room:
         raise LowrollError(

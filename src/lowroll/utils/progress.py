@@ -8,7 +8,7 @@ Advance = Callable[[int], object]
 
 
 class Progress(Protocol):
-    """Follows work of several stages. Its `advance` is an `Advance` for the present one."""
+    """A follower of work in several stages. Its `advance` is an `Advance` for the present one."""
 
     def begin(self, stage: str, total: int | None = None) -> None:
         """End the present stage and start another, which is complete at `total`."""
