@@ -1,4 +1,4 @@
-"""What a chat template is told beside the messages."""
+"""Chat prompts: how one is recognized, and the options of its template."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -11,26 +11,24 @@ from lowroll.errors import LowrollError, short_message
 Tool = Mapping[str, Any] | Callable[..., Any]
 """A JSON schema, or a function with type hints and a docstring, as transformers takes them."""
 
-# These steer `apply_chat_template` itself, as do all that begin with `return_`. Its `documents`
-# only reach the template, so they count as a variable.
-_ARGUMENTS = frozenset(
-    {
-        "add_generation_prompt",
-        "chat_template",
-        "continue_final_message",
-        "conversation",
-        "conversations",
-        "max_length",
-        "messages",
-        "padding",
-        "sanitize_control_tokens",
-        "self",
-        "tokenize",
-        "tokenizer_kwargs",
-        "tools",
-        "truncation",
-    }
-)
+# These keywords steer `apply_chat_template` itself, as do all that begin with `return_`. Its
+# `documents` only reach the template, so they count as a variable.
+_RESERVED_KWARGS = {
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversation",
+    "conversations",
+    "max_length",
+    "messages",
+    "padding",
+    "sanitize_control_tokens",
+    "self",
+    "tokenize",
+    "tokenizer_kwargs",
+    "tools",
+    "truncation",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +48,10 @@ class ChatOptions:
 
     def __post_init__(self) -> None:
         if self.tools is not None:
-            object.__setattr__(self, "tools", _schemas(self.tools))
+            object.__setattr__(self, "tools", _tool_schemas(self.tools))
         if self.chat_template_kwargs is not None:
-            object.__setattr__(self, "chat_template_kwargs", _variables(self.chat_template_kwargs))
+            _check_template_kwargs(self.chat_template_kwargs)
+            object.__setattr__(self, "chat_template_kwargs", dict(self.chat_template_kwargs))
         if not isinstance(self.continue_final_message, bool):
             raise LowrollError(
                 "continue_final_message must be true or false, "
@@ -60,7 +59,7 @@ class ChatOptions:
             )
 
     def document(self) -> dict[str, Any]:
-        """The options that are set, under the names that requests and `generate` give them."""
+        """Return the options that are set, named as in requests and in `generate`."""
         options = {
             "tools": self.tools,
             "chat_template_kwargs": self.chat_template_kwargs or None,
@@ -71,32 +70,38 @@ class ChatOptions:
     def continues(self, messages: Sequence[Any]) -> bool:
         """Tell whether a chat's last message is continued, and warn if an assistant's is closed."""
         last = messages[-1]
-        is_assistants = isinstance(last, Mapping) and last.get("role") == "assistant"
-        if is_assistants and not self.continue_final_message:
+        is_assistant = isinstance(last, Mapping) and last.get("role") == "assistant"
+        if is_assistant and not self.continue_final_message:
             warnings.warn(
                 "A chat ends with an assistant message, which is closed, and the model begins "
                 "another. To have it continued, set continue_final_message.",
                 stacklevel=1,
             )
-        return is_assistants and self.continue_final_message
+        return is_assistant and self.continue_final_message
 
 
 NO_OPTIONS = ChatOptions()
 
 
-def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+def is_chat(prompt: Any, *, strict: bool = False) -> bool:
+    """Tell whether a prompt is a list of messages, by its first. A later one may still be faulty.
+
+    In a file, a list of objects may also be a list of records. There `strict` tells them apart, by
+    requiring a role and content.
+    """
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, Mapping) and (not strict or {"role", "content"} <= first.keys())
 
 
-def _schemas(tools: Any) -> list[dict[str, Any]]:
+def _tool_schemas(tools: Any) -> list[dict[str, Any]]:
     if not isinstance(tools, list | tuple):
         raise LowrollError(
             f"tools must be a list of JSON schemas or functions, not {type(tools).__name__}."
         )
-    return [_schema(tool, index) for index, tool in enumerate(tools)]
+    return [_tool_schema(tool, index) for index, tool in enumerate(tools)]
 
 
-def _schema(tool: Any, index: int) -> dict[str, Any]:
+def _tool_schema(tool: Any, index: int) -> dict[str, Any]:
     if isinstance(tool, Mapping):
         return dict(tool)
     if not (isfunction(tool) or ismethod(tool)):
@@ -115,17 +120,17 @@ def _schema(tool: Any, index: int) -> dict[str, Any]:
         ) from error
 
 
-def _variables(given: Any) -> dict[str, Any]:
+def _check_template_kwargs(given: Any) -> None:
+    """Refuse anything but a mapping of the template's own variables."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise LowrollError(
             f"chat_template_kwargs must be a dictionary of names and values, not {given!r:.60}."
         )
     for name in given:
-        if name in _ARGUMENTS or name.startswith("return_"):
+        if name in _RESERVED_KWARGS or name.startswith("return_"):
             is_option = name in ("tools", "continue_final_message")
             raise LowrollError(
                 f"chat_template_kwargs holds {name!r:.60}, which is an argument of "
                 "apply_chat_template and no variable of a template. "
                 + ("Give it as an option of its own." if is_option else "Leave it out.")
             )
-    return dict(given)

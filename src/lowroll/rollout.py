@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -13,16 +13,19 @@ from lowroll.errors import LowrollError, check_integer
 MAX_SAMPLES = 65_536
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
-_TEMPERATURES = (1e-6, 1e6)
+_TEMPERATURE_RANGE = (1e-6, 1e6)
 
 RUNNING = ("wait", "abort", "keep")
-"""What a sync may do about running requests, in vLLM's words."""
+"""The ways in which a sync may treat running requests, named as vLLM's pause modes."""
 FinishReason = Literal["stop", "length", "abort"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How tokens are drawn, and when drawing ends. `Engine.generate` describes each field."""
+    """The sampling parameters of a rollout. `Engine.generate` describes each field.
+
+    The fields' names are also the keys of requests and of stored rollouts.
+    """
 
     max_tokens: int = 64
     temperature: float = 1.0
@@ -37,7 +40,7 @@ class Sampling:
         check_integer("max_tokens", self.max_tokens, least=1)
         check_integer("top_k (0 keeps every token)", self.top_k, least=0, most=2**31)
         check_integer("seed", self.seed, least=0, most=2**64 - 1)
-        low, high = _TEMPERATURES
+        low, high = _TEMPERATURE_RANGE
         if not isinstance(self.temperature, Real) or not (
             self.temperature == 0 or low <= self.temperature <= high
         ):
@@ -60,23 +63,14 @@ class Sampling:
                 )
 
     def document(self) -> dict[str, Any]:
-        """The settings under the names that requests, stored rollouts and `generate` give them."""
-        return {
-            "max_tokens": self.max_tokens,
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "top_k": self.top_k,
-            "seed": self.seed,
-            "stop": self.stop,
-            "ignore_eos": self.ignore_eos,
-            "skip_special_tokens": self.skip_special_tokens,
-        }
+        """Return the settings as requests, stored rollouts and `generate` name them."""
+        return asdict(self)
 
     @property
     def distribution(self) -> tuple[float, int, float]:
         """The temperature, top-k and top-p of the distribution that logprobs refer to.
 
-        Greedy decoding draws from none, so it reports the model's own.
+        Greedy decoding samples from none, so it reports the model's own.
         """
         if self.temperature == 0:
             return 1.0, 0, 1.0
@@ -122,40 +116,40 @@ class Rollout:
 
 
 def sampling_for(*, seed: int | None, stop: str | Iterable[str] | None, **rest: Any) -> Sampling:
-    """From the arguments of `generate`."""
+    """Build sampling parameters from the arguments of `generate`. A seed of None is random."""
     stops = () if stop is None else tuple(listed(stop))
     return Sampling(seed=secrets.randbits(63) if seed is None else seed, stop=stops, **rest)
 
 
 def listed(items: Any) -> Iterable[Any]:
-    """One string stands for a list of one."""
+    """Wrap a lone string, or anything that is not iterable, in a list."""
     return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def check_samples(n: int) -> None:
+    """Refuse a number of samples for each prompt that is out of range."""
     check_integer("n", n, least=1, most=MAX_SAMPLES)
 
 
-def check_token_ids(ids: Sequence[int], vocabulary: int, what: str) -> None:
+def check_token_ids(ids: Sequence[int], vocab_size: int, what: str) -> None:
+    """Refuse an empty list, or one with anything but token ids. Errors call it `what`."""
     if len(ids) == 0:
         raise LowrollError(f"{what} is empty.")
     for token in ids:
-        if (
-            isinstance(token, bool)
-            or not isinstance(token, Integral)
-            or not 0 <= token < vocabulary
-        ):
+        is_integer = isinstance(token, Integral) and not isinstance(token, bool)
+        if not (is_integer and 0 <= token < vocab_size):
             raise LowrollError(
                 f"{what} holds {token!r:.40}, but this model's token ids are the integers from 0 "
-                f"to {vocabulary - 1}."
+                f"to {vocab_size - 1}."
             )
 
 
-def check_rollouts(rollouts: Iterable[Rollout], vocabulary: int) -> list[Rollout]:
+def check_rollouts(rollouts: Iterable[Rollout], vocab_size: int) -> list[Rollout]:
+    """Return rollouts as a list, having checked their types and their token ids."""
     given = list(rollouts) if isinstance(rollouts, Iterable) else None
     if given is None or not all(isinstance(rollout, Rollout) for rollout in given):
         raise LowrollError("Expected a list of Rollout objects, as Engine.generate returns.")
     for index, rollout in enumerate(given):
-        check_token_ids(rollout.prompt_ids, vocabulary, f"The prompt of rollout {index}")
-        check_token_ids(rollout.token_ids, vocabulary, f"The sample of rollout {index}")
+        check_token_ids(rollout.prompt_ids, vocab_size, f"The prompt of rollout {index}")
+        check_token_ids(rollout.token_ids, vocab_size, f"The sample of rollout {index}")
     return given
