@@ -1,4 +1,4 @@
-"""What the benchmarks share: peers, separate processes and the table.
+"""The code that the benchmarks share: peers, measuring in separate processes, and tables.
 
 Every benchmark takes `--toy`, which only shows that it runs: on a tiny model, with few repeats, in
 one process and with no peer to install.
@@ -31,13 +31,13 @@ peers = import_module("peers")
 if TOY := "--toy" in sys.argv:
     sys.argv.remove("--toy")  # before the script reads its arguments
 THREADS = 2
-_MARK = "Measured: "  # peers print too
+_MARK = "Measured: "  # marks the result, since peers print too
 # glibc otherwise returns each large temporary to the kernel, which slows the peers up to 4×.
 FAIR_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
 
 def toy_folder() -> Path:
-    """The folder with the toy's model and data, which is written at its first use."""
+    """Return the folder with the toy's model and data, writing it at its first use."""
     folder = peers.peer_folder(Path(toy.__file__).read_text(), toy.TINY.read_text())
     if not folder.exists():
         toy.write(folder)
@@ -65,7 +65,7 @@ def measure_apart(
 
 @contextmanager
 def server(*options: str) -> Iterator[tuple[str, psutil.Process]]:
-    """`lowroll serve` with Granite in block FP8, on a free loopback port: its URL and process."""
+    """Serve Granite in block FP8 on a free loopback port, and yield the URL and the process."""
     command = [sys.executable, "-m", "lowroll", "serve", GRANITE, "--format", "fp8", "--port", "0"]
     environment = os.environ | {"OMP_NUM_THREADS": str(THREADS)}
     with subprocess.Popen(
@@ -79,7 +79,7 @@ def server(*options: str) -> Iterator[tuple[str, psutil.Process]]:
 
 
 def peak_gib() -> float:
-    """This process's peak resident memory so far."""
+    """Read this process's peak resident memory so far, in GiB."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if sys.platform == "linux":  # where that figure is inherited from the parent
         peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
@@ -92,20 +92,21 @@ def report(**figures: object) -> None:
 
 
 def show(*rows: list[str]) -> None:
+    """Print a table whose first row is the header, and whose first column holds the labels."""
     say_table(rows, numeric=range(1, len(rows[0])))
 
 
-class Quiet:
-    """A display for training runs that shows nothing."""
+class SilentLogger:
+    """A `RunLogger` for training runs that shows nothing."""
 
-    def begin(self, activity: str, total: int | None = None) -> None:
+    def begin(self, stage: str, total: int | None = None) -> None:
         pass
 
-    def advance(self, amount: int) -> None:
+    def advance(self, amount: int = 1) -> None:
         pass
 
-    def report(self, metrics: dict[str, float]) -> None:
+    def log_metrics(self, metrics: dict[str, float]) -> None:
         pass
 
-    def tell(self, text: str) -> None:
+    def log_message(self, text: str) -> None:
         pass

@@ -13,9 +13,9 @@ from statistics import fmean, stdev
 
 import torch
 
-from lowroll.train import loop, plots, records, settings
+from lowroll.train import config_loader, loop, plots, records
 
-from harness import TOY, Quiet, show
+from harness import TOY, SilentLogger, show
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SEEDS = (0, 1) if TOY else (0, 1, 2)
@@ -33,13 +33,14 @@ HELD_OUT = "val-core/arithmetic/reward/mean@8"
 
 
 def summary(name: str, runs: list[Path]) -> list[str]:
-    every = [records.read_metrics(run) for run in runs]
+    """Make the table's row for one setting, from the runs of its seeds."""
+    histories = [records.read_metrics(run) for run in runs]
     columns = (
-        [rows[0][HELD_OUT] for rows in every],
-        [rows[-1][HELD_OUT] for rows in every],
-        [fmean(row["critic/score/mean"] for row in rows[1:][-10:]) for rows in every],
+        [rows[0][HELD_OUT] for rows in histories],
+        [rows[-1][HELD_OUT] for rows in histories],
+        [fmean(row["critic/score/mean"] for row in rows[1:][-10:]) for rows in histories],
     )
-    kl = fmean(row["rollout_corr/k3_kl"] for rows in every for row in rows[1:])
+    kl = fmean(row["rollout_corr/k3_kl"] for rows in histories for row in rows[1:])
     return [name, *(f"{fmean(x):.3f} ± {stdev(x):.3f}" for x in columns), f"{kl:.2g}"]
 
 
@@ -47,7 +48,10 @@ def main(folder: Path) -> None:
     torch.set_num_threads(1)
     if not (model := folder / "adder").exists():
         teach = runpy.run_path(str(EXAMPLES / "tiny_adder.py"))["teach"]
-        teach(str(model), *[0.001] if TOY else [])
+        if TOY:
+            teach(str(model), 0.001)
+        else:
+            teach(str(model))
     runs = {
         name: [folder / "-".join((*values, str(seed))) for seed in SEEDS]
         for name, values in SETTINGS.items()
@@ -57,10 +61,11 @@ def main(folder: Path) -> None:
             overrides = [f"{key}={value}" for key, value in zip(KEYS, values, strict=True)]
             overrides += [f"model={model}", f"out={out}", f"seed={seed}", *SIZES]
             print("running", out, file=sys.stderr)
-            loop.train(settings.read_config(EXAMPLES / "tiny_adder.toml", overrides), Quiet())
-    plots.plot([run for each in runs.values() for run in each], folder / "learning.png")
+            config = config_loader.load_config(EXAMPLES / "tiny_adder.toml", overrides)
+            loop.run_training(config, SilentLogger())
+    plots.plot([run for folders in runs.values() for run in folders], folder / "learning.png")
     header = ["Rollouts", "Held out, first", "Held out, last", "Last 10 steps", "Mismatch KL"]
-    show(header, *(summary(name, each) for name, each in runs.items()))
+    show(header, *(summary(name, folders) for name, folders in runs.items()))
 
 
 if __name__ == "__main__":

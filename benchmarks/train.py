@@ -1,4 +1,4 @@
-"""A full-parameter GRPO step on Granite and GSM8K: exact mode beside the stock model with TIS.
+"""A full-parameter GRPO step on Granite and GSM8K: exact mode against transformers with TIS.
 
 python benchmarks/train.py GSM8K [STEPS]
 
@@ -12,27 +12,28 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from harness import GRANITE, TOY, Quiet, measure_apart, report, show, toy_folder
+from harness import GRANITE, TOY, SilentLogger, measure_apart, report, show, toy_folder
 
 EXAMPLE = Path(__file__).parents[1] / "examples/gsm8k.toml"
 PHASES = {"gen": "Sample", "update_actor": "Update", "update_weights": "Sync", "step": "Step"}
 
 
 def measure(handling: str, data: str, steps: str) -> None:
-    from lowroll.train import loop, records, settings
+    from lowroll.train import config_loader, loop, records
 
     with tempfile.TemporaryDirectory() as out:
         overrides = [f"mismatch.handling={handling}", f"task.data='{data}'", f"out={out}"]
         overrides += [f"steps={steps}", "rollout.prompts=2", "eval.every=0"]
-        overrides += [f"model='{GRANITE}'", "rollout.n=2", "rollout.max_tokens=4"] if TOY else []
-        loop.train(settings.read_config(EXAMPLE, overrides), Quiet())
+        if TOY:
+            overrides += [f"model='{GRANITE}'", "rollout.n=2", "rollout.max_tokens=4"]
+        loop.run_training(config_loader.load_config(EXAMPLE, overrides), SilentLogger())
         rows = records.read_metrics(Path(out))
     means = {name: fmean(row[name] for row in rows) for name in rows[0]}
     report(**means)
 
 
 def main(data: str, steps: str = "2") -> None:
-    results = {each: measure_apart("--measure", each, data, steps) for each in ("tis", "exact")}
+    results = {mode: measure_apart("--measure", mode, data, steps) for mode in ("tis", "exact")}
     show(
         ["Seconds", *PHASES.values(), "To TIS", "Mismatch KL", "Peak GiB"],
         *(
@@ -51,5 +52,7 @@ def main(data: str, steps: str = "2") -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
         measure(*sys.argv[2:])
+    elif TOY:
+        main(str(toy_folder()), steps="1")
     else:
-        main(*[str(toy_folder()), "1"] if TOY else sys.argv[1:])
+        main(*sys.argv[1:])

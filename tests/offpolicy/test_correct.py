@@ -1,4 +1,4 @@
-"""Corrections, advantages and losses, against verl's own results."""
+"""Tests of corrections, advantages and losses, against verl's own results."""
 
 import json
 import math
@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lowroll import LowrollError, correct, mismatch
-from lowroll.offpolicy.rejection import RULES
+from lowroll.offpolicy.correction import REJECTION_RULES
 from lowroll.train import grpo
 from lowroll.train.config import GrpoConfig, MismatchConfig
 
 FUNCTIONS = {
-    "elsewhere": ("compute_offpolicy_metrics", "calculate_debug_metrics"),
+    "diagnostics": ("compute_offpolicy_metrics", "calculate_debug_metrics"),  # in test_mismatch.py
     "correction": ("compute_rollout_correction_and_rejection_mask",),
     "advantage": ("compute_grpo_outcome_advantage",),
     "loss": ("compute_policy_loss_vanilla", "compute_policy_loss_bypass_mode"),
@@ -23,9 +23,12 @@ FUNCTIONS = {
 
 
 class Vectors:
+    """Inputs with the results that verl's functions gave for them, and the tolerances."""
+
     def __init__(self, folder, dtype):
         self.document = json.loads((folder / "vectors/mismatch.json").read_text())
-        self.dtype, self.tolerance = getattr(torch, dtype), self.document["tolerance"][dtype]
+        self.dtype = getattr(torch, dtype)
+        self.tolerance = self.document["tolerance"][dtype]
 
     def cases(self, kind):
         found = [case for case in self.document["cases"] if case["function"] in FUNCTIONS[kind]]
@@ -75,23 +78,25 @@ def test_weights_masks_and_metrics_equal_verls(vectors):
 def test_advantages_equal_verls(vectors):
     for case, inputs, expected in vectors.cases("advantage"):
         rewards = inputs["token_level_rewards"].sum(1)
-        ours, by_std = torch.empty_like(rewards), case["params"]["norm_adv_by_std_in_grpo"]
+        by_std = case["params"]["norm_adv_by_std_in_grpo"]
+        ours = torch.empty_like(rewards)
         for group in set(inputs["index"]):
             members = torch.tensor([each == group for each in inputs["index"]])
             ours[members] = grpo.advantages(rewards[members], by_std)
         vectors.check(ours[:, None] * inputs["response_mask"], expected["advantages"], case["id"])
 
 
-@pytest.mark.parametrize("micro", [6, 2])
-def test_losses_and_gradients_equal_verls_however_the_batch_is_cut(vectors, micro):
+@pytest.mark.parametrize("micro_batch_size", [6, 2])
+def test_losses_and_gradients_equal_verls_in_any_micro_batches(vectors, micro_batch_size):
     for case, inputs, expected in vectors.cases("loss"):
         settings = dict(case["params"])
         correction = settings.pop("rollout_correction")
         kinds = {"rollout_is": "tis", "rollout_rs": "rejection"}
         handling = [name for key, name in kinds.items() if key in correction]
         mode = MismatchConfig(handling=handling, bypass="bypass" in case["function"], **correction)
-        logprobs, mask = inputs["log_prob"].requires_grad_(), inputs["response_mask"].bool()
-        objective = grpo.Objective(GrpoConfig(**settings), mode, width=mask.shape[1])
+        logprobs = inputs["log_prob"].requires_grad_()
+        mask = inputs["response_mask"].bool()
+        policy_loss = grpo.PolicyLoss(GrpoConfig(**settings), mode, max_tokens=mask.shape[1])
         columns = [
             logprobs,
             inputs["old_log_prob"],
@@ -99,16 +104,17 @@ def test_losses_and_gradients_equal_verls_however_the_batch_is_cut(vectors, micr
             inputs["advantages"],
             mask,
         ]
-        parts = [objective(*rows) for rows in zip(*(x.split(micro) for x in columns), strict=True)]
-        loss = sum(part.total for part in parts) / sum(part.count for part in parts)
+        micro_batches = zip(*(column.split(micro_batch_size) for column in columns), strict=True)
+        parts = [policy_loss(*micro_batch) for micro_batch in micro_batches]
+        loss = sum(part.total for part in parts) / sum(part.denominator for part in parts)
         vectors.check(loss.item(), expected["loss"], case["id"])
         vectors.check(torch.autograd.grad(loss, logprobs)[0], expected["grad_log_prob"], case["id"])
         for name, value in expected["metrics"].items():
-            mean = sum(part.figures[name] for part in parts) / sum(part.tokens for part in parts)
+            mean = sum(part.metrics[name] for part in parts) / sum(part.tokens for part in parts)
             vectors.check(mean, value, name)
 
 
-def test_small_gaps_add_up_over_a_sequence_and_the_share_lost_is_reported():
+def test_small_log_ratios_add_up_over_a_sequence_and_the_fraction_lost_is_reported():
     rollout = torch.full((2, 100), -1.0, dtype=torch.float64)
     trainer = rollout + torch.tensor([[0.012], [0.0]])
     weights, mask, metrics = correct(
@@ -126,12 +132,13 @@ def test_small_gaps_add_up_over_a_sequence_and_the_share_lost_is_reported():
 
 
 def loss_of_unit_losses(gaps, **settings):
+    """Compute the loss and gradient of tokens whose loss is 1. A gap of 1 gets one rejected."""
     mode = MismatchConfig(
         handling="rejection", rollout_rs="token_k2", rollout_rs_threshold=0.1, **settings
     )
     logprobs = torch.full((1, len(gaps)), -2.0, requires_grad=True)
     old = logprobs.detach()
-    loss = grpo.Objective(GrpoConfig(), mode, 5)(
+    loss = grpo.PolicyLoss(GrpoConfig(), mode, 5)(
         logprobs, old, old + torch.tensor(gaps), torch.tensor([[-1.0]]), old < 0
     )
     return loss, torch.autograd.grad(loss.total, logprobs)[0]
@@ -140,12 +147,12 @@ def loss_of_unit_losses(gaps, **settings):
 @pytest.mark.parametrize(("count_rejected", "expected"), [(False, 1.0), (True, 0.4)])
 def test_five_unit_losses_with_three_rejected(count_rejected, expected):
     loss, _ = loss_of_unit_losses([0.0, 1, 1, 0, 1], count_rejected=count_rejected)
-    assert loss.total.item() / loss.count == pytest.approx(expected)
+    assert loss.total.item() / loss.denominator == pytest.approx(expected)
 
 
 def test_everything_rejected():
     loss, gradient = loss_of_unit_losses([1.0] * 5)
-    assert (loss.total.item(), loss.count, gradient.tolist()) == (0, 0, [[0] * 5])
+    assert (loss.total.item(), loss.denominator, gradient.tolist()) == (0, 0, [[0] * 5])
     weights, mask, metrics = correct(
         torch.full((2, 3), -9.0),
         torch.zeros(2, 3),
@@ -164,7 +171,7 @@ def test_everything_rejected():
 @given(
     st.lists(st.integers(1, 7), min_size=1, max_size=4),
     st.sampled_from(["token", "sequence"]),
-    st.sampled_from(RULES),
+    st.sampled_from(REJECTION_RULES),
     st.sampled_from([math.nan, math.inf, -math.inf]),
 )
 def test_lists_equal_padding_whatever_the_padding_holds(lengths, level, rule, junk):

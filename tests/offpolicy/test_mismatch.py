@@ -1,3 +1,5 @@
+"""Tests of the mismatch metrics, against verl's own results."""
+
 import json
 import math
 

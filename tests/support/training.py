@@ -1,4 +1,4 @@
-"""What the tests of `lowroll train` share."""
+"""The reward functions and helpers that the tests of `lowroll train` share."""
 
 import json
 from pathlib import Path
@@ -22,4 +22,5 @@ def lone(text):
 
 
 def read_lines(path):
+    """Parse a JSON Lines file."""
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]

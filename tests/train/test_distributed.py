@@ -1,4 +1,4 @@
-"""Training on several ranks with FSDP2, and on Ray."""
+"""Tests of training on several ranks with FSDP2, and on Ray."""
 
 import os
 import shutil
@@ -34,7 +34,7 @@ def long(prompt, text, answer):
 
 @pytest.fixture
 def train(command, saved):
-    """Runs in this process, or with `ranks` under torchrun. Returns the metrics."""
+    """A function that trains in this process, or under torchrun, and returns the metrics."""
     Path("rewards.py").write_text(REWARD)
     Path("run.toml").write_text(f"""
         model = '{saved("granitemoe")}'
@@ -48,19 +48,12 @@ def train(command, saved):
     def run(out, *overrides, ranks=None):
         arguments = "train", "run.toml", "--out", out, *overrides
         if ranks:
-            torchrun = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+            torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone"
+            options = "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
             result = subprocess.run(
-                [
-                    sys.executable,
-                    "-m",
-                    *torchrun,
-                    f"--nproc-per-node={ranks}",
-                    "-m",
-                    "lowroll",
-                    *arguments,
-                ],
-                env=os.environ
-                | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+                [*torchrun, *options, "-m", "lowroll", *arguments],
+                env=os.environ | {"GLOO_SOCKET_IFNAME": loopback},
                 capture_output=True,
                 text=True,
             )
@@ -73,29 +66,32 @@ def train(command, saved):
     return run
 
 
-def state(run, kind):
-    """One kind of the optimizer's tensors, joined from every rank's rows, as one vector."""
-    held = folders.tensors(checkpoints.Checkpoints(Path(run), 1).latest / "trainer")
-    keys = sorted((*key.partition("@")[::2], key) for key in held if key.startswith(kind))
-    ordered = sorted(keys, key=lambda each: (each[0], int(each[1] or 0)))
-    return torch.cat([held[key].flatten().float() for *_, key in ordered])
+def first_moments(run):
+    """Join every rank's rows of Adam's first moments, stored as `mean.NAME@ROW`, in one vector."""
+    tensors = folders.tensors(checkpoints.latest(Path(run)) / "trainer")
+
+    def position(key):
+        name, _, first_row = key.partition("@")
+        return name, int(first_row or 0)
+
+    keys = sorted((key for key in tensors if key.startswith("mean.")), key=position)
+    return torch.cat([tensors[key].flatten().float() for key in keys])
 
 
 def assert_alike(first, second, tolerance):
-    """Adam's mean is a sum of the gradients so far."""
-    for ours, theirs in zip(
-        records.read_metrics(Path(first)), records.read_metrics(Path(second)), strict=True
-    ):
+    """Compare two runs' metrics, and their first moments, which sum the gradients so far."""
+    histories = (records.read_metrics(Path(run)) for run in (first, second))
+    for ours, theirs in zip(*histories, strict=True):
         assert ours.keys() == theirs.keys()
-        for name in (name for name in ours if name.startswith(("actor/", "critic/", "val-core/"))):
-            assert ours[name] == pytest.approx(theirs[name], rel=tolerance, abs=tolerance / 10), (
-                name
-            )
-    ours, theirs = state(first, "mean."), state(second, "mean.")
+        for name in ours:
+            if name.startswith(("actor/", "critic/", "val-core/")):
+                expected = pytest.approx(theirs[name], rel=tolerance, abs=tolerance / 10)
+                assert ours[name] == expected, name
+    ours, theirs = first_moments(first), first_moments(second)
     assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
-def test_two_ranks_match_one_and_a_run_resumes_on_another_number(train):
+def test_two_ranks_match_one_and_a_run_resumes_on_another_world_size(train):
     settings = "mismatch.handling=['tis', 'replay']", "grpo.mini_batches=2", "grpo.kl_coef=0.1"
     rows = train("one", *settings)
     assert 0 < rows[1]["train/useful_groups"] < 1
@@ -128,14 +124,14 @@ def test_ray_with_two_ranks_and_two_replicas_trains_as_one_process_does(train):
 
 
 def test_two_replicas_give_the_bits_of_one_even_if_one_is_killed_while_it_samples(saved):
-    build, policy = partial(Engine, saved("granitemoe"), "fp8"), tiny.model("granitemoe", seed=1)
-    prompts, settings = (
-        [[1 + i, 2, 3] for i in range(5)],
-        {"n": 4, "max_tokens": 400, "ignore_eos": True},
-    )
-    (one := build()).sync(policy)
-    expected = one.generate(prompts, **settings)
-    with driver.private(cpus=2):
+    build = partial(Engine, saved("granitemoe"), "fp8")
+    policy = tiny.model("granitemoe", seed=1)
+    prompts = [[1 + i, 2, 3] for i in range(5)]
+    settings = {"n": 4, "max_tokens": 400, "ignore_eos": True}
+    engine = build()
+    engine.sync(policy)
+    expected = engine.generate(prompts, **settings)
+    with driver.private_cluster(cpus=2):
         from lowroll.train.ray.replicas import Replicas, result
 
         replicas = Replicas(2, build, {"num_cpus": 1})
@@ -145,7 +141,8 @@ def test_two_replicas_give_the_bits_of_one_even_if_one_is_killed_while_it_sample
         victim = psutil.Process(
             result(replicas._members[1].actor.__ray_call__.remote(lambda _: os.getpid()))
         )
-        idle, seen = victim.cpu_times().user, []
+        idle = victim.cpu_times().user
+        seen = []
 
         def kill():
             eventually(lambda: victim.cpu_times().user > idle + 0.1)

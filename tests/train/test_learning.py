@@ -1,4 +1,4 @@
-"""That training teaches something."""
+"""A test that training raises the held-out reward, with shuffled rewards as its control."""
 
 import random
 import runpy
@@ -27,10 +27,12 @@ def test_held_out_reward_rises_under_grpo_and_not_with_shuffled_rewards(command,
         return last[name] - first[name]
 
     assert gain("true") > 0.1  # the standard error of 640 samples is 0.02
-    advantages, shuffler = grpo.advantages, random.Random(0)
-    monkeypatch.setattr(
-        grpo,
-        "advantages",
-        lambda r, by_std: advantages(r[shuffler.sample(range(len(r)), len(r))], by_std),
-    )
+    advantages = grpo.advantages
+    shuffler = random.Random(0)
+
+    def shuffled_advantages(rewards, by_std):
+        order = shuffler.sample(range(len(rewards)), len(rewards))
+        return advantages(rewards[order], by_std)
+
+    monkeypatch.setattr(grpo, "advantages", shuffled_advantages)
     assert gain("shuffled") < 0.02

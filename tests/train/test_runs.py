@@ -1,4 +1,4 @@
-"""What a run tells its user, and what it keeps."""
+"""Tests of what a run tells its user, and of what it keeps."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ import torch
 
 from lowroll.cli.train_settings import SETTINGS
 from lowroll.tasks import gsm8k
-from lowroll.train import learner, settings
+from lowroll.train import config_loader, trainer
 
 import tiny
 from training import read_lines
@@ -29,14 +29,14 @@ def test_a_run_says_that_it_resumes_and_that_nothing_is_left(train):
 
 
 def test_ctrl_c_says_what_is_kept_and_no_record_is_lost(train, command, monkeypatch):
-    update = learner.Learner.update
+    update = trainer.PolicyTrainer.update
 
-    def interrupted(self, batches, step):
+    def interrupted(self, mini_batches, step):
         if step == 2:
             raise KeyboardInterrupt
-        return update(self, batches, step)
+        return update(self, mini_batches, step)
 
-    monkeypatch.setattr(learner.Learner, "update", interrupted)
+    monkeypatch.setattr(trainer.PolicyTrainer, "update", interrupted)
     result = command("train", "run.toml", "--out", "out")
     assert result.returncode == 130
     assert "Interrupted. No checkpoint was written yet" in result.stderr
@@ -54,6 +54,24 @@ def test_the_records_survive_when_the_checkpoint_is_moved_away(train):
     shutil.move("out/checkpoints/step-000001", "best")
     assert "checkpoint, of step 1, is gone" in train("optimizer.lr=0.5", fails=True)
     assert list(map(Path.read_bytes, files)) == before
+
+
+def test_a_damaged_or_later_record_is_refused_by_name(train):
+    train("steps=1")
+    for name, key, damage in [
+        ("run.json", "saved_step", "run.json is not a run's settings"),
+        ("checkpoints/step-000001/trainer/state.json", "files", "state.json cannot be read"),
+    ]:
+        path = Path("out", name)
+        document = json.loads(path.read_text())
+        path.write_text(json.dumps(document | {"format_version": 3}))
+        assert "from a later release" in train(fails=True)
+        path.write_text(json.dumps({k: v for k, v in document.items() if k != key}))
+        assert damage in train(fails=True)
+        path.write_text(json.dumps(document))
+    with Path("out/metrics.jsonl").open("a") as file:
+        file.write('{"actor/lr": 1}\n')
+    assert "metrics.jsonl, line 3 is damaged" in train(fails=True)
 
 
 def test_resuming_names_each_file_that_was_rewritten(train, saved):
@@ -126,7 +144,7 @@ def test_the_gsm8k_reward_takes_the_last_number(text, answer, is_right):
 
 
 def test_gsm8k_trains_on_a_right_answer_that_trails_off(command):
-    """The model only ever says one token."""
+    # The model is rigged to emit only the added token.
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["42 ok..."])
     model = tiny.model("llama", vocab_size=len(tokenizer))
@@ -153,8 +171,8 @@ def test_several_files_make_one_task_and_each_is_evaluated(train):
 
 
 def test_the_help_lists_every_setting_with_its_default(command):
-    config = settings.read_config(None, ["model=m", "task.name=gsm8k"])
-    defaults = settings.flattened(config.model_dump())
+    config = config_loader.load_config(None, ["model=m", "task.name=gsm8k"])
+    defaults = config.flatten()
     listed = {
         f"{section}.{word}".lstrip(".")
         for section, words in SETTINGS.items()

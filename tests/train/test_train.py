@@ -1,4 +1,4 @@
-"""`lowroll train` on a tiny MoE."""
+"""Tests of `lowroll train` on a tiny MoE."""
 
 import errno
 import json
@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from lowroll import Engine
 from lowroll.tasks import arithmetic
-from lowroll.train import checkpoints, learner, plots, records, saving, settings
+from lowroll.train import checkpoints, config_loader, plots, records, saving, trainer
 from lowroll.train.ranks import Ranks
 from lowroll.utils import memory
 
@@ -30,7 +30,8 @@ from training import REWARDS
 
 
 def weights(run):
-    last = checkpoints.Checkpoints(Path(run), 1).latest
+    """Load every tensor of a run's last checkpoint, with those of the optimizer."""
+    last = checkpoints.latest(Path(run))
     return {k: v for file in last.rglob("*.safetensors") for k, v in load_file(file).items()}
 
 
@@ -39,7 +40,7 @@ def untimed(rows):
 
 
 def first_gradient(train, *overrides):
-    """Adam's first mean is a tenth of it."""
+    """Run one step, and return its gradient and metrics. Adam's first moment is a tenth of it."""
     out = f"gradient-{len(list(Path().glob('gradient-*')))}"
     rows = train("steps=1", "eval.every=0", "optimizer.dtype=float32", *overrides, out=out)
     means = [v.flatten() for k, v in sorted(weights(out).items()) if k.startswith("mean.")]
@@ -108,7 +109,8 @@ def test_a_lora_checkpoint_holds_the_merged_model_and_the_adapter(train, saved):
 
     train("lora.rank=2", "optimizer.lr=1e-2", "optimizer.dtype=float32")
     merged = AutoModelForCausalLM.from_pretrained("out/checkpoints/step-000002")
-    base, ids = tiny.model("granitemoe"), torch.tensor([[1, 2, 3]])
+    base = tiny.model("granitemoe")
+    ids = torch.tensor([[1, 2, 3]])
     before = base(ids).logits
     adapted = peft.PeftModel.from_pretrained(base, "out/checkpoints/step-000002/adapter")
     assert_close(merged(ids).logits, adapted(ids).logits)
@@ -119,12 +121,12 @@ def test_micro_batches_and_checkpointing_leave_the_gradient_as_it_is(train):
     mode = [
         "mismatch.handling=['tis', 'rejection', 'replay']",
         "mismatch.rollout_rs_threshold=4e-4",
+        "mismatch.rollout_is_batch_normalize=true",
     ]
-    mode += ["mismatch.rollout_is_batch_normalize=true"]
     whole, row = first_gradient(train, *mode, "optimizer.activation_checkpointing=false")
-    cut, _ = first_gradient(train, *mode, "optimizer.micro_batch_tokens=25")
+    split, _ = first_gradient(train, *mode, "optimizer.micro_batch_tokens=25")
     assert 0 < row["rollout_corr/rollout_rs_masked_fraction"] < 1
-    assert distance(cut, whole) < 1e-4
+    assert distance(split, whole) < 1e-4
 
 
 def test_on_policy_the_modes_agree_where_their_formulas_do(train):
@@ -153,8 +155,8 @@ def test_groups_without_signal_are_replaced_while_tries_last(train):
 
 
 def test_a_large_mismatch_is_warned_of_once(train, monkeypatch):
-    score = learner.score
-    monkeypatch.setattr(learner, "score", lambda *a, **k: [each - 0.5 for each in score(*a, **k)])
+    score = trainer.score
+    monkeypatch.setattr(trainer, "score", lambda *a, **k: [row - 0.5 for row in score(*a, **k)])
     train()
     assert train.stderr.count("rollout_corr/kl is 0.") == 1
 
@@ -162,7 +164,8 @@ def test_a_large_mismatch_is_warned_of_once(train, monkeypatch):
 def test_after_any_failure_the_last_checkpoint_is_whole_and_the_run_goes_on(train, monkeypatch):
     expected = train(out="whole")
     train("steps=1")
-    before, score = weights("out"), learner.score
+    before = weights("out")
+    score = trainer.score
 
     def full_disk(tensors, path):
         path.write_bytes(b"half")
@@ -184,7 +187,7 @@ def test_after_any_failure_the_last_checkpoint_is_whole_and_the_run_goes_on(trai
     rewards.write_text(REWARDS)
     for module, name, fault, message in [
         (checkpoints, "save_file", full_disk, "disk is too full"),
-        (learner, "score", poisoned, "is not finite, so no weight was changed"),
+        (trainer, "score", poisoned, "is not finite, so no weight was changed"),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(module, name, fault)
@@ -210,7 +213,7 @@ def test_a_run_killed_and_resumed_ends_with_the_same_weights(train):
             time.sleep(0.005)  # until step 4 is recorded, and its checkpoint is being written
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert checkpoints.Checkpoints(Path("out"), 1).latest.name < "step-000008"
+    assert checkpoints.latest(Path("out")).name < "step-000008"
     assert untimed(train(*overrides)) == untimed(train(*overrides, out="whole"))
     assert_close(weights("out"), weights("whole"), rtol=0, atol=0)
 
@@ -220,7 +223,7 @@ def test_plots_average_seeds_and_name_what_differs(train, command):
         train("steps=1", *overrides, out=out)
     with Path("a/metrics.jsonl").open("a") as file:
         file.write('{"training/global_st')
-    groups = plots.by_label([Path(name) for name in "abc"])
+    groups = plots.group_runs([Path(name) for name in "abc"])
     assert {label: len(runs) for label, runs in groups.items()} == {"fp8_block": 2, "bf16": 1}
     Path("loading").mkdir()
     Path("loading/.lock").touch()
@@ -272,7 +275,7 @@ def test_what_lora_lacks_is_said_before_any_weight_is_loaded(train, monkeypatch)
 
 def test_a_model_that_will_not_fit_and_a_folder_in_use_are_refused(train, monkeypatch):
     assert "holds other files" in train(out=".", fails=True)
-    with records.held(settings.read_config(Path("run.toml"), ["out=out"])):
+    with records.open_run_folder(config_loader.load_config(Path("run.toml"), ["out=out"])):
         assert "Another run is writing" in train(fails=True)
     monkeypatch.setattr(memory, "available", lambda: 2**20)
     assert "Train adapters instead (lora.rank=16)" in train(fails=True)
@@ -280,11 +283,12 @@ def test_a_model_that_will_not_fit_and_a_folder_in_use_are_refused(train, monkey
 
 def test_a_configuration_reads_the_same_however_it_was_saved(tmp_path):
     text = 'model = "m"\n[task]\nname = "arithmetic"\n'
-    (path := tmp_path / "a.toml").write_text(text)
-    expected = settings.read_config(path)
+    path = tmp_path / "a.toml"
+    path.write_text(text)
+    expected = config_loader.load_config(path)
     for encoding in ("utf-8-sig", "utf-16"):
         path.write_text(text, encoding=encoding, newline="\r\n")
-        assert settings.read_config(path) == expected
+        assert config_loader.load_config(path) == expected
 
 
 def test_arithmetic_holds_out_a_fifth_and_takes_the_first_number():
@@ -306,7 +310,8 @@ def test_the_plain_loop_runs_and_its_exact_form_has_no_mismatch(saved, capsys):
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral", "nemotron_h"])
 def test_a_policy_saved_in_many_files_loads_as_it_was(family, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "SHARD_BYTES", 20_000)
-    saving.save_policy(policy := families.model(family), tmp_path, Ranks())
+    policy = families.model(family)
+    saving.save_policy(policy, tmp_path, Ranks())
     assert len(list(tmp_path.glob("*.safetensors"))) > 5
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_close(loaded.state_dict(), policy.state_dict(), rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""`lowroll plot`."""
+"""The command `lowroll plot`."""
 
 from pathlib import Path
 from typing import Annotated

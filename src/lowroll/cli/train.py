@@ -1,4 +1,4 @@
-"""`lowroll train`."""
+"""The command `lowroll train`."""
 
 import json
 import os
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lowroll.train.config import Config
 
 FORMAT_VERSION = 1
-_SHOWN = {
+_METRIC_FORMATS = {
     "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.1f}",
     "rollout_corr/k3_kl": "mismatch KL {:.3g}",
@@ -54,42 +54,42 @@ def train(
         overrides.insert(0, file)
         file = None
     from lowroll.offpolicy.metrics import as_json as as_json_values
-    from lowroll.train import loop, plots, records, settings
-    from lowroll.train.ray import driver
+    from lowroll.train import config_loader, loop, plots, records
+    from lowroll.train.ray.driver import train_on_ray
 
-    flags = (("rollout.format", format), ("out", out), ("cluster.ray", ray))
-    quoted = [
-        f"{key}={json.dumps(str(v), ensure_ascii=False)}" for key, v in flags if v is not None
-    ]
-    config = settings.read_config(Path(file) if file else None, [*overrides, *quoted])
-    run = driver.train if config.cluster.ray else loop.train
-    if os.environ.get("WORLD_SIZE") and os.environ.get("RANK", "0") != "0":  # the first reports
-        bars = terminal.progress_bars()
+    for key, value in {"rollout.format": format, "out": out, "cluster.ray": ray}.items():
+        if value is not None:
+            overrides.append(f"{key}={json.dumps(str(value), ensure_ascii=False)}")
+    config = config_loader.load_config(Path(file) if file else None, overrides)
+    run = train_on_ray if config.cluster.ray else loop.run_training
+    bars = terminal.progress_bars()
+    if os.environ.get("WORLD_SIZE") and os.environ.get("RANK", "0") != "0":  # only rank 0 reports
         bars.console.quiet = True
         warnings.simplefilter("ignore")
-        run(config, _Display(bars, config))
+        run(config, _TerminalLogger(bars, config))
         return
     folder = Path(config.out).expanduser()
     try:
-        with terminal.progress_bars() as bars:
-            last = run(config, _Display(bars, config))
+        with bars:
+            metrics = run(config, _TerminalLogger(bars, config))
     except KeyboardInterrupt:
-        terminal.tell(f"Interrupted. {_what_is_kept(folder)}")
+        terminal.tell(f"Interrupted. {_resume_hint(folder)}")
         raise
     plots.plot([folder], folder / records.PLOT)
     if as_json:
-        document = {"out": str(folder), "metrics": as_json_values(last)}
+        document = {"out": str(folder), "metrics": as_json_values(metrics)}
         terminal.say_json({"format_version": FORMAT_VERSION, **document})
     else:
-        terminal.say(f"Trained for {last[records.STEP]} steps. The run is in {folder}.")
+        terminal.say(f"Trained for {metrics[records.STEP]} steps. The run is in {folder}.")
 
 
-def _what_is_kept(folder: Path) -> str:
+def _resume_hint(folder: Path) -> str:
+    """Say what an interrupted run has kept, and what the same command would do now."""
     from lowroll.train import checkpoints, records
 
     rows = records.read_metrics(folder)
     recorded = int(rows[-1][records.STEP]) if rows else 0
-    if latest := checkpoints.Checkpoints(folder, 1).latest:
+    if latest := checkpoints.latest(folder):
         return (
             f"The checkpoint {latest} is kept, and the metrics up to step {recorded}. The same "
             f"command resumes after step {checkpoints.step_of(latest)}."
@@ -101,26 +101,27 @@ def _what_is_kept(folder: Path) -> str:
     )
 
 
-class _Display:
-    """A bar for the run, one for the work in hand, and a line for each step."""
+class _TerminalLogger:
+    """A `RunLogger` with a bar for the run, a bar for the present stage and a line a step."""
 
     def __init__(self, bars: Progress, config: "Config") -> None:
-        self._bars, self._run = bars, bars.add_task("Training", total=config.steps)
+        self._bars = bars
+        self._run_bar = bars.add_task("Training", total=config.steps)
+        self._stage_bar = bars.add_task("", total=None)
         held_out = f"val-core/{config.task.name or 'prompts'}/reward/mean@{config.eval.n}"
-        self._shown = _SHOWN | {held_out: "held out {:.3f}"}
-        self._work = bars.add_task("", total=None)
+        self._formats = _METRIC_FORMATS | {held_out: "held out {:.3f}"}
 
-    def begin(self, activity: str, total: int | None = None) -> None:
-        self._bars.reset(self._work, description=activity, total=total or 1)
+    def begin(self, stage: str, total: int | None = None) -> None:
+        self._bars.reset(self._stage_bar, description=stage, total=total or 1)
 
-    def advance(self, amount: int) -> None:
-        self._bars.advance(self._work, amount)
+    def advance(self, amount: int = 1) -> None:
+        self._bars.advance(self._stage_bar, amount)
 
-    def report(self, metrics: dict[str, float]) -> None:
+    def log_metrics(self, metrics: dict[str, float]) -> None:
         step = int(metrics["training/global_step"])
-        self._bars.update(self._run, completed=step)
-        words = [form.format(metrics[key]) for key, form in self._shown.items() if key in metrics]
-        self.tell(f"Step {step}: {', '.join(words)}")
+        self._bars.update(self._run_bar, completed=step)
+        parts = [form.format(metrics[key]) for key, form in self._formats.items() if key in metrics]
+        self.log_message(f"Step {step}: {', '.join(parts)}")
 
-    def tell(self, text: str) -> None:
+    def log_message(self, text: str) -> None:
         self._bars.console.print(terminal.inert(text), soft_wrap=True)

@@ -1,6 +1,9 @@
-"""The settings that `lowroll train --help` lists. A test holds them to `train.config`."""
+"""The settings that `lowroll train --help` lists.
 
-import textwrap
+They are written out because importing `train.config` imports torch. A test keeps the two equal.
+"""
+
+from textwrap import TextWrapper
 
 from lowroll.cli.options import FORMATS
 
@@ -45,28 +48,16 @@ _CHOICES = {
 }
 
 
-def _listing(rows: dict[str, str]) -> str:
-    """Lay out a paragraph that the help does not wrap again."""
-    width = max(map(len, rows)) + 2
-    lines = (
-        textwrap.fill(
-            text,
-            width=76,
-            initial_indent=title.ljust(width),
-            subsequent_indent=" " * width,
-            break_on_hyphens=False,
-        )
-        for title, text in rows.items()
-    )
+def _format_rows(rows: dict[str, str]) -> str:
+    """Lay out titled rows as a paragraph that the help does not wrap again."""
+    indent = max(map(len, rows)) + 2
+    wrapper = TextWrapper(width=76, subsequent_indent=" " * indent, break_on_hyphens=False)
+    lines = [wrapper.fill(title.ljust(indent) + text) for title, text in rows.items()]
     return "\b\n" + "\n".join(lines)
 
 
-EPILOG = "\n\n".join(
-    [
-        "Settings and their defaults, by section. docs/training.md explains each.",
-        _listing(
-            {f"{section}." if section else "(top)": keys for section, keys in SETTINGS.items()}
-        ),
-        _listing(_CHOICES),
-    ]
+_SECTIONS = {f"{section}." if section else "(top)": keys for section, keys in SETTINGS.items()}
+EPILOG = (
+    "Settings and their defaults, by section. docs/training.md explains each.\n\n"
+    f"{_format_rows(_SECTIONS)}\n\n{_format_rows(_CHOICES)}"
 )

@@ -1,4 +1,4 @@
-"""Both sides' logprobs, checked and aligned, and the means that verl takes over them."""
+"""The trainer's and the engine's logprobs as one padded batch, and verl's masked means over it."""
 
 from collections.abc import Sequence
 
@@ -9,77 +9,69 @@ from torch.nn.utils.rnn import pad_sequence
 from lowroll.errors import LowrollError
 
 Logprobs = Tensor | Sequence[Tensor]
-Figures = dict[str, Tensor | float]
+RawMetrics = dict[str, Tensor | float]
+"""Metrics before they are made floats and given the prefix `rollout_corr/`."""
 
-CLIP = 20.0
-"""Logarithms of ratios are limited to ± this before they are exponentiated."""
 EPSILON = 1e-8
 
 
-class Batch:
-    """All is [B, T] on the CPU.
+def clamp_log_ratio(log_ratio: Tensor) -> Tensor:
+    """Clamp log ratios to verl's ±20, so that they can safely be exponentiated."""
+    return log_ratio.clamp(-20.0, 20.0)
+
+
+class LogprobBatch:
+    """Both sides' logprobs of the same tokens, validated and padded to [B, T] on the CPU.
 
     Attributes:
-        trainer: logprobs in float64, zero outside the mask.
-        rollout: likewise.
-        gap: the first less the second.
-        valid: the mask.
+        mask: true for the tokens that count.
+        trainer: the trainer's logprobs in float64, zero outside the mask.
+        rollout: the engine's, likewise.
+        log_ratio: `trainer` minus `rollout`.
     """
 
     def __init__(
         self, trainer_logprobs: Logprobs, rollout_logprobs: Logprobs, mask: Logprobs | None
     ) -> None:
-        trainer, valid = _padded(trainer_logprobs, "trainer_logprobs")
-        rollout, present = _padded(rollout_logprobs, "rollout_logprobs")
-        flags, flagged = (valid.double(), valid) if mask is None else _padded(mask, "mask")
-        for name, places in (("rollout_logprobs", present), ("mask", flagged)):
-            if not torch.equal(places, valid):
+        trainer, present = _pad(trainer_logprobs, "trainer_logprobs")
+        rollout, in_rollout = _pad(rollout_logprobs, "rollout_logprobs")
+        flags, in_mask = (present.double(), present) if mask is None else _pad(mask, "mask")
+        for name, other in (("rollout_logprobs", in_rollout), ("mask", in_mask)):
+            if not torch.equal(other, present):
                 raise LowrollError(
                     f"trainer_logprobs and {name} must have rows of the same lengths, but their "
-                    f"shapes are {list(valid.shape)} and {list(places.shape)}, holding "
-                    f"{int(valid.sum())} and {int(places.sum())} values."
+                    f"shapes are {list(present.shape)} and {list(other.shape)}, holding "
+                    f"{int(present.sum())} and {int(other.sum())} values."
                 )
         if not ((flags == 0) | (flags == 1)).all():
             raise LowrollError("The mask must hold only 0 and 1.")
-        valid = flags.bool()
-        if not valid.any():
+        self.mask = flags.bool()
+        if not self.mask.any():
             raise LowrollError("The mask selects no token, so there is nothing to measure.")
         for name, values in (("trainer_logprobs", trainer), ("rollout_logprobs", rollout)):
-            if len(bad := (valid & ~values.isfinite()).nonzero()):
-                position = bad[0].tolist()
+            if (not_finite := self.mask & ~values.isfinite()).any():
+                position = not_finite.nonzero()[0].tolist()
                 raise LowrollError(f"Found {values[*position]:g} in {name} at {position}.")
-        self.trainer, self.rollout = trainer.where(valid, 0), rollout.where(valid, 0)
-        self.gap, self.valid = self.trainer - self.rollout, valid
+        self.trainer = trainer.where(self.mask, 0)
+        self.rollout = rollout.where(self.mask, 0)
+        self.log_ratio = self.trainer - self.rollout
 
-    def per_token(self, values: Tensor) -> Tensor:
-        return values[self.valid].sum() / (self.valid.sum().double() + EPSILON)
+    def token_mean(self, values: Tensor) -> Tensor:
+        """Average [B, T] values over all tokens under the mask."""
+        return values[self.mask].sum() / (self.mask.sum().double() + EPSILON)
 
-    def per_row(self, values: Tensor) -> Tensor:
-        return (values * self.valid).sum(-1) / (self.valid.sum(-1).double() + EPSILON)
+    def seq_means(self, values: Tensor) -> Tensor:
+        """Average [B, T] values over each sequence's tokens under the mask, giving [B]."""
+        return (values * self.mask).sum(-1) / (self.mask.sum(-1).double() + EPSILON)
 
-    def deviation(self, values: Tensor) -> Tensor | float:
-        """The standard deviation over tokens, dividing by n."""
-        variance = self.per_token(values.square()) - self.per_token(values).square()
-        return variance.clamp(min=0).sqrt() if self.valid.sum() > 1 else 0.0
-
-
-def share(flags: Tensor) -> Tensor:
-    return flags.double().mean()
-
-
-def row_summary(rows: Tensor, ideal: float) -> Figures:
-    """Of one value for each sequence."""
-    return {
-        "seq_mean": rows.mean(),
-        "seq_std": rows.std() if len(rows) > 1 else 0.0,
-        "seq_max": rows.max(),
-        "seq_min": rows.min(),
-        "seq_max_deviation": (rows - ideal).abs().max(),
-    }
+    def token_std(self, values: Tensor) -> Tensor | float:
+        """Compute the standard deviation over all tokens under the mask, dividing by n."""
+        variance = self.token_mean(values.square()) - self.token_mean(values).square()
+        return variance.clamp(min=0).sqrt() if self.mask.sum() > 1 else 0.0
 
 
-def _padded(values: Logprobs, name: str) -> tuple[Tensor, Tensor]:
-    """[B, T] in float64 on the CPU, and which of its places are not padding of ours."""
+def _pad(values: Logprobs, name: str) -> tuple[Tensor, Tensor]:
+    """Pad rows to [B, T] in float64 on the CPU, and mark the positions that are not padding."""
     try:
         rows = [torch.as_tensor(row).detach().cpu().double() for row in values]
     except (TypeError, ValueError, RuntimeError) as error:

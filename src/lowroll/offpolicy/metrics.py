@@ -1,10 +1,10 @@
-"""`lowroll.mismatch`: verl's off-policy diagnostics, under verl's names."""
+"""The off-policy diagnostics of verl, under its names."""
 
 import math
 
 import torch
 
-from lowroll.offpolicy.batch import CLIP, Batch, Figures, Logprobs
+from lowroll.offpolicy.batch import LogprobBatch, Logprobs, RawMetrics, clamp_log_ratio
 from lowroll.utils.isolation import isolated
 
 
@@ -20,46 +20,46 @@ def mismatch(
         mask: 1 for the tokens that count. By default all do, but for the padding added to lists.
             What the others hold is never read, even NaN.
     """
-    batch = Batch(trainer_logprobs, rollout_logprobs, mask)
-    probabilities = torch.stack([batch.trainer, batch.rollout])[:, batch.valid].exp()
-    distance = (probabilities[0] - probabilities[1]).abs()
-    several = len(distance) > 1
-    return named(diagnostics(batch)) | {
-        "training/rollout_probs_diff_max": float(distance.max()),
-        "training/rollout_probs_diff_mean": float(distance.mean()),
-        "training/rollout_probs_diff_std": float(distance.std()) if several else torch.nan,
-        "training/rollout_actor_probs_pearson_corr": (
-            float(torch.corrcoef(probabilities)[0, 1]) if several else torch.nan
-        ),
+    batch = LogprobBatch(trainer_logprobs, rollout_logprobs, mask)
+    probs = torch.stack([batch.trainer, batch.rollout])[:, batch.mask].exp()
+    diff = (probs[0] - probs[1]).abs()
+    correlation = float(torch.corrcoef(probs)[0, 1]) if len(diff) > 1 else math.nan
+    return with_prefix(diagnostics(batch)) | {
+        "training/rollout_probs_diff_max": float(diff.max()),
+        "training/rollout_probs_diff_mean": float(diff.mean()),
+        "training/rollout_probs_diff_std": float(diff.std()) if len(diff) > 1 else math.nan,
+        "training/rollout_actor_probs_pearson_corr": correlation,
     }
+
+
+def diagnostics(batch: LogprobBatch) -> RawMetrics:
+    """Compute the metrics that `mismatch` and `correct` both report."""
+    log_ratio = batch.log_ratio
+    trainer_log_ppl = -batch.seq_means(batch.trainer)
+    rollout_log_ppl = -batch.seq_means(batch.rollout)
+    log_ppl_diff = -batch.seq_means(log_ratio)
+    return {
+        "kl": batch.token_mean(-log_ratio),
+        "k3_kl": batch.token_mean(log_ratio.expm1() - log_ratio),
+        "training_log_ppl": trainer_log_ppl.mean(),
+        "training_ppl": trainer_log_ppl.exp().mean(),
+        "rollout_log_ppl": rollout_log_ppl.mean(),
+        "rollout_ppl": rollout_log_ppl.exp().mean(),
+        "log_ppl_diff": log_ppl_diff.mean(),
+        "log_ppl_abs_diff": log_ppl_diff.abs().mean(),
+        "log_ppl_diff_max": log_ppl_diff.max(),
+        "log_ppl_diff_min": log_ppl_diff.min(),
+        "ppl_ratio": log_ppl_diff.exp().mean(),
+        "chi2_token": batch.token_mean((2 * clamp_log_ratio(log_ratio)).expm1()),
+        "chi2_seq": (2 * clamp_log_ratio(log_ratio.sum(-1))).expm1().mean(),
+    }
+
+
+def with_prefix(metrics: RawMetrics) -> dict[str, float]:
+    """Give metrics verl's prefix, and make them floats. Adding 0.0 turns -0.0 into 0.0."""
+    return {f"rollout_corr/{name}": float(value) + 0.0 for name, value in metrics.items()}
 
 
 def as_json(metrics: dict[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
+    """Replace NaN and the infinities, which JSON lacks, with None."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-
-
-def named(figures: Figures) -> dict[str, float]:
-    return {f"rollout_corr/{name}": float(value) + 0.0 for name, value in figures.items()}
-
-
-def diagnostics(batch: Batch) -> Figures:
-    gap, per_token = batch.gap, batch.per_token
-    trainer_rows, rollout_rows, row_gaps = (
-        -batch.per_row(values) for values in (batch.trainer, batch.rollout, gap)
-    )
-    return {
-        "kl": per_token(-gap),
-        "k3_kl": per_token(gap.expm1() - gap),
-        "training_log_ppl": trainer_rows.mean(),
-        "training_ppl": trainer_rows.exp().mean(),
-        "rollout_log_ppl": rollout_rows.mean(),
-        "rollout_ppl": rollout_rows.exp().mean(),
-        "log_ppl_diff": row_gaps.mean(),
-        "log_ppl_abs_diff": row_gaps.abs().mean(),
-        "log_ppl_diff_max": row_gaps.max(),
-        "log_ppl_diff_min": row_gaps.min(),
-        "ppl_ratio": row_gaps.exp().mean(),
-        "chi2_token": per_token((2 * gap.clamp(-CLIP, CLIP)).expm1()),
-        "chi2_seq": (2 * gap.sum(-1).clamp(-CLIP, CLIP)).expm1().mean(),
-    }

@@ -1,1 +1,1 @@
-"""GRPO on low-precision rollouts. `loop.py` is the place to start reading."""
+"""GRPO on low-precision rollouts. Start reading at `Run.step` in loop.py."""

@@ -1,99 +1,135 @@
-"""A checkpoint: a model that transformers loads, and in `trainer/` what resuming needs."""
+"""Saving, verifying and restoring a run's checkpoints.
 
-import json
+A checkpoint is a model that transformers loads, with what resuming needs in `trainer/`. It is
+written as `checkpoints/partial`, and renamed to `checkpoints/step-N` once it is whole.
+"""
+
+import hashlib
 import re
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from huggingface_hub import split_torch_state_dict_into_shards
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from lowroll.checkpoint.files import TensorFiles
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.errors import LowrollError, short_list, short_message
-from lowroll.train import checksums
-from lowroll.train.learner import Learner
-from lowroll.train.ranks import local
+from lowroll.train.ranks import local_tensor
 from lowroll.train.saving import SHARD_BYTES, has_adapters, save_policy
-from lowroll.utils.files import fsync, translate_io_errors
+from lowroll.train.trainer import PolicyTrainer
+from lowroll.utils.documents import DocumentFormat
+from lowroll.utils.files import fsync, publish, translate_io_errors
 
-FORMAT_VERSION = 2
-"""Version 1 has no checksums."""
-_NAME = re.compile(r"step-([0-9]+)")
+
+class FileChecksum(BaseModel):
+    """A file's size in bytes and its hash, as `trainer/state.json` stores them."""
+
+    size: int
+    xxh3_128: str
+
+
+class TrainerState(BaseModel):
+    """The content of `trainer/state.json`. The field names are its keys.
+
+    Attributes:
+        format_version: 1 or 2.
+        step: how many steps were finished.
+        drawn: how many prompts they took.
+        updates: how many optimizer steps they made.
+        files: each tensor file's checksum, by its path in the checkpoint. Version 1 has none.
+    """
+
+    format_version: int = 2
+    step: int
+    drawn: int
+    updates: int
+    files: dict[str, FileChecksum] = {}
+
+    def model_post_init(self, context: object) -> None:
+        if self.format_version > 1 and "files" not in self.model_fields_set:
+            raise ValueError("it lacks 'files'")
+
+
+_STATE_FORMAT = DocumentFormat("a trainer's state", TrainerState, version=2)
+_STATE_JSON = "trainer/state.json"
 
 
 def step_of(checkpoint: Path) -> int:
-    """Give a checkpoint's step from its name, without reading or verifying it."""
+    """Read a checkpoint's step from its name, without opening or verifying it."""
     return int(checkpoint.name.removeprefix("step-"))
 
 
-class Checkpoints:
-    """Each is written under another name, and renamed once it is whole."""
-
-    def __init__(self, run: Path, keep: int) -> None:
-        self._folder, self._keep = run / "checkpoints", keep
-
-    def _whole(self) -> list[Path]:
-        named = (path for path in self._folder.glob("*") if _NAME.fullmatch(path.name))
-        return sorted(named, key=step_of)
-
-    @property
-    def latest(self) -> Path | None:
-        return next(reversed(self._whole()), None)
-
-    def save(self, learner: Learner, tokenizer: Any, step: int, drawn: int) -> None:
-        """Every rank calls this, and writes its share."""
-        partial, ranks = self._folder / "partial", learner.ranks
-        state: dict[str, Any] = {"step": step, "drawn": drawn, "updates": learner.optimizer.steps}
-        with translate_io_errors(self._folder):
-            try:
-                if ranks.is_first:
-                    shutil.rmtree(partial, ignore_errors=True)
-                    (partial / "trainer").mkdir(parents=True)
-                ranks.wait()
-                save_policy(learner.policy, partial, ranks)
-                _save_tensors(learner, partial / "trainer")
-                ranks.wait()
-                files = checksums.record(partial, ranks)
-                if ranks.is_first:
-                    tokenizer.save_pretrained(partial)
-                    self._publish(partial, state | {"files": files})
-            finally:
-                if ranks.is_first:
-                    shutil.rmtree(partial, ignore_errors=True)
-        ranks.wait()
-
-    def _publish(self, partial: Path, state: dict[str, Any]) -> None:
-        document = json.dumps({"format_version": FORMAT_VERSION, **state})
-        (partial / "trainer/state.json").write_text(document)
-        fsync(partial)
-        partial.rename(self._folder / f"step-{state['step']:06d}")
-        for old in self._whole()[: -self._keep]:
-            shutil.rmtree(old.rename(partial))  # so that half of one is never taken for whole
+def _published(run: Path) -> list[Path]:
+    """List a run's checkpoints, oldest first."""
+    paths = run.glob("checkpoints/*")
+    return sorted((path for path in paths if re.fullmatch("step-[0-9]+", path.name)), key=step_of)
 
 
-def _trainer_tensors(learner: Learner) -> dict[str, tuple[Tensor, int]]:
-    """This rank's rows of each, and the number of the first."""
-    optimizer, first_row = learner.optimizer, learner.ranks.first_row
-    adapters = optimizer.parameters if has_adapters(learner.policy) else {}
-    tensors = optimizer.state | {f"value.{name}": local(each) for name, each in adapters.items()}
+def latest(run: Path) -> Path | None:
+    """Find the newest checkpoint in a run's folder, if it has one."""
+    return max(_published(run), key=step_of, default=None)
+
+
+def save(
+    run: Path, trainer: PolicyTrainer, tokenizer: PreTrainedTokenizerBase, step: int, drawn: int
+) -> None:
+    """Write a checkpoint, and delete those past `checkpoint.keep`. Every rank writes a part."""
+    ranks = trainer.ranks
+    draft = run / "checkpoints/partial"
+    with translate_io_errors(draft.parent):
+        try:
+            if ranks.is_first:
+                shutil.rmtree(draft, ignore_errors=True)
+                (draft / "trainer").mkdir(parents=True)
+            ranks.wait()
+            save_policy(trainer.policy, draft, ranks)
+            _save_trainer_tensors(trainer, draft / "trainer")
+            ranks.wait()
+            names = _tensor_files(draft)[ranks.index :: ranks.count]
+            checksums = [(name, _checksum(draft / name)) for name in names]
+            files = dict(sorted(ranks.gather(checksums)))
+            if ranks.is_first:
+                tokenizer.save_pretrained(draft)
+                updates = trainer.optimizer.steps
+                state = TrainerState(step=step, drawn=drawn, updates=updates, files=files)
+                (draft / _STATE_JSON).write_text(state.model_dump_json(), encoding="utf-8")
+                publish(draft, draft.with_name(f"step-{step:06d}"))
+                for old in _published(run)[: -trainer.config.checkpoint.keep]:
+                    shutil.rmtree(old.rename(draft))  # so that half of one is never taken for whole
+        finally:
+            if ranks.is_first:
+                shutil.rmtree(draft, ignore_errors=True)
+    ranks.wait()
+
+
+def _trainer_tensors(trainer: PolicyTrainer) -> dict[str, tuple[Tensor, int]]:
+    """Map each optimizer state and adapter to this rank's rows of it, and the first row's index."""
+    parameters = trainer.optimizer.parameters
+    tensors = dict(trainer.optimizer.state)
+    if has_adapters(trainer.policy):
+        tensors |= {f"value.{name}": local_tensor(value) for name, value in parameters.items()}
     return {
-        name: (rows, first_row(optimizer.parameters[name.partition(".")[2]]))
-        for name, rows in tensors.items()
+        key: (rows, trainer.ranks.first_row(parameters[key.partition(".")[2]]))
+        for key, rows in tensors.items()
     }
 
 
-def _save_tensors(learner: Learner, folder: Path) -> None:
-    """Rows that begin at 128 are stored as `name@128`, so any number of ranks can read them."""
+def _save_trainer_tensors(trainer: PolicyTrainer, folder: Path) -> None:
+    """Write this rank's rows. Those from row 128 on are `name@128`, so any world size can read."""
     tensors = {
-        f"{name}@{first}" if first else name: rows
-        for name, (rows, first) in _trainer_tensors(learner).items()
+        f"{name}@{first_row}" if first_row else name: rows
+        for name, (rows, first_row) in _trainer_tensors(trainer).items()
         if len(rows)
     }
-    pattern = f"rank-{learner.ranks.index}{{suffix}}.safetensors"
+    pattern = f"rank-{trainer.ranks.index}{{suffix}}.safetensors"
     split = split_torch_state_dict_into_shards(
         tensors, filename_pattern=pattern, max_shard_size=SHARD_BYTES
     )
@@ -102,54 +138,88 @@ def _save_tensors(learner: Learner, folder: Path) -> None:
         fsync(folder / file)
 
 
-def _damaged(folder: Path, cause: str) -> LowrollError:
-    return LowrollError(
-        f"The checkpoint {folder} is damaged: {cause}. Move it away to go on from an earlier one."
-    )
+def _tensor_files(checkpoint: Path) -> list[str]:
+    """List a checkpoint's safetensors files, by their paths within it."""
+    paths = sorted(checkpoint.rglob("*.safetensors"))
+    return [path.relative_to(checkpoint).as_posix() for path in paths]
 
 
-def read_state(folder: Path) -> Mapping[str, int]:
-    """Verify the files, and give the `step`, the prompts `drawn` and the optimizer's `updates`."""
+def _checksum(path: Path) -> FileChecksum:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)
+    return FileChecksum(size=path.stat().st_size, xxh3_128=digest.hexdigest())
+
+
+def _damaged(checkpoint: Path, cause: str) -> LowrollError:
+    remedy = "Move it away to go on from an earlier one."
+    return LowrollError(f"The checkpoint {checkpoint} is damaged: {cause}. {remedy}")
+
+
+def _unreadable(checkpoint: Path, name: str, error: BaseException) -> LowrollError:
+    return _damaged(checkpoint, f"{name} cannot be read ({short_message(error)})")
+
+
+def read_state(checkpoint: Path) -> TrainerState:
+    """Read a checkpoint's state and verify its files. Without checksums, only headers can tell."""
     try:
-        state = json.loads((folder / "trainer/state.json").read_bytes())
-        if state["format_version"] not in (1, FORMAT_VERSION):
-            raise LowrollError(f"{folder} is from a later release of lowroll. Upgrade it.")
-        if fault := checksums.fault(folder, state["files"] if state["format_version"] > 1 else {}):
-            raise _damaged(folder, fault)
-        return {key: int(state[key]) for key in ("step", "drawn", "updates")}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise _damaged(
-            folder, f"trainer/state.json cannot be read ({short_message(error)})"
-        ) from error
+        state = _STATE_FORMAT.read(checkpoint / _STATE_JSON)
+    except LowrollError as error:
+        if error.__cause__ is None:  # it is no damage: a later release wrote it
+            raise
+        raise _unreadable(checkpoint, _STATE_JSON, error.__cause__) from error
+    names = _tensor_files(checkpoint)
+    for name, expected in state.files.items():
+        if name not in names:
+            raise _damaged(checkpoint, f"{name} is missing")
+        try:
+            actual = _checksum(checkpoint / name)
+        except OSError as error:
+            raise _unreadable(checkpoint, name, error) from error
+        if actual.size != expected.size:
+            raise _damaged(checkpoint, f"{name} has {actual.size:,} bytes, not {expected.size:,}")
+        if actual != expected:
+            raise _damaged(checkpoint, f"{name} fails its checksum")
+    for name in names:
+        try:
+            safe_open(checkpoint / name, "pt")
+        except (OSError, SafetensorError) as error:
+            raise _unreadable(checkpoint, Path(name).name, error) from error
+    try:
+        JsonSection.read(checkpoint / "config.json")
+        TensorFiles(checkpoint)
+    except LowrollError as error:
+        raise _damaged(checkpoint, str(error).removesuffix(".")) from error
+    return state
 
 
 @torch.no_grad()
-def restore(learner: Learner, folder: Path) -> None:
-    """The optimizer and any adapters. Full parameters are loaded with the model."""
-    wanted, learner.optimizer.steps = _trainer_tensors(learner), read_state(folder)["updates"]
-    lacking = {name: len(rows) for name, (rows, _) in wanted.items()}
-    for path in sorted(folder.glob("trainer/*.safetensors")):
+def restore(trainer: PolicyTrainer, checkpoint: Path, state: TrainerState) -> None:
+    """Restore the optimizer and any adapters. Full parameters were loaded with the model."""
+    trainer.optimizer.steps = state.updates
+    tensors = _trainer_tensors(trainer)
+    rows_left = {name: len(rows) for name, (rows, _) in tensors.items()}
+    for path in sorted(checkpoint.glob("trainer/*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (it is no dict)
-                    name, _, first = key.partition("@")
-                    if name in wanted:
-                        lacking[name] -= _copy(file.get_slice(key), int(first or 0), *wanted[name])
+                    name, _, first_row = key.partition("@")
+                    if name in tensors:
+                        stored = file.get_slice(key)
+                        rows_left[name] -= _copy_rows(stored, int(first_row or 0), *tensors[name])
         except (OSError, SafetensorError, ValueError) as error:
-            raise _damaged(
-                folder, f"{path.name} cannot be read ({short_message(error)})"
-            ) from error
-    if missing := [name for name, count in lacking.items() if count]:
-        raise _damaged(folder, f"it lacks {short_list(missing)}")
+            raise _unreadable(checkpoint, path.name, error) from error
+    if missing := [name for name, count in rows_left.items() if count]:
+        raise _damaged(checkpoint, f"it lacks {short_list(missing)}")
 
 
-def _copy(stored: Any, stored_from: int, held: Tensor, held_from: int) -> int:
-    """The rows that both have. Returns how many."""
-    start = max(stored_from, held_from)
-    if (end := min(stored_from + stored.get_shape()[0], held_from + len(held))) <= start:
+def _copy_rows(stored: Any, stored_start: int, out: Tensor, out_start: int) -> int:
+    """Copy the rows that a safetensors slice and `out` have in common, and count them."""
+    start = max(stored_start, out_start)
+    end = min(stored_start + stored.get_shape()[0], out_start + len(out))
+    if end <= start:
         return 0
-    rows, room = stored[start - stored_from : end - stored_from], held[start - held_from :]
-    if (rows.shape[1:], rows.dtype) != (held.shape[1:], held.dtype):
+    rows = stored[start - stored_start : end - stored_start]
+    if rows.shape[1:] != out.shape[1:] or rows.dtype != out.dtype:
         raise ValueError("a tensor has another shape or type")
-    room[: len(rows)].copy_(rows)
+    out[start - out_start : end - out_start].copy_(rows)
     return len(rows)

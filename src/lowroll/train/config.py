@@ -1,52 +1,59 @@
-"""What a run can be told. docs/training.md explains each setting."""
+"""The settings of a training run. docs/training.md explains each.
 
-from typing import Annotated, Any, Literal, Self
+pydantic checks each value by its annotation, and then a section's `model_post_init` checks the
+values against each other.
+"""
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from lowroll.chat import ChatOptions
 from lowroll.errors import LowrollError, check_choice
 from lowroll.formats import activations_for, scheme_for
 from lowroll.kernels import KV_FORMATS
-from lowroll.offpolicy.importance import Importance
-from lowroll.offpolicy.rejection import Rejection
+from lowroll.offpolicy.correction import ImportanceSampling, RejectionSampling
 from lowroll.planning import Precision, resolve_format
 from lowroll.rewards.scoring import TIMEOUT_SECONDS, WORKERS
 from lowroll.rollout import MAX_SAMPLES, Sampling, sampling_for
 
-Count = Annotated[int, Field(ge=1, le=2**31)]
-Whole = Annotated[int, Field(ge=0, le=2**31)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
+PositiveInt = Annotated[int, Field(ge=1, le=2**31)]
+NonNegativeInt = Annotated[int, Field(ge=0, le=2**31)]
+PositiveFloat = Annotated[float, Field(gt=0)]
+NonNegativeFloat = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-OneOrMore = Text | Annotated[list[Text], Field(min_length=1)]
+NonEmptyStr = Annotated[str, Field(min_length=1)]
+StrList = Annotated[list[NonEmptyStr], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+StrOrList = NonEmptyStr | Annotated[list[NonEmptyStr], Field(min_length=1)]
 
 HANDLINGS = ("none", "tis", "rejection", "replay", "exact")
+_CORRECT_KWARGS = {
+    "tis": ("rollout_is", "rollout_is_threshold", "rollout_is_batch_normalize"),
+    "rejection": ("rollout_rs", "rollout_rs_threshold"),
+}
 
 
-def listed(names: str | list[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else names or []
+class ConfigSection(BaseModel):
+    """A table of settings, which refuses unknown keys and values of another type."""
 
-
-class Section(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class TaskConfig(Section):
+class TaskConfig(ConfigSection):
+    """The section `[task]`: the prompts and their reward."""
+
     name: Literal["gsm8k", "arithmetic"] | None = None
-    data: Text | None = None
+    data: NonEmptyStr | None = None
     largest: Annotated[int, Field(ge=2, le=10**9)] = 99
-    prompts: OneOrMore | None = None
-    eval_prompts: OneOrMore | None = None
-    column: Text | None = None
-    answer_column: Text | None = None
+    prompts: StrOrList | None = None
+    eval_prompts: StrOrList | None = None
+    column: NonEmptyStr | None = None
+    answer_column: NonEmptyStr | None = None
     raw: bool = False
     filter_overlong_prompts: bool = False
     chat_template_kwargs: dict[str, JsonValue] = {}
     continue_final_message: bool = False
-    reward: OneOrMore | None = None
+    reward: StrOrList | None = None
     reward_weights: list[float] = []
     reward_kwargs: dict[str, JsonValue] = {}
     reward_workers: Annotated[int, Field(ge=1, le=1024)] = WORKERS
@@ -60,8 +67,7 @@ class TaskConfig(Section):
             continue_final_message=self.continue_final_message,
         )
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if (self.name is None) == (self.prompts is None):
             raise LowrollError("Give either task.name (gsm8k or arithmetic) or task.prompts.")
         if self.prompts and not self.reward:
@@ -70,58 +76,54 @@ class TaskConfig(Section):
             raise LowrollError("task.eval_prompts and the columns go with task.prompts.")
         if not self.reward and (self.reward_weights or self.reward_kwargs):
             raise LowrollError("task.reward_weights and task.reward_kwargs go with task.reward.")
-        ChatOptions(chat_template_kwargs=self.chat_template_kwargs)
-        return self
+        ChatOptions(chat_template_kwargs=self.chat_template_kwargs)  # which validates them
 
 
-class RolloutConfig(Section):
+class RolloutConfig(ConfigSection):
+    """The section `[rollout]`: the engine's precision, how it samples, and where it runs."""
+
     format: str = "fp8_block"
     activations: str | None = None
-    keep: Texts = []
+    keep: StrList = []
     quantize_router: bool = False
     kv_format: str = "bf16"
-    prompts: Count = 8
+    prompts: PositiveInt = 8
     n: Annotated[int, Field(ge=2, le=MAX_SAMPLES)] = 8
-    max_tokens: Count = 128
-    temperature: Positive = 1.0
+    max_tokens: PositiveInt = 128
+    temperature: PositiveFloat = 1.0
     top_p: float = 1.0
     top_k: int = 0
-    stop: Texts = []
+    stop: StrList = []
     skip_special_tokens: bool = True
-    url: Texts = []
-    served_model: Text | None = None
-    sync_folder: Text | None = None
-    tolerance: Positive | None = None
+    url: StrList = []
+    served_model: NonEmptyStr | None = None
+    sync_folder: NonEmptyStr | None = None
+    tolerance: PositiveFloat | None = None
     staleness: Annotated[int, Field(ge=0, le=64)] = 0
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """As keywords of `generate`."""
-        return self.model_dump(
-            include={"max_tokens", "temperature", "top_p", "top_k", "stop", "skip_special_tokens"}
-        )
+        """The settings that are keywords of `generate`."""
+        keys = {"max_tokens", "temperature", "top_p", "top_k", "stop", "skip_special_tokens"}
+        return self.model_dump(include=keys)
 
     @property
     def precision(self) -> Precision:
-        return Precision(
-            self.format,
-            activations=self.activations,
-            keep=self.keep,
-            quantize_router=self.quantize_router,
-            kv_format=self.kv_format,
-        )
+        """The settings that say what the engine quantizes, and how."""
+        keys = {"format", "activations", "keep", "quantize_router", "kv_format"}
+        return Precision(**self.model_dump(include=keys))
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if isinstance(format := resolve_format(self.format), str):
             activations_for(scheme_for(format), self.activations)
         check_choice("kv_format", self.kv_format, KV_FORMATS)
-        sampling_for(seed=0, **self.sampling)
-        return self
+        sampling_for(seed=0, **self.sampling)  # which validates them
 
 
-class MismatchConfig(Section):
-    handling: Texts = ["tis"]
+class MismatchConfig(ConfigSection):
+    """The section `[mismatch]`: how the gap between the engine and the policy is handled."""
+
+    handling: StrList = ["tis"]
     bypass: bool = False
     loss_type: Literal["ppo_clip", "reinforce"] = "ppo_clip"
     rollout_is: str = "token"
@@ -132,96 +134,110 @@ class MismatchConfig(Section):
     count_rejected: bool = False
 
     @property
-    def correction(self) -> dict[str, Any]:
-        """As keywords of `correct`."""
-        kinds = {"rollout_is": "tis", "rollout_rs": "rejection"}
-        return {key: value for key, value in self if kinds.get(key[:10]) in self.handling}
+    def correct_kwargs(self) -> dict[str, Any]:
+        """The keywords of `correct` that `handling` turns on."""
+        keys = {key for name in self.handling for key in _CORRECT_KWARGS.get(name, ())}
+        return self.model_dump(include=keys)
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for each in self.handling:
-            check_choice("mismatch.handling", each, HANDLINGS)
+    @property
+    def normalizes_weights(self) -> bool:
+        """True if the importance weights are divided by their mean over a step's samples."""
+        return "tis" in self.handling and self.rollout_is_batch_normalize
+
+    def model_post_init(self, context: object) -> None:
+        for name in self.handling:
+            check_choice("mismatch.handling", name, HANDLINGS)
         if len(set(self.handling)) > 1 and {"none", "exact"} & set(self.handling):
             raise LowrollError("Of mismatch.handling, only tis, rejection and replay combine.")
         if self.loss_type == "reinforce" and not self.bypass:
             raise LowrollError("mismatch.loss_type = 'reinforce' needs mismatch.bypass = true.")
-        Importance(self.rollout_is, self.rollout_is_threshold, self.rollout_is_batch_normalize)
-        Rejection(self.rollout_rs, self.rollout_rs_threshold)
-        return self
+        # The constructors validate these settings, even where `handling` leaves them unused.
+        ImportanceSampling(self.rollout_is, self.rollout_is_threshold, normalize=False)
+        RejectionSampling(self.rollout_rs, self.rollout_rs_threshold)
 
 
-class GrpoConfig(Section):
-    mini_batches: Count = 1
+class GrpoConfig(ConfigSection):
+    """The section `[grpo]`: the advantages and the loss."""
+
+    mini_batches: PositiveInt = 1
     clip_ratio_low: Fraction = 0.2
-    clip_ratio_high: NotNegative = 0.28
+    clip_ratio_high: NonNegativeFloat = 0.28
     clip_ratio_c: Annotated[float, Field(gt=1)] = 3.0
     loss_agg_mode: Literal[
         "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
     ] = "token-mean"
     norm_adv_by_std_in_grpo: bool = True
     filter_groups: bool = False
-    max_num_gen_batches: Count = 10
-    overlong_buffer: Whole = 0
-    overlong_penalty: NotNegative = 1.0
-    kl_coef: NotNegative = 0.0
+    max_num_gen_batches: PositiveInt = 10
+    overlong_buffer: NonNegativeInt = 0
+    overlong_penalty: NonNegativeFloat = 1.0
+    kl_coef: NonNegativeFloat = 0.0
 
 
-class OptimizerConfig(Section):
-    lr: Positive = 1e-6
-    warmup_steps: Whole = 0
+class OptimizerConfig(ConfigSection):
+    """The section `[optimizer]`: AdamW, and the memory of the backward pass."""
+
+    lr: PositiveFloat = 1e-6
+    warmup_steps: NonNegativeInt = 0
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
-    eps: Positive = 1e-8
-    weight_decay: NotNegative = 0.0
-    grad_clip: Positive = 1.0
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    grad_clip: PositiveFloat = 1.0
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    micro_batch_tokens: Count = 2048
+    micro_batch_tokens: PositiveInt = 2048
     activation_checkpointing: bool | None = None
 
 
-class LoraConfig(Section):
-    rank: Whole = 0
-    alpha: Positive = 32.0
-    targets: Texts = []
+class LoraConfig(ConfigSection):
+    """The section `[lora]`: the adapters. With a rank of 0, every parameter is trained."""
+
+    rank: NonNegativeInt = 0
+    alpha: PositiveFloat = 32.0
+    targets: StrList = []
 
 
-class EvalConfig(Section):
-    every: Whole = 10
-    limit: Count = 128
+class EvalConfig(ConfigSection):
+    """The section `[eval]`: sampling on the held-out prompts."""
+
+    every: NonNegativeInt = 10
+    limit: PositiveInt = 128
     n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
-    temperature: NotNegative = 0.0
+    temperature: NonNegativeFloat = 0.0
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        Sampling(temperature=self.temperature)
-        return self
+    def model_post_init(self, context: object) -> None:
+        Sampling(temperature=self.temperature)  # which validates it
 
 
-class CheckpointConfig(Section):
-    every: Whole = 10
-    keep: Count = 1
+class CheckpointConfig(ConfigSection):
+    """The section `[checkpoint]`: how often one is saved, and how many are kept."""
+
+    every: NonNegativeInt = 10
+    keep: PositiveInt = 1
 
 
-class ClusterConfig(Section):
-    ray: Text | None = None
+class ClusterConfig(ConfigSection):
+    """The section `[cluster]`: Ray's address, and how many ranks and replicas run on it."""
+
+    ray: NonEmptyStr | None = None
     ranks: Annotated[int, Field(ge=1, le=4096)] = 1
     replicas: Annotated[int, Field(ge=1, le=4096)] = 1
     cpus: Annotated[int, Field(ge=1, le=4096)] = 1
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if not self.ray and (self.ranks, self.replicas) != (1, 1):
             raise LowrollError("cluster.ranks and cluster.replicas need --ray ADDRESS, or local.")
-        return self
 
 
-class Config(Section):
-    model: Text
-    out: Text
-    steps: Count = 100
-    seed: Whole = 0
-    device: Text = "cpu"
+class Config(ConfigSection):
+    """All settings of a run. run.json stores them under these names, in this order."""
+
+    model: NonEmptyStr
+    out: NonEmptyStr
+    steps: PositiveInt = 100
+    seed: NonNegativeInt = 0
+    device: NonEmptyStr = "cpu"
     tensorboard: bool = False
-    samples: Whole = 8
+    samples: NonNegativeInt = 8
     task: TaskConfig
     rollout: RolloutConfig = RolloutConfig()
     mismatch: MismatchConfig = MismatchConfig()
@@ -234,6 +250,7 @@ class Config(Section):
 
     @property
     def samples_elsewhere(self) -> bool:
+        """True if the engine is a server or Ray actors, rather than in the trainer's process."""
         return bool(self.rollout.url or self.cluster.ray)
 
     @property
@@ -242,21 +259,29 @@ class Config(Section):
 
     @property
     def checkpoints_activations(self) -> bool:
-        """An exact policy keeps little more than a checkpointed one does anyway."""
-        asked = self.optimizer.activation_checkpointing
-        return not self.is_exact if asked is None else asked
+        """True if activations are recomputed. Exact mode gains little, so there it is opt-in."""
+        setting = self.optimizer.activation_checkpointing
+        return not self.is_exact if setting is None else setting
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for key, value, bound, most in (
+    def flatten(self) -> dict[str, Any]:
+        """Map each setting's dotted key, such as `rollout.n`, to its value."""
+        settings: dict[str, Any] = {}
+        for name, value in self.model_dump().items():
+            if isinstance(value, dict):
+                settings |= {f"{name}.{key}": item for key, item in value.items()}
+            else:
+                settings[name] = value
+        return settings
+
+    def model_post_init(self, context: object) -> None:
+        for key, value, bound, limit in (
             ("mini_batches", self.grpo.mini_batches, "prompts", self.rollout.prompts),
             ("overlong_buffer", self.grpo.overlong_buffer, "max_tokens", self.rollout.max_tokens),
         ):
-            if value > most:
-                raise LowrollError(f"grpo.{key} is {value}, more than rollout.{bound}, {most}.")
+            if value > limit:
+                raise LowrollError(f"grpo.{key} is {value}, more than rollout.{bound}, {limit}.")
         if self.rollout.staleness and (self.is_exact or not self.samples_elsewhere):
             raise LowrollError("rollout.staleness needs rollout.url or --ray, and is never exact.")
         calibrates = self.rollout.activations == "static" or self.rollout.kv_format == "fp8"
         if self.is_exact and self.samples_elsewhere and calibrates:
             raise LowrollError("Exact mode with calibrated scales needs the engine in the trainer.")
-        return self

@@ -1,4 +1,4 @@
-"""GRPO's advantages and losses, as verl defines them."""
+"""GRPO's advantages and policy loss, as verl defines them."""
 
 from dataclasses import dataclass
 
@@ -6,107 +6,124 @@ import torch
 from torch import Tensor
 
 from lowroll.offpolicy import correct
-from lowroll.offpolicy.batch import CLIP
+from lowroll.offpolicy.batch import clamp_log_ratio
 from lowroll.train.config import GrpoConfig, MismatchConfig
 
 
 def advantages(rewards: Tensor, by_std: bool) -> Tensor:
-    """For one prompt's rewards. A lone sample has nothing to be compared with."""
+    """Center one group's rewards and, with `by_std`, divide them by their standard deviation.
+
+    A lone sample has nothing to be compared with, so it gets verl's mean of 0 and deviation of 1.
+    """
     if len(rewards) == 1:
-        return rewards / (1 + 1e-6 * by_std)
-    if (rewards == rewards[0]).all():  # their mean may differ from them by a rounding
+        return rewards / (1 + 1e-6 if by_std else 1)
+    if (rewards == rewards[0]).all():  # their mean may differ from them by a rounding error
         return torch.zeros_like(rewards)
     return (rewards - rewards.mean()) / (rewards.std() + 1e-6 if by_std else 1)
 
 
-def overlong_reward(length: int, limit: int, grpo: GrpoConfig) -> float:
-    """DAPO's penalty, which grows over the last tokens that a sample may have."""
+def overlong_reward(length: int, max_tokens: int, grpo: GrpoConfig) -> float:
+    """Compute DAPO's length penalty, which grows over the last tokens that a sample may have."""
     if not grpo.overlong_buffer:
         return 0.0
-    excess = length - (limit - grpo.overlong_buffer)
+    excess = length - (max_tokens - grpo.overlong_buffer)
     return min(0.0, -grpo.overlong_penalty * excess / grpo.overlong_buffer)
 
 
 @dataclass(frozen=True)
-class Loss:
-    """Sums, which add up over micro-batches. The loss is `total` / `count`.
+class LossSums:
+    """A micro-batch's loss as sums, which add up over micro-batches and ranks.
 
     Attributes:
-        total: differentiable.
-        count: of tokens or sequences.
-        tokens: how many were not rejected.
-        figures: each metric, summed over those tokens.
+        total: the summed loss, which is differentiable.
+        denominator: what `total` is divided by: a count of tokens or of sequences.
+        tokens: how many tokens were not rejected.
+        metrics: each metric, summed over those tokens.
     """
 
     total: Tensor
-    count: float
+    denominator: float
     tokens: int
-    figures: dict[str, float]
+    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Objective:
-    """`width` is what `seq-mean-token-sum-norm` divides by."""
+class PolicyLoss:
+    """The PPO-clip or REINFORCE loss, with rollout correction and a KL penalty.
+
+    `seq-mean-token-sum-norm` divides by `max_tokens`.
+    """
 
     grpo: GrpoConfig
     mismatch: MismatchConfig
-    width: int
+    max_tokens: int
 
     def __call__(
         self,
         logprobs: Tensor,
-        old: Tensor,
-        rollout: Tensor,
+        old_logprobs: Tensor,
+        rollout_logprobs: Tensor,
         advantage: Tensor,
         mask: Tensor,
-        reference: Tensor | None = None,
+        reference_logprobs: Tensor | None = None,
         mean_weight: float = 1.0,
-    ) -> Loss:
-        """All are [B, T], or broadcast to that.
+    ) -> LossSums:
+        """Compute the loss of a micro-batch. Every tensor is [B, T], or broadcasts to that.
 
         Args:
-            logprobs: the policy's now.
-            old: its own before this step's updates. Bypass mode does without them.
-            rollout: the engine's.
-            advantage: of each token.
+            logprobs: the policy's, at its present weights.
+            old_logprobs: the policy's, before this step's updates. Bypass mode ignores them.
+            rollout_logprobs: the engine's.
+            advantage: each token's.
             mask: true for the sampled tokens.
-            reference: the first model's logprobs, if there is a KL penalty.
-            mean_weight: what importance weights are divided by. It is a whole batch's.
+            reference_logprobs: the reference model's, if there is a KL penalty.
+            mean_weight: what importance weights are divided by. It is the whole batch's mean.
         """
-        bypass, reinforce = self.mismatch.bypass, self.mismatch.loss_type == "reinforce"
-        options = self.mismatch.correction
-        options.pop("rollout_is_batch_normalize", None)
-        weights, kept, _ = correct(logprobs if bypass else old, rollout, mask, **options)
-        moved = (logprobs - (rollout if bypass else old)).where(kept, 0).clamp(-CLIP, CLIP)
-        losses, figures = (
-            (-advantage * logprobs, {}) if reinforce else self._clipped(moved, advantage)
-        )
-        if weights is not None and (reinforce or not bypass):  # else the ratio holds them already
+        bypass = self.mismatch.bypass
+        options = self.mismatch.correct_kwargs
+        # The weights are normalized below, over the whole batch rather than this micro-batch.
+        options["rollout_is_batch_normalize"] = False
+        trainer_logprobs = logprobs if bypass else old_logprobs
+        weights, kept, _ = correct(trainer_logprobs, rollout_logprobs, mask, **options)
+        anchor_logprobs = rollout_logprobs if bypass else old_logprobs
+        log_ratio = clamp_log_ratio((logprobs - anchor_logprobs).where(kept, 0))
+        metrics: dict[str, Tensor] = {}
+        if self.mismatch.loss_type == "reinforce":
+            losses = -advantage * logprobs
+        else:
+            losses, metrics = self._ppo_clip(log_ratio, advantage)
+            if bypass:  # PPO's ratio is then the importance weight
+                weights = None
+        if weights is not None:
             losses = losses * (weights / mean_weight)
-        figures |= {"actor/ppo_kl": -moved}
-        if reference is not None:
-            gap = (reference - logprobs).where(kept, 0).clamp(-CLIP, CLIP)
-            figures["actor/kl_loss"] = penalty = (gap.expm1() - gap).clamp(max=10)
-            losses = losses + self.grpo.kl_coef * penalty
+        metrics["actor/ppo_kl"] = -log_ratio
+        if reference_logprobs is not None:
+            to_reference = clamp_log_ratio((reference_logprobs - logprobs).where(kept, 0))
+            metrics["actor/kl_loss"] = k3 = (to_reference.expm1() - to_reference).clamp(max=10)
+            losses = losses + self.grpo.kl_coef * k3
         counted = mask if self.mismatch.count_rejected else kept
-        total, count = self._aggregated(losses.where(kept, 0).sum(1), counted.sum(1))
-        sums = {name: float(values.detach()[kept].sum()) for name, values in figures.items()}
-        return Loss(total, count, int(kept.sum()), sums)
+        total, denominator = self._aggregate(losses.where(kept, 0).sum(1), counted.sum(1))
+        sums = {name: float(values.detach()[kept].sum()) for name, values in metrics.items()}
+        return LossSums(total, denominator, int(kept.sum()), sums)
 
-    def _clipped(self, moved: Tensor, advantage: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        ratio, grpo = moved.exp(), self.grpo
-        plain = -advantage * ratio
-        bounded = -advantage * ratio.clamp(1 - grpo.clip_ratio_low, 1 + grpo.clip_ratio_high)
-        losses, cap = plain.maximum(bounded), -advantage * grpo.clip_ratio_c
-        capped = (advantage < 0) & (losses > cap)
-        figures = {"actor/pg_clipfrac": bounded > plain, "actor/pg_clipfrac_lower": capped}
-        return torch.where(capped, cap, losses), figures
+    def _ppo_clip(self, log_ratio: Tensor, advantage: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Compute each token's dual-clip PPO loss, and mark where either clip applies."""
+        grpo = self.grpo
+        ratio = log_ratio.exp()
+        unclipped = -advantage * ratio
+        clipped = -advantage * ratio.clamp(1 - grpo.clip_ratio_low, 1 + grpo.clip_ratio_high)
+        losses = unclipped.maximum(clipped)
+        cap = -advantage * grpo.clip_ratio_c
+        is_capped = (advantage < 0) & (losses > cap)
+        metrics = {"actor/pg_clipfrac": clipped > unclipped, "actor/pg_clipfrac_lower": is_capped}
+        return torch.where(is_capped, cap, losses), metrics
 
-    def _aggregated(self, rows: Tensor, lengths: Tensor) -> tuple[Tensor, float]:
+    def _aggregate(self, seq_losses: Tensor, lengths: Tensor) -> tuple[Tensor, float]:
+        """Reduce each sequence's summed loss to the total and denominator of `loss_agg_mode`."""
         mode = self.grpo.loss_agg_mode
         if mode == "token-mean":
-            return rows.sum(), float(lengths.sum())
+            return seq_losses.sum(), float(lengths.sum())
         if mode == "seq-mean-token-mean":
-            rows = rows / lengths.clamp(min=1)
-        sequences = float((lengths > 0).sum())
-        return rows.sum(), sequences * (self.width if mode.endswith("norm") else 1)
+            seq_losses = seq_losses / lengths.clamp(min=1)
+        scale = self.max_tokens if mode == "seq-mean-token-sum-norm" else 1
+        return seq_losses.sum(), float((lengths > 0).sum()) * scale

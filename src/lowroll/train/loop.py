@@ -1,209 +1,215 @@
-"""A run: sample, score, update, sync."""
+"""The training loop. Each step samples, scores, updates and syncs."""
 
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from lowroll.checkpoint import load_tokenizer
-from lowroll.errors import LowrollError
 from lowroll.planning import Plan
-from lowroll.train import checkpoints, inputs, models, records, samples
+from lowroll.train import checkpoints, models
 from lowroll.train.config import Config
-from lowroll.train.learner import Learner
-from lowroll.train.ranks import Ranks, joined
-from lowroll.train.records import STEP, Records
+from lowroll.train.ranks import Ranks, init_distributed
+from lowroll.train.records import STEP, RunFolder, input_digests, open_run_folder, read_metrics
 from lowroll.train.rollout_buffer import RolloutBuffer
 from lowroll.train.sampling import Group, Metrics
-from lowroll.train.task import Task, opened
+from lowroll.train.task import Task, open_task
+from lowroll.train.trainer import PolicyTrainer
+from lowroll.utils.isolation import warn
+from lowroll.utils.progress import Progress
 
 # Past these, verl's documentation expects training to suffer.
-_ALARMS = {
+_MISMATCH_LIMITS = {
     "rollout_corr/kl": ("beyond ±0.1", lambda value: abs(value) > 0.1),
     "rollout_corr/chi2_token": ("above 1", lambda value: value > 1),
     "rollout_corr/rollout_is_eff_sample_size": ("below 0.3", lambda value: value < 0.3),
 }
-_STEPS_WITHOUT_GRADIENT = 3
+_MAX_STEPS_WITHOUT_GRADIENT = 3
 
 
-class Display(Protocol):
-    def begin(self, activity: str, total: int | None = None) -> None: ...
+class RunLogger(Progress, Protocol):
+    """Shows a run to its user: the progress of each stage, each step's metrics, and messages."""
 
-    def advance(self, amount: int) -> None: ...
+    def log_metrics(self, metrics: Metrics) -> None:
+        """Show the metrics of a step that has just ended."""
 
-    def report(self, metrics: Metrics) -> None: ...
+    def log_message(self, text: str) -> None:
+        """Show a line of text."""
 
-    def tell(self, text: str) -> None: ...
 
-
-def train(config: Config, display: Display) -> Metrics:
-    """Run, or go on from the last checkpoint in `config.out`. Returns the last step's metrics."""
-    display.begin("Reading the task")
-    with joined(config.device) as ranks, ExitStack() as stack:
+def run_training(config: Config, logger: RunLogger) -> Metrics:
+    """Train on this rank, resuming from any checkpoint in `config.out`. Return the last metrics."""
+    logger.begin("Reading the task")
+    with init_distributed(config.device) as ranks, ExitStack() as stack:
         plan = models.checked_plan(config, ranks)
-        task = stack.enter_context(opened(config))
-        log = stack.enter_context(records.held(config, ranks.is_first))
-        stack.enter_context(_deterministic())
+        task = stack.enter_context(open_task(config))
+        folder = stack.enter_context(open_run_folder(config, writes=ranks.is_first))
+        _use_deterministic_algorithms(stack)
         ranks.wait()
-        run = Run(config, task, ranks, log, display)
-        if run.done < config.steps:
-            stack.enter_context(closing(run.start(plan)))
+        run = Run(config, task, ranks, folder, logger)
+        if run.global_step < config.steps:
+            stack.enter_context(closing(run.load(plan)))
         else:
-            display.tell(
-                f"Nothing is left to do: {log.folder} has reached step {run.done}. Give more "
-                "steps to go on, or another --out to start a new run."
+            logger.log_message(
+                f"Nothing is left to do: {folder.path} has reached step {run.global_step}. Give "
+                "more steps to go on, or another --out to start a new run."
             )
-        while run.done < config.steps:
+        while run.global_step < config.steps:
             run.step()
-        return next(reversed(records.read_metrics(log.folder)), {})
+        rows = read_metrics(folder.path)
+        return rows[-1] if rows else {}
 
 
+@dataclass
 class Run:
-    """`done` counts the steps so far."""
+    """A training run on one rank. `global_step` counts its finished steps.
 
-    def __init__(
-        self, config: Config, task: Task, ranks: Ranks, log: Records, display: Display
-    ) -> None:
-        self._config, self._task, self._log, self._display = config, task, log, display
-        self._ranks, self._tokenizer = ranks, load_tokenizer(config.model)
-        self._saved = checkpoints.Checkpoints(log.folder, config.checkpoint.keep)
-        self.done, self._alarmed = 0, set[str]()
-        self._evaluates = bool(config.eval.every and task.held_out)
+    The constructor verifies the latest checkpoint and the settings. No model is read until `load`.
+    """
+
+    config: Config
+    task: Task
+    ranks: Ranks
+    folder: RunFolder
+    logger: RunLogger
+
+    def __post_init__(self) -> None:
+        self._checkpoint = checkpoints.latest(self.folder.path)
+        self._resumed = checkpoints.read_state(self._checkpoint) if self._checkpoint else None
+        self.global_step = self._resumed.step if self._resumed else 0
+        self.folder.check_resume(self.global_step, self.task.digests)
+        self._evaluates = bool(self.config.eval.every and self.task.held_out)
+        self._warned_of = set[str]()
         self._steps_without_gradient = 0
-        if not (latest := self._saved.latest):
-            log.check_nothing_was_saved()
-        else:
-            self.done = checkpoints.read_state(latest)["step"]
-            for name in log.changed_inputs(task.digests) if self.done >= config.steps else ():
-                warnings.warn(f"{name} has changed since this run was trained.", stacklevel=1)
-            for key, (before, now) in log.changes().items():
-                if self.done >= config.steps:
-                    raise LowrollError(
-                        f"{log.folder} holds a finished run with {key} = {before!r}. Give another "
-                        "--out to start a new one, or more steps to go on."
-                    )
-                warnings.warn(
-                    f"From step {self.done + 1}, {key} is {now!r}, not {before!r}.", stacklevel=1
-                )
-
-    def start(self, plan: Plan) -> RolloutBuffer:
-        """Returns what must be closed at the end."""
-        config, latest, advance = self._config, self._saved.latest, self._display.advance
-        digests = inputs.digests(config, self._task)
-        if latest:
-            self._display.tell(f"Resuming after step {self.done} of {config.steps}, from {latest}.")
-            for name in self._log.changed_inputs(digests):
-                warnings.warn(
-                    f"{name} has changed since this run last read it, so from step "
-                    f"{self.done + 1} it is not the run that began. To start anew, give another "
-                    "--out.",
-                    stacklevel=1,
-                )
-        self._display.begin(f"Loading step {self.done}" if latest else "Loading")
-        engine = models.build_engine(config, self._task, plan, self._ranks)
-        build = partial(models.build_policy, config, engine, plan, self._ranks)
-        policy = build(latest if latest and not config.lora.rank else config.model, trained=True)
-        apart = config.grpo.kl_coef and not config.lora.rank
-        reference = build(config.model, trained=False) if apart else None
-        self._learner = Learner(config, policy, reference, self._ranks, advance)
-        drawn = checkpoints.read_state(latest)["drawn"] if latest else 0
-        self._supply = RolloutBuffer(config, self._task, engine, self._ranks, advance, drawn)
-        if latest:
-            checkpoints.restore(self._learner, latest)
-        self._supply.sync(policy)
-        self._log.start(self.done, digests)
-        if self._evaluates and not latest:
-            self._record({STEP: 0} | self._evaluate(0))
-        return self._supply
 
     def step(self) -> None:
-        config, step, started = self._config, self.done + 1, time.perf_counter()
+        """Sample, score, update and sync. Then evaluate and save, if either is due."""
+        config = self.config
+        step = self.global_step + 1
         metrics: Metrics = {STEP: step}
-        count = config.rollout.prompts * config.rollout.n
+        most_tokens = config.rollout.prompts * config.rollout.n * config.rollout.max_tokens
+        started = time.perf_counter()
 
-        with self._phase(metrics, "gen", "Sampling", count * config.rollout.max_tokens):
-            groups, rewards = self._supply.take(self.done)
-        self._log.add_samples(step, samples.chosen(groups, config.samples))
-        with self._phase(metrics, "old_log_prob", "Scoring"):
-            batches = self._learner.score(groups)
-        with self._phase(metrics, "update_actor", "Updating", sum(map(len, batches))):
-            metrics |= rewards | self._learner.update(batches, step)
-        with self._phase(metrics, "update_weights", "Syncing"):
-            self._supply.sync(self._learner.policy)
+        with self._timed(metrics, "gen", "Sampling", most_tokens):
+            groups, reward_metrics = self._rollouts.take(self.global_step)
+        self.folder.add_samples(step, groups)
+        with self._timed(metrics, "old_log_prob", "Scoring"):
+            mini_batches = self._trainer.score(groups)
+        with self._timed(metrics, "update_actor", "Updating", sum(map(len, mini_batches))):
+            metrics |= reward_metrics | self._trainer.update(mini_batches, step)
+        with self._timed(metrics, "update_weights", "Syncing"):
+            self._rollouts.sync(self._trainer.policy)
 
         metrics["timing_s/step"] = time.perf_counter() - started
         if self._evaluates and self._is_due(step, config.eval.every):
             metrics |= self._evaluate(step)
-        self._record(metrics)
+        self._log(metrics)
         self._check_gradient(groups, step)
         if self._is_due(step, config.checkpoint.every):
-            self._display.begin("Saving")
-            self._saved.save(self._learner, self._tokenizer, step, self._supply.drawn)
-            self._log.note_saved(step)
-        self.done = step
+            self.logger.begin("Saving")
+            drawn = self._rollouts.drawn
+            checkpoints.save(self.folder.path, self._trainer, self._tokenizer, step, drawn)
+            self.folder.write_run_json(saved_step=step)
+        self.global_step = step
 
-    def _check_gradient(self, groups: list[Group], step: int) -> None:
-        """Warn once for each stretch of steps in which no sample was better than another."""
-        has_gradient = any(any(group.advantages) for group in groups)
-        self._steps_without_gradient = 0 if has_gradient else self._steps_without_gradient + 1
-        if self._steps_without_gradient == min(_STEPS_WITHOUT_GRADIENT, self._config.steps):
-            scores = sorted({score.value for group in groups for score in group.scores})
-            same = f" (every score was {scores[0]:g})" if len(scores) == 1 else ""
-            first = step + 1 - self._steps_without_gradient
-            where = self._log.folder / "samples" if self._config.samples else "some samples"
-            warnings.warn(
-                f"No group has given a gradient since step {first}: each prompt's samples all had "
-                f"the same reward{same}. Check the reward against {where}, and whether "
-                "rollout.max_tokens lets the model finish.",
-                stacklevel=1,
+    def load(self, plan: Plan) -> RolloutBuffer:
+        """Build the engine and the trainer, and sync them. The caller closes the result."""
+        config = self.config
+        checkpoint = self._checkpoint
+        step = self.global_step
+        self._tokenizer = load_tokenizer(config.model)
+        digests = input_digests(config, self.task.digests)
+        if checkpoint:
+            self.logger.log_message(
+                f"Resuming after step {step} of {config.steps}, from {checkpoint}."
             )
+            for name in self.folder.changed_inputs(digests):
+                warn(
+                    f"{name} has changed since this run last read it, so from step {step + 1} it "
+                    "is not the run that began. To start anew, give another --out."
+                )
+        self.logger.begin(f"Loading step {step}" if checkpoint else "Loading")
+        engine = models.build_engine(config, self.task, plan, self.ranks)
+        build = partial(models.build_policy, config, engine, plan, self.ranks)
+        # LoRA never changes the first model's weights, so it is its own reference model.
+        is_lora = config.lora.rank > 0
+        policy = build(checkpoint if checkpoint and not is_lora else config.model, trained=True)
+        needs_reference = config.grpo.kl_coef > 0 and not is_lora
+        reference = build(config.model, trained=False) if needs_reference else None
+        advance = self.logger.advance
+        self._trainer = PolicyTrainer(config, policy, reference, self.ranks, advance)
+        drawn = self._resumed.drawn if self._resumed else 0
+        self._rollouts = RolloutBuffer(config, self.task, engine, self.ranks, advance, drawn)
+        if checkpoint and self._resumed:
+            checkpoints.restore(self._trainer, checkpoint, self._resumed)
+        self._rollouts.sync(policy)
+        self.folder.start(step, digests)
+        if self._evaluates and not checkpoint:
+            self._log({STEP: 0} | self._evaluate(0))
+        return self._rollouts
 
     def _is_due(self, step: int, every: int) -> bool:
-        return step == self._config.steps or (every > 0 and step % every == 0)
+        """Say whether a step is the last, or a multiple of a period that is not 0."""
+        return step == self.config.steps or (every > 0 and step % every == 0)
 
     def _evaluate(self, step: int) -> Metrics:
-        config, metrics = self._config, Metrics()
-        total = len(self._task.held_out) * config.eval.n * config.rollout.max_tokens
-        with self._phase(metrics, "testing", "Evaluating", total):
-            metrics |= self._supply.evaluate(step)
+        """Sample the held-out prompts, and return their rewards and the time taken."""
+        metrics = Metrics()
+        most_tokens = len(self.task.held_out) * self.config.eval.n * self.config.rollout.max_tokens
+        with self._timed(metrics, "testing", "Evaluating", most_tokens):
+            metrics |= self._rollouts.evaluate(step)
         return metrics
 
     @contextmanager
-    def _phase(
-        self, metrics: Metrics, name: str, activity: str, total: int | None = None
+    def _timed(
+        self, metrics: Metrics, name: str, stage: str, total: int | None = None
     ) -> Iterator[None]:
-        self._display.begin(activity, total)
+        """Show a stage's progress, and add its duration to `metrics` under verl's name for it."""
+        self.logger.begin(stage, total)
         started = time.perf_counter()
         yield
         metrics[f"timing_s/{name}"] = time.perf_counter() - started
 
-    def _record(self, metrics: Metrics) -> None:
-        self._log.add(metrics)
-        self._display.report(metrics)
-        for name, (bound, is_past) in _ALARMS.items():
-            if name in metrics and is_past(metrics[name]) and name not in self._alarmed:
-                self._alarmed.add(name)
-                warnings.warn(
-                    f"At step {metrics[STEP]}, {name} is {metrics[name]:.3g}, which is {bound}. "
+    def _log(self, metrics: Metrics) -> None:
+        """Store and show a step's metrics, and warn once of each that shows a large mismatch."""
+        self.folder.add_metrics(metrics)
+        self.logger.log_metrics(metrics)
+        for name, (limit, is_past) in _MISMATCH_LIMITS.items():
+            if name in metrics and is_past(metrics[name]) and name not in self._warned_of:
+                self._warned_of.add(name)
+                warn(
+                    f"At step {metrics[STEP]}, {name} is {metrics[name]:.3g}, which is {limit}. "
                     "The mismatch may harm training: set mismatch.handling to exact, or keep more "
-                    "tensors unquantized.",
-                    stacklevel=1,
+                    "tensors unquantized."
                 )
 
+    def _check_gradient(self, groups: list[Group], step: int) -> None:
+        """Warn once for each stretch of steps in which every advantage was zero."""
+        has_gradient = any(any(group.advantages) for group in groups)
+        self._steps_without_gradient = 0 if has_gradient else self._steps_without_gradient + 1
+        if self._steps_without_gradient == min(_MAX_STEPS_WITHOUT_GRADIENT, self.config.steps):
+            scores = sorted({score.value for group in groups for score in group.scores})
+            same = f" (every score was {scores[0]:g})" if len(scores) == 1 else ""
+            since = step + 1 - self._steps_without_gradient
+            samples = self.folder.path / "samples" if self.config.samples else "some samples"
+            warn(
+                f"No group has given a gradient since step {since}: each prompt's samples all had "
+                f"the same reward{same}. Check the reward against {samples}, and whether "
+                "rollout.max_tokens lets the model finish."
+            )
 
-@contextmanager
-def _deterministic() -> Iterator[None]:
-    """Some of torch's gradients are otherwise summed in whatever order its threads come."""
-    settings = torch.utils.deterministic
-    was = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory  # type: ignore[attr-defined]
+
+def _use_deterministic_algorithms(stack: ExitStack) -> None:
+    """Switch to torch's deterministic kernels until `stack` is closed.
+
+    The others sum gradients in the order in which threads come, so a resumed run would differ.
+    """
+    flags: Any = torch.utils.deterministic  # whose attributes are set at run time
+    stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+    stack.callback(setattr, flags, "fill_uninitialized_memory", flags.fill_uninitialized_memory)
     torch.set_deterministic_debug_mode("warn")
-    settings.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(was[0])
-        settings.fill_uninitialized_memory = was[1]  # type: ignore[attr-defined]
+    flags.fill_uninitialized_memory = False

@@ -1,5 +1,6 @@
-"""The processes that share a policy. With only one, nothing here does any work."""
+"""The trainer's processes, and sharding a policy among them. One rank alone does no collectives."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,56 +19,64 @@ from lowroll.utils.devices import device_type, resolve_device
 
 Value = TypeVar("Value")
 
-_PATIENCE = timedelta(hours=6)  # the others wait while the first samples
+_TIMEOUT = timedelta(hours=6)  # the other ranks wait in a collective while rank 0 samples
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """A process's rank among the trainer's processes, and the collectives between them."""
+
     index: int = 0
     count: int = 1
 
     @property
     def is_first(self) -> bool:
+        """True on rank 0, which writes the run's files and talks to remote engines."""
         return self.index == 0
 
-    def share(self, count: int) -> range:
-        return split_evenly(count, self.count)[self.index]
+    def share(self, total: int) -> range:
+        """Divide `total` items evenly among the ranks, and return the indices of this rank's."""
+        return split_evenly(total, self.count)[self.index]
 
-    def gather(self, own: Sequence[Value]) -> list[Value]:
-        """Every rank's values, in the order of the ranks. All must call this together."""
+    def gather(self, values: Sequence[Value]) -> list[Value]:
+        """Concatenate every rank's values in the order of the ranks. All must call this."""
         if self.count == 1:
-            return list(own)
-        every: list[Any] = [None] * self.count
-        distributed.all_gather_object(every, list(own))
-        return [value for values in every for value in values]
+            return list(values)
+        by_rank: list[Any] = [None] * self.count
+        distributed.all_gather_object(by_rank, list(values))
+        return [value for rank_values in by_rank for value in rank_values]
 
     def wait(self) -> None:
+        """Block until every rank has got here."""
         self.gather([])
 
     def first_row(self, parameter: Tensor) -> int:
-        """Where this rank's shard begins."""
-        return (
-            min(len(parameter), self.index * -(-len(parameter) // self.count)) if self.index else 0
-        )
+        """Compute the row at which this rank's FSDP shard of a parameter begins."""
+        if self.is_first:  # a lone rank's parameter may be a scalar, which has no rows
+            return 0
+        return min(len(parameter), self.index * math.ceil(len(parameter) / self.count))
 
-    def shard(self, policy: nn.Module, device: torch.device, compute: torch.dtype) -> None:
-        """With FSDP2, which moves each layer to the device as it splits it."""
+    def shard(self, policy: nn.Module, device: torch.device, compute_dtype: torch.dtype) -> None:
+        """Shard a policy with FSDP2, which moves each layer to the device as it splits it."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(device.type, (self.count,))
-        units = [(unit, torch.float32) for unit in _held_in_fp32(unwrap_model(policy))]
-        units += [(unit, compute) for unit in (*trainer_model.layers_of(policy), policy)]
+        units = [(unit, torch.float32) for unit in _fp32_modules(unwrap_model(policy))]
+        units += [(unit, compute_dtype) for unit in (*trainer_model.layers_of(policy), policy)]
         for unit, dtype in units:
-            types = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-            fully_shard(unit, mesh=mesh, mp_policy=types, reshard_after_forward=True)
+            mp_policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+            fully_shard(unit, mesh=mesh, mp_policy=mp_policy, reshard_after_forward=True)
 
 
-def _held_in_fp32(model: Any) -> Iterator[nn.Module]:
-    """Such as DeepSeek's routers, in a BF16 model. FSDP takes one type in each unit."""
+def _fp32_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """Find the modules that stay fp32 in a BF16 model, such as DeepSeek's routers.
+
+    FSDP takes one dtype in each unit, so each of them must be a unit of its own.
+    """
     for name, module in model.named_modules():
-        own = {parameter.dtype for parameter in module.parameters(recurse=False)}
-        if own - {model.dtype} and ".lora_" not in name:
+        dtypes = {parameter.dtype for parameter in module.parameters(recurse=False)}
+        if dtypes - {model.dtype} and ".lora_" not in name:
             if len({parameter.dtype for parameter in module.parameters()}) > 1:
                 raise LowrollError(
                     f"{name} mixes types, which FSDP cannot shard. Set optimizer.dtype = 'float32'."
@@ -75,14 +84,15 @@ def _held_in_fp32(model: Any) -> Iterator[nn.Module]:
             yield module
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part, in the same memory."""
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
+def local_tensor(tensor: Tensor) -> Tensor:
+    """View this rank's FSDP shard of a DTensor, or all of a plain tensor, without autograd."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 @contextmanager
-def joined(device: str) -> Iterator[Ranks]:
-    """As torchrun's variables describe them."""
+def init_distributed(device: str) -> Iterator[Ranks]:
+    """Join the process group that torchrun's variables describe, if there is one."""
     if int(os.environ.get("WORLD_SIZE") or 1) == 1:
         yield Ranks()
         return
@@ -92,6 +102,6 @@ def joined(device: str) -> Iterator[Ranks]:
             raise LowrollError(f"Each rank takes a GPU of its own, so give cuda, not {device}.")
         torch.cuda.set_device(resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}"))
         backend = "cpu:gloo,cuda:nccl"
-    distributed.init_process_group(backend, timeout=_PATIENCE)
+    distributed.init_process_group(backend, timeout=_TIMEOUT)
     yield Ranks(distributed.get_rank(), distributed.get_world_size())
     distributed.destroy_process_group()

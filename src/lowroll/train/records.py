@@ -1,248 +1,286 @@
-"""A run's folder: its settings, and a line of metrics and a few samples for each step."""
+"""A run's folder: run.json with its settings, metrics.jsonl, and some samples of each step."""
 
+import hashlib
 import json
 import math
+import os
 import shutil
-import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from filelock import FileLock, Timeout
+from pydantic import AfterValidator, BaseModel, StrictFloat, StrictInt
 
-from lowroll.errors import LowrollError, short_message
+from lowroll.checkpoint.files import TensorFiles
+from lowroll.errors import LowrollError
 from lowroll.offpolicy.metrics import as_json
+from lowroll.planning import PrecisionMap, resolve_format
+from lowroll.rollout import listed
 from lowroll.train.config import Config
-from lowroll.train.sampling import Metrics
-from lowroll.train.settings import checked, flattened
+from lowroll.train.sample_log import format_samples
+from lowroll.train.sampling import Group, Metrics
+from lowroll.utils.documents import DocumentFormat, read_journal
 from lowroll.utils.files import fsync, is_draft, translate_io_errors, write_text_atomically
+from lowroll.utils.isolation import warn
 
-FORMAT_VERSION = 2
 STEP = "training/global_step"
 PLOT = "plot.png"
-_SETTINGS, _METRICS, _SAMPLES, _LOCK = "run.json", "metrics.jsonl", "samples", ".lock"
+_RUN_JSON = "run.json"
+_METRICS = "metrics.jsonl"
+_SAMPLES = "samples"
+_LOCK = ".lock"
+_TAIL_BYTES = 2**20
 # A checkpoint's tensors and its place in the prompts mean nothing under other values of these.
-_FIXED = ("model", "seed", "task.", "lora.", "optimizer.dtype")
-BOOKKEEPING = (
+_FIXED_KEYS = ("model", "seed", "task.", "lora.", "optimizer.dtype")
+BOOKKEEPING_KEYS = (
     *("out", "steps", "tensorboard", "samples", "eval.", "checkpoint.", "cluster."),
     *("task.reward_workers", "task.reward_timeout", "task.reward_on_timeout"),
 )
+"""The prefixes of the settings that do not bear on what a run learns."""
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """What run.json holds.
+class RunInfo(BaseModel):
+    """The content of run.json. The field names are its keys, and version 1 has the first two.
 
     Attributes:
-        settings: by dotted keys. Those that a later release added have their defaults.
+        format_version: 1 or 2. It covers metrics.jsonl too.
+        config: the settings. Those that a later release added have their defaults.
         inputs: a hash of each file that the run read, by its name.
         saved_step: the step of the last checkpoint that it wrote, or 0.
     """
 
-    settings: dict[str, Any]
-    inputs: dict[str, str]
-    saved_step: int
+    format_version: int = 2
+    config: Config
+    inputs: dict[str, str] = {}
+    saved_step: int = 0
+
+    def model_post_init(self, context: object) -> None:
+        if self.format_version > 1 and not {"inputs", "saved_step"} <= self.model_fields_set:
+            raise ValueError("it lacks 'inputs' or 'saved_step'")
 
 
-def is_unused(folder: Path) -> bool:
-    """Whether it is a folder with nothing in it but what a run leaves while it loads."""
-    return folder.is_dir() and all(
-        path.name == _LOCK or is_draft(path, _SETTINGS) for path in folder.iterdir()
-    )
+_RUN_FORMAT = DocumentFormat("a run's settings", RunInfo, version=2)
 
 
-def _read_stored(run: Path) -> _Stored:
-    try:
-        document = json.loads((run / _SETTINGS).read_bytes())
-        if document["format_version"] not in (1, FORMAT_VERSION):
-            raise LowrollError(f"{run} is from a later release of lowroll. Upgrade it.")
-        settings = flattened(checked(document["config"]).model_dump())
-        if document["format_version"] == 1:  # only a run that ended, and so saved, has a plot
-            return _Stored(settings, {}, settings["steps"] if (run / PLOT).exists() else 0)
-        return _Stored(settings, dict(document["inputs"]), int(document["saved_step"]))
-    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        raise LowrollError(
-            f"{run} is not a run: {_SETTINGS} cannot be read ({short_message(error)})."
-        ) from error
+def read_run_info(run: Path) -> RunInfo:
+    """Read the run.json of a run's folder."""
+    if not (run / _RUN_JSON).exists():
+        raise LowrollError(f"{run} is not a run: it has no {_RUN_JSON}.")
+    info = _RUN_FORMAT.read(run / _RUN_JSON)
+    if info.format_version == 1 and (run / PLOT).exists():
+        info.saved_step = info.config.steps  # only a run that ended, and so saved, has a plot
+    return info
 
 
-def read_settings(run: Path) -> dict[str, Any]:
-    """By dotted keys. Settings that a later release added have their defaults."""
-    return _read_stored(run).settings
+def _parse_metrics(row: dict[str, float | None]) -> Metrics:
+    """Restore the NaNs that a line stores as null, and refuse a line without its step."""
+    metrics = {name: math.nan if value is None else value for name, value in row.items()}
+    if not math.isfinite(metrics.get(STEP, math.nan)):
+        raise ValueError(f"it lacks {STEP!r}")
+    return metrics
+
+
+_Number = StrictInt | StrictFloat  # a step stays an integer, and text is never converted
+_MetricsLine: Any = Annotated[dict[str, _Number | None], AfterValidator(_parse_metrics)]
 
 
 def read_metrics(run: Path) -> list[Metrics]:
-    """Without a last line that was cut short, as it is if the run was killed while writing it."""
-    path, rows = run / _METRICS, []
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    for number, line in enumerate(lines, start=1):
-        try:
-            if line.strip():
-                rows.append(
-                    {k: math.nan if v is None else v + 0 for k, v in json.loads(line).items()}
-                )
-                int(rows[-1][STEP])
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            if line.endswith(b"\n"):
-                raise LowrollError(
-                    f"{path}, line {number} is damaged. Delete that line."
-                ) from error
-    return rows
+    """Read each step's metrics, leaving out a last line that a kill cut short."""
+    return list(read_journal(run / _METRICS, _MetricsLine)) if (run / _METRICS).is_file() else []
 
 
-class Records:
-    """Of several ranks, only the first `writes`."""
+def is_unused(folder: Path) -> bool:
+    """Say whether a folder holds nothing but what a run leaves there while it loads."""
+    return folder.is_dir() and all(
+        path.name == _LOCK or is_draft(path, _RUN_JSON) for path in folder.iterdir()
+    )
 
-    def __init__(self, config: Config, folder: Path, writes: bool) -> None:
-        self._config, self.folder, self._writes, self._board = config, folder, writes, None
-        self._inputs = dict[str, str]()
-        self._stored = _read_stored(folder) if (folder / _SETTINGS).exists() else None
 
-    def _differences(self) -> dict[str, tuple[Any, Any]]:
-        """Give the settings that bear on the results and differ from the folder's."""
-        before = (self._stored or _read_stored(self.folder)).settings
-        return {
-            key: (before[key], value)
-            for key, value in flattened(self._config.model_dump()).items()
-            if before[key] != value and not key.startswith(BOOKKEEPING)
-        }
+def input_digests(config: Config, prompt_digests: Mapping[str, str]) -> dict[str, str]:
+    """Add hashes of the rewards' files, any plan file and the model to those of the prompts."""
+    digests = dict(prompt_digests)
+    for source in (name.rpartition(":")[0] for name in listed(config.task.reward or ())):
+        if source.endswith(".py"):
+            digests[source] = _tail_digest([Path(source).expanduser()])
+    if isinstance(format := resolve_format(config.rollout.format), PrecisionMap):
+        digests[config.rollout.format] = hashlib.sha256(format.fingerprint.encode()).hexdigest()
+    digests[config.model] = _tail_digest(sorted(set(TensorFiles(config.model).paths.values())))
+    return digests
 
-    def changes(self) -> dict[str, tuple[Any, Any]]:
-        """The settings that differ from the folder's, before and now. Some may not."""
-        changed = self._differences()
-        for key, (old, new) in changed.items():
-            if key.startswith(_FIXED):
-                raise LowrollError(
-                    f"{self.folder} holds a run with {key} = {old!r}, not {new!r}. Give another "
-                    "--out to start a new one."
-                )
-        return changed
+
+def _tail_digest(files: list[Path]) -> str:
+    """Hash each file's last MiB. A copy keeps that, and weights that were trained on do not."""
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            file.seek(-min(_TAIL_BYTES, path.stat().st_size), os.SEEK_END)
+            digest.update(file.read())
+    return digest.hexdigest()
+
+
+class RunFolder:
+    """The folder of a run in progress. Every rank reads it, and only rank 0 `writes`."""
+
+    def __init__(self, config: Config, path: Path, writes: bool) -> None:
+        self.path = path
+        self._config = config
+        self._writes = writes
+        self._previous = read_run_info(path) if (path / _RUN_JSON).exists() else None
+        self._digests = dict[str, str]()
+        self._tensorboard: Any = None
+
+    def _changed_settings(self) -> list[tuple[str, object, object]]:
+        """List the settings that bear on the results and differ from run.json: key, old and new."""
+        old = (self._previous.config if self._previous else self._config).flatten()
+        return [
+            (key, old[key], new)
+            for key, new in self._config.flatten().items()
+            if old[key] != new and not key.startswith(BOOKKEEPING_KEYS)
+        ]
 
     def changed_inputs(self, digests: Mapping[str, str]) -> list[str]:
         """Name the files that are not as they were when the run last read them."""
-        before = self._stored.inputs if self._stored else {}
-        return [name for name, digest in digests.items() if before.get(name, digest) != digest]
+        old = self._previous.inputs if self._previous else {}
+        return [name for name, digest in digests.items() if old.get(name, digest) != digest]
 
-    def check_nothing_was_saved(self) -> None:
-        """Refuse to start afresh in the folder of a run whose checkpoints were taken away."""
-        if self._stored and self._stored.saved_step:
-            raise LowrollError(
-                f"{self.folder} holds the records of a run whose checkpoint, of step "
-                f"{self._stored.saved_step}, is gone. Put it back to go on, or give another --out."
-            )
+    def check_resume(self, step: int, prompt_digests: Mapping[str, str]) -> None:
+        """Refuse or warn of what has changed since the latest checkpoint.
+
+        `step` is that checkpoint's, or 0 if there is none. A run whose checkpoints were taken away
+        is refused, rather than started afresh.
+        """
+        if not step:
+            if self._previous and self._previous.saved_step:
+                raise LowrollError(
+                    f"{self.path} holds the records of a run whose checkpoint, of step "
+                    f"{self._previous.saved_step}, is gone. Put it back to go on, or give another "
+                    "--out."
+                )
+            return
+        is_finished = step >= self._config.steps
+        if is_finished:
+            for name in self.changed_inputs(prompt_digests):
+                warn(f"{name} has changed since this run was trained.")
+        changes = self._changed_settings()
+        for key, old, new in changes:
+            if key.startswith(_FIXED_KEYS):
+                raise LowrollError(
+                    f"{self.path} holds a run with {key} = {old!r}, not {new!r}. Give another "
+                    "--out to start a new one."
+                )
+        for key, old, new in changes:
+            if is_finished:
+                raise LowrollError(
+                    f"{self.path} holds a finished run with {key} = {old!r}. Give another --out "
+                    "to start a new one, or more steps to go on."
+                )
+            warn(f"From step {step + 1}, {key} is {new!r}, not {old!r}.")
 
     def start(self, step: int, digests: Mapping[str, str]) -> None:
-        """Keep the records up to a checkpoint's step. Those after it are about to be made again."""
+        """Cut the records back to a checkpoint's step, since the later steps are run again."""
         if not self._writes:
             return
-        self._inputs, rows = dict(digests), read_metrics(self.folder)
+        self._digests = dict(digests)
+        rows = read_metrics(self.path)
         kept = [row for row in rows if step and row[STEP] <= step]
-        with translate_io_errors(self.folder):
-            if self._is_another_run(step) and any(row[STEP] > step for row in rows):
-                self._set_aside()
-            for path in self.folder.glob(f"{_SAMPLES}/step-*.jsonl"):
+        with translate_io_errors(self.path):
+            if self._may_diverge_after(step) and any(row[STEP] > step for row in rows):
+                self._archive()
+            for path in self.path.glob(f"{_SAMPLES}/step-*.jsonl"):
                 if path.name > _samples_name(step):
                     path.unlink()
-            self.note_saved(step)
-            write_text_atomically(self.folder / _METRICS, "".join(map(_line, kept)))
+            self.write_run_json(saved_step=step)
+            write_text_atomically(self.path / _METRICS, "".join(map(_metrics_line, kept)))
             if self._config.tensorboard:
-                self._board = _summary_writer()(
-                    self.folder / "tensorboard", purge_step=step + 1 if step else 0
-                )
+                from torch.utils.tensorboard import SummaryWriter
 
-    def _is_another_run(self, step: int) -> bool:
-        """Whether the steps after this one may not come out as they are recorded."""
-        if not self._stored:
-            return False
-        is_lost = self._stored.saved_step > step or not step
-        return is_lost or bool(self._differences() or self.changed_inputs(self._inputs))
+                purge_step = step + 1 if step else 0
+                self._tensorboard = SummaryWriter(self.path / "tensorboard", purge_step=purge_step)
 
-    def _set_aside(self) -> None:
-        folders = (self.folder / "earlier" / str(number) for number in count(1))
-        aside = next(folder for folder in folders if not folder.exists())
-        aside.mkdir(parents=True)
-        for name in (_SETTINGS, _METRICS):
-            shutil.copy2(self.folder / name, aside)
-        if (self.folder / _SAMPLES).is_dir():
-            shutil.copytree(self.folder / _SAMPLES, aside / _SAMPLES)
-        warnings.warn(
-            f"Some recorded steps have no checkpoint, and are made again. Their records are kept "
-            f"in {aside}.",
-            stacklevel=1,
+    def _may_diverge_after(self, step: int) -> bool:
+        """Say whether the steps after this one may come out otherwise than they are recorded."""
+        is_lost = self._previous and (step == 0 or self._previous.saved_step > step)
+        return bool(is_lost or self._changed_settings() or self.changed_inputs(self._digests))
+
+    def _archive(self) -> None:
+        """Copy the records to `earlier/N`, with the first N that is free."""
+        folders = (self.path / "earlier" / str(number) for number in count(1))
+        archive = next(folder for folder in folders if not folder.exists())
+        archive.mkdir(parents=True)
+        for name in (_RUN_JSON, _METRICS):
+            shutil.copy2(self.path / name, archive)
+        if (self.path / _SAMPLES).is_dir():
+            shutil.copytree(self.path / _SAMPLES, archive / _SAMPLES)
+        warn(
+            "Some recorded steps have no checkpoint, and are made again. Their records are kept "
+            f"in {archive}."
         )
 
-    def note_saved(self, step: int) -> None:
-        """Write run.json, with the step of the latest checkpoint."""
+    def write_run_json(self, saved_step: int) -> None:
+        """Write the settings, the inputs' hashes and the step of the latest checkpoint."""
         if self._writes:
-            document = {
-                "format_version": FORMAT_VERSION,
-                "config": self._config.model_dump(),
-                "inputs": self._inputs,
-                "saved_step": step,
-            }
-            with translate_io_errors(self.folder):
-                write_text_atomically(self.folder / _SETTINGS, json.dumps(document, indent=2))
+            info = RunInfo(config=self._config, inputs=self._digests, saved_step=saved_step)
+            text = json.dumps(info.model_dump(), indent=2)
+            with translate_io_errors(self.path):
+                write_text_atomically(self.path / _RUN_JSON, text)
 
-    def add_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        if self._writes and samples:
-            lines = "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
-            with translate_io_errors(self.folder):
-                (self.folder / _SAMPLES).mkdir(exist_ok=True)
-                path = self.folder / _SAMPLES / _samples_name(step)
-                path.write_text(lines, encoding="utf-8", errors="backslashreplace")
+    def add_samples(self, step: int, groups: list[Group]) -> None:
+        """Write as many of a step's samples as the setting `samples` asks for."""
+        if self._writes and self._config.samples:
+            text = format_samples(groups, self._config.samples)
+            path = self.path / _SAMPLES / _samples_name(step)
+            with translate_io_errors(self.path):
+                path.parent.mkdir(exist_ok=True)
+                path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
-    def add(self, metrics: Metrics) -> None:
+    def add_metrics(self, metrics: Metrics) -> None:
+        """Append a step's metrics to metrics.jsonl, and to TensorBoard if it is on."""
         if not self._writes:
             return
-        with translate_io_errors(self.folder):
-            with (self.folder / _METRICS).open("a", encoding="utf-8") as file:
-                file.write(_line(metrics))
-            fsync(self.folder / _METRICS)
-            if self._board:
+        with translate_io_errors(self.path):
+            with (self.path / _METRICS).open("a", encoding="utf-8") as file:
+                file.write(_metrics_line(metrics))
+            fsync(self.path / _METRICS)
+            if self._tensorboard:
                 for name, value in metrics.items():
-                    self._board.add_scalar(name, value, metrics[STEP])
-                self._board.flush()
+                    self._tensorboard.add_scalar(name, value, metrics[STEP])
+                self._tensorboard.flush()
 
     def close(self) -> None:
-        if self._board:
-            self._board.close()
+        if self._tensorboard:
+            self._tensorboard.close()
+
+
+@contextmanager
+def open_run_folder(config: Config, writes: bool = True) -> Iterator[RunFolder]:
+    """Open a run's folder. The rank that `writes` creates it, and locks other runs out."""
+    if config.tensorboard and not find_spec("tensorboard"):
+        raise LowrollError("tensorboard = true needs lowroll's `tensorboard` extra.")
+    path = Path(config.out).expanduser()
+    lock = _create_and_lock(path) if writes else nullcontext()
+    with lock, closing(RunFolder(config, path, writes)) as folder:
+        yield folder
+
+
+def _create_and_lock(path: Path) -> AbstractContextManager[object]:
+    """Create a run's folder unless it is one already, and take its lock."""
+    with translate_io_errors(path):
+        path.mkdir(parents=True, exist_ok=True)
+        if not (is_unused(path) or (path / _RUN_JSON).exists()):
+            raise LowrollError(f"{path} holds other files than a run's. Give another --out.")
+        try:
+            return FileLock(path / _LOCK).acquire(timeout=0)
+        except Timeout:
+            raise LowrollError(f"Another run is writing {path}.") from None
 
 
 def _samples_name(step: int) -> str:
     return f"step-{step:06d}.jsonl"
 
 
-def _line(metrics: Metrics) -> str:
+def _metrics_line(metrics: Metrics) -> str:
     return json.dumps(as_json(metrics)) + "\n"
-
-
-def _summary_writer() -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise LowrollError("tensorboard = true needs lowroll's `tensorboard` extra.") from error
-    return SummaryWriter
-
-
-@contextmanager
-def held(config: Config, writes: bool = True) -> Iterator[Records]:
-    """The run's folder, with other runs kept out."""
-    folder = Path(config.out).expanduser()
-    if not writes:
-        yield Records(config, folder, writes)
-        return
-    if config.tensorboard:
-        _summary_writer()
-    with translate_io_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (is_unused(folder) or (folder / _SETTINGS).exists()):
-            raise LowrollError(f"{folder} holds other files than a run's. Give another --out.")
-        try:
-            lock = FileLock(folder / _LOCK).acquire(timeout=0)
-        except Timeout:
-            raise LowrollError(f"Another run is writing {folder}.") from None
-    with lock, closing(Records(config, folder, writes)) as records:
-        yield records

@@ -1,70 +1,75 @@
-"""A run's problems, and their reward."""
+"""A run's task: its prompts, from files or built in, and their reward."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import numpy as np
 
 from lowroll.rewards.scoring import BuiltIn, Functions, Reward
+from lowroll.rollout import listed
 from lowroll.tasks import arithmetic, gsm8k
 from lowroll.tasks.encoding import Encoder
 from lowroll.tasks.problems import DataSet, Problem, built_in, encoded, problems_of, read_data_set
-from lowroll.train.config import Config, TaskConfig, listed
+from lowroll.train.config import Config, TaskConfig
 
-_GSM8K_REQUEST = " Work it out step by step, and end with the answer as a number."
-_BUILT_IN = {"arithmetic": BuiltIn(arithmetic.is_right), "gsm8k": BuiltIn(gsm8k.is_right)}
+_GSM8K_INSTRUCTION = " Work it out step by step, and end with the answer as a number."
 
 
 class Task:
-    """Reads and tokenizes every prompt at once, so that a bad one is found before training.
+    """The problems to train and evaluate on, and their reward.
+
+    Every prompt is read and tokenized at once, so that a bad one is found before training.
 
     Attributes:
+        name: the built-in task's, or `prompts`. The held-out metrics go under it.
+        reward: scores the samples.
         problems: those to train on.
         held_out: those to evaluate on.
-        digests: for each file, something that changes when its problems do.
+        digests: for each file, a text that changes when its problems do.
     """
 
     def __init__(self, config: Config, reward: Reward) -> None:
-        task, self._seed, self.reward = config.task, config.seed, reward
+        task = config.task
+        self._seed = config.seed
         self.name = task.name or "prompts"
-        train, held_out = _data_sets(task)
+        self.reward = reward
+        train_sets, eval_sets = _load_data_sets(task)
         answer_column = "answer" if task.name else task.answer_column
-        every = problems_of([*train, *held_out], reward, answer_column)
-        splits = [*chain(*every[: len(train)])], _evenly(every[len(train) :], config.eval.limit)
+        by_set = problems_of([*train_sets, *eval_sets], reward, answer_column)
+        train = list(chain(*by_set[: len(train_sets)]))
+        held_out = _interleave(by_set[len(train_sets) :], config.eval.limit)
         raw = task.raw or task.name == "arithmetic"
-        self.problems, self.held_out = encoded(
-            splits,
-            Encoder(config.model, config.rollout.max_tokens, raw),
-            task.filter_overlong_prompts,
-            "task.filter_overlong_prompts = true",
-        )
+        encoder = Encoder(config.model, config.rollout.max_tokens, raw)
+        remedy = "task.filter_overlong_prompts = true"
+        splits = encoded([train, held_out], encoder, task.filter_overlong_prompts, remedy)
+        self.problems, self.held_out = splits
+        self.digests = {data.name: data.digest for data in eval_sets}
         # Which prompts are skipped depends on max_tokens too.
-        self.digests = {each.name: each.digest for each in held_out}
-        self.digests |= {each.name: f"{each.digest}-{len(self.problems)}" for each in train}
+        self.digests |= {data.name: f"{data.digest}-{len(self.problems)}" for data in train_sets}
 
     def draw(self, first: int, count: int) -> list[Problem]:
-        """From an endless series of shuffled epochs, which the seed alone decides."""
+        """Take problems from an endless series of shuffled epochs, which the seed alone decides."""
         size = len(self.problems)
-        places = (divmod(number, size) for number in range(first, first + count))
-        return [self.problems[_order(self._seed, epoch, size)[index]] for epoch, index in places]
+        positions = (divmod(number, size) for number in range(first, first + count))
+        return [self.problems[_shuffle(self._seed, epoch, size)[i]] for epoch, i in positions]
 
 
 @contextmanager
-def opened(config: Config) -> Iterator[Task]:
-    """Give the task, with its reward's workers running."""
-    with closing(_reward(config.task)) as reward:
+def open_task(config: Config) -> Iterator[Task]:
+    """Load the task, and keep its reward's workers running for as long as the block does."""
+    with closing(_load_reward(config.task)) as reward:
         yield Task(config, reward)
 
 
-def _reward(task: TaskConfig) -> Reward:
+def _load_reward(task: TaskConfig) -> Reward:
+    """Start the user's reward functions, or else take the built-in task's own reward."""
     if not task.reward:
-        assert task.name
-        return _BUILT_IN[task.name]
+        return BuiltIn(gsm8k.is_right if task.name == "gsm8k" else arithmetic.is_right)
     return Functions(
-        listed(task.reward),
+        list(listed(task.reward)),
         weights=task.reward_weights,
         options=task.reward_kwargs,
         workers=task.reward_workers,
@@ -74,43 +79,43 @@ def _reward(task: TaskConfig) -> Reward:
 
 
 @lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, size: int) -> list[int]:
+def _shuffle(seed: int, epoch: int, size: int) -> list[int]:
     return np.random.default_rng([seed, epoch]).permutation(size).tolist()
 
 
-def _evenly(files: list[list[Problem]], limit: int) -> list[Problem]:
-    """Take the first problems of each file in turn, so that a limit leaves none of them out."""
-    ranked = ((rank, each) for problems in files for rank, each in enumerate(problems[:limit]))
-    return [each for _, each in sorted(ranked, key=lambda pair: pair[0])[:limit]]
+def _interleave(files: list[list[Problem]], limit: int) -> list[Problem]:
+    """Take the first problems of each file in turn, so that a limit leaves no file out."""
+    in_turn = chain.from_iterable(zip_longest(*(problems[:limit] for problems in files)))
+    return [problem for problem in in_turn if problem is not None][:limit]
 
 
-def _data_sets(task: TaskConfig) -> tuple[list[DataSet], list[DataSet]]:
-    """Give the data to train on, and that which is held out."""
+def _load_data_sets(task: TaskConfig) -> tuple[list[DataSet], list[DataSet]]:
+    """Load the data sets to train on, and those to evaluate on."""
 
-    def of_sums(split: str, pairs: list[tuple[str, str]]) -> DataSet:
-        answers = [answer for _, answer in pairs]
+    def from_sums(split: str, pairs: list[tuple[str, str]]) -> DataSet:
         prompts = [prompt for prompt, _ in pairs]
+        answers = [answer for _, answer in pairs]
         name = f"arithmetic's {split} split"
         return built_in(name, task.chat, prompts, answer=answers, ground_truth=answers)
 
-    def of_gsm8k(split: str) -> DataSet:
+    def from_gsm8k(split: str) -> DataSet:
         problems = gsm8k.load(split, Path(task.data) if task.data else None)
         return built_in(
             f"GSM8K's {split} split",
             task.chat,
-            [each.question + _GSM8K_REQUEST for each in problems],
-            answer=[each.answer for each in problems],
-            ground_truth=[gsm8k.final_number(each.answer) for each in problems],
+            [problem.question + _GSM8K_INSTRUCTION for problem in problems],
+            answer=[problem.answer for problem in problems],
+            ground_truth=[gsm8k.final_number(problem.answer) for problem in problems],
             data_source=[gsm8k.DATASET] * len(problems),
         )
 
-    def of_files(names: str | list[str] | None) -> list[DataSet]:
-        paths = (Path(name).expanduser() for name in listed(names))
+    def from_files(names: str | list[str] | None) -> list[DataSet]:
+        paths = (Path(name).expanduser() for name in listed(names or ()))
         return [read_data_set(path, task.column, task.answer_column, task.chat) for path in paths]
 
     if task.name == "arithmetic":
         train, held_out = arithmetic.problems(task.largest)
-        return [of_sums("train", train)], [of_sums("test", held_out)]
+        return [from_sums("train", train)], [from_sums("test", held_out)]
     if task.name == "gsm8k":
-        return [of_gsm8k("train")], [of_gsm8k("test")]
-    return of_files(task.prompts), of_files(task.eval_prompts)
+        return [from_gsm8k("train")], [from_gsm8k("test")]
+    return from_files(task.prompts), from_files(task.eval_prompts)

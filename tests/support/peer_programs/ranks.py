@@ -1,4 +1,4 @@
-"""One of two ranks that sync from DDP and from FSDP2. It halves the weights.
+"""A program for one of two ranks, which halves the weights and syncs from DDP and from FSDP2.
 
 python ranks.py RANK URL MODEL STORE
 """
@@ -18,7 +18,8 @@ rank, url, folder, store = sys.argv[1:]
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
 policy = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-engine, remote = lowroll.Engine(folder, "fp8"), lowroll.connect(url)
+engine = lowroll.Engine(folder, "fp8")
+remote = lowroll.connect(url)
 
 
 def logprobs():
@@ -34,7 +35,7 @@ fully_shard(policy, mesh=distributed.device_mesh.init_device_mesh("cpu", (2,)))
 engine.sync(policy)
 assert logprobs() == halved != before
 
-# The first rank fails early, and must not leave the other waiting.
+# Rank 0 fails early, and must not leave the other waiting.
 first, *rest = policy.state_dict().items()
 with pytest.raises(lowroll.LowrollError, match="Unknown tensor" if rank == "0" else "first rank"):
     remote.sync([("nothing", first[1]), *rest])

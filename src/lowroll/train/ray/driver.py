@@ -1,4 +1,4 @@
-"""Joining a Ray cluster for a run, or starting a private one."""
+"""Connecting to a Ray cluster for a run, or starting a private one. Ray is imported late."""
 
 import os
 import secrets
@@ -11,37 +11,52 @@ from pathlib import Path
 from typing import Any
 
 from lowroll.errors import LowrollError, short_message
-from lowroll.train import models
 from lowroll.train.config import Config
-from lowroll.train.loop import Display
+from lowroll.train.loop import RunLogger
 from lowroll.train.sampling import Metrics
 
 _TOKEN = secrets.token_hex()  # Ray reads it once in a process
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": "error"}
 
 
-@contextmanager
-def _variables(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+def train_on_ray(config: Config, logger: RunLogger) -> Metrics:
+    """Connect to Ray, and run `run_training` in an actor for each rank. Return the last metrics."""
+    if "WORLD_SIZE" in os.environ:
+        raise LowrollError("Ray starts the ranks itself, so do not use torchrun with it.")
+    if not find_spec("ray"):
+        raise LowrollError("--ray needs Ray: install lowroll's `ray` extra.")
+    cluster = config.cluster
+    actors = cluster.ranks + (0 if config.rollout.url else cluster.replicas)
+    logger.begin("Starting Ray")
+    with ExitStack() as stack:
+        try:
+            if cluster.ray == "local":
+                stack.enter_context(private_cluster(cpus=actors * cluster.cpus))
+            else:
+                import ray
+
+                stack.enter_context(ray.init(cluster.ray, **_QUIET))
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = short_message(error)
+            raise LowrollError(f"Cannot use Ray at {cluster.ray}: {cause}") from error
+        from lowroll.train.ray.trainer_actors import check_resources, run_trainer_actors
+
+        check_resources(config, actors)
+        return run_trainer_actors(config, logger)
 
 
 @contextmanager
-def private(cpus: int) -> Iterator[None]:
-    """A Ray on the loopback address, which contacts no other host.
+def private_cluster(cpus: int) -> Iterator[None]:
+    """Start a Ray cluster on the loopback address, which contacts no other host.
 
     Even with usage reports off, Ray asks the clouds' metadata services where it is, unless it finds
-    its cluster's description in HOME. So its daemons get a HOME that has one.
+    its cluster's description in HOME. So its daemons get a HOME that has one, and its workers the
+    real one.
     """
     with tempfile.TemporaryDirectory() as home:
         (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        workers = {"env_vars": {"HOME": str(Path.home())}}
-        with _variables(
+        options = _QUIET | {"runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
+        with _environment(
             HOME=home,
             PYTHONUSERBASE=site.getuserbase(),
             RAY_AUTH_MODE="token",
@@ -52,50 +67,19 @@ def private(cpus: int) -> Iterator[None]:
         ):
             import ray  # which reads some of these
 
-            ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env=workers, **_QUIET)
-        try:
+            cluster = ray.init("local", num_cpus=cpus, include_dashboard=False, **options)
+        with cluster:
             yield
-        finally:
-            ray.shutdown()
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
-    import ray
-
-    with ray.init(address, **_QUIET):
+def _environment(**variables: str) -> Iterator[None]:
+    """Set environment variables for as long as the block runs."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
         yield
-
-
-def _check_room(config: Config, actors: int) -> None:
-    import ray
-
-    for option, amount in models.resources(config).items():
-        name = option.removeprefix("num_").removesuffix("s").upper()
-        if actors * amount > (held := ray.cluster_resources().get(name, 0)):
-            raise LowrollError(
-                f"{actors} actors need {actors * amount} {name}s, and Ray has {held:g}. Lower "
-                "cluster.ranks, cluster.replicas or cluster.cpus, or add nodes."
-            )
-
-
-def train(config: Config, display: Display) -> Metrics:
-    """As `loop.train`."""
-    if "WORLD_SIZE" in os.environ:
-        raise LowrollError("Ray starts the ranks itself, so do not use torchrun with it.")
-    if not find_spec("ray"):
-        raise LowrollError("--ray needs Ray: install lowroll's `ray` extra.")
-    address, ranks = config.cluster.ray, config.cluster.ranks
-    actors = ranks + config.cluster.replicas * (not config.rollout.url)
-    assert address
-    display.begin("Starting Ray")
-    with ExitStack() as stack:
-        try:
-            cpus = actors * config.cluster.cpus
-            stack.enter_context(private(cpus) if address == "local" else _joined(address))
-        except (OSError, ValueError, RuntimeError) as error:
-            raise LowrollError(f"Cannot use Ray at {address}: {short_message(error)}") from error
-        _check_room(config, actors)
-        from lowroll.train.ray import trainers
-
-        return trainers.train(config, display)
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
