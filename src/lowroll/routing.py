@@ -1,4 +1,4 @@
-"""What a routing method is, and which of FlashInfer's compute the same thing."""
+"""The description of an MoE router, and the FlashInfer routing methods that compute the same."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class RoutingMethod(IntEnum):
     LogitBiasSigmoid = 12
 
     def value_in(self, engine: str) -> int:
-        """The value of this name in `flashinfer`, `vllm` (0.32.0) or `sglang` (1.0.1).
+        """Return the value of this name in `flashinfer`, `vllm` (0.32.0) or `sglang` (1.0.1).
 
         The last two end at 9, which they call Unspecified, so no value may be passed as it is.
         """
@@ -43,13 +43,15 @@ class RoutingMethod(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """How router logits become experts and their weights. All is fp32; ties go to the lower index.
+    """A rule that turns router logits into experts and their weights.
+
+    All is fp32, and ties go to the lower index.
 
     Attributes:
-        top_k: the experts that a token gets.
+        top_k: the number of experts that a token gets.
         scoring: from logits to scores: `softmax`, `sigmoid`, `sqrtsoftplus` or `none`.
         renormalize: divide the chosen experts' scores by their sum.
-        num_groups: split the experts into this many runs, each ranked by its two best; 0 for none.
+        num_groups: the number of groups of experts, each ranked by its two best; 0 for none.
         topk_groups: choose only within this many of the best groups.
         scale: multiplies the weights, last of all.
         bias_space: what a bias is added to, `score` or `logit`; None if there is no bias. It moves
@@ -65,6 +67,7 @@ class Routing:
     bias_space: str | None = None
 
     def document(self) -> dict[str, Any]:
+        """Describe the routing as reports store it."""
         return {
             "top_k": self.top_k,
             "scoring": self.scoring,
@@ -93,11 +96,14 @@ class Routing:
         return self.topk_groups < self.num_groups
 
     def check_experts(self, experts: int) -> None:
+        """Refuse a number of experts that the groups or `top_k` do not fit."""
         if self.num_groups and experts % self.num_groups:
             raise LowrollError(f"{self.num_groups} groups do not divide {experts} experts.")
-        eligible, among = experts, f"there are only {experts} experts"
+        eligible = experts
+        among = f"there are only {experts} experts"
         if self.is_grouped:
-            if (size := experts // self.num_groups) < 2:
+            size = experts // self.num_groups
+            if size < 2:
                 raise LowrollError("A group is ranked by its two best experts, so it needs two.")
             eligible = size * self.topk_groups
             among = f"the {self.topk_groups} best groups hold only {eligible} experts"
@@ -107,7 +113,8 @@ class Routing:
     @property
     def methods(self) -> tuple[RoutingMethod, ...]:
         """Every method that computes this, the usual name first. There may be none."""
-        m, sigmoid = RoutingMethod, self.scoring == "sigmoid"
+        m = RoutingMethod
+        sigmoid = self.scoring == "sigmoid"
         if sigmoid and self.bias_space == "score" and self.renormalize:
             if self.is_grouped:
                 return (m.DeepSeekV3,)
@@ -119,7 +126,8 @@ class Routing:
         if self.bias_space or self.scale != 1:  # no other method takes either
             return ()
         if sigmoid and not self.renormalize:
-            return (m.Llama4,) * (self.top_k == 1) + (m.Sigmoid, m.TopKSigmoid)
+            plain = (m.Sigmoid, m.TopKSigmoid)
+            return (m.Llama4, *plain) if self.top_k == 1 else plain
         return {
             "softmax": (m.RenormalizeNaive, m.Renormalize) if self.renormalize else (m.Default,),
             "sigmoid": (m.SigmoidRenorm,),
@@ -132,9 +140,11 @@ class Routing:
         return next(iter(self.methods), RoutingMethod.Unspecified)
 
     def __str__(self) -> str:
-        parts = [f"top {self.top_k} by {'logit' if self.scoring == 'none' else self.scoring}"]
-        parts += [f"with a bias on the {self.bias_space}"] * bool(self.bias_space)
-        parts += [f"within {self.topk_groups} of {self.num_groups} groups"] * self.is_grouped
-        parts += ["renormalized"] * bool(self.renormalize)
-        parts += [f"times {self.scale:g}"] * (self.scale != 1)
-        return ", ".join(parts)
+        clauses = {
+            f"top {self.top_k} by {'logit' if self.scoring == 'none' else self.scoring}": True,
+            f"with a bias on the {self.bias_space}": self.bias_space is not None,
+            f"within {self.topk_groups} of {self.num_groups} groups": self.is_grouped,
+            "renormalized": self.renormalize,
+            f"times {self.scale:g}": self.scale != 1,
+        }
+        return ", ".join(clause for clause, applies in clauses.items() if applies)

@@ -1,3 +1,5 @@
+"""The quantizers of every format, and `lowroll.quantize` around them."""
+
 import json
 
 import pytest
@@ -135,7 +137,7 @@ def test_every_bf16_value_rounds_as_torch_rounds_it():
     exponent=st.integers(-149, 120),
     seed=st.integers(0, 2**32),
 )
-def test_the_kernel_gives_the_bytes_of_its_twin(shape, block, rule, dtype, exponent, seed):
+def test_the_kernel_gives_the_bytes_of_the_reference(shape, block, rule, dtype, exponent, seed):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent
     x = x.to(dtype).nan_to_num()
     scheme = Scheme(block=block, scale_rule=rule)
@@ -150,7 +152,7 @@ def test_the_kernel_gives_the_bytes_of_its_twin(shape, block, rule, dtype, expon
     exponent=st.integers(-149, 110),
     view=st.sampled_from([lambda x: x, lambda x: x.mT.contiguous().mT, lambda x: x[:, 1::2]]),
 )
-def test_each_format_gives_the_bytes_of_its_twin(format, shape, rule, dtype, exponent, view):
+def test_each_format_gives_the_bytes_of_the_reference(format, shape, rule, dtype, exponent, view):
     torch.manual_seed(exponent)
     # Groups differ so much in size that some scales underflow, and few bits make for many ties.
     x = torch.randn(*shape, 32).mul(8).round() * 2.0 ** torch.randint(-12, 12, (*shape, 1))

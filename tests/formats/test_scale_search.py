@@ -30,13 +30,13 @@ def squared_errors(x, format):
     exponent=st.sampled_from([-135, -20, 0, 0, 0, 120]),
     dtype=st.sampled_from([torch.bfloat16, torch.float32]),
 )
-def test_the_kernel_gives_the_bytes_of_its_twin(format, groups, exponent, dtype):
+def test_the_kernel_gives_the_bytes_of_the_reference(format, groups, exponent, dtype):
     torch.manual_seed(groups)
     x = torch.randn(2, 5, 32 * groups) * torch.logspace(-6, 0, 5)[:, None] * 2.0**exponent
     x[0, 1, :32], scheme = 0, scheme_for(f"{format}_mse")
-    ours, twin = (backend.quantize(x.to(dtype), scheme) for backend in (cpu, reference))
-    assert same_bits(ours.scale, twin.scale)
-    assert same_bits(ours.codes, twin.codes)
+    ours, theirs = (backend.quantize(x.to(dtype), scheme) for backend in (cpu, reference))
+    assert same_bits(ours.scale, theirs.scale)
+    assert same_bits(ours.codes, theirs.codes)
 
 
 @EACH

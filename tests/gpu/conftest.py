@@ -1,4 +1,4 @@
-"""These run on a GPU, or without one under TRITON_INTERPRET=1, as tests/test_triton.py does."""
+"""Tests that run on a GPU, or under TRITON_INTERPRET=1, as in tests/kernels/test_triton.py."""
 
 import os
 
@@ -17,7 +17,7 @@ def device():
 
 @pytest.fixture(scope="session", autouse=True)
 def _patch_once_a_launch():
-    """The interpreter patches all of Triton's language anew at each call of a helper, slowly."""
+    """Speed up the interpreter, which patches all of Triton's language at each helper's call."""
     if not INTERPRETED:
         return
     from triton.runtime import interpreter

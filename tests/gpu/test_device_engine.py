@@ -33,7 +33,7 @@ SMALL = {
 @pytest.fixture(autouse=True)
 def _checked_elsewhere(monkeypatch):
     if not ON_A_GPU:
-        monkeypatch.setattr(selection, "probes_for", lambda needs: [])
+        monkeypatch.setattr(selection, "cases_for", lambda needs: [])
 
 
 def sample(engine, **settings):
@@ -50,9 +50,10 @@ def sample(engine, **settings):
 def test_rollouts_agree_with_the_reference_and_exact_mode_holds(device, name, format):
     hf_model = families.model(name, **({} if ON_A_GPU else SMALL[name]))
     engine = Engine(hf_model, format, device=device, backend="triton")
-    twin, rollouts = Engine(hf_model, format, backend="reference"), sample(engine, temperature=0.8)
+    oracle = Engine(hf_model, format, backend="reference")
+    rollouts = sample(engine, temperature=0.8)
     ours = torch.cat([rollout.logprobs for rollout in rollouts])
-    pairs = zip(twin.evaluate(rollouts), rollouts, strict=True)
+    pairs = zip(oracle.evaluate(rollouts), rollouts, strict=True)
     theirs = torch.cat([rows[range(len(rows)), r.token_ids] for (rows, _), r in pairs])
     # Tensor cores take BF16, and after any difference FP8 activations round otherwise too.
     assert (ours - theirs).abs().median() < (0.1 if format == "fp8_block" else 0.02)
@@ -61,14 +62,14 @@ def test_rollouts_agree_with_the_reference_and_exact_mode_holds(device, name, fo
     assert_exact(policy, rollouts)
     if format != "fp8_block" and not ON_A_GPU:
         found = gradients(policy, rollouts)
-        assert_gradients_match(found, gradients(make_exact(hf_model, twin), rollouts), 0.05)
+        assert_gradients_match(found, gradients(make_exact(hf_model, oracle), rollouts), 0.05)
 
 
 @pytest.mark.parametrize(
     "name", families.SETTINGS if ON_A_GPU else ["granitemoe", "gpt_oss", "qwen2_moe", "glm4_moe"]
 )
 def test_gradients_pass_through_biases_and_scaled_logits(device, name):
-    """Those are applied in place, to what a product returns."""
+    """Both are applied in place, to what a matmul returns."""
     hf_model = families.model(name, **({} if ON_A_GPU else {"num_hidden_layers": 1}))
     rollouts = [Rollout(prompt_ids=PROMPTS[1], token_ids=[7, 8], logprobs=torch.zeros(2))]
     policy = make_exact(copy.deepcopy(hf_model).to(device), "bf16", backend="triton")
@@ -78,7 +79,7 @@ def test_gradients_pass_through_biases_and_scaled_logits(device, name):
 
 
 class Rerun:
-    """Stands in for CUDA's graphs where there is no GPU: a replay runs the step again."""
+    """A stand-in for CUDA's graphs where there is no GPU: a replay runs the step again."""
 
     def __init__(self, device):
         pass

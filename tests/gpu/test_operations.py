@@ -2,7 +2,6 @@
 
 import json
 
-import needs
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,20 +10,21 @@ from torch.testing import assert_close
 from lowroll import LowrollError, Routing
 from lowroll.formats import E2M1, E4M3, FORMATS, Scheme, scheme_for
 from lowroll.kernels import reference, triton
-from lowroll.kernels.quantizing import _variant
-from lowroll.kernels.triton import matmul, vetting
+from lowroll.kernels.ops import _variant
+from lowroll.kernels.triton import matmul, selftest
 
+import triton_cases
 from checks import same_bits
 
-PROBES = needs.every_probe()
+CASES = triton_cases.every_case()
 SCHEMES = [
     scheme_for(format) for format in (*FORMATS, "nvfp4_mse", "mxfp4_mse") if format != "bf16"
 ]
 
 
-@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize("name", CASES)
 def test_on_ragged_shapes_and_in_any_batch(device, name):
-    assert PROBES[name].fault(triton, device) is None
+    assert CASES[name].fault(triton, device) is None
 
 
 def assert_same_bytes(ours, theirs):
@@ -118,9 +118,9 @@ def test_offsets_past_two_to_the_31(device):
     assert same_bits(weight.decoded(count - 1).cpu(), quantized.dequantize()[0])
     bounds = torch.zeros(count + 1, dtype=torch.int32, device=device)
     bounds[-1] = 2
-    side = matmul.Side(weight, weight.prepared(x.to(device)))
-    product = matmul.multiply(side, (bounds.new_tensor([0, 1]), bounds))
-    assert_close(product.cpu(), x @ quantized.dequantize()[0].T, rtol=1e-4, atol=1e-4)
+    args = matmul.MatmulArgs(weight, weight.prepare_input(x.to(device)))
+    result = matmul.multiply(args, (bounds.new_tensor([0, 1]), bounds))
+    assert_close(result.cpu(), x @ quantized.dequantize()[0].T, rtol=1e-4, atol=1e-4)
 
     far = torch.empty_strided((3, 128, 128), (2**30, 128, 1), dtype=torch.bfloat16, device=device)
     far.copy_(torch.randn(far.shape))
@@ -129,9 +129,9 @@ def test_offsets_past_two_to_the_31(device):
 
 
 def test_a_wrong_kernel_is_named_and_a_pass_is_remembered(device, monkeypatch, tmp_path):
-    monkeypatch.setattr(vetting, "_folder", lambda device: tmp_path)
-    rotary, norm = PROBES["rotary"], PROBES["rms_norm"]
-    vetting.vet([rotary], device)
+    monkeypatch.setattr(selftest, "_folder", lambda device: tmp_path)
+    rotary, norm = CASES["rotary"], CASES["rms_norm"]
+    selftest.self_test([rotary], device)
     right = triton.rms_norm
     monkeypatch.setattr(triton, "rotary", None)
     for wrong, message in [
@@ -143,6 +143,6 @@ def test_a_wrong_kernel_is_named_and_a_pass_is_remembered(device, monkeypatch, t
         (None, "rms_norm: it raised TypeError"),
     ]:
         monkeypatch.setattr(triton, "rms_norm", wrong)
-        monkeypatch.setattr(vetting, "_passed", set())
+        monkeypatch.setattr(selftest, "_passed", set())
         with pytest.raises(LowrollError, match=f"is refused .* check: {message}"):
-            vetting.vet([rotary, norm], device)
+            selftest.self_test([rotary, norm], device)

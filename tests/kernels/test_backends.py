@@ -20,7 +20,7 @@ MINIMAX2 = [RoutingMethod.MiniMax2]
 
 @pytest.fixture
 def register(tmp_path, monkeypatch):
-    """Installs a third party's backend as pip would, and returns the names of what gets called."""
+    """A function that installs a backend as pip would, and returns the names of its calls."""
     site, module, lines = tmp_path / "site", SimpleNamespace(), ["[lowroll.backends]"]
     (metadata := site / "other-1.0.dist-info").mkdir(parents=True)
     (metadata / "METADATA").write_text("Name: other\nVersion: 1.0\n")
@@ -101,12 +101,12 @@ def test_a_broken_plugin_spoils_nothing_and_is_named(register):
 
 def test_nemotrons_combination_runs_in_the_fused_kernel():
     options = {"activations": "static", "calibration": folders.PROMPTS, "kv_format": "fp32"}
-    ours, twin = (
+    ours, theirs = (
         Engine(families.model("nemotron_h"), "fp8_tensor", backend=name, **options)
         for name in ("cpu", "reference")
     )
     rollouts = folders.sample(ours)
-    a, b = (torch.cat([logprobs for logprobs, _ in e.evaluate(rollouts)]) for e in (ours, twin))
+    a, b = (torch.cat([logprobs for logprobs, _ in e.evaluate(rollouts)]) for e in (ours, theirs))
     assert (a - b).abs().median() < 1e-5
 
 

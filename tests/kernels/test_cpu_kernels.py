@@ -1,4 +1,4 @@
-"""Each CPU kernel against its PyTorch twin, and against itself in other batches."""
+"""Each CPU kernel against its reference, and against itself in other batches."""
 
 from functools import cache, partial
 
@@ -41,18 +41,19 @@ EACH_PRECISION = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=P
 
 
 def stored(backend, stack, precision):
+    """Allocate a weight in this precision, and write the stack into it."""
     storage, activations = precision
-    rounding = None
+    quantizer = None
     if activations != "none":
         scheme = storage.for_inputs(activations)
-        rounding = ActivationQuantizer(backend.round_inputs, scheme)
-    weight = backend.allocate(stack.shape, storage, rounding)
+        quantizer = ActivationQuantizer(backend.round_inputs, scheme)
+    weight = backend.allocate(stack.shape, storage, quantizer)
     weight.write(0, reference.quantize(stack, storage) if isinstance(storage, Scheme) else stack)
     return weight
 
 
 def whole_groups(size, precision):
-    """The size, rounded up to whole groups in the formats that need them."""
+    """Round a size up to whole groups in the formats that need them."""
     storage, _ = precision
     group = storage.block[1] if isinstance(storage, Scheme) and storage.block[0] == 1 else None
     return size + -size % (group or 1)
@@ -68,8 +69,8 @@ def test_linear(precision, rows, outputs, inputs):
     torch.manual_seed(rows)
     inputs = whole_groups(inputs, precision)
     x, w = torch.randn(rows, inputs), matrices(1, outputs, inputs)
-    ours, twin = (b.linear(x, stored(b, w, precision)) for b in (cpu, reference))
-    assert_close(ours, twin, rtol=1e-5, atol=1e-5)
+    ours, theirs = (b.linear(x, stored(b, w, precision)) for b in (cpu, reference))
+    assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
 @EACH_PRECISION
@@ -82,7 +83,7 @@ def test_linear_is_batch_invariant(precision):
 @pytest.mark.parametrize("rows", [1, 13])
 @pytest.mark.parametrize("inputs", [127, 128])
 def test_codes_times_codes_are_added_one_by_one_in_fp32(rows, inputs):
-    """So on every CPU, whether it multiplies in pairs or not. Every code is there; scales are 1."""
+    """This holds with the BF16 dot instruction and without. Every code is there; scales are 1."""
     values = E4M3.decode(torch.arange(256).byte()).nan_to_num(448)
     w, x = (values[torch.randperm(n * inputs) % 256].view(n, inputs) for n in (70, rows))
     w[:, 0] = x[:, 1] = 448
@@ -98,12 +99,12 @@ def test_codes_times_codes_are_added_one_by_one_in_fp32(rows, inputs):
 @given(outputs=st.integers(1, 200), inputs=st.integers(1, 300))
 def test_a_packed_weight_reads_back_as_it_was_written(precision, outputs, inputs):
     stack = matrices(2, outputs, whole_groups(inputs, precision))
-    ours, twin = (stored(backend, stack, precision).read(1) for backend in (cpu, reference))
-    if isinstance(twin, torch.Tensor):
-        assert same_bits(ours, twin)
+    ours, theirs = (stored(backend, stack, precision).read(1) for backend in (cpu, reference))
+    if isinstance(theirs, torch.Tensor):
+        assert same_bits(ours, theirs)
     else:
-        assert same_bits(ours.codes, twin.codes)
-        assert same_bits(ours.block_scales(), twin.block_scales())
+        assert same_bits(ours.codes, theirs.codes)
+        assert same_bits(ours.block_scales(), theirs.block_scales())
 
 
 def test_each_matrix_of_a_stack_takes_its_own_part_of_the_input():
@@ -112,21 +113,21 @@ def test_each_matrix_of_a_stack_takes_its_own_part_of_the_input():
     for backend in (cpu, reference):
         weight = stored(backend, stack, PRECISIONS["fp32"])
         assert_close(backend.linear(x.flatten(1), weight), expected)
-    rounding = PRECISIONS["fp8_block, inputs too"]
-    assert_close(*(b.linear(x.flatten(1), stored(b, stack, rounding)) for b in (cpu, reference)))
+    fp8 = PRECISIONS["fp8_block, inputs too"]
+    assert_close(*(b.linear(x.flatten(1), stored(b, stack, fp8)) for b in (cpu, reference)))
 
 
 @pytest.mark.parametrize("format", ["fp8_block", "mxfp8", "nvfp4"])
-def test_a_product_does_not_hide_an_overflow_in_an_input_that_it_rounds(format):
+def test_a_matmul_does_not_hide_an_overflow_in_an_input_that_it_rounds(format):
     x, weight = torch.ones(2, 160), stored(cpu, matrices(1, 9, 160), (SCHEMES[format], "dynamic"))
     x[1, 131] = torch.inf
     assert cpu.linear(x, weight).isfinite().sum(1).tolist() == [9, 0]
 
 
-def expert_case(precision, function=SILU, biased=False):
+def experts_case(precision, function=SILU, biased=False):
     """Expert 0 gets no token, expert 1 one, and expert 2 all 63."""
     hidden, inner = whole_groups(150, precision), whole_groups(200, precision)
-    x, shares = torch.randn(63, hidden), torch.rand(63, 2)
+    x, topk_weights = torch.randn(63, hidden), torch.rand(63, 2)
     ids = torch.stack([torch.full((63,), 2), torch.randint(3, 6, (63,))], dim=1)
     ids[40, 1] = 1
     stacks = *matrices(2, 6, inner, hidden), matrices(6, hidden, inner)
@@ -138,24 +139,24 @@ def expert_case(precision, function=SILU, biased=False):
         return ExpertWeights(None if function.name == "relu2" else gate, up, down, function, biases)
 
     def run(backend, rows):
-        return backend.experts(x[rows], ids[rows], shares[rows], block(backend))
+        return backend.experts(x[rows], ids[rows], topk_weights[rows], block(backend))
 
     return run
 
 
 @EACH_PRECISION
 def test_experts_with_none_one_and_many_tokens(precision):
-    run = expert_case(precision)
-    ours, twin = run(cpu, slice(None)), run(reference, slice(None))
-    wrong = ~torch.isclose(ours, twin, rtol=1e-5, atol=1e-5).all(-1)
+    run = experts_case(precision)
+    ours, theirs = run(cpu, slice(None)), run(reference, slice(None))
+    wrong = ~torch.isclose(ours, theirs, rtol=1e-5, atol=1e-5).all(-1)
     # A hidden value that lies within an fp32 rounding of a tie may take the other FP8 code.
     assert wrong.sum() <= (precision[1] != "none")
-    assert_close(ours, twin, rtol=0, atol=0.02)
+    assert_close(ours, theirs, rtol=0, atol=0.02)
 
 
 @EACH_PRECISION
 def test_experts_are_batch_invariant(precision):
-    run = expert_case(precision)
+    run = experts_case(precision)
     assert_invariant(lambda rows: run(cpu, rows), 63)
 
 
@@ -171,7 +172,7 @@ def test_experts_are_batch_invariant(precision):
     ids=lambda function: function.name,
 )
 def test_each_function_of_the_experts(function, biased):
-    run = expert_case(PRECISIONS["fp8_block"], function, biased)
+    run = experts_case(PRECISIONS["fp8_block"], function, biased)
     assert_close(run(cpu, slice(None)), run(reference, slice(None)), rtol=1e-5, atol=1e-5)
     assert_invariant(lambda rows: run(cpu, rows), 63)
 
@@ -179,7 +180,7 @@ def test_each_function_of_the_experts(function, biased):
 @pytest.mark.parametrize("format", SCHEMES)
 @pytest.mark.parametrize("static", [None, 0.004])
 @given(rows=st.integers(1, 5), size=st.integers(1, 300), exponent=st.integers(-30, 30))
-def test_inputs_are_rounded_to_the_bits_of_the_twin(format, static, rows, size, exponent):
+def test_inputs_are_rounded_to_the_bits_of_the_reference(format, static, rows, size, exponent):
     torch.manual_seed(size)
     scheme = SCHEMES[format].for_inputs("dynamic")
     x = torch.randn(rows, whole_groups(size, (scheme, None))) * 2.0 ** (exponent * (not static))
@@ -250,8 +251,8 @@ def attention_case(backend, heads, kv_heads, dim, window, dtype, sunk=False):
 
     def run(rows):
         batch = PagedBatch(positions[rows], sequences[rows], slots[rows], tables)
-        firsts = window and (batch.positions - window + 1).clamp(min=0)
-        return backend.attention(q[rows], pages, batch, dim**-0.5, firsts, sinks)
+        window_start = window and (batch.positions - window + 1).clamp(min=0)
+        return backend.attention(q[rows], pages, batch, dim**-0.5, window_start, sinks)
 
     return run
 
@@ -262,8 +263,8 @@ def attention_case(backend, heads, kv_heads, dim, window, dtype, sunk=False):
 @pytest.mark.parametrize("sunk", [False, True])
 def test_attention(heads, window, dtype, sunk):
     runs = (attention_case(backend, *heads, window, dtype, sunk) for backend in (cpu, reference))
-    ours, twin = (run(slice(None)) for run in runs)
-    assert_close(ours, twin)
+    ours, theirs = (run(slice(None)) for run in runs)
+    assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("window", [None, 21])
@@ -282,9 +283,9 @@ def test_samples_that_share_a_prompts_pages_attend_as_each_would_alone(prompt, n
     def run(backend, rows):
         pages = LayerCache(torch.empty(n * 8, *backend.page_shape(1, 40), dtype=torch.bfloat16))
         backend.write_kv(pages, k, v, slots)
-        firsts = (positions[rows] - window + 1).clamp(min=0) if window else None
+        window_start = (positions[rows] - window + 1).clamp(min=0) if window else None
         batch = PagedBatch(positions[rows], rows, slots, tables)
-        return backend.attention(q[rows], pages, batch, 0.2, firsts)
+        return backend.attention(q[rows], pages, batch, 0.2, window_start)
 
     together = run(cpu, torch.arange(n))
     assert_close(together, run(reference, torch.arange(n)))
@@ -299,7 +300,7 @@ def test_pointwise(function):
 
 
 def in_chunks(run, state_shape, size):
-    """`run(rows, states, batch)` over two sequences of 11 tokens, `size` of each at a time."""
+    """Call `run(rows, states, batch)` on two sequences of 11 tokens, `size` of each at a time."""
     states, out = torch.full((3, *state_shape), torch.nan), []
     for positions in torch.arange(11).split(size):
         sequences = torch.tensor([0, 1]).repeat_interleave(len(positions))
@@ -354,8 +355,8 @@ def test_log_softmax(vocabulary, temperature, top_k, top_p, ties):
     torch.manual_seed(vocabulary)
     logits = torch.randn(3, vocabulary) * 3
     logits = logits.round() if ties else logits
-    ours, twin = (log_softmax(b, logits, temperature, top_k, top_p) for b in (cpu, reference))
-    assert_close(ours, twin)
+    ours, theirs = (log_softmax(b, logits, temperature, top_k, top_p) for b in (cpu, reference))
+    assert_close(ours, theirs)
 
 
 def test_log_softmax_is_batch_invariant():

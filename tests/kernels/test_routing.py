@@ -111,7 +111,7 @@ def test_values_are_translated_by_name(engine):
     top_k=st.integers(1, 12),
     ties=st.booleans(),
 )
-def test_the_kernel_is_its_twin(scoring, renormalize, groups, bias_space, top_k, ties):
+def test_the_kernel_matches_the_reference(scoring, renormalize, groups, bias_space, top_k, ties):
     torch.manual_seed(top_k)
     routing = Routing(
         scoring=scoring,
@@ -124,9 +124,9 @@ def test_the_kernel_is_its_twin(scoring, renormalize, groups, bias_space, top_k,
     )
     logits, bias = torch.randn(20, 24) * 3, torch.randn(24) if bias_space else None
     logits = logits.round() if ties else logits
-    (ids, weights), twin = (backend.route(logits, routing, bias) for backend in (cpu, reference))
-    assert torch.equal(ids, twin[0])
-    assert_close(weights, twin[1])
+    (ids, weights), theirs = (backend.route(logits, routing, bias) for backend in (cpu, reference))
+    assert torch.equal(ids, theirs[0])
+    assert_close(weights, theirs[1])
 
 
 def test_routing_is_batch_invariant():

@@ -10,8 +10,8 @@ import torch
 from lowroll.formats import Scheme
 from lowroll.kernels import cpu
 from lowroll.kernels.cpu.jit import helper
-from lowroll.kernels.cpu.threads import each
-from lowroll.kernels.cpu.tile import LEAD, STRIP
+from lowroll.kernels.cpu.threads import parallel_for
+from lowroll.kernels.cpu.tile import LEAD, PANEL
 
 
 @helper
@@ -22,7 +22,7 @@ def count(item, visits, sizes):
 
 @pytest.fixture(scope="module")
 def visit():
-    loop = numba.njit(lambda visits, sizes: each(count, len(visits), (visits, sizes)))
+    loop = numba.njit(lambda visits, sizes: parallel_for(count, len(visits), (visits, sizes)))
 
     def run(sizes, threads):
         torch.set_num_threads(threads)
@@ -55,4 +55,4 @@ def test_a_copied_weight_has_memory_of_its_own():
 
 def test_a_copied_weight_keeps_its_room_to_read_ahead():
     codes = copy.deepcopy(cpu.allocate((1, 64, 128), Scheme()))._data
-    assert codes.untyped_storage().nbytes() >= codes.nbytes + LEAD * STRIP
+    assert codes.untyped_storage().nbytes() >= codes.nbytes + LEAD * PANEL

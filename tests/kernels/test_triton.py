@@ -10,6 +10,7 @@ import lowroll
 
 from outside import PEER_PROGRAMS, run_beside
 from peers import OLDEST_TRITON, TRITON
+from triton_cases import every_case
 
 TESTS = Path(__file__).parents[1]
 # With DeepSeek's shapes, which are always compiled, these launch every kernel.
@@ -24,13 +25,17 @@ pytestmark = pytest.mark.peer
 
 
 def test_the_gpu_tests_pass_in_the_interpreter():
-    command = "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "gpu"
+    command = "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", TESTS / "gpu"
     output = run_beside(TRITON, *command, TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
-    assert re.search(r"\d\d passed", output)
+    # A test may skip only for want of the peers' vectors, and in CI that is a failure too.
+    skips = re.findall(r"^SKIPPED .*", output, re.MULTILINE)
+    assert [skip for skip in skips if "holds no test vectors" not in skip] == []
+    assert "deselected" not in output
+    assert int(re.search(r"(\d+) passed", output)[1]) > len(every_case())
 
 
 @pytest.mark.parametrize("architecture", TENSOR_CORES)
-def test_every_kernel_compiles_and_products_use_tensor_cores(architecture):
+def test_every_kernel_compiles_and_matmuls_use_tensor_cores(architecture):
     program = PEER_PROGRAMS / "compile_kernels.py"
     compiled = json.loads(run_beside(TRITON, program, str(architecture), CASES))
     sources = Path(lowroll.__file__).parent.glob("kernels/triton/*.py")
@@ -49,9 +54,9 @@ def test_every_kernel_compiles_and_products_use_tensor_cores(architecture):
     assert any("e4m3" in name or "f8f6f4" in name for name in used) == (architecture > 80)
 
 
-def test_on_the_oldest_triton_no_product_overwrites_registers_that_a_wgmma_reads():
+def test_on_the_oldest_triton_no_matmul_overwrites_registers_that_a_wgmma_reads():
     program, cases = PEER_PROGRAMS / "compile_kernels.py", r"linear \(..fp4, activations none"
     compiled = json.loads(run_beside(OLDEST_TRITON, program, "90", cases))
-    products = [each for each in compiled if each["kernel"] == "_matmul"]
-    assert sum("fp4" in each["case"] for each in products) == 4  # two formats, in two tiles
-    assert [each["case"] for each in products if each["hazard"]] == []
+    matmuls = [each for each in compiled if each["kernel"] == "_matmul"]
+    assert sum("fp4" in each["case"] for each in matmuls) == 4  # two formats, in two tiles
+    assert [each["case"] for each in matmuls if each["hazard"]] == []

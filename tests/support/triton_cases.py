@@ -1,9 +1,9 @@
-"""Between them, these ask for every path through the Triton kernels."""
+"""Kernel cases that together take every path through the Triton kernels."""
 
 from lowroll import Routing
 from lowroll.formats import FORMATS, Scheme, scheme_for
 from lowroll.kernels import ActivationFunction, LayerPrecision, MoeRequirements, Requirements
-from lowroll.kernels.probes import probes_for, quantizer_probe
+from lowroll.kernels.cases import cases_for, quantize_case
 
 FP8 = LayerPrecision(Scheme(), "dynamic")
 PRECISIONS = (
@@ -28,13 +28,13 @@ BLOCKS = [
 ]
 
 
-def every_probe():
+def every_case():
     sizes = {"precisions": (FP8,), "experts": 18, "hidden": 1, "inner": 1}
     moes = (
         MoeRequirements(routing=r, function=f, biased=f.name == "gpt_oss", **sizes)
         for r, f in BLOCKS
     )
-    found = [*probes_for(Requirements("cuda", PRECISIONS, tuple(moes)))]
-    found += [quantizer_probe(Scheme(block=block)) for block in ((64, 128), (131, 200), (1, 100))]
-    found += [quantizer_probe(scheme_for(format)) for format in ("nvfp4_mse", "mxfp4_mse")]
-    return {probe.name: probe for probe in found}
+    cases = [*cases_for(Requirements("cuda", PRECISIONS, tuple(moes)))]
+    cases += [quantize_case(Scheme(block=block)) for block in ((64, 128), (131, 200), (1, 100))]
+    cases += [quantize_case(scheme_for(format)) for format in ("nvfp4_mse", "mxfp4_mse")]
+    return {case.name: case for case in cases}

@@ -51,7 +51,8 @@ class Element(Enum):
             return values.to(torch.float8_e4m3fn).view(torch.uint8)
         assert self is E2M1
         steps = torch.tensor(_E2M1_MAGNITUDES, device=values.device, dtype=torch.float32)
-        midpoints, magnitudes = (steps[:-1] + steps[1:]) / 2, values.abs()
+        midpoints = (steps[:-1] + steps[1:]) / 2
+        magnitudes = values.abs()
         down, up = (torch.bucketize(magnitudes, midpoints, right=right) for right in (False, True))
         codes = (torch.where(down % 2 == 0, down, up) + 8 * values.signbit()).to(torch.uint8)
         return codes[..., 0::2] | codes[..., 1::2] << 4

@@ -1,5 +1,6 @@
 """The quantized tensor: codes and scales, held together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -56,13 +57,15 @@ class QuantizedTensor:
         """Select some matrices of a stack. With None, make a stack of this one matrix."""
         if index is not None and self.codes.ndim < 3:
             raise LowrollError("Only a stack of quantized matrices can be indexed.")
-        overall = None if self.global_scale is None else self.global_scale[index]
-        return replace(self, codes=self.codes[index], scale=self.scale[index], global_scale=overall)
+        return self._map(lambda tensor: tensor[index])
 
     def to(self, device: torch.device | str) -> "QuantizedTensor":
-        overall = None if self.global_scale is None else self.global_scale.to(device)
-        codes, scale = self.codes.to(device), self.scale.to(device)
-        return replace(self, codes=codes, scale=scale, global_scale=overall)
+        """Move the codes and scales to a device."""
+        return self._map(lambda tensor: tensor.to(device))
+
+    def _map(self, apply: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
+        overall = None if self.global_scale is None else apply(self.global_scale)
+        return replace(self, codes=apply(self.codes), scale=apply(self.scale), global_scale=overall)
 
     def block_scales(self) -> Tensor:
         """Decode the scales to fp32 [..., blocks down, blocks across], times any global scale."""

@@ -1,4 +1,4 @@
-"""Rounding what flows through the model: the inputs of quantized layers, and keys and values."""
+"""Quantizers for what flows through the model: the inputs of layers, and keys and values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class StaticScale:
     """One scale for every token, stored with the model or found by calibration.
 
     Attributes:
-        scheme: what it is the overall scale of.
+        scheme: the scheme whose overall scale this is.
         value: the scale, once there is one.
         largest: while calibration runs, the largest magnitude so far; else None.
     """
@@ -24,12 +24,13 @@ class StaticScale:
     largest: Tensor | None = None
 
     def observes(self, x: Tensor) -> bool:
-        """Whether calibration is running. If so, it has now seen `x`."""
+        """Record the largest magnitude of `x` if calibration is running, and say whether it is."""
         if self.largest is not None and x.numel():
             self.largest = torch.maximum(self.largest, x.abs().max())
         return self.largest is not None
 
     def settle(self) -> None:
+        """Set the scale from what calibration has seen."""
         assert self.largest is not None
         # Some dialects store the reciprocal. A reciprocal's own reciprocal survives that.
         self.value = float(1 / (1 / self.scheme.overall_scale(self.largest)))
@@ -37,10 +38,10 @@ class StaticScale:
 
 @dataclass(frozen=True, eq=False)
 class ActivationQuantizer:
-    """What is done to the input [T, K] of a fused group before it is multiplied.
+    """The quantizer of the input [T, K] that a group of fused matrices share.
 
-    A kernel may call it, or round to `scheme` by itself: with the `static` scale if there is one,
-    and otherwise with scales for each token. While it `is_observing`, it must be called.
+    A kernel may call it, or quantize to `scheme` by itself: with the `static` scale if there is
+    one, and otherwise with scales for each token. While it `is_observing`, it must be called.
     """
 
     round_inputs: Callable[[Tensor, Scheme, float | None], Tensor]
@@ -49,12 +50,17 @@ class ActivationQuantizer:
 
     @property
     def is_observing(self) -> bool:
+        """Whether calibration is running, in which inputs pass through unquantized."""
         return self.static is not None and self.static.largest is not None
 
+    @property
+    def static_scale(self) -> float | None:
+        """The overall scale of every token, or None if each has its own."""
+        return self.static.value if self.static else None
+
     def __call__(self, x: Tensor) -> Tensor:
-        if self.static is None:
-            return self.round_inputs(x, self.scheme, None)
-        if self.static.observes(x):
+        """Quantize `x`, and return the values that its codes stand for."""
+        if self.static and self.static.observes(x):
             return x
-        assert self.static.value
-        return self.round_inputs(x, self.scheme, self.static.value)
+        assert self.static is None or self.static.value
+        return self.round_inputs(x, self.scheme, self.static_scale)

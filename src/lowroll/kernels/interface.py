@@ -1,4 +1,4 @@
-"""What a backend provides. `reference` is the specification of each operation.
+"""The interface of a backend. `reference` is the specification of each operation.
 
 Activations are fp32 throughout. Every operation is batch-invariant: a row's result does not depend
 on the other rows, on their number or on the number of threads.
@@ -22,6 +22,10 @@ PAGE_SIZE = 16
 KV_FORMATS = {"bf16": torch.bfloat16, "fp8": torch.uint8, "fp32": torch.float32}
 
 Storage = Scheme | torch.dtype
+"""How a weight is held: quantized to a scheme, or as plain floats."""
+
+StackShape = tuple[int, int, int]
+"""[E, N, K]: a number of matrices, and the outputs and inputs of each."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,13 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """Where the T tokens of one step stand in their sequences and in the KV cache. All int64.
+    """The place of one step's T tokens in their sequences and in the KV cache. All is int64.
 
     Attributes:
         positions: [T], each token's position in its sequence.
         sequences: [T], each token's row of `tables`.
-        slots: [T], where its key and value go: page × PAGE + offset.
-        tables: [S, pages], the pages of each sequence, in order.
+        slots: [T], where its key and value go: page × PAGE_SIZE + offset.
+        tables: [S, pages], the block tables: each sequence's pages, in order.
         states: [S], each sequence's row of the recurrent states, if the model has any.
     """
 
@@ -70,21 +74,21 @@ class Weight(Protocol):
         """Fill the matrices from `first` on with `source` [count, N, K]."""
 
     def read(self, index: int) -> Tensor | QuantizedTensor:
-        """One matrix [1, N, K] as it was written. Without this, a backend takes no deltas."""
+        """Read one matrix [1, N, K] as it was written. Without this, a backend takes no deltas."""
 
     def decoded(self, index: int) -> Tensor:
-        """The values of one matrix, fp32 [N, K] with any strides. Exact training needs this."""
+        """Decode one matrix to fp32 [N, K], with any strides. Exact training needs this."""
 
     def assign(self, other: Any) -> None:
         """Copy a weight of the same shape into this one's memory. CUDA graphs need this."""
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Rows of an unquantized matrix, in fp32: an embedding's look-up."""
+        """Look up rows of an unquantized matrix, in fp32, as an embedding does."""
 
 
 @dataclass(frozen=True)
 class ActivationFunction:
-    """What an expert computes from g = gate(x) and u = up(x), before its down projection.
+    """The function of g = gate(x) and u = up(x) that an expert's down projection is given.
 
     silu          silu(g) × u
     clamped_silu  min(silu(g), limit) × clamp(u, ±limit)
@@ -113,10 +117,11 @@ class DecoderLayer:
     """Llama's layer, for a backend that has `decoder_layer`. No scale in it is static.
 
     Attributes:
-        norms: the weights and epsilons of those for the input, queries, keys and experts.
+        norms: the weights and epsilons of the norms of the input, queries, keys and experts.
         projections: q, k, v and o.
-        scale: of attention's scores.
-        multiplier: of each half's result, before it is added to the residual.
+        scale: what attention's scores are multiplied by.
+        multiplier: what the outputs of attention and the MLP are multiplied by before they are
+            added to the residual.
         routing: None for a dense MLP, which is one expert.
     """
 
@@ -132,25 +137,22 @@ class DecoderLayer:
 
 
 class MoeKernels(Protocol):
-    """What runs routed experts. A third party's backend is this, and perhaps `Backend.route`."""
+    """The kernels for routed experts. A third party's backend is this, and perhaps `route`."""
 
     def allocate(
-        self,
-        shape: tuple[int, int, int],
-        storage: Storage,
-        rounding: ActivationQuantizer | None = None,
+        self, shape: StackShape, storage: Storage, quantizer: ActivationQuantizer | None = None
     ) -> Weight:
-        """Room for a weight, to be filled with `Weight.write`."""
+        """Allocate a weight for `Weight.write` to fill. Its input goes through `quantizer`."""
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
-        """For each token of [T, K], the sum of its experts [T, top_k] times their weights."""
+        """Sum the experts `ids` [T, top_k] of each token of [T, K], times their weights."""
 
 
 class Backend(MoeKernels, Protocol):
     """A package of kernels. Each takes only the weights that its own `allocate` made."""
 
     def amax(self, tensor: Tensor) -> Tensor:
-        """[..., N, K] -> each matrix's largest magnitude, fp32 [..., 1]; NaN if it holds one."""
+        """Find each matrix's largest magnitude, or NaN if it holds one: fp32 [..., 1]."""
 
     def quantize(
         self, tensor: Tensor, scheme: Scheme, overall: Tensor | None = None
@@ -161,13 +163,13 @@ class Backend(MoeKernels, Protocol):
         """
 
     def round_inputs(self, x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
-        """[T, K] after quantizing each token alone, with a static overall scale if one is given."""
+        """Quantize and dequantize each token of [T, K] alone, with any static overall scale."""
 
     def linear(self, x: Tensor, weight: Any) -> Tensor:
-        """[T, K] -> [T, N]. A stack's matrices each take a part: [T, E × K] -> [T, E × N]."""
+        """Multiply [T, K] to [T, N]. A stack's matrices each take a slice: [T, E×K] to [T, E×N]."""
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """[T, E] -> expert ids (int64) and their weights, both [T, top_k], best first."""
+        """Choose experts from [T, E]: ids (int64) and weights, both [T, top_k], best first."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Normalize the last axis."""
@@ -176,12 +178,12 @@ class Backend(MoeKernels, Protocol):
         """Rotate [T, heads, D] by angles [T, R]: channel i with channel i + R. The rest stay."""
 
     def pointwise(self, x: Tensor, function: str) -> Tensor:
-        """`sigmoid`, `silu`, `softplus` or `exp`."""
+        """Apply `sigmoid`, `silu`, `softplus` or `exp`."""
 
     def convolve(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, batch: PagedBatch
     ) -> Tensor:
-        """silu of each channel of [T, C] filtered along its sequence by taps [W, C], oldest first.
+        """Run a causal depthwise convolution of [T, C] with taps [W, C], oldest first, then silu.
 
         `states` [rows, W - 1, C] holds each sequence's latest inputs, and is brought up to date.
         """
@@ -196,7 +198,7 @@ class Backend(MoeKernels, Protocol):
         states: Tensor,
         batch: PagedBatch,
     ) -> Tensor:
-        """A linear recurrence on each sequence's state S, of `states` [rows, heads, K, V].
+        """Run a linear recurrence on each sequence's state S, of `states` [rows, heads, K, V].
 
         With gates (decay, rate), both [T, heads]: S ← decay × S; S ← S + rate × k ⊗ v; the result
         is q · S. The `delta` rule first takes k · S from v. Values are [T, heads, V]; queries and
@@ -204,10 +206,10 @@ class Backend(MoeKernels, Protocol):
         """
 
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        """The shape of one layer's page of keys and values."""
+        """Return the shape of one layer's page of keys and values."""
 
     def write_kv(self, cache: LayerCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        """Round [T, kv_heads, D] and store it."""
+        """Store keys and values [T, kv_heads, D] at their KV slots, in the cache's type."""
 
     def attention(
         self,
@@ -215,10 +217,10 @@ class Backend(MoeKernels, Protocol):
         cache: LayerCache,
         batch: PagedBatch,
         scale: float,
-        firsts: Tensor | None = None,
+        window_start: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention of [T, heads, D], each token from its position in `firsts` or from 0.
+        """Run causal attention of [T, heads, D], each token from its `window_start` or from 0.
 
         A sink [heads] is one more score, whose value is zero.
         """
@@ -226,10 +228,10 @@ class Backend(MoeKernels, Protocol):
     def log_softmax(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor
     ) -> Tensor:
-        """Logprobs [R, V] after each row's temperature, top-k and top-p; -inf where cut off."""
+        """Compute logprobs [R, V] after each row's temperature, top-k and top-p; -inf where cut."""
 
     def sample(self, logprobs: Tensor, uniforms: Tensor) -> Tensor:
-        """For each row, the token at which the cumulative probability passes its uniform."""
+        """Draw in each row the token at which the cumulative probability passes its uniform."""
 
 
 class FusedKernels(Protocol):

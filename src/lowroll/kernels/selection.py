@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -12,8 +11,8 @@ from typing import Any
 import torch
 
 from lowroll.errors import LowrollError, check_choice, short_message
+from lowroll.kernels.cases import KernelCase, cases_for
 from lowroll.kernels.interface import Backend, FusedKernels, MoeKernels
-from lowroll.kernels.probes import Probe, probes_for
 from lowroll.kernels.supports import Requirements, Supports
 from lowroll.utils.devices import resolve_device
 from lowroll.utils.isolation import warn
@@ -38,7 +37,10 @@ class MoeBackend:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`reasons` rule a backend out. `routing_reasons` rule out only its own routing."""
+    """A backend's fit to a model.
+
+    `reasons` rule the backend out. `routing_reasons` rule out only its own routing.
+    """
 
     backend: str
     reasons: tuple[str, ...]
@@ -54,7 +56,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Kernels:
-    """The choice: `moe` for routed experts, `router` to choose them, and `base` for all else."""
+    """The chosen kernels: `moe` for routed experts, `router` to pick them, `base` for all else."""
 
     name: str
     base: Backend
@@ -65,43 +67,42 @@ class Kernels:
 
 
 def select_backend(name: str) -> Backend:
-    """One of our own. Each is imported only when it is chosen: Numba takes a while."""
+    """Import a built-in backend. That waits until it is chosen, as Numba takes a while."""
     return import_module(f"lowroll.kernels.{name}")
 
 
-def _vetted_triton(probes: Iterable[Probe], device: torch.device) -> Backend:
+def _self_test_triton(cases: Iterable[KernelCase], device: torch.device) -> None:
     if not find_spec("triton"):
         raise LowrollError(f"Kernels for {device} need Triton: install lowroll's `gpu` extra.")
-    import_module("lowroll.kernels.triton.vetting").vet(probes, device)
-    return select_backend("triton")
+    from lowroll.kernels.triton.selftest import self_test
+
+    self_test(cases, device)
 
 
-def backend_for(device: torch.device, *probes: Probe) -> Backend:
+def backend_for(device: torch.device, *cases: KernelCase) -> Backend:
     """Choose the kernels for some operations outside any engine, by the device of their tensors."""
     if device.type == "cuda" and find_spec("triton"):
-        return _vetted_triton(probes, device)
+        _self_test_triton(cases, device)
+        return select_backend("triton")
     return select_backend("cpu" if device.type == "cpu" else "reference")
 
 
+def _built_in(name: str, speed: float, **supports: Any) -> MoeBackend:
+    return MoeBackend(supports=Supports(**supports), load=lambda: select_backend(name), speed=speed)
+
+
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-_OWN = {
-    "cpu": MoeBackend(
-        supports=Supports(block_multiple=(64, 128)), load=partial(select_backend, "cpu")
-    ),
-    "triton": MoeBackend(
-        supports=Supports(devices=("cuda", *["cpu"] * _INTERPRETED), block_multiple=(1, 128)),
-        load=partial(select_backend, "triton"),
-        speed=0.0001 if _INTERPRETED else 1.0,
-    ),
-    "reference": MoeBackend(
-        supports=Supports(), load=partial(select_backend, "reference"), speed=0.001
-    ),
+_TRITON_SPEED, _TRITON_DEVICES = (0.0001, ("cuda", "cpu")) if _INTERPRETED else (1.0, ("cuda",))
+_BUILT_IN = {
+    "cpu": _built_in("cpu", 1.0, block_multiple=(64, 128)),
+    "triton": _built_in("triton", _TRITON_SPEED, devices=_TRITON_DEVICES, block_multiple=(1, 128)),
+    "reference": _built_in("reference", 0.001),
 }
 
 
 def _installed() -> dict[str, MoeBackend | str]:
-    """Every backend, or why it could not be loaded."""
-    found: dict[str, MoeBackend | str] = dict(_OWN)
+    """Map each backend's name to the backend, or to why it could not be loaded."""
+    backends: dict[str, MoeBackend | str] = dict(_BUILT_IN)
     for point in entry_points(group=ENTRY_POINTS):
         try:
             backend = point.load()
@@ -109,8 +110,8 @@ def _installed() -> dict[str, MoeBackend | str]:
             backend = f"its entry point {point.value} cannot be loaded: {short_message(error)}"
         if not isinstance(backend, MoeBackend | str):
             backend = f"its entry point {point.value} is not a lowroll.MoeBackend"
-        found.setdefault(point.name, backend)
-    return found
+        backends.setdefault(point.name, backend)
+    return backends
 
 
 def _distinct(lists: Iterable[list[str]]) -> tuple[str, ...]:
@@ -118,31 +119,32 @@ def _distinct(lists: Iterable[list[str]]) -> tuple[str, ...]:
 
 
 def _base_of(name: str, needs: Requirements) -> str:
-    """Whose kernels do all but the experts."""
-    return name if name in _OWN else "triton" if needs.device == "cuda" else "cpu"
+    """Name the built-in backend that runs all but the experts."""
+    return name if name in _BUILT_IN else "triton" if needs.device == "cuda" else "cpu"
 
 
 def _judge(name: str, backend: MoeBackend | str, needs: Requirements) -> Verdict:
     if isinstance(backend, str):
         return Verdict(name, (backend,), ())
-    supports, base = backend.supports, _OWN[_base_of(name, needs)].supports
+    supports = backend.supports
+    base = _BUILT_IN[_base_of(name, needs)].supports
     reasons = [
         supports.against_device(needs.device),
         *map(supports.against_experts, needs.moes),
         *map(base.against_precision, needs.linears),
-        [] if needs.moes or name in _OWN else ["it runs experts, and the model has none"],
+        [] if needs.moes or name in _BUILT_IN else ["it runs experts, and the model has none"],
     ]
     return Verdict(name, _distinct(reasons), _distinct(map(supports.against_routing, needs.moes)))
 
 
 def verdicts(needs: Requirements) -> list[Verdict]:
-    """Of every backend, the fastest first."""
+    """Judge every backend, the fastest first."""
     backends = sorted(_installed().items(), key=lambda item: -getattr(item[1], "speed", 0))
     return [_judge(name, backend, needs) for name, backend in backends]
 
 
 def decide(name: str, needs: Requirements) -> Verdict:
-    """A named backend fits whole or is refused. `auto` may route outside the one that it takes."""
+    """Pick a backend. A named one fits whole or is refused; `auto` may route outside its pick."""
     judged = {verdict.backend: verdict for verdict in verdicts(needs)}
     check_choice("backend", name, ["auto", *judged])
     if name == "auto":
@@ -160,16 +162,19 @@ def decide(name: str, needs: Requirements) -> Verdict:
 
 
 def choose_kernels(name: str, needs: Requirements, device: str | torch.device = "cpu") -> Kernels:
-    verdict, device = decide(name, needs), resolve_device(device)
-    if verdict.backend == "reference" != name:
-        reasons = "; ".join(_judge("cpu", _OWN["cpu"], needs).reasons)
+    """Pick a backend for a model and load it. Triton's kernels must pass their self-test."""
+    verdict = decide(name, needs)
+    device = resolve_device(device)
+    if name == "auto" and verdict.backend == "reference":
+        reasons = "; ".join(_judge("cpu", _BUILT_IN["cpu"], needs).reasons)
         warn(f"Using the slow reference backend, not cpu: {reasons}.")
     backend = _installed()[verdict.backend]
     assert isinstance(backend, MoeBackend)
-    own = _base_of(verdict.backend, needs)
-    base = _vetted_triton(probes_for(needs), device) if own == "triton" else select_backend(own)
+    base_name = _base_of(verdict.backend, needs)
+    if base_name == "triton":
+        _self_test_triton(cases_for(needs), device)
+    base = select_backend(base_name)
     moe = backend.load()
     router = base if verdict.routing_reasons else moe
-    return Kernels(
-        verdict.backend, base, moe, router, device, fused=moe if verdict.backend == "cpu" else None
-    )
+    fused = moe if verdict.backend == "cpu" else None
+    return Kernels(verdict.backend, base, moe, router, device, fused)

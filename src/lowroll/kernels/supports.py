@@ -1,16 +1,16 @@
-"""What a model needs of its kernels, what kernels support, and every way in which those differ."""
+"""A model's requirements, a backend's capabilities, and every way in which those can differ."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from lowroll.formats import FP32, Scheme
+from lowroll.formats import Scheme
 from lowroll.kernels.interface import ActivationFunction
 from lowroll.routing import Routing, RoutingMethod
 
 
 @dataclass(frozen=True)
 class LayerPrecision:
-    """A layer's weights, None for BF16, and its activations."""
+    """The scheme of a layer's weights, which is None for BF16, and its activations."""
 
     scheme: Scheme | None
     activations: str
@@ -36,7 +36,7 @@ class MoeRequirements:
 
 @dataclass(frozen=True)
 class Requirements:
-    """A whole model: its device, each precision of its linear layers, each kind of MoE block."""
+    """A whole model's needs: its device, its linear layers' precisions, its kinds of MoE block."""
 
     device: str
     linears: tuple[LayerPrecision, ...]
@@ -45,7 +45,7 @@ class Requirements:
 
 @dataclass(frozen=True, kw_only=True)
 class Supports:
-    """What a backend's kernels honour. None means anything.
+    """The capabilities of a backend's kernels. None means anything.
 
     Attributes:
         devices: device types.
@@ -74,19 +74,25 @@ class Supports:
     max_top_k: int | None = None
 
     def against_device(self, device: str) -> list[str]:
-        return [] if device in self.devices else [f"it runs on {_any(self.devices)}, not {device}"]
+        """List the reasons why the kernels cannot run on this type of device."""
+        if device in self.devices:
+            return []
+        return [f"it runs on {_either(self.devices)}, not {device}"]
 
     def against_precision(self, precision: LayerPrecision) -> list[str]:
-        reasons, format, scheme = [], precision.format, precision.scheme
+        """List the reasons why they cannot run a layer in this precision."""
+        reasons = []
+        format, scheme = precision.format, precision.scheme
         if self.formats is not None and format not in self.formats:
-            reasons.append(f"it takes {_any(self.formats)} weights, not {format}")
+            reasons.append(f"it takes {_either(self.formats)} weights, not {format}")
         elif self.formats is not None and precision.activations not in self.formats[format]:
             reasons.append(
-                f"with {format} weights its activations are {_any(self.formats[format])}, not "
+                f"with {format} weights its activations are {_either(self.formats[format])}, not "
                 f"{precision.activations}"
             )
-        if scheme and scheme.scale_type is FP32 and None not in scheme.block:
-            (rows, columns), (down, across) = scheme.block_of(()), self.block_multiple
+        if scheme and scheme.is_block_fp8 and None not in scheme.block:
+            rows, columns = scheme.block_of(())
+            down, across = self.block_multiple
             if rows % down or columns % across:
                 reasons.append(
                     f"its FP8 blocks are multiples of {down}×{across}, not {rows}×{columns}"
@@ -94,33 +100,40 @@ class Supports:
         return reasons
 
     def against_experts(self, moe: MoeRequirements) -> list[str]:
-        reasons = [reason for each in moe.precisions for reason in self.against_precision(each)]
-        if self.functions is not None and moe.function.name not in self.functions:
-            reasons.append(f"its experts compute {_any(self.functions)}, not {moe.function.name}")
+        """List the reasons why they cannot run this block's experts."""
+        reasons = [reason for layer in moe.precisions for reason in self.against_precision(layer)]
+        function = moe.function.name
+        if self.functions is not None and function not in self.functions:
+            reasons.append(f"its experts compute {_either(self.functions)}, not {function}")
         if moe.biased and not self.biases:
             reasons.append("its experts have no biases")
-        if ragged := [str(w) for w in (moe.hidden, moe.inner) if w % self.width_multiple]:
-            reasons.append(f"its widths are multiples of {self.width_multiple}, not {_any(ragged)}")
+        multiple = self.width_multiple
+        if ragged := [str(width) for width in (moe.hidden, moe.inner) if width % multiple]:
+            reasons.append(f"its widths are multiples of {multiple}, not {_either(ragged)}")
         return reasons
 
     def against_routing(self, moe: MoeRequirements) -> list[str]:
-        reasons, routing, methods = [], moe.routing, self.routing_methods
+        """List the reasons why they cannot do this block's routing."""
+        reasons = []
+        routing = moe.routing
+        methods = self.routing_methods
         if methods is not None and not set(methods) & set(routing.methods):
-            known = _any([method.name for method in methods]) or "nothing"
+            known = _either([method.name for method in methods]) or "nothing"
             reasons.append(f"its routing computes {known}, not {routing.method.name} ({routing})")
         if routing.scale != 1 and not self.routing_scale:
             reasons.append(
                 f"its routing fixes the scale at 1, and the model's is {routing.scale:g}"
             )
         if moe.logits not in self.logits:
-            reasons.append(f"its routing takes {_any(self.logits)} logits, not {moe.logits}")
-        if moe.experts > (self.max_experts or moe.experts):
+            reasons.append(f"its routing takes {_either(self.logits)} logits, not {moe.logits}")
+        if self.max_experts and moe.experts > self.max_experts:
             reasons.append(f"it routes among at most {self.max_experts} experts, not {moe.experts}")
-        if routing.top_k > (self.max_top_k or routing.top_k):
+        if self.max_top_k and routing.top_k > self.max_top_k:
             reasons.append(f"it chooses at most {self.max_top_k} experts, not {routing.top_k}")
         return reasons
 
 
-def _any(names: Collection[str]) -> str:
+def _either(names: Collection[str]) -> str:
+    """Join names as "a, b or c"."""
     *most, last = list(names) or [""]
     return f"{', '.join(most)} or {last}" if most else last

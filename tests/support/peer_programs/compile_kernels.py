@@ -1,21 +1,16 @@
-"""Compile, with no GPU, every kernel as the probes and real shapes launch it: `PROGRAM 90`.
+"""Compile, with no GPU, every kernel as the cases and real shapes launch it: `PROGRAM 90`.
 
 Prints, for each distinct kernel, its name, the shared memory that it takes, its tensor-core
-instructions, and whether it is open to a hazard of Hopper's. A second argument picks the probes.
+instructions, and whether it is open to a hazard of Hopper's. A second argument picks the cases.
 """
 
 import json
 import re
 import sys
-from pathlib import Path
 
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-import needs
 
 from lowroll import Routing
 from lowroll.formats import Scheme
@@ -24,17 +19,19 @@ from lowroll.kernels import (
     ExpertWeights,
     LayerCache,
     PagedBatch,
-    probes,
+    cases,
     triton,
 )
 from lowroll.kernels.triton import runtime
+
+from triton_cases import every_case
 
 ARCHITECTURE = int(sys.argv[1])
 compiled = {}
 
 
-class Absent:
-    """All that Triton asks of a driver until it launches something."""
+class NoDevice:
+    """A driver with all that Triton asks of one until it launches something."""
 
     def get_current_device(self):
         return 0
@@ -46,8 +43,8 @@ class Absent:
         return GPUTarget("cuda", ARCHITECTURE, 32)
 
 
-def loops_over_a_running_product(ir):
-    """Whether a loop goes round while a wgmma may still be reading its operand from registers.
+def loops_over_a_running_wgmma(ir):
+    """Say whether a loop goes round while a wgmma may still be reading its operand from registers.
 
     The next turn would overwrite them, which PTX leaves undefined.
     """
@@ -67,49 +64,40 @@ def launch(kernel, grid, *arguments, **options):
     ptx = result.asm["ptx"]
     compiled[result.hash] = {
         "kernel": kernel.__name__,
-        "case": case,
+        "case": case_name,
         "shared": result.metadata.shared,
         "tensor_cores": sorted(
             set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", ptx))
         ),
-        "hazard": loops_over_a_running_product(result.asm["ttgir"]),
+        "hazard": loops_over_a_running_wgmma(result.asm["ttgir"]),
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
     }
 
 
-def deepseek():
-    """Its real widths, on tensors that take no memory."""
+def launch_deepseek():
+    """Launch DeepSeek-V3's kernels at its real widths, on tensors that take no memory."""
+    routing = Routing(top_k=8, scoring="sigmoid", num_groups=8, topk_groups=4, bias_space="score")
+    quantizer = ActivationQuantizer(triton.round_inputs, Scheme())
+    shapes = [(256, 2048, 7168)] * 2 + [(256, 7168, 2048)]
     with torch.device("meta"):
-        rounding, shapes = (
-            ActivationQuantizer(triton.round_inputs, Scheme()),
-            [(256, 2048, 7168)] * 2 + [(256, 7168, 2048)],
-        )
-        block = ExpertWeights(*(triton.allocate(shape, Scheme(), rounding) for shape in shapes))
-        x, routing = (
-            torch.empty(4096, 7168),
-            Routing(top_k=8, scoring="sigmoid", num_groups=8, topk_groups=4, bias_space="score"),
-        )
+        block = ExpertWeights(*(triton.allocate(shape, Scheme(), quantizer) for shape in shapes))
+        x = torch.empty(4096, 7168)
         logits = triton.linear(x, triton.allocate((1, 256, 7168), torch.float32))
         triton.experts(x, *triton.route(logits, routing, torch.empty(256)), block)
         triton.linear(x, triton.allocate((1, 1536, 7168), torch.bfloat16))
-        pages, index = (
-            torch.empty(9, *triton.page_shape(1, 576), dtype=torch.bfloat16),
-            torch.zeros(2, dtype=torch.int64),
-        )
-        triton.attention(
-            torch.empty(2, 128, 576),
-            LayerCache(pages),
-            PagedBatch(index, index, index, index[:, None]),
-            1.0,
-        )
+        pages = torch.empty(9, *triton.page_shape(1, 576), dtype=torch.bfloat16)
+        index = torch.zeros(2, dtype=torch.int64)
+        batch = PagedBatch(index, index, index, index[:, None])
+        triton.attention(torch.empty(2, 128, 576), LayerCache(pages), batch, 1.0)
 
 
-driver.set_active(Absent())
-runtime.launch, runtime.capability = launch, lambda device: ARCHITECTURE
+driver.set_active(NoDevice())
+runtime.launch = launch
+runtime.capability = lambda device: ARCHITECTURE
 wanted = re.compile(sys.argv[2] if len(sys.argv) > 2 else "")
-for case, probe in needs.every_probe().items():
-    if wanted.search(case):
-        probe.run(probes.Bench(triton, torch.device("cpu")))
-case = "DeepSeek-V3"
-deepseek()
+for case_name, case in every_case().items():
+    if wanted.search(case_name):
+        case.run(cases.CaseContext(triton, torch.device("cpu")))
+case_name = "DeepSeek-V3"
+launch_deepseek()
 print(json.dumps(list(compiled.values())))

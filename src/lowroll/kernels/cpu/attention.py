@@ -14,22 +14,24 @@ from numba import types
 from torch import Tensor
 
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import F32, LANES, Value, call_apart, has_avx512, operation
+from lowroll.kernels.cpu.emit import F32, LANES, Value, call_outlined, has_avx512, operation
 from lowroll.kernels.cpu.encodings import E4M3_DECODED, FP32
 from lowroll.kernels.cpu.jit import Array, array, helper, optional, parallel
-from lowroll.kernels.cpu.pages import PAIR, encoding_of, pages_of
+from lowroll.kernels.cpu.kv_cache import PAIR, encoding_of, pages_of
 from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
 
-_ROWS = 16  # that a thread takes at a time
+_ROWS = 16  # the rows that a thread takes at a time
 _NO_SINK = np.float32(-np.inf)
 # For each height of a tile, the vectors that it takes side by side.
 _NARROW, _WIDE = {4: 1, 2: 2, 1: 2}, {8: 2, 4: 2, 2: 2, 1: 2}
 
 
-class _Tile(NamedTuple):
-    """sums[r, :PAIR] = the chain over i below `depth` of x[r, i] × the two vectors at i × `step`.
+class _TileArgs(NamedTuple):
+    """The arguments of a tile, which is a small matmul of rows of `x` with parts of pages.
 
-    Those lie at `left` and `right` in the pages. Meanwhile their like are fetched `ahead` of each.
+    sums[r, :PAIR] is the chain, over i below `depth`, of x[r, i] times the two vectors at `left`
+    and `right` plus i × `step`. Meanwhile, those of the next tile are prefetched from `left_ahead`
+    and `right_ahead`.
     """
 
     x: Value
@@ -45,18 +47,20 @@ class _Tile(NamedTuple):
     depth: Value
 
 
-def _emit_tile(rows: int, vectors: int, goes_on: bool, *arguments: Value) -> None:
-    tile = _Tile(*arguments)
-    pages, sides = tile.pages, ((tile.left, tile.left_ahead), (tile.right, tile.right_ahead))
+def _emit_tile(rows: int, vectors: int, accumulate: bool, *arguments: Value) -> None:
+    """Emit a tile of so many rows. Unless it is to `accumulate`, its sums start from zero."""
+    tile = _TileArgs(*arguments)
+    pages = tile.pages
+    sides = (tile.left, tile.left_ahead), (tile.right, tile.right_ahead)
     for first in range(0, 2, vectors):
-        places = [
+        pointers = [
             [tile.sums.at(tile.sums_stride * r + (first + v) * LANES, F32) for v in range(vectors)]
             for r in range(rows)
         ]
         zero, origin = pages.constant(F32, 0), tile.step.like(0)
         chains = [
-            [(simd.load_as(FP32, at, origin) if goes_on else zero).variable() for at in row]
-            for row in places
+            [(simd.load_as(FP32, at, origin) if accumulate else zero).variable() for at in row]
+            for row in pointers
         ]
         with tile.depth.times() as i:
             columns = []
@@ -67,62 +71,62 @@ def _emit_tile(rows: int, vectors: int, goes_on: bool, *arguments: Value) -> Non
                 x = simd.splat_at(tile.x, tile.x_stride * r + i)
                 for column, chain in zip(columns, own, strict=True):
                     chain.set(simd.fma(x, column, chain.get()))
-        for row, own in zip(places, chains, strict=True):
+        for row, own in zip(pointers, chains, strict=True):
             for at, chain in zip(row, own, strict=True):
                 at.write(chain.get())
 
 
-def _multiply(goes_on: bool, count: Value, tile: _Tile) -> None:
-    """For `count` rows, in tiles that are as tall as can be."""
+def _multiply(accumulate: bool, count: Value, tile: _TileArgs) -> None:
+    """Emit the matmul for `count` rows, in tiles that are as tall as can be."""
     done = count.like(0)
     for rows, vectors in (_WIDE if has_avx512(count) else _NARROW).items():
-        name = f"attention.{encoding_of(tile.pages)}.{goes_on}.{rows}"
+        name = f"attention.{encoding_of(tile.pages)}.{accumulate}.{rows}"
         with (tiles := (count - done) / rows).times() as number:
             row = done + number * rows
             x, sums = tile.x.at(row * tile.x_stride, F32), tile.sums.at(row * tile.sums_stride, F32)
-            emit = partial(_emit_tile, rows, vectors, goes_on)
-            call_apart(name, emit, *tile._replace(x=x, sums=sums))
+            emit = partial(_emit_tile, rows, vectors, accumulate)
+            call_outlined(name, emit, *tile._replace(x=x, sums=sums))
         done += tiles * rows
 
 
 @operation(types.none)
-def _score(
-    count: Value, x: Value, dim: Value, sums: Value, width: Value, pages: Value, places: Value
+def _qk_matmul(
+    count: Value, x: Value, dim: Value, sums: Value, width: Value, pages: Value, offsets: Value
 ) -> None:
-    """Queries times two pages of keys."""
-    left, right, left_ahead, right_ahead = places.parts()
+    """Multiply queries by two pages of keys."""
+    left, right, left_ahead, right_ahead = offsets.parts()
     sides = left, right, left_ahead, right_ahead
-    _multiply(False, count, _Tile(x, dim, sums, width, pages, *sides, dim.like(PAGE_SIZE), dim))
+    _multiply(False, count, _TileArgs(x, dim, sums, width, pages, *sides, dim.like(PAGE_SIZE), dim))
 
 
 @operation(types.none)
-def _mix(
-    count: Value, x: Value, width: Value, sums: Value, dim: Value, pages: Value, places: Value
+def _pv_matmul(
+    count: Value, x: Value, width: Value, sums: Value, dim: Value, pages: Value, offsets: Value
 ) -> None:
     """Add probabilities times PAIR channels of one page's values, of so many tokens."""
-    at, ahead, tokens = places.parts()
+    at, ahead, tokens = offsets.parts()
     sides = at, at + LANES, ahead, ahead + LANES
-    _multiply(True, count, _Tile(x, width, sums, dim, pages, *sides, dim, tokens))
+    _multiply(True, count, _TileArgs(x, width, sums, dim, pages, *sides, dim, tokens))
 
 
 @helper
 def _visits(spans: Array, tables: Array, longest: int) -> Array:
-    """Which rows read which two pages together, in the order of the positions.
+    """List which rows read which two pages together, in the order of the positions.
 
     A visit is six numbers: the bounds of its rows, those of its positions, and the two pages.
     """
-    visits, count = np.empty(((longest // PAIR + 1) * len(spans), 6), np.int64), 0
+    visits = np.empty(((longest // PAIR + 1) * len(spans), 6), np.int64)
+    count = 0
     for top in range(0, longest, PAIR):
         for row in range(len(spans)):
             low, high = max(top, spans[row, 1]), min(top + PAIR, spans[row, 2])
             if low >= high:
                 continue
             sequence = spans[row, 0]
-            left, right = (
-                tables[sequence, low // PAGE_SIZE],
-                tables[sequence, (high - 1) // PAGE_SIZE],
-            )
-            own, at = (row, low, high, left, right), max(0, count - 1)
+            left = tables[sequence, low // PAGE_SIZE]
+            right = tables[sequence, (high - 1) // PAGE_SIZE]
+            own = row, low, high, left, right
+            at = max(0, count - 1)
             last = visits[at, 1], visits[at, 2], visits[at, 3], visits[at, 4], visits[at, 5]
             if count == 0 or own != last:
                 visits[count, 0], visits[count, 2], visits[count, 3] = row, low, high
@@ -133,39 +137,49 @@ def _visits(spans: Array, tables: Array, longest: int) -> Array:
 
 
 @helper
-def _score_visits(visits: Array, queries: Array, pages: Array, head: int, scores: Array) -> None:
-    """Pages are scattered, so each visit fetches the next one's, and the last the first values."""
-    (dim, width), size = (queries.shape[1], scores.shape[1]), pages.shape[3]
+def _compute_scores(visits: Array, queries: Array, pages: Array, head: int, scores: Array) -> None:
+    """Compute all scores of one KV head's rows.
+
+    Pages are scattered, so each visit prefetches the next one's keys, and the last one prefetches
+    the first values.
+    """
+    dim, width = queries.shape[1], scores.shape[1]
+    size = pages.shape[3]
     pitch, keys = pages.shape[1] * 2 * size, head * 2 * size
     for i in range(len(visits)):
-        row, count, top = visits[i, 0], visits[i, 1] - visits[i, 0], visits[i, 2] // PAIR * PAIR
-        coming, base = (i + 1, keys) if i + 1 < len(visits) else (0, keys + size)
+        row, count = visits[i, 0], visits[i, 1] - visits[i, 0]
+        top = visits[i, 2] // PAIR * PAIR
+        upcoming, base = (i + 1, keys) if i + 1 < len(visits) else (0, keys + size)
         here = visits[i, 4] * pitch + keys, visits[i, 5] * pitch + keys
-        ahead = visits[coming, 4] * pitch + base, visits[coming, 5] * pitch + base
-        _score(count, queries[row], dim, scores[row, top:], width, pages, here + ahead)
+        ahead = visits[upcoming, 4] * pitch + base, visits[upcoming, 5] * pitch + base
+        _qk_matmul(count, queries[row], dim, scores[row, top:], width, pages, here + ahead)
 
 
 @helper
-def _mix_visits(visits: Array, scores: Array, pages: Array, head: int, sums: Array) -> None:
-    (dim, width), size = (sums.shape[1], scores.shape[1]), pages.shape[3]
+def _sum_values(visits: Array, scores: Array, pages: Array, head: int, sums: Array) -> None:
+    """Sum the values of one KV head, weighted by each row's unnormalized probabilities."""
+    dim, width = sums.shape[1], scores.shape[1]
+    size = pages.shape[3]
     pitch, values = pages.shape[1] * 2 * size, (head * 2 + 1) * size
     for i in range(len(visits)):
-        row, count, coming = visits[i, 0], visits[i, 1] - visits[i, 0], min(i + 1, len(visits) - 1)
+        row, count = visits[i, 0], visits[i, 1] - visits[i, 0]
+        upcoming = min(i + 1, len(visits) - 1)
         low, high = visits[i, 2], visits[i, 3]
         for side in range((high - 1) // PAGE_SIZE - low // PAGE_SIZE + 1):
             start = (low // PAGE_SIZE + 1) * PAGE_SIZE if side else low
             depth = min(high, (start // PAGE_SIZE + 1) * PAGE_SIZE) - start
             at = visits[i, 4 + side] * pitch + values + start % PAGE_SIZE * dim
-            ahead = visits[coming, 4 + side] * pitch + values
+            ahead = visits[upcoming, 4 + side] * pitch + values
             for d in range(0, dim, PAIR):
-                places = at + d, ahead + d, depth
-                _mix(count, scores[row, start:], width, sums[row, d:], dim, pages, places)
+                offsets = at + d, ahead + d, depth
+                _pv_matmul(count, scores[row, start:], width, sums[row, d:], dim, pages, offsets)
 
 
 @helper
 def _exponentiate(scores: Array, first: int, end: int, scale: float, sink: np.float32) -> float:
-    """Turn one row's products into unnormalized probabilities, and return their sum."""
-    start, largest = first // PAGE_SIZE * PAGE_SIZE, simd.splat(sink)
+    """Turn one row's scores into unnormalized probabilities, and return their sum."""
+    start = first // PAGE_SIZE * PAGE_SIZE
+    largest = simd.splat(sink)
     for t in range(start, end, PAGE_SIZE):
         scaled = simd.load(scores, t, LANES) * simd.splat(scale)
         masked = simd.keep_lanes(scaled, first - t, end - t, -np.inf)
@@ -180,7 +194,8 @@ def _exponentiate(scores: Array, first: int, end: int, scale: float, sink: np.fl
 
 
 @helper
-def items_for(queries: Array, pages: Array) -> int:
+def num_items(queries: Array, pages: Array) -> int:
+    """Count the work items of `attend`."""
     rows = len(queries) * (queries.shape[1] // pages.shape[1])
     return (rows + _ROWS - 1) // _ROWS * pages.shape[1]
 
@@ -194,25 +209,26 @@ def attend(
     sequences: Array,
     positions: Array,
     scales: tuple[float, float],
-    firsts: Array,
+    window_start: Array,
     sinks: Array,
     out: Array,
 ) -> None:
-    """Some rows of one KV head. `firsts` and `sinks` may be empty."""
-    (tokens, heads, dim), (_, kv_heads, _, size) = queries.shape, pages.shape
+    """Run attention for some rows of one KV head. `window_start` and `sinks` may be empty."""
+    tokens, heads, dim = queries.shape
+    _, kv_heads, _, size = pages.shape
     group, padded = heads // kv_heads, size // PAGE_SIZE
     kv_head, part = divmod(item, (tokens * group + _ROWS - 1) // _ROWS)
-    rows, longest = min(_ROWS, tokens * group - part * _ROWS), 0
+    rows = min(_ROWS, tokens * group - part * _ROWS)
+    longest = 0
     # A row's sequence, first position, end, and its place among all queries.
     spans, own = np.empty((rows, 4), np.int64), np.empty((rows, dim), np.float32)
     sums = np.empty((rows, padded), np.float32)
     for row in range(rows):
         token, member = divmod(part * _ROWS + row, group)
-        spans[row, 0], spans[row, 1] = sequences[token], firsts[token] if len(firsts) else 0
-        spans[row, 2], spans[row, 3] = (
-            positions[token] + 1,
-            token * heads + kv_head * group + member,
-        )
+        spans[row, 0] = sequences[token]
+        spans[row, 1] = window_start[token] if len(window_start) else 0
+        spans[row, 2] = positions[token] + 1
+        spans[row, 3] = token * heads + kv_head * group + member
         longest = max(longest, spans[row, 2])
         for d in range(0, padded, LANES):
             query = simd.load(queries, spans[row, 3] * dim + d, dim - d)
@@ -221,13 +237,14 @@ def attend(
 
     # An odd number of vectors keeps the rows out of each other's cache sets.
     scores = np.empty((rows, longest // PAIR * PAIR + PAIR + LANES), np.float32)
-    visits, totals = _visits(spans, tables, longest), np.empty(rows, np.float32)
-    _score_visits(visits, own, pages, kv_head, scores)
+    visits = _visits(spans, tables, longest)
+    totals = np.empty(rows, np.float32)
+    _compute_scores(visits, own, pages, kv_head, scores)
     for row in range(rows):
         sink = sinks[spans[row, 3] % heads] if len(sinks) else _NO_SINK
         total = _exponentiate(scores[row], spans[row, 1], spans[row, 2], scales[0], sink)
         totals[row] = total / scales[1]
-    _mix_visits(visits, scores, pages, kv_head, sums)
+    _sum_values(visits, scores, pages, kv_head, sums)
     for row in range(rows):
         for d in range(0, dim, LANES):
             mean = simd.load(sums, row * padded + d, LANES) / simd.splat(totals[row])
@@ -239,21 +256,14 @@ def attention(
     cache: LayerCache,
     batch: PagedBatch,
     scale: float,
-    firsts: Tensor | None = None,
+    window_start: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
     out = np.empty(queries.shape, np.float32)
-    keys, values = (each * (E4M3_DECODED if cache.is_fp8 else 1) for each in cache.scales)
-    attend(
-        items_for.py_func(queries, cache.pages),  # type: ignore[attr-defined]
-        array(queries),
-        pages_of(cache),
-        array(batch.tables),
-        array(batch.sequences),
-        array(batch.positions),
-        (scale * keys, values),
-        np.empty(0, np.int64) if firsts is None else array(firsts),
-        optional(sinks),
-        out,
-    )
+    key_scale, value_scale = (s * (E4M3_DECODED if cache.is_fp8 else 1) for s in cache.scales)
+    scales = scale * key_scale, value_scale
+    context = pages_of(cache), array(batch.tables), array(batch.sequences), array(batch.positions)
+    starts = np.empty(0, np.int64) if window_start is None else array(window_start)
+    items = num_items.py_func(queries, cache.pages)  # type: ignore[attr-defined]
+    attend(items, array(queries), *context, scales, starts, optional(sinks), out)
     return torch.from_numpy(out)

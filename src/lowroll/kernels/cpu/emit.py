@@ -39,6 +39,8 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _binary(on_floats: str, on_integers: str) -> Callable[["Value", "Value | float"], "Value"]:
+    """Make an arithmetic operator from the names of LLVM's instructions for it."""
+
     def method(self: "Value", other: "Value | float") -> "Value":
         instruction = getattr(self.builder, on_floats if self.is_float else on_integers)
         return self.wrap(instruction(self.ir, self.like(other).ir))
@@ -85,11 +87,11 @@ class Value:
         return Value(self.context, self.builder, value)
 
     def like(self, other: "Value | float") -> "Value":
-        """A Python number as a constant of this value's type; a Value as it is."""
+        """Make a Python number a constant of this value's type. A `Value` passes through."""
         return other if isinstance(other, Value) else self.wrap(ir.Constant(self.ir.type, other))
 
     def constant(self, element: Any, number: float | list[float]) -> "Value":
-        """A vector with these numbers, or with the same in every lane."""
+        """Make a vector of these numbers, or with the same number in every lane."""
         return self.wrap(ir.Constant(ir.VectorType(element, LANES), number))
 
     def convert(self, instruction: str, element: Any) -> "Value":
@@ -104,10 +106,12 @@ class Value:
         return self.wrap(self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
     def broadcast(self) -> "Value":
+        """Repeat a scalar in every lane."""
         empty = ir.Constant(ir.VectorType(self.ir.type, LANES), ir.Undefined)
         return self.wrap(self.builder.insert_element(empty, self.ir, I32(0))).shuffle([0] * LANES)
 
     def select(self, chosen: "Value", otherwise: "Value | float") -> "Value":
+        """Choose lane by lane, with this value as the condition."""
         return self.wrap(self.builder.select(self.ir, chosen.ir, chosen.like(otherwise).ir))
 
     def call(self, name: str, result: Any, *others: Any) -> "Value":
@@ -117,7 +121,7 @@ class Value:
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.wrap(self.builder.call(function, arguments))
 
-    def call_there(self, *arguments: "Value") -> None:
+    def call_address(self, *arguments: "Value") -> None:
         """Call the function at this address. It returns nothing."""
         signature = ir.FunctionType(ir.VoidType(), [argument.ir.type for argument in arguments])
         function = self.builder.inttoptr(self.ir, signature.as_pointer())
@@ -127,35 +131,36 @@ class Value:
         others = self.like(factor).ir, self.like(addend).ir
         return self.call(f"llvm.fma.v{self.lanes}f32", self.ir.type, *others)
 
-    def recut(self, element: Any) -> "Value":
-        """The same bits, as a vector of narrower or wider integers."""
+    def reinterpret(self, element: Any) -> "Value":
+        """View the same bits as a vector of narrower or wider integers."""
         count = self.ir.type.count * self.element.width // element.width
         return self.wrap(self.builder.bitcast(self.ir, ir.VectorType(element, count)))
 
     def parts(self) -> list["Value"]:
-        """Of a tuple."""
+        """Unpack a tuple."""
         return [self.wrap(self.builder.extract_value(self.ir, i)) for i in range(len(self.ir.type))]
 
     def pointer(self) -> "Value":
+        """Convert an integer to a pointer."""
         return self.wrap(self.builder.inttoptr(self.ir, I8.as_pointer()))
 
     def address(self) -> "Value":
-        """A pointer as an integer; an integer as it is."""
+        """Convert a pointer to an integer. An integer passes through."""
         return self if self.ir.type == I64 else self.wrap(self.builder.ptrtoint(self.ir, I64))
 
     def stack(self, element: Any, count: int) -> "Value":
-        """Room that lasts until the function returns, and begins on a cache line."""
+        """Allocate stack memory that lasts until the function returns, aligned to a cache line."""
         with self.builder.goto_entry_block():
-            room = self.builder.alloca(ir.ArrayType(element, count))
-        room.align = CACHE_LINE
-        return self.wrap(room).at(0, element)
+            buffer = self.builder.alloca(ir.ArrayType(element, count))
+        buffer.align = CACHE_LINE
+        return self.wrap(buffer).at(0, element)
 
     def fence(self) -> None:
         """Make the compiler forget what memory holds. It costs no instruction."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def at(self, index: "Value | int", element: Any) -> "Value":
-        """The address of element `index`, reading this pointer as an array of `element`."""
+        """Return the address of element `index`, reading this pointer as an array of `element`."""
         start = self.builder.bitcast(self.ir, element.as_pointer())
         offset = index.ir if isinstance(index, Value) else I64(index)
         return self.wrap(self.builder.gep(start, [offset], inbounds=True))
@@ -167,6 +172,7 @@ class Value:
         self.builder.store(value.ir, self.at(0, value.ir.type).ir, align=1)
 
     def variable(self) -> "Variable":
+        """Make a variable that starts with this value."""
         slot = cgutils.alloca_once(self.builder, self.ir.type)
         self.builder.store(self.ir, slot)
         return Variable(self.wrap(slot))
@@ -196,22 +202,25 @@ class Variable:
 
 
 def has_features(anchor: Value, *names: str) -> bool:
-    """Whether the CPU that is compiled for has all of these, by LLVM's names."""
+    """Say whether the target CPU has all of these features, by LLVM's names.
+
+    An `anchor`, here and elsewhere, is any value at all. It only leads to the compiler's state.
+    """
     *_, features = anchor.context.codegen().magic_tuple()
     return {f"+{name}" for name in names} <= set(features.split(","))
 
 
 def has_avx512(anchor: Value) -> bool:
-    """Whether it has 32 registers, each of a whole vector."""
+    """Say whether the target CPU has 32 registers, each of a whole vector."""
     return has_features(anchor, "avx512bw")
 
 
-def run_of(anchor: Value) -> int:
-    """The 16-bit numbers that one register holds."""
+def int16_lanes(anchor: Value) -> int:
+    """Return how many 16-bit numbers one register holds."""
     return 2 * LANES if has_avx512(anchor) else LANES
 
 
-def call_apart(name: str, emit: Callable[..., None], *arguments: Value) -> None:
+def call_outlined(name: str, emit: Callable[..., None], *arguments: Value) -> None:
     """Emit a function of its own and call it, so that its loop has every register to itself."""
     context, caller = arguments[0].context, arguments[0].builder
     signature = ir.FunctionType(ir.VoidType(), [argument.ir.type for argument in arguments])
@@ -226,7 +235,7 @@ def call_apart(name: str, emit: Callable[..., None], *arguments: Value) -> None:
 
 
 def _argument(context: Any, builder: Any, kind: Any, value: Any) -> Value:
-    """Arrays arrive as pointers to their data, integers as int64 and floats as fp32."""
+    """Wrap an argument. An array becomes a pointer to its data, an integer int64, a float fp32."""
     if isinstance(kind, types.Array):
         value = context.make_array(kind)(context, builder, value).data
     elif isinstance(kind, types.Integer):

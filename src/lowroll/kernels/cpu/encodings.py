@@ -1,4 +1,4 @@
-"""How vectors of fp32 are read from, and rounded to, each storage type."""
+"""Decoding each storage type to vectors of fp32, and encoding those vectors to it."""
 
 import math
 from collections.abc import Callable
@@ -18,6 +18,8 @@ CODED = {Element.FP32: FP32, Element.E4M3: E4M3, Element.E2M1: E2M1, Element.E8M
 
 # Moved to the same places in an fp16, a code's bits mean a fixed fraction of its value, subnormals
 # too. So codes decode to their value divided by these, which callers fold into a scale.
+# Shifting the bits straight into an fp32 would skip a conversion, but subnormal codes would become
+# fp32 denormals, which Intel CPUs multiply slowly. Every nonzero fp16 converts to a normal fp32.
 E4M3_DECODED, E2M1_DECODED = 2.0**8, 2.0**14
 
 _LOWEST_EXPONENT = {Element.E4M3: -6, Element.E2M1: 0}
@@ -25,8 +27,9 @@ _LARGEST_CODE = {Element.E4M3: 0x7E, Element.E2M1: 7}
 
 
 def decoded_values(element: Element) -> list[float]:
-    """What each code decodes to, in their order: the same bits, moved into an fp16."""
-    codes, sign = np.arange(2**element.bits, dtype=np.uint16), 2 ** (element.bits - 1)
+    """List what each code decodes to: the same bits, moved into an fp16."""
+    codes = np.arange(2**element.bits, dtype=np.uint16)
+    sign = 2 ** (element.bits - 1)
     bits = codes // sign << 15 | codes % sign << 10 - element.fraction_bits
     return bits.view(np.float16).tolist()
 
@@ -36,12 +39,13 @@ def _decode_bf16(bits: Value) -> Value:
 
 
 def bf16_evens_then_odds(pairs: Value) -> Value:
-    """From 32-bit pairs. In this order, it takes no shuffle."""
+    """Decode 32-bit pairs of BF16, the even ones first. That order takes no shuffle."""
     lanes = list(range(2 * pairs.lanes))
     return (pairs << 16).shuffle(lanes, pairs & -(2**16)).convert("bitcast", F32)
 
 
 def encode_bf16(values: Value) -> Value:
+    """Round to the nearest even BF16."""
     bits = values.convert("bitcast", I32)
     nearest_even = bits + ((bits >> 16) & 1) + 0x7FFF
     return (values.equals(values).select(nearest_even, 0x7FC00000) >> 16).convert("trunc", I16)
@@ -64,14 +68,16 @@ def _e4m3_to_fp16(codes: Value) -> list[Value]:
 
 
 def e2m1_by_table(pairs: Value) -> list[Value]:
-    """As `decode_all`, in half the instructions: one AVX-512 register holds all 16 values."""
-    table, wide = pairs.constant(F32, decoded_values(Element.E2M1)), pairs.convert("zext", I32)
+    """Decode as `decode_all` does, in half the instructions, by a table in an AVX-512 register."""
+    table = pairs.constant(F32, decoded_values(Element.E2M1))
+    wide = pairs.convert("zext", I32)
     look_up = partial(table.call, "llvm.x86.avx512.permvar.sf.512", table.ir.type)
     return [look_up(wide.ir), look_up((wide >> 4).ir)]
 
 
 def _e2m1_to_fp16(pairs: Value) -> list[Value]:
-    wide, sign_and_magnitude = pairs.convert("sext", I16), 0x8E00 - 2**16
+    wide = pairs.convert("sext", I16)
+    sign_and_magnitude = 0x8E00 - 2**16
     return [(wide << 12 >> 3) & sign_and_magnitude, (wide << 5) & sign_and_magnitude]
 
 
@@ -81,7 +87,7 @@ def _decode_e8m0(exponents: Value) -> Value:
 
 
 def _lifted(magnitudes: Value, element: Element) -> tuple[Value, Value]:
-    """Each magnitude plus a multiple of its own power of two, and that power.
+    """Return each magnitude plus a multiple of its own power of two, and that power.
 
     The multiple is so large that the sum keeps only the element's fraction bits, rounded to nearest
     even, at its very bottom. Subnormals share the power of the smallest normal value.
@@ -97,9 +103,9 @@ def _magnitudes(values: Value) -> Value:
 
 
 def _evens_then_odds(stored: Value, encoding: int) -> Value:
-    """The magnitudes in fp32. In this order, BF16 needs no shuffle in or out."""
+    """Decode magnitudes to fp32, the even lanes first. BF16 then needs no shuffle in or out."""
     if encoding == BF16:
-        return bf16_evens_then_odds((stored & 0x7FFF).recut(I32))
+        return bf16_evens_then_odds((stored & 0x7FFF).reinterpret(I32))
     order = [*range(0, stored.lanes, 2), *range(1, stored.lanes, 2)]
     return _magnitudes(ENCODINGS[encoding].decode(stored)).shuffle(order)
 
@@ -107,11 +113,13 @@ def _evens_then_odds(stored: Value, encoding: int) -> Value:
 def encode(
     stored: Value, element: Element, encoding: int = FP32, divisor: Value | None = None
 ) -> Value:
-    """E4M3 codes, or half as many bytes of E2M1 pairs, after division by positive numbers.
+    """Encode values as E4M3 codes, or as half as many bytes of E2M1 pairs.
 
-    Those are for the even lanes, and then for the odd ones.
+    They are first divided by any `divisor`, which is positive and lists the even lanes and then the
+    odd ones.
     """
-    magnitudes, fraction = _evens_then_odds(stored, encoding), element.fraction_bits
+    magnitudes = _evens_then_odds(stored, encoding)
+    fraction = element.fraction_bits
     total, _ = _lifted(magnitudes if divisor is None else magnitudes / divisor, element)
     # The sum's exponent follows the value's, and each step of it is worth a fraction's codes.
     bits = total.convert("bitcast", I32)
@@ -119,32 +127,36 @@ def encode(
     half = stored.lanes // 2
     even, odd = (bits.shuffle(list(range(at, at + half))) for at in (0, half))
     first = (127 + _LOWEST_EXPONENT[element] + 23 - fraction) << fraction
-    codes = ((even & 0xFFFF) | (odd << 16)).recut(I16) - first
+    codes = ((even & 0xFFFF) | (odd << 16)).reinterpret(I16) - first
     largest = _LARGEST_CODE[element]
     if encoding == FP32:
         stored = (stored.convert("bitcast", I32) >> 16).convert("trunc", I16)
     signs = (stored >> (16 - element.bits)) & 1 << (element.bits - 1)
     codes = (codes < largest).select(codes, largest) | signs
     if element.bits == 4:
-        codes = codes.recut(I32) | (codes.recut(I32) >> 12)
+        codes = codes.reinterpret(I32) | (codes.reinterpret(I32) >> 12)
     return codes.convert("trunc", I8)
 
 
 def nearest_magnitude(magnitudes: Value, element: Element) -> Value:
+    """Round magnitudes to the element's nearest, clamped to its largest."""
     clamped = (magnitudes < element.largest).select(magnitudes, element.largest)
     total, power = _lifted(clamped, element)
     return power.fma(-(2.0 ** (23 - element.fraction_bits)), total)
 
 
 def nearest(values: Value, element: Element) -> Value:
-    """The values that `encode`'s codes stand for."""
+    """Return the values that `encode`'s codes stand for."""
     rounded = nearest_magnitude(_magnitudes(values), element).convert("bitcast", I32)
     return (rounded | (values.convert("bitcast", I32) & -(2**31))).convert("bitcast", F32)
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """`to_fp16` gives each value of a stored element; `decode` is for elements that hold one."""
+    """A storage type: its LLVM element, the bits of one value, and how to decode it.
+
+    `to_fp16` gives each value of a stored element. `decode` is for elements that hold only one.
+    """
 
     element: Any
     bits: int
@@ -152,14 +164,15 @@ class Encoding:
     to_fp16: Callable[[Value], list[Value]] | None = None
 
     @property
-    def together(self) -> int:
-        """The values in a stored element."""
+    def per_element(self) -> int:
+        """The number of values in a stored element."""
         return math.ceil(8 / self.bits)
 
     def decode_all(self, stored: Value) -> list[Value]:
-        return (
-            list(map(decode_fp16, self.to_fp16(stored))) if self.to_fp16 else [self.decode(stored)]
-        )
+        """Decode stored elements to one vector for each of the values that an element holds."""
+        if self.to_fp16 is None:
+            return [self.decode(stored)]
+        return [decode_fp16(bits) for bits in self.to_fp16(stored)]
 
 
 ENCODINGS = {

@@ -1,4 +1,4 @@
-"""The usual layer, and the usual MoE block, each in one call and with the bits of its parts.
+"""A Llama-style layer and a plain MoE block, each in one call and with the bits of its parts.
 
 Weights push Python out of the caches, so with few tokens the calls cost as much as the work.
 """
@@ -10,40 +10,41 @@ import torch
 from torch import Tensor
 
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.attention import attend, items_for
+from lowroll.kernels.cpu.activations import quantize_input
+from lowroll.kernels.cpu.attention import attend, num_items
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.experts import Block, block_for, block_of, mixture
+from lowroll.kernels.cpu.experts import MoeArgs, fused_moe, moe_args, observed_moe_args
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
-from lowroll.kernels.cpu.linear import product, project
-from lowroll.kernels.cpu.packing import Operand, PackedWeight, opened
-from lowroll.kernels.cpu.pages import pages_of, store_token
-from lowroll.kernels.cpu.rounding import coded
-from lowroll.kernels.cpu.routing import Method, choices, method_of
+from lowroll.kernels.cpu.kv_cache import pages_of, store_token
+from lowroll.kernels.cpu.linear import matmul, project
+from lowroll.kernels.cpu.packing import Operand, PackedWeight, unpack
+from lowroll.kernels.cpu.routing import RoutingArgs, routing_args, select_experts
 from lowroll.kernels.cpu.rowwise import normalize, rotate
-from lowroll.kernels.cpu.threads import each
+from lowroll.kernels.cpu.threads import parallel_for
 from lowroll.kernels.interface import DecoderLayer, ExpertWeights, LayerCache, PagedBatch
 from lowroll.routing import Routing
 
 
 @kernel
-def _routed(
-    x: Array, router: Operand, bias: Array, method: Method, block: Block
+def _routed_experts(
+    x: Array, router: Operand, bias: Array, method: RoutingArgs, block: MoeArgs
 ) -> tuple[Array, Array, Array]:
-    ids, shares = choices(project(x, router), bias, method)
-    out, hidden = mixture(x, ids, shares, block)
+    ids, topk_weights = select_experts(project(x, router), bias, method)
+    out, hidden = fused_moe(x, ids, topk_weights, block)
     return out, hidden, ids
 
 
 def routed_experts(
     x: Tensor, router: PackedWeight, routing: Routing, bias: Tensor | None, block: ExpertWeights
 ) -> tuple[Tensor, Tensor]:
-    """`linear`, `route` and `experts` on [1, T, K]. Also returns the ids."""
-    values, method = array(x)[0], method_of(routing, router.strips.outputs, bias)
-    assert values.shape[1] == router.strips.inputs
-    router.show(values)
-    given = router.operand, optional(bias), method, block_for(values, block)
-    out, hidden, ids = _routed(values, *given)
-    block.down.show(hidden)
+    """Run `linear`, `route` and `experts` on [1, T, K]. Return the result and the ids."""
+    values = array(x)[0]
+    method = routing_args(routing, router.view.outputs, bias)
+    assert values.shape[1] == router.view.inputs
+    router.observe(values)
+    experts = observed_moe_args(values, block)
+    out, hidden, ids = _routed_experts(values, router.operand, optional(bias), method, experts)
+    block.down.observe(hidden)
     return torch.from_numpy(out[None]), torch.from_numpy(ids)
 
 
@@ -51,89 +52,95 @@ _Norm = tuple[Array, float]
 
 
 @helper
-def _normed(x: Array, norm: _Norm) -> Array:
-    """A norm without a weight is none."""
+def _rms_norm(x: Array, norm: _Norm) -> Array:
+    """Normalize `x`, or return it as it is if the norm has no weight."""
     weight, epsilon = norm
     if not len(weight):
         return x
     out = np.empty(x.shape, np.float32)
-    each(normalize, x.size // len(weight), (x.reshape(-1), weight, epsilon, out.reshape(-1)))
+    rows = x.size // len(weight)
+    parallel_for(normalize, rows, (x.reshape(-1), weight, epsilon, out.reshape(-1)))
     return out
 
 
 @helper
 def _add_residual(y: Array, multiplier: float, x: Array) -> None:
+    """Compute y = x + multiplier × y, in place."""
     for i in range(0, x.size, LANES):
         scaled = simd.load(y, i, x.size - i) * simd.splat(multiplier)
         simd.store(y, i, simd.load(x, i, x.size - i) + scaled, x.size - i)
 
 
 @kernel
-def _layer(
+def _decoder_layer(
     x: Array,
     angles: tuple[Array, Array],
     pages: Array,
     batch: tuple[Array, ...],
     norms: tuple[_Norm, ...],
     projections: tuple[Operand, ...],
-    numbers: tuple[int, float, float],
-    router: tuple[Operand, Array, Method],
-    block: Block,
+    scalars: tuple[int, float, float],
+    router: tuple[Operand, Array, RoutingArgs],
+    block: MoeArgs,
 ) -> tuple[Array, Array]:
-    (positions, sequences, slots, tables), (dim, scale, multiplier) = batch, numbers
-    (q, inputs), (k, _), (v, _) = (
-        opened(projections[0]),
-        opened(projections[1]),
-        opened(projections[2]),
-    )
-    seen, tokens = coded(_normed(x, norms[0]), inputs), len(x)
-    queries = _normed(product(seen, q), norms[1]).reshape(tokens, q.outputs // dim, dim)
-    keys = _normed(product(seen, k), norms[2]).reshape(tokens, k.outputs // dim, dim)
-    values = product(seen, v).reshape(keys.shape)
+    """Run attention and then the MLP or experts, each with its norm and residual."""
+    positions, sequences, slots, tables = batch
+    dim, scale, multiplier = scalars
+    q, inputs = unpack(projections[0])
+    k, v = unpack(projections[1])[0], unpack(projections[2])[0]
+    tokens = len(x)
+    normed = quantize_input(_rms_norm(x, norms[0]), inputs)
+    queries = _rms_norm(matmul(normed, q), norms[1]).reshape(tokens, q.outputs // dim, dim)
+    keys = _rms_norm(matmul(normed, k), norms[2]).reshape(tokens, k.outputs // dim, dim)
+    values = matmul(normed, v).reshape(keys.shape)
     for part in (queries, keys):
-        each(rotate, tokens, (part, angles[0], angles[1], part))
-    each(store_token, tokens, (pages, (1.0, 1.0), keys, values, slots))
-    mixed, firsts, sinks = np.empty(queries.shape, np.float32), slots[:0], x[0, :0]
-    context = (queries, pages, tables, sequences, positions, (scale, 1.0), firsts, sinks, mixed)
-    each(attend, items_for(queries, pages), context)
-    middle = project(mixed.reshape(tokens, q.outputs), projections[3])
+        parallel_for(rotate, tokens, (part, angles[0], angles[1], part))
+    parallel_for(store_token, tokens, (pages, (1.0, 1.0), keys, values, slots))
+    out = np.empty(queries.shape, np.float32)
+    no_window, no_sinks = slots[:0], x[0, :0]
+    context = queries, pages, tables, sequences, positions, (scale, 1.0), no_window, no_sinks, out
+    parallel_for(attend, num_items(queries, pages), context)
+    middle = project(out.reshape(tokens, q.outputs), projections[3])
     _add_residual(middle, multiplier, x)
 
-    seen, (gate, bias, method) = _normed(middle, norms[3]), router
+    normed = _rms_norm(middle, norms[3])
+    gate, bias, method = router
     if method[0]:
-        ids, shares = choices(project(seen, gate), bias, method)
+        ids, topk_weights = select_experts(project(normed, gate), bias, method)
     else:
-        ids, shares = np.empty((tokens, 1), np.int64), np.empty((tokens, 1), np.float32)
+        ids, topk_weights = np.empty((tokens, 1), np.int64), np.empty((tokens, 1), np.float32)
         for token in range(tokens):
-            ids[token, 0], shares[token, 0] = 0, 1
-    out, _ = mixture(seen, ids, shares, block)
-    _add_residual(out, multiplier, middle)
-    return out, ids
+            ids[token, 0], topk_weights[token, 0] = 0, 1
+    y, _ = fused_moe(normed, ids, topk_weights, block)
+    _add_residual(y, multiplier, middle)
+    return y, ids
 
 
 def decoder_layer(layer: DecoderLayer) -> Callable[..., tuple[Tensor, Tensor]]:
-    """The function from a layer's input [1, T, K] to its output and its experts' ids.
+    """Bind a layer, as a function from its input [1, T, K] to its output and its experts' ids.
 
     It holds the weights by their addresses, so it is good for as long as they are.
     """
-    projections = tuple(each.operand for each in layer.projections)
-    assert projections[0][1:] == projections[1][1:] == projections[2][1:]  # they round alike
-    router = projections[0], optional(None), (0, *method_of(Routing(top_k=1), 1, None)[1:])
+    projections = tuple(weight.operand for weight in layer.projections)
+    assert projections[0][1:] == projections[1][1:] == projections[2][1:]  # they quantize alike
+    # A dense MLP has a top_k of 0, and stand-ins of the right types for the rest.
+    router = projections[0], optional(None), (0, *routing_args(Routing(top_k=1), 1, None)[1:])
     if layer.routing:
-        method = method_of(layer.routing, layer.router.strips.outputs, layer.bias)
+        method = routing_args(layer.routing, layer.router.view.outputs, layer.bias)
         router = layer.router.operand, optional(layer.bias), method
     norms = tuple((optional(weight), epsilon) for weight, epsilon in layer.norms)
-    numbers = layer.head_dim, float(layer.scale), float(layer.multiplier)
-    fixed = norms, projections, numbers, router, block_of(layer.experts)
+    scalars = layer.head_dim, float(layer.scale), float(layer.multiplier)
+    fixed = norms, projections, scalars, router, moe_args(layer.experts)
 
     def run(
         x: Tensor, angles: tuple[Tensor, Tensor], cache: LayerCache, batch: PagedBatch
     ) -> tuple[Tensor, Tensor]:
-        values, cos, sin = array(x)[0], array(angles[0]), array(angles[1])
+        values = array(x)[0]
+        cos, sin = array(angles[0]), array(angles[1])
         assert values.shape == (len(cos), len(norms[0][0]))
         assert values.dtype == np.float32
-        places = batch.positions, batch.sequences, batch.slots, batch.tables
-        out, ids = _layer(values, (cos, sin), pages_of(cache), tuple(map(array, places)), *fixed)
+        indices = tuple(map(array, (batch.positions, batch.sequences, batch.slots, batch.tables)))
+        out, ids = _decoder_layer(values, (cos, sin), pages_of(cache), indices, *fixed)
         return torch.from_numpy(out[None]), torch.from_numpy(ids)
 
     return run

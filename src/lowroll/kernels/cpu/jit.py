@@ -1,4 +1,4 @@
-"""How CPU kernels are compiled, cached on disk and given threads."""
+"""Compiling CPU kernels, caching them on disk and giving them threads."""
 
 import functools
 import os
@@ -17,8 +17,8 @@ from numba.core import sigutils
 from numba.core.ccallback import CFunc
 from torch import Tensor
 
-from lowroll.kernels.cpu.storage import KernelCache
-from lowroll.kernels.cpu.threads import LAUNCHER, POOL, WORKERS, each, launch
+from lowroll.kernels.cpu.disk_cache import KernelCache
+from lowroll.kernels.cpu.threads import LAUNCHER, POOL, WORKERS, launch, parallel_for
 
 Array = npt.NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,13 +28,13 @@ _OPTIONS = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
 _calling_thread = threading.local()
 # Kernels take turns: each uses every core, and they share one `POOL`.
 _running = threading.RLock()
-_NOTHING = np.empty(0, np.float32)
+_EMPTY = np.empty(0, np.float32)
 task: Any = None
-"""What `_copy_with` fills in."""
+"""A placeholder in the templates below, which `_copy_with` fills in."""
 
 
 def _after_fork() -> None:
-    """A lock that another thread held would never be released in the child."""
+    """Replace the lock, which would never be released in the child if another thread held it."""
     global _running
     _running = threading.RLock()
 
@@ -75,14 +75,14 @@ def _at_address(function: Callable[..., Any], signature: str, **options: Any) ->
 
 
 def _copy_with(template: Callable[..., Any], task: Any, name: str) -> Callable[..., Any]:
-    """Numba could not cache a closure over `task`, so a copy finds it among its own globals."""
+    """Copy a function, with `task` among its globals. Numba could not cache a closure."""
     copy = FunctionType(template.__code__, globals() | {"task": task})
     copy.__qualname__ = name
     return copy
 
 
 def _for_each(items: int, *arguments: Any) -> None:
-    each(task, items, arguments)
+    parallel_for(task, items, arguments)
 
 
 def _pass_on(arguments: Any) -> None:
@@ -95,12 +95,13 @@ def _launcher() -> Any:
 
 
 def _prepare_threads() -> None:
-    """As many as torch uses, if Numba's pool has them."""
+    """Give kernels as many threads as torch uses, if Numba's pool has them."""
     asked = torch.get_num_threads()
     if getattr(_calling_thread, "asked", None) != asked:  # telling Numba takes longer than a norm
         _calling_thread.count = min(asked, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(_calling_thread.count)
-        POOL[LAUNCHER], _calling_thread.asked = _launcher().address, asked
+        POOL[LAUNCHER] = _launcher().address
+        _calling_thread.asked = asked
         torch.set_num_threads(asked)  # when Numba starts its pool, it resets OpenMP's count
     POOL[WORKERS] = _calling_thread.count
 
@@ -117,13 +118,14 @@ def _raised_by_a_signal(error: BaseException) -> BaseException:
     return error
 
 
-def _callable_from_python(function: Callable[..., Any], inside: Any) -> Any:
+def _callable_from_python(function: Callable[..., Any], as_helper: Any) -> Any:
+    """Compile a function for Python to call under the lock. Other kernels get `as_helper`."""
     dispatcher = numba.njit(**_OPTIONS)(function)
     dispatcher._cache = KernelCache(function)
     dispatcher.compile = _holding_ctrl_c()(dispatcher.compile)
 
     @functools.wraps(dispatcher, updated=())
-    def alone(*arguments: Any) -> Any:
+    def locked(*arguments: Any) -> Any:
         with _running:
             try:
                 _prepare_threads()
@@ -131,8 +133,9 @@ def _callable_from_python(function: Callable[..., Any], inside: Any) -> Any:
             except SystemError as error:
                 raise _raised_by_a_signal(error) from None
 
-    vars(alone).update(_numba_type_=numba.typeof(inside), inside=inside)  # the type is a weak link
-    return alone
+    # Numba's type refers to its function weakly, so the function is kept here too.
+    vars(locked).update(_numba_type_=numba.typeof(as_helper), as_helper=as_helper)
+    return locked
 
 
 def kernel(function: Function) -> Function:
@@ -141,9 +144,10 @@ def kernel(function: Function) -> Function:
 
 
 def parallel(function: Callable[..., None]) -> Callable[..., None]:
-    """A kernel from the work on one item.
+    """Make a kernel from a function that does one work item.
 
-    In the place of the item, Python passes their number. Other kernels hand it to `each`.
+    In place of the item, Python passes the number of items. Other kernels hand the function to
+    `parallel_for`.
     """
     one = helper(function)
     module = function.__module__.rpartition(".")[2]
@@ -156,10 +160,10 @@ def routine(emit: Callable[..., None], name: str) -> Any:
 
 
 def array(tensor: Tensor) -> Array:
-    """A tensor's data as kernels need it: contiguous, and shared rather than copied if it is."""
+    """Return a tensor's data as a contiguous array, which is a copy only if it has to be."""
     return tensor.contiguous().numpy()
 
 
 def optional(tensor: Tensor | None) -> Array:
-    """A small fp32 tensor's values in a row. None is an empty row, so one kernel takes both."""
-    return _NOTHING if tensor is None else array(tensor).ravel()
+    """Flatten a small fp32 tensor. None becomes an empty array, so that one kernel takes both."""
+    return _EMPTY if tensor is None else array(tensor).ravel()

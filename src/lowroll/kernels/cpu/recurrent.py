@@ -13,27 +13,28 @@ from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.jit import Array, array, optional, parallel
 from lowroll.kernels.interface import PagedBatch
 
-Places = tuple[Array, Array]
+_StateIndex = tuple[Array, Array]
 """Each token's position, and its row of the states."""
 
 
-def _places(batch: PagedBatch, states: Tensor) -> Places:
+def _state_index(batch: PagedBatch, states: Tensor) -> _StateIndex:
     assert states.is_contiguous()
     return array(batch.positions), array(batch.states[batch.sequences])
 
 
 @parallel
 def _convolve(
-    vector: int, x: Array, taps: Array, bias: Array, states: Array, places: Places, out: Array
+    vector: int, x: Array, taps: Array, bias: Array, states: Array, index: _StateIndex, out: Array
 ) -> None:
-    (tokens, channels), (positions, rows), past = x.shape, places, len(taps) - 1
+    """Convolve one vector of channels over all tokens."""
+    tokens, channels = x.shape
+    positions, rows = index
+    past = len(taps) - 1
     c = vector * LANES
     count = channels - c
     for token in range(tokens):
-        origin, newer = (
-            rows[token] * past * channels + c,
-            simd.load(x, token * channels + c, count),
-        )
+        origin = rows[token] * past * channels + c
+        newer = simd.load(x, token * channels + c, count)
         total = simd.load(bias, c, count) if len(bias) else simd.splat(0.0)
         for tap in range(past, -1, -1):
             total = simd.fma(newer, simd.load(taps, tap * channels + c, count), total)
@@ -50,8 +51,9 @@ def convolve(
 ) -> Tensor:
     assert states.shape[1:] == (len(taps) - 1, x.shape[1])
     out = np.empty(x.shape, np.float32)
-    vectors, places = -(-x.shape[1] // LANES), _places(batch, states)
-    _convolve(vectors, array(x), array(taps), optional(bias), states.numpy(), places, out)
+    vectors = -(-x.shape[1] // LANES)
+    index = _state_index(batch, states)
+    _convolve(vectors, array(x), array(taps), optional(bias), states.numpy(), index, out)
     return torch.from_numpy(out)
 
 
@@ -65,36 +67,37 @@ def _scan(
     rates: Array,
     delta: bool,
     states: Array,
-    places: Places,
+    index: _StateIndex,
     out: Array,
 ) -> None:
-    """A state's columns never meet, so each vector of them is a recurrence of its own."""
-    (tokens, heads, width), (_, key_heads, depth), (positions, rows) = (
-        values.shape,
-        keys.shape,
-        places,
-    )
+    """Run the recurrence on one vector of a state's columns, which never meet the others."""
+    tokens, heads, width = values.shape
+    _, key_heads, depth = keys.shape
+    positions, rows = index
     vectors = (width + LANES - 1) // LANES
     head, vector = divmod(item, vectors)
-    c, zero = vector * LANES, simd.splat(0.0)
+    c = vector * LANES
+    zero = simd.splat(0.0)
     count = width - c
     for token in range(tokens):
         origin, own = (rows[token] * heads + head) * depth * width + c, token * heads + head
         key = (token * key_heads + head // (heads // key_heads)) * depth
-        decay, news = simd.splat_at(decays, own), simd.load(values, own * width + c, count)
+        decay = simd.splat_at(decays, own)
+        update = simd.load(values, own * width + c, count)
         if positions[token] == 0:
             for d in range(depth):
                 simd.store(states, origin + d * width, zero, count)
         if delta:
-            known = zero
+            recalled = zero
             for d in range(depth):
                 held = simd.load(states, origin + d * width, count)
-                known = simd.fma(held, simd.splat_at(keys, key + d), known)
-            news = news - known * decay
-        news, result = news * simd.splat_at(rates, own), zero
+                recalled = simd.fma(held, simd.splat_at(keys, key + d), recalled)
+            update = update - recalled * decay
+        update = update * simd.splat_at(rates, own)
+        result = zero
         for d in range(depth):
             held = simd.load(states, origin + d * width, count) * decay
-            held = simd.fma(simd.splat_at(keys, key + d), news, held)
+            held = simd.fma(simd.splat_at(keys, key + d), update, held)
             simd.store(states, origin + d * width, held, count)
             result = simd.fma(simd.splat_at(queries, key + d), held, result)
         simd.store(out, own * width + c, result, count)
@@ -110,8 +113,8 @@ def scan(
     batch: PagedBatch,
 ) -> Tensor:
     assert states.shape[1:] == (values.shape[1], keys.shape[2], values.shape[2])
-    out, (decays, rates) = np.empty(values.shape, np.float32), map(array, gates)
-    inputs = array(queries), array(keys), array(values)
+    out = np.empty(values.shape, np.float32)
+    inputs = map(array, (queries, keys, values, *gates))
     items = values.shape[1] * -(-values.shape[2] // LANES)
-    _scan(items, *inputs, decays, rates, delta, states.numpy(), _places(batch, states), out)
+    _scan(items, *inputs, delta, states.numpy(), _state_index(batch, states), out)
     return torch.from_numpy(out)

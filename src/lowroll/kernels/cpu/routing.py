@@ -5,12 +5,13 @@ import torch
 from torch import Tensor
 
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
-from lowroll.kernels.cpu.threads import each
+from lowroll.kernels.cpu.threads import parallel_for
 from lowroll.routing import SCORINGS, Routing
 
 _SOFTMAX, _SIGMOID, _SQRTSOFTPLUS = map(SCORINGS.index, ("softmax", "sigmoid", "sqrtsoftplus"))
 
-Method = tuple[int, int, bool, int, int, bool, float]
+RoutingArgs = tuple[int, int, bool, int, int, bool, float]
+"""top_k, scoring, whether scores rank the experts, groups, groups kept, renormalize and scale."""
 
 
 @helper
@@ -38,8 +39,8 @@ def _score(logits: Array, scoring: int, scores: Array) -> None:
 
 
 @helper
-def _choose(keys: Array, best: Array) -> None:
-    """An insertion sort that never moves an index past one with an equal key."""
+def _top_k(keys: Array, best: Array) -> None:
+    """Fill `best` with the indices of the largest keys, by a stable insertion sort."""
     for index in range(len(keys)):
         rank = min(index, len(best))
         while rank > 0 and keys[index] > keys[best[rank - 1]]:
@@ -51,14 +52,16 @@ def _choose(keys: Array, best: Array) -> None:
 
 
 @helper
-def _close_groups(keys: Array, groups: int, kept: int) -> None:
-    size, strengths = len(keys) // groups, np.empty(groups, np.float32)
+def _mask_groups(keys: Array, groups: int, kept: int) -> None:
+    """Set the keys outside the `kept` best groups to -inf. Each is ranked by its two best."""
+    size = len(keys) // groups
+    group_scores = np.empty(groups, np.float32)
     pair, order = np.empty(2, np.int64), np.empty(groups, np.int64)
     for group in range(groups):
         members = keys[group * size : (group + 1) * size]
-        _choose(members, pair)
-        strengths[group] = members[pair[0]] + members[pair[1]]
-    _choose(strengths, order)
+        _top_k(members, pair)
+        group_scores[group] = members[pair[0]] + members[pair[1]]
+    _top_k(group_scores, order)
     for group in order[kept:]:
         for expert in range(group * size, (group + 1) * size):
             keys[expert] = -np.inf
@@ -66,13 +69,9 @@ def _close_groups(keys: Array, groups: int, kept: int) -> None:
 
 @helper
 def _route(
-    token: int,
-    logits: Array,
-    bias: Array,
-    method: Method,
-    ids: Array,
-    weights: Array,
+    token: int, logits: Array, bias: Array, method: RoutingArgs, ids: Array, weights: Array
 ) -> None:
+    """Route one token."""
     _, scoring, by_score, groups, kept, renormalize, scale = method
     count = logits.shape[1]
     row, best = logits[token], ids[token]
@@ -83,8 +82,8 @@ def _route(
     for expert in range(len(bias)):
         keys[expert] += bias[expert]
     if kept < groups:
-        _close_groups(keys, groups, kept)
-    _choose(keys, best)
+        _mask_groups(keys, groups, kept)
+    _top_k(keys, best)
     total = 0.0
     for expert in best:
         total += scores[expert]
@@ -93,27 +92,26 @@ def _route(
 
 
 @kernel
-def choices(logits: Array, bias: Array, method: Method) -> tuple[Array, Array]:
+def select_experts(logits: Array, bias: Array, method: RoutingArgs) -> tuple[Array, Array]:
+    """Choose each token's experts, and return their ids and weights."""
     shape = len(logits), method[0]
     ids, weights = np.empty(shape, np.int64), np.empty(shape, np.float32)
-    each(_route, len(logits), (logits, bias, method, ids, weights))
+    parallel_for(_route, len(logits), (logits, bias, method, ids, weights))
     return ids, weights
 
 
-def method_of(routing: Routing, experts: int, bias: Tensor | None) -> Method:
+def routing_args(routing: Routing, experts: int, bias: Tensor | None) -> RoutingArgs:
+    """Convert a routing to the plain tuple that kernels take."""
     assert routing.top_k <= experts
     assert bias is None or bias.shape == (experts,)
-    return (
-        int(routing.top_k),
-        SCORINGS.index(routing.scoring),
-        routing.bias_space == "score" or (bias is None and routing.is_grouped),
-        int(routing.num_groups),
-        int(routing.topk_groups),
-        bool(routing.renormalize),
-        float(routing.scale),
-    )
+    scoring = SCORINGS.index(routing.scoring)
+    by_score = routing.bias_space == "score" or (bias is None and routing.is_grouped)
+    groups = int(routing.num_groups), int(routing.topk_groups)
+    weighting = bool(routing.renormalize), float(routing.scale)
+    return int(routing.top_k), scoring, by_score, *groups, *weighting
 
 
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    ids, weights = choices(array(logits), optional(bias), method_of(routing, logits.shape[1], bias))
+    args = routing_args(routing, logits.shape[1], bias)
+    ids, weights = select_experts(array(logits), optional(bias), args)
     return torch.from_numpy(ids), torch.from_numpy(weights)

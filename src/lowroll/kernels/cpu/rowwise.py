@@ -16,6 +16,7 @@ _SIGMOID, _SILU, _SOFTPLUS, _EXP = range(len(_FUNCTIONS))
 
 @parallel
 def normalize(row: int, x: Array, weight: Array, epsilon: float, out: Array) -> None:
+    """Apply RMSNorm to one row."""
     width = len(weight)
     origin = row * width
     squares = simd.splat(0.0)
@@ -38,7 +39,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 @parallel
 def rotate(token: int, x: Array, cos: Array, sin: Array, out: Array) -> None:
-    """`out` may be `x`."""
+    """Apply the rotary embedding to one token's heads. `out` may be `x`."""
     _, heads, dim = x.shape
     half = cos.shape[1]
     for row in range(token * heads, (token + 1) * heads):

@@ -1,4 +1,4 @@
-"""From logits to the distribution that is sampled, and to a token, without sorting."""
+"""Sampling without a sort: from logits to the distribution that is sampled, and to a token."""
 
 import numpy as np
 import torch
@@ -16,8 +16,9 @@ _INFINITY_BITS = 0x7F800000
 
 @helper
 def _mass_from(keys: Array, mass: Array, threshold: float) -> float:
-    """The sum of `mass` over the tokens whose key reaches the threshold."""
-    count, total = len(keys), 0.0
+    """Sum `mass` over the tokens whose key reaches the threshold."""
+    count = len(keys)
+    total = 0.0
     for start in range(0, count, _RUN):
         run = simd.splat(0.0)
         for i in range(start, min(count, start + _RUN), LANES):
@@ -29,6 +30,7 @@ def _mass_from(keys: Array, mass: Array, threshold: float) -> float:
 
 @helper
 def _negative(bits: int) -> float:
+    """Return minus the fp32 that has these bits."""
     return -np.float64(np.int32(bits).view(np.float32))
 
 
@@ -56,7 +58,7 @@ def _truncate(keys: Array, mass: Array, target: float) -> None:
 
 @helper
 def _exponentiate(row: Array, mass: Array) -> float:
-    """mass = exp(row); returns its sum."""
+    """Set mass = exp(row), and return its sum."""
     count = len(row)
     for i in range(0, count, LANES):
         simd.store(mass, i, simd.exp(simd.load(row, i, count - i)), count - i)
@@ -68,12 +70,14 @@ def _log_softmax(
     r: int, logits: Array, temperature: Array, top_k: Array, top_p: Array, out: Array
 ) -> None:
     count = logits.shape[1]
-    source, row, mass = logits[r], out[r], np.empty(count, np.float32)
+    source, row = logits[r], out[r]
+    mass = np.empty(count, np.float32)
     largest = simd.splat(-np.inf)
     for i in range(0, count, LANES):
         values = simd.keep_lanes(simd.load(source, i, count - i), 0, count - i, -np.inf)
         largest = simd.maximum(largest, values)
-    largest, divisor = simd.splat(simd.max_lane(largest)), simd.splat(temperature[r])
+    largest = simd.splat(simd.max_lane(largest))
+    divisor = simd.splat(temperature[r])
     for i in range(0, count, LANES):
         simd.store(row, i, (simd.load(source, i, count - i) - largest) / divisor, count - i)
 

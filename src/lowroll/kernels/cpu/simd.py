@@ -12,16 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from lowroll.kernels.cpu.emit import (
-    F32,
-    I8,
-    I32,
-    LANES,
-    VECTOR,
-    Value,
-    operation,
-    vector_operator,
-)
+from lowroll.kernels.cpu.emit import F32, I8, I32, LANES, VECTOR, Value, operation, vector_operator
 from lowroll.kernels.cpu.encodings import ENCODINGS
 
 for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
@@ -29,7 +20,7 @@ for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
 
 
 def _gather(start: Value, element: Any, count: Value, stride: Value) -> Value:
-    """Up to LANES elements, `stride` apart, then zeros."""
+    """Read up to LANES elements, `stride` apart, and pad them with zeros."""
     result = start.constant(element, 0).variable()
     whole = (count >= LANES) & stride.equals(1)
     with start.builder.if_else(whole.ir, likely=True) as (at_once, one_by_one):
@@ -42,6 +33,7 @@ def _gather(start: Value, element: Any, count: Value, stride: Value) -> Value:
 
 
 def scatter(array: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
+    """Write up to LANES elements, `stride` apart."""
     start = array.at(index, vector.element)
     whole = (count >= LANES) & stride.equals(1)
     with start.builder.if_else(whole.ir, likely=True) as (at_once, one_by_one):
@@ -53,13 +45,14 @@ def scatter(array: Value, index: Value, vector: Value, count: Value, stride: Val
 
 
 def load_as(encoding: int, array: Value, index: Value) -> Value:
+    """Read a whole vector in this encoding, and decode it to fp32."""
     kind = ENCODINGS[encoding]
     return kind.decode(array.at(index, kind.element).read(ir.VectorType(kind.element, LANES)))
 
 
 @operation(VECTOR)
 def load(array: Value, index: Value, count: Value) -> Value:
-    """fp32 values. If `count` is below LANES only that many are read, and the rest are zero."""
+    """Read fp32 values. If `count` is below LANES only that many are read, and the rest are 0."""
     return _gather(array.at(index, F32), F32, count, count.like(1))
 
 
@@ -109,7 +102,7 @@ def splat_at(array: Value, index: Value) -> Value:
 
 @operation(VECTOR)
 def fma(a: Value, b: Value, c: Value) -> Value:
-    """a × b + c, rounded once, also on a CPU with no such instruction."""
+    """Compute a × b + c, rounded once, also on a CPU with no such instruction."""
     return a.fma(b, c)
 
 
@@ -124,7 +117,7 @@ def maximum(a: Value, b: Value) -> Value:
 
 @operation(VECTOR)
 def larger_magnitude(a: Value, b: Value) -> Value:
-    """max(a, |b|) for a ≥ 0. It compares bits, so NaN is the largest, and any encoding will do."""
+    """Compute max(a, |b|) for a ≥ 0, by bits. So NaN is the largest, and any encoding will do."""
     integer = I32 if a.element == F32 else a.element
     magnitude = b.convert("bitcast", integer) & (2 ** (integer.width - 1) - 1)
     return maximum(a.convert("bitcast", integer), magnitude).convert("bitcast", a.element)
@@ -132,7 +125,7 @@ def larger_magnitude(a: Value, b: Value) -> Value:
 
 @operation(VECTOR)
 def keep_lanes(vector: Value, first: Value, end: Value, filler: Value) -> Value:
-    """The vector's lanes from `first` up to `end`, and `filler` in the others."""
+    """Keep the lanes from `first` up to `end`, and put `filler` in the others."""
     lanes = vector.wrap(ir.Constant(ir.VectorType(I32, LANES), list(range(LANES))))
     low, high = (bound.convert("trunc", I32).broadcast() for bound in (first, end))
     return ((lanes >= low) & (lanes < high)).select(vector, filler.broadcast())
@@ -140,7 +133,7 @@ def keep_lanes(vector: Value, first: Value, end: Value, filler: Value) -> Value:
 
 @operation(VECTOR)
 def keep_at_least(vector: Value, keys: Value, threshold: Value) -> Value:
-    """Zero in the lanes whose key is below the threshold; a NaN key is not."""
+    """Zero the lanes whose key is below the threshold. A NaN key is not."""
     return (keys < threshold).select(vector.like(0), vector)
 
 
@@ -169,7 +162,7 @@ def max_magnitude(vector: Value) -> Value:
 
 
 def max_magnitudes(vectors: list[Value]) -> Value:
-    """For LANES vectors of magnitudes in any encoding, each one's largest, side by side."""
+    """Reduce each of LANES vectors of magnitudes, in any encoding, to one lane of the result."""
     while half := len(vectors) // 2:
         low = [lane + (LANES - half) * bool(lane & half) for lane in range(LANES)]
         high = [lane + half for lane in low]
@@ -179,8 +172,9 @@ def max_magnitudes(vectors: list[Value]) -> Value:
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
-    """LANES vectors hold one square, or several side by side. Each is turned where it lies."""
-    half, width = LANES // 2, vectors[0].lanes
+    """Transpose the square that LANES vectors hold, or each of several that lie side by side."""
+    half = LANES // 2
+    width = vectors[0].lanes
     zipped = [i - i % LANES + i % LANES // 2 + width * (i % 2) for i in range(width)]
     masks = zipped, [lane + half for lane in zipped]
     for _ in range(half.bit_length()):
@@ -191,7 +185,7 @@ def transposed(vectors: list[Value]) -> list[Value]:
 
 @operation(VECTOR)
 def exp(x: Value) -> Value:
-    """e^x to about one unit in the last place; exactly 0 below -87, and capped at e^88."""
+    """Compute e^x to about one ulp. It is exactly 0 below -87, and capped at e^88."""
     clamped = (x > 88.0).select(x.like(88.0), (x < -87.0).select(x.like(-87.0), x))
     # Adding 1.5 × 2^23 rounds to a whole number n, which is left in the low bits.
     shifted = fma(clamped, 1 / math.log(2), 1.5 * 2**23)
@@ -207,11 +201,11 @@ def exp(x: Value) -> Value:
 
 @operation(VECTOR)
 def silu(x: Value, alpha: Value) -> Value:
-    """x × sigmoid(alpha × x)."""
+    """Compute x × sigmoid(alpha × x)."""
     return x / (exp(x.like(0) - x * alpha) + 1.0)
 
 
 @operation(VECTOR)
 def clamp(x: Value, low: Value, high: Value) -> Value:
-    """NaN stays NaN."""
+    """Clamp each lane. NaN stays NaN."""
     return maximum(low.broadcast(), minimum(high.broadcast(), x))

@@ -1,4 +1,4 @@
-"""How a kernel shares a loop among threads.
+"""The parallel loop of every kernel.
 
 One compiled function starts them for every kernel: a `prange` in each would double the time to
 compile. A thread takes neighbouring items from a range of its own, and then helps the others.
@@ -19,7 +19,7 @@ from lowroll.kernels.cpu.simd import minimum
 LAUNCHER, WORKERS = range(2)
 _LINE = 8
 POOL = np.zeros(_LINE * (1 + numba.config.NUMBA_NUM_THREADS), np.int64)
-"""Those two numbers, and then each thread's next item, on a cache line of its own."""
+"""The launcher's address and the thread count, then a cache line for each thread's next item."""
 
 # Cached code cannot hold an address, but it can ask for one by name when it is loaded.
 _SYMBOL = "lowroll.pool"
@@ -27,14 +27,15 @@ binding.add_symbol(_SYMBOL, POOL.ctypes.data)
 
 
 def _cell(anchor: Value, index: Value | int) -> Value:
+    """Return the address of a number in `POOL`."""
     module = anchor.builder.module
     pool = module.globals.get(_SYMBOL) or ir.GlobalVariable(module, ir.ArrayType(I64, 0), _SYMBOL)
     return anchor.wrap(pool).at(index, I64)
 
 
 @operation(types.int64)
-def workers_for(items: Value) -> Value:
-    """The threads that a loop over so many items runs on."""
+def num_workers(items: Value) -> Value:
+    """Return the number of threads that a loop over so many items runs on."""
     return minimum(items, _cell(items, WORKERS).read(I64))
 
 
@@ -45,17 +46,19 @@ def _begin_at(worker: Value, item: Value) -> None:
 
 @operation(types.int64)
 def _take_from(worker: Value) -> Value:
+    """Claim the next item of a worker's range, atomically."""
     counter = _cell(worker, (worker + 1) * _LINE)
     return worker.wrap(worker.builder.atomic_rmw("add", counter.ir, I64(1), "monotonic"))
 
 
 @operation(types.none)
 def _run(task: Value, frame: Value, item: Value) -> None:
-    task.call_there(frame, item)
+    task.call_address(frame, item)
 
 
 def launch(task: int, frame: int, items: int) -> None:
-    workers = workers_for(items)
+    """Call the function at the address `task` on each item, with work stealing among threads."""
+    workers = num_workers(items)
     if workers < 2:
         for item in range(items):
             _run(task, frame, item)
@@ -73,7 +76,7 @@ def launch(task: int, frame: int, items: int) -> None:
 
 
 def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    """With arrays that count no references, which threads would fight over."""
+    """Copy a value, with arrays that count no references, which threads would contend for."""
     if isinstance(kind, types.BaseTuple):
         pairs = zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True)
         return context.make_tuple(builder, kind, [_borrowed(context, builder, *p) for p in pairs])
@@ -85,7 +88,7 @@ def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 
 @intrinsic
-def each(typing: Any, task: Any, items: Any, arguments: Any) -> Any:
+def parallel_for(typing: Any, task: Any, items: Any, arguments: Any) -> Any:
     """Call the helper `task(item, *arguments)` for each item. It must not call this in turn."""
     signature = typing.resolve_function_type(task, (types.int64, *arguments), {})
     compiled = task.dispatcher.overloads[signature.args]
@@ -93,13 +96,13 @@ def each(typing: Any, task: Any, items: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         context.add_linking_libs([compiled.library])
         packed = _borrowed(context, builder, arguments, values[2])
-        frame = cgutils.alloca_once_value(
-            builder, cgutils.make_anonymous_struct(builder, [packed, I8(0)])
-        )
+        arguments_and_flag = cgutils.make_anonymous_struct(builder, [packed, I8(0)])
+        frame = cgutils.alloca_once_value(builder, arguments_and_flag)
         shape = ir.FunctionType(ir.VoidType(), [frame.type, I64])
         entry = ir.Function(builder.module, shape, builder.module.get_unique_name("lowroll.task"))
         entry.linkage = "internal"
-        inner, (own, item) = ir.IRBuilder(entry.append_basic_block()), entry.args
+        inner = ir.IRBuilder(entry.append_basic_block())
+        own, item = entry.args
         given = cgutils.unpack_tuple(inner, inner.load(cgutils.gep_inbounds(inner, own, 0, 0)))
         status, _ = context.call_internal_no_propagate(
             inner, compiled.fndesc, signature, [item, *given]
@@ -110,7 +113,7 @@ def each(typing: Any, task: Any, items: Any, arguments: Any) -> Any:
 
         count = Value(context, builder, values[1])
         addresses = (count.wrap(pointer).address() for pointer in (entry, frame))
-        _cell(count, LAUNCHER).read(I64).call_there(*addresses, count)
+        _cell(count, LAUNCHER).read(I64).call_address(*addresses, count)
         failed = builder.load(cgutils.gep_inbounds(builder, frame, 0, 1))
         with builder.if_then(cgutils.is_true(builder, failed), likely=False):
             # Tasks raise nothing themselves.

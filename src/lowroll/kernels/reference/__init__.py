@@ -1,4 +1,4 @@
-"""Plain PyTorch twins of every kernel: the specification, not a way to run fast.
+"""Every kernel in plain PyTorch: the specification, not a way to run fast.
 
 Sums are taken in float64 and rounded once, which puts torch's choice of summation order some
 eight digits below what fp32 can show.

@@ -1,4 +1,4 @@
-"""Causal attention over a paged KV cache. A page is [PAGE, key or value, kv_heads, D]."""
+"""Causal attention over a paged KV cache. A page is [PAGE_SIZE, key or value, kv_heads, D]."""
 
 import torch
 from torch import Tensor
@@ -17,9 +17,8 @@ def _scales(cache: LayerCache) -> Tensor:
 
 def write_kv(cache: LayerCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     both = torch.stack([keys, values], dim=1) / _scales(cache)
-    cache.pages[slots // PAGE_SIZE, slots % PAGE_SIZE] = (
-        E4M3.encode(both) if cache.is_fp8 else both.to(cache.pages.dtype)
-    )
+    stored = E4M3.encode(both) if cache.is_fp8 else both.to(cache.pages.dtype)
+    cache.pages[slots // PAGE_SIZE, slots % PAGE_SIZE] = stored
 
 
 def attention(
@@ -27,17 +26,20 @@ def attention(
     cache: LayerCache,
     batch: PagedBatch,
     scale: float,
-    firsts: Tensor | None = None,
+    window_start: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    out, pages = torch.empty_like(queries), cache.pages
+    out = torch.empty_like(queries)
+    pages = cache.pages
     group = queries.shape[1] // pages.shape[3]
     for token, position in enumerate(batch.positions.tolist()):
-        seen = torch.arange(0 if firsts is None else int(firsts[token]), position + 1)
-        cached = pages[batch.tables[batch.sequences[token], seen // PAGE_SIZE], seen % PAGE_SIZE]
+        start = 0 if window_start is None else int(window_start[token])
+        context = torch.arange(start, position + 1)
+        block_table = batch.tables[batch.sequences[token]]
+        cached = pages[block_table[context // PAGE_SIZE], context % PAGE_SIZE]
         cached = (E4M3.decode(cached) if cache.is_fp8 else cached).double() * _scales(cache)
         keys, values = cached.repeat_interleave(group, dim=2).unbind(1)
         scores = torch.einsum("hd,shd->hs", queries[token].double(), keys) * scale
         scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], dim=1)
-        out[token] = torch.einsum("hs,shd->hd", scores.softmax(-1)[:, : len(seen)], values)
+        out[token] = torch.einsum("hs,shd->hd", scores.softmax(-1)[:, : len(context)], values)
     return out

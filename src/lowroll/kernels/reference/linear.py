@@ -1,4 +1,4 @@
-"""Matrix products: one matrix, or a token's experts."""
+"""Matmuls: with one matrix, or with a token's experts."""
 
 import torch
 import torch.nn.functional as F
@@ -6,15 +6,18 @@ from torch import Tensor
 
 from lowroll.formats import QuantizedTensor
 from lowroll.kernels.inputs import ActivationQuantizer
-from lowroll.kernels.interface import ActivationFunction, ExpertWeights, Storage
+from lowroll.kernels.interface import ActivationFunction, ExpertWeights, StackShape, Storage
 
 
 class PlainWeight:
-    """Each matrix as it was given."""
+    """A stack that keeps each matrix as it was written."""
 
-    def __init__(self, count: int, storage: Storage, rounding: ActivationQuantizer | None) -> None:
-        self.storage, self.rounding = storage, rounding
-        self.matrices: list[Tensor | QuantizedTensor] = [torch.empty(0)] * count
+    def __init__(
+        self, shape: StackShape, storage: Storage, quantizer: ActivationQuantizer | None = None
+    ) -> None:
+        self.storage = storage
+        self.quantizer = quantizer
+        self.matrices: list[Tensor | QuantizedTensor] = [torch.empty(0)] * shape[0]
 
     @property
     def nbytes(self) -> int:
@@ -40,37 +43,37 @@ class PlainWeight:
         return self.matrices[0][indices].float()
 
     def multiply(self, x: Tensor, index: int) -> Tensor:
-        if self.rounding:
-            x = self.rounding(x)
+        """Quantize the input if the weight asks for that, and multiply it by one matrix."""
+        if self.quantizer:
+            x = self.quantizer(x)
         return F.linear(x.double(), self.decoded(index).double()).float()
 
 
-def allocate(
-    shape: tuple[int, int, int], storage: Storage, rounding: ActivationQuantizer | None = None
-) -> PlainWeight:
-    return PlainWeight(shape[0], storage, rounding)
+allocate = PlainWeight
 
 
 def linear(x: Tensor, weight: PlainWeight) -> Tensor:
-    parts = x.tensor_split(len(weight.matrices), dim=1)
-    return torch.cat([weight.multiply(part, index) for index, part in enumerate(parts)], dim=1)
+    slices = x.tensor_split(len(weight.matrices), dim=1)
+    return torch.cat([weight.multiply(part, index) for index, part in enumerate(slices)], dim=1)
 
 
 def activate(
-    gate: Tensor, up: Tensor, function: ActivationFunction, within: torch.dtype = torch.float64
+    gate: Tensor, up: Tensor, function: ActivationFunction, dtype: torch.dtype = torch.float64
 ) -> Tensor:
+    """Apply an expert's activation function, taking its sigmoid in `dtype`."""
     if function.name == "relu2":
         return up.relu().square()
     limit = function.limit
     if function.name == "gpt_oss":
-        gate = gate.clamp(max=limit).to(within)
+        gate = gate.clamp(max=limit).to(dtype)
         return (gate * F.sigmoid(function.alpha * gate)).float() * (up.clamp(-limit, limit) + 1)
-    return F.silu(gate.to(within)).float().clamp(max=limit) * up.clamp(-limit, limit)
+    return F.silu(gate.to(dtype)).float().clamp(max=limit) * up.clamp(-limit, limit)
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
     def project(x: Tensor, which: int, expert: int) -> Tensor:
-        weight, bias = (block.gate, block.up, block.down)[which], block.biases[which]
+        weight = (block.gate, block.up, block.down)[which]
+        bias = block.biases[which]
         y = x if weight is None else weight.multiply(x, expert)
         return y if bias is None else y + bias.reshape(-1, y.shape[1])[expert]
 

@@ -1,11 +1,11 @@
-"""Every format, as defined: work in fp32, divide, clamp, round to nearest even."""
+"""The definition of every format: work in fp32, divide, clamp, round to nearest even."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from lowroll.formats import E2M1, E4M3, E8M0, QuantizedTensor, Scheme
+from lowroll.formats import E2M1, E4M3, QuantizedTensor, Scheme
 from lowroll.formats.scheme import SEARCH_CAP, SEARCH_GRID, SEARCH_STEPS
 from lowroll.formats.tensor import block_indices, spread
 
@@ -13,14 +13,14 @@ _FRACTION_BITS = 23
 
 
 def _block_maxima(values: Tensor, scheme: Scheme) -> Tensor:
-    maxima, counts = values.abs(), scheme.grid_shape(values.shape)
+    maxima = values.abs()
+    counts = scheme.grid_shape(values.shape)
     rows, columns = block_indices(scheme, values.shape, values.device)
     for axis, index in ((-1, columns), (-2, rows[:, None])):
         shape = list(maxima.shape)
         shape[axis] = counts[axis]
-        maxima = maxima.new_zeros(shape).scatter_reduce(
-            axis, index.expand_as(maxima), maxima, "amax"
-        )
+        zeros = maxima.new_zeros(shape)
+        maxima = zeros.scatter_reduce(axis, index.expand_as(maxima), maxima, "amax")
     return maxima
 
 
@@ -29,15 +29,17 @@ def amax(tensor: Tensor) -> Tensor:
 
 
 def _exponent(values: Tensor, round_up_by: int) -> Tensor:
-    """The exponent field of each fp32, after that much is added to its fraction field."""
+    """Return the exponent field of each fp32, after adding `round_up_by` to its fraction field."""
     return (values.view(torch.int32) + round_up_by) >> _FRACTION_BITS
 
 
 def _scales(maxima: Tensor, scheme: Scheme, overall: Tensor | None) -> Tensor:
+    """Compute each block's scale, as stored, from its largest magnitude."""
+    element = scheme.element
     # On a GPU, torch divides by a Python number by multiplying with its reciprocal.
-    element, largest = scheme.element, torch.full_like(maxima, scheme.element.largest)
+    largest = torch.full_like(maxima, element.largest)
     upwards = 2**_FRACTION_BITS - 1
-    if scheme.scale_type is E8M0:
+    if scheme.is_mx:
         if scheme.scale_rule == "rceil":
             exponent = _exponent(maxima / largest, upwards)
         else:
@@ -60,18 +62,18 @@ def _scales(maxima: Tensor, scheme: Scheme, overall: Tensor | None) -> Tensor:
     return scale
 
 
-def _searched(values: Tensor, usual: Tensor, scheme: Scheme, overall: Tensor | None) -> Tensor:
-    """Of the codes near each group's usual scale, the one that leaves the least squared error."""
-    kind, groups = scheme.scale_type, values.abs().unflatten(-1, (usual.shape[-1], scheme.block[1]))
+def _search_scales(values: Tensor, usual: Tensor, scheme: Scheme, overall: Tensor | None) -> Tensor:
+    """Pick the code near each group's usual scale that leaves the least squared error."""
+    kind = scheme.scale_type
+    groups = values.abs().unflatten(-1, (usual.shape[-1], scheme.block[1]))
     least, most = (1, 126) if kind is E4M3 else (0, 254)
     best, lowest = usual, torch.full_like(usual, torch.inf, dtype=torch.float32)
     for step in SEARCH_STEPS[kind]:
         tried = (usual.int() + step).clamp(least, most).byte()
         scales = kind.decode(tried)
         divisors = scales if overall is None else scales * overall[..., None]
-        ratios = (groups / torch.where(divisors == 0, 1.0, divisors)[..., None]).clamp(
-            max=SEARCH_CAP
-        )
+        divisors = torch.where(divisors == 0, 1.0, divisors)
+        ratios = (groups / divisors[..., None]).clamp(max=SEARCH_CAP)
         misses = ratios - E2M1.decode(E2M1.encode(ratios))
         growth = scales / kind.decode(usual)  # NaN for a group that is not finite, which stays so
         error = (misses * misses + SEARCH_GRID - SEARCH_GRID).sum(-1) * growth * growth
@@ -85,16 +87,13 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
         overall = scheme.overall_scale(amax(values))
     scale = _scales(_block_maxima(values, scheme), scheme, overall)
     if scheme.scale_rule == "mse":
-        scale = _searched(values, scale, scheme, overall)
-    quantized = QuantizedTensor(
-        values.new_empty(scheme.codes_shape(values.shape), dtype=torch.uint8),
-        scale.view(scheme.scale_shape(values.shape)),
-        scheme,
-        overall if scheme.has_global_scale else None,
-    )
+        scale = _search_scales(values, scale, scheme, overall)
+    codes = values.new_empty(scheme.codes_shape(values.shape), dtype=torch.uint8)
+    scale = scale.view(scheme.scale_shape(values.shape))
+    quantized = QuantizedTensor(codes, scale, scheme, overall if scheme.has_global_scale else None)
     divisors = spread(quantized.block_scales(), scheme, values.shape)
     # A product of scales may underflow to zero. What lies under it is then zero too.
-    quantized.codes.copy_(scheme.element.encode(values / torch.where(divisors == 0, 1.0, divisors)))
+    codes.copy_(scheme.element.encode(values / torch.where(divisors == 0, 1.0, divisors)))
     return quantized
 
 

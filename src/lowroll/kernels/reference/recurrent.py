@@ -10,7 +10,7 @@ from lowroll.kernels.interface import PagedBatch
 
 
 def _steps(batch: PagedBatch, states: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each token with its sequence's state, which is cleared at position 0."""
+    """Yield each token with its sequence's state, which is cleared at position 0."""
     for token, sequence in enumerate(batch.sequences):
         state = states[batch.states[sequence]]
         yield token, state.zero_() if batch.positions[token] == 0 else state
@@ -36,12 +36,14 @@ def scan(
     states: Tensor,
     batch: PagedBatch,
 ) -> Tensor:
-    out, (decays, rates) = torch.empty_like(values), gates
+    out = torch.empty_like(values)
+    decays, rates = gates
     group = values.shape[1] // keys.shape[1]
     queries, keys = (x.double().repeat_interleave(group, dim=1) for x in (queries, keys))
     for token, state in _steps(batch, states):
-        key, decayed = keys[token, :, :, None], state.double() * decays[token, :, None, None]
-        news = values[token] - (decayed * key).sum(1) * delta
-        state.copy_(decayed + key * (rates[token, :, None] * news)[:, None])
+        key = keys[token, :, :, None]
+        decayed = state.double() * decays[token, :, None, None]
+        update = values[token] - (decayed * key).sum(1) * delta
+        state.copy_(decayed + key * (rates[token, :, None] * update)[:, None])
         out[token] = (state * queries[token, :, :, None]).sum(1)
     return out

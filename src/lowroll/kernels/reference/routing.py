@@ -1,4 +1,4 @@
-"""From router logits to experts and their weights."""
+"""Routing: from router logits to experts and their weights."""
 
 import torch
 import torch.nn.functional as F
@@ -30,14 +30,14 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
     if routing.is_grouped:
         groups = keys.unflatten(-1, (routing.num_groups, -1))
         kept = _best(groups.topk(2).values.sum(-1), routing.topk_groups)
-        closed = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(-1, kept, False)
-        keys = groups.masked_fill(closed[..., None], -torch.inf).flatten(-2)
+        excluded = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(-1, kept, False)
+        keys = groups.masked_fill(excluded[..., None], -torch.inf).flatten(-2)
     ids = _best(keys, routing.top_k)
     return ids, weigh(logits, ids, routing)
 
 
 def weigh(logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
-    """The weights of these experts."""
+    """Compute the weights of these experts, however they were chosen."""
     weights = _scores(logits, routing).gather(-1, ids).double()
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

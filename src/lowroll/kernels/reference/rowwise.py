@@ -11,7 +11,8 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
+    half = cos.shape[1]
+    cos, sin = cos[:, None], sin[:, None]
     first, second, rest = x.split([half, half, x.shape[2] - 2 * half], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 

@@ -1,11 +1,11 @@
-"""From logits to the distribution that is sampled, and to a token."""
+"""Sampling: from logits to the distribution that is sampled, and to a token."""
 
 import torch
 from torch import Tensor
 
 
 def truncation(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Which tokens of [R, V] are cut off.
+    """Mark the tokens of [R, V] that top-k and top-p cut off.
 
     Top-k comes first (0 keeps all). Top-p then keeps the fewest of the most likely tokens that
     hold that share of what is left. Ties go to the lower index.
@@ -30,6 +30,5 @@ def log_softmax(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tenso
 def sample(logprobs: Tensor, uniforms: Tensor) -> Tensor:
     cumulative = logprobs.double().exp().cumsum(-1)
     targets = uniforms[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp(
-        max=logprobs.shape[1] - 1
-    )
+    tokens = torch.searchsorted(cumulative, targets, right=True)[:, 0]
+    return tokens.clamp(max=logprobs.shape[1] - 1)

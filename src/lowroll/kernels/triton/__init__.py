@@ -3,7 +3,8 @@
 No operation waits for the device or copies to it, so a whole step can be captured in a CUDA graph.
 """
 
-from lowroll.kernels.triton.attention import attention, page_shape, write_kv
+from lowroll.kernels.reference.attention import page_shape
+from lowroll.kernels.triton.attention import attention, write_kv
 from lowroll.kernels.triton.experts import experts
 from lowroll.kernels.triton.matmul import linear
 from lowroll.kernels.triton.operands import allocate, round_inputs

@@ -1,4 +1,4 @@
-"""Causal attention over a paged KV cache. A page is [PAGE, key or value, kv_heads, D].
+"""Causal attention over a paged KV cache. A page is [PAGE_SIZE, key or value, kv_heads, D].
 
 Each token walks its own context in blocks that begin at fixed positions, in prefill as in decode.
 Against a BF16 or FP8 cache, queries and probabilities are rounded to BF16 for the tensor cores.
@@ -9,21 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
-from lowroll.kernels.reference.attention import page_shape
 from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numbers import (
-    E4M3,
-    INFINITY,
-    decode,
-    dot,
-    encode,
-    lanes,
-    program,
-    to_bf16,
-)
-from lowroll.kernels.triton.runtime import ceil_div, power_of_two
-
-__all__ = ["attention", "page_shape", "write_kv"]
+from lowroll.kernels.triton.numerics import E4M3, INFINITY, decode, dot, encode, to_bf16
+from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _HEADS = tl.constexpr(16)  # the fewest rows that a tensor core takes
@@ -32,14 +20,15 @@ _RUN = 1024
 
 
 @triton.jit
-def _store(target: tl.tensor, values: tl.tensor, scale: tl.tensor, inside: tl.tensor) -> None:
+def _store(target: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
+    """Divide by the cache's scale, and store in its type."""
     values = tl.div_rn(values, tl.zeros_like(values) + scale)
     if target.dtype.element_ty == tl.uint8:
-        tl.store(target, encode(values, E4M3), inside)
+        tl.store(target, encode(values, E4M3), mask)
     elif target.dtype.element_ty == tl.bfloat16:
-        tl.store(target, to_bf16(values), inside)
+        tl.store(target, to_bf16(values), mask)
     else:
-        tl.store(target, values, inside)
+        tl.store(target, values, mask)
 
 
 @triton.jit
@@ -53,22 +42,24 @@ def _write_kv(
     width: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    token, columns = program(0), lanes(program(1) * RUN, RUN)
-    source, inside = token * width + columns, columns < width
+    token, columns = pid64(0), arange64(pid64(1) * RUN, RUN)
+    source, mask = token * width + columns, columns < width
     target = pages + tl.load(slots + token) * (2 * width) + columns
-    _store(target, tl.load(keys + source, inside, 0.0), key_scale, inside)
-    _store(target + width, tl.load(values + source, inside, 0.0), value_scale, inside)
+    _store(target, tl.load(keys + source, mask, 0.0), key_scale, mask)
+    _store(target + width, tl.load(values + source, mask, 0.0), value_scale, mask)
 
 
 def write_kv(cache: LayerCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    width, inputs = keys.shape[1] * keys.shape[2], (x.contiguous() for x in (keys, values, slots))
+    width = keys.shape[1] * keys.shape[2]
+    inputs = (x.contiguous() for x in (keys, values, slots))
     grid = len(keys), ceil_div(width, _RUN)
     runtime.launch(_write_kv, grid, cache.pages, *inputs, *map(float, cache.scales), width, _RUN)
 
 
 @triton.jit
-def _load(source: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    stored = tl.load(source, inside, 0)
+def _load(source: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load keys or values. FP8 is decoded to BF16."""
+    stored = tl.load(source, mask, 0)
     if stored.dtype == tl.uint8:
         return decode(stored, E4M3).to(tl.bfloat16)
     else:
@@ -77,6 +68,7 @@ def _load(source: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _like_cache(values: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    """Round to BF16, unless the cache is fp32."""
     if pages.dtype.element_ty == tl.float32:
         return values
     else:
@@ -91,7 +83,7 @@ def _attention(
     tables: tl.tensor,
     sequences: tl.tensor,
     positions: tl.tensor,
-    firsts: tl.tensor,
+    window_start: tl.tensor,
     sinks: tl.tensor,
     table_width: tl.tensor,
     key_scale: tl.tensor,
@@ -102,39 +94,37 @@ def _attention(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program is one token's heads, or 16 of them, that share a KV head."""
-    token, kv_head = program(0), tl.program_id(1)
+    """Run online-softmax attention for up to 16 of one token's heads that share a KV head."""
+    token, kv_head = pid64(0), tl.program_id(1)
     members, channels = tl.program_id(2) * _HEADS + tl.arange(0, _HEADS), tl.arange(0, SIZE)
     heads = kv_head * group + members
     own = (token * (kv_heads * group) + heads[:, None]) * size + channels
-    real = (members < group)[:, None] & (channels < size)
-    q = _like_cache(tl.load(queries + own, real, 0.0), pages)
+    q_mask = (members < group)[:, None] & (channels < size)
+    q = _like_cache(tl.load(queries + own, q_mask, 0.0), pages)
     table = tables + tl.load(sequences + token) * table_width
-    first = 0 if firsts is None else tl.load(firsts + token).to(tl.int32)
+    first = 0 if window_start is None else tl.load(window_start + token).to(tl.int32)
     end = tl.load(positions + token).to(tl.int32) + 1
 
     if sinks is None:
         largest, total = tl.full((_HEADS,), -INFINITY, tl.float32), tl.zeros((_HEADS,), tl.float32)
     else:
-        largest, total = (
-            tl.load(sinks + heads, members < group, 0.0),
-            tl.full((_HEADS,), 1, tl.float32),
-        )
-    mixed = tl.zeros((_HEADS, SIZE), tl.float32)
+        largest = tl.load(sinks + heads, members < group, 0.0)
+        total = tl.full((_HEADS,), 1, tl.float32)
+    acc = tl.zeros((_HEADS, SIZE), tl.float32)
     for start in range(first // BLOCK * BLOCK, end, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        seen = (first <= places) & (places < end)
-        slots = tl.load(table + places // _PAGE, seen, 0) * _PAGE + places % _PAGE
+        offsets = start + tl.arange(0, BLOCK)
+        visible = (first <= offsets) & (offsets < end)
+        slots = tl.load(table + offsets // _PAGE, visible, 0) * _PAGE + offsets % _PAGE
         keys = pages + (slots[:, None] * (2 * kv_heads) + kv_head) * size + channels
-        inside = seen[:, None] & (channels < size)
-        scores = dot(q, tl.trans(_load(keys, inside)), tl.zeros((_HEADS, BLOCK), tl.float32))
-        scores = tl.where(seen[None, :], scores * key_scale, -INFINITY)
-        higher = tl.maximum(largest, tl.max(scores, 1))
-        weights, kept = tl.exp(scores - higher[:, None]), tl.exp(largest - higher)
-        values = _load(keys + kv_heads * size, inside)
-        mixed = dot(_like_cache(weights, pages), values, mixed * kept[:, None])
-        largest, total = higher, total * kept + tl.sum(weights, 1)
-    tl.store(out + own, mixed * (value_scale / total)[:, None], real)
+        mask = visible[:, None] & (channels < size)
+        scores = dot(q, tl.trans(_load(keys, mask)), tl.zeros((_HEADS, BLOCK), tl.float32))
+        scores = tl.where(visible[None, :], scores * key_scale, -INFINITY)
+        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        probs, rescale = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
+        values = _load(keys + kv_heads * size, mask)
+        acc = dot(_like_cache(probs, pages), values, acc * rescale[:, None])
+        largest, total = new_largest, total * rescale + tl.sum(probs, 1)
+    tl.store(out + own, acc * (value_scale / total)[:, None], q_mask)
 
 
 def attention(
@@ -142,21 +132,21 @@ def attention(
     cache: LayerCache,
     batch: PagedBatch,
     scale: float,
-    firsts: Tensor | None = None,
+    window_start: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    out, (tokens, heads, size) = queries.new_empty(queries.shape), queries.shape
-    kv_heads, padded = cache.pages.shape[3], power_of_two(size, least=16)
+    out = queries.new_empty(queries.shape)
+    tokens, heads, size = queries.shape
+    kv_heads = cache.pages.shape[3]
+    padded = power_of_two(size, least=16)
     block = power_of_two(_BLOCK_BYTES // padded // max(2, cache.pages.element_size()), 16, 64)
-    given = queries, cache.pages, batch.tables, batch.sequences, batch.positions, firsts, sinks
-    runtime.launch(
-        _attention,
-        (tokens, kv_heads, ceil_div(heads // kv_heads, _HEADS.value)),
-        out,
-        *(None if each is None else each.contiguous() for each in given),
-        *(batch.tables.shape[1], float(scale * cache.scales[0]), float(cache.scales[1])),
-        *(kv_heads, heads // kv_heads, size, padded, block),
-        num_warps=4 if padded <= 256 else 8,
-        num_stages=2 if padded <= 256 else 1,
-    )
+    group = heads // kv_heads
+    grid = tokens, kv_heads, ceil_div(group, _HEADS.value)
+    context = cache.pages, batch.tables, batch.sequences, batch.positions, window_start, sinks
+    tensors = (None if x is None else x.contiguous() for x in (queries, *context))
+    scalars = batch.tables.shape[1], float(scale * cache.scales[0]), float(cache.scales[1])
+    sizes = kv_heads, group, size, padded, block
+    warps, stages = (4, 2) if padded <= 256 else (8, 1)
+    arguments = *tensors, *scalars, *sizes
+    runtime.launch(_attention, grid, out, *arguments, num_warps=warps, num_stages=stages)
     return out

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from lowroll.kernels.interface import ExpertWeights
 from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.matmul import Side, multiply
-from lowroll.kernels.triton.numbers import lanes, program
-from lowroll.kernels.triton.runtime import ceil_div
+from lowroll.kernels.triton.matmul import MatmulArgs, multiply
+from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64
 
 _RUN = 1024
 
@@ -18,19 +17,20 @@ _RUN = 1024
 def _dispatch(
     order: tl.tensor, bounds: tl.tensor, ids: tl.tensor, pairs: tl.tensor, RUN: tl.constexpr
 ) -> None:
-    """Each program lists one expert's pairs, after those of all lower experts."""
-    expert, lower = tl.program_id(0), tl.zeros((RUN,), tl.int32)
+    """Sort the pairs by expert. Each program lists one expert's, after those of all lower ones."""
+    expert = tl.program_id(0)
+    lower = tl.zeros((RUN,), tl.int32)
     for start in range(0, pairs, RUN):
-        places = start + tl.arange(0, RUN)
-        lower += (tl.load(ids + places, places < pairs, expert) < expert).to(tl.int32)
+        offsets = start + tl.arange(0, RUN)
+        lower += (tl.load(ids + offsets, offsets < pairs, expert) < expert).to(tl.int32)
     cursor = tl.sum(lower, 0)
     if expert == 0:
         tl.store(bounds, 0)
     for start in range(0, pairs, RUN):
-        places = start + tl.arange(0, RUN)
-        mine = (tl.load(ids + places, places < pairs, -1) == expert).to(tl.int32)
-        tl.store(order + cursor + tl.cumsum(mine, 0) - 1, places, mine > 0)
-        cursor += tl.sum(mine, 0)
+        offsets = start + tl.arange(0, RUN)
+        matches = (tl.load(ids + offsets, offsets < pairs, -1) == expert).to(tl.int32)
+        tl.store(order + cursor + tl.cumsum(matches, 0) - 1, offsets, matches > 0)
+        cursor += tl.sum(matches, 0)
     tl.store(bounds + expert + 1, cursor)
 
 
@@ -38,35 +38,40 @@ def _dispatch(
 def _combine(
     out: tl.tensor,
     results: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     width: tl.constexpr,
     TOP_K: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """A token's experts are added in the order of their ranks."""
-    token, columns = program(0), lanes(program(1) * RUN, RUN)
+    """Sum a token's weighted experts, in the order of their ranks."""
+    token, columns = pid64(0), arange64(pid64(1) * RUN, RUN)
     total = tl.zeros((RUN,), tl.float32)
     for rank in tl.static_range(TOP_K):
         pair = token * TOP_K + rank
-        total += tl.load(shares + pair) * tl.load(results + pair * width + columns, columns < width)
+        weight = tl.load(topk_weights + pair)
+        total += weight * tl.load(results + pair * width + columns, columns < width)
     tl.store(out + token * width + columns, total, columns < width)
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
-    (count, _, width), pairs, dispatch = block.up.operand.shape, ids.numel(), None
+    count, _, width = block.up.operand.shape
+    dispatch = None
     if count > 1 or ids.shape[1] > 1:  # a dense MLP has nothing to sort
-        dispatch = (
-            ids.new_empty(pairs, dtype=torch.int32),
-            ids.new_empty(count + 1, dtype=torch.int32),
-        )
-        runtime.launch(_dispatch, (count,), *dispatch, ids.contiguous(), pairs, _RUN)
+        order = ids.new_empty(ids.numel(), dtype=torch.int32)
+        bounds = ids.new_empty(count + 1, dtype=torch.int32)
+        runtime.launch(_dispatch, (count,), order, bounds, ids.contiguous(), len(order), _RUN)
+        dispatch = order, bounds
     gate_bias, up_bias, down_bias = block.biases
-    up, gate = Side(block.up, block.up.prepared(x), up_bias), None
+    up = MatmulArgs(block.up, block.up.prepare_input(x), up_bias)
+    gate = None
     if block.gate:
-        alike = block.gate.rounding is block.up.rounding
-        gate = Side(block.gate, up.x if alike else block.gate.prepared(x), gate_bias)
+        shares_input = block.gate.quantizer is block.up.quantizer
+        gate_x = up.x if shares_input else block.gate.prepare_input(x)
+        gate = MatmulArgs(block.gate, gate_x, gate_bias)
     hidden = multiply(up, dispatch, gate, block.function)
-    results = multiply(Side(block.down, block.down.prepared(hidden), down_bias), dispatch)
-    out, grid = x.new_empty(x.shape), (len(x), ceil_div(width, _RUN))
+    down = MatmulArgs(block.down, block.down.prepare_input(hidden), down_bias)
+    results = multiply(down, dispatch)
+    out = x.new_empty(x.shape)
+    grid = len(x), ceil_div(width, _RUN)
     runtime.launch(_combine, grid, out, results, weights.contiguous(), width, ids.shape[1], _RUN)
     return out

@@ -1,4 +1,4 @@
-"""One kernel for every matrix product: dense or by expert, plain or with an activation.
+"""One kernel for every matmul: dense or grouped by expert, plain or with an activation.
 
 Weights are the left operand and tokens the right. A tile always has as many weights, so the same
 tensor-core instruction sums each output, along K in the same order. Only the number of tokens in
@@ -14,26 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.kernels.interface import ActivationFunction
-from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numbers import (
-    E4M3,
-    FP32,
-    PLAIN,
-    decode,
-    dot,
-    lanes,
-    program,
-    sigmoid,
-)
-from lowroll.kernels.triton.operands import (
-    DEPTH,
-    DeviceWeight,
-    Operand,
-    load_coarse,
-    load_fine,
-    load_values,
-)
-from lowroll.kernels.triton.runtime import ceil_div, power_of_two
+from lowroll.kernels.triton import operands, runtime
+from lowroll.kernels.triton.numerics import E4M3, FP32, PLAIN, decode, dot, sigmoid
+from lowroll.kernels.triton.operands import BLOCK_K, DeviceWeight, Operand
+from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
 
 OUTPUTS = 128
 TOKEN_TILES = (16, 64)
@@ -42,7 +26,7 @@ _FUNCTIONS = {"silu": 1, "clamped_silu": 1, "gpt_oss": 2, "relu2": 3}
 
 
 @triton.jit
-def _tile(
+def _load_tile(
     operand: tl.tuple,
     rows: tl.tensor,
     k: tl.tensor,
@@ -52,8 +36,8 @@ def _tile(
     STEP: tl.constexpr,
     IN_FP8: tl.constexpr,
 ) -> tl.tensor:
-    """As tensor cores take it: floats as they are, and codes in FP8 or decoded to BF16."""
-    values = load_values(operand, rows, k, width, ELEMENT, STEP)
+    """Load a tile for the tensor cores: floats as they are, codes in FP8 or decoded to BF16."""
+    values = operands.load_values(operand, rows, k, width, ELEMENT, STEP)
     if ELEMENT == PLAIN:
         return values
     elif IN_FP8:
@@ -61,65 +45,64 @@ def _tile(
     elif SCALE == FP32:
         return decode(values, ELEMENT).to(tl.bfloat16)
     else:
-        fine = load_fine(operand, rows, k, width, SCALE, STEP)
+        fine = operands.load_fine(operand, rows, k, width, SCALE, STEP)
         return (decode(values, ELEMENT) * fine).to(tl.bfloat16)
 
 
 @triton.jit
-def _product(
-    side: tl.tuple,
-    matrix: tl.tensor,
-    outputs: tl.tensor,
-    tokens: tl.tensor,
+def _tile_matmul(
+    args: tl.tuple,
+    at: tl.tuple,
     height: tl.constexpr,
     width: tl.constexpr,
     ELEMENT: tl.constexpr,
     SCALE: tl.constexpr,
-    ROUNDED: tl.constexpr,
+    QUANT: tl.constexpr,
     HAS_FP8: tl.constexpr,
     BIASED: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, tokens], for a `side` of weight, input and bias. A ROUNDED input is of its kind."""
-    weight, x, bias = side
-    IN_FP8: tl.constexpr = HAS_FP8 and ROUNDED and SCALE == FP32
-    # Bytes in a step, which has to fit into shared memory several times over.
-    STEP: tl.constexpr = (
-        DEPTH if ELEMENT != PLAIN else 1024 // weight[0].dtype.element_ty.primitive_bitwidth
-    )
-    rows, zeros = (
-        matrix * height + outputs,
-        tl.zeros((outputs.shape[0], tokens.shape[0]), tl.float32),
-    )
+    """Compute a tile [outputs, tokens] from `args`, which are a weight, an input and a bias.
+
+    With QUANT, the input is quantized to the weight's own ELEMENT and SCALE.
+    """
+    weight, x, bias = args
+    matrix, outputs, tokens = at
+    IN_FP8: tl.constexpr = HAS_FP8 and QUANT and SCALE == FP32
+    # A step of plain floats is 128 bytes: it has to fit into shared memory several times over.
+    BITS: tl.constexpr = weight[0].dtype.element_ty.primitive_bitwidth
+    STEP: tl.constexpr = BLOCK_K if ELEMENT != PLAIN else 1024 // BITS
+    rows = matrix * height + outputs
+    zeros = tl.zeros((outputs.shape[0], tokens.shape[0]), tl.float32)
     total = zeros
     for k in range(0, width, STEP):
-        a = _tile(weight, rows, k, width, ELEMENT, SCALE, STEP, IN_FP8)
-        b = _tile(x, tokens, k, width, ELEMENT if ROUNDED else PLAIN, SCALE, STEP, IN_FP8)
+        a = _load_tile(weight, rows, k, width, ELEMENT, SCALE, STEP, IN_FP8)
+        b = _load_tile(x, tokens, k, width, ELEMENT if QUANT else PLAIN, SCALE, STEP, IN_FP8)
         if SCALE == FP32:  # which also takes each step out of the FP8 units' short accumulators
-            scales = load_coarse(weight, matrix, outputs, k)[:, None]
-            if ROUNDED:
-                scales = scales * load_coarse(x, tokens, 0, k)[None, :]
+            scales = operands.load_coarse(weight, matrix, outputs, k)[:, None]
+            if QUANT:
+                scales = scales * operands.load_coarse(x, tokens, 0, k)[None, :]
             total = tl.fma(dot(a, tl.trans(b), zeros), tl.broadcast_to(scales, zeros.shape), total)
         elif ELEMENT != PLAIN:
             # Decoded weights lie in registers. If a sum ran on through the tensor cores, Triton 3.6
             # would decode the next step into them while this one's wgmmas still read them. It folds
-            # a plain addition back into the product, but not this.
+            # a plain addition back into the dot, but not this.
             total = tl.fma(dot(a, tl.trans(b), zeros), tl.full(zeros.shape, 1, tl.float32), total)
         else:
             total = dot(a, tl.trans(b), total)
     if SCALE == E4M3:
-        total *= load_coarse(weight, matrix, outputs, 0)[:, None]
-        if ROUNDED:
-            total *= load_coarse(x, tokens, 0, 0)[None, :]
+        total *= operands.load_coarse(weight, matrix, outputs, 0)[:, None]
+        if QUANT:
+            total *= operands.load_coarse(x, tokens, 0, 0)[None, :]
     if BIASED:
         total += tl.load(bias + rows)[:, None]
     return total
 
 
 @triton.jit
-def _activated(
+def _activate(
     gate: tl.tensor, up: tl.tensor, limit: tl.tensor, alpha: tl.tensor, FUNCTION: tl.constexpr
 ) -> tl.tensor:
-    """Written with `where`, which unlike `minimum` lets NaN through."""
+    """Apply a gated activation function. It clamps with `where`, which lets NaN through."""
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     if FUNCTION == _GPT_OSS:
         gate = tl.where(gate > limit, limit, gate)
@@ -142,7 +125,7 @@ def _matmul(
     count: tl.constexpr,
     height: tl.constexpr,
     width: tl.constexpr,
-    FAN: tl.constexpr,
+    TOP_K: tl.constexpr,
     FUNCTION: tl.constexpr,
     HAS_FP8: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -150,16 +133,19 @@ def _matmul(
     EXPERTS: tl.constexpr,
     ELEMENT: tl.constexpr,
     SCALE: tl.constexpr,
-    ROUNDED: tl.constexpr,
+    QUANT: tl.constexpr,
     BIASED: tl.constexpr,
     GATE_ELEMENT: tl.constexpr,
     GATE_SCALE: tl.constexpr,
-    GATE_ROUNDED: tl.constexpr,
+    GATE_QUANT: tl.constexpr,
     GATE_BIASED: tl.constexpr,
 ) -> None:
-    """out[pair] = its matrix @ x[pair // FAN]. Without `order`, pairs take the matrices in turn."""
+    """Compute out[pair] = its matrix @ x[pair // TOP_K].
+
+    Without `order`, pairs take the matrices in turn.
+    """
     across = tl.cdiv(height, OUTPUTS)
-    tile, outputs = program(0) // across, lanes(program(0) % across * OUTPUTS, OUTPUTS)
+    tile, outputs = pid64(0) // across, arange64(pid64(0) % across * OUTPUTS, OUTPUTS)
     if order is None:
         matrix = tile % count
         first, end = tile // count * TOKENS, pairs // count
@@ -169,42 +155,30 @@ def _matmul(
         ends = tl.load(bounds + experts + 1, experts < count, 0)
         tiles = (ends - starts + (TOKENS - 1)) // TOKENS
         before = tl.cumsum(tiles, 0) - tiles
-        mine = (before <= tile) & (tile < before + tiles)
-        matrix = tl.sum(tl.where(mine, experts, 0), 0).to(tl.int64)
-        first = tl.sum(tl.where(mine, starts + (tile - before) * TOKENS, 0), 0)
-        end = tl.sum(tl.where(mine, ends, 0), 0)
+        matches = (before <= tile) & (tile < before + tiles)
+        matrix = tl.sum(tl.where(matches, experts, 0), 0).to(tl.int64)
+        first = tl.sum(tl.where(matches, starts + (tile - before) * TOKENS, 0), 0)
+        end = tl.sum(tl.where(matches, ends, 0), 0)
     if first < end:
         # Lanes past an edge repeat the last row, so that the inner loop needs no mask for them.
-        places = lanes(first, TOKENS)
-        own, rows = tl.minimum(places, end - 1), tl.minimum(outputs, height - 1)
+        offsets = arange64(first, TOKENS)
+        own, rows = tl.minimum(offsets, end - 1), tl.minimum(outputs, height - 1)
         own = own * count + matrix if order is None else tl.load(order + own).to(tl.int64)
-        tokens = own // FAN
-        result = _product(
-            main, matrix, rows, tokens, height, width, ELEMENT, SCALE, ROUNDED, HAS_FP8, BIASED
-        )
+        at = (matrix, rows, own // TOP_K)
+        result = _tile_matmul(main, at, height, width, ELEMENT, SCALE, QUANT, HAS_FP8, BIASED)
         if FUNCTION == _RELU2:
             result = tl.where(result < 0, 0.0, result * result)
         elif FUNCTION != _NONE:
-            gates = _product(
-                gate,
-                matrix,
-                rows,
-                tokens,
-                height,
-                width,
-                GATE_ELEMENT,
-                GATE_SCALE,
-                GATE_ROUNDED,
-                HAS_FP8,
-                GATE_BIASED,
+            gates = _tile_matmul(
+                gate, at, height, width, GATE_ELEMENT, GATE_SCALE, GATE_QUANT, HAS_FP8, GATE_BIASED
             )
-            result = _activated(gates, result, limit, alpha, FUNCTION)
-        inside = (outputs < height)[:, None] & (places < end)
-        tl.store(out + own[None, :] * height + outputs[:, None], result, inside)
+            result = _activate(gates, result, limit, alpha, FUNCTION)
+        mask = (outputs < height)[:, None] & (offsets < end)
+        tl.store(out + own[None, :] * height + outputs[:, None], result, mask)
 
 
 @dataclass(frozen=True)
-class Side:
+class MatmulArgs:
     """A weight with its input, from `DeviceWeight.prepared`, and any bias [E, N]."""
 
     weight: DeviceWeight
@@ -213,49 +187,49 @@ class Side:
 
     @property
     def memory(self) -> tuple[Any, ...]:
+        """The kernel's runtime arguments. Without a bias, another tensor stands in for it."""
         bias = self.x.memory[0] if self.bias is None else self.bias.contiguous()
         return self.weight.operand.memory, self.x.memory, bias
 
     @property
     def kinds(self) -> tuple[int, int, bool, bool]:
+        """The kernel's constants ELEMENT, SCALE, QUANT and BIASED."""
         own = self.weight.operand
         return own.element, own.scale, self.x.element != PLAIN.value, self.bias is not None
 
 
 def multiply(
-    main: Side,
+    main: MatmulArgs,
     dispatch: tuple[Tensor, Tensor] | None = None,
-    gate: Side | None = None,
+    gate: MatmulArgs | None = None,
     function: ActivationFunction | None = None,
 ) -> Tensor:
-    """[pairs, N]. `dispatch` lists the pairs by expert, and where each expert's begin."""
-    (count, height, width), source = main.weight.operand.shape, main.x.memory[0]
+    """Launch a matmul to [pairs, N]. `dispatch` has the pairs by expert, and each one's start."""
+    count, height, width = main.weight.operand.shape
+    source = main.x.memory[0]
     pairs = len(dispatch[0]) if dispatch else len(source)
     out = source.new_empty(pairs, height, dtype=torch.float32)
     tokens = next((size for size in TOKEN_TILES if pairs <= size * count), TOKEN_TILES[-1])
-    tiles = (
-        pairs // tokens + min(count, pairs)
-        if dispatch
-        else ceil_div(pairs // count, tokens) * count
-    )
-    runtime.launch(
-        _matmul,
-        (tiles * ceil_div(height, OUTPUTS),),
-        out,
-        *(main.memory, (gate or main).memory, *(dispatch or (None, None)), pairs),
-        *((float(function.limit), float(function.alpha)) if function else (0.0, 0.0)),
-        *(count, height, width, pairs // max(1, len(source))),
-        _FUNCTIONS[function.name] if function else _NONE.value,
-        runtime.capability(out.device) >= 89,
-        *(OUTPUTS, tokens, power_of_two(count), *main.kinds, *(gate or main).kinds),
-        num_warps=8,
-        num_stages=4 if runtime.capability(out.device) in (90, 100) else 2,
-    )
+    if dispatch:
+        tiles = pairs // tokens + min(count, pairs)  # each expert may end in a partial tile
+    else:
+        tiles = ceil_div(pairs // count, tokens) * count
+    grid = (tiles * ceil_div(height, OUTPUTS),)
+    gate = gate or main  # the kernel takes a gate even where it reads none
+    sm = runtime.capability(out.device)
+    inputs = main.memory, gate.memory, *(dispatch or (None, None)), pairs
+    limit_and_alpha = (float(function.limit), float(function.alpha)) if function else (0.0, 0.0)
+    sizes = count, height, width, pairs // max(1, len(source))
+    function_id = _FUNCTIONS[function.name] if function else _NONE.value
+    constants = function_id, sm >= 89, OUTPUTS, tokens, power_of_two(count)
+    arguments = *inputs, *limit_and_alpha, *sizes, *constants, *main.kinds, *gate.kinds
+    stages = 4 if sm in (90, 100) else 2
+    runtime.launch(_matmul, grid, out, *arguments, num_warps=8, num_stages=stages)
     return out
 
 
 def linear(x: Tensor, weight: DeviceWeight) -> Tensor:
     count, height, width = weight.operand.shape
-    side = Side(weight, weight.prepared(x.reshape(len(x) * count, width)))
+    args = MatmulArgs(weight, weight.prepare_input(x.reshape(len(x) * count, width)))
     # Not a view: layers add their bias in place, which autograd forbids on a Function's view.
-    return multiply(side).resize_(len(x), count * height)
+    return multiply(args).resize_(len(x), count * height)

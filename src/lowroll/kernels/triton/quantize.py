@@ -9,24 +9,9 @@ from torch import Tensor
 
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.formats.scheme import SEARCH_CAP, SEARCH_GRID, SEARCH_STEPS
-from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numbers import (
-    E2M1,
-    E4M3,
-    E8M0,
-    FP32,
-    INFINITY,
-    KINDS,
-    bits_of,
-    decode,
-    encode,
-    float_of,
-    lanes,
-    magnitude_bits,
-    program,
-    widen,
-)
-from lowroll.kernels.triton.runtime import ceil_div, power_of_two
+from lowroll.kernels.triton import numerics, runtime
+from lowroll.kernels.triton.numerics import E2M1, E4M3, E8M0, bits_of, decode, encode, float_of
+from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
 
 _TILE = 128 * 128
 _GROUP_TILE = 4096
@@ -43,7 +28,7 @@ def _scales(
     SCALE: tl.constexpr,
     RULE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """From the bits of blocks' largest magnitudes: the scales as stored, and what to divide by."""
+    """Compute the stored scales, and the divisors, from the bits of blocks' largest magnitudes."""
     finite, maxima = largest < 0x7F800000, float_of(largest)
     top = tl.full(largest.shape, 448.0 if ELEMENT == E4M3 else 6.0, tl.float32)
     if SCALE == E8M0:
@@ -70,14 +55,17 @@ def _scales(
 
 
 @triton.jit
-def _searched(
+def _search_scales(
     values: tl.tensor, usual: tl.tensor, overall: tl.tensor, steps: tl.tuple, SCALE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """As `_scales`: of the codes near each group's usual one, that with the least squared error."""
+    """Pick the scale near each group's usual one that leaves the least squared error.
+
+    The results are those of `_scales`.
+    """
     LEAST: tl.constexpr = 1 if SCALE == E4M3 else 0
     MOST: tl.constexpr = 126 if SCALE == E4M3 else 254
     factor = overall if SCALE == E4M3 else 1.0
-    best, lowest = usual, tl.full(usual.shape, INFINITY, tl.float32)
+    best, lowest = usual, tl.full(usual.shape, numerics.INFINITY, tl.float32)
     for index in tl.static_range(len(steps)):
         tried = tl.minimum(tl.maximum(usual + steps[index], LEAST), MOST)
         divisors = decode(tried, SCALE) * factor
@@ -94,9 +82,10 @@ def _searched(
 
 @triton.jit
 def _read(
-    x: tl.tensor, strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor
+    x: tl.tensor, strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    return widen(tl.load(x + rows[:, None] * strides[1] + columns * strides[2], inside, other=0.0))
+    pointers = x + rows[:, None] * strides[1] + columns * strides[2]
+    return numerics.widen(tl.load(pointers, mask, other=0.0))
 
 
 @triton.jit
@@ -116,30 +105,32 @@ def _quantize_groups(
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """For blocks within a row. A tile is ROWS × GROUPS of them, whose rows run across matrices."""
+    """Quantize in groups within a row. A tile is ROWS × GROUPS, and its rows span matrices."""
     COLUMNS: tl.constexpr = GROUPS * GROUP
     across, per_row = tl.cdiv(width, COLUMNS), tl.cdiv(width, GROUP)
-    rows, left = lanes(program(0) // across * ROWS, ROWS), program(0) % across
-    columns, groups = lanes(left * COLUMNS, COLUMNS), lanes(left * GROUPS, GROUPS)
-    matrices, there = rows // height[1], (rows < height[0] * height[1])[:, None]
+    rows, left = arange64(pid64(0) // across * ROWS, ROWS), pid64(0) % across
+    columns, groups = arange64(left * COLUMNS, COLUMNS), arange64(left * GROUPS, GROUPS)
+    matrices = rows // height[1]
+    valid = (rows < height[0] * height[1])[:, None]
     origins = x + matrices[:, None] * strides[0]
-    values = _read(origins, strides, rows % height[1], columns, there & (columns < width))
+    values = _read(origins, strides, rows % height[1], columns, valid & (columns < width))
     values = tl.reshape(values, (ROWS, GROUPS, GROUP))
-    overall = 0.0 if overalls is None else tl.load(overalls + matrices[:, None], there, other=1.0)
-    stored, divisors = _scales(tl.max(magnitude_bits(values), 2), overall, ELEMENT, SCALE, RULE)
+    overall = 0.0 if overalls is None else tl.load(overalls + matrices[:, None], valid, other=1.0)
+    largest = tl.max(numerics.magnitude_bits(values), 2)
+    stored, divisors = _scales(largest, overall, ELEMENT, SCALE, RULE)
     if RULE == _MSE:
-        stored, divisors = _searched(values, stored, overall, steps, SCALE)
-    tl.store(scales + rows[:, None] * per_row + groups, stored, there & (groups < per_row))
+        stored, divisors = _search_scales(values, stored, overall, steps, SCALE)
+    tl.store(scales + rows[:, None] * per_row + groups, stored, valid & (groups < per_row))
 
     ratios = tl.div_rn(values, tl.broadcast_to(divisors[:, :, None], (ROWS, GROUPS, GROUP)))
     if ELEMENT == E2M1:
         low, high = tl.split(tl.reshape(encode(ratios, E2M1), (ROWS, COLUMNS // 2, 2)))
-        pairs = lanes(left * (COLUMNS // 2), COLUMNS // 2)
+        pairs = arange64(left * (COLUMNS // 2), COLUMNS // 2)
         target = codes + rows[:, None] * (width // 2) + pairs
-        tl.store(target, low | (high << 4), there & (pairs < width // 2))
+        tl.store(target, low | (high << 4), valid & (pairs < width // 2))
     else:
         result = tl.reshape(encode(ratios, E4M3), (ROWS, COLUMNS))
-        tl.store(codes + rows[:, None] * width + columns, result, there & (columns < width))
+        tl.store(codes + rows[:, None] * width + columns, result, valid & (columns < width))
 
 
 @triton.jit
@@ -156,91 +147,89 @@ def _quantize_blocks(
     COLUMNS: tl.constexpr,
     FITS: tl.constexpr,
 ) -> None:
-    """A block of FP8 for each program, read once if it FITS a tile. Without `codes`, its amax."""
+    """Quantize one block to FP8, reading it once if it FITS a tile.
+
+    Without `codes`, only its largest magnitude is stored.
+    """
     across, down = tl.cdiv(shape[2], block[1]), tl.cdiv(shape[1], block[0])
-    matrix = program(0) // across // down
-    top, left = program(0) // across % down * block[0], program(0) % across * block[1]
+    matrix = pid64(0) // across // down
+    top, left = pid64(0) // across % down * block[0], pid64(0) % across * block[1]
     bottom, right = tl.minimum(top + block[0], shape[1]), tl.minimum(left + block[1], shape[2])
     x += matrix * strides[0]
     if FITS:
-        rows, columns = lanes(top, ROWS), lanes(left, COLUMNS)
-        inside = (rows < bottom)[:, None] & (columns < right)
-        values = _read(x, strides, rows, columns, inside)
-        magnitudes = magnitude_bits(values)
+        rows, columns = arange64(top, ROWS), arange64(left, COLUMNS)
+        mask = (rows < bottom)[:, None] & (columns < right)
+        values = _read(x, strides, rows, columns, mask)
+        magnitudes = numerics.magnitude_bits(values)
     else:
         magnitudes = tl.zeros((ROWS, COLUMNS), tl.int32)
         for row in range(top, bottom, ROWS):
             for column in range(left, right, COLUMNS):
-                rows, columns = lanes(row, ROWS), lanes(column, COLUMNS)
-                inside = (rows < bottom)[:, None] & (columns < right)
-                part = _read(x, strides, rows, columns, inside)
-                magnitudes = tl.maximum(magnitudes, magnitude_bits(part))
+                rows, columns = arange64(row, ROWS), arange64(column, COLUMNS)
+                mask = (rows < bottom)[:, None] & (columns < right)
+                part = _read(x, strides, rows, columns, mask)
+                magnitudes = tl.maximum(magnitudes, numerics.magnitude_bits(part))
     largest = tl.max(tl.max(magnitudes, 1, keep_dims=True), 0, keep_dims=True)
-    own = scales + program(0) + tl.zeros((1, 1), tl.int32)
+    own = scales + pid64(0) + tl.zeros((1, 1), tl.int32)
     if codes is None:
         tl.store(own, float_of(largest))
     else:
         overall = 0.0 if overalls is None else tl.load(overalls + matrix)
-        stored, divisor = _scales(largest, overall, E4M3, FP32, RULE)
+        stored, divisor = _scales(largest, overall, E4M3, numerics.FP32, RULE)
         tl.store(own, stored)
         divisors = tl.broadcast_to(divisor, (ROWS, COLUMNS))
         codes += matrix * shape[1] * shape[2]
         if FITS:
             result = encode(tl.div_rn(values, divisors), E4M3)
-            tl.store(codes + rows[:, None] * shape[2] + columns, result, inside)
+            tl.store(codes + rows[:, None] * shape[2] + columns, result, mask)
         else:
             for row in range(top, bottom, ROWS):
                 for column in range(left, right, COLUMNS):
-                    rows, columns = lanes(row, ROWS), lanes(column, COLUMNS)
-                    inside = (rows < bottom)[:, None] & (columns < right)
-                    ratios = tl.div_rn(_read(x, strides, rows, columns, inside), divisors)
-                    tl.store(
-                        codes + rows[:, None] * shape[2] + columns, encode(ratios, E4M3), inside
-                    )
+                    rows, columns = arange64(row, ROWS), arange64(column, COLUMNS)
+                    mask = (rows < bottom)[:, None] & (columns < right)
+                    ratios = tl.div_rn(_read(x, strides, rows, columns, mask), divisors)
+                    pointers = codes + rows[:, None] * shape[2] + columns
+                    tl.store(pointers, encode(ratios, E4M3), mask)
 
 
 def _as_stack(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-2]), *tensor.shape[-2:])
 
 
-def _by_blocks(
+def _launch_blocks(
     stack: Tensor, block: tuple[int, int], codes: Tensor | None, overall: Tensor | None, rule: int
 ) -> Tensor:
-    """The scales, or the largest magnitudes, as [matrices, blocks]."""
+    """Run `_quantize_blocks`. Return the scales, or largest magnitudes, as [matrices, blocks]."""
     count, height, width = stack.shape
-    scales = stack.new_empty(
-        count, ceil_div(height, block[0]) * ceil_div(width, block[1]), dtype=torch.float32
-    )
+    blocks = ceil_div(height, block[0]) * ceil_div(width, block[1])
+    scales = stack.new_empty(count, blocks, dtype=torch.float32)
     columns = power_of_two(min(block[1], width), most=_TILE)
     rows = power_of_two(min(block[0], height), most=_TILE // columns)
-    runtime.launch(
-        _quantize_blocks,
-        (scales.numel(),),
-        *(scales, codes, stack, overall, stack.stride(), (count, height, width), block),
-        RULE=rule,
-        ROWS=rows,
-        COLUMNS=columns,
-        FITS=rows >= min(block[0], height) and columns >= min(block[1], width),
-        num_warps=8 if rows * columns > _GROUP_TILE else 4,
-    )
+    fits = rows >= min(block[0], height) and columns >= min(block[1], width)
+    tensors = scales, codes, stack, overall
+    arguments = *tensors, stack.stride(), (count, height, width), block, rule, rows, columns, fits
+    warps = 8 if rows * columns > _GROUP_TILE else 4
+    runtime.launch(_quantize_blocks, (scales.numel(),), *arguments, num_warps=warps)
     return scales
 
 
-def _runs(stack: Tensor) -> tuple[int, int]:
-    """Pieces of a matrix that suit its layout, for when all of it has one scale."""
+def _tile_shape(stack: Tensor) -> tuple[int, int]:
+    """Choose the blocks in which to read a matrix that has only one scale."""
     return (1, stack.shape[2]) if stack.shape[1] == 1 else (128, 128)
 
 
 def amax(tensor: Tensor) -> Tensor:
     if not (stack := _as_stack(tensor)).numel():
         return tensor.new_zeros(*tensor.shape[:-2], 1, dtype=torch.float32)
-    return _by_blocks(stack, _runs(stack), None, None, 0).amax(1).view(*tensor.shape[:-2], 1)
+    maxima = _launch_blocks(stack, _tile_shape(stack), None, None, 0)
+    return maxima.amax(1).view(*tensor.shape[:-2], 1)
 
 
 def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> QuantizedTensor:
-    stack, shape, rule = _as_stack(tensor), tensor.shape, _RULES[scheme.scale_rule]
-    is_whole, (rows, group) = scheme.block == (None, None), scheme.block_of(shape)
-    if overall is None and (scheme.has_global_scale or (is_whole and rows > 1)):
+    stack = _as_stack(tensor)
+    shape, rule = tensor.shape, _RULES[scheme.scale_rule]
+    rows, group = scheme.block_of(shape)
+    if overall is None and (scheme.has_global_scale or (scheme.is_per_tensor and rows > 1)):
         overall = scheme.overall_scale(amax(tensor))
     overalls = None if overall is None else overall.contiguous()
     codes = tensor.new_empty(scheme.codes_shape(shape), dtype=torch.uint8)
@@ -250,21 +239,18 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
         scales = tensor.new_empty(scheme.scale_shape(shape), dtype=scheme.scale_type.dtype)
         columns = power_of_two(shape[-1], least=group, most=512)
         height = _GROUP_TILE // columns
-        runtime.launch(
-            _quantize_groups,
-            (ceil_div(len(stack) * shape[-2], height) * ceil_div(shape[-1], columns),),
-            *(codes, scales, stack, overalls, stack.stride(), tuple(stack.shape[:2]), shape[-1]),
-            SEARCH_STEPS[scheme.scale_type] if scheme.scale_rule == "mse" else (0,),
-            ELEMENT=KINDS[scheme.element],
-            SCALE=KINDS[scheme.scale_type],
-            RULE=rule,
-            ROWS=height,
-            GROUPS=columns // group,
-            GROUP=group,
-        )
+        grid = (ceil_div(len(stack) * shape[-2], height) * ceil_div(shape[-1], columns),)
+        tensors = codes, scales, stack, overalls
+        sizes = stack.stride(), tuple(stack.shape[:2]), shape[-1]
+        steps = SEARCH_STEPS[scheme.scale_type] if scheme.scale_rule == "mse" else (0,)
+        kinds = numerics.KINDS[scheme.element], numerics.KINDS[scheme.scale_type], rule
+        tile = height, columns // group, group
+        runtime.launch(_quantize_groups, grid, *tensors, *sizes, steps, *kinds, *tile)
+    elif scheme.is_per_tensor:
+        # The tiles' scales are all alike, but for one that is not finite.
+        scales = _launch_blocks(stack, _tile_shape(stack), codes, overalls, rule).amax(1)
     else:
-        block = _runs(stack) if is_whole else (min(rows, shape[-2]), min(group, shape[-1]))
-        scales = _by_blocks(stack, block, codes, overalls, rule)
-        scales = scales.amax(1) if is_whole else scales  # all alike, but for one that is not finite
+        block = min(rows, shape[-2]), min(group, shape[-1])
+        scales = _launch_blocks(stack, block, codes, overalls, rule)
     scales = scales.view(scheme.scale_shape(shape))
     return QuantizedTensor(codes, scales, scheme, overall if scheme.has_global_scale else None)

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from lowroll.kernels.interface import PagedBatch
 from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numbers import program, sigmoid
+from lowroll.kernels.triton.numerics import sigmoid
 from lowroll.kernels.triton.rowwise import aligned
-from lowroll.kernels.triton.runtime import ceil_div, power_of_two
+from lowroll.kernels.triton.runtime import ceil_div, pid64, power_of_two
 
 _CHANNELS, _VALUES = 256, 32
 
 
 def _spans(batch: PagedBatch) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each sequence's tokens begin, their positions, and each sequence's row of states."""
+    """Return each sequence's first token, the tokens' positions, and the rows of the states."""
     sequences = torch.arange(len(batch.states) + 1, device=batch.states.device)
     bounds = torch.searchsorted(batch.sequences.contiguous(), sequences)
     return bounds, aligned(batch.positions), aligned(batch.states)
@@ -27,13 +27,13 @@ def _window(
     state: tl.tensor,
     sources: tl.tensor,
     span: tl.tuple,
-    there: tl.tensor,
+    valid: tl.tensor,
     width: tl.constexpr,
 ) -> tl.tensor:
-    """The inputs of these tokens: from this step, from the state before it, or zero before that."""
+    """Load these tokens' inputs: from this step, from the state before it, or zero before that."""
     origin, first, end = span
-    fresh = tl.load(x + sources * width, (first <= sources) & (sources < end) & there, 0.0)
-    older = (origin <= sources) & (sources < first) & there
+    fresh = tl.load(x + sources * width, (first <= sources) & (sources < end) & valid, 0.0)
+    older = (origin <= sources) & (sources < first) & valid
     return fresh + tl.load(state + (sources - first) * width, older, 0.0)
 
 
@@ -52,35 +52,35 @@ def _convolve(
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    sequence, channels = program(0), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    """Convolve some channels of one sequence, and bring its state up to date."""
+    sequence, channels = pid64(0), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     first, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
-    taps, there = tl.arange(0, TAPS)[:, None], channels < width
-    weights = tl.load(all_taps + taps * width + channels, (taps < count) & there, 0.0)
+    taps = tl.arange(0, TAPS)[:, None]
+    valid = channels < width
+    weights = tl.load(all_taps + taps * width + channels, (taps < count) & valid, 0.0)
     state_end = states + (tl.load(rows + sequence) + 1) * ((count - 1) * width) + channels
     origin, back = first - tl.load(positions + first), taps - (count - 1)
     for token in range(first, end):
         span = (origin, first, token + 1)
-        total = tl.sum(
-            _window(x + channels, state_end, token + back, span, there, width) * weights, 0
-        )
+        window = _window(x + channels, state_end, token + back, span, valid, width)
+        total = tl.sum(window * weights, 0)
         if bias is not None:
-            total += tl.load(bias + channels, there)
-        tl.store(out + token * width + channels, total * sigmoid(total), there)
-    latest = _window(x + channels, state_end, end + back, (origin, first, end), there, width)
+            total += tl.load(bias + channels, valid)
+        tl.store(out + token * width + channels, total * sigmoid(total), valid)
+    latest = _window(x + channels, state_end, end + back, (origin, first, end), valid, width)
     tl.debug_barrier()  # other threads read the rows that this one overwrites
-    tl.store(state_end + back * width, latest, (back < 0) & there)
+    tl.store(state_end + back * width, latest, (back < 0) & valid)
 
 
 def convolve(
     x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, batch: PagedBatch
 ) -> Tensor:
-    out, (count, width) = x.new_empty(x.shape), taps.shape
-    runtime.launch(
-        _convolve,
-        (len(batch.states), ceil_div(width, _CHANNELS)),
-        *(out, aligned(x), aligned(taps), None if bias is None else aligned(bias), states),
-        *(*_spans(batch), width, count, power_of_two(count), _CHANNELS),
-    )
+    out = x.new_empty(x.shape)
+    count, width = taps.shape
+    grid = len(batch.states), ceil_div(width, _CHANNELS)
+    inputs = aligned(x), aligned(taps), None if bias is None else aligned(bias)
+    sizes = width, count, power_of_two(count), _CHANNELS
+    runtime.launch(_convolve, grid, out, *inputs, states, *_spans(batch), *sizes)
     return out
 
 
@@ -104,25 +104,26 @@ def _scan(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """The state's columns never mix, so each program keeps a few of one head's in registers."""
-    sequence, head = program(0), tl.program_id(1)
+    """Run the recurrence on a few columns of one head's state, which stay in registers."""
+    sequence, head = pid64(0), tl.program_id(1)
     first, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
     down, across = tl.arange(0, KEYS)[:, None], tl.program_id(2) * VALUES + tl.arange(0, VALUES)
-    home = states + ((tl.load(rows + sequence) * heads + head) * key_size + down) * size + across
-    inside = (down < key_size) & (across < size)
-    state = tl.where(tl.load(positions + first) > 0, tl.load(home, inside, 0.0), 0.0)
+    matrix = tl.load(rows + sequence) * heads + head
+    pointers = states + (matrix * key_size + down) * size + across
+    mask = (down < key_size) & (across < size)
+    state = tl.where(tl.load(positions + first) > 0, tl.load(pointers, mask, 0.0), 0.0)
     for token in range(first, end):
         own = token * heads + head
         shared = (token * key_heads + head // (heads // key_heads)) * key_size + down
         key = tl.load(keys + shared, down < key_size, 0.0)
         state *= tl.load(decays + own)
-        news = tl.load(values + own * size + across, across < size, 0.0)
+        update = tl.load(values + own * size + across, across < size, 0.0)
         if DELTA:
-            news -= tl.sum(state * key, 0)
-        state += key * (tl.load(rates + own) * news)[None, :]
+            update -= tl.sum(state * key, 0)
+        state += key * (tl.load(rates + own) * update)[None, :]
         result = tl.sum(state * tl.load(queries + shared, down < key_size, 0.0), 0)
         tl.store(out + own * size + across, result, across < size)
-    tl.store(home, state, inside)
+    tl.store(pointers, state, mask)
 
 
 def scan(
@@ -134,11 +135,10 @@ def scan(
     states: Tensor,
     batch: PagedBatch,
 ) -> Tensor:
-    out, (_, heads, size) = values.new_empty(values.shape), values.shape
-    runtime.launch(
-        _scan,
-        (len(batch.states), heads, ceil_div(size, _VALUES)),
-        *(out, *map(aligned, (queries, keys, values, *gates)), states, *_spans(batch)),
-        *(*keys.shape[1:], heads, size, delta, power_of_two(keys.shape[2]), _VALUES),
-    )
+    out = values.new_empty(values.shape)
+    _, heads, size = values.shape
+    grid = len(batch.states), heads, ceil_div(size, _VALUES)
+    inputs = map(aligned, (queries, keys, values, *gates))
+    constants = *keys.shape[1:], heads, size, delta, power_of_two(keys.shape[2]), _VALUES
+    runtime.launch(_scan, grid, out, *inputs, states, *_spans(batch), *constants)
     return out

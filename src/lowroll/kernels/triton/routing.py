@@ -1,4 +1,4 @@
-"""From a token's logits to its experts and their weights, in one kernel."""
+"""Routing in one kernel: from a token's logits to its experts and their weights."""
 
 import torch
 import triton
@@ -6,18 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numbers import INFINITY, program, sigmoid, softplus
-from lowroll.kernels.triton.runtime import power_of_two
+from lowroll.kernels.triton.numerics import INFINITY, sigmoid, softplus
+from lowroll.kernels.triton.runtime import pid64, power_of_two
 from lowroll.routing import SCORINGS, Routing
 
-_SOFTMAX, _SIGMOID, _SQRT_SOFTPLUS = (
-    tl.constexpr(SCORINGS.index(name)) for name in ("softmax", "sigmoid", "sqrtsoftplus")
-)
+_SOFTMAX = tl.constexpr(SCORINGS.index("softmax"))
+_SIGMOID = tl.constexpr(SCORINGS.index("sigmoid"))
+_SQRT_SOFTPLUS = tl.constexpr(SCORINGS.index("sqrtsoftplus"))
 
 
 @triton.jit
 def _scores(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
-    """In float64 and rounded once, as the reference's are, so that near ties fall the same way."""
+    """Score in float64 and round once, as the reference does, so that near ties fall alike."""
     wide = logits.to(tl.float64)
     if SCORING == _SOFTMAX:
         wide = tl.exp(wide - tl.max(wide))
@@ -30,8 +30,8 @@ def _scores(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _open_groups(keys: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
-    """Of [groups, members], which groups are among the best, by the sum of their two best."""
+def _best_groups(keys: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
+    """Mark the KEPT best of [groups, members], ranking each by the sum of its two best."""
     members, groups = tl.arange(0, keys.shape[1])[None, :], tl.arange(0, keys.shape[0])
     best = tl.max(keys, 1)
     first = tl.min(tl.where(keys == best[:, None], members, keys.shape[1]), 1)
@@ -58,7 +58,8 @@ def _route(
     BY_SCORE: tl.constexpr,
     RENORMALIZE: tl.constexpr,
 ) -> None:
-    token, group, member = program(0), tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
+    token = pid64(0)
+    group, member = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
     experts, exists = group * members + member, (group < groups) & (member < members)
     logits = tl.load(all_logits + token * (groups * members) + experts, exists, -INFINITY)
     scores = _scores(logits, SCORING)
@@ -67,21 +68,21 @@ def _route(
         keys += tl.load(bias + experts, exists, 0.0)
     keys = tl.where(exists, keys, -INFINITY)
     if groups > KEPT:
-        keys = tl.where(_open_groups(keys, KEPT)[:, None], keys, -INFINITY)
+        keys = tl.where(_best_groups(keys, KEPT)[:, None], keys, -INFINITY)
 
     ranks = tl.arange(0, RANKS)
-    chosen, shares = tl.zeros((RANKS,), tl.int32), tl.zeros((RANKS,), tl.float64)
+    chosen, topk_weights = tl.zeros((RANKS,), tl.int32), tl.zeros((RANKS,), tl.float64)
     for rank in range(TOP_K):
         # If the logits are NaN nothing equals their maximum, and the last expert is taken.
         best = tl.min(tl.where(exists & (keys == tl.max(keys)), experts, groups * members - 1))
         is_best = exists & (experts == best)
         chosen = tl.where(ranks == rank, best, chosen)
-        shares = tl.where(ranks == rank, tl.sum(tl.where(is_best, scores, 0.0)), shares)
+        topk_weights = tl.where(ranks == rank, tl.sum(tl.where(is_best, scores, 0.0)), topk_weights)
         keys = tl.where(is_best, -INFINITY, keys)
     if RENORMALIZE:
-        shares = shares / (tl.sum(shares, 0) + 1e-20)
+        topk_weights = topk_weights / (tl.sum(topk_weights, 0) + 1e-20)
     tl.store(ids + token * TOP_K + ranks, chosen, ranks < TOP_K)
-    tl.store(weights + token * TOP_K + ranks, shares * scale, ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, topk_weights * scale, ranks < TOP_K)
 
 
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -89,14 +90,11 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
     weights = logits.new_empty(ids.shape)
     groups, kept = (routing.num_groups, routing.topk_groups) if routing.is_grouped else (1, 1)
     members = logits.shape[1] // groups
-    runtime.launch(
-        _route,
-        (len(logits),),
-        *(ids, weights, logits.contiguous(), None if bias is None else bias.contiguous()),
-        *(float(routing.scale), groups, members, power_of_two(groups), power_of_two(members), kept),
-        *(routing.top_k, power_of_two(routing.top_k), SCORINGS.index(routing.scoring)),
-        BY_SCORE=routing.bias_space == "score" or (routing.is_grouped and bias is None),
-        RENORMALIZE=bool(routing.renormalize),
-        num_warps=1 if logits.shape[1] <= 512 else 8,
-    )
+    inputs = logits.contiguous(), None if bias is None else bias.contiguous(), float(routing.scale)
+    grouping = groups, members, power_of_two(groups), power_of_two(members), kept
+    top_k = routing.top_k, power_of_two(routing.top_k)
+    by_score = routing.bias_space == "score" or (routing.is_grouped and bias is None)
+    rule = SCORINGS.index(routing.scoring), by_score, bool(routing.renormalize)
+    arguments = ids, weights, *inputs, *grouping, *top_k, *rule
+    runtime.launch(_route, (len(logits),), *arguments, num_warps=1 if logits.shape[1] <= 512 else 8)
     return ids, weights

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numbers import lanes, program, sigmoid, softplus
-from lowroll.kernels.triton.runtime import ceil_div, power_of_two
+from lowroll.kernels.triton.numerics import sigmoid, softplus
+from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
 
 _FUNCTIONS = ("sigmoid", "silu", "softplus", "exp")
 _SIGMOID, _SILU, _SOFTPLUS, _EXP = map(tl.constexpr, range(len(_FUNCTIONS)))
@@ -14,7 +14,7 @@ _TILE = 2048
 
 
 def aligned(x: Tensor) -> Tensor:
-    """Contiguous, on a 16-byte boundary. Triton lays out a sum by the alignment that it sees."""
+    """Make a tensor contiguous and 16-byte aligned, since Triton orders a sum by alignment."""
     x = x.contiguous()
     return x.clone() if x.storage_offset() * x.element_size() % 16 else x
 
@@ -30,15 +30,16 @@ def _rms_norm(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    rows, columns = lanes(program(0) * ROWS, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    places, inside = rows * width + columns, (rows < count) & (columns < width)
-    values = tl.load(x + places, inside, 0.0)
+    rows, columns = arange64(pid64(0) * ROWS, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    offsets, mask = rows * width + columns, (rows < count) & (columns < width)
+    values = tl.load(x + offsets, mask, 0.0)
     factors = 1.0 / tl.sqrt_rn(tl.sum(values * values, 1, keep_dims=True) / width + epsilon)
-    tl.store(out + places, values * factors * tl.load(weight + columns, columns < width), inside)
+    tl.store(out + offsets, values * factors * tl.load(weight + columns, columns < width), mask)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    out, width = x.new_empty(x.shape), x.shape[-1]
+    out = x.new_empty(x.shape)
+    width = x.shape[-1]
     count, padded = x.numel() // width, power_of_two(width)
     rows = max(1, _TILE // padded)
     arguments = aligned(x), aligned(weight), count, float(epsilon), width, rows, padded
@@ -58,19 +59,20 @@ def _rotary(
     half: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    places = lanes(program(0) * TILE, TILE)
-    channels, inside = places % size, places < count
-    turned, is_first = inside & (channels < 2 * half), channels < half
-    angles = places // (heads * size) * half + channels % half
-    own = tl.load(x + places, inside)
-    other = tl.load(x + places + tl.where(is_first, half, -half), turned)
-    along, across = own * tl.load(cos + angles, turned), other * tl.load(sin + angles, turned)
+    offsets = arange64(pid64(0) * TILE, TILE)
+    channels, mask = offsets % size, offsets < count
+    rotated, is_first = mask & (channels < 2 * half), channels < half
+    angles = offsets // (heads * size) * half + channels % half
+    own = tl.load(x + offsets, mask)
+    other = tl.load(x + offsets + tl.where(is_first, half, -half), rotated)
+    along, across = own * tl.load(cos + angles, rotated), other * tl.load(sin + angles, rotated)
     result = tl.where(is_first, along - across, along + across)
-    tl.store(out + places, tl.where(turned, result, own), inside)
+    tl.store(out + offsets, tl.where(rotated, result, own), mask)
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    out, inputs = x.new_empty(x.shape), (each.contiguous() for each in (x, cos, sin))
+    out = x.new_empty(x.shape)
+    inputs = (tensor.contiguous() for tensor in (x, cos, sin))
     sizes = x.numel(), *x.shape[1:], cos.shape[1], _TILE
     runtime.launch(_rotary, (ceil_div(x.numel(), _TILE),), out, *inputs, *sizes)
     return out
@@ -80,8 +82,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _pointwise(
     out: tl.tensor, x: tl.tensor, count: tl.tensor, FUNCTION: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    places = lanes(program(0) * TILE, TILE)
-    values = tl.load(x + places, places < count, 0.0)
+    offsets = arange64(pid64(0) * TILE, TILE)
+    values = tl.load(x + offsets, offsets < count, 0.0)
     if FUNCTION == _SOFTPLUS:
         result = softplus(values.to(tl.float64)).to(tl.float32)
     elif FUNCTION == _EXP:
@@ -90,12 +92,12 @@ def _pointwise(
         result = values * sigmoid(values)
     else:
         result = sigmoid(values)
-    tl.store(out + places, result, places < count)
+    tl.store(out + offsets, result, offsets < count)
 
 
 def pointwise(x: Tensor, function: str) -> Tensor:
-    out, grid = x.new_empty(x.shape), (ceil_div(x.numel(), _TILE),)
-    runtime.launch(
-        _pointwise, grid, out, x.contiguous(), x.numel(), _FUNCTIONS.index(function), _TILE
-    )
+    out = x.new_empty(x.shape)
+    grid = (ceil_div(x.numel(), _TILE),)
+    function_id = _FUNCTIONS.index(function)
+    runtime.launch(_pointwise, grid, out, x.contiguous(), x.numel(), function_id, _TILE)
     return out

@@ -1,4 +1,4 @@
-"""Starting a kernel, and what it may assume of the device."""
+"""Launching kernels, indexing within them, and what they may assume of the device."""
 
 import functools
 from contextlib import nullcontext
@@ -14,7 +14,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @functools.cache
 def capability(device: torch.device) -> int:
-    """Such as 90 for an H100, which is also what the interpreter stands in for."""
+    """Return the compute capability, such as 90 for an H100. The interpreter counts as one."""
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
     return 10 * major + minor
 
@@ -22,7 +22,7 @@ def capability(device: torch.device) -> int:
 def launch(
     kernel: Any, grid: tuple[int, ...], out: Tensor, *arguments: Any, **options: Any
 ) -> None:
-    """Every kernel's first argument is a tensor that it writes.
+    """Launch a kernel on the device of `out`, its first argument, unless its grid is empty.
 
     The compiler may not fuse a multiplication with an addition: whether it did could depend on the
     shape of a tile, and so on the batch.
@@ -37,5 +37,17 @@ def ceil_div(size: int, step: int) -> int:
 
 
 def power_of_two(size: int, least: int = 1, most: int = 2**31) -> int:
-    """The smallest that holds `size`, within these bounds."""
+    """Return the smallest power of two that holds `size`, within these bounds."""
     return min(most, max(least, 1 << (size - 1).bit_length()))
+
+
+@triton.jit
+def arange64(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Count from `first` in 64 bits, as one of DeepSeek's expert stacks passes 2³¹ elements."""
+    return first + tl.arange(0, COUNT).to(tl.int64)
+
+
+@triton.jit
+def pid64(AXIS: tl.constexpr) -> tl.tensor:
+    """Return the program's id along an axis, in 64 bits."""
+    return tl.program_id(AXIS).to(tl.int64)

@@ -1,4 +1,4 @@
-"""From logits to the distribution that is sampled, and to a token. A program takes one row."""
+"""Sampling: from logits to the sampled distribution, and to a token. A program takes one row."""
 
 import torch
 import triton
@@ -6,16 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numbers import INFINITY, magnitude_bits, program
+from lowroll.kernels.triton.numerics import INFINITY, magnitude_bits
 from lowroll.kernels.triton.rowwise import aligned
-from lowroll.kernels.triton.runtime import power_of_two
+from lowroll.kernels.triton.runtime import pid64, power_of_two
 
 _RUN = 4096
 
 
 @triton.jit
 def _masses(keys: tl.tensor, COUNTED: tl.constexpr) -> tl.tensor:
-    """Each token's probability before normalizing; or 1 for each, to find the top k."""
+    """Return each token's unnormalized probability, or with COUNTED 1 for each, for top-k."""
     if COUNTED:
         return (keys > -INFINITY).to(tl.float64)
     else:
@@ -26,11 +26,11 @@ def _masses(keys: tl.tensor, COUNTED: tl.constexpr) -> tl.tensor:
 def _mass_within(
     row: tl.tensor, depth: tl.tensor, size: tl.constexpr, RUN: tl.constexpr, COUNTED: tl.constexpr
 ) -> tl.tensor:
-    """Of the tokens whose distance below the best, as bits, is at most `depth`."""
+    """Sum the mass of the tokens whose distance below the best, as bits, is at most `depth`."""
     total = tl.zeros((RUN,), tl.float64)
     for start in range(0, size, RUN):
-        places = start + tl.arange(0, RUN)
-        keys = tl.load(row + places, places < size, -INFINITY)
+        offsets = start + tl.arange(0, RUN)
+        keys = tl.load(row + offsets, offsets < size, -INFINITY)
         total += tl.where(magnitude_bits(keys) <= depth, _masses(keys, COUNTED), 0.0)
     return tl.sum(total, 0)
 
@@ -51,12 +51,12 @@ def _truncate(
     held = _mass_within(row, low - 1, size, RUN, COUNTED)
     tl.debug_barrier()
     for start in range(0, size, RUN):
-        places = start + tl.arange(0, RUN)
-        keys = tl.load(row + places, places < size, -INFINITY)
+        offsets = start + tl.arange(0, RUN)
+        keys = tl.load(row + offsets, offsets < size, -INFINITY)
         depths = magnitude_bits(keys)
         tied = tl.where(depths == low, _masses(keys, COUNTED), 0.0)
         kept = (depths < low) | ((depths == low) & (held + tl.cumsum(tied, 0) - tied < target))
-        tl.store(row + places, tl.where(kept, keys, -INFINITY), places < size)
+        tl.store(row + offsets, tl.where(kept, keys, -INFINITY), offsets < size)
         held += tl.sum(tied, 0)
     tl.debug_barrier()
 
@@ -71,17 +71,18 @@ def _log_softmax(
     size: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    index = program(0)
+    index = pid64(0)
     source, row = logits + index * size, out + index * size
     maxima = tl.full((RUN,), -INFINITY, tl.float32)
     for start in range(0, size, RUN):
-        places = start + tl.arange(0, RUN)
-        maxima = tl.maximum(maxima, tl.load(source + places, places < size, -INFINITY))
-    largest, divisors = tl.max(maxima, 0), tl.zeros_like(maxima) + tl.load(temperatures + index)
+        offsets = start + tl.arange(0, RUN)
+        maxima = tl.maximum(maxima, tl.load(source + offsets, offsets < size, -INFINITY))
+    largest = tl.max(maxima, 0)
+    divisors = tl.zeros_like(maxima) + tl.load(temperatures + index)
     for start in range(0, size, RUN):
-        places = start + tl.arange(0, RUN)
-        keys = tl.div_rn(tl.load(source + places, places < size, 0.0) - largest, divisors)
-        tl.store(row + places, keys, places < size)
+        offsets = start + tl.arange(0, RUN)
+        keys = tl.div_rn(tl.load(source + offsets, offsets < size, 0.0) - largest, divisors)
+        tl.store(row + offsets, keys, offsets < size)
     tl.debug_barrier()
 
     top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
@@ -93,12 +94,13 @@ def _log_softmax(
     log_total = tl.log(_mass_within(row, 0x7F800000, size, RUN, False)).to(tl.float32)
     tl.debug_barrier()
     for start in range(0, size, RUN):
-        places = start + tl.arange(0, RUN)
-        tl.store(row + places, tl.load(row + places, places < size) - log_total, places < size)
+        offsets = start + tl.arange(0, RUN)
+        tl.store(row + offsets, tl.load(row + offsets, offsets < size) - log_total, offsets < size)
 
 
 def log_softmax(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    out, size = logits.new_empty(logits.shape), logits.shape[1]
+    out = logits.new_empty(logits.shape)
+    size = logits.shape[1]
     inputs = map(aligned, (logits, temperature, top_k, top_p))
     run = power_of_two(size, 16, _RUN)
     runtime.launch(_log_softmax, (len(out),), out, *inputs, size, run, num_warps=8)
@@ -113,22 +115,23 @@ def _sample(
     size: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    row = logprobs + program(0) * size
-    remaining = tl.load(uniforms + program(0)) * _mass_within(row, 0x7F800000, size, RUN, False)
+    row = logprobs + pid64(0) * size
+    remaining = tl.load(uniforms + pid64(0)) * _mass_within(row, 0x7F800000, size, RUN, False)
     token, last = tl.full((), size, tl.int32), tl.zeros((), tl.int32)
     for start in range(0, size, RUN):
-        places = start + tl.arange(0, RUN)
-        masses = _masses(tl.load(row + places, places < size, -INFINITY), False)
+        offsets = start + tl.arange(0, RUN)
+        masses = _masses(tl.load(row + offsets, offsets < size, -INFINITY), False)
         passed = (masses > 0) & (tl.cumsum(masses, 0) > remaining)
-        token = tl.minimum(token, tl.min(tl.where(passed, places, size), 0))
-        last = tl.maximum(last, tl.max(tl.where(masses > 0, places, 0), 0))
+        token = tl.minimum(token, tl.min(tl.where(passed, offsets, size), 0))
+        last = tl.maximum(last, tl.max(tl.where(masses > 0, offsets, 0), 0))
         remaining -= tl.sum(masses, 0)
     # If rounding leaves something remaining, the last token that can be drawn takes it.
-    tl.store(tokens + program(0), tl.minimum(token, last))
+    tl.store(tokens + pid64(0), tl.minimum(token, last))
 
 
 def sample(logprobs: Tensor, uniforms: Tensor) -> Tensor:
-    tokens, size = logprobs.new_empty(len(logprobs), dtype=torch.int64), logprobs.shape[1]
+    tokens = logprobs.new_empty(len(logprobs), dtype=torch.int64)
+    size = logprobs.shape[1]
     arguments = aligned(logprobs), aligned(uniforms), size, power_of_two(size, 16, _RUN)
     runtime.launch(_sample, (len(tokens),), tokens, *arguments, num_warps=8)
     return tokens

@@ -21,9 +21,8 @@ _CHECKSUM_BYTES = 32
 
 @cache
 def cache_folder() -> Path:
-    """Numba notices a change to a kernel's own file, but not to one that it calls into."""
-    versions = f"{numba.__version__} {sys.implementation.cache_tag}"
-    return caching.cache_folder(Path(__file__).parent, versions.encode())
+    """Find the cache. Numba's own key would miss a change to a file that a kernel calls into."""
+    return caching.cache_folder("cpu", f"{numba.__version__} {sys.implementation.cache_tag}")
 
 
 @cache
@@ -36,7 +35,7 @@ def _warn_once() -> None:
 
 
 class KernelCache(NullCache):
-    """Takes the place of Numba's cache, which hands LLVM whatever a crash or a full disk left."""
+    """A replacement for Numba's cache, which hands LLVM whatever a crash or a full disk left."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"

@@ -1,4 +1,4 @@
-"""From the largest magnitudes of blocks to their scales, for weights and activations alike."""
+"""Computing scales from the largest magnitudes of blocks, for weights and activations alike."""
 
 import functools
 import math
@@ -36,7 +36,7 @@ class Recipe(NamedTuple):
 def recipe_for(scheme: Scheme) -> Recipe:
     element, rule = scheme.element, scheme.scale_rule
     kinds = CODED[element], CODED[scheme.scale_type]
-    if scheme.scale_type is Element.E8M0 and rule != "rceil":
+    if scheme.is_mx and rule != "rceil":
         half_step = 0 if rule == "floor" else 2 ** (22 - element.fraction_bits)
         return Recipe(*kinds, 1.0, True, half_step, int(math.log2(element.largest)))
     return Recipe(*kinds, element.largest, rule in ("ue8m0", "rceil"), _FRACTION, 0)
@@ -60,7 +60,7 @@ def _nearest_e4m3(scale: Value) -> Value:
 
 
 @operation(VECTOR)
-def _unless_broken(scale: Value, maxima: Value) -> Value:
+def _nan_unless_finite(scale: Value, maxima: Value) -> Value:
     return (maxima < math.inf).select(scale, math.nan)
 
 
@@ -81,19 +81,23 @@ def find_scales(scales: Array, count: int, recipe: Recipe, overall: np.float32) 
                 scale = _one_for_zero(scale)
             if recipe.power_of_two:
                 scale = _power_of_two(scale, recipe.round_up, recipe.lower)
-        simd.store(scales, i, _unless_broken(scale, maxima), count - i)
+        simd.store(scales, i, _nan_unless_finite(scale, maxima), count - i)
 
 
 @helper
 def to_divisors(scales: Array, count: int, recipe: Recipe, overall: np.float32) -> None:
-    """What each block's values are divided by. Where that underflows, they are all but zero too."""
+    """Turn scales into what each block's values are divided by.
+
+    Where that underflows, the values are all but zero too, and are divided by 1.
+    """
     factor = simd.splat(overall if recipe.scale_type == E4M3 else 1.0)
     for i in range(0, count, LANES):
         simd.store(scales, i, _one_for_zero(simd.load(scales, i, count - i) * factor), count - i)
 
 
 @operation(types.none)
-def store_scale_bytes(array: Value, index: Value, scales: Value, count: Value, kind: Value) -> None:
+def store_scales(array: Value, index: Value, scales: Value, count: Value, kind: Value) -> None:
+    """Store up to LANES scales as bytes of E4M3 or E8M0."""
     e4m3 = scales.equals(scales).select(encodings.encode(scales, Element.E4M3), 0x7F)
     e8m0 = (scales.convert("bitcast", I32) >> 23).convert("trunc", I8)
     simd.scatter(array, index, kind.equals(E4M3).select(e4m3, e8m0), count, count.like(1))

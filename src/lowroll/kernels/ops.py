@@ -1,4 +1,4 @@
-"""`lowroll.quantize`: the checks around a backend's quantizer."""
+"""The public operations `lowroll.quantize` and `lowroll.route`: validation around a backend."""
 
 import math
 from collections.abc import Iterable
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme, scheme_for
+from lowroll.kernels.cases import quantize_case, route_case
 from lowroll.kernels.interface import Backend
-from lowroll.kernels.probes import quantizer_probe
 from lowroll.kernels.selection import backend_for
+from lowroll.routing import Routing
 from lowroll.utils.isolation import isolated
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -20,7 +21,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 def quantizing_backend(device: torch.device, schemes: Iterable[Scheme | None]) -> Backend:
     """Choose the kernels that quantize to these schemes on a device."""
-    return backend_for(device, *map(quantizer_probe, filter(None, dict.fromkeys(schemes))))
+    return backend_for(device, *map(quantize_case, filter(None, dict.fromkeys(schemes))))
 
 
 @isolated()
@@ -61,11 +62,9 @@ def quantize(
             raise LowrollError(f"{format} has no scale for a whole matrix, so it takes no amax.")
         if not isinstance(amax, Real) or not 0 <= amax <= torch.finfo(torch.float32).max:
             raise LowrollError(f"amax must be a finite number, at least 0, not {amax!r}.")
-        shape = (*tensor.shape[:-2], 1)
-        overall = scheme.overall_scale(
-            torch.full(shape, float(amax), device=tensor.device, dtype=torch.float32)
-        )
-    backend = backend_for(tensor.device, quantizer_probe(scheme))
+        maxima = tensor.new_full((*tensor.shape[:-2], 1), float(amax), dtype=torch.float32)
+        overall = scheme.overall_scale(maxima)
+    backend = backend_for(tensor.device, quantize_case(scheme))
     quantized = backend.quantize(tensor.detach(), scheme, overall)
     if scheme.scale_type.holds_nan(quantized.scale):
         check_finite(tensor, name)
@@ -73,17 +72,51 @@ def quantize(
 
 
 def _variant(format: str, block: tuple[int, int] | None, scale_rule: str | None) -> Scheme:
-    own = scheme_for(format)
-    if own is None:
+    """Return a format's scheme, with another block size or scale rule if one is given."""
+    base = scheme_for(format)
+    if base is None:
         raise LowrollError(f"{format} has no codes or scales; use tensor.bfloat16() instead.")
-    scheme = replace(
-        own,
-        block=own.block if block is None else block,
-        scale_rule=own.scale_rule if scale_rule is None else scale_rule,
-    )
-    if scheme.block != own.block and not own.decodes_as(Scheme()):
+    scheme = base if block is None else replace(base, block=block)
+    scheme = scheme if scale_rule is None else replace(scheme, scale_rule=scale_rule)
+    if scheme.block != base.block and not base.is_block_fp8:
         raise LowrollError(f"{format}'s blocks are fixed; only fp8_block takes another size.")
     return scheme
+
+
+@isolated()
+def route(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Choose experts, and return their ids (int64) and weights (fp32), best first.
+
+    Both are [..., top_k].
+
+    Args:
+        logits: [..., experts] in bf16, fp16 or fp32.
+        routing: the method.
+        bias: [experts], exactly if the routing has a `bias_space`. It is used in fp32.
+    """
+    if not isinstance(routing, Routing):
+        raise LowrollError(f"Expected a Routing, not {type(routing).__name__}.")
+    check_tensor(logits, "the logits")
+    if logits.ndim == 0:
+        raise LowrollError("The logits must be [..., experts], not one number.")
+    *tokens, experts = logits.shape
+    routing.check_experts(experts)
+    check_finite(logits, "the logits")
+    if bias is None and routing.bias_space:
+        raise LowrollError("This routing needs a bias.")
+    if bias is not None:
+        if not routing.bias_space:
+            raise LowrollError(
+                "A bias was given, so the routing's bias_space must be 'score' or 'logit'."
+            )
+        check_tensor(bias, "the bias")
+        if bias.shape != (experts,):
+            raise LowrollError(f"The bias is {list(bias.shape)}, but there are {experts} experts.")
+        check_finite(bias, "the bias")
+        bias = bias.detach().to(logits.device, torch.float32)
+    backend = backend_for(logits.device, route_case(routing, experts))
+    ids, weights = backend.route(logits.detach().float().reshape(-1, experts), routing, bias)
+    return ids.view(*tokens, routing.top_k), weights.view(*tokens, routing.top_k)
 
 
 def check_tensor(tensor: object, name: str) -> None:

@@ -1,7 +1,7 @@
 """The layout of the KV cache, and writing to it.
 
-For each KV head a page holds keys as [D, PAGE], so that one vector scores a whole page, and then
-values as [PAGE, D], in BF16, fp32 or E4M3.
+For each KV head a page holds keys as [D, PAGE_SIZE], so that one vector scores a whole page, and
+then values as [PAGE_SIZE, D], in BF16, fp32 or E4M3.
 """
 
 import torch
@@ -25,9 +25,9 @@ def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
 
 
 def pages_of(cache: LayerCache) -> Array:
-    """Numba compiles a kernel anew for each type of array, which is how it knows the encoding."""
-    assert cache.pages.is_contiguous()
+    """View the cache as an array. Numba compiles for each dtype, which tells it the encoding."""
     pages = cache.pages
+    assert pages.is_contiguous()
     return (pages.view(torch.int16) if pages.dtype == torch.bfloat16 else pages).numpy()
 
 
@@ -37,6 +37,7 @@ def encoding_of(pages: Value) -> int:
 
 @operation(types.none)
 def _store(pages: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
+    """Encode a vector in the cache's type, and scatter it."""
     if (encoding := encoding_of(pages)) != FP32:
         vector = encode(vector, Element.E4M3) if encoding == E4M3 else encode_bf16(vector)
     simd.scatter(pages, index, vector, count, stride)
@@ -46,6 +47,7 @@ def _store(pages: Value, index: Value, vector: Value, count: Value, stride: Valu
 def store_token(
     token: int, pages: Array, scales: tuple[float, float], keys: Array, values: Array, slots: Array
 ) -> None:
+    """Write one token's keys and values to its slot."""
     _, heads, dim = keys.shape
     size = pages.shape[3]
     page, offset = divmod(slots[token], PAGE_SIZE)

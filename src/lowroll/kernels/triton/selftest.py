@@ -1,4 +1,4 @@
-"""Checking each kernel against its reference, once for each kind of device and set of versions."""
+"""The self-test: each kernel against its reference, once for each GPU model and set of versions."""
 
 import functools
 import hashlib
@@ -10,9 +10,9 @@ import torch
 import triton
 
 from lowroll.errors import LowrollError, short_message
-from lowroll.kernels import probes
 from lowroll.kernels import triton as backend
 from lowroll.kernels.caching import cache_folder
+from lowroll.kernels.cases import KernelCase
 from lowroll.kernels.triton import runtime
 
 _passed: set[Path] = set()
@@ -21,26 +21,25 @@ _passed: set[Path] = set()
 @functools.cache
 def _folder(device: torch.device) -> Path:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
-    versions = f"{name} {torch.__version__} {triton.__version__}".encode()
-    return cache_folder(Path(__file__).parent, versions + Path(probes.__file__).read_bytes())
+    return cache_folder("triton", f"{name} {torch.__version__} {triton.__version__}")
 
 
 @torch.no_grad()
-def vet(wanted: Iterable[probes.Probe], device: torch.device) -> None:
+def self_test(cases: Iterable[KernelCase], device: torch.device) -> None:
     """Refuse the backend if any kernel fails. Only a pass is remembered, as an empty file."""
-    if (found := runtime.capability(device)) < 80:
-        raise LowrollError(f"The Triton kernels need sm_80 or later, and {device} is sm_{found}.")
+    if (sm := runtime.capability(device)) < 80:
+        raise LowrollError(f"The Triton kernels need sm_80 or later, and {device} is sm_{sm}.")
     faults = []
-    for probe in {probe.name: probe for probe in wanted}.values():
-        mark = _folder(device) / hashlib.sha256(probe.name.encode()).hexdigest()[:16]
+    for case in {case.name: case for case in cases}.values():
+        mark = _folder(device) / hashlib.sha256(case.name.encode()).hexdigest()[:16]
         if mark in _passed or mark.exists():
             continue
         try:
-            fault = probe.fault(backend, device)
+            fault = case.fault(backend, device)
         except Exception as error:  # whatever the compiler or the driver raises
             fault = f"it raised {type(error).__name__}: {short_message(error)}"
         if fault:
-            faults.append(f"{probe.name}: {fault}")
+            faults.append(f"{case.name}: {fault}")
             continue
         _passed.add(mark)
         with suppress(OSError):  # then the next process checks it again

@@ -1,5 +1,6 @@
 """The quantizers' inner loops, each over one row of the input in any of its encodings."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 
@@ -8,14 +9,34 @@ from numba import types
 
 from lowroll.formats import Element
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import F32, I8, LANES, Value, call_apart, operation, run_of
+from lowroll.kernels.cpu.emit import F32, I8, LANES, Value, call_outlined, int16_lanes, operation
 from lowroll.kernels.cpu.encodings import ENCODINGS, PLAIN, encode
 
 # How many values further on a row of groups fetches while it is read.
 _AHEAD = 2048
 
 
-def _emit_maxima(
+def _row_operation(emit: Callable[..., None]) -> Callable[..., None]:
+    """Make an operation of a loop over a row, which is emitted once for each plain encoding.
+
+    Kernels pass the encoding at run time, and the row as an array and an index into it. So
+    `emit(encoding, row, ...)` is called as `(encoding, data, at, ...)`.
+    """
+
+    def dispatch(encoding: Value, data: Value, at: Value, *rest: Value) -> None:
+        for candidate in PLAIN.values():
+            with encoding.equals(candidate).when():
+                row = data.at(at, ENCODINGS[candidate].element)
+                call_outlined(f"{emit.__name__}.{candidate}", partial(emit, candidate), row, *rest)
+
+    # Numba takes no *rest, so it is shown the loop's own parameters.
+    first, row, *rest = inspect.signature(emit).parameters.values()
+    vars(dispatch)["__signature__"] = inspect.Signature([first, row, row.replace(name="at"), *rest])
+    return operation(types.none)(dispatch)
+
+
+@_row_operation
+def row_maxima(
     encoding: int, row: Value, count: Value, stride: Value, side: Value, largest: Value
 ) -> None:
     """Fold one row into a running vector of maxima for each block, without decoding it."""
@@ -32,7 +53,8 @@ def _emit_maxima(
         slot.write(running.get())
 
 
-def _emit_codes(
+@_row_operation
+def row_codes(
     encoding: int,
     row: Value,
     count: Value,
@@ -45,7 +67,8 @@ def _emit_codes(
     """Encode one row, and meanwhile fetch the one that lies `ahead` elements further on."""
     kind = ENCODINGS[encoding]
     with ((count + side - 1) / side).times() as block:
-        left, scale = block * side, simd.splat_at(scales, block)
+        left = block * side
+        scale = simd.splat_at(scales, block)
 
         def visit(raw: Value, offset: Value, lanes: Value) -> None:
             simd.prefetch(row.at(ahead + left + offset, kind.element))
@@ -53,10 +76,11 @@ def _emit_codes(
             simd.scatter(codes, left + offset, encoded, lanes, lanes.like(1))
 
         start = row.at(left * stride, kind.element)
-        simd.sweep(start, simd.minimum(side, count - left), stride, visit, run_of(row))
+        simd.sweep(start, simd.minimum(side, count - left), stride, visit, int16_lanes(row))
 
 
-def _emit_group_maxima(
+@_row_operation
+def group_maxima(
     encoding: int, row: Value, count: Value, stride: Value, side: Value, copy: Value, maxima: Value
 ) -> None:
     """Copy one row, padded, and find the maxima of its groups of one or two vectors."""
@@ -77,10 +101,13 @@ def _emit_group_maxima(
         maxima.at(i * LANES, F32).write(kind.decode(simd.max_magnitudes(groups)))
 
 
-def _emit_group_codes(
+@_row_operation
+def group_codes(
     encoding: int, row: Value, count: Value, side: Value, divisors: Value, bits: Value, codes: Value
 ) -> None:
-    kind, shift = ENCODINGS[encoding], side / LANES - 1
+    """Encode a row that `group_maxima` copied, to codes of so many `bits`."""
+    kind = ENCODINGS[encoding]
+    shift = side / LANES - 1
 
     def write(element: Element, first: Value, run: int) -> None:
         raw = row.at(first * LANES, kind.element).read(ir.VectorType(kind.element, run))
@@ -89,7 +116,7 @@ def _emit_group_codes(
         target = codes.at(first * (LANES * element.bits // 8), I8)
         target.write(encode(raw, element, encoding, divisor))
 
-    run = run_of(row)
+    run = int16_lanes(row)
     for element in (Element.E4M3, Element.E2M1):
         with bits.equals(element.bits).when():
             with (count / run).times() as i:
@@ -98,74 +125,11 @@ def _emit_group_codes(
                 write(element, count / LANES - 1, LANES)
 
 
-def _call_for(
-    encoding: Value, emit: Callable[..., None], data: Value, at: Value, *rest: Value
-) -> None:
-    for candidate in PLAIN.values():
-        with encoding.equals(candidate).when():
-            row = data.at(at, ENCODINGS[candidate].element)
-            call_apart(f"{emit.__name__}.{candidate}", partial(emit, candidate), row, *rest)
-
-
-@operation(types.none)
-def row_maxima(
-    encoding: Value,
-    data: Value,
-    at: Value,
-    count: Value,
-    stride: Value,
-    side: Value,
-    largest: Value,
-) -> None:
-    _call_for(encoding, _emit_maxima, data, at, count, stride, side, largest)
-
-
-@operation(types.none)
-def row_codes(
-    encoding: Value,
-    data: Value,
-    at: Value,
-    count: Value,
-    stride: Value,
-    side: Value,
-    scales: Value,
-    codes: Value,
-    ahead: Value,
-) -> None:
-    _call_for(encoding, _emit_codes, data, at, count, stride, side, scales, codes, ahead)
-
-
 @operation(types.float32)
 def block_maximum(encoding: Value, largest: Value, block: Value) -> Value:
+    """Reduce one block's vector of maxima from `row_maxima` to a number."""
     vector = largest.constant(F32, 0).variable()
     for candidate in PLAIN.values():
         with encoding.equals(candidate).when():
             vector.set(simd.load_as(candidate, largest.at(block * LANES, F32), block.like(0)))
     return simd.max_magnitude(vector.get())
-
-
-@operation(types.none)
-def group_maxima(
-    encoding: Value,
-    data: Value,
-    at: Value,
-    count: Value,
-    stride: Value,
-    side: Value,
-    copy: Value,
-    maxima: Value,
-) -> None:
-    _call_for(encoding, _emit_group_maxima, data, at, count, stride, side, copy, maxima)
-
-
-@operation(types.none)
-def group_codes(
-    encoding: Value,
-    row: Value,
-    count: Value,
-    side: Value,
-    divisors: Value,
-    bits: Value,
-    codes: Value,
-) -> None:
-    _call_for(encoding, _emit_group_codes, row, count.like(0), count, side, divisors, bits, codes)

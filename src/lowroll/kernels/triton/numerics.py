@@ -1,7 +1,8 @@
-"""Narrow floats within a kernel.
+"""Low-precision floats and shared arithmetic within a kernel.
 
-They are rounded by integer arithmetic, not by the hardware's casts. That gives the reference's
-bytes on every GPU, sm_80 included, and in the interpreter, whose own casts round otherwise.
+The floats are rounded by integer arithmetic, not by the hardware's casts. That gives the
+reference's bytes on every GPU, sm_80 included, and in the interpreter, whose own casts round
+otherwise.
 """
 
 import triton
@@ -28,12 +29,13 @@ def float_of(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def magnitude_bits(values: tl.tensor) -> tl.tensor:
-    """They are ordered as the magnitudes are, with NaN above inf, so a maximum loses neither."""
+    """Return the bits of |values|. They order NaN above inf, so a maximum loses neither."""
     return bits_of(values) & 0x7FFFFFFF
 
 
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
+    """Convert to fp32."""
     if values.dtype == tl.bfloat16:
         return float_of(values.to(tl.int16, bitcast=True).to(tl.int32) << 16)
     else:
@@ -42,6 +44,7 @@ def widen(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_bf16(values: tl.tensor) -> tl.tensor:
+    """Round to the nearest even BF16."""
     bits = bits_of(values)
     nearest_even = tl.where(values == values, bits + ((bits >> 16) & 1) + 0x7FFF, 0x7FC00000)
     return (nearest_even >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
@@ -49,7 +52,7 @@ def to_bf16(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """fp32 to codes in int32, clamped and rounded to nearest even.
+    """Encode fp32 as codes in int32, clamped and rounded to nearest even.
 
     Adding a large enough multiple of a value's own power of two leaves just the code's fraction
     bits, rounded, at the bottom of the sum. Subnormals share the smallest normal value's power.
@@ -66,7 +69,10 @@ def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """To fp32. In an fp16, a code's bits mean a fixed fraction of its value, subnormals too."""
+    """Decode codes to fp32.
+
+    In an fp16, a code's bits mean a fixed fraction of its value, subnormals too.
+    """
     wide = codes.to(tl.int32)
     if ELEMENT == E8M0:
         return float_of(tl.maximum(wide << 23, 1 << 22))
@@ -80,7 +86,7 @@ def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b on tensor cores. fp32 is split into three products, which loses little."""
+    """Compute total + a @ b on tensor cores. fp32 takes three TF32 matmuls, which loses little."""
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="tf32x3")
     elif INTERPRETED and a.dtype == tl.bfloat16:  # it would multiply their bits as integers
@@ -96,17 +102,6 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    """For float64, in which log(1 + y) keeps fp32's digits until y is all of it."""
+    """Compute softplus in float64, where log(1 + y) keeps fp32's digits until y is all of it."""
     small = tl.exp(tl.minimum(x, 40.0))
     return tl.where(x > 40.0, x, tl.where(x < -18.0, small, tl.log(1.0 + small)))
-
-
-@triton.jit
-def lanes(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Indices from `first` on. In 64 bits: one of DeepSeek's expert stacks passes 2³¹ elements."""
-    return first + tl.arange(0, COUNT).to(tl.int64)
-
-
-@triton.jit
-def program(AXIS: tl.constexpr) -> tl.tensor:
-    return tl.program_id(AXIS).to(tl.int64)

@@ -1,4 +1,4 @@
-"""Two multiply-adds in one instruction, for codes times codes.
+"""The BF16 dot instruction, which does two multiply-adds at once on quantized weights and inputs.
 
 BF16 holds every code exactly. AVX-512's `vdpbf16ps` multiplies a pair of them by a pair and adds
 one product after the other, the high half's first, rounding each time. So it gives the bits of two
@@ -16,24 +16,28 @@ _BYTES = ir.VectorType(I8, 4 * LANES)
 _WORDS = ir.VectorType(I16, 2 * LANES)
 
 
-def has_pairs(anchor: Value) -> bool:
-    """Only AMD, which alone has SSE4a, is known to run it as fast as one multiply-add."""
+def is_fast(anchor: Value) -> bool:
+    """Say whether to use the instruction.
+
+    Only AMD, which alone has SSE4a, is known to run it as fast as one multiply-add.
+    """
     return has_features(anchor, "avx512bf16", "avx512vbmi", "sse4a")
 
 
-def add_products(chain: Value, x: Value, weights: Value) -> Value:
+def accumulate(chain: Value, x: Value, weights: Value) -> Value:
+    """Add both products of each lane's pairs to a running sum."""
     return chain.call("llvm.x86.avx512bf16.dpbf16ps.512", chain.ir.type, x.ir, weights.ir)
 
 
-def paired(codes: Value) -> Value:
-    """From a vector of inputs' codes in fp32."""
+def input_pairs(codes: Value) -> Value:
+    """Pack a vector of inputs' codes, which are in fp32, into BF16 pairs."""
     bits = codes.convert("bitcast", I32)
     earlier, later = (bits.shuffle(list(range(first, LANES, 2))) for first in (0, 1))
     return earlier | ((later >> 16) & 0xFFFF)
 
 
 def weight_pairs(encoding: int, stored: Value) -> list[Value]:
-    """Four vectors of outputs, from their stored codes for two inputs.
+    """Decode a panel's codes for two inputs to four vectors of BF16 pairs.
 
     It takes tables: shifted into a BF16, small codes would be subnormal, which counts as zero.
     """
@@ -45,19 +49,20 @@ def weight_pairs(encoding: int, stored: Value) -> list[Value]:
 
 
 def _bf16(element: Element) -> list[int]:
+    """List the BF16 bits of what each code decodes to."""
     return (np.array(decoded_values(element), np.float32).view(np.uint32) >> 16).tolist()
 
 
 def _from_e2m1(both: Value) -> Value:
-    """The table repeats, so the bits above a code's four do not matter."""
+    """Decode both nibbles of each byte. The table repeats, so higher bits do not matter."""
     wide = both.convert("zext", I32)
     table = both.wrap(ir.Constant(_WORDS, _bf16(Element.E2M1) * 2))
-    codes = ((wide << 16) | (wide >> 4)).recut(I16)
-    return table.call("llvm.x86.avx512.permvar.hi.512", _WORDS, codes.ir).recut(I32)
+    codes = ((wide << 16) | (wide >> 4)).reinterpret(I16)
+    return table.call("llvm.x86.avx512.permvar.hi.512", _WORDS, codes.ir).reinterpret(I32)
 
 
 def _from_e4m3(earlier: Value, later: Value, left: int) -> list[Value]:
-    """Two vectors, from output `left` on. Each byte of a magnitude has its own table."""
+    """Decode two vectors, from output `left` on. Each byte of a BF16 has its own table."""
     # Interleaving bytes is cheap only within each 16, so the codes go where that will need them.
     places = [[i for i in range(_BYTES.count) if i // 8 % 2 == half] for half in (0, 1)]
     outputs = (left + (places[0] + places[1]).index(i) // 2 for i in range(_BYTES.count))
@@ -71,4 +76,4 @@ def _from_e4m3(earlier: Value, later: Value, left: int) -> list[Value]:
 
     low, high = look_up(0), look_up(8) | (codes & -128)
     zipped = ([at for i in half for at in (i, i + _BYTES.count)] for half in places)
-    return [low.shuffle(lanes, high).recut(I32) for lanes in zipped]
+    return [low.shuffle(lanes, high).reinterpret(I32) for lanes in zipped]
