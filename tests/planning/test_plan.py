@@ -1,7 +1,6 @@
 """What is quantized and what is kept, for many MoE types, from configurations alone."""
 
 import json
-import sys
 from functools import partial
 
 import pytest
@@ -12,8 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 import lowroll
 from lowroll import LowrollError
-from lowroll.cli import main
-from lowroll.planning import Precision, Role, make_plan, meta_model
+from lowroll.planning import Precision, Role, expert_stacks, make_plan, meta_model
 
 import moe_types
 import tiny
@@ -26,13 +24,13 @@ ROUTING = (ROUTER, BIAS, Role.ROUTER_PART.value, SHARED_GATE)
 
 
 def known(*rows):
-    """The rows whose model type, which comes first, this release of transformers has."""
+    """Keep the rows whose model type, which comes first, this release of transformers has."""
     return [pytest.param(*row, id=row[0]) for row in rows if row[0] in CONFIG_MAPPING]
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """`folder(config)` holds only config.json. A model type stands for its tiny configuration."""
+    """A function that writes only a config.json. A model type stands for its tiny configuration."""
 
     def write(config, **changes):
         if isinstance(config, str):
@@ -43,31 +41,19 @@ def folder(tmp_path):
     return write
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """`command(*arguments)` runs `lowroll plan`, and returns its status, output and errors."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lowroll", "plan", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
-
 def in_layer(reasons, layer=1):
-    """One decoder layer's share of `plan.kept` or `plan.quantized`, by names within the layer."""
+    """Take one decoder layer's share of `plan.kept` or `plan.quantized`, by names within it."""
     mark = f"layers.{layer}."
     return {name.partition(mark)[2]: why for name, why in reasons.items() if mark in name}
 
 
 def routing(plan, layer=1):
+    """Return the reasons for keeping a layer's router and shared-expert gate."""
     return {name: why for name, why in in_layer(plan.kept, layer).items() if why in ROUTING}
 
 
 def stacks(plan):
-    """The last layer's up and down stacks."""
+    """Return the last layer's up and down stacks."""
     return [entry for entry in plan.entries if entry.role is Role.EXPERTS][-2:]
 
 
@@ -117,14 +103,12 @@ def test_routers_are_kept_whole_and_without_a_scale(folder, model_type, expected
 
 
 class Misleading(nn.Module):
-    """Its router is called `up_proj` and its bias `norm`; its `gate` and `router` route nothing."""
+    """A block whose router is `up_proj` with the bias `norm`; `gate` and `router` do not route."""
 
     def __init__(self, experts):
         super().__init__()
-        self.gate, self.router = (
-            nn.Linear(HIDDEN, EXPERTS, False),
-            nn.Linear(EXPERTS, HIDDEN, False),
-        )
+        self.gate = nn.Linear(HIDDEN, EXPERTS, bias=False)
+        self.router = nn.Linear(EXPERTS, HIDDEN, bias=False)
         self.up_proj = nn.Linear(HIDDEN, EXPERTS, bias=False)
         self.norm = nn.Parameter(torch.zeros(1, EXPERTS))
         self.experts = experts
@@ -135,12 +119,12 @@ class Misleading(nn.Module):
     def forward(self, hidden):
         tokens = hidden.flatten(0, -2)
         shared = self.router(self.gate(tokens))
-        weights, ids = self.choose(tokens)
-        return (shared + self.experts(tokens, ids, weights)).view_as(hidden)
+        topk_weights, topk_ids = self.choose(tokens)
+        return (shared + self.experts(tokens, topk_ids, topk_weights)).view_as(hidden)
 
 
 def plan_with_block(make, quantize_router=False):
-    """The plan for a Qwen3 whose last MoE block is `make(its stock experts)`."""
+    """Plan a Qwen3 whose last MoE block is what `make` builds around the usual experts."""
     hf_model = meta_model(moe_types.config("qwen3_moe"))
     layer = hf_model.model.layers[1]
     with torch.device("meta"):
@@ -153,6 +137,14 @@ def test_a_router_is_found_whatever_it_is_called():
     assert routing(plan) == {"mlp.up_proj.weight": ROUTER, "mlp.norm": BIAS}
     quantized = in_layer(plan.quantized)
     assert quantized["mlp.gate.weight"] == quantized["mlp.router.weight"] == "linear layer"
+
+
+def test_experts_and_routers_know_the_block_that_they_were_traced_in():
+    plan = plan_with_block(Misleading)
+    block = "model.layers.1.mlp"
+    assert list(expert_stacks(plan)) == ["model.layers.0.mlp", block]
+    members = {e.name.removeprefix(f"{block}.") for e in plan.entries if e.moe_block == block}
+    assert members == {"experts.gate_up_proj", "experts.down_proj", "up_proj.weight", "norm"}
 
 
 def test_a_bias_of_two_dimensions_is_not_quantized_with_its_router():
@@ -187,7 +179,8 @@ def test_a_router_beside_the_attention_does_not_take_the_attention_with_it(folde
 
 def test_quantize_router_changes_only_the_routers_matrices(folder):
     model = folder("deepseek_v3")
-    usual, plan = lowroll.plan(model), lowroll.plan(model, quantize_router=True)
+    usual = lowroll.plan(model)
+    plan = lowroll.plan(model, quantize_router=True)
     router = "model.layers.1.mlp.gate.weight"
     assert plan.quantized == {**usual.quantized, router: "router, quantized on request"}
     assert routing(plan) == {"mlp.gate.e_score_correction_bias": BIAS}
@@ -362,10 +355,11 @@ def test_experts_that_would_be_skipped_are_an_error(folder, model_type, values, 
 
 
 @pytest.mark.parametrize("model_type", TYPES)
-def test_pieces_are_what_save_pretrained_writes(tmp_path, model_type):
+def test_checkpoint_tensors_are_what_save_pretrained_writes(tmp_path, model_type):
     hf_model = moe_types.model(model_type)
     hf_model.save_pretrained(tmp_path)
-    on_disk, in_memory = load_file(tmp_path / "model.safetensors"), hf_model.state_dict()
+    on_disk = load_file(tmp_path / "model.safetensors")
+    in_memory = hf_model.state_dict()
     plan = lowroll.plan(tmp_path)
     assert plan == lowroll.plan(hf_model)
     assert sorted([*plan.quantized, *plan.kept]) == sorted(on_disk)
@@ -373,15 +367,15 @@ def test_pieces_are_what_save_pretrained_writes(tmp_path, model_type):
     assert plan.bytes_before == sum(tensor.nbytes for tensor in on_disk.values())
 
     for entry in plan.entries:
-        for piece in entry.pieces:
-            assert piece.shape == on_disk[piece.name].shape
-            if piece.rearranged:
+        for tensor in entry.pieces:
+            assert tensor.shape == on_disk[tensor.name].shape
+            if tensor.rearranged:
                 assert (model_type, entry.role) == ("step3p7", Role.TOWER)
                 continue
             values = in_memory[entry.name]
-            values = values if piece.expert is None else values[piece.expert]
-            values = values if piece.part is None else values.chunk(2, dim=-2)[piece.part]
-            assert torch.equal(values, on_disk[piece.name]), piece.name
+            values = values if tensor.expert is None else values[tensor.expert]
+            values = values if tensor.part is None else values.chunk(2, dim=-2)[tensor.part]
+            assert torch.equal(values, on_disk[tensor.name]), tensor.name
 
 
 def test_a_tied_head_is_listed_once(folder):
@@ -480,7 +474,8 @@ def test_bad_patterns_are_refused(folder, keep, message):
 def test_bytes_before_and_after(folder):
     plan = lowroll.plan(folder("mixtral", hidden_size=256, intermediate_size=192))
     sizes = {name: (e.bytes_before, e.bytes_after) for name, e in by_name(plan).items()}
-    layer, fused = in_layer(sizes), EXPERTS * 2 * 192 * 256
+    layer = in_layer(sizes)
+    fused = EXPERTS * 2 * 192 * 256
     # Gate and up have 2×2 blocks each; as one matrix of 384 rows they would have 3×2 together.
     assert layer["mlp.experts.gate_up_proj"] == (2 * fused, fused + EXPERTS * 2 * 4 * 4)
     assert layer["self_attn.k_proj.weight"] == (2 * 128 * 256, 128 * 256 + 2 * 4)
@@ -554,7 +549,9 @@ def test_bad_configurations_are_refused(tmp_path, text, message):
 
 def test_remote_code_is_never_run(folder):
     model = folder("mixtral")
-    usual, path, witness = lowroll.plan(model), model / "config.json", model / "ran"
+    usual = lowroll.plan(model)
+    path = model / "config.json"
+    witness = model / "ran"
     (model / "custom.py").write_text(f"open({str(witness)!r}, 'w').close()\n")
     classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
     values = {**json.loads(path.read_text()), "auto_map": classes}
@@ -573,10 +570,11 @@ def test_remote_code_is_never_run(folder):
 @pytest.mark.parametrize("model_type", [name for name in ("mixtral", "step3p7") if name in TYPES])
 def test_json_lists_every_tensor_once(folder, command, model_type):
     model = folder(model_type)
-    status, output, _ = command(model, "--format", "fp8", "--keep", "o_proj", "--json")
-    document, plan = json.loads(output), lowroll.plan(model, keep=["o_proj"])
+    result = command("plan", model, "--format", "fp8", "--keep", "o_proj", "--json")
+    document = json.loads(result.stdout)
+    plan = lowroll.plan(model, keep=["o_proj"])
     tensors = document.pop("tensors")
-    assert status == 0
+    assert result.returncode == 0
     assert document == {
         "format_version": 1,
         "model": str(model),
@@ -591,7 +589,7 @@ def test_json_lists_every_tensor_once(folder, command, model_type):
 
 def test_json_describes_an_experts_matrix(folder, command):
     name = "model.layers.1.block_sparse_moe.experts.2.w3.weight"
-    tensors = json.loads(command(folder("mixtral"), "--json")[1])["tensors"]
+    tensors = json.loads(command("plan", folder("mixtral"), "--json").stdout)["tensors"]
     assert next(tensor for tensor in tensors if tensor["name"] == name) == {
         "name": name,
         "name_in_memory": "model.layers.1.mlp.experts.gate_up_proj",
@@ -606,7 +604,7 @@ def test_json_describes_an_experts_matrix(folder, command):
 
 def test_the_table_folds_layers_and_experts_unless_all_are_asked_for(folder, command):
     def rows(*options):
-        lines = command(folder("mixtral"), *options)[1].splitlines()
+        lines = command("plan", folder("mixtral"), *options).stdout.splitlines()
         return [line.split()[:3] for line in lines if ".w1." in line]
 
     assert rows() == [["model.layers.*.block_sparse_moe.experts.*.w1.weight", "8", "40×48"]]
@@ -615,6 +613,6 @@ def test_the_table_folds_layers_and_experts_unless_all_are_asked_for(folder, com
 
 def test_the_command_refuses_with_status_2(folder, command):
     model = folder("mixtral", intermediate_size=384)
-    status, output, errors = command(model, "--tensor-parallel-size", 2, "--json")
-    assert (status, output) == (2, "")
-    assert "Rank counts that work: 1, 3." in errors
+    result = command("plan", model, "--tensor-parallel-size", 2, "--json")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "Rank counts that work: 1, 3." in result.stderr

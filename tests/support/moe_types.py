@@ -11,7 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import tiny
 
-HIDDEN, INNER, EXPERTS, TOP_K = 48, 40, 4, 2
+HIDDEN = 48
+INNER = 40
+EXPERTS = 4
+TOP_K = 2
 
 _COMMON = {
     "vocab_size": tiny.VOCABULARY,
@@ -97,7 +100,7 @@ _VISION = {
 
 
 def config(model_type, **changes):
-    """`changes` apply to the language model, also where a vision tower stands beside it."""
+    """Make a tiny configuration. `changes` apply to the language model, even beside a tower."""
     text = copy.deepcopy({**_COMMON, **OVERRIDES[model_type], **changes})
     if model_type in _VISION:
         vision = dict(_VISION[model_type])
@@ -106,7 +109,7 @@ def config(model_type, **changes):
 
 
 def model(model_type, seed=0, **changes):
-    """A stock model in fp32 whose weights BF16 holds exactly."""
+    """Build a tiny transformers model in fp32, whose weights BF16 holds exactly."""
     factory = AutoModelForImageTextToText if model_type in _VISION else AutoModelForCausalLM
-    built = factory.from_config(config(model_type, **changes), dtype=torch.float32)
-    return tiny.randomize(built, seed).eval()
+    hf_model = factory.from_config(config(model_type, **changes), dtype=torch.float32)
+    return tiny.randomize(hf_model, seed).eval()

@@ -1,4 +1,4 @@
-"""`lowroll backends`."""
+"""The command `lowroll backends`."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -32,53 +32,54 @@ def backends(
 
     precision = planning.Precision(planning.resolve_format(format), activations=activations)
     config = planning.read_config(model)
-    planning.family_of(config)  # refuses a model that the engine does not run
+    planning.family_of(config)  # This refuses a model that the engine does not run.
     hf_model = planning.meta_model(config)
     plan = planning.make_plan(hf_model, precision)
-    needs = planning.requirements_of(plan, planning.moe_blocks(hf_model, plan), device_type(device))
-    ours, chosen = selection.verdicts(needs), selection.decide("auto", needs).backend
-    theirs, cautions = trtllm.judge(needs), trtllm.cautions(needs)
+    blocks = planning.moe_blocks(hf_model, plan)
+    requirements = planning.requirements_of(plan, blocks, device_type(device))
+    verdicts = selection.verdicts(requirements)
+    chosen = selection.decide("auto", requirements).backend
+    trtllm_verdict = trtllm.judge(requirements)
+    cautions = trtllm.cautions(requirements)
 
     if as_json:
         document = {
             "format_version": FORMAT_VERSION,
             "model": model,
             "format": plan.format,
-            "blocks": list(map(_record, needs.moes)),
+            "blocks": list(map(_block_record, requirements.moes)),
             "auto": chosen,
-            "backends": [verdict.document() for verdict in ours],
+            "backends": [verdict.document() for verdict in verdicts],
         }
         if target:
-            document["target"] = {
-                **theirs.document(),
-                "versions": trtllm.VERSIONS,
-                "cautions": cautions,
-            }
+            details = {"versions": trtllm.VERSIONS, "cautions": cautions}
+            document["target"] = trtllm_verdict.document() | details
         terminal.say_json(document)
         return
-    for moe in needs.moes:
+    for moe in requirements.moes:
         terminal.say(f"Experts: {moe.experts} of {moe.hidden}×{moe.inner}, {moe.function.name}")
         terminal.say(f"Routing: {moe.routing}")
         terminal.say(f"FlashInfer method: {moe.routing.method.name}\n")
-    for verdict in ours:
-        _say(verdict, " (chosen by auto)" if verdict.backend == chosen else "")
+    for verdict in verdicts:
+        _print_verdict(verdict, " (chosen by auto)" if verdict.backend == chosen else "")
     if chosen == "triton":
         terminal.say("Every operation has a Triton kernel; none runs its reference.")
     if target:
         terminal.say(f"\nBy the sources of {trtllm.VERSIONS}:")
-        _say(theirs, "")
+        _print_verdict(trtllm_verdict)
         for line in cautions:
             terminal.say_wrapped(line)
 
 
-def _record(moe: "MoeRequirements") -> dict[str, object]:
+def _block_record(moe: "MoeRequirements") -> dict[str, object]:
+    """Describe one kind of MoE block for `--json`."""
     shape = {"experts": moe.experts, "hidden": moe.hidden, "inner": moe.inner}
     routing = {"routing": moe.routing.document(), "method": moe.routing.method.name}
     return {**shape, "function": moe.function.name, **routing}
 
 
-def _say(verdict: "Verdict", remark: str) -> None:
-    words = "runs, with the routing done outside it" if verdict.routing_reasons else "runs"
-    terminal.say(f"{verdict.backend}: {'refuses' if verdict.reasons else words}{remark}")
+def _print_verdict(verdict: "Verdict", remark: str = "") -> None:
+    runs = "runs, with the routing done outside it" if verdict.routing_reasons else "runs"
+    terminal.say(f"{verdict.backend}: {'refuses' if verdict.reasons else runs}{remark}")
     for reason in verdict.reasons + verdict.routing_reasons:
         terminal.say(f"  - {reason}")

@@ -1,10 +1,10 @@
-"""What `lowroll plan --target` says about starting that server."""
+"""The part of `lowroll plan --target` that says how to start the server."""
 
 import json
 import shlex
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,63 +14,58 @@ from lowroll.errors import LowrollError
 if TYPE_CHECKING:
     from lowroll.planning import Plan
 
-
-@dataclass(frozen=True)
-class Ways:
-    """A plan, and how `convert` can be told it: by its `file`, or by the same options."""
-
-    model: str
-    plan: "Plan"
-    file: Path | None
-    format: str
-    activations: str | None
-    keep: list[str] | None
-
-    def launch(self, target: str | None, ranks: int) -> dict[str, Any] | None:
-        from lowroll.compat.launch import launch
-        from lowroll.compat.shapes import SERVERS
-        from lowroll.planning import Role
-
-        if target not in SERVERS or any(
-            e.scheme and e.role is Role.ROUTER for e in self.plan.entries
-        ):
-            return None
-        folder = f"{Path(self.model).name}-{self.plan.format}"
-        try:
-            found = launch(self.model, self.plan, target, ranks, folder)
-        except LowrollError as error:
-            warnings.warn(str(error), stacklevel=1)
-            return None
-        convert = [
-            "lowroll",
-            "convert",
-            self.model,
-            folder,
-            "--format",
-            str(self.file or self.format),
-        ]
-        if not self.file:
-            convert += ["--activations", self.activations] if self.activations else []
-            convert += [word for pattern in self.keep or () for word in ("--keep", pattern)]
-        if any(entry.activations == "static" for entry in self.plan.entries):
-            convert += ["--calibration", "PROMPTS"]
-        return found.document() | {"convert": convert if self.plan.quantized else None}
+_IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 
 
-def say(launch: dict[str, Any], folded: Callable[[str], str]) -> None:
+def launch_document(
+    model: str, plan: "Plan", target: str | None, tp_size: int, convert_flags: list[str]
+) -> dict[str, Any] | None:
+    """Describe how to convert and serve a plan. Return None if no server is to, or can, load it.
+
+    `convert_flags` are those that give `lowroll convert` the same plan.
+    """
+    from lowroll.compat.launch import launch
+    from lowroll.compat.shapes import SERVERS
+    from lowroll.planning import Role
+
+    if target not in SERVERS or any(e.scheme and e.role is Role.ROUTER for e in plan.entries):
+        return None
+    folder = f"{Path(model).name}-{plan.format}"
+    try:
+        settings = launch(model, plan, target, tp_size, folder)
+    except LowrollError as error:
+        warnings.warn(str(error), stacklevel=1)
+        return None
+    convert = ["lowroll", "convert", model, folder, *convert_flags]
+    if any(entry.activations == "static" for entry in plan.entries):
+        convert += ["--calibration", "PROMPTS"]
+    return asdict(settings) | {"convert": convert if plan.quantized else None}
+
+
+def precision_flags(format: str, activations: str | None, keep: list[str] | None) -> list[str]:
+    """Write these settings as the flags of a command."""
+    flags = ["--format", format]
+    if activations:
+        flags += ["--activations", activations]
+    for pattern in keep or ():
+        flags += ["--keep", pattern]
+    return flags
+
+
+def print_launch(document: dict[str, Any], fold: Callable[[str], str]) -> None:
+    """Print what `launch_document` gave. `fold` makes one name of those of all layers."""
     from lowroll.compat.launch import KEY
-    from lowroll.compat.shapes import counts
+    from lowroll.compat.shapes import format_sizes
 
     terminal.say("\nTo serve it for RL:\n")
-    for command in filter(None, (launch["convert"], launch["serve"])):
+    for command in filter(None, (document["convert"], document["serve"])):
         words = (f'"{word}"' if word == KEY else shlex.quote(word) for word in command)
         terminal.say(f"  {' '.join(words)}")
     terminal.say()
-    if declared := launch["quantization_config"]:
-        lists = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
-        brief = {key: "..." if key in lists else value for key, value in declared.items()}
+    if config := document["quantization_config"]:
+        brief = {key: "..." if key in _IGNORE_KEYS else value for key, value in config.items()}
         terminal.say(f"Quantization config (whole with --json): {json.dumps(brief):.600}")
-        terminal.say(f"Kept: {', '.join(dict.fromkeys(map(folded, launch['kept'])))}")
-    terminal.say(f"Tensor-parallel sizes that work: {counts(launch['tensor_parallel'])}")
-    if launch["expert_parallel"]:
-        terminal.say(f"With experts whole on each rank: {counts(launch['expert_parallel'])}")
+        terminal.say(f"Kept: {', '.join(dict.fromkeys(map(fold, document['kept'])))}")
+    terminal.say(f"Tensor-parallel sizes that work: {format_sizes(document['tensor_parallel'])}")
+    if sizes := document["expert_parallel"]:
+        terminal.say(f"With experts whole on each rank: {format_sizes(sizes)}")

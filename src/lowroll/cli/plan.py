@@ -1,6 +1,7 @@
-"""`lowroll plan`."""
+"""The command `lowroll plan`."""
 
 import re
+from collections import defaultdict
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
+_MISSED_BUDGET = "Warning: on the held-out prompts it misses the budget. Give more prompts."
 
 Target = Annotated[
     str | None, Option(help="The program that is to load it: vllm, sglang or transformers.")
@@ -58,16 +60,16 @@ def plan(
     """List which tensors are quantized or kept, and why; or search for the best mix of formats."""
     from lowroll import compat
     from lowroll.planning import plan_file
-    from lowroll.utils.memory import format_bytes
 
-    searches = (max_kl, max_bytes) != (None, None)
+    has_budget = max_kl is not None or max_bytes is not None
     if out:
         options.check_json_out(out, overwrite)
-    elif searches:
+    elif has_budget:
         raise LowrollError("A search needs --out FILE.json, to keep the plan that it finds.")
-    settings: dict[str, Any] = {"activations": activations, "keep": keep, "target": target}
-    settings["tensor_parallel"], found = tensor_parallel, None
-    if searches:
+    settings: dict[str, Any] = {"activations": activations, "keep": keep}
+    settings |= {"target": target, "tensor_parallel": tensor_parallel}
+    found = None
+    if has_budget:
         from lowroll.analysis.search import search
         from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts, read_rows
 
@@ -79,94 +81,91 @@ def plan(
         settings |= {"n": n, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         with terminal.progress_bars() as bars:
             found = search(model, format, budget, encoded, bars, **settings)
-    result = (
-        found.plan
-        if found
-        else compat.plan(model, format, quantize_router=quantize_router, **settings)
-    )
-    figures = found.document() if found else None
+        result = found.plan
+    else:
+        result = compat.plan(model, format, quantize_router=quantize_router, **settings)
+
+    measured = found.document() if found else None
+    flags = launching.precision_flags(format, activations, keep)
     if out:
-        plan_file.save(result, model, out, figures)
+        plan_file.save(result, model, out, measured)
         terminal.tell(f"Plan: {out}")
+        flags = ["--format", str(out)]
     if out and found:
         from lowroll.analysis.search.plot import plot
 
         plot(found, out.with_suffix(".png"))
         terminal.tell(f"Plot: {out.with_suffix('.png')}")
         if max_kl and found.chosen.kl.value > max_kl:
-            terminal.tell(
-                "Warning: on the held-out prompts it misses the budget. Give more prompts."
-            )
-    ways = launching.Ways(model, result, out, format, activations, keep)
-    launch = ways.launch(target, tensor_parallel)
-    tensors = _tensors(result)
-    before, after = result.bytes_before, result.bytes_after
+            terminal.tell(_MISSED_BUDGET)
+    launch = launching.launch_document(model, result, target, tensor_parallel, flags)
     if as_json:
-        header = {"format_version": FORMAT_VERSION, "model": model, "format": result.format}
-        header |= {"measured": figures} if figures else {}
-        header |= {"launch": launch} if launch else {}
-        terminal.say_json(
-            {**header, "bytes_before": before, "bytes_after": after, "tensors": tensors}
-        )
+        document = {"format_version": FORMAT_VERSION, "model": model, "format": result.format}
+        document |= {"measured": measured} if measured else {}
+        document |= {"launch": launch} if launch else {}
+        document |= {"bytes_before": result.bytes_before, "bytes_after": result.bytes_after}
+        terminal.say_json(document | {"tensors": _tensor_records(result)})
         return
-
-    groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
-    for tensor in tensors:
-        name = tensor["name"] if every else folded(tensor["name"])
-        decision = f"{tensor['format'] if tensor['quantized'] else 'kept'}: {tensor['reason']}"
-        groups.setdefault((name, "×".join(map(str, tensor["shape"])), decision), []).append(tensor)
-    rows = [["tensor", "count", "shape", "before", "after", "decision"]]
-    for (name, shape, decision), alike in groups.items():
-        sizes = (
-            format_bytes(sum(t[key] for t in alike)) for key in ("bytes_before", "bytes_after")
-        )
-        label = name if len(alike) > 1 else alike[0]["name"]
-        rows.append([label, str(len(alike)), shape, *sizes, decision])
-    terminal.say_table(rows, numeric=(1, 2, 3, 4))
-    terminal.say(f"\n{summary(result, before, after)}")
+    _print_table(result, every)
+    terminal.say(f"\n{summary(result, result.bytes_before, result.bytes_after)}")
     if found:
         searching.say(found)
     if launch:
-        launching.say(launch, folded)
+        launching.print_launch(launch, folded)
 
 
-def summary(result: "Plan", before: int, after: int) -> str:
+def summary(plan: "Plan", before: int, after: int) -> str:
+    """Sum up a plan in a line: its counts of tensors, and these sizes in bytes."""
     from lowroll.utils.memory import format_bytes
 
     return (
-        f"{len(result.quantized):,} tensors quantized, {len(result.kept):,} kept. "
+        f"{len(plan.quantized):,} tensors quantized, {len(plan.kept):,} kept. "
         f"{format_bytes(before)} before, {format_bytes(after)} after ({after / before:.0%})."
     )
 
 
 def folded(name: str) -> str:
-    """The name with a star for the number of each layer and expert."""
+    """Replace the index of each layer and expert in a name with a star."""
     return _INDEX.sub("*", name)
 
 
-def _tensors(result: "Plan") -> list[dict[str, Any]]:
-    """Every tensor on disk. Those that make up one tensor in memory share its bytes by size."""
+def _print_table(plan: "Plan", every: bool) -> None:
+    """Print a row for each kind of tensor, or for `every` one."""
+    from lowroll.utils.memory import format_bytes
+
+    groups = defaultdict(list)
+    for tensor in _tensor_records(plan):
+        name = tensor["name"] if every else folded(tensor["name"])
+        decision = f"{tensor['format'] if tensor['quantized'] else 'kept'}: {tensor['reason']}"
+        groups[name, "×".join(map(str, tensor["shape"])), decision].append(tensor)
+    rows = [["tensor", "count", "shape", "before", "after", "decision"]]
+    for (name, shape, decision), tensors in groups.items():
+        before = format_bytes(sum(tensor["bytes_before"] for tensor in tensors))
+        after = format_bytes(sum(tensor["bytes_after"] for tensor in tensors))
+        label = name if len(tensors) > 1 else tensors[0]["name"]
+        rows.append([label, str(len(tensors)), shape, before, after, decision])
+    terminal.say_table(rows, numeric=(1, 2, 3, 4))
+
+
+def _tensor_records(plan: "Plan") -> list[dict[str, Any]]:
+    """Describe each checkpoint tensor. Those that make up one entry share its bytes by size."""
     from lowroll.formats.scheme import full_name
 
-    tensors: dict[str, dict[str, Any]] = {}
-    for entry in result.entries:
-        before, after = entry.bytes_before, entry.bytes_after
-        whole = max(1, sum(prod(piece.shape) for piece in entry.pieces))
-        for piece in entry.pieces:
+    records: dict[str, dict[str, Any]] = {}
+    for entry in plan.entries:
+        sizes = {"bytes_before": entry.bytes_before, "bytes_after": entry.bytes_after}
+        numel = max(1, sum(prod(tensor.shape) for tensor in entry.pieces))
+        for tensor in entry.pieces:
+            description = {
+                "name": tensor.name,
+                "name_in_memory": entry.name,
+                "shape": tensor.shape,
+                "quantized": entry.scheme is not None,
+                "format": full_name(entry.scheme),
+                "reason": entry.reason,
+            }
             # A tensor that loading splits comes up once for each of its entries.
-            tensor = tensors.setdefault(
-                piece.name,
-                {
-                    "name": piece.name,
-                    "name_in_memory": entry.name,
-                    "shape": piece.shape,
-                    "quantized": entry.scheme is not None,
-                    "format": full_name(entry.scheme),
-                    "reason": entry.reason,
-                    "bytes_before": 0,
-                    "bytes_after": 0,
-                },
-            )
-            tensor["bytes_before"] += before * prod(piece.shape) // whole
-            tensor["bytes_after"] += after * prod(piece.shape) // whole
-    return list(tensors.values())
+            record = records.setdefault(tensor.name, description)
+            for key, size in sizes.items():
+                record[key] = record.get(key, 0) + size * prod(tensor.shape) // numel
+    return list(records.values())

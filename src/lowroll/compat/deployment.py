@@ -1,22 +1,12 @@
-"""`lowroll.plan`: the planner's result, checked against the engine that is to load it."""
+"""The public `plan`: the planner's result, checked against the program that is to load it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
-from transformers import PreTrainedConfig
-
+from lowroll import planning
 from lowroll.compat import shapes
 from lowroll.errors import LowrollError, short_list
-from lowroll.planning import (
-    Format,
-    Model,
-    Plan,
-    Precision,
-    make_plan,
-    meta_model,
-    read_config,
-    resolve_format,
-)
+from lowroll.planning import Format, Model, Plan, Precision
 from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.utils.isolation import isolated
 
@@ -56,24 +46,18 @@ def plan(
 def checked_plan(
     model: Model, precision: Precision, target: str | None = None, tensor_parallel: int = 1
 ) -> Plan:
-    """Do what `plan` does, for a precision that is already one value."""
-    precision = replace(precision, format=resolve_format(precision.format))
+    """Plan a model, and refuse shapes that the target would not load. `plan` has the details."""
+    precision = replace(precision, format=planning.resolve_format(precision.format))
     shapes.check_deployment(target, tensor_parallel)
-    config = read_config(model)
-    result = make_plan(meta_model(config), precision)
-    if targets := shapes.required_targets(target, tensor_parallel):
-        _check_shapes(result, config, targets, tensor_parallel)
+    config = planning.read_config(model)
+    result = planning.make_plan(planning.meta_model(config), precision)
+    targets = shapes.required_targets(target, tensor_parallel)
+    if targets and (misfits := shapes.misfits(result, config, targets, tensor_parallel)):
+        lines = "".join(f"- {short_list(m.modules, 1)}: {m.cause} {m.remedy}\n" for m in misfits)
+        working = shapes.format_sizes(shapes.working_tp_sizes(result, config, targets))
+        raise LowrollError(
+            f"This {result.model_type} model in {result.format} would not load as it should.\n"
+            f"{lines}Rank counts that work for the whole model: {working}."
+        )
     warn_if_unlike_converted(result, precision.format)
     return result
-
-
-def _check_shapes(
-    plan: Plan, config: PreTrainedConfig, targets: tuple[str, ...], ranks: int
-) -> None:
-    if found := shapes.misfits(plan, config, targets, ranks):
-        lines = "".join(f"- {short_list(m.modules, 1)}: {m.cause} {m.remedy}\n" for m in found)
-        working = shapes.counts(shapes.working_ranks(plan, config, targets))
-        raise LowrollError(
-            f"This {plan.model_type} model in {plan.format} would not load as it should.\n{lines}"
-            f"Rank counts that work for the whole model: {working}."
-        )

@@ -1,65 +1,120 @@
-"""The weights that a target's loader fails on or gets wrong, whatever their size."""
+"""The faults of other programs' loaders: sound weights that they fail on, or silently misread.
 
+`check` reports them, and `convert` warns of the silent ones. docs/checkpoints.md has the table.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from lowroll.checkpoint.inventory import StoredWeight
+from lowroll.formats import Scheme
 from lowroll.planning import Role
 
-_DEQUANTIZE = "Load the output of `lowroll convert --format bf16` instead."
+if TYPE_CHECKING:  # `plan` needs only `partial_blocks`, and should not wait for these.
+    from lowroll.checkpoint.inventory import StoredWeight
+    from lowroll.weights.mapping import WeightMapping
 
 
 @dataclass(frozen=True)
-class Gap:
+class LoaderFault:
+    """A way in which a loader goes wrong on a quantized weight.
+
+    Attributes:
+        cause: what `check` reports. It is empty where the rules for shapes report the fault.
+        remedy: what `check` advises.
+        warning: what `convert` says when it writes such a weight; empty if it says nothing.
+    """
+
     cause: str
-    remedy: str = _DEQUANTIZE
+    remedy: str = "Load the output of `lowroll convert --format bf16` instead."
+    warning: str = ""
 
 
-_COMPRESSED_EXPERTS = {
-    "fp8_block": Gap(
-        "transformers fails to load experts in block FP8 from compressed-tensors.",
-        "Convert with --dialect fp8.",
-    ),
-    "nvfp4": Gap("transformers silently leaves out the global scale of NVFP4 experts."),
-    "mxfp8": Gap(
-        "transformers fails to load experts in MXFP8 from compressed-tensors.",
-        "Convert with --dialect fp8.",
-    ),
-}
-
-
-def gap_in(target: str, dialect: str, model_type: str, stored: StoredWeight) -> Gap | None:
-    """What goes wrong when the target loads a quantized weight that is sound in itself."""
+def gap_in(
+    target: str, dialect: str, model_type: str, stored: "StoredWeight"
+) -> LoaderFault | None:
+    """Find the fault that `check` reports for one of a checkpoint's quantized weights."""
     if stored.place is None or stored.rule is None:
         return None
-    if target == "transformers":
-        return _in_transformers(dialect, stored)
-    if stored.module.endswith(("moe.input_linear", "moe.output_linear")):
-        return Gap(
-            "vLLM and SGLang know no name for the scales of Granite's stacked experts.",
-            "Convert again with lowroll, which stores each expert by itself.",
-        )
-    if model_type == "gpt_oss" and stored.place.piece.expert is not None:
-        return Gap(
-            "vLLM and SGLang know no names for gpt-oss's experts one by one.",
-            "Convert with --format mxfp4 --dialect mxfp4.",
-        )
-    return None
+    scale = stored.scale.name if stored.scale else ""
+    faults = loader_faults(target, dialect, model_type, stored.place, stored.rule.scheme, scale)
+    return next((fault for fault in faults if fault.cause), None)
 
 
-def _in_transformers(dialect: str, stored: StoredWeight) -> Gap | None:
-    assert stored.place
-    assert stored.rule
+def loader_faults(
+    target: str,
+    dialect: str,
+    model_type: str,
+    mapping: "WeightMapping",
+    scheme: Scheme,
+    scale_name: str,
+) -> Iterator[LoaderFault]:
+    """Yield each fault of a target's loader on a quantized tensor whose scales have this name."""
+    if target != "transformers":
+        if mapping.piece.name.endswith(("moe.input_linear.weight", "moe.output_linear.weight")):
+            yield LoaderFault(
+                "vLLM and SGLang know no name for the scales of Granite's stacked experts.",
+                "Convert again with lowroll, which stores each expert by itself.",
+            )
+        if model_type == "gpt_oss" and mapping.piece.expert is not None:
+            yield LoaderFault(
+                "vLLM and SGLang know no names for gpt-oss's experts one by one.",
+                "Convert with --format mxfp4 --dialect mxfp4.",
+                "vLLM and SGLang load gpt_oss's experts in the mxfp4 dialect, but not in this one.",
+            )
+        return
+
+    entry = mapping.entry
     if dialect == "modelopt":
-        return Gap("transformers has no loader for modelopt: it fails, or takes codes for weights.")
-    if dialect == "fp8" and stored.scale and stored.scale.name.endswith(".weight_scale"):
-        return Gap("transformers drops scales named weight_scale, and loads the bare codes.")
-    if stored.place.entry.role is not Role.EXPERTS or dialect == "mxfp4":
-        return None
-    if stored.place.is_stack or stored.place.entry.pieces[0].expert is None:
-        return Gap(
-            "transformers dequantizes experts only if they are stored one by one, in a model that "
-            "it saves that way itself. Others it may silently load unscaled, or leave random."
+        yield LoaderFault(
+            "transformers has no loader for modelopt: it fails, or takes codes for weights.",
+            warning=_silently("takes the codes for the weights") if scheme.is_fp8 else "",
         )
-    if dialect == "compressed-tensors":
-        return _COMPRESSED_EXPERTS.get(stored.rule.scheme.name)
-    return None
+        return
+    if dialect == "fp8" and scale_name.endswith(".weight_scale"):
+        yield LoaderFault(
+            "transformers drops scales named weight_scale, and loads the bare codes.",
+            warning=_silently("drops this dialect's scales for whole tensors"),
+        )
+    is_experts = entry.role is Role.EXPERTS and dialect != "mxfp4"
+    if is_experts and (mapping.is_stack or entry.pieces[0].expert is None):
+        effect = f"has no names for quantized {model_type} experts, makes random ones"
+        yield LoaderFault(
+            "transformers dequantizes experts only if they are stored one by one, in a model that "
+            "it saves that way itself. Others it may silently load unscaled, or leave random.",
+            warning="" if mapping.is_stack else _silently(effect),
+        )
+    if is_experts and dialect == "compressed-tensors":
+        if scheme.has_global_scale:
+            yield LoaderFault(
+                "transformers silently leaves out the global scale of NVFP4 experts.",
+                warning=_silently("drops the experts' global scales"),
+            )
+        if format := {"fp8_block": "block FP8", "mxfp8": "MXFP8"}.get(scheme.name):
+            yield LoaderFault(
+                f"transformers fails to load experts in {format} from compressed-tensors.",
+                "Convert with --dialect fp8.",
+            )
+    if dialect == "fp8" and entry.is_matrix:
+        shape = entry.part_shape[1:]
+        if not all(partial_blocks(zip(shape, scheme.block_of(shape), strict=True)).values()):
+            effect = f"puts the edges of the blocks of {entry.pieces[0].name} in the wrong place"
+            yield LoaderFault("", warning=_silently(effect))
+
+
+def _silently(effect: str) -> str:
+    return f"Do not load this checkpoint with transformers: it {effect}, and does not fail."
+
+
+def partial_blocks(sides: Iterable[tuple[int, int]]) -> dict[tuple[int, int], bool]:
+    """Find the pairs (matrix side, block side) that transformers misreads, and whether it raises.
+
+    transformers divides a side evenly among its scales. Where the last block is partial, it fails
+    if that is impossible, and otherwise silently moves the blocks' edges.
+    """
+    return {
+        (size, side): size % math.ceil(size / side) != 0
+        for size, side in sides
+        if size > side and size % side
+    }

@@ -1,42 +1,36 @@
-"""What one target does with a module of one shape, at one tensor-parallel size."""
+"""The rules by which one target loads a module of one shape, at one tensor-parallel size."""
 
 import math
 from dataclasses import dataclass
-from enum import Enum, auto
 
-from lowroll.formats import FP32, Scheme
+from lowroll.compat.loaders import partial_blocks
+from lowroll.formats import Scheme
+from lowroll.planning.modules import TensorSplit
 
 _FAILS = "loading fails"
-_TRITON = "only the Triton kernels run them, with each scale repeated over smaller blocks"
+_TRITON_ONLY = "only the Triton kernels run them, with each scale repeated over smaller blocks"
 _SMALLEST_TRITON_BLOCK = 32
-_NO_BLOCKS = "fp8_channel and fp8_tensor have no blocks"
-
-
-class Split(Enum):
-    """What tensor parallelism divides among the ranks."""
-
-    NONE = auto()
-    ROWS = auto()
-    HEADS = auto()  # rows, by whole heads
-    COLUMNS = auto()
-    EXPERTS = auto()  # the inner width: the rows of gate and up, and the columns of down
+_NO_BLOCKS = "fp8_channel and fp8_tensor have no blocks."
+_KEEP_OR_CHANGE = f"Keep these layers, or change the format: {_NO_BLOCKS}"
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModuleShape:
     """All that the rules ask about a module.
 
     Attributes:
         name: the last component of its name.
-        rows: those of each matrix that is fused into it. For experts, the inner width.
+        split: how tensor parallelism divides it.
+        rows: the rows of each matrix that is fused into it. For experts, the inner width.
         columns: its input's width.
+        scheme: how it is quantized; None if it is kept.
         mixed: whether its matrices differ in format.
         heads: for attention, the heads in each matrix, queries first.
         padded: whether servers pad each rank's share to whole groups, as they do for gpt-oss.
     """
 
     name: str
-    split: Split
+    split: TensorSplit
     rows: tuple[int, ...]
     columns: int
     scheme: Scheme | None
@@ -50,126 +44,112 @@ class Shape:
         rows, columns = self.scheme.block if self.scheme else (1, 1)
         return rows or 1, columns or 1
 
-    @property
-    def is_block_fp8(self) -> bool:
-        return bool(self.scheme and self.scheme.scale_type is FP32 and self.scheme.block[1])
-
 
 @dataclass(frozen=True)
-class Setting:
-    target: str
-    ranks: int
-    dialect: str
+class ShapeFault:
+    """A broken rule: what is wrong, what the target then does, and what helps."""
 
-
-@dataclass(frozen=True)
-class Fault:
     cause: str
     outcome: str = _FAILS
     remedy: str = ""
 
 
-def fault_in(shape: Shape, setting: Setting) -> Fault | None:
-    is_server, is_experts = setting.target != "transformers", shape.split is Split.EXPERTS
+def shape_fault(shape: ModuleShape, target: str, tp_size: int, dialect: str) -> ShapeFault | None:
+    """Find the first of a target's rules that a module breaks."""
+    is_server = target != "transformers"
+    is_experts = shape.split is TensorSplit.EXPERTS
+    is_deepseek_fp8 = dialect == "fp8" and shape.scheme is not None and shape.scheme.is_block_fp8
     if shape.mixed and (is_server or is_experts):
-        return Fault(
+        return ShapeFault(
             f"The matrices that run fused as {shape.name} differ in format",
             remedy="Quantize all of them alike, or keep all.",
         )
-    if not is_server and (fault := _when_dequantized(shape, setting.dialect)):
+    if not is_server and is_deepseek_fp8 and (fault := _dequantizing_fault(shape)):
         return fault
-    if not is_server and setting.ranks == 1:
+    if not is_server and tp_size == 1:
         return None
     if is_experts:
-        return _in_experts(shape, setting)
-    return _in_heads(shape, setting.ranks) or _in_linear(shape, setting)
+        return _experts_fault(shape, tp_size, is_deepseek_fp8 and _refines(shape, target, tp_size))
+    is_strict = target == "sglang" and dialect == "fp8"
+    return _split_fault(shape, tp_size) or _fusion_fault(shape, is_strict)
 
 
-def _when_dequantized(shape: Shape, dialect: str) -> Fault | None:
-    """transformers takes a block's side to be the matrix's side over the number of scales."""
-    if dialect != "fp8" or not shape.is_block_fp8:
+def _dequantizing_fault(shape: ModuleShape) -> ShapeFault | None:
+    """Check for partial blocks, which transformers cannot dequantize."""
+    block_rows, block_columns = shape.block
+    sides = [(rows, block_rows) for rows in shape.rows] + [(shape.columns, block_columns)]
+    if not (raises := partial_blocks(sides)):
         return None
-    sides = [*((rows, shape.block[0]) for rows in shape.rows), (shape.columns, shape.block[1])]
-    ragged = [(size, side) for size, side in sides if size > side and size % side]
-    if not ragged:
-        return None
-    raises = [(size, side) for size, side in ragged if size % math.ceil(size / side)]
-    size, side = (raises or ragged)[0]
-    return Fault(
-        f"A side of {size} in {shape.name} ends in a partial block of {side}",
-        "dequantizing, as on a CPU, " + ("fails" if raises else "silently gives wrong weights"),
-        f"Keep these layers, or change the format: {_NO_BLOCKS}.",
-    )
+    size, side = max(raises, key=lambda pair: raises[pair])  # A failure comes before a misreading.
+    outcome = "fails" if raises[size, side] else "silently gives wrong weights"
+    cause = f"A side of {size} in {shape.name} ends in a partial block of {side}"
+    return ShapeFault(cause, f"dequantizing, as on a CPU, {outcome}", _KEEP_OR_CHANGE)
 
 
-def _in_experts(shape: Shape, setting: Setting) -> Fault | None:
-    (width,), ranks = shape.rows, setting.ranks
-    remedy = "Expert parallelism splits no expert." if ranks > 1 else ""
-    if width % ranks:
-        cause = f"Experts of width {width} do not split over {_over(ranks)}"
-        return Fault(cause, remedy=remedy)
+def _experts_fault(shape: ModuleShape, tp_size: int, refines: bool) -> ShapeFault | None:
+    """Check that each rank's share of the experts' inner width is whole blocks."""
+    (width,) = shape.rows
+    remedy = "Expert parallelism splits no expert." if tp_size > 1 else _NO_BLOCKS
+    if width % tp_size:
+        return ShapeFault(f"Experts of width {width} {_do_not_split(1, tp_size)}", remedy=remedy)
     # The down projection may end in a partial block as long as it is not split.
-    side = math.lcm(*shape.block) if ranks > 1 else shape.block[0]
-    if shape.padded or width // ranks % side == 0:
+    side = math.lcm(*shape.block) if tp_size > 1 else shape.block[0]
+    if shape.padded or width // tp_size % side == 0:
         return None
-    return Fault(
-        f"Experts of width {width} do not split into whole blocks of {side} over {_over(ranks)}",
-        _TRITON if _refines(shape, setting) else _FAILS,
-        remedy or f"{_NO_BLOCKS}.",
-    )
+    cause = f"Experts of width {width} {_do_not_split(side, tp_size)}"
+    return ShapeFault(cause, _TRITON_ONLY if refines else _FAILS, remedy)
 
 
-def _refines(shape: Shape, setting: Setting) -> bool:
-    """Whether the server falls back on blocks small enough to divide a rank's share."""
-    if setting.dialect != "fp8" or not shape.is_block_fp8:
-        return False
-    (width,), hidden, (block_rows, block_columns) = shape.rows, shape.columns, shape.block
-    share = width // setting.ranks
-    if setting.target == "vllm":
-        return math.gcd(block_rows, block_columns, share, hidden) >= _SMALLEST_TRITON_BLOCK
-    aligned = math.gcd(width, hidden) % math.lcm(*shape.block) == 0
-    fine_enough = math.gcd(block_columns, share) >= _SMALLEST_TRITON_BLOCK
-    return setting.target == "sglang" and aligned and fine_enough
+def _refines(shape: ModuleShape, target: str, tp_size: int) -> bool:
+    """Say whether a server falls back on FP8 blocks small enough to divide a rank's share."""
+    (width,) = shape.rows
+    share = width // tp_size
+    if target == "vllm":
+        return math.gcd(*shape.block, share, shape.columns) >= _SMALLEST_TRITON_BLOCK
+    is_aligned = math.gcd(width, shape.columns) % math.lcm(*shape.block) == 0
+    is_large_enough = math.gcd(shape.block[1], share) >= _SMALLEST_TRITON_BLOCK
+    return target == "sglang" and is_aligned and is_large_enough
 
 
-def _in_heads(shape: Shape, ranks: int) -> Fault | None:
+def _split_fault(shape: ModuleShape, tp_size: int) -> ShapeFault | None:
+    """Check that each rank's share of a linear layer is whole heads and whole blocks."""
+    if tp_size == 1:
+        return None
     for index, heads in enumerate(shape.heads):
         # With fewer KV heads than ranks, each is copied to several.
-        if heads % ranks and (index == 0 or ranks % heads):
+        if heads % tp_size and (index == 0 or tp_size % heads):
             kind = "KV" if index else "attention"
-            return Fault(f"{heads} {kind} heads do not split over {_over(ranks)}")
+            return ShapeFault(f"{heads} {kind} heads {_do_not_split(1, tp_size)}")
+    block_rows, block_columns = shape.block
+    if shape.split is TensorSplit.COLUMNS and shape.columns % (tp_size * block_columns):
+        subject = f"The {shape.columns} columns of {shape.name}"
+        return ShapeFault(f"{subject} {_do_not_split(block_columns, tp_size)}")
+    if shape.split in (TensorSplit.ROWS, TensorSplit.HEADS):
+        for index, rows in enumerate(shape.rows):
+            shares = min(tp_size, shape.heads[index]) if shape.heads else tp_size
+            if rows % (shares * block_rows):
+                subject = f"The {rows} rows in {shape.name}"
+                return ShapeFault(f"{subject} {_do_not_split(block_rows, tp_size)}")
     return None
 
 
-def _in_linear(shape: Shape, setting: Setting) -> Fault | None:
-    ranks, (block_rows, block_columns) = setting.ranks, shape.block
-    if shape.split is Split.COLUMNS and ranks > 1:
-        return _uneven(shape.columns, f"columns of {shape.name}", block_columns, ranks, ranks)
-    if shape.split in (Split.ROWS, Split.HEADS) and ranks > 1:
-        for index, rows in enumerate(shape.rows):
-            shares = min(ranks, shape.heads[index]) if shape.heads else ranks
-            if fault := _uneven(rows, f"rows in {shape.name}", block_rows, shares, ranks):
-                return fault
-    # Scales are concatenated with the matrices, so a partial block would shift all that follow.
-    # SGLang does not even allow one in the last, unless it runs the layer as a single matrix.
-    merged = len(shape.rows) > 1 and shape.split is not Split.NONE
-    strict = merged and (setting.target, setting.dialect) == ("sglang", "fp8")
-    for rows in shape.rows if strict else shape.rows[:-1]:
+def _fusion_fault(shape: ModuleShape, is_strict: bool) -> ShapeFault | None:
+    """Check for a partial block within a fused layer, which would shift all scales after it.
+
+    A strict loader does not even allow one in the last matrix, unless it runs the layer unsplit.
+    """
+    block_rows, _ = shape.block
+    checks_last = is_strict and len(shape.rows) > 1 and shape.split is not TensorSplit.NONE
+    for rows in shape.rows if checks_last else shape.rows[:-1]:
         if rows % block_rows:
-            return Fault(
+            return ShapeFault(
                 f"A matrix of {rows} rows is fused into {shape.name}, but ends in a partial block "
                 f"of {block_rows}",
-                remedy=f"Keep these layers, or change the format: {_NO_BLOCKS}.",
+                remedy=_KEEP_OR_CHANGE,
             )
     return None
 
 
-def _uneven(size: int, what: str, side: int, shares: int, ranks: int) -> Fault | None:
-    if size % (shares * side) == 0:
-        return None
+def _do_not_split(side: int, tp_size: int) -> str:
     into = f"into whole blocks of {side} " if side > 1 else ""
-    return Fault(f"The {size} {what} do not split {into}over {_over(ranks)}")
-
-
-def _over(ranks: int) -> str:
-    return f"{ranks} tensor-parallel rank{'s' if ranks > 1 else ''}"
+    return f"do not split {into}over {tp_size} tensor-parallel rank{'s' if tp_size > 1 else ''}"

@@ -3,144 +3,145 @@
 `plan` asks before any work and `check` afterwards. docs/plans.md tabulates the rules.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import PreTrainedConfig
 
-from lowroll.compat.shape_rules import Fault, Setting, Shape, Split, fault_in
+from lowroll.compat.shape_rules import ModuleShape, ShapeFault, shape_fault
 from lowroll.errors import check_choice, check_integer
-from lowroll.planning.modules import ServedModule, served_modules
-from lowroll.planning.plans import Plan, Role
+from lowroll.planning import Plan, Role
+from lowroll.planning.modules import FUSED_NAMES, SPLITS, ServedModule, TensorSplit, served_modules
 
 TARGETS = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers"}
 SERVERS = ("vllm", "sglang")
-MOST_RANKS = 128
-
-# Servers choose how to split a layer by hand, model by model, so its name is all there is to go by.
-_SPLITS = {
-    **dict.fromkeys(("qkv_proj", "wqkv", "q_proj", "q_b_proj", "kv_b_proj"), Split.HEADS),
-    **dict.fromkeys(("gate_up_proj", "up_proj"), Split.ROWS),
-    **dict.fromkeys(("o_proj", "out_proj", "wo", "down_proj", "w2"), Split.COLUMNS),
-}
+_TP_SIZES = range(1, 129)
 
 
 @dataclass(frozen=True)
 class Misfit:
-    """Modules of one shape that do not load as they should.
+    """The modules of one shape that do not load as they should.
 
     Attributes:
         modules: their names.
         cause: what is wrong, and what each target then does.
-        ranks: the tensor-parallel sizes at which this shape is fine.
-        remedy: those, and what else helps.
+        remedy: the tensor-parallel sizes at which this shape is fine, and what else helps.
     """
 
     modules: tuple[str, ...]
     cause: str
-    ranks: tuple[int, ...]
     remedy: str
 
 
-def check_deployment(target: str | None, ranks: int) -> None:
+def check_deployment(target: str | None, tp_size: int) -> None:
+    """Refuse an unknown target, or a tensor-parallel size that is out of range."""
     if target is not None:
         check_choice("target", target, TARGETS)
-    check_integer("tensor_parallel", ranks, least=1, most=MOST_RANKS)
+    check_integer("tensor_parallel", tp_size, least=1, most=max(_TP_SIZES))
 
 
-def required_targets(target: str | None, ranks: int) -> tuple[str, ...]:
-    """Those that the shapes have to suit. To ask for several ranks is to ask for a server."""
-    return (target,) if target else SERVERS if ranks > 1 else ()
+def required_targets(target: str | None, tp_size: int) -> tuple[str, ...]:
+    """List the targets that the shapes must suit. Several ranks imply both servers."""
+    if target:
+        return (target,)
+    return SERVERS if tp_size > 1 else ()
 
 
 def misfits(
     plan: Plan,
     config: PreTrainedConfig,
     targets: Sequence[str],
-    ranks: int,
+    tp_size: int,
     dialect: str | None = None,
 ) -> list[Misfit]:
-    """Without a dialect, block FP8 is taken to be in `fp8`."""
-
-    def faults(shape: Shape, ranks: int) -> dict[str, Fault]:
-        found = {t: fault_in(shape, Setting(t, ranks, dialect or "fp8")) for t in targets}
-        return {target: fault for target, fault in found.items() if fault}
-
-    result = []
-    for shape, modules in _shapes(plan, config).items():
-        if found := faults(shape, ranks):
-            working = tuple(n for n in range(1, MOST_RANKS + 1) if not faults(shape, n))
-            remedies = dict.fromkeys(fault.remedy for fault in found.values() if fault.remedy)
-            remedy = " ".join([f"Rank counts that work: {counts(working)}.", *remedies])
-            result.append(Misfit(tuple(modules), " ".join(_sentences(found)), working, remedy))
-    return result
+    """Find the shapes that any of the targets refuses or misreads. The default dialect is `fp8`."""
+    found = []
+    for shape, modules in _modules_by_shape(plan, config).items():
+        if faults := _faults(shape, targets, tp_size, dialect):
+            working = [size for size in _TP_SIZES if not _faults(shape, targets, size, dialect)]
+            remedies = dict.fromkeys(fault.remedy for fault in faults.values() if fault.remedy)
+            remedy = " ".join([f"Rank counts that work: {format_sizes(working)}.", *remedies])
+            found.append(Misfit(tuple(modules), " ".join(_describe(faults)), remedy))
+    return found
 
 
-def working_ranks(
+def working_tp_sizes(
     plan: Plan,
     config: PreTrainedConfig,
     targets: Sequence[str],
     dialect: str | None = None,
-    whole_experts: bool = False,
+    expert_parallel: bool = False,
 ) -> list[int]:
-    """The tensor-parallel sizes at which the whole model suits all of these targets."""
-    shapes, own = _shapes(plan, config), dialect or "fp8"
-    return [
-        ranks
-        for ranks in range(1, MOST_RANKS + 1)
-        if not any(
-            fault_in(s, Setting(t, 1 if whole_experts and s.split is Split.EXPERTS else ranks, own))
-            for s in shapes
-            for t in targets
-        )
-    ]
+    """List the tensor-parallel sizes at which the whole model suits all of these targets.
+
+    With `expert_parallel`, each rank holds whole experts, so only the other layers have to split.
+    """
+    sizes = list(_TP_SIZES)
+    for shape in _modules_by_shape(plan, config):
+        is_whole = expert_parallel and shape.split is TensorSplit.EXPERTS
+        sizes = [n for n in sizes if not _faults(shape, targets, 1 if is_whole else n, dialect)]
+    return sizes
 
 
-def counts(ranks: Sequence[int]) -> str:
-    return ", ".join(map(str, ranks)) or "none"
+def format_sizes(sizes: Sequence[int]) -> str:
+    """Write parallel sizes as a list for a message."""
+    return ", ".join(map(str, sizes)) or "none"
 
 
-def _sentences(faults: dict[str, Fault]) -> Iterator[str]:
+def _faults(
+    shape: ModuleShape, targets: Sequence[str], tp_size: int, dialect: str | None
+) -> dict[str, ShapeFault]:
+    found = {target: shape_fault(shape, target, tp_size, dialect or "fp8") for target in targets}
+    return {target: fault for target, fault in found.items() if fault}
+
+
+def _describe(faults: dict[str, ShapeFault]) -> Iterator[str]:
+    """Yield a sentence for each cause, and then one for each outcome that it has in the targets."""
     causes: dict[str, dict[str, list[str]]] = {}
     for target, fault in faults.items():
         causes.setdefault(fault.cause, {}).setdefault(fault.outcome, []).append(TARGETS[target])
     for cause, outcomes in causes.items():
         yield f"{cause}."
-        yield from (f"In {' and '.join(names)}, {what}." for what, names in outcomes.items())
+        yield from (f"In {' and '.join(names)}, {outcome}." for outcome, names in outcomes.items())
 
 
-def _shapes(plan: Plan, config: PreTrainedConfig) -> dict[Shape, list[str]]:
-    text = config.get_text_config()
-    heads = _count(text, "num_attention_heads") or 1
-    kv_heads = _count(text, "num_key_value_heads") or heads
-    shapes: dict[Shape, list[str]] = {}
-    for module in served_modules(plan):
+def _modules_by_shape(plan: Plan, config: PreTrainedConfig) -> dict[ModuleShape, list[str]]:
+    """Group the names of a plan's experts and linear layers by their shapes, experts first."""
+    heads = _integer_setting(config.get_text_config(), "num_attention_heads") or 1
+    kv_heads = _integer_setting(config.get_text_config(), "num_key_value_heads") or heads
+    shapes = defaultdict(list)
+    for module in sorted(served_modules(plan), key=lambda module: module.role is not Role.EXPERTS):
         if module.role is Role.EXPERTS:
-            shapes.setdefault(_of_experts(module, plan.model_type), []).append(module.name)
+            shapes[_experts_shape(module, plan.model_type)].append(module.name)
         elif module.role is Role.LINEAR:
-            shapes.setdefault(_of_linear(module, heads, kv_heads), []).append(module.name)
-    return dict(sorted(shapes.items(), key=lambda item: item[0].split is not Split.EXPERTS))
+            shapes[_linear_shape(module, heads, kv_heads)].append(module.name)
+    return shapes
 
 
-def _count(config: Any, key: str) -> int | None:
+def _integer_setting(config: PreTrainedConfig, key: str) -> int | None:
+    """Read a setting under any of its names. Return None if it is absent, or differs by layer."""
     value = config.to_dict().get(config.attribute_map.get(key, key))
     return value if isinstance(value, int) else None
 
 
-def _of_experts(module: ServedModule, model_type: str) -> Shape:
-    _, hidden, inner = module.entries[-1].part_shape
-    scheme = module.entries[-1].scheme
-    padded = model_type == "gpt_oss" and scheme is not None and scheme.name == "mxfp4"
-    return Shape("experts", Split.EXPERTS, (inner,), hidden, scheme, module.mixed, padded=padded)
+def _experts_shape(module: ServedModule, model_type: str) -> ModuleShape:
+    down = module.entries[-1]
+    _, hidden, inner = down.part_shape
+    padded = model_type == "gpt_oss" and down.scheme is not None and down.scheme.name == "mxfp4"
+    return ModuleShape(
+        "experts", TensorSplit.EXPERTS, (inner,), hidden, down.scheme, module.mixed, padded=padded
+    )
 
 
-def _of_linear(module: ServedModule, heads: int, kv_heads: int) -> Shape:
-    split, first = _SPLITS.get(module.leaf, Split.NONE), module.entries[0]
-    rows = [entry.part_shape[1] for entry in module.entries for _ in range(entry.parts)]
-    shares = {"qkv_proj": (heads, kv_heads, kv_heads), "gate_up_proj": (1, 1)}.get(module.leaf)
-    if shares and len(rows) == 1:  # fused on disk already
-        rows = [rows[0] * share // sum(shares) for share in shares]
-    head_counts = (heads, *[kv_heads] * (len(rows) - 1)) if split is Split.HEADS else ()
-    columns = first.part_shape[2]
-    return Shape(module.leaf, split, tuple(rows), columns, first.scheme, module.mixed, head_counts)
+def _linear_shape(module: ServedModule, heads: int, kv_heads: int) -> ModuleShape:
+    split = SPLITS.get(module.leaf, TensorSplit.NONE)
+    rows = tuple(entry.part_shape[1] for entry in module.entries for _ in range(entry.parts))
+    if len(rows) == 1 and module.leaf in FUSED_NAMES.values() and split is not TensorSplit.NONE:
+        # It is fused on disk already, as q, k and v, or as gate and up.
+        ratios = (heads, kv_heads, kv_heads) if split is TensorSplit.HEADS else (1, 1)
+        rows = tuple(rows[0] * ratio // sum(ratios) for ratio in ratios)
+    head_counts = (heads, *[kv_heads] * (len(rows) - 1)) if split is TensorSplit.HEADS else ()
+    first = module.entries[0]
+    _, _, columns = first.part_shape
+    return ModuleShape(module.leaf, split, rows, columns, first.scheme, module.mixed, head_counts)

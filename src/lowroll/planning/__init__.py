@@ -1,4 +1,4 @@
-"""From a model's configuration to the one plan that everything else follows."""
+"""The planner, which makes from a model's configuration the plan that all else follows."""
 
 from lowroll.planning.blocks import MoeBlock, expert_stacks, moe_blocks, requirements_of
 from lowroll.planning.families import Family, family_of

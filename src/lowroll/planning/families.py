@@ -1,7 +1,7 @@
-"""The architectures that the engine runs. Any model can be planned; only these are executed.
+"""The architectures that the engine runs. Many more can be planned and converted.
 
 transformers supplies the order of the layers, residuals and multipliers, and `model/` reads most
-other things off the stock modules. docs/families.md says how to add one.
+other things off its modules. docs/families.md says how to add one.
 """
 
 import math
@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from lowroll.errors import LowrollError
 from lowroll.kernels import ActivationFunction
-from lowroll.planning.wrappers import whole_type
+from lowroll.planning.wrappers import multimodal_type
 from lowroll.routing import Routing
 
 _ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
@@ -21,16 +21,17 @@ _ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
 
 @dataclass(frozen=True)
 class Family:
-    """What a model's structure does not show.
+    """The facts about an architecture that its structure does not show.
 
     Attributes:
         routing: how its MoE blocks choose experts, given its configuration; None if it has none.
-        function: the activation function of a stock MLP or experts module.
-        window: how far back a stock attention module looks; None for all the way.
+        function: the activation function of one of transformers' MLP or experts modules.
+        window: the sliding window of one of its attention modules; None for full attention.
         chunk: the size of the aligned runs of positions that it looks within, if it does.
         interleaved_rotary: whether it rotates neighbouring channels, or those half a head apart.
         weights_inputs: whether a routing weight multiplies an expert's input, or its output.
-        activation_key: the setting that must name `activation`.
+        activation_key: the setting that names the activation function.
+        activation: the values of that setting that `function` is right for.
     """
 
     routing: Callable[[Any], Routing] | None = None
@@ -43,17 +44,20 @@ class Family:
     activation: tuple[str, ...] = ("silu", "swish")
 
 
+# Each of these reads a family's routing from its configuration.
+
+
 def _softmax(config: Any) -> Routing:
     renormalize = getattr(config, "norm_topk_prob", True)
     return Routing(top_k=config.num_experts_per_tok, renormalize=renormalize)
 
 
-def _always_renormalized(config: Any) -> Routing:
+def _renormalized_softmax(config: Any) -> Routing:
     return Routing(top_k=config.num_experts_per_tok, renormalize=True)
 
 
-def _sigmoid(config: Any, **rest: Any) -> Routing:
-    return Routing(scoring="sigmoid", top_k=config.num_experts_per_tok, **rest)
+def _sigmoid(config: Any, **options: Any) -> Routing:
+    return Routing(scoring="sigmoid", top_k=config.num_experts_per_tok, **options)
 
 
 def _deepseek(config: Any) -> Routing:
@@ -71,7 +75,10 @@ def _minimax(config: Any, scale: float = 1.0) -> Routing:
     return _sigmoid(config, bias_space="score", renormalize=True, scale=scale)
 
 
-def _clamped(module: Any) -> ActivationFunction:
+# Each of these reads a fact from one of transformers' modules.
+
+
+def _clamped_silu(module: Any) -> ActivationFunction:
     limit = module.limit or math.inf
     return ActivationFunction("clamped_silu", limit) if limit < math.inf else ActivationFunction()
 
@@ -94,16 +101,16 @@ FAMILIES = {
         activation_key="mlp_hidden_act",
         activation=("relu2",),
     ),
-    "step3p7": Family(lambda c: _minimax(c, c.moe_router_scaling_factor), function=_clamped),
+    "step3p7": Family(lambda c: _minimax(c, c.moe_router_scaling_factor), function=_clamped_silu),
     "qwen3_moe": Family(_softmax),
     "qwen2_moe": Family(_softmax),
-    "qwen3_5_moe": Family(_always_renormalized),
+    "qwen3_5_moe": Family(_renormalized_softmax),
     "glm4_moe": Family(_deepseek),
-    "mixtral": Family(_always_renormalized, window=_configured_window),
+    "mixtral": Family(_renormalized_softmax, window=_configured_window),
     "olmoe": Family(_softmax),
-    "granitemoe": Family(_always_renormalized),
+    "granitemoe": Family(_renormalized_softmax),
     "gpt_oss": Family(
-        _always_renormalized,
+        _renormalized_softmax,
         function=lambda module: ActivationFunction("gpt_oss", module.limit, module.alpha),
     ),
     "llama4": Family(
@@ -117,25 +124,25 @@ FAMILIES = {
 }
 
 
-def family_of(whole: PreTrainedConfig) -> Family:
-    """The model's family. Refuses, with every reason, a model that the engine would run wrongly."""
-    model_type, config = whole.model_type, whole.get_text_config()
-    if (family := FAMILIES.get(whole_type(model_type))) is None:
+def family_of(config: PreTrainedConfig) -> Family:
+    """Look up a model's family. Refuse, with every reason, a model that would run wrongly."""
+    model_type = config.model_type
+    if (family := FAMILIES.get(multimodal_type(model_type))) is None:
         raise LowrollError(
             f"Unsupported architecture: the engine does not run {model_type} models. "
             f"It runs {', '.join(FAMILIES)}."
         )
+    text_config = config.get_text_config()
     reasons = []
     for key, known in ((family.activation_key, family.activation), ("mamba_hidden_act", ("silu",))):
-        if (activation := getattr(config, key, known[0])) not in known:
+        if (activation := getattr(text_config, key, known[0])) not in known:
             reasons.append(f"its {key} is {activation}, not {known[0]}")
-    rotary = getattr(config, "rope_parameters", None) or {}
-    for each in [rotary] if "rope_type" in rotary else filter(None, rotary.values()):
-        if each["rope_type"] not in _ROTARY_TYPES:
-            reasons.append(
-                f"its rotary type is {each['rope_type']}, not {', '.join(_ROTARY_TYPES)}"
-            )
-    if getattr(config, "moe_latent_size", None):
+    # There is one set of rotary parameters, or one for each type of layer.
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    for parameters in [rope] if "rope_type" in rope else filter(None, rope.values()):
+        if (rope_type := parameters["rope_type"]) not in _ROTARY_TYPES:
+            reasons.append(f"its rotary type is {rope_type}, not {', '.join(_ROTARY_TYPES)}")
+    if getattr(text_config, "moe_latent_size", None):
         reasons.append("its experts work in a latent space")
     if reasons:
         raise LowrollError(f"The engine cannot run this {model_type} model: {'; '.join(reasons)}.")

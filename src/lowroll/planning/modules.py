@@ -1,23 +1,50 @@
-"""A plan's matrices as vLLM and SGLang hold them: fused, and a layer's experts as one module."""
+"""A plan's matrices as vLLM and SGLang hold them: fused, and a layer's experts as one module.
 
+Servers fuse and split each layer by hand, model by model, so its name is all there is to go by.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from lowroll.planning.plans import CheckpointTensor, Entry, Plan, Role
+from torch import Tensor
 
-_FUSED_NAMES = {
-    "q_proj": "qkv_proj",
-    "wq": "wqkv",
-    "gate_proj": "gate_up_proj",
-    "w1": "gate_up_proj",
-    "q_a_proj": "fused_qkv_a_proj",
-    "in_proj_qkv": "in_proj_qkvz",
-    "in_proj_b": "in_proj_ba",
-}
+from lowroll.planning.plans import Entry, Plan, Role
+
+
+class TensorSplit(Enum):
+    """The dimension of a weight [N, K] that tensor parallelism divides among the ranks."""
+
+    NONE = auto()
+    ROWS = auto()  # vLLM's ColumnParallelLinear
+    HEADS = auto()  # rows, by whole heads
+    COLUMNS = auto()  # vLLM's RowParallelLinear
+    EXPERTS = auto()  # the inner width: the rows of gate and up, and the columns of down
+
+
+# The linear layers that servers fuse or split: their name for it, its split, and its members.
+_SERVED_LINEARS = (
+    ("qkv_proj", TensorSplit.HEADS, ("q_proj", "k_proj", "v_proj")),
+    ("wqkv", TensorSplit.HEADS, ("wq", "wk", "wv")),
+    ("gate_up_proj", TensorSplit.ROWS, ("gate_proj", "up_proj")),
+    ("gate_up_proj", TensorSplit.ROWS, ("w1", "w3")),
+    ("fused_qkv_a_proj", TensorSplit.NONE, ("q_a_proj", "kv_a_proj_with_mqa")),
+    ("in_proj_qkvz", TensorSplit.NONE, ("in_proj_qkv", "in_proj_z")),
+    ("in_proj_ba", TensorSplit.NONE, ("in_proj_b", "in_proj_a")),
+    *((name, TensorSplit.HEADS, ()) for name in ("q_proj", "q_b_proj", "kv_b_proj")),
+    ("up_proj", TensorSplit.ROWS, ()),
+    *((name, TensorSplit.COLUMNS, ()) for name in ("o_proj", "out_proj", "wo", "down_proj", "w2")),
+)
+SPLITS = {name: split for name, split, _ in _SERVED_LINEARS}
+FUSED_NAMES = {members[0]: name for name, _, members in _SERVED_LINEARS if members}
+"""The name of each fused layer, by that of its first member."""
+_FUSED_WITH = {member: members for _, _, members in _SERVED_LINEARS for member in members}
 
 
 @dataclass(frozen=True)
 class ServedModule:
-    """What a reader either quantizes or leaves alone, as a whole.
+    """A module that a reader either quantizes or leaves alone, as a whole.
 
     Attributes:
         name: what the reader calls it.
@@ -33,59 +60,81 @@ class ServedModule:
 
     @property
     def leaf(self) -> str:
+        """The last component of its name."""
         return self.name.rpartition(".")[2]
 
     @property
     def quantized(self) -> bool:
+        """Whether any of its matrices is quantized."""
         return any(entry.scheme for entry in self.entries)
 
     @property
     def mixed(self) -> bool:
         """Whether its matrices differ in format."""
         first, *others = (entry.scheme for entry in self.entries)
-        return any(not (a.decodes_as(first) if a and first else a is first) for a in others)
+        if first is None:
+            return any(others)
+        return not all(scheme and scheme.decodes_as(first) for scheme in others)
 
 
-def module_of(tensor_name: str) -> str:
-    return tensor_name.removesuffix(".weight")
+def module_of(weight_name: str) -> str:
+    """Name the layer that has this weight."""
+    return weight_name.removesuffix(".weight")
+
+
+def parent_of(weight_name: str) -> str:
+    """Name the module that holds the layer that has this weight."""
+    return module_of(weight_name).rpartition(".")[0]
+
+
+def experts_module(entry: Entry) -> str:
+    """Name the module that holds these experts in a server. It ends in `experts` for any model."""
+    tensor = entry.pieces[0]
+    parent = parent_of(tensor.name).removesuffix(f".{tensor.expert}")
+    return parent.removesuffix(".experts") + ".experts"
+
+
+def fused_group(name: str, tensors: Mapping[str, Tensor]) -> str:
+    """Name the first of the linear weights that servers fuse this one with, or else this one."""
+    module, _, suffix = name.rpartition(".")
+    parent, _, leaf = module.rpartition(".")
+    for member in _FUSED_WITH.get(leaf, ()):
+        sibling = f"{parent}.{member}.{suffix}"
+        if sibling in tensors and tensors[sibling].shape[-1] == tensors[name].shape[-1]:
+            return sibling
+    return name
 
 
 def served_modules(plan: Plan) -> list[ServedModule]:
-    """The linear layers, experts and routers of the language model, and its head."""
-    groups: dict[tuple[str, Role], list[Entry]] = {}
+    """List the linear layers, experts and routers of the language model, and its head."""
+    groups: dict[tuple[str, Role], list[Entry]] = defaultdict(list)
     modules = []
     for entry in plan.entries:
         if entry.role is Role.EXPERTS:
-            groups.setdefault((_experts_name(entry.pieces[0]), entry.role), []).append(entry)
+            groups[experts_module(entry), entry.role].append(entry)
         elif entry.role is Role.LINEAR:
-            groups.setdefault((entry.group, entry.role), []).append(entry)
+            groups[entry.group, entry.role].append(entry)
         elif entry.role in (Role.ROUTER, Role.HEAD):
             modules.append(ServedModule(module_of(entry.pieces[0].name), entry.role, (entry,)))
         elif entry.role is Role.EMBEDDING:
             heads = (name for name in map(module_of, entry.tied) if name.endswith("lm_head"))
             modules += [ServedModule(name, Role.HEAD, (entry,)) for name in heads]
     for (name, role), entries in groups.items():
-        build = _experts if role is Role.EXPERTS else _linear
-        modules.append(build(name, tuple(entries)))
+        build = _served_experts if role is Role.EXPERTS else _served_linear
+        modules.append(build(name, entries))
     return modules
 
 
-def _experts_name(piece: CheckpointTensor) -> str:
-    """Servers say `experts` whatever the file says."""
-    parent = module_of(piece.name).rpartition(".")[0]
-    return parent.removesuffix(f".{piece.expert}").removesuffix(".experts") + ".experts"
-
-
-def _experts(name: str, entries: tuple[Entry, ...]) -> ServedModule:
-    first = [module_of(p.name) for entry in entries for p in entry.pieces if p.expert == 0]
+def _served_experts(name: str, entries: list[Entry]) -> ServedModule:
+    on_disk = [module_of(t.name) for entry in entries for t in entry.pieces if t.expert == 0]
     usual = [f"{name}.0.{leaf}" for leaf in ("gate_proj", "up_proj", "down_proj")]
-    return ServedModule(name, Role.EXPERTS, entries, tuple(first or usual))
+    return ServedModule(name, Role.EXPERTS, tuple(entries), tuple(on_disk or usual))
 
 
-def _linear(group: str, entries: tuple[Entry, ...]) -> ServedModule:
-    entries = tuple(sorted(entries, key=lambda entry: entry.name != group))
-    members = tuple(dict.fromkeys(module_of(p.name) for entry in entries for p in entry.pieces))
+def _served_linear(group: str, unordered: list[Entry]) -> ServedModule:
+    entries = tuple(sorted(unordered, key=lambda entry: entry.name != group))
+    members = tuple(dict.fromkeys(module_of(t.name) for entry in entries for t in entry.pieces))
     if len(members) == 1:
         return ServedModule(members[0], Role.LINEAR, entries)
     parent, _, leaf = members[0].rpartition(".")
-    return ServedModule(f"{parent}.{_FUSED_NAMES.get(leaf, leaf)}", Role.LINEAR, entries, members)
+    return ServedModule(f"{parent}.{FUSED_NAMES.get(leaf, leaf)}", Role.LINEAR, entries, members)

@@ -1,5 +1,6 @@
-"""A plan as JSON, so that a sender can follow an engine's."""
+"""A whole plan as JSON: what an engine tells a sender of weights, and what a layout file holds."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,95 +8,67 @@ import torch
 from lowroll.errors import LowrollError, short_message
 from lowroll.formats import Scheme
 from lowroll.planning.plans import CheckpointTensor, Entry, Plan, Role
+from lowroll.utils.documents import DocumentFormat
 
-FORMAT_VERSION = 1
-_ROLES = {
-    "LINEAR": Role.LINEAR,
-    "EXPERTS": Role.EXPERTS,
-    "ROUTER": Role.ROUTER,
-    "ROUTER_BIAS": Role.ROUTER_BIAS,
-    "ROUTER_PART": Role.ROUTER_PART,
-    "SHARED_GATE": Role.SHARED_GATE,
-    "EMBEDDING": Role.EMBEDDING,
-    "HEAD": Role.HEAD,
-    "CONVOLUTION": Role.CONVOLUTION,
-    "NORM": Role.NORM,
-    "BIAS": Role.BIAS,
-    "TOWER": Role.TOWER,
-    "OTHER": Role.OTHER,
-}
-_ROLE_NAMES = {role: name for name, role in _ROLES.items()}
+
+@dataclass
+class _EntryRecord:
+    """The stored keys of an `Entry`, in the order in which they are written."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    role: str
+    scheme: dict[str, Any] | None
+    reason: str
+    pieces: tuple[CheckpointTensor, ...]
+    group: str
+    activations: str
+    tied: tuple[str, ...]
+    parts: int
+    transposed: bool
+    interleaved: bool
+
+
+@dataclass
+class _PlanRecord:
+    """The stored keys of a `Plan`."""
+
+    model_type: str
+    format: str
+    entries: list[_EntryRecord]
+
+
+_PLAN_DOCUMENT = DocumentFormat("valid", _PlanRecord)
 
 
 def to_document(plan: Plan) -> dict[str, Any]:
     """Describe a plan. An update carries the checksum of this, so even the keys' order is fixed."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "model_type": plan.model_type,
-        "format": plan.format,
-        "entries": list(map(_entry_document, plan.entries)),
-    }
-
-
-def _entry_document(entry: Entry) -> dict[str, Any]:
-    return {
-        "name": entry.name,
-        "shape": entry.shape,
-        "dtype": str(entry.dtype).removeprefix("torch."),
-        "role": _ROLE_NAMES[entry.role],
-        "scheme": entry.scheme and entry.scheme.document(),
-        "reason": entry.reason,
-        "pieces": [
-            {
-                "name": piece.name,
-                "shape": piece.shape,
-                "expert": piece.expert,
-                "part": piece.part,
-                "rearranged": piece.rearranged,
-            }
-            for piece in entry.pieces
-        ],
-        "group": entry.group,
-        "activations": entry.activations,
-        "tied": entry.tied,
-        "parts": entry.parts,
-        "transposed": entry.transposed,
-        "interleaved": entry.interleaved,
-    }
+    header = _PLAN_DOCUMENT.stamp({"model_type": plan.model_type, "format": plan.format})
+    return header | {"entries": list(map(_encode_entry, plan.entries))}
 
 
 def from_document(document: dict[str, Any]) -> Plan:
-    if (version := document.get("format_version")) != FORMAT_VERSION:
-        raise LowrollError(
-            f"The plan has the format version {version!r:.20}, and this release of lowroll reads "
-            f"{FORMAT_VERSION}. Upgrade it."
-        )
+    """Rebuild a plan from what `to_document` gave."""
+    record = _PLAN_DOCUMENT.parse(document, "The plan")
     try:
-        entries = tuple(map(_entry, document["entries"]))
-        return Plan(document["model_type"], document["format"], entries)
-    except (LookupError, TypeError, AttributeError) as error:
+        return Plan(record.model_type, record.format, tuple(map(_decode_entry, record.entries)))
+    except (LookupError, TypeError) as error:  # an unknown name of a type, a role or an element
         raise LowrollError(f"The plan is damaged: {short_message(error)}") from error
 
 
-def _entry(fields: dict[str, Any]) -> Entry:
-    pieces = (
-        CheckpointTensor(
-            each["name"], tuple(each["shape"]), each["expert"], each["part"], each["rearranged"]
-        )
-        for each in fields["pieces"]
-    )
-    return Entry(
-        name=fields["name"],
-        shape=tuple(fields["shape"]),
-        dtype=vars(torch)[fields["dtype"]],
-        role=_ROLES[fields["role"]],
-        scheme=Scheme.from_document(fields["scheme"]) if fields["scheme"] else None,
-        reason=fields["reason"],
-        pieces=tuple(pieces),
-        group=fields["group"],
-        activations=fields["activations"],
-        tied=tuple(fields["tied"]),
-        parts=fields["parts"],
-        transposed=fields["transposed"],
-        interleaved=fields["interleaved"],
-    )
+def _encode_entry(entry: Entry) -> dict[str, Any]:
+    fields = {key: getattr(entry, key) for key in _EntryRecord.__annotations__}
+    fields["dtype"] = str(entry.dtype).removeprefix("torch.")
+    fields["role"] = entry.role.name
+    fields["scheme"] = entry.scheme.document() if entry.scheme else None
+    fields["pieces"] = [dict(vars(tensor)) for tensor in entry.pieces]
+    return fields
+
+
+def _decode_entry(record: _EntryRecord) -> Entry:
+    fields = dict(vars(record))
+    fields["dtype"] = vars(torch)[record.dtype]
+    fields["role"] = Role[record.role]
+    fields["scheme"] = Scheme.from_document(record.scheme) if record.scheme else None
+    return Entry(**fields)

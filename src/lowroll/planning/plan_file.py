@@ -1,4 +1,4 @@
-"""A plan as a file: each matrix's format, to be applied to any model of the same shapes."""
+"""The plan file: a format for each matrix, which applies to any model of the same shapes."""
 
 import json
 import os
@@ -7,20 +7,44 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lowroll.errors import LowrollError, short_list, short_message
+from lowroll.errors import LowrollError, short_list
 from lowroll.formats import Scheme, activations_for, format_name, scheme_for
 from lowroll.formats.scheme import full_name
 from lowroll.planning.plans import Entry, Plan, Role
-from lowroll.planning.wrappers import text_name, whole_type
+from lowroll.planning.wrappers import multimodal_type, text_name
+from lowroll.utils.documents import DocumentFormat
 from lowroll.utils.files import translate_io_errors, write_text_atomically
 
-FORMAT_VERSION = 1
-MAX_BYTES = 2**26
 _QUANTIZABLE = (Role.LINEAR, Role.EXPERTS, Role.ROUTER)
+
+
+@dataclass
+class _MatrixRecord:
+    """The stored keys of one matrix. `activations` is checked only beside a quantized format."""
+
+    format: str
+    shape: tuple[int, ...]
+    activations: Any = None
+
+
+@dataclass
+class _PlanFileRecord:
+    """The stored keys that are read. `model` serves only in messages, so it may be anything."""
+
+    model: Any
+    model_type: str
+    tensors: dict[str, _MatrixRecord]
+
+
+_PLAN_FILE = DocumentFormat(
+    "a plan as `lowroll plan --out` writes it", _PlanFileRecord, max_bytes=2**26
+)
 
 
 @dataclass(frozen=True)
 class TensorPrecision:
+    """The decision for one matrix, with the shape that it was made for."""
+
     shape: tuple[int, ...]
     scheme: Scheme | None
     activations: str
@@ -28,7 +52,14 @@ class TensorPrecision:
 
 @dataclass(frozen=True)
 class PrecisionMap:
-    """What a plan decides. `source` is what errors call it, and `model` what it was made for."""
+    """A plan's decisions, without the rest of what it knows about its model.
+
+    Attributes:
+        source: what errors call it.
+        model: the name of the model that it was made for.
+        model_type: that model's type.
+        tensors: the decision for each matrix that can be quantized, by its name in memory.
+    """
 
     source: str
     model: str
@@ -37,13 +68,14 @@ class PrecisionMap:
 
     @classmethod
     def of(cls, plan: Plan) -> "PrecisionMap":
-        chosen = (entry for entry in plan.entries if entry.role in _QUANTIZABLE)
-        tensors = {e.name: TensorPrecision(e.shape, e.scheme, e.activations) for e in chosen}
+        """Extract a plan's decisions."""
+        matrices = (entry for entry in plan.entries if entry.role in _QUANTIZABLE)
+        tensors = {e.name: TensorPrecision(e.shape, e.scheme, e.activations) for e in matrices}
         return cls("The plan", "another model", plan.model_type, tensors)
 
     @property
     def fingerprint(self) -> str:
-        """The text that stands for these choices in the digest of stored answers."""
+        """The text that stands for these decisions in stored digests. It must never change."""
         tensors = ", ".join(
             f"{name!r}: Choice(shape={each.shape}, "
             f"scheme={each.scheme and each.scheme.fingerprint}, activations={each.activations!r})"
@@ -54,95 +86,85 @@ class PrecisionMap:
             f"model_type={self.model_type!r}, tensors={{{tensors}}})"
         )
 
-    def applied(self, unquantized: Plan, model: str) -> Plan:
-        """Apply these to the `bf16` plan of the model of that name, or of its text part."""
-        own, theirs = (
-            {text_name(name): choice.shape for name, choice in each.tensors.items()}
-            for each in (PrecisionMap.of(unquantized), self)
-        )
-        if (own, whole_type(unquantized.model_type)) != (theirs, whole_type(self.model_type)):
-            differ = [name for name in own | theirs if own.get(name) != theirs.get(name)]
+    def apply(self, unquantized: Plan, model: str) -> Plan:
+        """Apply the decisions to the `bf16` plan of the named model, or of its text part."""
+        decisions = {text_name(name): decision for name, decision in self.tensors.items()}
+        planned = {name: decision.shape for name, decision in decisions.items()}
+        actual = {text_name(e.name): e.shape for e in unquantized.entries if e.role in _QUANTIZABLE}
+        differing = [name for name in actual | planned if actual.get(name) != planned.get(name)]
+        if differing or multimodal_type(unquantized.model_type) != multimodal_type(self.model_type):
+            detail = f": they differ in {short_list(differing, 1)}" if differing else ""
             raise LowrollError(
                 f"{self.source} was made for {self.model} ({self.model_type}), not for "
-                f"{model or 'this one'} ({unquantized.model_type})"
-                + (f": they differ in {short_list(differ, 1)}." if differ else ".")
+                f"{model or 'this one'} ({unquantized.model_type}){detail}."
             )
-        chosen = {text_name(name): choice for name, choice in self.tensors.items()}
-        entries = [_decided(e, chosen.get(text_name(e.name))) for e in unquantized.entries]
+        entries = [_decide(e, decisions.get(text_name(e.name))) for e in unquantized.entries]
         return with_entries(unquantized, entries)
 
 
-def _decided(entry: Entry, choice: TensorPrecision | None) -> Entry:
-    if choice is None or (entry.role is Role.ROUTER and not choice.scheme):
+def _decide(entry: Entry, decision: TensorPrecision | None) -> Entry:
+    """Apply a decision to an entry. A router that is kept retains its usual reason."""
+    if decision is None or (entry.role is Role.ROUTER and not decision.scheme):
         return entry
     reason = f"{entry.role.value}, by the plan"
-    return replace(entry, scheme=choice.scheme, activations=choice.activations, reason=reason)
+    return replace(entry, scheme=decision.scheme, activations=decision.activations, reason=reason)
+
+
+def with_entries(plan: Plan, entries: list[Entry]) -> Plan:
+    """Replace a plan's entries, and name its format after their schemes."""
+    formats = sorted({entry.scheme.name for entry in entries if entry.scheme})
+    return Plan(plan.model_type, "+".join(formats) or "bf16", tuple(entries))
 
 
 Format = str | os.PathLike[str] | Plan | PrecisionMap
 """A format's name, a plan, or a plan file: a path, or a string that ends in `.json`."""
 
 
-def with_entries(plan: Plan, entries: list[Entry]) -> Plan:
-    formats = sorted({entry.scheme.name for entry in entries if entry.scheme})
-    return Plan(plan.model_type, "+".join(formats) or "bf16", tuple(entries))
-
-
 def resolve_format(format: Format) -> str | PrecisionMap:
-    """A format's proper name, or what a plan decides."""
-    if isinstance(format, Plan | PrecisionMap):
-        return PrecisionMap.of(format) if isinstance(format, Plan) else format
+    """Resolve a name or alias to the format's proper name, and a plan to its decisions."""
+    if isinstance(format, PrecisionMap):
+        return format
+    if isinstance(format, Plan):
+        return PrecisionMap.of(format)
     if isinstance(format, os.PathLike) or str(format).lower().endswith(".json"):
         return _read(Path(format).expanduser())
     return format_name(format)
 
 
 def given_name(format: str) -> str:
-    """A format's proper name, or the path of a plan file that can be read."""
-    return name if isinstance(name := resolve_format(format), str) else format
+    """Return a format's proper name, or the path of a plan file once that has been checked."""
+    resolved = resolve_format(format)
+    return resolved if isinstance(resolved, str) else format
 
 
 def _read(path: Path) -> PrecisionMap:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise LowrollError(f"{path} holds more than the limit of {MAX_BYTES:,} bytes.")
-        document = json.loads(data)
-        if document["format_version"] != FORMAT_VERSION:
-            raise LowrollError(f"{path} is from a later release of lowroll. Upgrade it.")
-        tensors = {name: _choice(path, name, each) for name, each in document["tensors"].items()}
-        return PrecisionMap(str(path), str(document["model"]), document["model_type"], tensors)
-    except OSError as error:
-        raise LowrollError(f"Cannot read the plan {path}: {error.strerror}.") from error
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else short_message(error)
-        raise LowrollError(
-            f"{path} is not a plan as `lowroll plan --out` writes it: {cause}."
-        ) from error
-
-
-def _choice(path: Path, name: str, fields: dict[str, Any]) -> TensorPrecision:
-    try:
-        scheme = scheme_for(fields["format"])
-        activations = activations_for(scheme, fields.get("activations") if scheme else None)
-    except LowrollError as error:
-        raise LowrollError(f"In {path}, for {name}: {error}") from None
-    return TensorPrecision(tuple(fields["shape"]), scheme, activations)
+    record = _PLAN_FILE.read(path)
+    tensors = {}
+    for name, matrix in record.tensors.items():
+        try:
+            scheme = scheme_for(matrix.format)
+            activations = activations_for(scheme, matrix.activations if scheme else None)
+        except LowrollError as error:
+            raise LowrollError(f"In {path}, for {name}: {error}") from None
+        tensors[name] = TensorPrecision(matrix.shape, scheme, activations)
+    return PrecisionMap(str(path), str(record.model), record.model_type, tensors)
 
 
 def save(plan: Plan, model: str, path: Path, measured: dict[str, Any] | None = None) -> None:
-    """With a line for each tensor, to be read and edited. `measured` is only for the reader."""
+    """Write a plan file, with a line for each matrix so that it is easy to edit.
+
+    `measured` holds the figures of a search. They are for people, and are never read back.
+    """
     lines = []
-    for name, choice in PrecisionMap.of(plan).tensors.items():
-        fields: dict[str, Any] = {"format": full_name(choice.scheme)}
-        if choice.activations != activations_for(choice.scheme, None):
-            fields["activations"] = choice.activations
-        lines.append(f"    {json.dumps(name)}: {json.dumps(fields | {'shape': choice.shape})}")
-    header = {"format_version": FORMAT_VERSION, "model": model, "model_type": plan.model_type}
-    header |= {"bytes": plan.bytes_after} | ({"measured": measured} if measured else {})
-    opening = json.dumps(header, indent=2).removesuffix("\n}")
+    for name, decision in PrecisionMap.of(plan).tensors.items():
+        fields: dict[str, Any] = {"format": full_name(decision.scheme)}
+        if decision.activations != activations_for(decision.scheme, None):
+            fields["activations"] = decision.activations
+        lines.append(f"    {json.dumps(name)}: {json.dumps(fields | {'shape': decision.shape})}")
+    header = {"model": model, "model_type": plan.model_type, "bytes": plan.bytes_after}
+    if measured:
+        header["measured"] = measured
+    opening = json.dumps(_PLAN_FILE.stamp(header), indent=2).removesuffix("\n}")
+    text = opening + ',\n  "tensors": {\n' + ",\n".join(lines) + "\n  }\n}\n"
     with translate_io_errors(path):
-        write_text_atomically(
-            path, opening + ',\n  "tensors": {\n' + ",\n".join(lines) + "\n  }\n}\n"
-        )
+        write_text_atomically(path, text)

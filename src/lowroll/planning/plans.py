@@ -1,7 +1,7 @@
 """The plan: what happens to each tensor, and why."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from lowroll.formats import Scheme
 
 
 class Role(Enum):
-    """What a tensor does in the model. The value is the reason that a plan gives."""
+    """The job of a tensor in its model. Plans give the value as a reason, and store the name."""
 
     LINEAR = "linear layer"
     EXPERTS = "expert weights"
@@ -32,13 +32,15 @@ class Role(Enum):
 class CheckpointTensor:
     """A tensor on disk, and where it lies in the tensor that transformers holds in memory.
 
+    The fields are also the stored keys of a plan document.
+
     Attributes:
         name: its name on disk.
         shape: its shape on disk.
         expert: the one expert that it holds; None if it holds all, or is no expert's.
         part: 0 if it holds only the gate of a fused tensor, 1 if only the up projection.
         rearranged: whether loading does more with it than `expert` and `part` say: transposes it,
-            reorders its rows, or splits it. One that is split is a piece of several entries.
+            reorders its rows, or splits it. One that is split belongs to several entries.
     """
 
     name: str
@@ -59,7 +61,7 @@ class Entry:
         role: what it does.
         scheme: how it is quantized; None if it is kept.
         reason: why.
-        pieces: the tensors that hold it on disk.
+        pieces: the checkpoint tensors that hold it.
         group: the first of the entries that servers fuse it with, or its own name. Those read the
             same input, and share any scale that covers a whole matrix or input.
         activations: how its input is rounded: `none`, `dynamic` or `static`.
@@ -67,6 +69,8 @@ class Entry:
         parts: 2 where gate and up are fused. They never share a block.
         transposed: whether its matrices are stored [K, N] rather than [N, K].
         interleaved: whether gate and up alternate along N, gate even. If not, gate comes first.
+        moe_block: for experts and routers, the block that the planner traced them in. It is not
+            stored, so a plan that was read from a document lacks it.
     """
 
     name: str
@@ -82,14 +86,16 @@ class Entry:
     parts: int = 1
     transposed: bool = False
     interleaved: bool = False
+    moe_block: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_matrix(self) -> bool:
+        """Whether an engine holds it as a weight of its kernels, not as a plain tensor."""
         return self.role in (Role.LINEAR, Role.EXPERTS, Role.ROUTER, Role.EMBEDDING, Role.HEAD)
 
     @property
     def part_shape(self) -> tuple[int, int, int]:
-        """One part of a matrix, as [E, N, K]."""
+        """The shape of one part of a matrix, as [E, N, K]. E is 1 unless it is a stack."""
         *stack, rows, columns = self.shape
         if self.transposed:
             rows, columns = columns, rows
@@ -102,11 +108,12 @@ class Entry:
 
     @property
     def bytes_before(self) -> int:
+        """The size in the model's own type."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def bytes_after(self) -> int:
-        """Kept matrices are BF16, except routers: those and small tensors are never cast down."""
+        """The size as planned. Kept matrices are BF16; routers and vectors keep their type."""
         if self.scheme:
             return self.parts * self.scheme.nbytes(self.part_shape)
         if self.is_matrix and self.role is not Role.ROUTER:
@@ -116,7 +123,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Plan:
-    """Which of a model's tensors are quantized, and why the others are not. Made by `plan`.
+    """The decision for each of a model's tensors: quantized or kept, and why. `plan` makes it.
 
     The `format` of a checkpoint that holds several is their names joined by `+`.
     """
@@ -132,17 +139,19 @@ class Plan:
     @cached_property
     def quantized(self) -> dict[str, str]:
         """The reason for each quantized tensor, by its name on disk."""
-        return {p.name: e.reason for e in self.entries if e.scheme for p in e.pieces}
+        return {t.name: e.reason for e in self.entries if e.scheme for t in e.pieces}
 
     @cached_property
     def kept(self) -> dict[str, str]:
         """The reason for each kept tensor, by its name on disk."""
-        return {p.name: e.reason for e in self.entries if not e.scheme for p in e.pieces}
+        return {t.name: e.reason for e in self.entries if not e.scheme for t in e.pieces}
 
     @property
     def bytes_before(self) -> int:
+        """The size of all tensors in the model's own type."""
         return sum(entry.bytes_before for entry in self.entries)
 
     @property
     def bytes_after(self) -> int:
+        """The size of all tensors as planned, with their scales."""
         return sum(entry.bytes_after for entry in self.entries)

@@ -22,12 +22,12 @@ class Precision:
     kv_format: str = "bf16"
 
     def __post_init__(self) -> None:
-        if isinstance(self.keep, Iterator):  # it is read more than once
+        if isinstance(self.keep, Iterator):  # It is read more than once.
             object.__setattr__(self, "keep", list(self.keep))
 
     @property
     def selects_tensors(self) -> bool:
-        """Whether it departs from the usual choice of tensors to quantize."""
+        """Whether these settings depart from the usual choice of tensors to quantize."""
         return bool(self.keep or self.quantize_router)
 
     @property

@@ -15,23 +15,25 @@ from lowroll.kernels import reference
 from lowroll.routing import Routing
 
 _TOKENS = 64
-_NEAR_TIES = 1
+_TOLERATED_TOKENS = 1  # A near tie between two experts may round either way.
 
 
-class _Experts(nn.Module):
-    """Expert e multiplies its input by row e of a table."""
+class _DiagonalExperts(nn.Module):
+    """A stand-in for experts, in which expert e multiplies its input by row e of a table."""
 
     def __init__(self, table: Tensor) -> None:
         super().__init__()
         self.table = table
 
-    def forward(self, x: Tensor, ids: Tensor | None = None, weights: Any = None) -> Tensor:
-        if ids is None:  # every expert is handed every token, already weighted
+    def forward(self, x: Tensor, topk_ids: Any = None, topk_weights: Any = None) -> Tensor:
+        if topk_ids is None:  # Every expert is handed every token, already weighted.
             return (x.unflatten(0, (len(self.table), -1)) * self.table[:, None]).flatten(0, 1)
-        return x * (self.table[ids] * weights[..., None]).sum(1)
+        return x * (self.table[topk_ids] * topk_weights[..., None]).sum(1)
 
 
-class _Silent(nn.Module):
+class _ZeroOutput(nn.Module):
+    """A stand-in for a shared expert or its gate."""
+
     def forward(self, x: Tensor) -> Tensor:
         return torch.zeros_like(x)
 
@@ -40,41 +42,45 @@ class _Silent(nn.Module):
 def check_routing(
     block: nn.Module, routing: Routing, router: Any, linear_bias: Any, bias: str | None
 ) -> bool:
-    """Refuse a block that routes otherwise. Returns whether it returns more than its result.
+    """Refuse a block that routes otherwise than declared. Say whether the block returns a tuple.
 
     The last three arguments name, within the block, the router's matrix, the bias that its linear
     layer may have, and the routing's bias.
     """
-    random, block = torch.Generator().manual_seed(0), copy.copy(block)
-    own = block.state_dict(keep_vars=True)
-    experts, hidden = own[router].shape
+    generator = torch.Generator().manual_seed(0)
 
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=random, dtype=torch.float32, device="cpu")
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    x, table = draw(_TOKENS, hidden), _Experts(draw(experts, hidden))
-    tensors = {router: draw(experts, hidden) * hidden**-0.5}
-    tensors |= {name: draw(experts) * 0.2 for name in (linear_bias, bias) if name in own}
+    state = block.state_dict(keep_vars=True)
+    num_experts, hidden = state[router].shape
+    x = randn(_TOKENS, hidden)
+    experts = _DiagonalExperts(randn(num_experts, hidden))
+    tensors = {router: randn(num_experts, hidden) * hidden**-0.5}
+    tensors |= {name: randn(num_experts) * 0.2 for name in (linear_bias, bias) if name in state}
+
+    # The stand-ins go into a shallow copy that has its own dictionary of children.
+    block = copy.copy(block)
     block._modules = dict(block._modules)
     for name, child in block.named_children():
         if name == "experts":
-            block.add_module(name, table)
+            block.add_module(name, experts)
         elif list(child.parameters()) and not router.startswith(f"{name}."):
-            block.add_module(name, _Silent())
+            block.add_module(name, _ZeroOutput())
 
-    declared = f"{type(block).__name__} does not route as lowroll declares it ({routing})"
+    refusal = (
+        f"Unsupported architecture: {type(block).__name__} does not route as lowroll declares it "
+        f"({routing})"
+    )
     try:
-        theirs = torch.func.functional_call(block, tensors, x[None])
+        output = torch.func.functional_call(block, tensors, x[None])
     except Exception as error:  # a new release may have changed the block in any way
-        raise LowrollError(
-            f"Unsupported architecture: {declared}: {short_message(error)}"
-        ) from error
-    result = (theirs[0] if isinstance(theirs, tuple) else theirs).view_as(x)
+        raise LowrollError(f"{refusal}: {short_message(error)}") from error
+    actual = (output[0] if isinstance(output, tuple) else output).view_as(x)
     logits = nn.functional.linear(x, tensors[router], tensors.get(linear_bias))
-    ours = table(x, *reference.route(logits, routing, tensors.get(bias)))
-    wrong = int((~((result - ours).norm(dim=1) <= 1e-4 * ours.norm(dim=1))).sum())
-    if wrong > _NEAR_TIES or (bias is None) != (routing.bias_space is None):
-        raise LowrollError(
-            f"Unsupported architecture: {declared}: {wrong} of {_TOKENS} random tokens differ."
-        )
-    return isinstance(theirs, tuple)
+    expected = experts(x, *reference.route(logits, routing, tensors.get(bias)))
+    is_close = (actual - expected).norm(dim=1) <= 1e-4 * expected.norm(dim=1)
+    wrong = _TOKENS - int(is_close.sum())
+    if wrong > _TOLERATED_TOKENS or (bias is None) != (routing.bias_space is None):
+        raise LowrollError(f"{refusal}: {wrong} of {_TOKENS} random tokens differ.")
+    return isinstance(output, tuple)

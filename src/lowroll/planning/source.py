@@ -1,4 +1,4 @@
-"""What `model` may be: a Hub name, a folder or a transformers model."""
+"""Getting from a Hub name, a folder or a transformers model to its config and meta model."""
 
 import copy
 import os
@@ -18,17 +18,18 @@ from lowroll.planning import ties
 from lowroll.utils.isolation import isolated
 
 Model = str | os.PathLike[str] | nn.Module
+"""A Hub name, a folder, or a transformers model in any of its usual wrappers."""
 
 MAX_LAYERS = 2048
 OLDEST_TRANSFORMERS = (5, 19)
 
 
 def fetch(model: str | os.PathLike[str], filename: str) -> Path | None:
-    """A model's file on the local disk, downloaded if need be; None if it has no such file."""
+    """Find a model's file, and download it if need be. Return None if it has no such file."""
     folder = Path(model).expanduser()
-    if os.fspath(model) and os.path.isdir(folder):  # noqa: PTH112 (Path raises on long names)
-        return folder / filename if (folder / filename).is_file() else None
     name = os.fspath(model)
+    if name and os.path.isdir(folder):  # noqa: PTH112 (Path raises on long names)
+        return folder / filename if (folder / filename).is_file() else None
     if os.path.isfile(folder):  # noqa: PTH113
         raise LowrollError(f"The model {name!r} is a file; give the folder that holds it.")
     try:
@@ -72,13 +73,13 @@ def check_mergeable(model: nn.Module) -> None:
 
 
 def check_tuner(config: Any) -> None:
-    """Do the same, given the configuration of one adapter."""
+    """Refuse the configuration of a PEFT adapter that cannot be merged into the weights."""
     kind = getattr(config.peft_type, "value", config.peft_type)
     if config.is_prompt_learning or kind in ("ADAPTION_PROMPT", "XLORA"):
-        does = "mixes adapters by token" if kind == "XLORA" else "learns a prompt"
+        behaviour = "mixes adapters by token" if kind == "XLORA" else "learns a prompt"
         raise LowrollError(
-            f"PEFT's {kind} {does}, which cannot be merged into the weights. Use a tuner that "
-            "can be, such as LoRA."
+            f"PEFT's {kind} {behaviour}, which cannot be merged into the weights. Use a tuner "
+            "that can be, such as LoRA."
         )
 
 
@@ -86,23 +87,23 @@ def unwrap_model(model: object) -> PreTrainedModel:
     """Find the transformers model inside PEFT's, DDP's or `torch.compile`'s wrappers."""
     if isinstance(model, nn.Module):
         check_mergeable(model)
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                return module
     raise LowrollError(f"The model must be a transformers model, not {type(model).__name__}.")
 
 
 def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
-    """Give a private copy of the model's configuration. No code of the model's is ever run.
+    """Return a private copy of the model's configuration. Remote code is never run.
 
     As in transformers, an LM head that differs from the embedding is not tied to it. Of a Hub
     model, the weights that show this are compared if they are cached, or else with `download`.
     """
     if isinstance(model, nn.Module):
-        inner = unwrap_model(model)
-        config = copy.deepcopy(inner.config)
-        config.dtype = inner.dtype
-        if ties.is_tied(config) and ties.differs_in_memory(inner):
+        hf_model = unwrap_model(model)
+        config = copy.deepcopy(hf_model.config)
+        config.dtype = hf_model.dtype
+        if ties.is_tied(config) and ties.differs_in_memory(hf_model):
             ties.untie(config)
         return config
     if not isinstance(model, str | os.PathLike):
@@ -122,7 +123,7 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
         )
     try:
         values, _ = PreTrainedConfig.get_config_dict(path.parent)
-        _check_type(values.get("model_type"), path)
+        _check_model_type(values.get("model_type"), path)
         config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
         config.name_or_path = os.fspath(model)
         find = partial(fetch if download else at_hand, model)
@@ -135,7 +136,7 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
         raise LowrollError(f"Cannot read {path}: {short_message(error)}") from error
 
 
-def _check_type(model_type: object, path: Path) -> None:
+def _check_model_type(model_type: object, path: Path) -> None:
     known = transformers.CONFIG_MAPPING
     if not isinstance(model_type, str) or model_type not in known:
         raise LowrollError(
@@ -147,18 +148,18 @@ def _check_type(model_type: object, path: Path) -> None:
 
 @isolated()
 def meta_model(config: PreTrainedConfig) -> PreTrainedModel:
-    """The stock model on the meta device: every module and shape, and no memory."""
+    """Build transformers' model on the meta device: every module and shape, and no memory."""
     if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
         raise LowrollError(
             f"This needs transformers 5.19 or later, not {transformers.__version__}. Beside verl, "
             "use a file that `lowroll layout` wrote elsewhere."
         )
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    causal_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     # As a causal LM, a multimodal model may be just its text part; a checkpoint holds all of it.
-    if causal and not (multimodal and causal.config_class is not type(config)):
+    if causal_class and not (is_multimodal and causal_class.config_class is not type(config)):
         factory = transformers.AutoModelForCausalLM
-    elif multimodal:
+    elif is_multimodal:
         factory = transformers.AutoModelForImageTextToText
     else:
         raise LowrollError(

@@ -1,4 +1,4 @@
-"""Whether an LM head that the configuration ties to the embedding has values of its own."""
+"""Detecting an LM head with values of its own, though the configuration ties it."""
 
 import json
 import re
@@ -15,32 +15,39 @@ from transformers import PreTrainedConfig, PreTrainedModel
 _HEAD = re.compile(r"(language_model\.)?(lm_head|embed_out)\.weight")
 _EMBEDDING = re.compile(r"([a-z_]+\.)*(embed_tokens|embed_in|wte|\w*embeddings?)\.weight")
 
+_StoredTensor = tuple[str, Path, int]
+"""A tensor's name, its file, and the time at which that was last changed."""
+
 
 def is_tied(config: PreTrainedConfig) -> bool:
+    """Say whether the configuration, or its text part, ties the head to the embedding."""
     return any(getattr(c, "tie_word_embeddings", False) for c in (config, config.get_text_config()))
 
 
 def untie(config: PreTrainedConfig) -> None:
+    """Untie the head from the embedding, in place."""
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
 
 
-def differs_in_memory(model: PreTrainedModel) -> bool:
+def differs_in_memory(hf_model: PreTrainedModel) -> bool:
     """Say whether the head differs from the embedding, or will once PEFT has trained either."""
-    both: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
-    if None in both:
+    layers: list[Any] = [hf_model.get_input_embeddings(), hf_model.get_output_embeddings()]
+    if None in layers:
         return False
-    if any(hasattr(type(module), "adapter_layer_names") for module in both):
+    if any(hasattr(type(module), "adapter_layer_names") for module in layers):
         return True
-    embedding, head = (module.weight for module in both)
+    embedding, head = (module.weight for module in layers)
     if embedding is head or embedding.is_meta or head.is_meta:
         return False
+    # Sharded tensors cannot be compared without every rank, so two of them count as different.
     return hasattr(head, "full_tensor") or not torch.equal(embedding, head.to(embedding.device))
 
 
 def differs_on_disk(find: Callable[[str], Path | None]) -> bool:
-    """Say whether both are stored, and are unequal. `find` gives a file of the model by its name.
+    """Say whether the head and the embedding are both stored, and are unequal.
 
-    Files that are absent or damaged count as equal: whatever reads the weights will name them.
+    `find` gives a file of the model by its name. Files that are absent or damaged count as equal,
+    since whatever reads the weights will report them.
     """
     try:
         files = _files_by_tensor(find)
@@ -50,6 +57,7 @@ def differs_on_disk(find: Callable[[str], Path | None]) -> bool:
             return False
         stored = []
         for name in (head, embeddings[0]):
+            # An index must not lead out of the model's folder.
             if Path(files[name]).name != files[name] or (path := find(files[name])) is None:
                 return False
             stored.append((name, path, path.stat().st_mtime_ns))
@@ -67,10 +75,10 @@ def _files_by_tensor(find: Callable[[str], Path | None]) -> dict[str, str]:
 
 
 @lru_cache(maxsize=16)
-def _differ(head: tuple[str, Path, int], embedding: tuple[str, Path, int]) -> bool:
-    """Compare two tensors, each given by its name, its file and when that was last changed."""
-    ours, theirs = (safe_open(path, "pt").get_tensor(name) for name, path, _ in (head, embedding))
-    if ours.itemsize == theirs.itemsize == 1 or (ours.itemsize > 1 and torch.equal(ours, theirs)):
+def _differ(head: _StoredTensor, embedding: _StoredTensor) -> bool:
+    """Compare two stored tensors, and warn once if they differ. Two quantized ones are equal."""
+    a, b = (safe_open(path, "pt").get_tensor(name) for name, path, _ in (head, embedding))
+    if a.itemsize == b.itemsize == 1 or (a.itemsize > 1 and torch.equal(a, b)):
         return False
     warnings.warn(
         f"The configuration ties {head[0]} to {embedding[0]}, but {head[1]} holds other values "

@@ -8,36 +8,36 @@ from transformers import PreTrainedModel
 from lowroll.planning.wrappers import is_beside
 
 _LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
-_PREDICTION_MODULE = re.compile(r"(^|\.)mtp\.")
-_PREDICTION_COUNT = re.compile(r"(nextn|mtp).*(layers|modules)$")
+_MTP_MODULE = re.compile(r"(^|\.)mtp\.")
+_MTP_COUNT = re.compile(r"(nextn|mtp).*(layers|modules)$")
 
 
 def is_named_extra(model_type: str, name: str) -> bool:
-    """Say whether the name alone shows it: a prediction module, or a tower beside a text part."""
-    return bool(_PREDICTION_MODULE.search(name)) or is_beside(model_type, name)
+    """Say whether the name alone shows an extra: a prediction module, or a text part's tower."""
+    return bool(_MTP_MODULE.search(name)) or is_beside(model_type, name)
 
 
 def declared_predictions(config: dict[str, Any]) -> int:
     """Count the multi-token prediction layers that these settings declare."""
-    counts = [n for key, n in config.items() if type(n) is int and _PREDICTION_COUNT.search(key)]
+    counts = [n for key, n in config.items() if type(n) is int and _MTP_COUNT.search(key)]
     return max([0, *counts])
 
 
 class Extras:
-    """Tells such tensors from unknown ones, given the stock model on the meta device."""
+    """The names that a model's checkpoint may hold beside its own. Test a name with `in`."""
 
     def __init__(self, hf_model: PreTrainedModel) -> None:
-        text = hf_model.config.get_text_config().to_dict()
-        count = max(map(declared_predictions, (text, hf_model.config.to_dict())))
-        layers = text.get("num_hidden_layers") or 0
-        self._numbers = range(layers, layers + count)
+        text_config = hf_model.config.get_text_config().to_dict()
+        count = max(map(declared_predictions, (text_config, hf_model.config.to_dict())))
+        layers = text_config.get("num_hidden_layers") or 0
+        self._mtp_layers = range(layers, layers + count)
         self._ignored = list(hf_model._keys_to_ignore_on_load_unexpected or ())
         self._model_type = hf_model.config.model_type
 
     def predicts(self, name: str) -> bool:
-        """Say whether it is in a prediction layer: one numbered on from the last, or named so."""
+        """Say whether a tensor is in a prediction layer: named so, or numbered on from the last."""
         layer = _LAYER.search(name)
-        return bool(_PREDICTION_MODULE.search(name) or (layer and int(layer[1]) in self._numbers))
+        return bool(_MTP_MODULE.search(name) or (layer and int(layer[1]) in self._mtp_layers))
 
     def __contains__(self, name: str) -> bool:
         ignored = any(re.search(pattern, name) for pattern in self._ignored)

@@ -1,4 +1,4 @@
-"""How much of an adapter's update is lost when the merged weights are rounded to BF16.
+"""The share of an adapter's update that is lost when the merged weights are rounded to BF16.
 
 The base weights lie on BF16's grid. A change of less than half a step, which is 0.2% to 0.4% of a
 weight, therefore rounds back to nothing.
@@ -14,47 +14,48 @@ from torch import Tensor
 from lowroll.planning import Plan
 from lowroll.planning.wrappers import text_name
 
-NOTABLE = 0.1
-"""A larger share is warned of."""
+_WARNING_THRESHOLD = 0.1
+_SAMPLE_SIZE = 4096  # values of each tensor
 IN_AN_ENGINE = (
     "The engine samples from what is left. A quantized format, with those tensors not kept, has "
     "no such pull towards the base weights; a larger learning rate also helps."
 )
-_SAMPLE = 4096  # values of each tensor
+"""The advice that ends the warning, where the weights go to an engine."""
 
 
 class RoundingLoss:
-    """Estimates the loss from a sample of each tensor, and judges only the first real update."""
+    """An estimate of that loss, from a sample of each tensor. Only the first update is judged."""
 
     def __init__(self) -> None:
+        # Each tensor has two sums of squares: of what is lost, and of the whole update.
         self._squares: dict[str, tuple[float, float]] = {}
         self._is_judged = False
 
     def add(self, name: str, base: Tensor, merged: Tensor) -> None:
+        """Sample a tensor before and after merging."""
         if self._is_judged or not base.numel():
             return
-        step = base.numel() // _SAMPLE | 1  # odd, so as not to stay in one column
-        before, after = (each.detach().flatten()[::step] for each in (base, merged))
+        stride = base.numel() // _SAMPLE_SIZE | 1  # It is odd, so as not to stay in one column.
+        before, after = (tensor.detach().flatten()[::stride] for tensor in (base, merged))
         update = after.double() - before.double()
-        kept = after.bfloat16().double() - before.bfloat16().double()
-        lost, size = torch.stack([kept - update, update]).square().sum(1).mul(step).tolist()
-        self._squares[text_name(name)] = lost, size
+        rounded = after.bfloat16().double() - before.bfloat16().double()
+        lost, total = torch.stack([rounded - update, update]).square().sum(1).mul(stride).tolist()
+        self._squares[text_name(name)] = lost, total
 
     def warn(
-        self, plan: Plan, remedy: str, is_rounded: Callable[[str], bool] | None = None
+        self, plan: Plan, remedy: str, is_rounded: Callable[[str], bool] = lambda name: True
     ) -> None:
-        """Warn if the plan keeps enough in BF16. `is_rounded` can exempt an entry, by its name."""
-        squares, self._squares = self._squares, {}
-        if not (size := sum(each for _, each in squares.values())) > 0:
+        """Warn if the plan's BF16 matrices lose much. `is_rounded` can exempt an entry by name."""
+        squares = self._squares
+        self._squares = {}
+        total = sum(update for _, update in squares.values())
+        if not total > 0:  # There is no update yet, or it is NaN.
             return
         self._is_judged = True
-        lost = sum(
-            squares.get(text_name(e.name), (0, 0))[0]
-            for e in plan.entries
-            if e.is_matrix and not e.scheme and e.kept_as is torch.bfloat16
-            if is_rounded is None or is_rounded(e.name)
-        )
-        if (share := min(1.0, math.sqrt(lost / size))) > NOTABLE:
+        in_bf16 = (e for e in plan.entries if e.is_matrix and e.kept_as is torch.bfloat16)
+        names = (text_name(e.name) for e in in_bf16 if not e.scheme and is_rounded(e.name))
+        lost = sum(squares[name][0] for name in names if name in squares)
+        if (share := min(1.0, math.sqrt(lost / total))) > _WARNING_THRESHOLD:
             warnings.warn(
                 f"Rounding the merged weights to BF16 loses {share:.1%} of the adapter's update, "
                 f"by its norm. {remedy}",

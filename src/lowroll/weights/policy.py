@@ -1,4 +1,4 @@
-"""From a trainer's model, however it is wrapped or sharded, to whole tensors under stock names."""
+"""Reading a trainer's model, however it is wrapped or sharded, as whole, named tensors."""
 
 import itertools
 from collections import deque
@@ -14,25 +14,29 @@ from lowroll.weights.merging import MergedParameter, full_tensor, hf_name, merge
 
 Named = Iterable[tuple[str, Tensor]]
 Policy = nn.Module | Named | Mapping[str, Tensor]
+"""A model in any of its usual wrappers, its state dict, or the items of that."""
 
-_REFUSED, _UNANSWERED = -2, -1  # in place of a version
+# The sending rank tells the others one of these in place of a version.
+_REFUSED, _UNANSWERED = -2, -1
 
 
 @torch.no_grad()
-def merged(name: str, source: MergedParameter, loss: RoundingLoss | None) -> Tensor:
-    """Give a tensor with its adapters merged, and show that to `loss`."""
-    if not source.adapters:
-        return source.base
-    tensor = source.onto(base := full_tensor(source.base))
+def merged(name: str, parameter: MergedParameter, loss: RoundingLoss | None) -> Tensor:
+    """Merge a parameter's adapters into it, and let `loss` sample the result."""
+    if not parameter.adapters:
+        return parameter.base
+    base = full_tensor(parameter.base)
+    tensor = parameter.onto(base)
     if loss:
         loss.add(name, base, tensor)
     return tensor
 
 
-def _pairs(policy: Any, loss: RoundingLoss | None) -> Iterator[tuple[str, Tensor]]:
+def _local_tensors(policy: Any, loss: RoundingLoss | None) -> Iterator[tuple[str, Tensor]]:
+    """Yield a policy's tensors under transformers' names. They may still be sharded."""
     if isinstance(policy, nn.Module):
-        for name, source in merged_parameters(policy, keep_vars=False).items():
-            yield name, merged(name, source, loss)
+        for name, parameter in merged_parameters(policy, keep_vars=False).items():
+            yield name, merged(name, parameter, loss)
         return
     if isinstance(policy, str | Tensor) or not isinstance(policy, Iterable):
         raise LowrollError(
@@ -44,25 +48,24 @@ def _pairs(policy: Any, loss: RoundingLoss | None) -> Iterator[tuple[str, Tensor
         yield hf_name(item[0]), item[1]
 
 
-def _gathered(pairs: Named) -> Named:
-    return ((name, full_tensor(tensor)) for name, tensor in pairs)
-
-
 def named_tensors(policy: Policy, loss: RoundingLoss | None = None) -> Named:
-    """Give the tensors one at a time. Shards are gathered, so every rank must consume this."""
-    return _gathered(_pairs(policy, loss))
+    """Yield whole tensors one at a time. They are gathered, so every rank must consume this."""
+    return ((name, full_tensor(tensor)) for name, tensor in _local_tensors(policy, loss))
 
 
 def send_once(
     policy: Policy, send: Callable[[Named], int], loss: RoundingLoss | None = None
 ) -> int:
-    """Of the ranks that share a sharded policy, all gather, one sends, and all learn the result."""
-    pairs = _pairs(policy, loss)
+    """Send a policy from one rank, and return the new version on all of them.
+
+    Every rank that shares a sharded policy must call this, as all of them gather its tensors.
+    """
+    pairs = _local_tensors(policy, loss)
     first = list(itertools.islice(pairs, 1))
-    tensors = _gathered(itertools.chain(first, pairs))
+    tensors = ((name, full_tensor(tensor)) for name, tensor in itertools.chain(first, pairs))
     # Merging an adapter gathers its tensor, so a model's own parameters tell if it is sharded.
-    own = policy.parameters() if isinstance(policy, nn.Module) else (t for _, t in first)
-    if (mesh := getattr(next(own, None), "device_mesh", None)) is None:
+    ungathered = policy.parameters() if isinstance(policy, nn.Module) else (t for _, t in first)
+    if (mesh := getattr(next(ungathered, None), "device_mesh", None)) is None:
         return send(tensors)
     version = torch.tensor(_REFUSED, device=mesh.device_type)
     try:
@@ -72,10 +75,10 @@ def send_once(
         version.fill_(_UNANSWERED)
         raise
     finally:
-        deque(tensors, maxlen=0)  # the other ranks would wait for this one for ever
+        deque(tensors, maxlen=0)  # Finish gathering, or the other ranks would wait for ever.
         for group in mesh.get_all_groups():
             torch.distributed.all_reduce(version, torch.distributed.ReduceOp.MAX, group)
     if version < 0:
-        kind = Unreachable if version == _UNANSWERED else LowrollError
-        raise kind("The update failed. The first rank has the reason.")
+        error_type = Unreachable if version == _UNANSWERED else LowrollError
+        raise error_type("The update failed. The first rank has the reason.")
     return int(version)

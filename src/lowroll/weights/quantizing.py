@@ -1,6 +1,6 @@
-"""Bringing a stream of parts to the precision that the plan gives them."""
+"""Quantizing a stream of shards as the plan says. Loading, sync and conversion all use this."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -15,69 +15,69 @@ from lowroll.weights.shards import WeightShard
 
 
 def quantize_weights(
-    plan: Plan, parts: Iterable[WeightShard], backend: Backend, device: torch.device | str = "cpu"
+    plan: Plan, shards: Iterable[WeightShard], backend: Backend, device: torch.device | str = "cpu"
 ) -> Iterator[WeightShard]:
-    """Each part on the device, in its entry's scheme, or unquantized; all of them finite.
+    """Move each shard to the device, check that it is finite, and give it its entry's scheme.
 
-    What is already in that scheme passes as it is. Where one scale covers a whole matrix, a part
-    waits for those that it is fused with, and they share theirs.
+    A shard that is already in that scheme passes as it is. Where one scale covers a whole matrix, a
+    shard waits for the rest of its fused group, and they all share one scale.
     """
-    sizes: Counter[object] = Counter()
-    for entry in plan.entries:
-        sizes[entry.group, entry.scheme] += entry.parts
-    waiting: dict[object, list[tuple[WeightShard, Tensor]]] = {}
+    group_sizes = Counter((e.group, e.scheme) for e in plan.entries for _ in range(e.parts))
+    waiting: dict[object, list[tuple[WeightShard, Tensor]]] = defaultdict(list)
 
-    for part in parts:
-        entry, scheme = part.entry, part.entry.scheme
-        part = replace(part, values=part.values.to(device))
-        if isinstance(part.values, QuantizedTensor):
-            if part.values.scheme == scheme:
-                yield part
+    for shard in shards:
+        entry = shard.entry
+        scheme = entry.scheme
+        shard = replace(shard, values=shard.values.to(device))
+        if isinstance(shard.values, QuantizedTensor):
+            if shard.values.scheme == scheme:
+                yield shard
                 continue
-            part = replace(part, values=part.values.dequantize(), origin=None)
-        assert isinstance(part.values, Tensor)
+            shard = replace(shard, values=shard.values.dequantize(), origin=None)
+        assert isinstance(shard.values, Tensor)
         if scheme is None:
-            _check_finite(part)
-            yield part
+            _check_finite(shard)
+            yield shard
         elif not scheme.has_overall_scale:
-            yield _quantized(part, backend, None)
+            yield _quantize(shard, backend, None)
         else:
-            if not (amax := backend.amax(part.values)).isfinite().all():
-                _check_finite(part)
-            key = entry.group, scheme, part.first, len(part.values)
-            group = waiting.pop(key, [])
-            if len(group) + 1 < sizes[entry.group, scheme]:
-                # The sender may use its memory again, unless the other half is in it too.
-                if entry.parts == 1 or part.origin is None or part.origin.shape != entry.shape:
-                    part = replace(part, values=part.values.clone(), origin=None)
-                waiting[key] = [*group, (part, amax)]
+            if not (amax := backend.amax(shard.values)).isfinite().all():
+                _check_finite(shard)
+            key = entry.group, scheme, shard.first, len(shard.values)
+            if len(waiting[key]) + 1 < group_sizes[entry.group, scheme]:
+                # The sender may reuse its memory, unless the other part is in the same tensor.
+                if entry.parts == 1 or shard.origin is None or shard.origin.shape != entry.shape:
+                    shard = replace(shard, values=shard.values.clone(), origin=None)
+                waiting[key].append((shard, amax))
                 continue
-            group.append((part, amax))
-            overall = scheme.overall_scale(torch.stack([each for _, each in group]).amax(0))
-            yield from (_quantized(member, backend, overall) for member, _ in group)
+            group = [*waiting.pop(key), (shard, amax)]
+            overall_scale = scheme.overall_scale(torch.stack([amax for _, amax in group]).amax(0))
+            yield from (_quantize(member, backend, overall_scale) for member, _ in group)
 
-    for (part, _), *_ in waiting.values():
+    if stranded := [shard.name for group in waiting.values() for shard, _ in group]:
         raise LowrollError(
-            f"{part.name} shares a scale with the matrices that it is fused with, so they must "
+            f"{stranded[0]} shares a scale with the matrices that it is fused with, so they must "
             "all be given alike: all stacked or all by expert, and all quantized or none."
         )
 
 
-def _quantized(part: WeightShard, backend: Backend, overall: Tensor | None) -> WeightShard:
-    scheme = part.entry.scheme
+def _quantize(shard: WeightShard, backend: Backend, overall_scale: Tensor | None) -> WeightShard:
+    scheme = shard.entry.scheme
     assert scheme
-    assert isinstance(part.values, Tensor)
-    quantized = backend.quantize(part.values, scheme, overall)
+    assert isinstance(shard.values, Tensor)
+    quantized = backend.quantize(shard.values, scheme, overall_scale)
+    # Any value that is not finite shows in its block's scale, which is far cheaper to look at.
     if scheme.scale_type.holds_nan(quantized.scale):
-        _check_finite(part)
-    return replace(part, values=quantized, origin=None)
+        _check_finite(shard)
+    return replace(shard, values=quantized, origin=None)
 
 
-def _check_finite(part: WeightShard) -> None:
-    assert isinstance(part.values, Tensor)
+def _check_finite(shard: WeightShard) -> None:
+    assert isinstance(shard.values, Tensor)
     try:
-        check_finite(part.values.squeeze(0), part.name)
+        check_finite(shard.values.squeeze(0), shard.name)
     except LowrollError:
-        if part.origin is not None:  # it may be far larger, so it is searched only for the message
-            check_finite(part.origin, part.name)
+        # The origin may be far larger, so it is searched only for the message.
+        if shard.origin is not None:
+            check_finite(shard.origin, shard.name)
         raise

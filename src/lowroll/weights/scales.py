@@ -6,7 +6,9 @@ from typing import Any
 
 @dataclass(frozen=True)
 class CalibratedScales:
-    """All are multipliers that fp32 holds exactly. A dialect that stores a divisor stores 1/x.
+    """The static scales of a model's activations and KV cache.
+
+    All are multipliers that fp32 holds exactly. A dialect that stores a divisor stores 1/x.
 
     Attributes:
         inputs: static activation scales, by `Entry.group`. A layer's experts share theirs.
@@ -22,5 +24,6 @@ class CalibratedScales:
 
     @classmethod
     def from_document(cls, fields: dict[str, Any]) -> "CalibratedScales":
+        """Rebuild the scales from what `document` gave."""
         inputs = {group: float(value) for group, value in fields["inputs"].items()}
         return cls(inputs, {name: (float(k), float(v)) for name, (k, v) in fields["kv"].items()})

@@ -1,4 +1,4 @@
-"""From named tensors, however they are stacked or fused, to the matrices of a plan."""
+"""Splitting named tensors, however they are stacked or fused, into shards of a plan's entries."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,25 +12,20 @@ from lowroll.errors import LowrollError, short_list, suggestion
 from lowroll.formats import QuantizedTensor
 from lowroll.kernels import check_finite, check_tensor
 from lowroll.planning import Entry, Plan, Role
+from lowroll.planning.modules import experts_module
 from lowroll.weights.extra_keys import is_named_extra
-from lowroll.weights.mapping import (
-    WeightMap,
-    WeightMapping,
-    experts_module,
-    saved_mappings,
-    unstacked_mappings,
-)
+from lowroll.weights.mapping import WeightMap, WeightMapping, saved_mappings, unstacked_mappings
 
 
 @dataclass(frozen=True, eq=False)
 class WeightShard:
-    """Some of an entry's values. Gate and up are never in one part.
+    """Some consecutive experts of one part of an entry: the unit of loading and quantizing.
 
     Attributes:
-        entry: what they belong to.
-        name: the tensor that they came in.
-        values: for a matrix, [count, N, K] of `entry.part_shape`; otherwise all of the entry.
-        first: the first of the `count` experts; 0 for a plain matrix.
+        entry: what the values belong to.
+        name: the name of the tensor that they came in.
+        values: for a matrix, [experts, N, K] of `entry.part_shape`; otherwise all of the entry.
+        first: the index of the first of those experts; 0 for a plain matrix.
         half: 1 for the up projection of a fused entry, else 0.
         origin: the tensor that they came in, so that an error can give a position in it.
     """
@@ -44,41 +39,44 @@ class WeightShard:
 
 
 def split_parts(entry: Entry, stack: Tensor) -> tuple[Tensor, ...]:
-    """Views of gate and up in an entry's fused [..., N, K]; one view if it is not fused."""
+    """Return views of gate and up in an entry's [..., N, K], or one view if it is not fused."""
     if entry.interleaved:
         return stack[..., 0::2, :], stack[..., 1::2, :]
     return stack.chunk(entry.parts, dim=-2)
 
 
-def split_into_shards(place: WeightMapping, tensor: Tensor, experts: range) -> list[WeightShard]:
-    """The parts of an unquantized tensor that lie among these experts."""
-    entry, name = place.entry, place.piece.name
-    if place.piece.rearranged and entry.role is Role.TOWER:  # which nothing here runs
+def split_into_shards(mapping: WeightMapping, tensor: Tensor, experts: range) -> list[WeightShard]:
+    """Split these experts of an unquantized tensor into a shard for each part, without copying."""
+    entry = mapping.entry
+    name = mapping.piece.name
+    if mapping.piece.rearranged and entry.role is Role.TOWER:  # The engine runs no tower.
         return []
-    if place.piece.rearranged:
+    if mapping.piece.rearranged:
         raise LowrollError(f"transformers rearranges {name} in a way that lowroll cannot follow.")
     if not entry.is_matrix:
         return [WeightShard(entry, name, tensor, origin=tensor)]
-    stack = tensor[experts.start : experts.stop] if place.is_stack else tensor[None]
-    stack = stack.mT if place.transposed else stack
-    views = split_parts(entry, stack) if place.piece.part is None else [stack]
+    stack = tensor[experts.start : experts.stop] if mapping.is_stack else tensor[None]
+    stack = stack.mT if mapping.transposed else stack
+    views = split_parts(entry, stack) if mapping.piece.part is None else [stack]
     return [
-        WeightShard(entry, name, view, experts.start, half, tensor)
-        for half, view in zip(place.halves, views, strict=True)
+        WeightShard(entry, name, view, experts.start, part, tensor)
+        for part, view in zip(mapping.halves, views, strict=True)
     ]
 
 
-def check_shape(place: WeightMapping, shape: Sequence[int]) -> None:
-    if tuple(shape) != place.piece.shape:
+def check_shape(mapping: WeightMapping, shape: Sequence[int]) -> None:
+    """Refuse a tensor whose shape is not the planned one."""
+    if tuple(shape) != mapping.piece.shape:
         raise LowrollError(
-            f"The tensor {place.piece.name} has the shape {list(shape)}, but the model's "
-            f"configuration calls for {list(place.piece.shape)}."
+            f"The tensor {mapping.piece.name} has the shape {list(shape)}, but the model's "
+            f"configuration calls for {list(mapping.piece.shape)}."
         )
 
 
 def check_tied(first_name: str, first: Tensor, name: str, tensor: Tensor) -> None:
+    """Refuse two tensors that the configuration ties, if their values differ."""
     if not (first.is_set_to(tensor) or torch.equal(first, tensor)):
-        check_finite(tensor, name)
+        check_finite(tensor, name)  # A NaN differs from itself, and has a better message.
         raise LowrollError(
             f"The configuration ties {name} to {first_name}, but their values differ. "
             "If they are meant to, set tie_word_embeddings to false, or build the engine from the "
@@ -87,90 +85,94 @@ def check_tied(first_name: str, first: Tensor, name: str, tensor: Tensor) -> Non
 
 
 def unknown_tensor(plan: Plan, name: object) -> LowrollError:
-    known = (piece.name for entry in plan.entries for piece in entry.pieces)
+    """Make the error for a tensor that the model lacks, with the nearest names that it has."""
+    known = [*plan.quantized, *plan.kept, *(entry.name for entry in plan.entries)]
     return LowrollError(
         f"Unknown tensor {name!r}: this {plan.model_type} model has none of that name."
-        + suggestion(name, [*known, *(entry.name for entry in plan.entries)])
+        + suggestion(name, known)
     )
 
 
 class Coverage:
-    """Sees that each of a model's values comes exactly once."""
+    """A record of the values that have arrived, to check that each comes exactly once."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._names: set[str] = set()
-        self._filled = {
+        # Each entry has flags [experts, parts].
+        self._arrived = {
             entry.name: np.zeros((entry.part_shape[0] if entry.is_matrix else 1, entry.parts), bool)
             for entry in plan.entries
         }
 
-    def _region(self, place: WeightMapping) -> np.ndarray:
-        experts, parts = place.experts, place.halves
-        return self._filled[place.entry.name][
-            experts.start : experts.stop, parts.start : parts.stop
-        ]
+    def _flags(self, mapping: WeightMapping) -> np.ndarray:
+        experts, parts = mapping.experts, mapping.halves
+        flags = self._arrived[mapping.entry.name]
+        return flags[experts.start : experts.stop, parts.start : parts.stop]
 
-    def add(self, place: WeightMapping) -> None:
-        self._names.add(place.piece.name)
-        if place.piece.rearranged:  # nobody knows where it lies, but its name is enough
+    def add(self, mapping: WeightMapping) -> None:
+        """Record a tensor, and refuse it if any of its values has arrived before."""
+        self._names.add(mapping.piece.name)
+        if mapping.piece.rearranged:  # Where its values lie is unknown, but its name is enough.
             return
-        if (region := self._region(place)).any():
-            raise LowrollError(f"The tensor {place.piece.name} was given twice.")
-        region[:] = True
+        if (flags := self._flags(mapping)).any():
+            raise LowrollError(f"The tensor {mapping.piece.name} was given twice.")
+        flags[:] = True
 
     def missing(self) -> list[str]:
-        """The names of what has not come, in the layout of what has."""
+        """Name the tensors that have not arrived, with experts stacked or apart as the rest are."""
         absent: list[str] = []
         for entry in self._plan.entries:
-            if not self._filled[entry.name].all():
-                places = saved_mappings(entry)
-                if entry.role is Role.EXPERTS and places[0].is_stack:
-                    apart = list(unstacked_mappings(entry, experts_module(entry)))
-                    places = apart if any(p.piece.name in self._names for p in apart) else places
-                gaps = (p.piece.name for p in places if not self._region(p).all())
-                absent += [name for name in gaps if name not in self._names]
-        return list(dict.fromkeys(absent))
+            if self._arrived[entry.name].all():
+                continue
+            mappings = saved_mappings(entry)
+            if entry.role is Role.EXPERTS and mappings[0].is_stack:
+                unstacked = list(unstacked_mappings(entry, experts_module(entry)))
+                if any(mapping.piece.name in self._names for mapping in unstacked):
+                    mappings = unstacked
+            absent += [mapping.piece.name for mapping in mappings if not self._flags(mapping).all()]
+        return [name for name in dict.fromkeys(absent) if name not in self._names]
 
     def check_complete(self) -> None:
+        """Refuse weights of which any is missing."""
         if missing := self.missing():
             raise LowrollError(f"The weights are incomplete; missing: {short_list(missing)}.")
 
 
 class ShardSplitter:
-    """Takes whole unquantized models piece by piece, in any order. Towers may be left out."""
+    """A splitter of whole unquantized models, which keeps its index of names between them."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
     @cached_property
-    def _places(self) -> WeightMap:
+    def _weight_map(self) -> WeightMap:
         return WeightMap(self._plan)
 
     def parts(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[WeightShard]:
-        """As the tensors arrive, named as on disk or as in memory."""
+        """Yield a model's shards as its tensors arrive, in any order. Towers may be left out."""
         needed = tuple(entry for entry in self._plan.entries if entry.role is not Role.TOWER)
         coverage = Coverage(replace(self._plan, entries=needed))
         tied: dict[str, tuple[str, Tensor]] = {}
         for name, tensor in tensors:
-            if (place := self._places.get(name)) is None:
-                if is_named_extra(self._plan.model_type, name):
-                    continue
+            mapping = self._weight_map.get(name)
+            if mapping is None and not is_named_extra(self._plan.model_type, name):
                 raise unknown_tensor(self._plan, name)
-            if place.entry.role is Role.TOWER:
+            if mapping is None or mapping.entry.role is Role.TOWER:
                 continue
             check_tensor(tensor, name)
-            check_shape(place, tensor.shape)
+            check_shape(mapping, tensor.shape)
             tensor = tensor.detach()
-            if place.entry.tied:
-                first_name, first = tied.setdefault(place.entry.name, (name, tensor))
+            if mapping.entry.tied:
+                first_name, first = tied.setdefault(mapping.entry.name, (name, tensor))
                 if first_name != name:
                     check_tied(first_name, first, name, tensor)
                     continue
-            coverage.add(place)
-            yield from split_into_shards(place, tensor, place.experts)
+            coverage.add(mapping)
+            yield from split_into_shards(mapping, tensor, mapping.experts)
         coverage.check_complete()
 
 
 def shards_of(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[WeightShard]:
+    """Split one whole unquantized model into shards."""
     return ShardSplitter(plan).parts(tensors)

@@ -1,4 +1,4 @@
-"""How other programs read a quantized checkpoint. docs/checkpoints.md tabulates their rules."""
+"""The ways in which other programs read an ignore list, with one module for each program."""
 
 from lowroll.compat.ignore_lists.misreadings import (
     READERS,
@@ -7,4 +7,3 @@ from lowroll.compat.ignore_lists.misreadings import (
     declared_kept,
     misreadings,
 )
-from lowroll.compat.loaders import Gap, gap_in

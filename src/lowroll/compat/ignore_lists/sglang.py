@@ -1,31 +1,33 @@
-"""How SGLang 1.0.1 reads an ignore list."""
+"""The rules by which SGLang 1.0.1 reads an ignore list."""
 
 from collections.abc import Iterator
 
 from transformers import PreTrainedModel
 
 from lowroll.compat.ignore_lists import matching
-from lowroll.compat.ignore_lists.matching import Config, Listed, Matcher, Reading, any_of
+from lowroll.compat.ignore_lists.matching import Config, PatternList, Reading
 from lowroll.planning import Plan, Role
 from lowroll.planning.modules import ServedModule, served_modules
 
-_LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+_MLA_PROJECTIONS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+# Only the dot and the star are translated; any other sign keeps its meaning in a regex.
+_GLOB_TO_REGEX = str.maketrans({".": r"\.", "*": ".*"})
 
 
-def read(dialect: str, config: Config, model: PreTrainedModel, plan: Plan) -> Reading:
+def read(dialect: str, config: Config, hf_model: PreTrainedModel, plan: Plan) -> Reading:
+    """Read a quantization config as SGLang does."""
     modules = [module for module in served_modules(plan) if module.role is not Role.ROUTER]
     if dialect == "mxfp4":
         return matching.only_experts(modules)
     if dialect == "compressed-tensors":
-        return _compressed_tensors(config, modules)
+        return _read_compressed_tensors(config, modules)
     if dialect == "modelopt":
-        return _modelopt(config, modules)
-    key = "ignored_layers" if "ignored_layers" in config else "modules_to_not_convert"
-    return _fp8(Listed.under(config, key), [m for m in modules if m.role is not Role.HEAD])
+        return _read_modelopt(config, modules)
+    return _read_fp8(config, [module for module in modules if module.role is not Role.HEAD])
 
 
 def _runs(name: str) -> Iterator[str]:
-    """Every run of whole components, also with a dot after it."""
+    """Yield every run of a name's whole components, without and with a dot after it."""
     for suffix in matching.suffixes(name):
         components = suffix.split(".")
         for end in range(1, len(components) + 1):
@@ -33,61 +35,59 @@ def _runs(name: str) -> Iterator[str]:
             yield from (run, f"{run}.")
 
 
-def _fp8(listed: Listed, modules: list[ServedModule]) -> Reading:
+def _read_fp8(config: Config, modules: list[ServedModule]) -> Reading:
+    """Match any run of a name's components, whether or not the pattern starts with `model.`."""
+    key = "ignored_layers" if "ignored_layers" in config else "modules_to_not_convert"
     spellings = {
-        prefix + entry.removeprefix("model."): entry
-        for entry in listed.entries
+        prefix + pattern.removeprefix("model."): pattern
+        for pattern in PatternList.read(config, key).patterns
         for prefix in ("", "model.")
     }
-    both = Listed(listed.key, list(spellings))
-    exempting = matching.with_experts_rule(both, both.equal_to(_runs))
-    return Reading(
-        listed.key, modules, lambda m: None if (e := exempting(m)) is None else spellings[e]
-    )
+    ignore = PatternList(key, list(spellings))
+    match = matching.with_experts_rule(ignore, ignore.equal_to(_runs))
+    return Reading(key, modules, matching.as_written(match, spellings))
 
 
-def _modelopt(config: Config, modules: list[ServedModule]) -> Reading:
-    flat = "quant_algo" in config
-    section = config if flat else config.get("quantization") or {}
-    listed = Listed.under(section, "ignore" if flat else "exclude_modules")
-    as_fp8 = matching.with_experts_rule(listed, listed.equal_to(_runs))
-    # Only the dot and the star are translated; any other sign keeps its regular meaning.
-    glob = listed.as_patterns(lambda e: "(?:{})$".format(e.replace(".", r"\.").replace("*", ".*")))
-    latent = _in_every_layer(listed)
+def _read_modelopt(config: Config, modules: list[ServedModule]) -> Reading:
+    """Match by runs of components, then by glob, and then by the leaf of latent attention."""
+    is_flat = "quant_algo" in config
+    section = config if is_flat else config.get("quantization") or {}
+    ignore = PatternList.read(section, "ignore" if is_flat else "exclude_modules")
+    by_run = matching.with_experts_rule(ignore, ignore.equal_to(_runs))
+    by_glob = ignore.as_regexes(lambda glob: f"(?:{glob.translate(_GLOB_TO_REGEX)})$")
+    # A pattern that ends in a projection of latent attention exempts it in every layer.
+    by_leaf = {pattern.rpartition(".")[2]: pattern for pattern in ignore.patterns}
 
-    def exempting(module: ServedModule) -> str | None:
+    def exempted_by(module: ServedModule) -> str | None:
+        matches = [] if module.role is Role.EXPERTS else [by_run(module)]
         forms = (module.name, module.name.removeprefix("language_model."), *module.name.split("."))
-        strictly = None if module.role is Role.EXPERTS else as_fp8(module)
-        return matching.first([strictly, *map(glob, dict.fromkeys(forms)), latent(module.leaf)])
+        matches += map(by_glob, dict.fromkeys(forms))
+        leaf = "kv_a_proj_with_mqa" if module.leaf == "fused_qkv_a_proj" else module.leaf
+        if leaf in _MLA_PROJECTIONS:
+            matches.append(by_leaf.get(leaf))
+        return matching.first_match(matches)
 
-    return Reading(listed.key, modules, exempting, matching.by_quantized_layers(section))
-
-
-def _in_every_layer(listed: Listed) -> Matcher:
-    """An entry that ends in a projection of latent attention exempts it in every layer."""
-    by_leaf = {entry.rpartition(".")[2]: entry for entry in listed.entries}
-    by_leaf = {leaf: entry for leaf, entry in by_leaf.items() if leaf in _LATENT}
-    return lambda leaf: by_leaf.get("kv_a_proj_with_mqa" if leaf == "fused_qkv_a_proj" else leaf)
+    return Reading(ignore.key, modules, exempted_by, matching.by_quantized_layers(section))
 
 
-def _compressed_tensors(config: Config, modules: list[ServedModule]) -> Reading:
-    listed = Listed.under(config, "ignore")
-    plain = listed.equal_to(matching.suffixes)
-    match = any_of(plain, listed.marked_patterns())
-    member = any_of(match, lambda name: match(f"{name}.linear"))
+def _read_compressed_tensors(config: Config, modules: list[ServedModule]) -> Reading:
+    ignore = PatternList.read(config, "ignore")
+    by_suffix = ignore.equal_to(matching.suffixes)
+    match = ignore.as_compressed_tensors(matching.suffixes)
+    match_member = matching.any_of(match, lambda name: match(f"{name}.linear"))
+    in_targets = matching.by_group_targets(config)
 
-    def exempting(module: ServedModule) -> str | None:
-        if module.role is Role.EXPERTS:  # the first speaks for all, under these names only
+    def exempted_by(module: ServedModule) -> str | None:
+        if module.role is Role.EXPERTS:  # The first expert stands for all, under these names only.
             names = [f"{module.name}.0.{leaf}_proj" for leaf in ("gate", "up", "down")]
             return matching.all_or_none(match, names)
-        if (entry := plain(module.name)) is not None:
-            return entry
-        return matching.first([matching.all_or_none(member, module.members), match(module.name)])
+        if (pattern := by_suffix(module.name)) is not None:
+            return pattern
+        by_members = matching.all_or_none(match_member, module.members)
+        return matching.first_match([by_members, match(module.name)])
 
-    by_targets = matching.by_group_targets(config)
+    def is_targeted(module: ServedModule) -> bool:
+        # A layer that is neither a target nor exempt raises, so a kept one must be listed anyway.
+        return in_targets(module) or not (module.quantized or module.role is Role.HEAD)
 
-    def targeted(module: ServedModule) -> bool:
-        # A layer that is neither a target nor exempt raises, so a kept one needs its entry anyway.
-        return by_targets(module) or not (module.quantized or module.role is Role.HEAD)
-
-    return Reading(listed.key, modules, exempting, targeted)
+    return Reading("ignore", modules, exempted_by, is_targeted)

@@ -1,4 +1,4 @@
-"""How vLLM 0.32.0 reads an ignore list."""
+"""The rules by which vLLM 0.32.0 reads an ignore list."""
 
 from dataclasses import replace
 from fnmatch import translate
@@ -6,7 +6,7 @@ from fnmatch import translate
 from transformers import PreTrainedModel
 
 from lowroll.compat.ignore_lists import matching
-from lowroll.compat.ignore_lists.matching import Config, Listed, Reading, any_of
+from lowroll.compat.ignore_lists.matching import Config, PatternList, Reading
 from lowroll.planning import Plan, Role
 from lowroll.planning.modules import ServedModule, served_modules
 
@@ -14,58 +14,54 @@ from lowroll.planning.modules import ServedModule, served_modules
 _QUANTIZABLE_ROUTERS = ("qwen3_moe", "qwen3_vl_moe", "lfm2_moe")
 
 
-def read(dialect: str, config: Config, model: PreTrainedModel, plan: Plan) -> Reading:
+def read(dialect: str, config: Config, hf_model: PreTrainedModel, plan: Plan) -> Reading:
+    """Read a quantization config as vLLM does."""
     modules = [
-        _renamed(module, plan.model_type)
+        _rename_minimax(module) if plan.model_type == "minimax_m2" else module
         for module in served_modules(plan)
         if module.role is not Role.ROUTER or plan.model_type in _QUANTIZABLE_ROUTERS
     ]
     if dialect == "mxfp4":
         return matching.only_experts(modules)
     if dialect == "compressed-tensors":
-        return _compressed_tensors(config, modules)
+        return _read_compressed_tensors(config, modules)
     if dialect == "modelopt":
         nested = config.get("quantization")
-        listed = Listed.under(nested or config, "exclude_modules" if nested else "ignore")
-        return _modelopt(listed, nested or config, modules)
+        return _read_modelopt(nested or config, "exclude_modules" if nested else "ignore", modules)
     if config.get("quant_method") == "mxfp8":
-        return _modelopt(Listed.under(config, "ignored_layers"), config, modules)
+        return _read_modelopt(config, "ignored_layers", modules)
     key = "ignored_layers" if config.get("ignored_layers") else "modules_to_not_convert"
-    listed = Listed.under(config, key)
+    ignore = PatternList.read(config, key)
     modules = [module for module in modules if module.role is not Role.HEAD]
-    return Reading(key, modules, matching.with_experts_rule(listed, listed.equal_to()))
+    return Reading(key, modules, matching.with_experts_rule(ignore, ignore.equal_to()))
 
 
-def _renamed(module: ServedModule, model_type: str) -> ServedModule:
-    if model_type != "minimax_m2":
-        return module
-    name, *members = (
-        each.replace(".block_sparse_moe.", ".mlp.") for each in (module.name, *module.members)
-    )
+def _rename_minimax(module: ServedModule) -> ServedModule:
+    names = (module.name, *module.members)
+    name, *members = (each.replace(".block_sparse_moe.", ".mlp.") for each in names)
     return replace(module, name=name, members=tuple(members))
 
 
-def _modelopt(listed: Listed, section: Config, modules: list[ServedModule]) -> Reading:
-    exactly = matching.with_experts_rule(listed, listed.equal_to())
-    loosely = any_of(
-        listed.where(lambda name, entry: entry in name),
-        listed.as_patterns(lambda entry: translate(entry) if set(entry) & set("*?[") else None),
-    )
-    return Reading(
-        listed.key,
-        modules,
-        lambda module: matching.first([exactly(module), loosely(module.name)]),
-        matching.by_quantized_layers(section),
-    )
+def _read_modelopt(section: Config, key: str, modules: list[ServedModule]) -> Reading:
+    """Match as in the fp8 dialect, then by substring, and then by glob."""
+    ignore = PatternList.read(section, key)
+    by_name = matching.with_experts_rule(ignore, ignore.equal_to())
+    by_substring = ignore.where(lambda name, pattern: pattern in name)
+    by_glob = ignore.as_regexes(lambda glob: translate(glob) if set(glob) & set("*?[") else None)
+
+    def exempted_by(module: ServedModule) -> str | None:
+        matches = [by_name(module), by_substring(module.name), by_glob(module.name)]
+        return matching.first_match(matches)
+
+    return Reading(key, modules, exempted_by, matching.by_quantized_layers(section))
 
 
-def _compressed_tensors(config: Config, modules: list[ServedModule]) -> Reading:
-    listed = Listed.under(config, "ignore")
-    match = any_of(listed.equal_to(), listed.marked_patterns())
+def _read_compressed_tensors(config: Config, modules: list[ServedModule]) -> Reading:
+    match = PatternList.read(config, "ignore").as_compressed_tensors()
 
-    def exempting(module: ServedModule) -> str | None:
-        if module.role is Role.EXPERTS:  # the first expert speaks for all
+    def exempted_by(module: ServedModule) -> str | None:
+        if module.role is Role.EXPERTS:  # The first expert stands for all.
             return matching.all_or_none(match, module.members)
         return matching.whole_or_members(match, module)
 
-    return Reading(listed.key, modules, exempting, matching.by_group_targets(config))
+    return Reading("ignore", modules, exempted_by, matching.by_group_targets(config))
