@@ -10,9 +10,7 @@ from lowroll.checkpoint.writer.spec import OutputSpec
 from lowroll.compat.ignore_lists import READERS, misreadings
 from lowroll.compat.loaders import loader_faults
 from lowroll.errors import short_list
-from lowroll.planning import Role
-from lowroll.planning.modules import experts_module
-from lowroll.weights.mapping import saved_mappings, unstacked_mappings
+from lowroll.weights.mapping import written_mappings
 
 
 def caveats(
@@ -23,13 +21,12 @@ def caveats(
     if (dialect := spec.dialect) is None:
         return
     unstacked = unstacked_modules(plan, dialect)
-    written = []  # An entry's tensors are all written alike, so the first stands for the rest.
-    for entry in plan.entries:
-        if entry.scheme:
-            mapping = saved_mappings(entry)[0]
-            if entry.role is Role.EXPERTS and experts_module(entry) in unstacked:
-                mapping = next(unstacked_mappings(entry, experts_module(entry)))
-            written.append((mapping, entry.scheme, dialect.suffixes(entry.scheme).scale))
+    # An entry's tensors are all written alike, so the first stands for the rest.
+    written = [
+        (written_mappings(entry, unstacked)[0], entry.scheme, dialect.suffixes(entry.scheme).scale)
+        for entry in plan.entries
+        if entry.scheme
+    ]
     for target in ("transformers", "vllm"):  # SGLang's faults are those of vLLM.
         warnings = (
             fault.warning

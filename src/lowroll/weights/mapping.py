@@ -1,6 +1,6 @@
 """The names under which a checkpoint may hold a model's tensors, and where each belongs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -53,6 +53,13 @@ def unstacked_mappings(entry: Entry, module: str) -> Iterator[WeightMapping]:
         for part, projection in projections.items():
             name = f"{module}.{expert}.{projection}.weight"
             yield WeightMapping(entry, CheckpointTensor(name, (rows, columns), expert, part))
+
+
+def written_mappings(entry: Entry, unstacked: Collection[str]) -> list[WeightMapping]:
+    """Map the tensors that an entry is written as, if these modules of experts are taken apart."""
+    if entry.role is Role.EXPERTS and (module := experts_module(entry)) in unstacked:
+        return list(unstacked_mappings(entry, module))
+    return saved_mappings(entry)
 
 
 class WeightMap:
