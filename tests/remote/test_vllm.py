@@ -41,7 +41,7 @@ def urls(model):
 
 
 def logprobs(url):
-    return lowroll.connect(url)._logprobs(IDS)
+    return lowroll.connect(url)._prompt_logprobs(IDS)
 
 
 def test_vllm_runs_block_fp8_on_our_kernels_and_reports_logprobs_as_sampled(urls, model):
@@ -119,10 +119,11 @@ def test_a_delta_lands_and_a_partial_or_corrupt_update_changes_nothing(urls, for
 
 def test_the_corruption_of_a_reload_without_our_repacking_is_caught(urls, tmp_path):
     """vLLM's own reload from a folder is the same load, less the repacking."""
-    ours, hf_model = lowroll.connect(urls["bf16"]), lowroll.connect(urls["bf16"], folder=tmp_path)
-    ours.sync(policy())
+    by_plugin = lowroll.connect(urls["bf16"])
+    by_folder = lowroll.connect(urls["bf16"], folder=tmp_path)
+    by_plugin.sync(policy())
     sound = logprobs(urls["bf16"])
     with pytest.raises(LowrollError, match="reported success, but its logprobs lie"):
-        hf_model.sync(policy())
-    ours.sync(policy())
+        by_folder.sync(policy())
+    by_plugin.sync(policy())
     assert torch.equal(logprobs(urls["bf16"]), sound)

@@ -4,6 +4,7 @@ import io
 import json
 import random
 import socket
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,10 @@ import torch
 import lowroll
 from lowroll import Engine, LowrollError
 from lowroll.engine import core_of
+from lowroll.errors import Unreachable
 from lowroll.formats import FORMATS
 from lowroll.planning.plan_document import from_document, to_document
-from lowroll.remote.http import Unreachable
-from lowroll.sync import Sender, frames, sender, slots
+from lowroll.sync import Sender, Transport, frames, slots
 
 import families
 import folders
@@ -38,7 +39,7 @@ def policy(seed=0):
 
 @torch.no_grad()
 def nudged(model, seed):
-    """As after a small step: one weight in 200 changes."""
+    """Change one weight in 200, as a small step would."""
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         chosen = (torch.rand(parameter.shape, generator=generator) < 0.005) & (
@@ -58,8 +59,8 @@ def engine():
 
 
 @pytest.fixture(params=["http", "folder"])
-def reach(request, tmp_path):
-    """`with reach(engine) as target`, which is for `connect`."""
+def expose(request, tmp_path):
+    """Return a context manager that exposes an engine, and yields a target for `connect`."""
 
     @contextmanager
     def watched(engine):
@@ -70,11 +71,12 @@ def reach(request, tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_after_any_updates_the_engine_equals_a_fresh_load(reach, format):
+def test_after_any_updates_the_engine_equals_a_fresh_load(expose, format):
     model = tiny.model("qwen3_moe", seed=1, **tiny.GROUPED)
     engine = Engine(tiny.model("qwen3_moe", **tiny.GROUPED), format)
-    with reach(engine) as target:
-        remote, sent = lowroll.connect(target), []
+    with expose(engine) as target:
+        remote = lowroll.connect(target)
+        sent = []
         for version in (1, 2, 3):
             assert remote.sync(nudged(model, version)) == version
             sent.append(remote.last_update)
@@ -85,22 +87,24 @@ def test_after_any_updates_the_engine_equals_a_fresh_load(reach, format):
 
 @pytest.mark.parametrize("model_type", families.SETTINGS)
 def test_every_family_takes_a_delta(model_type):
-    model, engine = families.model(model_type, seed=1), Engine(families.model(model_type), "fp8")
+    model = families.model(model_type, seed=1)
+    engine = Engine(families.model(model_type), "fp8")
     assert from_document(json.loads(json.dumps(to_document(engine.plan)))) == engine.plan
-    direct = Recorder(engine, delivers=True)
+    direct = Sender(RecordingTransport(engine, delivers=True))
     for seed in (1, 2):
         direct.sync(nudged(model, seed))
     assert direct.last_update.delta
     assert serves(engine, model)
 
 
-def test_a_receiver_that_holds_other_weights_gets_a_full_update(engine, reach):
-    with reach(engine) as target:
+def test_a_receiver_that_holds_other_weights_gets_a_full_update(engine, expose):
+    with expose(engine) as target:
         first, second = lowroll.connect(target), lowroll.connect(target)
         first.sync(policy(1))
         second.sync(policy(2), delta=False)
         first.sync(nudged(policy(1), 0))
-    assert (first.last_update.delta, second._base) == (False, {})
+    assert not first.last_update.delta
+    assert getattr(second, "_sender", second)._snapshot == {}
     assert serves(engine, nudged(policy(1), 0))
 
 
@@ -113,11 +117,11 @@ def test_a_receiver_that_holds_other_weights_gets_a_full_update(engine, reach):
     ],
 )
 def test_a_fault_that_the_sender_meets_midway_changes_nothing(
-    engine, reach, spoil, message, monkeypatch
+    engine, expose, spoil, message, monkeypatch
 ):
-    monkeypatch.setattr(sender, "BUCKET", 1000)
+    monkeypatch.setattr("lowroll.sync.frames.BUCKET_BYTES", 1000)
     spoil(tensors := policy(2).state_dict())
-    with reach(engine) as target:
+    with expose(engine) as target:
         (remote := lowroll.connect(target)).sync(policy(1))
         with pytest.raises(LowrollError, match=message):
             remote.sync(tensors)
@@ -128,9 +132,9 @@ def test_a_fault_that_the_sender_meets_midway_changes_nothing(
     assert serves(engine, policy(2))
 
 
-def test_of_two_senders_at_once_one_is_refused(engine, reach, monkeypatch):
-    monkeypatch.setattr(sender, "BUCKET", 1000)
-    with reach(engine) as target:
+def test_of_two_senders_at_once_one_is_refused(engine, expose, monkeypatch):
+    monkeypatch.setattr("lowroll.sync.frames.BUCKET_BYTES", 1000)
+    with expose(engine) as target:
 
         def tensors():
             *most, last = policy(1).state_dict().items()
@@ -145,22 +149,29 @@ def test_of_two_senders_at_once_one_is_refused(engine, reach, monkeypatch):
     assert serves(engine, policy(1))
 
 
-class Recorder(Sender):
-    """Keeps each update's bytes."""
+class RecordingTransport(Transport):
+    """A transport within this process, which keeps the last update's bytes."""
 
     def __init__(self, engine, delivers=False):
-        super().__init__()
-        self.receiver, self.delivers = core_of(engine).receiver, delivers
+        self.receiver = core_of(engine).receiver
+        self.delivers = delivers
 
-    def _state(self):
+    def state(self):
         return self.receiver.state
 
-    def _plan_document(self):
+    def plan_document(self):
         return json.loads(self.receiver.plan_document)
 
-    def _send(self, buckets):
-        self.stream = b"".join(buckets)
+    def send(self, update):
+        self.stream = b"".join(update.buckets())
         return self.receiver.receive(io.BytesIO(self.stream).read) if self.delivers else 0
+
+
+def recorded_update(engine, model):
+    """Return the bytes of a whole update, without delivering it."""
+    transport = RecordingTransport(engine)
+    Sender(transport).sync(model)
+    return transport.stream
 
 
 head_of_post = partial(serving.head, "/weights", frames.MEDIA_TYPE)
@@ -173,13 +184,16 @@ os.kill(os.getpid(), 9)
 
 
 def test_200_updates_that_break_each_change_nothing_and_the_next_one_lands(engine):
-    models, recorder = (policy(1), nudged(policy(1), 0)), Recorder(engine, delivers=True)
+    models = (policy(1), nudged(policy(1), 0))
+    transport = RecordingTransport(engine, delivers=True)
+    sender = Sender(transport)
     expected = [folders.sample(Engine(model, "fp8")) for model in models]
     streams = {}
     for delta, index in ((False, 0), (False, 1), (None, 1), (True, 0), (True, 1)):
-        recorder.sync(models[index], delta=delta is not False)
-        streams[delta, index] = recorder.stream
-    draws, held = random.Random(0), 1
+        sender.sync(models[index], delta=delta is not False)
+        streams[delta, index] = transport.stream
+    draws = random.Random(0)
+    held = 1
 
     with serving.served(engine) as url, httpx2.Client(base_url=url, trust_env=False) as client:
 
@@ -193,7 +207,8 @@ def test_200_updates_that_break_each_change_nothing_and_the_next_one_lands(engin
             return sum(float(x.split()[1]) for x in lines if '_total{result="refused"}' in x)
 
         for attempt in range(200):
-            stream, version = streams[draws.random() < 0.5, 1 - held], engine.version
+            stream = streams[draws.random() < 0.5, 1 - held]
+            version = engine.version
             # Headers are a small part of the bytes, so the two ends get points of their own.
             at = draws.choice(
                 [draws.randrange(len(stream))] * 3
@@ -219,19 +234,30 @@ def test_200_updates_that_break_each_change_nothing_and_the_next_one_lands(engin
 
 
 def reframed(stream, edit):
-    """The update after `edit` has changed its list of [header, payload], with sound checksums."""
-    reader = frames.Reader(io.BytesIO(stream[len(frames.MAGIC) :]).read)
-    manifest, items = reader.header(), []
-    while "digest" not in (header := reader.header()):
-        items.append([header, np.frombuffer(reader.exactly(header["size"]), np.uint8).copy()])
+    """Let `edit` change an update's list of [header, payload], and then mend its checksums."""
+    file = io.BytesIO(stream[len(frames.MAGIC) :])
+
+    def read_header():
+        size, _ = struct.unpack("<IQ", file.read(12))
+        return json.loads(file.read(size))
+
+    manifest = read_header()
+    items = []
+    while "digest" not in (header := read_header()):
+        items.append([header, np.frombuffer(file.read(header["size"]), np.uint8).copy()])
     edit(manifest, items)
     sums = {slots.Slot(h["name"], h["half"], h["expert"]): slots.checksum(p) for h, p in items}
     body = (
-        frames.header(**h | {"checksum": slots.checksum(p), "size": len(p)}) + p.tobytes()
+        frames.encode_header(**h | {"checksum": slots.checksum(p), "size": len(p)}) + p.tobytes()
         for h, p in items
     )
     return b"".join(
-        [frames.MAGIC, frames.header(**manifest), *body, frames.header(digest=slots.digest(sums))]
+        [
+            frames.MAGIC,
+            frames.encode_header(**manifest),
+            *body,
+            frames.encode_header(digest=slots.digest(sums)),
+        ]
     )
 
 
@@ -261,15 +287,14 @@ def expert(items):
     ],
 )
 def test_the_receiver_trusts_no_sender(engine, edit, message):
-    (recorder := Recorder(engine)).sync(policy(1))
+    stream = reframed(recorded_update(engine, policy(1)), edit)
     with pytest.raises(LowrollError, match=message):
-        core_of(engine).receiver.receive(io.BytesIO(reframed(recorder.stream, edit)).read)
+        core_of(engine).receiver.receive(io.BytesIO(stream).read)
     assert engine.version == 0
 
 
 def test_a_flipped_byte_is_refused_with_its_tensor_named(engine):
-    (recorder := Recorder(engine)).sync(policy(1))
-    stream = bytearray(recorder.stream)
+    stream = bytearray(recorded_update(engine, policy(1)))
     stream[stream.index(f'"{DOWN}","half":0,"expert":2'.encode()) + 1000] ^= 1
     with pytest.raises(LowrollError, match=rf"corrupt in {DOWN} \(expert 2\): its bytes fail"):
         core_of(engine).receiver.receive(io.BytesIO(stream).read)
@@ -288,15 +313,13 @@ def test_a_sender_that_stalls_blocks_no_rollout_and_is_dropped(engine):
 def test_a_lost_answer_is_not_taken_for_a_failure_nor_sent_again(engine, monkeypatch):
     with serving.served(engine) as url:
         remote = lowroll.connect(url)
-        document = remote._http.document
+        upload = remote._http.upload
 
-        def lossy(method, path, **options):
-            answer = document(method, path, **options)
-            if method == "POST":
-                raise Unreachable("lost")
-            return answer
+        def lose_the_answer(*arguments):
+            upload(*arguments)
+            raise Unreachable("lost")
 
-        monkeypatch.setattr(remote._http, "document", lossy)
+        monkeypatch.setattr(remote._http, "upload", lose_the_answer)
         assert remote.sync(policy(1)) == engine.version == 1
 
 

@@ -1,1 +1,1 @@
-"""Plug-ins for other projects. Each module imports its project, and nothing else here does."""
+"""Plugins for other projects. Each module imports its project, and nothing else here does."""

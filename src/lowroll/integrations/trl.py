@@ -13,17 +13,17 @@ from lowroll.errors import LowrollError, short_list
 from lowroll.offpolicy import correct, mismatch
 from lowroll.planning import Format, unwrap_model
 from lowroll.policy import make_exact, score
-from lowroll.remote import Remote
 from lowroll.rollout import Rollout, Sampling
+from lowroll.sync import RolloutEngine
 
 __all__ = ["GRPOTrainer"]
 
-_TIS: dict[str, Any] = {"rollout_is": "token", "rollout_is_threshold": 2.0}
-_WEIGHTS = "rollout_weights"
+_TOKEN_TIS: dict[str, Any] = {"rollout_is": "token", "rollout_is_threshold": 2.0}
+_WEIGHTS_KEY = "rollout_weights"
 
 
 class GRPOTrainer(trl.GRPOTrainer):
-    """Takes all of TRL's arguments, and these.
+    """TRL's trainer, sampling from a lowroll engine. It takes all of TRL's arguments, and these.
 
     Args:
         engine: a format or a plan, for an engine in this process; or an `Engine`; or what
@@ -31,41 +31,51 @@ class GRPOTrainer(trl.GRPOTrainer):
         correction: keywords of `lowroll.correct`; by default token TIS with a cap of 2. With `{}`
             the mismatch is only logged.
         exact: score with the engine's own kernels, so that there is no mismatch.
+
+    Attributes:
+        engine: the engine that samples.
     """
 
     def __init__(
         self,
         *arguments: Any,
-        engine: Format | Engine | Remote = "fp8_block",
+        engine: Format | RolloutEngine = "fp8_block",
         correction: Mapping[str, Any] | None = None,
         exact: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(*arguments, **options)
-        self._correction = dict(({} if exact else _TIS) if correction is None else correction)
-        self._is_exact, self._synced_step, self._calls = exact, -1, (-1, 0)
-        self._check(engine)
-        args = self.args
-        self._sampling = {
-            "max_tokens": args.max_completion_length,
-            "temperature": args.temperature,
-            "top_p": args.top_p,
-            "top_k": args.top_k or 0,
-        }
-        Sampling(**self._sampling)
-        if not isinstance(engine, Engine | Remote):
-            device = self.accelerator.device
-            engine = Engine(
-                unwrap_model(self.model), engine, tokenizer=self._tokenizer, device=device
-            )
-        self.engine = engine
-        if exact:
-            assert isinstance(engine, Engine)
-            make_exact(unwrap_model(self.model), engine)
+        if correction is None:
+            correction = {} if exact else _TOKEN_TIS
+        self._correction = dict(correction)
+        self._is_exact = exact
+        self._synced_step = -1
+        self._calls_in_step = 0
+        is_format = not hasattr(engine, "generate")
+        self._is_shared = not (is_format or isinstance(engine, Engine))  # by all ranks
+        self._check_settings()
+        self._sampling = Sampling(
+            max_tokens=self.args.max_completion_length,
+            temperature=self.args.temperature,
+            top_p=self.args.top_p,
+            top_k=self.args.top_k or 0,
+        )
+        self.engine = self._set_up_engine(engine, is_format)
 
-    def _check(self, engine: object) -> None:
-        args, is_remote = self.args, isinstance(engine, Remote)
-        correct([torch.zeros(1)], [torch.zeros(1)], **self._correction)
+    def _set_up_engine(self, engine: Any, is_format: bool) -> RolloutEngine:
+        """Build an engine for a format, and in exact mode put the policy on its kernels."""
+        model = unwrap_model(self.model)
+        if is_format:
+            device = self.accelerator.device
+            engine = Engine(model, engine, tokenizer=self._tokenizer, device=device)
+        if self._is_exact:
+            make_exact(model, engine)
+        return engine
+
+    def _check_settings(self) -> None:
+        """Refuse the settings that would be ignored or wrong, before an engine is built."""
+        args = self.args
+        correct([torch.zeros(1)], [torch.zeros(1)], **self._correction)  # checks its keywords
         unsupported = {
             "use_vllm (pass engine=lowroll.connect(url))": args.use_vllm,
             "rollout_func": self.rollout_func,
@@ -77,60 +87,58 @@ class GRPOTrainer(trl.GRPOTrainer):
         }
         if self._is_exact:
             unsupported |= {
-                "exact with a remote engine": is_remote,
+                "exact with a remote engine": self._is_shared,
                 "exact with autocast (set bf16=False)": self.accelerator.native_amp,
                 "exact with router_aux_loss_coef above 0": self.aux_loss_enabled,
                 "exact with a loss that uses entropies": self._entropy_bonus_enabled
                 or args.top_entropy_quantile < 1,
             }
         if found := [name for name, is_set in unsupported.items() if is_set]:
-            raise LowrollError(
-                f"lowroll's GRPOTrainer does not take {short_list(found, len(found))}."
-            )
-
-    def _sync(self) -> None:
-        """Each rank fills its own engine. One fills a shared one, unless all must gather."""
-        if isinstance(self.engine, Engine) or self.is_fsdp_enabled or self.is_world_process_zero():
-            self.engine.sync(self.model)
-        self.accelerator.wait_for_everyone()
+            names = short_list(found, len(found))
+            raise LowrollError(f"lowroll's GRPOTrainer does not take {names}.")
 
     def _generate_single_turn(
         self, prompt_ids: list[list[int]], images: Any, *_: Any, **__: Any
     ) -> tuple[list[list[int]], list[list[float]], None]:
+        """Sample from the engine, which is first synced if a step has been taken."""
         if images:
             raise LowrollError("lowroll samples from text alone, and these prompts hold images.")
+        self._calls_in_step += 1
         if (step := self.state.global_step) != self._synced_step:
-            self._sync()
+            # One rank is enough to sync a shared engine, unless all must gather the weights.
+            if not self._is_shared or self.is_fsdp_enabled or self.is_world_process_zero():
+                self.engine.sync(self.model)
+            self.accelerator.wait_for_everyone()
             self._synced_step = step
-        self._calls = step, self._calls[1] + 1 if self._calls[0] == step else 0
-        seed = hash((self.args.seed, self.accelerator.process_index, *self._calls)) % 2**63
-        rollouts = self.engine.generate(prompt_ids, seed=seed, **self._sampling)
+            self._calls_in_step = 0
+        rank = self.accelerator.process_index
+        seed = hash((self.args.seed, rank, step, self._calls_in_step)) % 2**63
+        rollouts = self.engine.generate(prompt_ids, **self._sampling.document() | {"seed": seed})
         return [r.token_ids for r in rollouts], [r.logprobs.tolist() for r in rollouts], None
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        """Add each token's importance weight to TRL's batch, and log the mismatch."""
         batch = super()._generate_and_score_completions(inputs)
-        if "old_per_token_logps" not in batch:
-            ids, attended = (
-                torch.cat([batch[f"prompt_{name}"], batch[f"completion_{name}"]], 1)
-                for name in ("ids", "mask")
-            )
-            size, width = self.args.per_device_train_batch_size, batch["completion_ids"].shape[1]
+        if "old_per_token_logps" not in batch:  # TRL leaves them out when it trains on-policy
+            ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
+            attention_mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1)
+            width = batch["completion_ids"].shape[1]
             with torch.no_grad():
                 batch["old_per_token_logps"], _, _ = self._get_per_token_logps_and_entropies(
-                    self.model, ids, attended, width, size
+                    self.model, ids, attention_mask, width, self.args.per_device_train_batch_size
                 )
         mask = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
-        pair = batch["old_per_token_logps"], batch["sampling_per_token_logps"], mask
-        weights, kept, metrics = correct(*pair, **self._correction)
-        batch[_WEIGHTS] = kept * (1.0 if weights is None else weights)
-        logged = self._metrics["train" if self.model.training else "eval"]
-        for name, value in (mismatch(*pair) | metrics).items() if mask.any() else ():
-            logged[name].append(value)
+        compared = (batch["old_per_token_logps"], batch["sampling_per_token_logps"], mask)
+        weights, kept, metrics = correct(*compared, **self._correction)
+        batch[_WEIGHTS_KEY] = kept * (1.0 if weights is None else weights)
+        if mask.any():
+            for name, value in (mismatch(*compared) | metrics).items():
+                self._metrics["train" if self.model.training else "eval"][name].append(value)
         return batch
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        # These losses are proportional to a token's advantage, so that can carry its weight.
-        weights = inputs[_WEIGHTS][:, : inputs["completion_ids"].shape[1]]
+        """Compute TRL's loss with weighted advantages, as it is proportional to each token's."""
+        weights = inputs[_WEIGHTS_KEY][:, : inputs["completion_ids"].shape[1]]
         advantages = inputs["advantages"].reshape(len(weights), -1)
         weighted = {"advantages": advantages * weights} if self._correction else {}
         return super()._compute_loss(model, inputs | weighted)
@@ -138,19 +146,20 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _get_per_token_logps_and_entropies(
         self, model: Any, ids: Tensor, mask: Tensor, width: int, *rest: Any, **options: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Score the last `width` tokens of each row: in exact mode, as the engine drew them."""
         if not self._is_exact or unwrap_model(model) is not unwrap_model(self.model):
             return super()._get_per_token_logps_and_entropies(
                 model, ids, mask, width, *rest, **options
             )
-        mask, sampling = mask.bool(), Sampling(**self._sampling)
         rollouts = [
             Rollout(
-                prompt_ids=row[:-width][own[:-width]].tolist(),
-                token_ids=row[-width:][own[-width:]].tolist() or [0],  # TRL masks some whole
+                prompt_ids=row[:-width][attended[:-width]].tolist(),
+                # TRL masks some completions whole, and a rollout needs a token.
+                token_ids=row[-width:][attended[-width:]].tolist() or [0],
                 logprobs=Tensor(),
-                sampling=sampling,
+                sampling=self._sampling,
             )
-            for row, own in zip(ids, mask, strict=True)
+            for row, attended in zip(ids, mask.bool(), strict=True)
         ]
         padded = pad_sequence(score(model, rollouts), batch_first=True)
         logprobs = torch.nn.functional.pad(padded, (0, width - padded.shape[1]))

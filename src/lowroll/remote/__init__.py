@@ -1,6 +1,5 @@
-"""An engine in another process."""
+"""Engines in other processes: clients for lowroll, vLLM and SGLang servers, and pools of them."""
 
 from lowroll.remote.base import Remote
 from lowroll.remote.connection import connect
-from lowroll.remote.engine import RemoteEngine
 from lowroll.remote.http import is_url

@@ -1,15 +1,17 @@
-"""What every engine elsewhere has in common."""
+"""The base of every engine that runs in another process."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-from lowroll.chat import ChatOptions, Tool, is_chat
+from lowroll.chat import ChatOptions, Tool
 from lowroll.engine.prompts import plain, prompts_in
 from lowroll.errors import LowrollError, check_integer
 from lowroll.rollout import Rollout, Sampling, check_samples, sampling_for
 from lowroll.utils.isolation import isolated
+from lowroll.utils.progress import Advance, ignore_progress
 from lowroll.weights import Policy
 
 
@@ -25,35 +27,51 @@ class ServerInfo:
 
 @dataclass(frozen=True)
 class GenerateRequest:
-    """The arguments of `generate`, checked. Each prompt is text or a list."""
+    """The arguments of `generate`, checked. Each prompt is text, or a list of messages or ids."""
 
     prompts: list[Any]
-    first: int
+    first_index: int
     n: int
     sampling: Sampling
     chat: ChatOptions
-    progress: Callable[[int], object]
+    progress: Advance
     finished: Callable[[int, Rollout], object]
 
-    def settings_for(self, prompts: list[Any]) -> dict[str, Any]:
-        """Give the keywords with which another `generate` samples some of the prompts alike."""
-        chat = self.chat.document() if any(map(is_chat, prompts)) else {}
-        return {"n": self.n} | self.sampling.document() | chat
 
+class Remote(AbstractContextManager["Remote"]):
+    """A `RolloutEngine` in another process, as `lowroll.connect` returns it for a URL."""
 
-class Generator(ABC):
+    @property
     @abstractmethod
-    def _fill(self, order: GenerateRequest) -> None:
-        """Give each rollout to `order.finished`, once, with its place in the result."""
+    def about(self) -> ServerInfo:
+        """What the engine serves now."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
+        """Replace the weights, as `Engine.sync` does, and return their version.
 
-    def __enter__(self) -> Self:
-        return self
+        With a sharded policy, every rank calls this and the first one sends. With `delta`, only
+        what has changed since the last sync travels, where the engine can take that.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the connection."""
+
+    @abstractmethod
+    def _generate(self, request: GenerateRequest) -> None:
+        """Pass each rollout to `request.finished`, once, with its index in the result."""
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    @property
+    def version(self) -> int:
+        """The version of the weights that the engine holds."""
+        return self.about.version
+
+    def trim(self) -> None:
+        """Do nothing, as the weights that a sync replaced are not in this process."""
 
     @isolated()
     def generate(
@@ -73,10 +91,13 @@ class Generator(ABC):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         first_prompt_index: int = 0,
-        progress: Callable[[int], object] | None = None,
+        progress: Advance | None = None,
         finished: Callable[[int, Rollout], object] | None = None,
     ) -> list[Rollout]:
-        """As `Engine.generate`. It may take several requests, and a sync may land between them."""
+        """Sample as `Engine.generate` does.
+
+        This may take several requests, and a sync may land between them.
+        """
         check_samples(n)
         check_integer("first_prompt_index", first_prompt_index, least=0)
         sampling = sampling_for(
@@ -94,36 +115,24 @@ class Generator(ABC):
             chat_template_kwargs=chat_template_kwargs,
             continue_final_message=continue_final_message,
         )
-        given, rollouts = list(map(_sendable, prompts_in(prompts, chat))), dict[int, Rollout]()
+        prompts = [_to_json(prompt) for prompt in prompts_in(prompts, chat)]
+        rollouts: dict[int, Rollout] = {}
 
-        def note(index: int, rollout: Rollout) -> None:
+        def collect(index: int, rollout: Rollout) -> None:
             rollouts[index] = rollout
             if finished:
                 finished(index, rollout)
 
-        self._fill(
-            GenerateRequest(given, first_prompt_index, n, sampling, chat, progress or int, note)
-        )
-        if len(rollouts) != len(given) * n:
-            raise LowrollError(f"The server gave {len(rollouts)} of {len(given) * n} samples.")
+        advance = progress or ignore_progress
+        request = GenerateRequest(prompts, first_prompt_index, n, sampling, chat, advance, collect)
+        self._generate(request)
+        if len(rollouts) != len(prompts) * n:
+            raise LowrollError(f"The server gave {len(rollouts)} of {len(prompts) * n} samples.")
         return [rollouts[index] for index in sorted(rollouts)]
 
 
-class Remote(Generator):
-    @property
-    @abstractmethod
-    def about(self) -> ServerInfo: ...
-
-    @abstractmethod
-    def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int: ...
-
-    @property
-    def version(self) -> int:
-        return self.about.version
-
-
 def chat_request(messages: list[Any], chat: ChatOptions) -> dict[str, Any]:
-    """Give the body that asks /tokenize for a chat's ids, with only the options that are set."""
+    """Return the body that asks /tokenize for a chat's ids, with only the options that are set."""
     body = {"messages": messages} | chat.document()
     body.pop("continue_final_message", None)
     if chat.continues(messages):
@@ -131,7 +140,8 @@ def chat_request(messages: list[Any], chat: ChatOptions) -> dict[str, Any]:
     return body
 
 
-def _sendable(prompt: Any) -> str | list[Any]:
+def _to_json(prompt: Any) -> str | list[Any]:
+    """Turn a prompt into the text or the list that a request holds."""
     prompt = plain(prompt)
     if not isinstance(prompt, str | list | tuple):
         raise LowrollError(f"A prompt is text, messages or token ids, not {type(prompt).__name__}.")

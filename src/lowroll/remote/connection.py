@@ -1,4 +1,4 @@
-"""`lowroll.connect`."""
+"""The function `lowroll.connect`, which finds out what kind of engine it is given."""
 
 import os
 import re
@@ -8,13 +8,13 @@ from typing import Any, overload
 
 from lowroll.errors import LowrollError
 from lowroll.remote.base import Remote
-from lowroll.remote.engine import RemoteEngine
-from lowroll.remote.external import Options
-from lowroll.remote.http import Http, is_url
-from lowroll.remote.pool import EnginePool
-from lowroll.remote.sglang import Sglang
-from lowroll.remote.vllm import Vllm
-from lowroll.sync import FolderSender
+from lowroll.remote.external import SyncOptions
+from lowroll.remote.http import HttpClient, is_url
+from lowroll.remote.lowroll_server import LowrollClient
+from lowroll.remote.pool import ServerPool
+from lowroll.remote.sglang import SglangClient
+from lowroll.remote.vllm import VllmClient
+from lowroll.sync import FolderTransport, Sender
 
 _Path = str | os.PathLike[str]
 
@@ -30,7 +30,7 @@ def connect(
     tolerance: float | None = ...,
 ) -> Remote: ...
 @overload
-def connect(target: os.PathLike[str]) -> FolderSender: ...
+def connect(target: os.PathLike[str]) -> Sender: ...
 def connect(
     target: Any,
     *,
@@ -39,8 +39,8 @@ def connect(
     model: _Path | None = None,
     folder: _Path | None = None,
     tolerance: float | None = None,
-) -> Remote | FolderSender:
-    """An engine elsewhere, with the same `generate` and `sync`.
+) -> Remote | Sender:
+    """Connect to an engine in another process, which has the same `generate` and `sync`.
 
     Args:
         target: the URL of a lowroll, vLLM or SGLang server; or several, in a list or between
@@ -50,29 +50,31 @@ def connect(
         model: the checkpoint that vLLM or SGLang loaded, if it has another path here.
         folder: sync into vLLM or SGLang through this folder, which both sides can reach.
         tolerance: after a sync into vLLM or SGLang, how far its logprobs may lie from the policy's
-            on average. By default that follows from the format and from earlier probes.
+            on average. By default that follows from the format and from earlier syncs.
     """
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance > 0):
         raise LowrollError(f"tolerance must be a positive number, not {tolerance!r}.")
     urls = re.split(r"(?i),\s*(?=https?://)", target) if is_url(target) else target
     if not isinstance(urls, list | tuple):
         if isinstance(target, str | os.PathLike):
-            return FolderSender(target)
+            return Sender(FolderTransport(target))
         raise LowrollError(f"Expected a URL or a folder, not {type(target).__name__}.")
     if not (urls and all(map(is_url, urls))):
         raise LowrollError("Each server's address begins with http:// or https://.")
     key = api_key or os.environ.get("LOWROLL_API_KEY") or None
-    options = Options(model, Path(folder).expanduser().absolute() if folder else None, tolerance)
-    servers = [_recognized(Http(url, key, timeout), options) for url in dict.fromkeys(urls)]
-    return EnginePool(servers) if len(servers) > 1 else servers[0]
+    folder = Path(folder).expanduser().absolute() if folder else None
+    options = SyncOptions(model, folder, tolerance)
+    servers = [_client_for(HttpClient(url, key, timeout), options) for url in dict.fromkeys(urls)]
+    return ServerPool(servers) if len(servers) > 1 else servers[0]
 
 
-def _recognized(http: Http, options: Options) -> Remote:
-    match http.document("GET", "/v1/models"):
-        case {"data": [{"owned_by": "lowroll"}]}:
-            return RemoteEngine(http)
+def _client_for(http: HttpClient, options: SyncOptions) -> Remote:
+    """Recognize a server by its model card, and return its client."""
+    match http.get("/v1/models"):
+        case {"data": [{"owned_by": "lowroll"} as card]}:
+            return LowrollClient(http, card)
         case {"data": [{"owned_by": "vllm"} as card, *_]}:
-            return Vllm(http, card, options)
+            return VllmClient(http, card, options)
         case {"data": [{"owned_by": "sglang"} as card, *_]}:
-            return Sglang(http, card, options)
+            return SglangClient(http, card, options)
     raise LowrollError(f"{http.url} is not a lowroll server, nor vLLM or SGLang.")

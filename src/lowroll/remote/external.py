@@ -1,4 +1,4 @@
-"""What vLLM and SGLang have in common: a request for each prompt, and a sync that is checked."""
+"""What the clients for vLLM and SGLang share: a request for each prompt, and a checked sync."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ import tempfile
 import threading
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -23,122 +23,172 @@ from lowroll.chat import ChatOptions, is_chat
 from lowroll.checkpoint.dialects import modelopt
 from lowroll.checkpoint.writer.layout import Layout
 from lowroll.errors import LowrollError, Unreachable, check_choice, short_message
-from lowroll.planning import Plan, fetch, meta_model, read_config
+from lowroll.planning import Plan, expert_stacks, fetch, make_plan, meta_model, read_config
 from lowroll.policy.trainer_model import layers_of
 from lowroll.remote import sync_check
 from lowroll.remote.base import GenerateRequest, Remote, ServerInfo, chat_request
-from lowroll.remote.http import Http, retried
+from lowroll.remote.http import HttpClient, retry
 from lowroll.rollout import RUNNING, Rollout, Sampling
-from lowroll.sync.sender import BUSY, Sent
-from lowroll.sync.spool import Spool
+from lowroll.sync import Spool, UpdateInfo, one_update_at_a_time
 from lowroll.utils.files import translate_io_errors
 from lowroll.utils.isolation import isolated
-from lowroll.weights import Policy, shards_of
+from lowroll.weights import Policy, WeightShard, shards_of
 from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
 from lowroll.weights.policy import Named, send_once
 
-_REQUESTS = 128  # the most that are open at once
+_MAX_OPEN_REQUESTS = 128
 
 
 @dataclass(frozen=True)
-class Options:
-    """As `connect` describes them."""
+class SyncOptions:
+    """The arguments of `connect` that only vLLM and SGLang need. It describes them."""
 
     model: str | os.PathLike[str] | None
     folder: Path | None
     tolerance: float | None
 
 
-def seed_of(*numbers: int) -> int:
-    """31 bits, which leaves a server room to count on from it."""
+def derive_seed(*numbers: int) -> int:
+    """Hash numbers into a seed of 31 bits, which leaves a server room to count on from it."""
     return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:4]) >> 1
 
 
-def version_in(label: object) -> int:
-    """Servers take any text. Whatever is not one of our numbers counts as 0."""
+def parse_version(label: object) -> int:
+    """Read a server's weight version, which may be any text. What is not a number counts as 0."""
     return int(label) if isinstance(label, str) and label.isdecimal() else 0
 
 
-class _Gate:
-    """Holds this connection's requests back during an update."""
+def logprobs_tensor(values: Iterable[float | None]) -> Tensor:
+    """Gather logprobs from JSON, where one that is not finite is null, into an fp32 tensor."""
+    return torch.tensor([torch.nan if x is None else x for x in values], dtype=torch.float32)
+
+
+class _RequestGate:
+    """A gate that holds this connection's requests back during an update."""
 
     def __init__(self) -> None:
-        self._changed, self._inside, self._shut = threading.Condition(), 0, False
+        self._changed = threading.Condition()
+        self._in_flight = 0
+        self._is_closed = False
 
     @contextmanager
-    def passed(self) -> Iterator[None]:
+    def admit(self) -> Iterator[None]:
+        """Wait until the gate is open, and count a request as in flight."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._shut)
-            self._inside += 1
+            self._changed.wait_for(lambda: not self._is_closed)
+            self._in_flight += 1
         try:
             yield
         finally:
             with self._changed:
-                self._inside -= 1
+                self._in_flight -= 1
                 self._changed.notify_all()
 
     @contextmanager
-    def shut(self, drained: bool) -> Iterator[None]:
+    def closed(self, drain: bool) -> Iterator[None]:
+        """Admit no request. With `drain`, first wait for those in flight."""
         try:
             with self._changed:
-                self._shut = True
-                self._changed.wait_for(lambda: not (drained and self._inside))
+                self._is_closed = True
+                self._changed.wait_for(lambda: not (drain and self._in_flight))
             yield
         finally:
             with self._changed:
-                self._shut = False
+                self._is_closed = False
                 self._changed.notify_all()
 
 
 class ExternalEngine(Remote):
-    """A subclass speaks its server's routes. `card` is its entry in /v1/models."""
+    """A client for another project's server. A subclass speaks that server's routes.
 
-    def __init__(self, http: Http, card: dict[str, Any], options: Options) -> None:
-        self._http, self._card, self._options = http, card, options
-        self._gate, self._syncing = _Gate(), threading.Lock()
-        self._known_version, self._doubt = 0, ""
-        self._written: list[Path] = []
+    Such a server loads weights in place and has no checks of its own. So a sync quantizes and
+    checks the whole policy first, loads it while the server is paused, and then compares logprobs.
+
+    Args:
+        http: the connection to the server.
+        card: the server's entry in /v1/models.
+        options: how to sync.
+    """
+
+    def __init__(self, http: HttpClient, card: dict[str, Any], options: SyncOptions) -> None:
+        self.last_update: UpdateInfo | None = None
+        self._http = http
+        self._card = card
+        self._options = options
+        self._gate = _RequestGate()
+        self._sync_lock = threading.Lock()
+        self._plan_lock = threading.Lock()
+        self._known_version = 0
+        self._sync_error = ""  # why the server's weights cannot be trusted, until a sync succeeds
+        self._checkpoints: list[Path] = []
         self._rounding_loss = RoundingLoss()
-        self.last_update: Sent | None = None
+
+    # What a subclass provides.
 
     @property
     @abstractmethod
     def _settings(self) -> dict[str, Any]:
-        """Its `model` path, its `format`, and whatever else bears on its results."""
+        """The server's `model` path, its `format`, and whatever else bears on its results."""
 
     @abstractmethod
-    def _version(self) -> int: ...
+    def _fetch_version(self) -> int:
+        """Ask for the version of the server's weights."""
 
     @abstractmethod
-    def _check(self, sampling: Sampling) -> None:
-        """Refuse, or warn, if it cannot give the logprobs as sampled, or the experts."""
+    def _check_sampling(self, sampling: Sampling) -> None:
+        """Refuse, or warn, if the server cannot give the logprobs as sampled, or the experts."""
 
     @abstractmethod
-    def _reworded(self, body: dict[str, Any]) -> dict[str, Any]:
+    def _adapt_chat(self, body: dict[str, Any]) -> dict[str, Any]:
         """Adapt `chat_request`'s body, so that the server renders the chat as it is written."""
 
     @abstractmethod
-    def _samples(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]: ...
+    def _sample(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]:
+        """Draw `n` samples for one prompt."""
 
     @abstractmethod
-    def _logprobs(self, ids: list[int]) -> Tensor: ...
+    def _prompt_logprobs(self, ids: list[int]) -> Tensor:
+        """Ask for the logprob of each of the tokens but the first."""
 
     @abstractmethod
-    def _deliver(self, tensors: Named, running: str, delta: bool, version: int) -> Plan:
-        """Check all of an update, and only then load it, within `_updating`."""
+    def _pause(self, running: str) -> None:
+        """Stop generation, and treat running requests as told."""
+
+    @abstractmethod
+    def _resume(self) -> None:
+        """Resume generation, with no cached prefix left."""
+
+    @abstractmethod
+    def _load_checkpoint(self, path: str, version: int) -> None:
+        """Have the paused server load a checkpoint from the shared folder."""
+
+    @abstractmethod
+    def _push_weights(self, tensors: Named, running: str, delta: bool, version: int) -> Plan:
+        """Check all of an update, load it within `_paused`, and return its plan."""
+
+    def _is_paused(self) -> bool:
+        """Say whether the server is known to be paused, so that it would answer no request."""
+        return False
+
+    # The connection.
 
     @property
     def about(self) -> ServerInfo:
-        digest = hashlib.sha256(json.dumps([self._http.url, self._settings]).encode()).hexdigest()
-        return ServerInfo(
-            self._settings["model"], self._settings["format"], digest[:32], self._version()
-        )
+        settings = self._settings
+        digest = hashlib.sha256(json.dumps([self._http.url, settings]).encode()).hexdigest()
+        return ServerInfo(settings["model"], settings["format"], digest[:32], self._fetch_version())
 
     def close(self) -> None:
         self._http.close()
 
+    @property
+    def _model_path(self) -> str | os.PathLike[str]:
+        """The served checkpoint, by its path on this side."""
+        return self._options.model or self._settings["model"]
+
     @contextmanager
-    def _understood(self) -> Iterator[None]:
+    def _translate_parse_errors(self) -> Iterator[None]:
+        """Turn a failure to read an answer into a refusal that names the server."""
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -147,174 +197,176 @@ class ExternalEngine(Remote):
                 f"({type(error).__name__}: {short_message(error)})."
             ) from error
 
-    def _tokenized(self, body: dict[str, Any], special: bool = False) -> list[int]:
-        body = body | {"model": self._card["id"], "add_special_tokens": special}
-        return self._http.post("/tokenize", body)["tokens"]
+    # Sampling.
 
-    def _ids(self, prompt: Any, chat: ChatOptions) -> list[int]:
-        if is_chat(prompt):
-            return self._tokenized(self._reworded(chat_request(prompt, chat)))
-        if isinstance(prompt, list):
-            return prompt
-        # As in `Engine`, text gets the tokenizer's BOS token unless it begins with that.
-        ids = self._tokenized({"prompt": prompt}, special=True)
-        if len(ids) > 1 and ids[0] == ids[1]:
-            return self._tokenized({"prompt": prompt})
-        return ids
-
-    def _fill(self, order: GenerateRequest) -> None:
-        self._check(order.sampling)
-        self._known_version = retried(self._version)
-
-        def request(index: int) -> list[Rollout]:
-            with self._gate.passed(), self._understood():
-                if self._doubt:
-                    raise LowrollError(f"{self._doubt} Sync again before sampling.")
-                version, ids = self._known_version, self._ids(order.prompts[index], order.chat)
-                seed = seed_of(order.sampling.seed, order.first + index)
-                samples = self._samples(ids, seed, order.n, order.sampling)
-            if not all(each.logprobs.isfinite().all() for each in samples):
-                raise LowrollError(f"{self._http.url} gives logprobs that are not finite.")
-            return [replace(each, version=version, sampling=order.sampling) for each in samples]
-
-        threads = ThreadPoolExecutor(_REQUESTS)
+    def _generate(self, request: GenerateRequest) -> None:
+        self._check_sampling(request.sampling)
+        self._known_version = retry(self._fetch_version)
+        threads = ThreadPoolExecutor(_MAX_OPEN_REQUESTS)
         try:
-            indices = range(len(order.prompts))
-            jobs = {threads.submit(retried, partial(request, i)): i for i in indices}
+            jobs = {
+                threads.submit(retry, partial(self._sample_prompt, request, index)): index
+                for index in range(len(request.prompts))
+            }
             for job in as_completed(jobs):
-                for index, rollout in enumerate(job.result(), start=jobs[job] * order.n):
-                    order.finished(index, rollout)
-                order.progress(order.n * order.sampling.max_tokens)
+                for index, rollout in enumerate(job.result(), start=jobs[job] * request.n):
+                    request.finished(index, rollout)
+                request.progress(request.n * request.sampling.max_tokens)
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
+    def _sample_prompt(self, request: GenerateRequest, index: int) -> list[Rollout]:
+        """Sample one of the prompts, and label its rollouts with the version that drew them."""
+        with self._gate.admit(), self._translate_parse_errors():
+            if self._sync_error:
+                raise LowrollError(f"{self._sync_error} Sync again before sampling.")
+            version = self._known_version
+            ids = self._encode(request.prompts[index], request.chat)
+            seed = derive_seed(request.sampling.seed, request.first_index + index)
+            rollouts = self._sample(ids, seed, request.n, request.sampling)
+        if not all(rollout.logprobs.isfinite().all() for rollout in rollouts):
+            raise LowrollError(f"{self._http.url} gives logprobs that are not finite.")
+        return [replace(each, version=version, sampling=request.sampling) for each in rollouts]
+
+    def _encode(self, prompt: Any, chat: ChatOptions) -> list[int]:
+        """Turn any prompt into token ids, by the server's tokenizer."""
+        if is_chat(prompt):
+            return self._tokenize(self._adapt_chat(chat_request(prompt, chat)))
+        if isinstance(prompt, list):
+            return prompt
+        # As in `Engine`, text gets the tokenizer's BOS token unless it begins with that.
+        ids = self._tokenize({"prompt": prompt}, add_special_tokens=True)
+        if len(ids) > 1 and ids[0] == ids[1]:
+            return self._tokenize({"prompt": prompt})
+        return ids
+
+    def _tokenize(self, body: dict[str, Any], add_special_tokens: bool = False) -> list[int]:
+        body = body | {"model": self._card["id"], "add_special_tokens": add_special_tokens}
+        return self._http.post("/tokenize", body)["tokens"]
+
     @cached_property
-    def _has_experts(self) -> list[bool]:
-        """For each layer of the model."""
-        layers = layers_of(meta_model(read_config(self._source)).get_decoder())
-        return [any(".experts." in name for name in layer.state_dict()) for layer in layers]
+    def _is_moe_layer(self) -> list[bool]:
+        """A flag for each decoder layer, which says whether the plan has an MoE block in it."""
+        model = meta_model(read_config(self._model_path))
+        blocks = {model.get_submodule(name) for name in expert_stacks(make_plan(model))}
+        return [not blocks.isdisjoint(layer.modules()) for layer in layers_of(model.get_decoder())]
 
-    def _of_moe_layers(self, experts: Tensor | None) -> Tensor | None:
-        """Both servers leave a row of zeros for each dense layer."""
-        if experts is None:
-            return None
-        is_padded = experts.shape[1] == len(self._has_experts)
-        return (experts[:, self._has_experts] if is_padded else experts).to(torch.int16)
+    def _drop_dense_layers(self, experts: Tensor) -> Tensor:
+        """Remove the rows of zeros that both servers leave in routed experts for dense layers.
 
-    def _lacks_experts(self, remedy: str) -> None:
-        warnings.warn(
-            f"{self._http.url} gives no routed experts, so its rollouts cannot be replayed. "
-            + remedy,
-            stacklevel=1,
-        )
+        vLLM's come as [tokens, layers, top_k], and SGLang's as [tokens, layers * top_k].
+        """
+        with self._plan_lock:  # or each of the first requests' threads would plan the model
+            is_moe = self._is_moe_layer
+        if experts.ndim == 2:
+            experts = experts.unflatten(1, (len(is_moe), -1))
+        return (experts[:, is_moe] if experts.shape[1] == len(is_moe) else experts).to(torch.int16)
 
-    @cached_property
-    def _probe(self) -> sync_check.Probe:
-        def ask(ids: list[int]) -> Tensor:
-            with self._understood():
-                return retried(partial(self._logprobs, ids))
+    def _warn_no_experts(self, remedy: str) -> None:
+        problem = f"{self._http.url} gives no routed experts, so its rollouts cannot be replayed."
+        warnings.warn(f"{problem} {remedy}", stacklevel=1)
 
-        most = min(sync_check.MOST_TOKENS, (self._card.get("max_model_len") or 2**31) - 8)
-        with self._understood():
-            ids = self._tokenized({"prompt": sync_check.TEXT})[:most]
-        return sync_check.Probe(self._http.url, ids, ask, self._options.tolerance)
+    # Syncing.
 
     @isolated()
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
-        """As `Engine.sync`, in the server's own dialect. Its logprobs are checked afterwards."""
+        """Replace the weights, in the server's own dialect, and then check its logprobs."""
         check_choice("running", running, RUNNING)
-        if not self._syncing.acquire(blocking=False):
-            raise LowrollError(BUSY)
-        try:
-            expected = self._probe.expected(policy)
-            update = partial(self._update, running, delta, expected)
-            return send_once(policy, update, self._rounding_loss)
-        finally:
-            self._syncing.release()
+        with one_update_at_a_time(self._sync_lock):
+            expected = self._sync_check.policy_logprobs(policy)
+            send = partial(self._send, running=running, delta=delta, expected=expected)
+            return send_once(policy, send, self._rounding_loss)
 
-    def _update(self, running: str, delta: bool, expected: Tensor | None, tensors: Named) -> int:
-        version = self._version() + 1
-        if not (self._doubt or self._is_paused()):
-            self._probe.start()
+    def _send(self, tensors: Named, running: str, delta: bool, expected: Tensor | None) -> int:
+        """Load whole tensors into the server, from this rank alone, and verify the result."""
+        version = self._fetch_version() + 1
+        if not (self._sync_error or self._is_paused()):
+            self._sync_check.record_baseline()
+        if self._options.folder:
+            path = self._write_checkpoint(tensors, self._options.folder, version)
+            with self._paused(running, version):
+                self._load_checkpoint(str(path), version)
+            plan = self._layout.plan
+        else:
+            plan = self._push_weights(tensors, running, delta, version)
         try:
-            plan = self._deliver(tensors, running, delta, version)
-            self._probe.verify(expected, plan)
+            self._sync_check.verify(expected, plan)
         except sync_check.WrongWeights as error:
-            self._doubt = str(error)
+            self._sync_error = str(error)
             raise
-        self._doubt = ""
+        self._sync_error = ""
         self._rounding_loss.warn(plan, IN_AN_ENGINE)
         return version
 
-    def _is_paused(self) -> bool:
-        return False
+    @cached_property
+    def _sync_check(self) -> sync_check.SyncCheck:
+        @self._translate_parse_errors()
+        def fetch_logprobs(ids: list[int]) -> Tensor:
+            return retry(partial(self._prompt_logprobs, ids))
 
-    @abstractmethod
-    def _pause(self, running: str) -> None: ...
-
-    @abstractmethod
-    def _resume(self) -> None:
-        """With no cached prefix left."""
+        # A few tokens are left for the sample that a server insists on drawing.
+        max_tokens = min(sync_check.MAX_TOKENS, (self._card.get("max_model_len") or 2**31) - 8)
+        with self._translate_parse_errors():
+            ids = self._tokenize({"prompt": sync_check.TEXT})[:max_tokens]
+        return sync_check.SyncCheck(self._http.url, ids, fetch_logprobs, self._options.tolerance)
 
     @contextmanager
-    def _updating(self, running: str, version: int) -> Iterator[None]:
-        """A server whose update fails stays paused, rather than sample from half of it."""
-        with self._gate.shut(drained=running == "wait"):
+    def _paused(self, running: str, version: int) -> Iterator[None]:
+        """Pause the server for a load. If that fails it stays paused, as it may hold half of it."""
+        with self._gate.closed(drain=running == "wait"):
             self._pause(running)
             try:
                 yield
             except BaseException as error:
-                self._doubt = f"An update of {self._http.url} broke off, so it was left paused."
+                url = self._http.url
+                self._sync_error = f"An update of {url} broke off, so it was left paused."
                 if isinstance(error, LowrollError):
-                    raise type(error)(f"{error} {self._doubt}") from error
+                    raise type(error)(f"{error} {self._sync_error}") from error
                 raise
             self._known_version = version
             self._resume()
 
     def _commit(self, path: str, body: dict[str, Any], version: int) -> None:
-        """Only the answer may have been lost, so ask rather than send it again."""
+        """Post the request that sets the version. If no answer comes, ask rather than repeat it."""
         try:
             self._http.post(path, body)
         except Unreachable:
-            if retried(self._version) != version:
+            if retry(self._fetch_version) != version:
                 raise
-
-    @property
-    def _source(self) -> str | os.PathLike[str]:
-        return self._options.model or self._settings["model"]
 
     @cached_property
     def _layout(self) -> Layout:
         try:
-            return Layout.of(self._source)
+            return Layout.of(self._model_path)
         except LowrollError as error:
             raise LowrollError(
                 f"An update is laid out like the checkpoint that {self._http.url} loaded. {error} "
                 "If it has another path here, connect with model=."
             ) from error
 
-    def _spooled(self, tensors: Named) -> Spool:
-        spool = Spool(self._layout.plan)
-        spool.stage(shards_of(spool.plan, tensors))()
-        return spool
+    def _stage(self, tensors: Named) -> Iterator[WeightShard]:
+        """Quantize and check a whole model on disk, and only then return its shards."""
+        store = Spool(self._layout.plan)
+        swap = store.stage(shards_of(store.plan, tensors))
+        swap()
+        return store.parts()
 
-    def _on_disk(self, tensors: Named, version: int) -> str:
-        """A checkpoint in the shared folder. The one before it stays, as a server may go back."""
-        spool, shared = self._spooled(tensors), self._options.folder
-        assert shared
-        configs = filter(None, (fetch(self._source, n) for n in ("config.json", modelopt.FILE)))
+    def _write_checkpoint(self, tensors: Named, shared: Path, version: int) -> Path:
+        """Write a checkpoint into `shared`. The one before it stays, as a server may go back."""
+        shards = self._stage(tensors)
+        configs = (fetch(self._model_path, name) for name in ("config.json", modelopt.FILE))
         with translate_io_errors(shared):
             shared.mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix=f"version-{version}-", dir=shared))
             try:
                 folder.chmod(shared.stat().st_mode)
-                for path in configs:
+                for path in filter(None, configs):
                     shutil.copyfile(path, folder / path.name)
-                self._layout.write(spool.parts(), folder)
+                self._layout.write(shards, folder)
             except BaseException:
                 shutil.rmtree(folder)
                 raise
-            self._written.append(folder)
-            while len(self._written) > 2:
-                shutil.rmtree(self._written.pop(0))
-        return str(folder)
+            self._checkpoints.append(folder)
+            while len(self._checkpoints) > 2:
+                shutil.rmtree(self._checkpoints.pop(0))
+        return folder

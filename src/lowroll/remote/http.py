@@ -1,18 +1,21 @@
-"""Requests to one server, with every failure worded."""
+"""Requests to one server. Every failure becomes a `LowrollError` that names the server."""
 
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import httpx2
 
-from lowroll.errors import LowrollError, NotCopyable, Unreachable, short_message
+from lowroll.errors import LowrollError, Unreachable, short_message
+from lowroll.sync.sender import NOT_COPYABLE
+from lowroll.utils.handles import Handle
 
 _CONNECT_SECONDS = 10
-_PAUSES = (0.25, 1.0)  # before the second try and the third
+_BACKOFF_SECONDS = (0.25, 1.0)  # before the second try and the third
+_OVERLOADED_SECONDS = 0.5
 
 Value = TypeVar("Value")
 
@@ -21,49 +24,71 @@ class Overloaded(LowrollError):
     """The server did nothing, and may take the same request later."""
 
 
-class Absent(LowrollError):
+class NotFound(LowrollError):
     """The server has no such route."""
 
 
-def retried(request: Callable[[], Value]) -> Value:
-    """For requests that change nothing. One that timed out is not waited for again."""
-    for pause in _PAUSES:
+_ERRORS_BY_STATUS = {404: NotFound, 429: Overloaded, 502: Unreachable, 504: Unreachable}
+
+
+def retry(request: Callable[[], Value], queue_seconds: float = 0) -> Value:
+    """Make a request that changes nothing, up to three times if no answer comes.
+
+    A request that timed out is not made again. Each try waits up to `queue_seconds` for room in
+    an overloaded server's queue.
+    """
+    backoff = list(_BACKOFF_SECONDS)
+    deadline = time.monotonic() + queue_seconds
+    while True:
         try:
             return request()
-        except Unreachable as error:
-            if isinstance(error.__cause__, httpx2.TimeoutException):
+        except Overloaded:
+            if time.monotonic() >= deadline:
                 raise
-            time.sleep(pause)
-    return request()
+            time.sleep(_OVERLOADED_SECONDS)
+        except Unreachable as error:
+            if not backoff or isinstance(error.__cause__, httpx2.TimeoutException):
+                raise
+            time.sleep(backoff.pop(0))
+            deadline = time.monotonic() + queue_seconds
 
 
 def is_url(target: object) -> bool:
     return isinstance(target, str) and bool(re.match("https?://", target, re.IGNORECASE))
 
 
-def as_json(body: dict[str, Any]) -> dict[str, Any]:
-    """The options that send it. Numbers may be NumPy's, and text may hold anything."""
+def _json_options(body: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that send a body. Its numbers may be NumPy's, and its text anything."""
     try:
         content = json.dumps(body, default=lambda value: value.tolist())
     except (AttributeError, TypeError, ValueError, RecursionError) as error:
-        raise LowrollError(
-            f"The request cannot be written as JSON: {short_message(error)}"
-        ) from error
+        message = f"The request cannot be written as JSON: {short_message(error)}"
+        raise LowrollError(message) from error
     return {"content": content, "headers": {"Content-Type": "application/json"}}
 
 
-class Http:
+class HttpClient(Handle):
+    """A client for one server.
+
+    Attributes:
+        url: the server's address without any credentials, for messages.
+        host: the host in that address.
+        timeout: seconds to wait for the server's next byte.
+    """
+
+    _not_copyable = NOT_COPYABLE
+
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         if api_key is not None and not re.fullmatch("[!-~]+", api_key):
             raise LowrollError("An API key is printable ASCII, without spaces.")
         try:
             base = httpx2.URL(url.rstrip("/").removesuffix("/v1"))
         except httpx2.InvalidURL as error:
-            raise LowrollError(
-                f"The server's address is not valid: {short_message(error)}"
-            ) from error
+            message = f"The server's address is not valid: {short_message(error)}"
+            raise LowrollError(message) from error
         self.url = str(base.copy_with(userinfo=b""))
-        self.host, self.timeout = base.host, timeout
+        self.host = base.host
+        self.timeout = timeout
         self._client = httpx2.Client(
             base_url=base,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -73,60 +98,63 @@ class Http:
             trust_env=base.host not in ("127.0.0.1", "::1", "localhost"),  # no proxy reaches these
         )
 
-    def __getstate__(self) -> NoReturn:
-        raise NotCopyable(
-            f"A connection cannot be pickled or copied. Call lowroll.connect({self.url!r}) again "
-            "where it is needed."
-        )
-
     def close(self) -> None:
         self._client.close()
 
+    def get(self, path: str) -> dict[str, Any]:
+        """Fetch a JSON object."""
+        with self._request("GET", path) as response:
+            return self._parse(response.read())
+
+    def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """Post JSON, and return the parsed answer, or None if the answer is not JSON."""
+        options = {} if body is None else _json_options(body)
+        with self._request("POST", path, **options) as response:
+            try:
+                return json.loads(response.read())
+            except (ValueError, RecursionError):
+                return None
+
+    def upload(self, path: str, chunks: Iterator[bytes], media_type: str) -> dict[str, Any]:
+        """Post bytes as they are produced, and return the JSON object that answers them."""
+        headers = {"Content-Type": media_type}
+        with self._request("POST", path, content=chunks, headers=headers) as response:
+            return self._parse(response.read())
+
+    def events(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """Post JSON, and yield the server-sent events that answer it."""
+        with self._request("POST", path, **_json_options(body)) as response:
+            for line in response.iter_lines():
+                if line == "data: [DONE]":
+                    return
+                if line.startswith("data: "):
+                    yield self._parse(line.removeprefix("data: "))
+        raise Unreachable(f"{self.url} broke off its answer.")
+
     @contextmanager
-    def _response(self, method: str, path: str, **options: Any) -> Iterator[httpx2.Response]:
+    def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx2.Response]:
         try:
             with self._client.stream(method, path, **options) as response:
                 if response.status_code != 200:
-                    raise self._refusal(response)
+                    raise self._error_for(response)
                 yield response
         except httpx2.HTTPError as error:
             raise Unreachable(f"No answer from {self.url}: {short_message(error)}") from error
 
-    def _refusal(self, response: httpx2.Response) -> LowrollError:
+    def _error_for(self, response: httpx2.Response) -> LowrollError:
+        """Make the error for a refusal, with the server's own message if it gave one."""
         message = f"{response.reason_phrase} at {response.url.path}."
         with suppress(ValueError, RecursionError):
             match json.loads(response.read()):
-                case {"error": {"message": str(told)} | str(told)} | {"message": str(told)}:
-                    message = told
-        kinds = {404: Absent, 429: Overloaded, 502: Unreachable, 504: Unreachable}
-        kind = kinds.get(response.status_code, LowrollError)
-        return kind(f"{self.url} answers {response.status_code}: {message}")
+                case {"error": {"message": str(given)} | str(given)} | {"message": str(given)}:
+                    message = given
+        error_type = _ERRORS_BY_STATUS.get(response.status_code, LowrollError)
+        return error_type(f"{self.url} answers {response.status_code}: {message}")
 
-    def _parsed(self, text: str | bytes) -> dict[str, Any]:
+    def _parse(self, text: str | bytes) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):
             if isinstance(document := json.loads(text), dict):
                 if "error" in document:
                     raise LowrollError(f"{self.url} failed: {document['error']}")
                 return document
         raise LowrollError(f"{self.url} does not answer as a lowroll server does.")
-
-    def document(self, method: str, path: str, **options: Any) -> dict[str, Any]:
-        with self._response(method, path, **options) as response:
-            return self._parsed(response.read())
-
-    def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """The answer, or None if that is not JSON."""
-        with self._response("POST", path, **({} if body is None else as_json(body))) as response:
-            try:
-                return json.loads(response.read())
-            except (ValueError, RecursionError):
-                return None
-
-    def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        with self._response("POST", path, **as_json(body)) as response:
-            for line in response.iter_lines():
-                if line == "data: [DONE]":
-                    return
-                if line.startswith("data: "):
-                    yield self._parsed(line.removeprefix("data: "))
-        raise Unreachable(f"{self.url} broke off its answer.")

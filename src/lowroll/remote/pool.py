@@ -5,7 +5,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any, Generic, Protocol, TypeVar
 
+from lowroll.chat import is_chat
 from lowroll.errors import LowrollError, Unreachable
 from lowroll.remote.base import GenerateRequest, Remote, ServerInfo
 from lowroll.rollout import Rollout
@@ -14,85 +16,104 @@ from lowroll.utils.isolation import warn
 from lowroll.weights import Policy
 
 
-class EnginePool(Remote):
-    """Each member samples a run of the prompts, with the seeds that they have in the whole list.
+class PoolMember(Protocol):
+    """What a pool needs of a member in order to sample."""
 
-    A member that does not answer, or that missed an update, is left out until a sync reaches it.
+    def generate(self, *arguments: Any, **options: Any) -> object:
+        """Sample as `Engine.generate` does, passing each rollout to `finished`."""
+
+    def close(self) -> None:
+        """Release the member."""
+
+
+Member = TypeVar("Member", bound=PoolMember)
+
+
+class EnginePool(Remote, Generic[Member]):
+    """A pool whose members each sample a run of the prompts. A subclass says how they are synced.
+
+    Each prompt keeps the seed that it has in the whole list. A member that does not answer, or
+    that missed an update, is left out until a sync reaches it.
     """
 
-    def __init__(self, members: Sequence[Remote]) -> None:
-        self._members, self._left_out = members, set[Remote]()
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members = members
+        self._left_out: set[Member] = set()
 
-    @property
-    def _usable(self) -> list[Remote]:
+    def _usable_members(self) -> list[Member]:
         if usable := [member for member in self._members if member not in self._left_out]:
             return usable
         raise LowrollError("None of the servers is both reachable and up to date. Sync again.")
-
-    @property
-    def about(self) -> ServerInfo:
-        first, *others = (member.about for member in self._usable)
-        for other in others:
-            if (other.model, other.format) != (first.model, first.format):
-                raise LowrollError(
-                    f"One server has {first.model} in {first.format}, and another {other.model} "
-                    f"in {other.format}."
-                )
-        marks = sorted({f"{each.fingerprint}@{each.version}" for each in (first, *others)})
-        version = max(each.version for each in (first, *others))
-        return replace(first, fingerprint="+".join(marks), version=version)
 
     def close(self) -> None:
         for member in self._members:
             member.close()
 
-    def _fill(self, order: GenerateRequest) -> None:
-        lock, done = threading.Lock(), set[int]()
+    def _generate(self, request: GenerateRequest) -> None:
+        lock = threading.Lock()
+        done: set[int] = set()
 
-        def run(member: Remote, share: range) -> None:
+        def sample(member: Member, indices: range) -> None:
             def finished(index: int, rollout: Rollout) -> None:
-                with lock:  # a share that is run again repeats what had finished
-                    if (index := share.start * order.n + index) not in done:
+                with lock:  # a run that is sampled again repeats the rollouts that had finished
+                    if (index := indices.start * request.n + index) not in done:
                         done.add(index)
-                        order.finished(index, rollout)
-                        order.progress(order.sampling.max_tokens)
+                        request.finished(index, rollout)
+                        request.progress(request.sampling.max_tokens)
 
-            prompts = order.prompts[share.start : share.stop]
+            prompts = request.prompts[indices.start : indices.stop]
+            options = request.sampling.document() | {"n": request.n}
+            options["first_prompt_index"] = request.first_index + indices.start
+            if any(map(is_chat, prompts)):  # otherwise the member would warn of unused options
+                options |= request.chat.document()
             try:
-                member.generate(
-                    prompts,
-                    first_prompt_index=order.first + share.start,
-                    finished=finished,
-                    **order.settings_for(prompts),
-                )
+                member.generate(prompts, finished=finished, **options)
             except Unreachable as error:
                 self._left_out.add(member)
                 if len(self._left_out) == len(self._members):
                     raise
                 warnings.warn(f"{error} The other servers take its prompts.", stacklevel=1)
-                spread(share)
+                distribute(indices)
 
-        def spread(prompts: range) -> None:
-            members = self._usable
-            runs = (prompts[s.start : s.stop] for s in split_evenly(len(prompts), len(members)))
+        def distribute(indices: range) -> None:
+            members = self._usable_members()
+            runs = (indices[s.start : s.stop] for s in split_evenly(len(indices), len(members)))
             with ThreadPoolExecutor(len(members)) as threads:
                 pairs = zip(members, runs, strict=True)
-                for job in [threads.submit(run, *pair) for pair in pairs if pair[1]]:
+                for job in [threads.submit(sample, member, run) for member, run in pairs if run]:
                     job.result()
 
-        spread(range(len(order.prompts)))
+        distribute(range(len(request.prompts)))
+
+
+class ServerPool(EnginePool[Remote]):
+    """A pool of servers, as `lowroll.connect` returns it for several URLs."""
+
+    @property
+    def about(self) -> ServerInfo:
+        infos = [member.about for member in self._usable_members()]
+        first = infos[0]
+        for other in infos:
+            if (other.model, other.format) != (first.model, first.format):
+                raise LowrollError(
+                    f"One server has {first.model} in {first.format}, and another {other.model} "
+                    f"in {other.format}."
+                )
+        fingerprint = "+".join(sorted({f"{info.fingerprint}@{info.version}" for info in infos}))
+        return replace(first, fingerprint=fingerprint, version=max(info.version for info in infos))
 
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
-        """Into one after the other. All are tried, and then the first refusal is raised."""
+        """Sync one server after the other. All are tried, and then the first refusal is raised."""
         policy = list(policy) if isinstance(policy, Iterator) else policy
-        versions, failures = [], dict[Remote, LowrollError]()
+        versions = []
+        failures: dict[Remote, LowrollError] = {}
         for member in self._members:
             try:
                 versions.append(member.sync(policy, running=running, delta=delta))
                 self._left_out.discard(member)
             except LowrollError as error:
                 failures[member] = error
-        if versions:  # else the update itself is at fault, and all still agree
+        if versions:  # otherwise the update itself is at fault, and all servers still agree
             self._left_out |= failures.keys()
         for failure in failures.values():
             if not (versions and isinstance(failure, Unreachable)):

@@ -1,4 +1,4 @@
-"""An SGLang server."""
+"""The client for an SGLang server."""
 
 import base64
 import itertools
@@ -18,41 +18,54 @@ from torch import Tensor
 from lowroll.errors import LowrollError, short_message
 from lowroll.planning import Plan
 from lowroll.remote.broadcast import Broadcaster
-from lowroll.remote.external import ExternalEngine, seed_of, version_in
+from lowroll.remote.external import ExternalEngine, derive_seed, logprobs_tensor, parse_version
 from lowroll.rollout import Rollout, Sampling
 from lowroll.weights.policy import Named
 
 _LAYER = re.compile(r"layers\.\d+\.")
 
 
-class Sglang(ExternalEngine):
+class SglangClient(ExternalEngine):
+    """A client for SGLang, which syncs by a broadcast or through a shared folder."""
+
+    _group: Broadcaster | None = None  # formed at the first broadcast
+
     @cached_property
     def _info(self) -> dict[str, Any]:
-        return self._http.document("GET", "/server_info")
+        """The arguments that the server was started with."""
+        return self._http.get("/server_info")
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
         return {
-            "model": self._http.document("GET", "/model_info")["model_path"],
+            "model": self._http.get("/model_info")["model_path"],
             "format": f"{self._info.get('quantization') or 'as stored'} in SGLang",
             "kv": self._info.get("kv_cache_dtype"),
         }
 
-    def _version(self) -> int:
-        return version_in(self._http.document("GET", "/model_info").get("weight_version"))
+    def close(self) -> None:
+        if self._group:
+            with suppress(LowrollError):
+                self._http.post("/destroy_weights_update_group", {"group_name": self._group.name})
+            self._group = None
+        super().close()
 
-    def _check(self, sampling: Sampling) -> None:
-        if sampling.distribution[1:] != (0, 1):
+    def _fetch_version(self) -> int:
+        return parse_version(self._http.get("/model_info").get("weight_version"))
+
+    def _check_sampling(self, sampling: Sampling) -> None:
+        _, top_k, top_p = sampling.distribution
+        if top_k != 0 or top_p != 1:
             raise LowrollError(
                 f"{self._http.url} is SGLang, whose logprobs leave out top-k and top-p, so they "
                 "would not be those that were sampled from. Use top_k=0 and top_p=1."
             )
         if not self._info.get("enable_return_routed_experts"):
-            self._lacks_experts("For an MoE, start it with --enable-return-routed-experts.")
+            self._warn_no_experts("For an MoE, start it with --enable-return-routed-experts.")
 
-    def _reworded(self, body: dict[str, Any]) -> dict[str, Any]:
+    def _adapt_chat(self, body: dict[str, Any]) -> dict[str, Any]:
         functions = (tool.get("function") for tool in body.get("tools", ()))
-        if any(isinstance(each, dict) and "return" in each for each in functions):
+        if any(isinstance(function, dict) and "return" in function for function in functions):
             warnings.warn(
                 f"{self._http.url} is SGLang, which leaves what a tool returns out of the prompt. "
                 "To keep it, apply the chat template here and pass token ids.",
@@ -62,8 +75,8 @@ class Sglang(ExternalEngine):
         # appending the content to the generation prompt, so it needs this then too.
         return body | {"add_generation_prompt": True}
 
-    def _samples(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]:
-        settings = {
+    def _sample(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]:
+        params = {
             "max_new_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "top_k": -1,
@@ -76,32 +89,33 @@ class Sglang(ExternalEngine):
         }
         body = {
             "input_ids": [ids] * n,
-            "sampling_params": [settings | {"sampling_seed": seed_of(seed, i)} for i in range(n)],
+            "sampling_params": [params | {"sampling_seed": derive_seed(seed, i)} for i in range(n)],
             "return_logprob": True,
             "return_routed_experts": bool(self._info.get("enable_return_routed_experts")),
         }
-        return [self._rollout(ids, answer) for answer in self._http.post("/generate", body)]
+        return [self._to_rollout(ids, output) for output in self._http.post("/generate", body)]
 
-    def _rollout(self, ids: list[int], answer: dict[str, Any]) -> Rollout:
-        about, experts = answer["meta_info"], None
-        triples = about["output_token_logprobs"]
-        if encoded := about.get("routed_experts"):
+    def _to_rollout(self, ids: list[int], output: dict[str, Any]) -> Rollout:
+        meta_info = output["meta_info"]
+        sampled = meta_info["output_token_logprobs"]  # a logprob, an id and a text for each token
+        experts = None
+        if encoded := meta_info.get("routed_experts"):
             flat = torch.from_numpy(np.frombuffer(base64.b64decode(encoded), np.int32).copy())
-            experts = flat.view(len(ids) + len(triples) - 1, len(self._has_experts), -1)
+            experts = self._drop_dense_layers(flat.view(len(ids) + len(sampled) - 1, -1))
         return Rollout(
             prompt_ids=list(ids),
-            token_ids=[token for _, token, _ in triples],
-            logprobs=_values(triples),
-            text=answer["text"],
-            finish_reason=about["finish_reason"]["type"],
-            experts=self._of_moe_layers(experts),
+            token_ids=[token for _, token, _ in sampled],
+            logprobs=logprobs_tensor(logprob for logprob, _, _ in sampled),
+            text=output["text"],
+            finish_reason=meta_info["finish_reason"]["type"],
+            experts=experts,
         )
 
-    def _logprobs(self, ids: list[int]) -> Tensor:
+    def _prompt_logprobs(self, ids: list[int]) -> Tensor:
         body = {"input_ids": ids, "return_logprob": True, "logprob_start_len": 0}
-        settings = {"sampling_params": {"max_new_tokens": 1, "temperature": 0}}
-        answer = self._http.post("/generate", body | settings)
-        return _values(answer["meta_info"]["input_token_logprobs"][1:])
+        body["sampling_params"] = {"max_new_tokens": 1, "temperature": 0}
+        scored = self._http.post("/generate", body)["meta_info"]["input_token_logprobs"]
+        return logprobs_tensor(logprob for logprob, _, _ in scored[1:])
 
     def _pause(self, running: str) -> None:
         self._http.post("/pause_generation", {"mode": "abort" if running == "abort" else "retract"})
@@ -109,43 +123,44 @@ class Sglang(ExternalEngine):
     def _resume(self) -> None:
         self._http.post("/continue_generation", {})
 
-    def _deliver(self, tensors: Named, running: str, delta: bool, version: int) -> Plan:
-        if self._options.folder:
-            body = {"model_path": self._on_disk(tensors, version), "flush_cache": True}
-            with self._updating(running, version):
-                body["weight_version"] = str(version)
-                self._commit("/update_weights_from_disk", body, version)
-            return self._layout.plan
-        named, group = self._layout.tensors(self._spooled(tensors).parts()), self._group
-        with self._updating(running, version):
-            if self._doubt:
-                with suppress(LowrollError):  # that of an update which broke off may be open
+    def _load_checkpoint(self, path: str, version: int) -> None:
+        body = {"model_path": path, "flush_cache": True, "weight_version": str(version)}
+        self._commit("/update_weights_from_disk", body, version)
+
+    def _push_weights(self, tensors: Named, running: str, delta: bool, version: int) -> Plan:
+        quantized = self._layout.tensors(self._stage(tensors))
+        group = self._group = self._group or self._form_group()
+        with self._paused(running, version):
+            if self._sync_error:
+                with suppress(LowrollError):  # the update that broke off may still be open
                     self._http.post("/end_weight_update", {})
             self._http.post("/begin_weight_update", {})
-            for _, layer in itertools.groupby(named, lambda pair: _LAYER.findall(pair[0])):
-                self._send(group, dict(layer))
+            for _, layer in itertools.groupby(quantized, lambda pair: _LAYER.findall(pair[0])):
+                self._broadcast_layer(group, dict(layer))
             self._http.post("/end_weight_update", {})
             self._http.post("/flush_cache")
-            label = {"new_version": str(version), "abort_all_requests": False}
-            self._commit("/update_weight_version", label, version)
+            body = {"new_version": str(version), "abort_all_requests": False}
+            self._commit("/update_weight_version", body, version)
         return self._layout.plan
 
-    @cached_property
-    def _group(self) -> Broadcaster:
+    def _form_group(self) -> Broadcaster:
+        """Form a process group of this process and the server's tensor-parallel ranks."""
         if self._info.get("dp_size", 1) * self._info.get("pp_size", 1) > 1:
             raise LowrollError(
                 f"{self._http.url} has data- or pipeline-parallel ranks, which a broadcast does "
                 "not reach. Connect with a folder= that both sides can reach."
             )
-        size, device = self._info["tp_size"] + 1, self._info.get("device") or "cuda"
-        group = Broadcaster(self._http.host, size, device, self._http.timeout)
+        world_size = self._info["tp_size"] + 1
+        device = self._info.get("device") or "cuda"
+        group = Broadcaster(self._http.host, world_size, device, self._http.timeout)
         body = {"master_address": group.address, "master_port": group.port, "rank_offset": 1}
-        body |= {"world_size": size, "group_name": group.name, "backend": group.backend}
-        self._beside("/init_weights_update_group", body, group.join)
+        body |= {"world_size": world_size, "group_name": group.name, "backend": group.backend}
+        self._post_with_collective("/init_weights_update_group", body, group.join)
         return group
 
-    def _send(self, group: Broadcaster, layer: dict[str, Tensor]) -> None:
-        # As one run of bytes, in which only this order aligns every tensor to its own type.
+    def _broadcast_layer(self, group: Broadcaster, layer: dict[str, Tensor]) -> None:
+        """Send a layer's tensors as one run of bytes."""
+        # The widest types come first, so that every tensor is aligned to its own.
         names = sorted(layer, key=lambda name: -layer[name].itemsize)
         body = {
             "names": names,
@@ -156,34 +171,27 @@ class Sglang(ExternalEngine):
             "flush_cache": False,
         }
         data = torch.cat([layer[name].flatten().view(torch.uint8) for name in names])
-        self._beside("/update_weights_from_distributed", body, lambda: group.send(data))
+        path = "/update_weights_from_distributed"
+        self._post_with_collective(path, body, lambda: group.send(data))
 
-    def _beside(self, path: str, body: dict[str, Any], collective: Callable[[], None]) -> None:
-        """The server answers only after its side of the collective, or if it refuses to start."""
-        ours = Future[None]()
+    def _post_with_collective(self, path: str, body: Any, collective: Callable[[], None]) -> None:
+        """Post a request while another thread runs this side of the collective that it starts.
+
+        The server answers only after its own side has ended, or if it refuses to start.
+        """
+        outcome = Future[None]()
 
         def run() -> None:
             try:
                 collective()
-                ours.set_result(None)
+                outcome.set_result(None)
             except (LowrollError, RuntimeError) as error:
-                ours.set_exception(LowrollError(f"The broadcast failed: {short_message(error)}"))
+                outcome.set_exception(LowrollError(f"The broadcast failed: {short_message(error)}"))
 
-        threading.Thread(target=run, daemon=True).start()  # after a refusal it waits in vain
+        threading.Thread(target=run, daemon=True).start()  # after a refusal it waits for ever
         try:
             self._http.post(path, body)
-            ours.result()
+            outcome.result()
         except BaseException:
-            vars(self).pop("_group", None)  # its ranks are out of step
+            self._group = None  # its ranks are out of step
             raise
-
-    def close(self) -> None:
-        if group := vars(self).pop("_group", None):
-            with suppress(LowrollError):
-                self._http.post("/destroy_weights_update_group", {"group_name": group.name})
-        super().close()
-
-
-def _values(triples: list[list[Any]]) -> Tensor:
-    values = [torch.nan if value is None else value for value, _, _ in triples]
-    return torch.tensor(values, dtype=torch.float32)

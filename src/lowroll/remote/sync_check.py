@@ -1,6 +1,7 @@
-"""Whether a server that says it took new weights now computes what the policy does."""
+"""The check that a server which says it took new weights now computes what the policy does."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -21,75 +22,91 @@ TEXT = (
     "of a circle, multiply the square of its radius by pi. If the radius is 3, the area is about "
     "28.3. Bonjour, je voudrais un café et un verre d'eau, s'il vous plaît."
 )
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 
-# Mean distances of logprobs, in nats. docs/engines.md says how they were chosen.
-_CEILINGS = {16: 0.25, 8: 0.75, 4: 1.5}
-_GROWTH, _SLACK, _MOVED = 2, 0.02, 0.01
+# A gap is a mean distance of logprobs, in nats. docs/engines.md says how the limits were chosen.
+_CEILING_BY_BITS = {16: 0.25, 8: 0.75, 4: 1.5}
+_GROWTH = 2  # a gap may be this many times the last accepted one,
+_SLACK = 0.02  # plus this
+_MIN_CHANGE = 0.01  # when the policy's logprobs change by more, the server's must change too
 
 
 class WrongWeights(LowrollError):
-    """The server reported success, and holds something else."""
+    """The server reported success, but holds other weights than the policy's."""
 
 
 def _gap(first: Tensor, second: Tensor) -> float:
     return float((first - second).abs().mean().nan_to_num(torch.inf, torch.inf))
 
 
-class Probe:
-    """`ask` gives the server's logprob for each of the tokens but the first."""
+@dataclass
+class SyncCheck:
+    """A comparison of a server's logprobs for a fixed text with the policy's, after each sync.
 
-    def __init__(
-        self, url: str, ids: list[int], ask: Callable[[list[int]], Tensor], tolerance: float | None
-    ) -> None:
-        self._url, self._ids, self._ask, self._tolerance = url, ids, ask, tolerance
-        self._served: Tensor | None = None
-        self._expected: Tensor | None = None
+    Attributes:
+        url: the server's address, for messages.
+        ids: the text's tokens.
+        fetch_logprobs: returns the server's logprob for each of the tokens but the first.
+        tolerance: the largest gap that is accepted, if the user gave one.
+        last_served: the server's logprobs at the last accepted sync, or before the first.
+        last_expected: the policy's logprobs at that sync.
+    """
+
+    url: str
+    ids: list[int]
+    fetch_logprobs: Callable[[list[int]], Tensor]
+    tolerance: float | None
+    last_served: Tensor | None = None
+    last_expected: Tensor | None = None
 
     @torch.no_grad()
-    def expected(self, policy: Policy) -> Tensor | None:
-        """Every rank of a sharded policy must call this."""
+    def policy_logprobs(self, policy: Policy) -> Tensor | None:
+        """Score the text with the policy. Every rank of a sharded policy must call this."""
         if not isinstance(policy, nn.Module):
             warn(
-                f"Tensors cannot be run, so a sync into {self._url} is only checked for finite "
+                f"Tensors cannot be run, so a sync into {self.url} is only checked for finite "
                 "logprobs. Pass the model to have them compared with its own."
             )
             return None
-        first, *rest = self._ids
-        return score(policy, [Rollout(prompt_ids=[first], token_ids=rest, logprobs=Tensor())])[
-            0
-        ].cpu()
+        rollout = Rollout(prompt_ids=self.ids[:1], token_ids=self.ids[1:], logprobs=Tensor())
+        return score(policy, [rollout])[0].cpu()
 
-    def start(self) -> None:
-        """Before the first update: the old weights bound how far off the new may be."""
-        if self._served is None:
-            self._served = self._ask(self._ids)
+    def record_baseline(self) -> None:
+        """Fetch the logprobs from before the first update, which bound how far off it may be."""
+        if self.last_served is None:
+            self.last_served = self.fetch_logprobs(self.ids)
 
     def verify(self, expected: Tensor | None, plan: Plan) -> None:
-        served, blame = self._ask(self._ids), f"{self._url} reported success, but"
+        """Raise `WrongWeights` unless the server's logprobs are finite, new and near enough."""
+        served = self.fetch_logprobs(self.ids)
+        prefix = f"{self.url} reported success, but its logprobs"
         if not served.isfinite().all():
-            raise WrongWeights(f"{blame} its logprobs are not finite.")
+            raise WrongWeights(f"{prefix} are not finite.")
         if expected is not None:
-            if self._is_unchanged(served, expected):
-                raise WrongWeights(f"{blame} its logprobs are those of the old weights.")
+            if self._is_stale(served, expected):
+                raise WrongWeights(f"{prefix} are those of the old weights.")
             if (gap := _gap(served, expected)) > (limit := self._limit(expected, plan)):
                 raise WrongWeights(
-                    f"{blame} its logprobs lie {gap:.3g} from the policy's on average, where at "
-                    f"most {limit:.3g} was expected. Its weights are wrong; or, if {plan.format} "
+                    f"{prefix} lie {gap:.3g} from the policy's on average, where at most "
+                    f"{limit:.3g} was expected. Its weights are wrong; or, if {plan.format} "
                     "really costs this model so much, connect with a larger tolerance."
                 )
-        self._served, self._expected = served, expected
+        self.last_served = served
+        self.last_expected = expected
 
-    def _is_unchanged(self, served: Tensor, expected: Tensor) -> bool:
-        if self._served is None or self._expected is None:
+    def _is_stale(self, served: Tensor, expected: Tensor) -> bool:
+        """Say whether the server's logprobs stayed the same although the policy's changed."""
+        if self.last_served is None or self.last_expected is None:
             return False
-        return torch.equal(served, self._served) and _gap(expected, self._expected) > _MOVED
+        has_changed = _gap(expected, self.last_expected) > _MIN_CHANGE
+        return has_changed and torch.equal(served, self.last_served)
 
     def _limit(self, expected: Tensor, plan: Plan) -> float:
-        if self._tolerance:
-            return self._tolerance
-        ceiling = _CEILINGS[min(e.scheme.element.bits if e.scheme else 16 for e in plan.entries)]
-        if self._served is None:
-            return ceiling
-        before = _gap(self._served, expected if self._expected is None else self._expected)
-        return min(ceiling, _GROWTH * before + _SLACK)
+        """Return the largest gap that this sync may leave."""
+        if self.tolerance:
+            return self.tolerance
+        bits = min(entry.scheme.element.bits if entry.scheme else 16 for entry in plan.entries)
+        if self.last_served is None:
+            return _CEILING_BY_BITS[bits]
+        reference = expected if self.last_expected is None else self.last_expected
+        return min(_CEILING_BY_BITS[bits], _GROWTH * _gap(self.last_served, reference) + _SLACK)

@@ -1,5 +1,12 @@
-"""Weight updates that land whole or change nothing. docs/sync.md gives the protocol."""
+"""Weight updates that land whole or change nothing. docs/sync.md gives the protocol.
 
-from lowroll.sync.folder import FolderSender, Watcher
-from lowroll.sync.receiver import Conflict, Receiver
-from lowroll.sync.sender import Sender, State
+A `Sender` quantizes the policy into a stream, a `Transport` carries it, and a `Receiver` stages it
+and swaps it in. Within one process, the policy goes straight to the receiver.
+"""
+
+from lowroll.sync.folder import FolderTransport, Watcher
+from lowroll.sync.frames import OutgoingUpdate
+from lowroll.sync.receiver import Conflict, Receiver, ReceiverState, one_update_at_a_time
+from lowroll.sync.rollout_engine import RolloutEngine
+from lowroll.sync.sender import Sender, Transport, UpdateInfo
+from lowroll.sync.spool import Spool

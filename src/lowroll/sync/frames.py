@@ -1,95 +1,210 @@
-"""An update as a stream of bytes, the same in a request and in a file. Nothing in it is code."""
+"""An update as a stream of bytes: a manifest, a header and a payload for each slot, and a digest.
+
+The stream is the same in a request and in a file, and nothing in it is code. docs/sync.md gives the
+format. The headers' keys are stored in files, so they never change.
+"""
 
 import json
 import struct
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import xxhash
 import zstandard
 
-from lowroll.errors import LowrollError, short_message
+from lowroll.errors import LowrollError, check_choice, short_list, short_message
+from lowroll.planning import Entry, Plan
+from lowroll.rollout import RUNNING
+from lowroll.sync import slots
+from lowroll.sync.slots import ByteArray, Slot
+from lowroll.utils.batching import token_batches
+from lowroll.utils.documents import check_version
+from lowroll.weights import WeightShard, shards_of
+from lowroll.weights.policy import Named
 
 FORMAT_VERSION = 1
 MAGIC = b"lowroll\0"
 MEDIA_TYPE = "application/vnd.lowroll.update"
+BUCKET_BYTES = 2**24
 _PREFIX = struct.Struct("<IQ")  # a header's length, and its checksum
-_LONGEST_HEADER = 2**14
+_MAX_HEADER_BYTES = 2**14
+_SLOT_HEADER_TYPES = {"name": str, "half": int, "expert": int, "size": int}
 
-Array = npt.NDArray[np.uint8]
 Read = Callable[[int], bytes]
-"""Gives that many bytes, or fewer if the stream has ended."""
-Value = TypeVar("Value")
+"""A function that returns the given number of bytes, or fewer if the stream has ended."""
 
 
-def header(**fields: object) -> bytes:
+def encode_header(**fields: object) -> bytes:
+    """Encode the fields as JSON, behind its length and its checksum."""
     text = json.dumps(fields, separators=(",", ":")).encode()
     return _PREFIX.pack(len(text), xxhash.xxh3_64_intdigest(text)) + text
 
 
-def difference(new: Array, old: Array) -> bytes:
-    """Where few codes change, their XOR is nearly all zeros."""
+def encode_delta(new: ByteArray, old: ByteArray) -> bytes:
+    """Compress the XOR of two arrays, which is nearly all zeros when few codes have changed."""
     changes = new ^ old
     return zstandard.compress(changes.data, level=1) if changes.any() else b""
 
 
-def patched(old: Array, changes: bytes) -> Array | None:
-    """The inverse of `difference`; None if the changes are no such thing."""
-    if not changes:
+def apply_delta(old: ByteArray, delta: bytes) -> ByteArray | None:
+    """Invert `encode_delta`. Return None if the delta is malformed."""
+    if not delta:
         return old
     try:
-        if zstandard.frame_content_size(changes) != len(old):  # before any memory is taken
+        if zstandard.frame_content_size(delta) != len(old):  # before any memory is taken
             return None
-        return old ^ np.frombuffer(zstandard.decompress(changes), np.uint8)
+        return old ^ np.frombuffer(zstandard.decompress(delta), np.uint8)
     except zstandard.ZstdError:
         return None
 
 
-def reading(buckets: Iterable[bytes]) -> Read:
-    rest, held = iter(buckets), bytearray()
+def read_from(buckets: Iterable[bytes]) -> Read:
+    """Make a `Read` that fetches each bucket only when its bytes are needed."""
+    remaining = iter(buckets)
+    buffer = bytearray()
 
     def read(size: int) -> bytes:
-        while len(held) < size and (bucket := next(rest, None)) is not None:
-            held.extend(bucket)
-        data = bytes(held[:size])
-        del held[:size]
+        while len(buffer) < size and (bucket := next(remaining, None)) is not None:
+            buffer.extend(bucket)
+        data = bytes(buffer[:size])
+        del buffer[:size]
         return data
 
     return read
 
 
-class Reader:
-    """`place` says how far the stream has come, for errors."""
+@dataclass
+class OutgoingUpdate:
+    """An update that is quantized and encoded while a transport consumes its buckets.
 
-    def __init__(self, read: Read) -> None:
-        self._read, self.place = read, "at its start"
+    Attributes:
+        plan: the receiver's plan.
+        manifest: the first header's `plan`, `base` and `running`. A delta has a `base`.
+        tensors: the policy's tensors.
+        snapshot: the sender's copy of the slots, if it keeps one. Each slot's delta is taken from
+            it, and then the slot is overwritten.
+        nbytes: the size of the buckets so far.
+        digest: the digest of the new weights, or None until the last slot has been encoded.
+    """
 
-    def corrupt(self, detail: str) -> LowrollError:
-        return LowrollError(f"The update is corrupt {self.place}: {detail}.")
+    plan: Plan
+    manifest: dict[str, Any]
+    tensors: Named
+    snapshot: dict[Slot, ByteArray] | None
+    nbytes: int = 0
+    digest: str | None = None
 
-    def exactly(self, size: int) -> bytes:
-        if len(data := self._read(size)) < size:
-            raise LowrollError(f"The update was cut off {self.place}.")
+    def buckets(self) -> Iterator[bytes]:
+        """Yield the stream, once, in pieces of at most `BUCKET_BYTES` or of one larger slot."""
+        for batch in token_batches(self._frames(), len, BUCKET_BYTES, padded=False):
+            self.nbytes += sum(map(len, batch))
+            yield b"".join(batch)
+
+    def _frames(self) -> Iterator[bytes | memoryview]:
+        yield MAGIC
+        yield encode_header(format_version=FORMAT_VERSION, **self.manifest)
+        checksums = {}
+        for slot, data in slots.quantize_to_slots(self.plan, shards_of(self.plan, self.tensors)):
+            checksums[slot] = slots.checksum(data)
+            header = {"name": slot.name, "half": slot.part, "expert": slot.expert}
+            header["checksum"] = checksums[slot]
+            old = self.snapshot[slot] if self.snapshot and self.manifest["base"] else None
+            if old is not None and len(delta := encode_delta(data, old)) < len(data):
+                yield encode_header(**header, size=len(delta), delta=slots.checksum(delta))
+                yield delta
+            else:
+                yield encode_header(**header, size=len(data), delta=None)
+                yield data.data
+            if self.snapshot is not None:
+                self.snapshot[slot] = data
+        self.digest = slots.digest(checksums)
+        yield encode_header(digest=self.digest)
+
+
+@dataclass
+class IncomingUpdate:
+    """An update that is decoded and checked as its bytes arrive. Its sender is not trusted.
+
+    Attributes:
+        read: reads the stream. The `manifest` is read at once.
+        entries: the slots that a whole update has.
+        read_base: returns the bytes that a slot holds now, to which a delta is applied.
+        position: how far the stream has come, for errors.
+        digest: the digest of the new weights, or None until `shards` has ended.
+    """
+
+    read: Read
+    entries: dict[Slot, Entry]
+    read_base: Callable[[Slot], ByteArray]
+    position: str = "at its start"
+    digest: str | None = None
+
+    def __post_init__(self) -> None:
+        if self._read_exactly(len(MAGIC)) != MAGIC:
+            raise self._corrupt("it does not begin as lowroll's updates do")
+        self.manifest = self._read_header()
+        check_version("The update", self.manifest.get("format_version"), FORMAT_VERSION)
+        check_choice("running", self.manifest.get("running"), RUNNING)
+
+    def shards(self) -> Iterator[WeightShard]:
+        """Yield a shard for each slot, and at the end check that the update is whole."""
+        checksums: dict[Slot, str] = {}
+        while "digest" not in (header := self._read_header()):
+            for key, kind in _SLOT_HEADER_TYPES.items():
+                if type(header.get(key)) is not kind:
+                    raise self._corrupt(f"a header has no valid {key}")
+            slot = Slot(header["name"], header["half"], header["expert"])
+            if (entry := self.entries.get(slot)) is None:
+                raise LowrollError(f"Unknown tensor {slot.name!r:.200} (expert {slot.expert}).")
+            name = slots.describe(slot, entry)
+            if slot in checksums:
+                raise LowrollError(f"The tensor {name} was given twice.")
+            self.position = f"in {name}"
+            data = self._read_payload(header, slot, slots.size_of(entry))
+            if data is None or slots.checksum(data) != header.get("checksum"):
+                raise self._corrupt("its bytes fail their checksum")
+            checksums[slot] = header["checksum"]
+            self.position = f"after {name}"
+            yield slots.to_shard(slot, entry, data)
+        if missing := [slots.describe(s, e) for s, e in self.entries.items() if s not in checksums]:
+            raise LowrollError(f"The weights are incomplete; missing: {short_list(missing)}.")
+        self.digest = slots.digest(checksums)
+        if header["digest"] != self.digest:
+            raise self._corrupt("the tensors are not those that the sender sealed")
+
+    def _read_payload(self, header: dict[str, Any], slot: Slot, whole: int) -> ByteArray | None:
+        """Return a slot's `whole` new bytes, or None if its delta is damaged."""
+        size = header["size"]
+        is_delta = header.get("delta") is not None
+        fits_a_delta = self.manifest.get("base") is not None and 0 <= size < whole
+        if not (fits_a_delta if is_delta else size == whole):
+            raise self._corrupt(f"it has {size:,} bytes, where the plan calls for {whole:,}")
+        payload = self._read_exactly(size)
+        if not is_delta:
+            return np.frombuffer(payload, np.uint8).copy()
+        if slots.checksum(payload) != header["delta"]:
+            return None
+        return apply_delta(self.read_base(slot), payload)
+
+    def _read_header(self) -> dict[str, Any]:
+        size, checksum = _PREFIX.unpack(self._read_exactly(_PREFIX.size))
+        text = self._read_exactly(size) if size <= _MAX_HEADER_BYTES else None
+        if text is None or xxhash.xxh3_64_intdigest(text) != checksum:
+            raise self._corrupt("a header fails its checksum")
+        try:
+            header = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise self._corrupt(f"a header is not JSON ({short_message(error)})") from error
+        if not isinstance(header, dict):
+            raise self._corrupt("a header is not an object")
+        return header
+
+    def _read_exactly(self, size: int) -> bytes:
+        if len(data := self.read(size)) < size:
+            raise LowrollError(f"The update was cut off {self.position}.")
         return data
 
-    def header(self) -> dict[str, Any]:
-        size, expected = _PREFIX.unpack(self.exactly(_PREFIX.size))
-        if (
-            size > _LONGEST_HEADER
-            or xxhash.xxh3_64_intdigest(text := self.exactly(size)) != expected
-        ):
-            raise self.corrupt("a header fails its checksum")
-        try:
-            fields = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise self.corrupt(f"a header is not JSON ({short_message(error)})") from error
-        if not isinstance(fields, dict):
-            raise self.corrupt("a header is not an object")
-        return fields
-
-    def field(self, fields: dict[str, Any], key: str, kind: type[Value]) -> Value:
-        if type(value := fields.get(key)) is not kind:
-            raise self.corrupt(f"a header has no valid {key}")
-        return value
+    def _corrupt(self, detail: str) -> LowrollError:
+        return LowrollError(f"The update is corrupt {self.position}: {detail}.")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 import xxhash
 from torch import Tensor
@@ -12,99 +13,112 @@ from torch import Tensor
 from lowroll.checkpoint.decoding import scale_fault
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
+from lowroll.kernels import select_backend
 from lowroll.planning import Entry, Plan, Role
-from lowroll.sync.frames import Array
-from lowroll.weights import WeightShard
+from lowroll.weights import WeightShard, quantize_weights
+
+ByteArray = npt.NDArray[np.uint8]
 
 
 class Slot(NamedTuple):
-    """An entry's name, 1 for the up projection of a fused one, and the expert."""
+    """The address of one matrix or small tensor. The order of the fields decides the digest.
+
+    Attributes:
+        name: the name of its entry in the plan.
+        part: 1 for the up projection of a fused entry, else 0.
+        expert: its index in a stack of experts, else 0.
+    """
 
     name: str
-    half: int
+    part: int
     expert: int
 
 
 def slots_of(plan: Plan) -> dict[Slot, Entry]:
+    """Map the slots of a whole update to their entries. A vision tower has no slots."""
     return {
-        Slot(entry.name, half, expert): entry
+        Slot(entry.name, part, expert): entry
         for entry in plan.entries
         if entry.role is not Role.TOWER
-        for half in range(entry.parts if entry.is_matrix else 1)
+        for part in range(entry.parts if entry.is_matrix else 1)
         for expert in range(entry.part_shape[0] if entry.is_matrix else 1)
     }
 
 
 def describe(slot: Slot, entry: Entry) -> str:
-    details = [f"expert {slot.expert}"] * (entry.role is Role.EXPERTS)
-    details += [("gate", "up")[slot.half]] * (entry.parts == 2)
-    return slot.name + (f" ({', '.join(details)})" if details else "")
+    """Name a slot for an error, as in `mlp.experts.gate_up_proj (expert 3, up)`."""
+    details = [f"expert {slot.expert}"] if entry.role is Role.EXPERTS else []
+    if entry.parts == 2:
+        details.append("up" if slot.part else "gate")
+    return f"{slot.name} ({', '.join(details)})" if details else slot.name
 
 
 def _fields(entry: Entry) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """What a slot holds, in order: any global scale, scales and codes; or else plain values."""
+    """List the shapes and types in a slot: any global scale, scales and codes, or plain values."""
     if not entry.is_matrix:
         return [(entry.shape, torch.float32)]
-    shape, scheme = (1, *entry.part_shape[1:]), entry.scheme
-    if scheme is None:
+    shape = (1, *entry.part_shape[1:])
+    if (scheme := entry.scheme) is None:
         return [(shape, entry.kept_as)]
-    fields = [
-        (scheme.scale_shape(shape), scheme.scale_type.dtype),
-        (scheme.codes_shape(shape), torch.uint8),
-    ]
-    return [((1, 1), torch.float32), *fields] if scheme.has_global_scale else fields
+    scales = (scheme.scale_shape(shape), scheme.scale_type.dtype)
+    codes = (scheme.codes_shape(shape), torch.uint8)
+    return [((1, 1), torch.float32), scales, codes] if scheme.has_global_scale else [scales, codes]
 
 
 def size_of(entry: Entry) -> int:
+    """Return the number of bytes in each of an entry's slots."""
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in _fields(entry))
 
 
-def to_bytes(entry: Entry, values: Tensor | QuantizedTensor) -> Array:
-    """A copy of one slot's values."""
-    tensors = (
-        [values]
-        if isinstance(values, Tensor)
-        else [values.global_scale, values.scale, values.codes]
-    )
-    pairs = zip((each for each in tensors if each is not None), _fields(entry), strict=True)
-    return np.concatenate(
-        [
-            t.to("cpu", dtype).reshape(-1).contiguous().view(torch.uint8).numpy()
-            for t, (_, dtype) in pairs
-        ]
-    )
+def to_bytes(entry: Entry, values: Tensor | QuantizedTensor) -> ByteArray:
+    """Copy one slot's values into a flat array."""
+    if isinstance(values, Tensor):
+        tensors = [values]
+    else:
+        tensors = [t for t in (values.global_scale, values.scale, values.codes) if t is not None]
+    fields = zip(tensors, _fields(entry), strict=True)
+    flat = (tensor.to("cpu", dtype).reshape(-1).contiguous() for tensor, (_, dtype) in fields)
+    return np.concatenate([tensor.view(torch.uint8).numpy() for tensor in flat])
 
 
-def slots_in(parts: Iterable[WeightShard]) -> Iterator[tuple[Slot, Array]]:
-    """For parts that are in the plan's formats."""
-    for part in parts:
-        entry, values = part.entry, part.values
-        for index in range(values.shape[0] if entry.is_matrix else 1):
-            own = values[index : index + 1] if entry.is_matrix else values
-            yield Slot(entry.name, part.half, part.first + index), to_bytes(entry, own)
+def quantize_to_slots(
+    plan: Plan, shards: Iterable[WeightShard]
+) -> Iterator[tuple[Slot, ByteArray]]:
+    """Quantize shards on the CPU by the plan, and yield the bytes of each of their slots."""
+    for shard in quantize_weights(plan, shards, select_backend("cpu")):
+        entry = shard.entry
+        for index in range(shard.values.shape[0] if entry.is_matrix else 1):
+            values = shard.values[index : index + 1] if entry.is_matrix else shard.values
+            yield Slot(entry.name, shard.half, shard.first + index), to_bytes(entry, values)
 
 
-def to_part(slot: Slot, entry: Entry, data: Array) -> WeightShard:
-    """Quantized values are checked here. Others are checked like those from any source."""
-    rest, tensors, name = torch.from_numpy(data), [], describe(slot, entry)
+def to_shard(slot: Slot, entry: Entry, data: ByteArray) -> WeightShard:
+    """View a slot's bytes as a shard.
+
+    Quantized values are checked here. Plain ones are checked later, like those from any source.
+    """
+    name = describe(slot, entry)
+    remaining = torch.from_numpy(data)
+    tensors = []
     for shape, dtype in _fields(entry):
         size = math.prod(shape) * dtype.itemsize
-        tensors.append(rest[:size].view(dtype).view(shape))
-        rest = rest[size:]
+        tensors.append(remaining[:size].view(dtype).view(shape))
+        remaining = remaining[size:]
     if entry.scheme is None:
-        return WeightShard(entry, name, tensors[0], slot.expert, slot.half)
-    *overall, scale, codes = tensors
-    values = QuantizedTensor(codes, scale, entry.scheme, next(iter(overall), None))
-    sound = all(0 < each.item() < math.inf for each in overall) and not scale_fault(values)
-    if not sound or entry.scheme.element.holds_nan(codes):
+        return WeightShard(entry, name, tensors[0], slot.expert, slot.part)
+    global_scale = tensors[0] if entry.scheme.has_global_scale else None
+    scale, codes = tensors[-2:]
+    values = QuantizedTensor(codes, scale, entry.scheme, global_scale)
+    bad_global_scale = global_scale is not None and not 0 < global_scale.item() < math.inf
+    if bad_global_scale or scale_fault(values) or entry.scheme.element.holds_nan(codes):
         raise LowrollError(f"{name} holds NaN codes, or a scale that is not positive and finite.")
-    return WeightShard(entry, name, values, slot.expert, slot.half)
+    return WeightShard(entry, name, values, slot.expert, slot.part)
 
 
-def checksum(data: bytes | Array) -> str:
+def checksum(data: bytes | ByteArray) -> str:
     return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else data.data)
 
 
 def digest(checksums: Mapping[Slot, str]) -> str:
-    """Names a whole set of weights, in whatever order they came."""
+    """Identify a whole set of weights by its slots' checksums, in whatever order they came."""
     return checksum("".join(checksums[slot] for slot in sorted(checksums)).encode())

@@ -1,4 +1,4 @@
-"""A whole model in the plan's formats, held on disk on its way to another engine."""
+"""A whole model in the plan's formats, held on disk on its way into vLLM or SGLang."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -11,33 +11,35 @@ import torch
 from torch import Tensor
 
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels import select_backend
 from lowroll.planning import Entry, Plan
 from lowroll.sync import slots
-from lowroll.sync.slots import Slot
 from lowroll.utils.files import translate_io_errors
-from lowroll.weights import WeightShard, quantize_weights
+from lowroll.weights import WeightShard
 
 
 class Spool:
-    """Stands in for an engine's weights behind a `Receiver`. Its file is in TMPDIR, unnamed."""
+    """A `WeightStore` that holds the slots in an unnamed file in TMPDIR.
 
-    is_readable, staging_bytes, device = True, 0, torch.device("cpu")
+    Another engine loads weights in place, so an update is checked whole here before it gets any.
+    """
+
+    is_readable = True
+    staging_bytes = 0
+    device = torch.device("cpu")
+    _file: IO[bytes]  # there from the first swap on
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self._slots = plan, slots.slots_of(plan)
-        starts = accumulate(map(slots.size_of, self._slots.values()), initial=0)
-        self._starts = dict(zip(self._slots, starts, strict=False))
-        self._file: IO[bytes] | None = None
+        self.plan = plan
+        self._entries = slots.slots_of(plan)
+        offsets = accumulate(map(slots.size_of, self._entries.values()), initial=0)
+        self._offsets = dict(zip(self._entries, offsets, strict=False))
 
-    def stage(self, parts: Iterable[WeightShard]) -> Callable[[], None]:
-        """Quantize and check a whole model. Returns the function that makes it the one held."""
+    def stage(self, shards: Iterable[WeightShard]) -> Callable[[], None]:
+        """Quantize and check a whole model. Return the function that makes it the one held."""
         with translate_io_errors(Path(tempfile.gettempdir())):
             file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as it is held)
-            for slot, data in slots.slots_in(
-                quantize_weights(self.plan, parts, select_backend("cpu"))
-            ):
-                file.seek(self._starts[slot])
+            for slot, data in slots.quantize_to_slots(self.plan, shards):
+                file.seek(self._offsets[slot])
                 file.write(data.data)
             file.flush()
 
@@ -46,19 +48,19 @@ class Spool:
 
         return swap
 
+    def read(self, entry: Entry, part: int, expert: int) -> Tensor | QuantizedTensor:
+        return self._read_shard(slots.Slot(entry.name, part, expert)).values
+
     def trim(self) -> None:
-        """Nothing is kept for the next update."""
-
-    def _part(self, slot: Slot) -> WeightShard:
-        assert self._file
-        self._file.seek(self._starts[slot])
-        data = np.empty(slots.size_of(entry := self._slots[slot]), np.uint8)
-        self._file.readinto(data.data)  # type: ignore[attr-defined]
-        return slots.to_part(slot, entry, data)
-
-    def read(self, entry: Entry, half: int, expert: int) -> Tensor | QuantizedTensor:
-        return self._part(Slot(entry.name, half, expert)).values
+        """Do nothing, as no memory is kept for the next update."""
 
     def parts(self) -> Iterator[WeightShard]:
-        """Layer by layer."""
-        return map(self._part, self._slots)
+        """Read the whole model back, layer by layer."""
+        return map(self._read_shard, self._entries)
+
+    def _read_shard(self, slot: slots.Slot) -> WeightShard:
+        entry = self._entries[slot]
+        data = np.empty(slots.size_of(entry), np.uint8)
+        self._file.seek(self._offsets[slot])
+        self._file.readinto(data.data)  # type: ignore[attr-defined]
+        return slots.to_shard(slot, entry, data)

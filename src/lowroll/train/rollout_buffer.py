@@ -1,4 +1,4 @@
-"""Each step's rollouts: sampled by all ranks, or by the first from elsewhere, perhaps ahead."""
+"""The source of each step's rollouts, which may be sampled ahead of the trainer."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 from torch import nn
 
-from lowroll.engine import Engine
 from lowroll.remote import Remote
+from lowroll.sync import RolloutEngine
 from lowroll.train.config import Config
 from lowroll.train.ranks import Ranks, Value
-from lowroll.train.sampling import Group, Metrics, Sampler
+from lowroll.train.sampling import Group, GroupSampler, Metrics
 from lowroll.train.task import Task
+from lowroll.utils.progress import Advance, ignore_progress
 
 
-class _Batch(NamedTuple):
-    """`syncs` were complete when its sampling began; `drawn` prompts were used when it ended."""
+class _RolloutBatch(NamedTuple):
+    """One step's groups, with the syncs before its sampling and the prompts drawn by its end."""
 
     groups: list[Group]
     metrics: Metrics
@@ -25,61 +26,73 @@ class _Batch(NamedTuple):
 
 
 class RolloutBuffer:
-    """`drawn` counts the prompts of the batches taken so far. Those sampled ahead do not count."""
+    """The trainer's link to its engine: it hands out batches, and syncs the policy back.
+
+    An engine in the trainer's process is each rank's own, and samples that rank's share. Any other
+    is shared: the first rank samples for all, up to `rollout.staleness` steps ahead.
+
+    Attributes:
+        drawn: the number of prompts in the batches taken so far, without those sampled ahead.
+    """
 
     def __init__(
         self,
         config: Config,
         task: Task,
-        engine: Engine | Remote,
+        engine: RolloutEngine,
         ranks: Ranks,
-        progress: Callable[[int], object],
+        progress: Advance,
         drawn: int,
     ) -> None:
-        self._engine, self._ranks, self._staleness = engine, ranks, config.rollout.staleness
-        self._is_shared, self._steps = isinstance(engine, Remote), config.steps
-        progress = int if self._staleness else progress  # the bar then shows other work
-        self._sampler = Sampler(
-            config, task, engine, Ranks() if self._is_shared else ranks, progress
-        )
-        self._sampler.drawn = self.drawn = drawn
-        self._syncs, self._ahead = 0, deque[Future[_Batch]]()
+        self.drawn = drawn
+        self._config = config
+        self._engine = engine
+        self._ranks = ranks
+        self._staleness = config.rollout.staleness
+        sampling_ranks = Ranks() if config.samples_elsewhere else ranks
+        progress = ignore_progress if self._staleness else progress  # the bar shows other work
+        self._sampler = GroupSampler(config, task, engine, sampling_ranks, progress, drawn)
+        self._syncs = 0
+        self._pending: deque[Future[_RolloutBatch]] = deque()
         self._thread = ThreadPoolExecutor(1, "lowroll-sampling")
 
-    def _sample(self, step: int) -> _Batch:
-        syncs = self._syncs
-        return _Batch(*self._sampler.sample(step), syncs, self._sampler.drawn)
-
-    def _next(self, step: int) -> _Batch:
-        if not self._staleness:
-            return self._sample(step)
-        # A batch is ordered at most `staleness` syncs before it is taken.
-        while len(self._ahead) < min(self._steps - step, self._staleness + 1):
-            self._ahead.append(self._thread.submit(self._sample, step + len(self._ahead)))
-        return self._ahead.popleft().result()
-
     def take(self, step: int) -> tuple[list[Group], Metrics]:
-        """Give the batch that follows `step` steps."""
-        batch = self._once(lambda: self._next(step))
+        """Return the groups and the metrics of the batch that follows `step` steps."""
+        batch = self._on_sampling_ranks(self._next_batch, step)
         self.drawn = batch.drawn
-        stale = {"train/staleness": self._syncs - batch.syncs} if self._staleness else {}
-        return batch.groups, batch.metrics | stale
+        staleness = {"train/staleness": self._syncs - batch.syncs} if self._staleness else {}
+        return batch.groups, batch.metrics | staleness
 
     def evaluate(self, step: int) -> Metrics:
-        return self._once(lambda: self._sampler.evaluate(step))
-
-    def _once(self, work: Callable[[], Value]) -> Value:
-        if not self._is_shared:
-            return work()
-        return self._ranks.gather([work()] if self._ranks.is_first else [])[0]
+        """Return the engine's mean rewards on the held-out problems."""
+        return self._on_sampling_ranks(self._sampler.evaluate, step)
 
     def sync(self, policy: nn.Module) -> None:
+        """Give the engine the policy's weights. Every rank must call this."""
         self._engine.sync(policy)
         self._syncs += 1
-        if isinstance(self._engine, Engine):
-            self._engine.trim()  # the gradients need that memory
+        self._engine.trim()  # the gradients need that memory
 
     def close(self) -> None:
+        """Stop sampling ahead, and close the engine if it is a connection."""
         self._thread.shutdown(wait=False, cancel_futures=True)
         if isinstance(self._engine, Remote):
             self._engine.close()
+
+    def _on_sampling_ranks(self, work: Callable[[int], Value], step: int) -> Value:
+        """Run work on every rank, or for a shared engine on the first. All get the result."""
+        if not self._config.samples_elsewhere:
+            return work(step)
+        return self._ranks.gather([work(step)] if self._ranks.is_first else [])[0]
+
+    def _next_batch(self, step: int) -> _RolloutBatch:
+        if not self._staleness:
+            return self._sample(step)
+        # A batch is submitted at most `staleness` syncs before it is taken.
+        while len(self._pending) < min(self._config.steps - step, self._staleness + 1):
+            self._pending.append(self._thread.submit(self._sample, step + len(self._pending)))
+        return self._pending.popleft().result()
+
+    def _sample(self, step: int) -> _RolloutBatch:
+        syncs = self._syncs  # read first, as a sync may land during the sampling
+        return _RolloutBatch(*self._sampler.sample(step), syncs, self._sampler.drawn)

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def register() -> None:
-    """vLLM may call this more than once in a process."""
+    """Register the weight-transfer backend, and on a CPU the kernels. A second call is harmless."""
     from lowroll.utils.devices import settle_cpu_math
 
     settle_cpu_math()  # or, now and then, vLLM on a CPU starts with a wrong rotary table
@@ -14,17 +14,22 @@ def register() -> None:
         from vllm.platforms import current_platform
 
         try:
-            WeightTransferEngineFactory.register_engine("lowroll", f"{__name__}.updates", "Updates")
-        except ValueError:
+            WeightTransferEngineFactory.register_engine(
+                "lowroll", f"{__name__}.updates", "PluginEngine"
+            )
+        except ValueError:  # it is registered already
             return
         if current_platform.is_cpu():
-            from lowroll.integrations.vllm import kernels
+            from lowroll.integrations.vllm import kernels  # which registers them
     except ImportError as error:
         warnings.warn(f"lowroll's plugin does not fit this vLLM: {error}", stacklevel=1)
 
 
 class Worker:
-    """For --worker-extension-cls. vLLM's own update routes cannot answer a sender; these do."""
+    """The class for --worker-extension-cls, through which a sender questions each worker.
+
+    vLLM's own update routes return nothing, while /collective_rpc returns what these methods do.
+    """
 
     weight_transfer_engine: Any
 

@@ -1,7 +1,8 @@
-"""`--quantization lowroll`: vLLM on a CPU runs a block-FP8 checkpoint on lowroll's kernels.
+"""The method `--quantization lowroll`, by which vLLM runs block FP8 on lowroll's CPU kernels.
 
 vLLM loads codes and scales into parameters of its usual names. They are then packed for our
-kernels and dropped, at the first load and at every reload.
+kernels and dropped, at the first load and at every reload. Every vLLM process imports this module,
+so the kernels are imported only where they are used.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -30,34 +31,38 @@ from lowroll.formats import QuantizedTensor, Scheme
 if TYPE_CHECKING:
     from lowroll.kernels import Backend, Weight
 
-_CODES = torch.float8_e4m3fn
+_CODES_DTYPE = torch.float8_e4m3fn
 
 
 def _backend() -> "Backend":
-    from lowroll.kernels import select_backend  # every vLLM process imports this module
+    from lowroll.kernels import select_backend
 
     return select_backend("cpu")
 
 
-def _packed(codes: Tensor, scales: Tensor, scheme: Scheme) -> "Weight":
-    """From [E, N, K] and its grid of scales."""
+def _pack(codes: Tensor, scales: Tensor, scheme: Scheme) -> "Weight":
+    """Pack codes [E, N, K] and their grid of scales for the CPU kernels."""
     from lowroll.kernels import ActivationQuantizer
 
-    backend, inputs, (count, rows, columns) = _backend(), scheme.for_inputs("dynamic"), codes.shape
-    assert inputs
-    rounding = ActivationQuantizer(backend.round_inputs, inputs, None)
-    weight = backend.allocate((count, rows, columns), scheme, rounding)
+    input_scheme = scheme.for_inputs("dynamic")
+    assert input_scheme
+    quantizer = ActivationQuantizer(_backend().round_inputs, input_scheme, None)
+    experts, rows, columns = codes.shape
+    weight = _backend().allocate((experts, rows, columns), scheme, quantizer)
     weight.write(0, QuantizedTensor(codes.detach().view(torch.uint8), scales.detach(), scheme))
     return weight
 
 
-def _drop(layer: nn.Module, *names: str) -> None:
+def _release(layer: nn.Module, *names: str) -> None:
+    """Free parameters that have been packed, leaving empty ones in their place."""
     for name in names:
         setattr(layer, name, nn.Parameter(torch.empty(0), requires_grad=False))
 
 
 @register_quantization_config("lowroll")
-class Config(Fp8Config):
+class LowrollFp8Config(Fp8Config):
+    """vLLM's FP8 config, with lowroll's methods for linear layers and experts."""
+
     @classmethod
     def get_name(cls) -> str:
         return "lowroll"
@@ -68,11 +73,12 @@ class Config(Fp8Config):
 
     @classmethod
     def override_quantization_method(
-        cls, declared: dict[str, Any], asked: str | None, hf_config: Any = None
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        if asked != "lowroll":
+        """Take over a block-FP8 checkpoint, but only when the user asks for that."""
+        if user_quant != "lowroll":
             return None
-        if declared.get("quant_method") != "fp8" or not declared.get("weight_block_size"):
+        if hf_quant_cfg.get("quant_method") != "fp8" or not hf_quant_cfg.get("weight_block_size"):
             raise LowrollError(
                 "--quantization lowroll runs block FP8 in the fp8 dialect, as `lowroll convert "
                 "--format fp8_block` writes it."
@@ -92,13 +98,13 @@ class Config(Fp8Config):
         )
         scheme = Scheme(block=tuple(self.weight_block_size))
         if isinstance(layer, LinearBase):
-            return UnquantizedLinearMethod() if is_kept else Linear(scheme)
+            return UnquantizedLinearMethod() if is_kept else LowrollLinearMethod(scheme)
         moe = layer.moe_config
-        return UnquantizedFusedMoEMethod(moe) if is_kept else Experts(moe, scheme)
+        return UnquantizedFusedMoEMethod(moe) if is_kept else LowrollMoEMethod(moe, scheme)
 
 
-class Linear(LinearMethodBase):
-    """Matrices that vLLM fuses are one here too."""
+class LowrollLinearMethod(LinearMethodBase):
+    """The method for a linear layer. Matrices that vLLM fuses are one here too."""
 
     def __init__(self, scheme: Scheme) -> None:
         self._scheme = scheme
@@ -111,31 +117,31 @@ class Linear(LinearMethodBase):
         *sizes: Any,
         **attributes: Any,
     ) -> None:
-        self._heights, width = output_partition_sizes, input_size_per_partition
-        self._grids = [self._scheme.scale_shape((height, width)) for height in self._heights]
+        heights = output_partition_sizes
         layer.weight_block_size = list(self._scheme.block)
-        if any(height % layer.weight_block_size[0] for height in self._heights[:-1]):
+        if any(height % layer.weight_block_size[0] for height in heights[:-1]):
             raise LowrollError(
                 f"vLLM misplaces the scales of {layer.prefix}, as no block divides the heights "
-                f"{self._heights}. `lowroll plan --target vllm` says what to keep."
+                f"{heights}. `lowroll plan --target vllm` says what to keep."
             )
+        shape = (sum(heights), input_size_per_partition)
+        codes = torch.empty(shape, dtype=_CODES_DTYPE)
+        grid = torch.empty(self._scheme.scale_shape(shape), dtype=torch.float32)
         axes = {"input_dim": 1, "output_dim": 0, "weight_loader": attributes["weight_loader"]}
-        grid = torch.empty(sum(g[0] for g in self._grids), self._grids[0][1], dtype=torch.float32)
-        codes = torch.empty(sum(self._heights), width, dtype=_CODES)
         layer.register_parameter("weight", ModelWeightParameter(data=codes, **axes))
         layer.register_parameter("weight_scale_inv", BlockQuantScaleParameter(data=grid, **axes))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._weight = _packed(layer.weight[None], layer.weight_scale_inv[None], self._scheme)
-        _drop(layer, "weight", "weight_scale_inv")
+        self._weight = _pack(layer.weight[None], layer.weight_scale_inv[None], self._scheme)
+        _release(layer, "weight", "weight_scale_inv")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         y = _backend().linear(x.flatten(0, -2).float().contiguous(), self._weight)
         return (y if bias is None else y + bias).to(x.dtype).unflatten(0, x.shape[:-1])
 
 
-class Experts(FusedMoEMethodBase):
-    """vLLM routes; this runs the chosen experts."""
+class LowrollMoEMethod(FusedMoEMethodBase):
+    """The method for an MoE layer, which runs the experts that vLLM has routed to."""
 
     def __init__(self, moe: Any, scheme: Scheme) -> None:
         super().__init__(moe)
@@ -153,36 +159,38 @@ class Experts(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        is_usual = layer.activation.value == "silu" and not layer.apply_router_weight_on_input
-        if self.moe.has_bias or self.moe.use_ep or layer.swiglu_limit or not is_usual:
+        is_swiglu = layer.activation.value == "silu" and not layer.apply_router_weight_on_input
+        if self.moe.has_bias or self.moe.use_ep or layer.swiglu_limit or not is_swiglu:
             raise LowrollError(
                 "--quantization lowroll runs SwiGLU experts without biases, limits, weighted "
                 "inputs or expert parallelism. `lowroll serve` runs more."
             )
-        layer.weight_block_size, inner = list(self._scheme.block), intermediate_size_per_partition
+        layer.weight_block_size = list(self._scheme.block)
         by_block = attributes | {"quant_method": FusedMoeWeightScaleSupported.BLOCK.value}
-        for name, parts, shape in (
-            ("w13", 2, (inner, hidden_size)),
-            ("w2", 1, (hidden_size, inner)),
-        ):
-            for suffix, (rows, columns), dtype, own in (
-                ("weight", shape, _CODES, attributes),
+
+        def add_stack(name: str, parts: int, shape: tuple[int, int]) -> None:
+            """Register the codes and the scales of `parts` matrices, one above the other."""
+            for suffix, (rows, columns), dtype, attrs in (
+                ("weight", shape, _CODES_DTYPE, attributes),
                 ("weight_scale_inv", self._scheme.scale_shape(shape), torch.float32, by_block),
             ):
                 values = torch.empty(num_experts, parts * rows, columns, dtype=dtype)
-                layer.register_parameter(f"{name}_{suffix}", each := nn.Parameter(values, False))
-                set_weight_attrs(each, own)
+                parameter = nn.Parameter(values, requires_grad=False)
+                layer.register_parameter(f"{name}_{suffix}", parameter)
+                set_weight_attrs(parameter, attrs)
+
+        add_stack("w13", 2, (intermediate_size_per_partition, hidden_size))  # gate and up
+        add_stack("w2", 1, (hidden_size, intermediate_size_per_partition))  # down
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        from lowroll import kernels
+        from lowroll.kernels import ExpertWeights
 
-        halves = zip(
-            layer.w13_weight.chunk(2, 1), layer.w13_weight_scale_inv.chunk(2, 1), strict=True
-        )
-        stacks = (*halves, (layer.w2_weight, layer.w2_weight_scale_inv))
-        gate, up, down = (_packed(codes, scales, self._scheme) for codes, scales in stacks)
-        self._block = kernels.ExpertWeights(gate, up, down)
-        _drop(layer, "w13_weight", "w13_weight_scale_inv", "w2_weight", "w2_weight_scale_inv")
+        codes = layer.w13_weight.chunk(2, dim=1)
+        scales = layer.w13_weight_scale_inv.chunk(2, dim=1)
+        gate, up = (_pack(codes[part], scales[part], self._scheme) for part in (0, 1))
+        down = _pack(layer.w2_weight, layer.w2_weight_scale_inv, self._scheme)
+        self._block = ExpertWeights(gate, up, down)
+        _release(layer, "w13_weight", "w13_weight_scale_inv", "w2_weight", "w2_weight_scale_inv")
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any

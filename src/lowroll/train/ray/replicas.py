@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,17 @@ from ray.exceptions import RayActorError, RayTaskError
 
 from lowroll.engine import Engine, core_of
 from lowroll.errors import LowrollError, short_message
-from lowroll.remote.base import GenerateRequest, Generator, ServerInfo
+from lowroll.remote.base import ServerInfo
 from lowroll.remote.pool import EnginePool
 from lowroll.rollout import Rollout
-from lowroll.sync import Sender, State
-from lowroll.sync.frames import reading
+from lowroll.sync import OutgoingUpdate, ReceiverState, Sender, Transport, frames
 from lowroll.weights import Policy
 
-_RESTARTS = 3  # of one replica, within one call
+_MAX_RESTARTS = 3  # of one replica, within one call
 
 
 def result(reference: Any) -> Any:
-    """With a refusal as it was raised, rather than wrapped in a traceback."""
+    """Call `ray.get`, but raise a refusal as it was raised, not wrapped in a traceback."""
     try:
         return ray.get(reference)
     except RayTaskError as error:
@@ -35,28 +34,35 @@ def result(reference: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Update:
-    """A whole update, never a delta, so that it can also fill a replica that has just started."""
+class _StoredUpdate:
+    """An update whose buckets are references into the object store."""
 
     version: int
     buckets: list[Any]
 
 
-class _Actor:
+class _EngineActor:
+    """The actor that holds an engine.
+
+    It counts versions as the trainer does, since a restarted engine has missed earlier updates.
+    """
+
     def start(self, build: Callable[[], Engine], folder: Path) -> None:
         os.chdir(folder)  # the model's path may be relative
-        self._engine, self._version = build(), 0
+        self._engine = build()
         self._receiver = core_of(self._engine).receiver
+        self._version = 0
 
-    def state(self) -> State:
+    def state(self) -> ReceiverState:
         return self._receiver.state
 
-    def plan(self) -> bytes:
+    def plan_document(self) -> bytes:
         return self._receiver.plan_document
 
-    def receive(self, update: _Update) -> None:
+    def receive(self, update: _StoredUpdate) -> None:
+        """Apply an update, unless it has been applied already."""
         if update.version > self._version:
-            self._receiver.receive(reading(map(ray.get, update.buckets)))
+            self._receiver.receive(frames.read_from(map(ray.get, update.buckets)))
             self._version = update.version
 
     def generate(self, prompts: list[Any], options: dict[str, Any]) -> list[Rollout]:
@@ -64,81 +70,89 @@ class _Actor:
         return [replace(rollout, version=self._version) for rollout in rollouts]
 
 
-class Replica(Generator):
-    """One actor. If it dies, a new one takes the latest update, and repeats the call."""
+class Replica:
+    """A handle on one actor. If that dies, a new one takes the `latest` update and the call."""
 
     def __init__(self, build: Callable[[], Engine], resources: dict[str, Any]) -> None:
-        self._build, self._kind = build, ray.remote(_Actor).options(**resources)
-        self.latest: _Update | None = None
-        self._replacing = threading.Lock()
+        self.latest: _StoredUpdate | None = None
+        self._build = build
+        self._actor_class = ray.remote(_EngineActor).options(**resources)
+        self._restart_lock = threading.Lock()
         self._start()
 
     def _start(self) -> None:
-        """An actor takes its calls in order, so these come before any other."""
-        actor = self._kind.remote()
+        """Start an actor. It takes its calls in order, so its setup comes before any other."""
+        actor = self._actor_class.remote()
         self._setup = [actor.start.remote(self._build, Path.cwd())]
-        self._setup += [actor.receive.remote(self.latest)] if self.latest else []
+        if self.latest:
+            self._setup.append(actor.receive.remote(self.latest))
         self.actor = actor
 
     def call(self, method: str, *arguments: Any) -> Any:
-        restarts_left = _RESTARTS
+        """Call one of the actor's methods, restarting the actor if it has died."""
+        restarts = 0
         while True:
-            with self._replacing:
+            with self._restart_lock:
                 actor, setup = self.actor, self._setup
             try:
                 result(setup)
                 return result(getattr(actor, method).remote(*arguments))
             except RayActorError as error:
-                if not restarts_left:
-                    raise LowrollError(
-                        f"A rollout replica keeps dying: {short_message(error)}"
-                    ) from error
-                restarts_left -= 1
-                with self._replacing:
-                    if actor is self.actor:
+                if restarts == _MAX_RESTARTS:
+                    message = f"A rollout replica keeps dying: {short_message(error)}"
+                    raise LowrollError(message) from error
+                restarts += 1
+                with self._restart_lock:
+                    if actor is self.actor:  # or else another thread has restarted it
                         warnings.warn("A rollout replica died, and is restarted.", stacklevel=1)
                         self._start()
 
-    def _fill(self, order: GenerateRequest) -> None:
-        options = order.settings_for(order.prompts) | {"first_prompt_index": order.first}
-        for index, rollout in enumerate(self.call("generate", order.prompts, options)):
-            order.finished(index, rollout)
+    def generate(self, prompts: list[Any], finished: Callable[..., object], **options: Any) -> None:
+        for index, rollout in enumerate(self.call("generate", prompts, options)):
+            finished(index, rollout)
 
     def close(self) -> None:
         ray.kill(self.actor)
 
 
-class Replicas(Sender, EnginePool):
-    """An update is quantized and stored once, however many replicas read it."""
+@dataclass
+class ObjectStoreTransport(Transport):
+    """The transport to Ray replicas, which stores an update once, however many of them read it."""
 
-    _members: Any
+    replicas: list[Replica]
+    version: int = 0
+
+    def state(self) -> ReceiverState:
+        return self.replicas[0].call("state")
+
+    def plan_document(self) -> dict[str, Any]:
+        return json.loads(self.replicas[0].call("plan_document"))
+
+    def send(self, update: OutgoingUpdate) -> int:
+        stored = _StoredUpdate(self.version + 1, [ray.put(bucket) for bucket in update.buckets()])
+        for replica in self.replicas:
+            replica.latest = stored
+            replica.actor.receive.remote(stored)  # not waited for, so that all read it at once
+        for replica in self.replicas:
+            replica.call("receive", stored)
+        self.version = stored.version
+        return self.version
+
+
+class Replicas(EnginePool[Replica]):
+    """A pool of `count` engines on Ray, each of which is made by `build`."""
 
     def __init__(self, count: int, build: Callable[[], Engine], resources: dict[str, Any]) -> None:
-        Sender.__init__(self)
-        replicas: Any = [Replica(build, resources) for _ in range(count)]
-        EnginePool.__init__(self, replicas)
-        self._version = 0
+        self._transport = ObjectStoreTransport([Replica(build, resources) for _ in range(count)])
+        self._sender = Sender(self._transport)
+        super().__init__(self._transport.replicas)
 
     @property
     def about(self) -> ServerInfo:
-        plan = self._plan_document()
-        return ServerInfo(plan["model_type"], plan["format"], self._state().plan, self._version)
+        plan = self._transport.plan_document()
+        fingerprint = self._transport.state().plan
+        return ServerInfo(plan["model_type"], plan["format"], fingerprint, self._transport.version)
 
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = False) -> int:
-        return super().sync(policy, running=running, delta=False)
-
-    def _state(self) -> State:
-        return self._members[0].call("state")
-
-    def _plan_document(self) -> dict[str, Any]:
-        return json.loads(self._members[0].call("plan"))
-
-    def _send(self, buckets: Iterator[bytes]) -> int:
-        update = _Update(self._version + 1, [ray.put(bucket) for bucket in buckets])
-        for replica in self._members:
-            replica.latest = update
-            replica.actor.receive.remote(update)  # so that all read it at once
-        for replica in self._members:
-            replica.call("receive", update)
-        self._version = update.version
-        return update.version
+        """Sync every replica, never by a delta, as an update must also fill a restarted one."""
+        return self._sender.sync(policy, running=running, delta=False)
