@@ -1,4 +1,4 @@
-"""On Granite: the attribution beside real ablations, and searched scales beside the usual ones.
+"""Compare estimated KLs with real ablations, and searched scales with the usual ones, on Granite.
 
 python benchmarks/attribution.py [ablations|scales]
 
@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 import lowroll
-from lowroll.analysis import sensitivity
 from lowroll.analysis.mixed_precision import BASELINE, MixedPrecisionModel
+from lowroll.analysis.sensitivity import estimate_sensitivity
 from lowroll.checkpoint import Checkpoint
 from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts
 
@@ -31,15 +31,16 @@ def rank_correlation(pairs: np.ndarray) -> float:
 
 
 def ablations() -> None:
+    """Compare each group's estimated KL with that of quantizing it alone."""
     prompts = encode_prompts(GRANITE, BUILT_IN_PROMPTS[:PROMPTS], TOKENS, raw=False)
     rollouts = lowroll.Engine(GRANITE).generate(prompts, max_tokens=TOKENS)
     plans = {BASELINE: lowroll.plan(GRANITE, "bf16"), "nvfp4": lowroll.plan(GRANITE, "nvfp4")}
-    lab = MixedPrecisionModel(GRANITE, plans, "fp32")
-    trials = lab.trials(rollouts)
-    costs = sensitivity.estimate(lab, trials, ["nvfp4"], lambda: None)
+    mixed = MixedPrecisionModel(GRANITE, plans, "fp32")
+    batches = mixed.reference_batches(rollouts)
+    costs = estimate_sensitivity(mixed, batches, ["nvfp4"])
     groups = [group for group in costs if any(f".{layer}." in group for layer in LAYERS)]
     pairs = np.array(
-        [[costs[g]["nvfp4"].alone, lab.kl(trials, {g: "nvfp4"}).mean()] for g in groups]
+        [[costs[g]["nvfp4"].alone, mixed.kl(batches, {g: "nvfp4"}).mean()] for g in groups]
     )
     rows = ([group, *(f"{x:.2e}" for x in pair)] for group, pair in zip(groups, pairs, strict=True))
     show(["Group", "Estimated KL", "Measured"], *rows)
@@ -48,24 +49,32 @@ def ablations() -> None:
     print(f"Rank correlation: {rank_correlation(pairs):.2f} ({low:.2f} – {high:.2f})")
 
 
+def error_and_seconds(stack: torch.Tensor, format: str) -> tuple[float, float]:
+    """Quantize a stack of matrices, and return its squared error and the time that it took."""
+    start = time.perf_counter()
+    quantized = lowroll.quantize(stack, format)
+    seconds = time.perf_counter() - start
+    # One matrix stands for each stack, as decoding all would take minutes.
+    return float((quantized[0].dequantize() - stack[0]).square().sum() * len(stack)), seconds
+
+
 def scales() -> None:
+    """Compare searched scales with the usual ones, in error and in time."""
     rows = [["Format", "Squared error, to the usual", "By matrix", "Time, to the usual"]]
     for format in ("nvfp4", "mxfp4"):
-        plan, figures = lowroll.plan(GRANITE, format), []
-        for name in (format, f"{format}_mse"):
+        plan = lowroll.plan(GRANITE, format)
+        names = (format, f"{format}_mse")
+        for name in names:
             lowroll.quantize(torch.ones(1, 32).bfloat16(), name)  # compiles it
-        for part in (part for part in Checkpoint(GRANITE).parts(plan) if part.entry.scheme):
-            x, own = part.values.clone(), []
-            for name in (format, f"{format}_mse"):
-                start = time.perf_counter()
-                quantized = lowroll.quantize(x, name)
-                seconds = time.perf_counter() - start
-                # One matrix stands for each stack, as decoding all would take minutes.
-                error = (quantized[0].dequantize() - x[0]).square().sum() * len(x)
-                own.append([float(error), seconds])
-            figures.append(own)
-        (usual, searched), each = np.sum(figures, 0), np.array(figures)[..., 0]
-        (error, seconds), ratios = searched / usual, each[:, 1] / each[:, 0]
+        figures = []  # [shards, usual or searched, error or seconds]
+        for shard in Checkpoint(GRANITE).parts(plan):
+            if shard.entry.scheme:
+                stack = shard.values.clone()
+                figures.append([error_and_seconds(stack, name) for name in names])
+        usual, searched = np.sum(figures, 0)
+        error, seconds = searched / usual
+        errors = np.array(figures)[..., 0]
+        ratios = errors[:, 1] / errors[:, 0]
         spread = f"{ratios.min():.2f} – {ratios.max():.2f}"
         rows.append([format, f"{error:.3f}", spread, f"{seconds:.2f}×"])
     show(*rows)

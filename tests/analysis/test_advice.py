@@ -17,7 +17,9 @@ import pytest
 import torch
 
 from lowroll import Engine
-from lowroll.analysis.audit import Settings, auditor, measures, report, trainer
+from lowroll.analysis.audit import AuditSettings, auditor, report, trainer
+from lowroll.analysis.audit.advice import recommend
+from lowroll.analysis.audit.variant_run import VariantRun
 from lowroll.analysis.statistics import ratio_of_sums
 from lowroll.utils import memory
 
@@ -27,7 +29,7 @@ SHORT_RUN = ("steps=1", "rollout.prompts=2", "rollout.n=2", "rollout.max_tokens=
 
 @pytest.fixture(autouse=True)
 def _in_fp32_and_without_plots(monkeypatch):
-    monkeypatch.setattr(report, "plots", lambda findings: {})  # which take most of the time
+    monkeypatch.setattr(report, "variant_plots", lambda variants: {})  # which take most of the time
     for module in (auditor, trainer):
         monkeypatch.setattr(module, "trainer_dtype", lambda: torch.float32)
 
@@ -45,25 +47,26 @@ def audit(command):
 def plant_kl(monkeypatch, floor, quantized):
     """Give each prompt this KL a token, or one from a list, whatever the tiny model's is."""
 
-    def by_prompt(self, prompt_of):
-        lengths = np.bincount(prompt_of, [len(r.token_ids) for r in self.rollouts])
+    def by_prompt(self, common):
+        lengths = common.sum_by_prompt([len(r.token_ids) for r in self.rollouts])
         kl = floor if self.variant.format == "bf16" else quantized
         return lengths * np.array(kl), np.zeros(len(lengths))
 
-    monkeypatch.setattr(measures.Measured, "_by_prompt", by_prompt)
+    monkeypatch.setattr(VariantRun, "_by_prompt", by_prompt)
 
 
 def test_one_token_of_a_formats_own_samples_changes_no_advice(audit, saved, monkeypatch):
     def advice(document):
         return [re.sub(r"^Against.*?Its KL|a cap of.*", "", line) for line in document["verdict"]]
 
-    def with_an_outlier(model, layout, measured, *others):
-        score(model, layout, measured, *others)
-        measured[1].trainer_logprobs[0] = measured[1].trainer_logprobs[0].clone()
-        measured[1].trainer_logprobs[0][0] += 2.5
+    def with_an_outlier(model, runs, *others):
+        score(model, runs, *others)
+        runs[1].trainer_logprobs[0] = runs[1].trainer_logprobs[0].clone()
+        runs[1].trainer_logprobs[0][0] += 2.5
 
-    before, score = audit(saved("llama"), *QUICK), auditor._score
-    monkeypatch.setattr(auditor, "_score", with_an_outlier)
+    score = auditor._run_trainer
+    before = audit(saved("llama"), *QUICK)
+    monkeypatch.setattr(auditor, "_run_trainer", with_an_outlier)
     after = audit(saved("llama"), *QUICK)
     chi2 = [each["variants"][1]["mismatch"]["rollout_corr/chi2_token"] for each in (before, after)]
     assert chi2[0] < 1 < chi2[1]
@@ -74,7 +77,8 @@ def test_one_token_of_a_formats_own_samples_changes_no_advice(audit, saved, monk
 def test_a_wide_interval_is_too_few_prompts(audit, saved, monkeypatch):
     plant_kl(monkeypatch, 1e-4, [1e-4, 1.1e-4, 0.9e-4, 1.5e-4, 2e-4, 8e-3])
     found = audit(saved("llama"), *QUICK)
-    ratio, verdict = found["comparisons"][0]["full_kl_ratio"], " ".join(found["verdict"])
+    ratio = found["comparisons"][0]["full_kl_ratio"]
+    verdict = " ".join(found["verdict"])
     assert ratio["low"] < 1 < 10 < ratio["value"]
     assert "cannot be told apart" not in verdict
     assert re.search(f"Too few prompts.* about {found['prompts_needed']:,}", verdict)
@@ -82,7 +86,8 @@ def test_a_wide_interval_is_too_few_prompts(audit, saved, monkeypatch):
 
 
 def test_as_many_prompts_as_are_asked_for_usually_settle_it():
-    random, settled = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    settled = []
 
     def ratio(prompts):
         floor = random.lognormal(0, 1, prompts)
@@ -107,7 +112,10 @@ def test_speed_is_claimed_only_if_timings_in_turns_agree(
     audit, saved, monkeypatch, seconds, ratio, words
 ):
     """The clock counts a second for each call in BF16, and these in turn for the format."""
-    clock, calls, generate, durations = [0.0], [], Engine.generate, itertools.cycle(seconds)
+    clock = [0.0]
+    calls = []
+    generate = Engine.generate
+    durations = itertools.cycle(seconds)
 
     def on_the_clock(engine, *arguments, **options):
         calls.append(engine.plan.format)
@@ -131,10 +139,9 @@ def test_without_room_for_two_engines_speeds_are_not_compared(audit, saved, monk
 
 
 def recommended(formats, floor=1e-4, **changes):
-    """`formats` gives each one's bytes, and its KL as one number or one for each prompt."""
-    from lowroll.analysis.audit.advice import recommend
+    """Recommend among formats, each with its bytes and its KL: one, or one for each prompt."""
 
-    def finding(format, nbytes, kl):
+    def variant(format, nbytes, kl):
         sums = np.broadcast_to(kl, 12)
         figures = {"full_kl": ratio_of_sums(sums, np.ones(12)), "kl_by_prompt": sums}
         return SimpleNamespace(
@@ -143,8 +150,8 @@ def recommended(formats, floor=1e-4, **changes):
 
     settings = {"model": "m", "formats": (), "activations": None, "kv_format": "bf16", "keep": ()}
     settings |= {"n": 1, "max_tokens": 64, "temperature": 1.0, "seed": 0, **changes}
-    findings = [finding("bf16", 200, floor), *(finding(k, *v) for k, v in formats.items())]
-    return recommend(Settings(**settings), findings, 12, Path("a"))
+    variants = [variant("bf16", 200, floor), *(variant(k, *v) for k, v in formats.items())]
+    return recommend(AuditSettings(**settings), variants, 12, Path("a"))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""`lowroll audit`: its figures, its verdict, its report and how it fails."""
+
 import json
 import re
 import signal
@@ -13,7 +15,7 @@ import torch
 
 from lowroll import Engine
 from lowroll.analysis.audit import auditor, trainer
-from lowroll.analysis.audit.results import Comparison
+from lowroll.analysis.audit.results import VariantRatios
 from lowroll.analysis.audit.verdict import verdict
 from lowroll.analysis.statistics import Estimate, ratio_of_sums
 from lowroll.tasks import BUILT_IN_PROMPTS
@@ -40,7 +42,9 @@ def test_the_figures_equal_those_worked_out_by_hand(command, saved, tmp_path):
     assert [variant["name"] for variant in document["variants"]] == NAMES
 
     chats = [[{"role": "user", "content": text}] for text in BUILT_IN_PROMPTS[:6]]
-    hf_model, engine, found = tiny.model("qwen3_moe"), Engine(model, "fp8"), document["variants"][2]
+    hf_model = tiny.model("qwen3_moe")
+    engine = Engine(model, "fp8")
+    found = document["variants"][2]
     own, common = (e.generate(chats, n=2, max_tokens=8) for e in (engine, Engine(model)))
     tokens = [token for rollout in own for token in rollout.token_ids]
     gap = simulation.distributions(hf_model, own)[range(len(tokens)), tokens]
@@ -78,11 +82,11 @@ def test_the_figures_equal_those_worked_out_by_hand(command, saved, tmp_path):
 )
 def test_the_verdict_claims_only_what_the_intervals_support(ratio, words):
     figures = {"full_kl": Estimate(0.03, 0.02, 0.04), "weight_bytes": 9, "format": "fp8_block"}
-    findings = [SimpleNamespace(name=n, router=n.split()[-1], **figures) for n in NAMES]
-    comparison = Comparison(
+    variants = [SimpleNamespace(name=n, router=n.split()[-1], **figures) for n in NAMES]
+    comparison = VariantRatios(
         variant=NAMES[1], baseline=NAMES[2], full_kl_ratio=ratio, changed_expert_sets_ratio=None
     )
-    lines = verdict(findings, [comparison], prompts=24)
+    lines = verdict(variants, [comparison], prompts=24)
     assert f"the KL {words}" in lines[1]
     assert lines[-1].startswith("Too few prompts") == ("needs more" in words)
 
@@ -103,7 +107,8 @@ def test_the_report_loads_nothing_and_keeps_text_as_text(command, saved, tmp_pat
     for label in ("tokens/s", "weights", "k3_kl", "changed expert sets", "capped by TIS"):
         assert label in result.stdout
 
-    tags, links, text, parser = [], [], [], HTMLParser()
+    tags, links, text = [], [], []
+    parser = HTMLParser()
     parser.handle_data = text.append
     parser.handle_starttag = lambda tag, attributes: (
         tags.append(tag),
@@ -162,7 +167,8 @@ def test_ctrl_c_while_writing_leaves_no_file(command, saved, tmp_path, monkeypat
 
 
 def test_intervals_cover_the_truth_for_skewed_and_paired_data():
-    random, means, ratios = np.random.default_rng(0), [], []
+    random = np.random.default_rng(0)
+    means, ratios = [], []
     for _ in range(300):
         difficulty = random.lognormal(-0.5, 1, 24)
         a, b = difficulty * random.lognormal(-0.125, 0.5, (2, 24))

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from lowroll import Engine
-from lowroll.analysis.evaluation import evaluator, summarize
+from lowroll import Engine, LowrollError
+from lowroll.analysis.evaluation import evaluator
+from lowroll.analysis.evaluation.answers import Answer, open_answers
+from lowroll.analysis.evaluation.summary import summarize
 from lowroll.tasks import gsm8k
 
 import folders
@@ -56,7 +58,8 @@ def test_the_difference_is_paired():
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """A random model that mostly says things like answers, so that many scores are 1."""
-    folder, tokenizer = tmp_path_factory.mktemp("model"), tiny.tokenizer()
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(PHRASES)
     hf_model = tiny.model(
         "granitemoe",
@@ -142,7 +145,9 @@ def test_a_run_resumes_even_after_half_a_line(evaluate, model, monkeypatch):
         second["strict"]["value"] - first["strict"]["value"]
     )
 
-    path, before, asked = Path(second["answers"]), answers(second), []
+    path = Path(second["answers"])
+    before = answers(second)
+    asked = []
     path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:12])[:-9])
     generate = Engine.generate
     monkeypatch.setattr(
@@ -151,6 +156,31 @@ def test_a_run_resumes_even_after_half_a_line(evaluate, model, monkeypatch):
     assert evaluate(model, *options, "--keep", "experts") == whole
     assert (asked, answers(second)) == ([8], before)
     assert evaluate(model, *options)[1]["answers"] != second["answers"]
+
+
+def test_any_text_is_read_back_as_it_was_stored(tmp_path):
+    text = "\ud800 é\r\n\x00"
+    with open_answers(tmp_path, "task", {}) as cache:
+        cache.add("prompt", text, {"token_ids": [1, 2]})
+    with open_answers(tmp_path, "task", {}) as cache:
+        assert cache["prompt"] == Answer(text, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"format_version": 2}', "from a later release"),
+        ('{"prompt": "a"}', "line 2 is damaged"),
+        ('{"prompt": "a", "text": 1}', "line 2 is damaged"),
+        ("[]", "line 2 is damaged"),
+    ],
+)
+def test_a_damaged_or_later_file_of_answers_is_refused(tmp_path, line, message):
+    with open_answers(tmp_path, "task", {}) as cache:
+        path = cache.path
+    path.write_text(f"{path.read_text()}{line}\n")
+    with pytest.raises(LowrollError, match=message), open_answers(tmp_path, "task", {}):
+        pass
 
 
 def test_answers_of_other_weights_are_never_reused(evaluate, model):

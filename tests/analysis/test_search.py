@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 import lowroll
 from lowroll import Engine, LowrollError, make_exact
-from lowroll.analysis import sensitivity
-from lowroll.analysis.audit.measures import full_kl
+from lowroll.analysis.audit.results import AUDIT_FORMAT
 from lowroll.analysis.mixed_precision import BASELINE, MixedPrecisionModel
-from lowroll.analysis.search.frontier import Frontier, Option
+from lowroll.analysis.search.frontier import Frontier, GroupOption
+from lowroll.analysis.sensitivity import estimate_sensitivity
+from lowroll.analysis.statistics import full_kl
 from lowroll.planning import plan_file
 
 import families
@@ -38,43 +39,50 @@ def frail(tmp_path_factory):
     return tiny.save(hf_model, tmp_path_factory.mktemp("frail"))
 
 
-def lab_for(folder, format):
-    lab = MixedPrecisionModel(
+def mixed_model_of(folder, format):
+    mixed = MixedPrecisionModel(
         str(folder),
         {BASELINE: lowroll.plan(folder, "bf16"), "low": lowroll.plan(folder, format)},
         "bf16",
     )
     rollouts = Engine(folder).generate(PROMPTS, n=2, max_tokens=24, ignore_eos=True)
-    return lab, rollouts, lab.trials(rollouts)
+    return mixed, rollouts, mixed.reference_batches(rollouts)
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "nemotron_h", "llama4"])
 def test_estimates_are_the_kl_of_real_ablations_on_fixed_routes(name, tmp_path):
     families.model(name).save_pretrained(tmp_path)
-    lab, rollouts, trials = lab_for(tmp_path, "fp8_block")
+    mixed, rollouts, batches = mixed_model_of(tmp_path, "fp8_block")
     evaluated = torch.cat([rows for rows, _ in Engine(tmp_path, "fp8").evaluate(rollouts)])
-    whole = torch.cat([lab.run(trial, lab.everywhere("low"))[0] for trial in trials])
+    whole = torch.cat([mixed.forward(batch, mixed.uniform("low"))[0] for batch in batches])
     assert full_kl(whole, evaluated).max() < 1e-10
-    costs = sensitivity.estimate(lab, trials, ["low"], lambda: None)
+    costs = estimate_sensitivity(mixed, batches, ["low"])
     assert len(costs) >= 6
     for group, cost in costs.items():
-        measured = lab.kl(trials, {group: "low"}, kv_format="fp32", replay=True).mean()
+        measured = mixed.kl(batches, {group: "low"}, kv_format="fp32", replay=True).mean()
         assert 1 / 2 < cost["low"].direct / measured < 2, group
 
 
 @given(
     st.lists(st.tuples(st.integers(1, 9), st.floats(0, 1)), min_size=1, max_size=8), st.floats(0, 1)
 )
-def test_a_mix_keeps_to_its_bytes_and_leaves_no_upgrade_that_fits(groups, share):
+def test_an_assignment_keeps_to_its_bytes_and_leaves_no_upgrade_that_fits(groups, share):
     options = {
-        str(i): [Option("4", size, kl), Option("8", 2 * size, kl / 10), Option("16", 4 * size, 0)]
+        str(i): [
+            GroupOption("4", size, kl),
+            GroupOption("8", 2 * size, kl / 10),
+            GroupOption("16", 4 * size, 0),
+        ]
         for i, (size, kl) in enumerate(groups)
     }
     frontier = Frontier(options)
-    budget = frontier.least + int(share * (frontier.most - frontier.least))
+    budget = frontier.min_bytes + int(share * (frontier.max_bytes - frontier.min_bytes))
 
-    def sizes(mix):
-        return {g: next(o.nbytes for o in options[g] if o.name == name) for g, name in mix.items()}
+    def sizes(assignment):
+        return {
+            g: next(o.nbytes for o in options[g] if o.weight_set == name)
+            for g, name in assignment.items()
+        }
 
     chosen = sizes(frontier.within(budget))
     spare = budget - sum(chosen.values())
@@ -84,20 +92,11 @@ def test_a_mix_keeps_to_its_bytes_and_leaves_no_upgrade_that_fits(groups, share)
 
 
 def test_a_search_finds_the_frail_matrix_and_its_plan_works_wherever_a_format_does(frail, command):
-    result = command(
-        "plan",
-        frail,
-        "--format",
-        "nvfp4",
-        "--max-bytes",
-        "+7%",
-        "--out",
-        "p.json",
-        "--json",
-        *SHORT,
-    )
+    options = ["--format", "nvfp4", "--max-bytes", "+7%", "--out", "p.json", "--json"]
+    result = command("plan", frail, *options, *SHORT)
     assert result.returncode == 0, result.stderr
-    found, document = json.loads(result.stdout)["measured"], json.loads(Path("p.json").read_text())
+    found = json.loads(result.stdout)["measured"]
+    document = json.loads(Path("p.json").read_text())
     assert found == document["measured"]
     assert (
         found["chosen"]["nbytes"]
@@ -151,22 +150,11 @@ def test_an_explanation_adds_up_and_names_the_costliest_group(frail, command):
     Path("prompts.txt").write_text(
         "".join(f"<script>alert({n})</script> $x^{n}$\n" for n in range(6))
     )
-    result = command(
-        "audit",
-        frail,
-        "--explain",
-        "--prompts",
-        "prompts.txt",
-        "--raw",
-        "--max-tokens",
-        12,
-        "--kv-format",
-        "fp8",
-        "--out",
-        "out",
-    )
+    options = ["--prompts", "prompts.txt", "--raw", "--max-tokens", 12, "--kv-format", "fp8"]
+    result = command("audit", frail, "--explain", *options, "--out", "out")
     assert result.returncode == 0, result.stderr
     audit = json.loads(Path("out/audit.json").read_text())
+    assert json.loads(json.dumps(AUDIT_FORMAT.read(Path("out/audit.json")).document())) == audit
     (found,) = audit["explanations"]
     assert found["full_kl"]["value"] == pytest.approx(
         audit["variants"][2]["full_kl"]["value"], rel=0.05

@@ -1,3 +1,5 @@
+"""The command as a whole: its start-up, `lowroll generate`, and its errors."""
+
 import io
 import json
 import subprocess
@@ -43,11 +45,8 @@ def test_generate_gives_what_the_engine_gives(command, saved):
     document = json.loads(result.stdout)
     chats = [[{"role": "user", "content": text}] for text in ("hi", "yo")]
     rollouts = Engine(model, "fp8").generate(chats, n=2, max_tokens=5, seed=3, top_k=9)
-    assert (result.returncode, document["format_version"], document["format"]) == (
-        0,
-        1,
-        "fp8_block",
-    )
+    assert result.returncode == 0
+    assert (document["format_version"], document["format"]) == (1, "fp8_block")
     assert [r["prompt"] for r in document["rollouts"]] == ["hi", "hi", "yo", "yo"]
     for record, rollout in zip(document["rollouts"], rollouts, strict=True):
         assert record["token_ids"] == rollout.token_ids

@@ -1,4 +1,4 @@
-"""`--help` at 80 columns."""
+"""The text of `--help` at 80 columns."""
 
 import re
 from typing import Annotated
@@ -7,6 +7,7 @@ import pytest
 import typer
 
 from lowroll.cli import app
+from lowroll.cli.help import Subcommand
 from lowroll.formats import FORMATS
 
 ROOT = typer.main.get_command(app)
@@ -24,7 +25,8 @@ def lists_every_format(text):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_fits_and_loses_nothing(command, name):
-    shown, own = command(*name.split(), "--help").stdout, COMMANDS[name]
+    shown = command(*name.split(), "--help").stdout
+    own = COMMANDS[name]
     flowing = " ".join(shown.split())
     assert max(map(len, shown.splitlines())) <= 80
     assert shown.isascii()
@@ -56,12 +58,10 @@ def test_train_lists_its_settings_line_for_line(command):
 
 
 def test_marked_paragraphs_keep_their_lines(capsys):
-    from lowroll.cli.help import Command
-
     settings = "\b\n[rollout]\n  format   fp8_block\n  n        8\n\n\b\n[eval]\n  every    10"
     other = typer.Typer(rich_markup_mode=None)
 
-    @other.command(cls=Command, epilog=f"The\nsettings:\n\n{settings}")
+    @other.command(cls=Subcommand, epilog=f"The\nsettings:\n\n{settings}")
     def run(count: Annotated[int, typer.Option(help="How many.")] = 1):
         """Do it."""
 

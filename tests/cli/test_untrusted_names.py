@@ -20,7 +20,8 @@ STORED_RUN = Path(__file__).parents[1] / "release/files/runs/full"
 @pytest.fixture
 def figures(monkeypatch):
     """The figures that get saved."""
-    saved, savefig = [], Figure.savefig
+    saved = []
+    savefig = Figure.savefig
 
     def keeping(figure, *arguments, **options):
         saved.append(figure)

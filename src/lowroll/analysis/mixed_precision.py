@@ -1,23 +1,18 @@
-"""One model held in several formats at once, so that any mix of them can be run without loading."""
+"""One model held in several formats at once, so that any mix of them runs without loading."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowroll.analysis.audit.measures import full_kl
+from lowroll.analysis.statistics import full_kl
 from lowroll.checkpoint import Checkpoint
 from lowroll.kernels import KV_FORMATS, Backend
 from lowroll.kernels.reference.routing import weigh
 from lowroll.model import InferenceModel, ModelWeights, WeightSource, build_model, empty_weights
-from lowroll.planning import (
-    Plan,
-    Role,
-    meta_model,
-    read_config,
-)
+from lowroll.planning import Plan, Role, meta_model, read_config
 from lowroll.planning.modules import ServedModule, served_modules
 from lowroll.policy.exact.attention import tree_batch
 from lowroll.policy.exact.tree import PrefixTree, build_prefix_tree
@@ -28,91 +23,99 @@ from lowroll.utils.batching import token_batches
 from lowroll.weights import CalibratedScales
 
 BASELINE = "bf16"
-"""The name of the set of weights that is not quantized."""
+"""The name of the weight set that is not quantized."""
 Assignment = Mapping[str, str]
-"""The set of weights for each group, by their names. Groups that it leaves out are EXACT."""
+"""A mix of formats: the name of a weight set for each group. Other groups stay in `BASELINE`."""
 
 _BATCH_TOKENS = 768
 
 
-def groups_of(plan: Plan) -> dict[str, ServedModule]:
-    """What a server runs as one: fused linear layers, and a layer's routed experts."""
+def fused_groups(plan: Plan) -> dict[str, ServedModule]:
+    """List in order what a server runs as one: fused linear layers, and a layer's experts."""
     order = {entry.name: index for index, entry in enumerate(plan.entries)}
-    modules = (m for m in served_modules(plan) if m.role in (Role.LINEAR, Role.EXPERTS))
-    return {m.name: m for m in sorted(modules, key=lambda m: order[m.entries[0].name])}
+    modules = sorted(served_modules(plan), key=lambda module: order[module.entries[0].name])
+    return {module.name: module for module in modules if module.role in (Role.LINEAR, Role.EXPERTS)}
 
 
 @dataclass
 class ReferenceBatch:
-    """Some rollouts as one forward pass, and what the unquantized model made of them.
+    """Some rollouts packed into one forward pass, with the baseline's results for them.
 
     Attributes:
-        rollouts: their tokens.
-        tree: those, packed.
-        wanted: which of the packed tokens predicts each sampled one.
+        tree: the rollouts' tokens, with shared prefixes packed once.
+        logits_indices: the packed token that predicts each sampled one.
+        temperature: that of the rollouts, at which every distribution is taken.
         logprobs: [sampled tokens, V].
         experts: [packed tokens, MoE layers, top_k].
     """
 
-    rollouts: list[Rollout]
     tree: PrefixTree
-    wanted: Tensor
+    logits_indices: Tensor
+    temperature: float
     logprobs: Tensor = field(init=False)
     experts: Tensor = field(init=False)
 
-    @property
-    def temperature(self) -> float:
-        """That of the rollouts, at which every distribution is taken."""
-        return self.rollouts[0].sampling.distribution[0]
 
+@dataclass
+class _ReplayRouter:
+    """A router that replays each MoE layer's expert ids in turn, or else asks the backend."""
 
-class _Router:
-    """Chooses as the kernels do, or as it is told."""
-
-    def __init__(self, kernels: Backend) -> None:
-        self._kernels = kernels
-        self.replayed: Iterator[Tensor] | None = None
+    backend: Backend
+    replayed: Iterator[Tensor] | None = None
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         if self.replayed is None:
-            return self._kernels.route(logits, routing, bias)
-        ids = next(self.replayed).contiguous()
-        return ids, weigh(logits, ids, routing)
+            return self.backend.route(logits, routing, bias)
+        topk_ids = next(self.replayed).contiguous()
+        return topk_ids, weigh(logits, topk_ids, routing)
 
 
 class SelectedWeights:
-    """Stands where the engine's `ModelWeights` do. `matrices` holds whichever have been picked."""
+    """A `WeightSource` that takes each matrix from one of several weight sets.
 
-    def __init__(self, sets: dict[str, ModelWeights], backend: Any, router: Any) -> None:
-        self.sets = sets
-        self.plan = sets[BASELINE].plan
+    `backend` and `router` replace the baseline's kernels, and need only the operations that a
+    forward pass calls.
+    """
+
+    def __init__(self, weight_sets: dict[str, ModelWeights], backend: Any, router: Any) -> None:
+        self._weight_sets = weight_sets
+        self._sources: dict[str, ModelWeights] = {}
+        baseline = weight_sets[BASELINE]
+        self.plan = baseline.plan
         self.kernels = replace(
-            sets[BASELINE].kernels, base=backend, moe=backend, router=router, fused=None
+            baseline.kernels, base=backend, moe=backend, router=router, fused=None
         )
-        self.cache_scales = sets[BASELINE].cache_scales
+        self.cache_scales = baseline.cache_scales
         self.matrices: dict[str, Any] = {}
-        self.sources: dict[str, ModelWeights] = {}
+
+    def select(self, sources: dict[str, ModelWeights]) -> None:
+        """Take these matrices from the weight sets given for them, and the rest unquantized."""
+        self._sources = sources
+        selected = {name: weights.matrices[name] for name, weights in sources.items()}
+        self.matrices = self._weight_sets[BASELINE].matrices | selected
 
     @property
     def vectors(self) -> dict[str, Tensor]:
-        return self.sets[BASELINE].vectors
+        return self._weight_sets[BASELINE].vectors
 
-    def rearrange(self, name: str, into_stacks: Any) -> None:
-        for weights in self.sets.values():
+    def rearrange(self, name: str, into_stacks: Callable[[Tensor], list[Tensor]]) -> None:
+        for weights in self._weight_sets.values():
             weights.rearrange(name, into_stacks)
 
     def round_input(self, name: str, x: Tensor) -> Tensor:
-        return self.sources[name].round_input(name, x) if name in self.sources else x
+        return self._sources[name].round_input(name, x) if name in self._sources else x
 
 
 class MixedPrecisionModel:
-    """Its baseline is the unquantized model with an fp32 cache, which is an fp32 trainer's twin.
+    """A model with several weight sets, which measures the KL of any assignment of them.
+
+    The KL is against the unquantized model with an fp32 KV cache, which an fp32 trainer equals.
 
     Args:
         model: a Hub name or a folder.
-        plans: the plan of each set of weights, EXACT among them.
-        kv_format: that of the engine which the mixes stand for.
-        scales: its calibrated scales, if it has any.
+        plans: the plan of each weight set by its name, `BASELINE` among them.
+        kv_format: the KV cache's format in the engine that an assignment stands for.
+        scales: that engine's calibrated scales, if it has any.
     """
 
     def __init__(
@@ -126,57 +129,67 @@ class MixedPrecisionModel:
         memory.require(
             needed, f"holding {model} in {', '.join(plans)}", "Try a smaller model of the family."
         )
-        self.plans, self.kv_format, self._config = plans, kv_format, read_config(model)
-        self.groups, hf_model = groups_of(plans[BASELINE]), meta_model(self._config)
-        kernels = empty_weights(hf_model, plans[BASELINE], "cpu", "cpu", kv_format).kernels
-        self.sets = {name: ModelWeights(plan, kernels, kv_format) for name, plan in plans.items()}
-        self.kernels, self._router = kernels, _Router(kernels.base)
-        self._shelf = SelectedWeights(self.sets, kernels.base, self._router)
-        self._model = self.model_on(self._shelf)
-        for name, weights in self.sets.items():
+        self._config = read_config(model)
+        self.kv_format = kv_format
+        self.groups = fused_groups(plans[BASELINE])
+        hf_model = meta_model(self._config)
+        self.kernels = empty_weights(hf_model, plans[BASELINE], "cpu", "cpu", kv_format).kernels
+        self.weight_sets = {
+            name: ModelWeights(plan, self.kernels, kv_format) for name, plan in plans.items()
+        }
+        self._router = _ReplayRouter(self.kernels.base)
+        self._selected = SelectedWeights(self.weight_sets, self.kernels.base, self._router)
+        self._model = self.build_on(self._selected)
+        for name, weights in self.weight_sets.items():
             weights.scales = scales or CalibratedScales()
-            weights.stage(Checkpoint(model).parts(plans[name]))()
+            commit = weights.stage(Checkpoint(model).parts(plans[name]))
+            commit()
 
-    def model_on(self, weights: WeightSource) -> InferenceModel:
+    def build_on(self, weights: WeightSource) -> InferenceModel:
+        """Build this model's layers on a source of weights."""
         return build_model(meta_model(self._config), weights)
 
-    def trials(self, rollouts: list[Rollout]) -> list[ReferenceBatch]:
-        batches = token_batches(rollouts, lambda r: len(r.fed_ids), _BATCH_TOKENS, padded=False)
-        return list(map(self._trial, batches))
+    def uniform(self, weight_set: str) -> Assignment:
+        """Assign every group to one weight set."""
+        return dict.fromkeys(self.groups, weight_set)
 
-    def _trial(self, rollouts: list[Rollout]) -> ReferenceBatch:
+    def reference_batches(self, rollouts: list[Rollout]) -> list[ReferenceBatch]:
+        """Pack rollouts into batches, and run the baseline on each."""
+        batches = token_batches(rollouts, lambda r: len(r.fed_ids), _BATCH_TOKENS, padded=False)
+        return list(map(self._reference_batch, batches))
+
+    def _reference_batch(self, rollouts: list[Rollout]) -> ReferenceBatch:
         sequences = [rollout.fed_ids for rollout in rollouts]
         tree = build_prefix_tree(sequences, not self._model.state_shapes, self.kernels.device)
         paths = tree.places.split(list(map(len, sequences)))
-        ends = (path[-len(r.token_ids) :] for path, r in zip(paths, rollouts, strict=True))
-        trial = ReferenceBatch(rollouts, tree, torch.cat(list(ends)))
-        trial.logprobs, trial.experts = self.run(trial, {}, "fp32")
-        return trial
+        sampled = [path[-len(r.token_ids) :] for path, r in zip(paths, rollouts, strict=True)]
+        temperature, _, _ = rollouts[0].sampling.distribution
+        batch = ReferenceBatch(tree, torch.cat(sampled), temperature)
+        batch.logprobs, batch.experts = self.forward(batch, {}, "fp32")
+        return batch
 
     @torch.no_grad()
-    def run(
+    def forward(
         self,
-        trial: ReferenceBatch,
-        mix: Assignment,
+        batch: ReferenceBatch,
+        assignment: Assignment,
         kv_format: str | None = None,
         replay: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """The logprobs and the experts. With `replay`, the experts are the baseline's."""
-        shelf = self._shelf
-        shelf.sources = {
-            e.name: self.sets[mix[name]] for name in mix for e in self.groups[name].entries
+        """Return an assignment's logprobs and experts. `replay` forces the baseline's experts."""
+        sources = {
+            entry.name: self.weight_sets[weight_set]
+            for group, weight_set in assignment.items()
+            for entry in self.groups[group].entries
         }
-        picked = {name: weights.matrices[name] for name, weights in shelf.sources.items()}
-        shelf.matrices = self.sets[BASELINE].matrices | picked
-        self._router.replayed = iter(trial.experts.unbind(1)) if replay else None
-        dtype = KV_FORMATS[kv_format or self.kv_format]
-        step = tree_batch(self._model, trial.tree, self.kernels.base, dtype)
-        logits, experts = self._model(trial.tree.ids, step, trial.wanted)
-        return (logits / trial.temperature).log_softmax(-1), experts
+        self._selected.select(sources)
+        self._router.replayed = iter(batch.experts.unbind(1)) if replay else None
+        kv_dtype = KV_FORMATS[kv_format or self.kv_format]
+        forward_batch = tree_batch(self._model, batch.tree, self.kernels.base, kv_dtype)
+        logits, experts = self._model(batch.tree.ids, forward_batch, batch.logits_indices)
+        return (logits / batch.temperature).log_softmax(-1), experts
 
-    def kl(self, trials: list[ReferenceBatch], mix: Assignment, **options: Any) -> Tensor:
-        """KL(mix ‖ baseline) at each sampled token. `options` are those of `run`."""
-        return torch.cat([full_kl(self.run(t, mix, **options)[0], t.logprobs) for t in trials])
-
-    def everywhere(self, name: str) -> dict[str, str]:
-        return dict.fromkeys(self.groups, name)
+    def kl(self, batches: list[ReferenceBatch], assignment: Assignment, **options: Any) -> Tensor:
+        """Compute KL(assignment ‖ baseline) at each sampled token. `options` go to `forward`."""
+        kls = [full_kl(self.forward(b, assignment, **options)[0], b.logprobs) for b in batches]
+        return torch.cat(kls)

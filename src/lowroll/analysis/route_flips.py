@@ -1,4 +1,4 @@
-"""What changed routes cost, which no gradient shows.
+"""The KL that changed routes cost, which no gradient shows.
 
 A token swaps its last expert for the runner-up when noise closes the margin between their logits.
 Margins are spread about evenly near 0, at a density of 1 / their mean, so noise of deviation σ does
@@ -18,42 +18,44 @@ from lowroll.routing import Routing
 
 
 @dataclass
-class Choice:
-    """One router's close calls in one pass.
+class RouterMargins:
+    """How close one router came to choosing another expert, for each token of a forward pass.
 
     Attributes:
         pair: [T, 2], each token's last expert and the runner-up.
-        margins: [T], between their logits; differentiable.
-        squares: [T], for each probe, the square of how far the swap moves it.
+        margins: [T], the difference of their logits; differentiable.
+        squares: [T] for each probe, the square of the swap's projection on it.
     """
 
     pair: Tensor
     margins: Tensor
     squares: list[Tensor] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, logits: Tensor, routing: Routing, bias: Tensor | None) -> "Choice | None":
-        """None if every expert that could be chosen is."""
-        if routing.top_k >= logits.shape[1] * (routing.topk_groups or 1) // (
-            routing.num_groups or 1
-        ):
-            return None
-        ids, _ = reference.route(logits.detach(), replace(routing, top_k=routing.top_k + 1), bias)
-        last, runner_up = logits.gather(1, ids[:, -2:]).unbind(1)
-        return cls(ids[:, -2:], last - runner_up)
-
-    def note(self, change: Tensor, gradient: Tensor) -> None:
+    def record(self, change: Tensor, gradient: Tensor) -> None:
+        """Project the change that each swap makes to the experts' output on a probe's gradient."""
         self.squares.append((change * gradient).sum(1).square())
 
     @property
-    def costs(self) -> Tensor:
+    def swap_costs(self) -> Tensor:
+        """The KL that each token's swap would cost: c in the formulas above."""
         return torch.stack(self.squares).mean(0) / 2
 
-    def probe(self, random: torch.Generator) -> Tensor:
-        signs = torch.randint(2, self.margins.shape, generator=random) * 2 - 1
-        return signs * self.costs.sqrt() / self.margins.detach().abs().mean().clamp(min=1e-20)
+    def probe(self, generator: torch.Generator) -> Tensor:
+        """Draw the gradient of the margins from which a backward pass measures V."""
+        signs = torch.randint(2, self.margins.shape, generator=generator) * 2 - 1
+        return signs * self.swap_costs.sqrt() / self.margins.detach().abs().mean().clamp(min=1e-20)
 
 
-def cost(variance: float, at_stake: float) -> float:
-    """From V and Σ c. At most half of the tokens can swap."""
-    return min(math.sqrt(variance * at_stake / (2 * math.pi)), at_stake / 2)
+def router_margins(logits: Tensor, routing: Routing, bias: Tensor | None) -> RouterMargins | None:
+    """Find each token's runner-up. There is none if every eligible expert is chosen."""
+    eligible = logits.shape[1] * (routing.topk_groups or 1) // (routing.num_groups or 1)
+    if routing.top_k >= eligible:
+        return None
+    ids, _ = reference.route(logits.detach(), replace(routing, top_k=routing.top_k + 1), bias)
+    last, runner_up = logits.gather(1, ids[:, -2:]).unbind(1)
+    return RouterMargins(ids[:, -2:], last - runner_up)
+
+
+def flip_kl(variance: float, swap_cost: float) -> float:
+    """Compute the KL of the changed routes from V and Σ c. At most half of the tokens can swap."""
+    return min(math.sqrt(variance * swap_cost / (2 * math.pi)), swap_cost / 2)

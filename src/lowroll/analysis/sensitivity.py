@@ -1,9 +1,10 @@
-"""What each group costs in KL in each format, estimated for all of them in a few passes.
+"""The KL that each group costs in each format, estimated for all of them in a few passes.
 
 To second order, a change δ in the logits costs ½ δᵀFδ, where F is the covariance of a sampled
-token. A random vector v with that covariance makes it ½ E[(v·δ)²], and one backward pass carries v
-to the output of every group. There it meets the error that quantizing the group makes, which the
-quantized kernels give exactly. Changed routes have no gradient; `route_flips` adds what they cost.
+token. A probe, which is a random vector v with that covariance, makes it ½ E[(v·δ)²], and one
+backward pass carries v to the output of every group. There it meets the error that quantizing the
+group makes, which the quantized kernels give exactly. Changed routes have no gradient;
+route_flips.py adds what they cost.
 """
 
 from collections import defaultdict
@@ -15,26 +16,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.analysis import route_flips
 from lowroll.analysis.mixed_precision import (
     BASELINE,
     MixedPrecisionModel,
     ReferenceBatch,
     SelectedWeights,
 )
-from lowroll.kernels import ExpertWeights
+from lowroll.analysis.route_flips import RouterMargins, flip_kl, router_margins
+from lowroll.kernels import ExpertWeights, Kernels, Weight
+from lowroll.model import InferenceModel
 from lowroll.policy.exact.attention import tree_batch
 from lowroll.policy.exact.backend import DifferentiableBackend
 from lowroll.policy.exact.linear import TrainedMatrix
 from lowroll.routing import Routing
+from lowroll.utils.progress import Advance, ignore_progress
 
-PROBES = 2
-_RUN = 16  # Errors of neighbouring tokens add up before they are squared, as later ones read both.
+_PROBES = 2
+# The errors of this many neighbouring tokens add up before they are squared, as later tokens read
+# all of them.
+_WINDOW = 16
+
+_Key = tuple[str, str]
+"""The names of a group and of a weight set."""
 
 
 @dataclass(frozen=True)
-class Cost:
-    """One group's KL a token in one set of weights.
+class Sensitivity:
+    """The KL per token that one group costs in one weight set.
 
     Attributes:
         direct: on the unquantized model's routes.
@@ -47,150 +55,189 @@ class Cost:
     joint: float
 
 
-class _Fixed(TrainedMatrix):
-    """A weight that gets no gradient, and knows its stand-ins in the other sets."""
+class _FrozenMatrix(TrainedMatrix):
+    """An unquantized matrix that gets no gradient, with its `versions` in all weight sets."""
 
-    def __init__(self, lab: MixedPrecisionModel, name: str, index: int, group: str | None) -> None:
-        super().__init__(
-            lab.sets[BASELINE].matrices[name][index], torch.Tensor, torch.Tensor, None, None
-        )
+    def __init__(self, versions: dict[str, Weight], group: str | None) -> None:
+        super().__init__(versions[BASELINE], torch.Tensor, torch.Tensor, None, None)
+        self.versions = versions
         self.group = group
-        self.others = {key: weights.matrices[name][index] for key, weights in lab.sets.items()}
 
     def rows(self, indices: Tensor) -> Tensor:
-        return self.packed.rows(indices).requires_grad_()
+        return self.packed.rows(indices).requires_grad_()  # The graph starts at the embedding.
 
 
-class _Probed(DifferentiableBackend):
-    """Keeps each product's errors, and notes how far each moves what is being differentiated."""
+_Select = Callable[[Any], Any]
+"""A function from a `_FrozenMatrix` to one of its versions. It passes on a missing gate's None."""
 
-    def __init__(self, lab: MixedPrecisionModel, candidates: list[str]) -> None:
-        super().__init__(lab.kernels)
-        self._kernels, self._candidates = lab.kernels.base, candidates
-        self.moves: dict[tuple[str, str], Tensor | int] = defaultdict(int)
-        self.choices: list[route_flips.Choice] = []
+
+def _select(group: str, weight_set: str, matrix: Any) -> Weight | None:
+    """Return the version of a matrix that is run when only `group` is in `weight_set`."""
+    return matrix and matrix.versions[weight_set if matrix.group == group else BASELINE]
+
+
+def _select_experts(block: ExpertWeights, select: _Select) -> ExpertWeights:
+    return replace(block, gate=select(block.gate), up=select(block.up), down=select(block.down))
+
+
+class _ProbingBackend(DifferentiableBackend):
+    """A backend that projects each matmul's quantization errors on the gradient of its output.
+
+    Attributes:
+        direct: the sum of the squared projections on the logits' probes.
+        variances: the same for the probes of the routers' margins, which is V in route_flips.py.
+        swap_costs: Σ c in route_flips.py, for each router by its index.
+        routers_before: how many routers run before each group, which cannot affect them.
+    """
+
+    def __init__(self, kernels: Kernels, candidates: list[str]) -> None:
+        super().__init__(kernels)
+        self._backend = kernels.base
+        self._candidates = candidates
+        self._generator = torch.Generator().manual_seed(0)
+        self._projections: dict[_Key, Tensor] = {}
+        self._routers: list[RouterMargins] = []
+        self._last_router: RouterMargins | None = None
+        self.direct = defaultdict[_Key, float](float)
+        self.variances = defaultdict[_Key, float](float)
+        self.swap_costs = defaultdict[int, float](float)
         self.routers_before: dict[str, int] = {}
-        self._pending: route_flips.Choice | None = None
+
+    def probe(self, model: InferenceModel, batch: ReferenceBatch) -> None:
+        """Run a model that is built on this backend forward and backward, and add to the sums."""
+        tree = batch.tree
+        with torch.enable_grad():
+            forward_batch = tree_batch(model, tree, self._backend, torch.float32)
+            logits, _ = model(tree.ids, forward_batch, batch.logits_indices)
+        windows = torch.stack([tree.batch.sequences, tree.batch.positions // _WINDOW])
+        _, window_ids = windows.unique(dim=1, return_inverse=True)
+        for _ in range(_PROBES):
+            probe = _logits_probe(batch.logprobs, self._generator)
+            logits.backward(probe / batch.temperature, retain_graph=True)
+            self._add_squares(self.direct, window_ids)
+
+        routers = {index: router for index, router in enumerate(self._routers) if router.squares}
+        self._routers.clear()
+        for index, router in routers.items():
+            self.swap_costs[index] += float(router.swap_costs.sum())
+        if routers:
+            probes = [router.probe(self._generator) for router in routers.values()]
+            torch.autograd.backward([router.margins for router in routers.values()], probes)
+            self._add_squares(self.variances, window_ids)
+
+    def _add_squares(self, sums: dict[_Key, float], window_ids: Tensor) -> None:
+        """Add the last backward pass's projections to `sums`, squared window by window."""
+        for key, projections in self._projections.items():
+            sums[key] += float(window_ids.bincount(projections).square().sum())
+        self._projections.clear()
+
+    def watch(self, y: Tensor, group: str, quantized: Callable[[str], Tensor]) -> None:
+        """Have backward passes project y's errors. `quantized` computes y in a weight set."""
+        for weight_set in self._candidates:
+            error = quantized(weight_set) - y.detach()
+            y.register_hook(partial(self._project, (group, weight_set), error))
+
+    def _project(self, key: _Key, error: Tensor, gradient: Tensor) -> None:
+        self._projections[key] = self._projections.get(key, 0) + (error * gradient).sum(1)
+
+    def _watch_matmul(
+        self, y: Tensor, matrices: Iterable[Any], matmul: Callable[[_Select], Tensor]
+    ) -> Tensor:
+        """Watch y for each group among its matrices. `matmul` computes it on selected versions."""
+
+        def quantized(group: str, weight_set: str) -> Tensor:
+            return matmul(partial(_select, group, weight_set))
+
+        for group in dict.fromkeys(matrix.group for matrix in matrices if matrix and matrix.group):
+            self.routers_before[group] = len(self._routers)
+            self.watch(y, group, partial(quantized, group))
+        return y.clone()  # The layer may add its bias in place.
+
+    def linear(self, x: Tensor, weight: TrainedMatrix) -> Tensor:
+        def matmul(select: _Select) -> Tensor:
+            return self._backend.linear(x.detach(), select(weight))
+
+        return self._watch_matmul(super().linear(x, weight), [weight], matmul)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        self._pending = route_flips.Choice.of(logits, routing, bias)
-        self.choices += filter(None, [self._pending])
+        self._last_router = router_margins(logits, routing, bias)
+        if self._last_router:
+            self._routers.append(self._last_router)
         return super().route(logits, routing, bias)
 
-    def _watch(
-        self, y: Tensor, groups: Iterable[str | None], run: Callable[[Any], Tensor]
-    ) -> Tensor:
-        """`run` computes y again, on the weights that a function picks."""
-        for group in filter(None, dict.fromkeys(groups)):
-            self.routers_before[group] = len(self.choices)
-            for name in self._candidates:
-                error = run(partial(_picked, group, name)) - y.detach()
-                y.register_hook(partial(self._note, (group, name), error))
-        return y.clone()  # the layer may add its bias in place
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
+        def matmul(select: _Select) -> Tensor:
+            selected = _select_experts(block, select)
+            return self._backend.experts(x.detach(), ids, weights.detach(), selected)
 
-    def _note(self, key: tuple[str, str], error: Tensor, gradient: Tensor) -> None:
-        self.moves[key] = self.moves[key] + (error * gradient).sum(1)
+        y = super().experts(x, ids, weights, block)
+        router = self._last_router
+        self._last_router = None
+        # Llama 4 gives each of a token's experts a row of its own, so its swaps are left out.
+        if router and len(router.pair) == len(x):
+            last_weight = weights.detach()[:, -1:]
+            swap = torch.cat([-last_weight, last_weight], 1)
+            unquantized = _select_experts(block, lambda matrix: matrix and matrix.packed)
+            change = self._backend.experts(x.detach(), router.pair.contiguous(), swap, unquantized)
+            y.register_hook(partial(router.record, change))
+        return self._watch_matmul(y, [block.gate, block.up, block.down], matmul)
 
-    def collect(self, run_of: Tensor, totals: dict[tuple[str, str], float]) -> None:
-        """After a backward pass. `run_of` numbers each token's run."""
-        for key, moves in self.moves.items():
-            totals[key] += float(run_of.bincount(torch.as_tensor(moves)).square().sum())
-        self.moves.clear()
 
-    def watch_input(
-        self, lab: MixedPrecisionModel, owners: dict[str, str], name: str, x: Tensor
-    ) -> Tensor:
-        """For the one input that a layer rounds by itself: latent attention's."""
-        for key in self._candidates:
-            error = lab.sets[key].round_input(name, x.detach()) - x.detach()
-            x.register_hook(partial(self._note, (owners[name], key), error))
+class _ProbedWeights(SelectedWeights):
+    """The unquantized weights as a `_ProbingBackend` takes them."""
+
+    def __init__(self, mixed: MixedPrecisionModel, backend: _ProbingBackend) -> None:
+        super().__init__(mixed.weight_sets, backend, backend)
+        self._backend = backend
+        self._group_of = {e.name: name for name, g in mixed.groups.items() for e in g.entries}
+        for name, parts in mixed.weight_sets[BASELINE].matrices.items():
+            self.matrices[name] = []
+            for part in range(len(parts)):
+                versions = {key: own.matrices[name][part] for key, own in mixed.weight_sets.items()}
+                self.matrices[name].append(_FrozenMatrix(versions, self._group_of.get(name)))
+
+    def round_input(self, name: str, x: Tensor) -> Tensor:
+        """Watch an input that a layer quantizes outside a matmul, as latent attention does."""
+
+        def quantized(weight_set: str) -> Tensor:
+            return self._weight_sets[weight_set].round_input(name, x.detach())
+
+        self._backend.watch(x, self._group_of[name], quantized)
         return x
 
-    def linear(self, x: Tensor, weight: Any) -> Tensor:
-        y = super().linear(x, weight)
-        return self._watch(
-            y, [weight.group], lambda pick: self._kernels.linear(x.detach(), pick(weight))
-        )
 
-    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
-        def run(pick: Any) -> Tensor:
-            return self._kernels.experts(x.detach(), ids, weights.detach(), _picking(block, pick))
-
-        groups = (each.group for each in (block.gate, block.up, block.down) if each)
-        y, choice, self._pending = super().experts(x, ids, weights, block), self._pending, None
-        if choice and len(choice.pair) == len(x):  # else each of a token's experts has its own row
-            share, packed = weights.detach()[:, -1:], _picking(block, lambda w: w and w.packed)
-            swap = torch.cat([-share, share], 1)
-            change = self._kernels.experts(x.detach(), choice.pair.contiguous(), swap, packed)
-            y.register_hook(partial(choice.note, change))
-        return self._watch(y, groups, run)
-
-
-def _picking(block: ExpertWeights, pick: Callable[[Any], Any]) -> ExpertWeights:
-    return replace(block, gate=pick(block.gate), up=pick(block.up), down=pick(block.down))
-
-
-def _picked(group: str, name: str, weight: _Fixed | None) -> Any:
-    return weight and weight.others[name if weight.group == group else BASELINE]
-
-
-def _probe(logprobs: Tensor, random: torch.Generator) -> Tensor:
-    """For each row, a vector whose covariance is diag(p) − ppᵀ."""
-    signs = torch.randint(2, logprobs.shape, generator=random, dtype=torch.int8) * 2 - 1
+def _logits_probe(logprobs: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw a vector for each row, whose covariance is diag(p) − ppᵀ."""
+    signs = torch.randint(2, logprobs.shape, generator=generator, dtype=torch.int8) * 2 - 1
     spread = (logprobs / 2).exp() * signs
     return spread - logprobs.exp() * spread.sum(1, keepdim=True)
 
 
-def estimate(
-    lab: MixedPrecisionModel,
-    trials: list[ReferenceBatch],
+def estimate_sensitivity(
+    mixed: MixedPrecisionModel,
+    batches: list[ReferenceBatch],
     candidates: list[str],
-    advance: Callable[[], object],
-) -> dict[str, dict[str, Cost]]:
-    """By group and by set of weights. `advance` is called after each trial."""
-    probed, random = _Probed(lab, candidates), torch.Generator().manual_seed(0)
-    shelf, at_stake = SelectedWeights(lab.sets, probed, probed), defaultdict[int, float](float)
-    totals, variances = (defaultdict[tuple[str, str], float](float) for _ in range(2))
-    owners = {entry.name: name for name, group in lab.groups.items() for entry in group.entries}
-    shelf.matrices = {
-        name: [_Fixed(lab, name, index, owners.get(name)) for index in range(len(parts))]
-        for name, parts in lab.sets[BASELINE].matrices.items()
-    }
-    shelf.round_input = partial(probed.watch_input, lab, owners)  # type: ignore[method-assign]
-    model = lab.model_on(shelf)
-    for trial in trials:
-        tree = trial.tree
-        with torch.enable_grad():
-            logits, _ = model(
-                tree.ids, tree_batch(model, tree, lab.kernels.base, torch.float32), trial.wanted
-            )
-        runs = torch.stack([tree.batch.sequences, tree.batch.positions // _RUN])
-        _, run_of = runs.unique(dim=1, return_inverse=True)
-        for _ in range(PROBES):
-            logits.backward(_probe(trial.logprobs, random) / trial.temperature, retain_graph=True)
-            probed.collect(run_of, totals)
-        choices = {i: choice for i, choice in enumerate(probed.choices) if choice.squares}
-        for index, choice in choices.items():
-            at_stake[index] += float(choice.costs.sum())
-        if choices:
-            margins, probes = zip(
-                *((c.margins, c.probe(random)) for c in choices.values()), strict=True
-            )
-            torch.autograd.backward(margins, probes)
-            probed.collect(run_of, variances)
-            del margins
-        del logits, choices, probed.choices[:]
-        advance()
+    advance: Advance = ignore_progress,
+) -> dict[str, dict[str, Sensitivity]]:
+    """Estimate each group's KL in each of the weight sets `candidates`, advancing by batches."""
+    backend = _ProbingBackend(mixed.kernels, candidates)
+    model = mixed.build_on(_ProbedWeights(mixed, backend))
+    for batch in batches:
+        backend.probe(model, batch)
+        advance(1)
 
-    tokens = sum(len(trial.wanted) for trial in trials)
-    # All are shared out at the rate of the first set, which is the one that most groups stay in.
-    whole = sum(variances[group, candidates[0]] for group in lab.groups)
-    rate = whole and route_flips.cost(whole, sum(at_stake.values())) / whole
+    tokens = sum(len(batch.logits_indices) for batch in batches)
+    # The KL of changed routes is shared out by variance, at the rate of the first weight set,
+    # which is the one that most groups stay in.
+    total = sum(backend.variances[group, candidates[0]] for group in mixed.groups)
+    rate = flip_kl(total, sum(backend.swap_costs.values())) / total if total else 0
 
-    def cost(group: str, name: str) -> Cost:
-        direct, variance = totals[group, name] / (2 * PROBES), variances[group, name]
-        later = sum(c for i, c in at_stake.items() if i >= probed.routers_before.get(group, 0))
-        alone, joint = direct + route_flips.cost(variance, later), direct + rate * variance
-        return Cost(direct / tokens, alone / tokens, joint / tokens)
+    def sensitivity(group: str, weight_set: str) -> Sensitivity:
+        direct = backend.direct[group, weight_set] / (2 * _PROBES)
+        variance = backend.variances[group, weight_set]
+        first = backend.routers_before.get(group, 0)
+        downstream = sum(cost for router, cost in backend.swap_costs.items() if router >= first)
+        alone = direct + flip_kl(variance, downstream)
+        return Sensitivity(direct / tokens, alone / tokens, (direct + rate * variance) / tokens)
 
-    return {group: {name: cost(group, name) for name in candidates} for group in lab.groups}
+    return {g: {name: sensitivity(g, name) for name in candidates} for g in mixed.groups}

@@ -1,34 +1,45 @@
-"""Confidence intervals that resample prompts, since the tokens of one are far from independent."""
+"""The KL between two distributions, and confidence intervals for sums of it.
+
+Intervals resample whole prompts, since the tokens of one prompt are far from independent.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
-LEAST_PROMPTS = 5
+MIN_PROMPTS = 5
+"""The fewest prompts for which an interval is given."""
 _RESAMPLES = 4000
-_USUAL_PROMPTS = 24  # These give a useful interval on the real models that have been tried.
-_NARROW = 1.5  # An interval within this factor of its value is a finding, whatever it includes.
+_USUAL_PROMPTS = 24  # This many give a useful interval on real models.
+_NARROW = 1.5  # An interval within this factor of its value is a result, whatever it includes.
+
+
+def full_kl(rollout_logprobs: Tensor, trainer_logprobs: Tensor) -> Tensor:
+    """Compute KL(rollout ‖ trainer) over the whole vocabulary, for each token of [tokens, V].
+
+    Both are normalized again in float64: fp32 leaves errors of 1e-7, as large as a small KL.
+    """
+    log_p = rollout_logprobs.double().log_softmax(-1)
+    log_q = trainer_logprobs.double().log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1).clamp(min=0)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value and its 95% interval, whose ends are None where the data cannot give one."""
+    """A value and its 95% interval, whose ends are None where the data cannot give one.
+
+    The field names are keys in audit.json and in plan files.
+    """
 
     value: float
     low: float | None = None
     high: float | None = None
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "value": self.value,
-            "low": self.low,
-            "high": self.high,
-        }
-
     def excludes(self, value: float) -> bool:
+        """Say whether there is an interval, and `value` lies outside it."""
         return self.low is not None and self.high is not None and not self.low <= value <= self.high
 
     def prompts_needed(self, prompts: int, *thresholds: float) -> int | None:
@@ -38,38 +49,37 @@ class Estimate:
         threshold, or is narrow. The width of an interval falls as the root of their number.
         """
         if self.high is None:
-            if self.value == 0 and prompts >= LEAST_PROMPTS:
+            if self.value == 0 and prompts >= MIN_PROMPTS:
                 return None
             return max(_USUAL_PROMPTS, 2 * prompts)
-        reach = math.log(self.high / self.value)
-        distance = min(abs(math.log(self.value / each)) for each in thresholds)
-        # Aim a third short of the threshold, since more prompts will also move the value.
-        if reach <= max(distance, math.log(_NARROW)):
+        half_width = math.log(self.high / self.value)
+        distance = min(abs(math.log(self.value / threshold)) for threshold in thresholds)
+        if half_width <= max(distance, math.log(_NARROW)):
             return None
-        needed = prompts * (reach / max(distance * 2 / 3, math.log(_NARROW))) ** 2
-        step = 10 ** max(1, int(math.log10(needed)) - 1)
+        # Aim a third short of the threshold, since more prompts will also move the value.
+        needed = prompts * (half_width / max(distance * 2 / 3, math.log(_NARROW))) ** 2
+        step = 10 ** max(1, int(math.log10(needed)) - 1)  # rounds up to two digits, or to tens
         return step * math.ceil(needed / step)
 
 
 def _log_ratio(tops: NDArray[np.float64], bottoms: NDArray[np.float64]) -> NDArray[np.float64]:
-    """log(Σ tops / Σ bottoms) along the last axis, stacked with its standard error."""
+    """Compute log(Σ tops / Σ bottoms) along the last axis, stacked with its standard error."""
     top, bottom = tops.sum(-1, keepdims=True), bottoms.sum(-1, keepdims=True)
     influence = tops / top - bottoms / bottom
     return np.stack([np.log(top / bottom)[..., 0], np.sqrt(np.square(influence).sum(-1))])
 
 
 def ratio_of_sums(numerators: ArrayLike, denominators: ArrayLike) -> Estimate | None:
-    """Σ numerators / Σ denominators, given a pair for each prompt; None if that divides by zero.
+    """Estimate Σ numerators / Σ denominators from a pair for each prompt; None for a zero divisor.
 
-    Over token counts this is a mean; over another variant's sums, a paired ratio. The interval is
-    a symmetric bootstrap-t on the logarithm, which stays honest for the few, heavy-tailed values
-    that an audit has, where a percentile interval is too narrow.
+    The interval is a symmetric bootstrap-t on the logarithm. That keeps its coverage for the few,
+    heavy-tailed values that an audit has, where a percentile interval is too narrow.
     """
     tops, bottoms = np.asarray(numerators, np.float64), np.asarray(denominators, np.float64)
     if bottoms.sum() <= 0:
         return None
     value = float(tops.sum() / bottoms.sum())
-    if len(tops) < LEAST_PROMPTS or value <= 0:
+    if len(tops) < MIN_PROMPTS or value <= 0:
         return Estimate(value)
     picks = np.random.default_rng(0).integers(len(tops), size=(_RESAMPLES, len(tops)))
     with np.errstate(all="ignore"):
@@ -80,3 +90,10 @@ def ratio_of_sums(numerators: ArrayLike, denominators: ArrayLike) -> Estimate | 
     if not np.isfinite(factor):
         return Estimate(value)
     return Estimate(value, float(value / factor), float(value * factor))
+
+
+def token_mean(sums: ArrayLike, token_counts: ArrayLike) -> Estimate:
+    """Estimate a mean over tokens, from each prompt's sum and its number of tokens."""
+    mean = ratio_of_sums(sums, token_counts)
+    assert mean
+    return mean

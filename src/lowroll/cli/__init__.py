@@ -17,7 +17,7 @@ from lowroll.cli.check import check
 from lowroll.cli.convert import convert
 from lowroll.cli.evaluate import evaluate
 from lowroll.cli.generate import generate
-from lowroll.cli.help import FORMAT_LIST, Command, Group
+from lowroll.cli.help import FORMAT_LIST, RootCommand, Subcommand
 from lowroll.cli.layout import layout
 from lowroll.cli.plan import plan
 from lowroll.cli.plot import plot
@@ -27,17 +27,17 @@ from lowroll.cli.train import train
 from lowroll.errors import LowrollError, short_message
 
 app = typer.Typer(
-    cls=Group,
+    cls=RootCommand,
     epilog=f"{FORMAT_LIST}\n\nBegin with `lowroll audit`. Every command has its own --help.",
     rich_markup_mode=None,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 for _command in (audit, generate, plan, convert, check, layout, backends, serve):
-    app.command(cls=Command)(_command)
-app.command(cls=Command, epilog=train_settings.EPILOG)(train)
-app.command(cls=Command)(plot)
-app.command("eval", cls=Command)(evaluate)
+    app.command(cls=Subcommand)(_command)
+app.command(cls=Subcommand, epilog=train_settings.EPILOG)(train)
+app.command(cls=Subcommand)(plot)
+app.command("eval", cls=Subcommand)(evaluate)
 
 
 def _show_version(asked: bool) -> None:
@@ -55,10 +55,10 @@ def _options(
     """Low-precision RL rollouts for Mixture-of-Experts models, with their mismatch measured."""
 
 
-def _skip_the_last_collection() -> None:
+def _skip_final_gc() -> None:
     """Spare the seconds that Python spends collecting torch's modules as it exits.
 
-    Triton's bindings report whatever is left uncollected as a leak, so not once they are loaded.
+    Triton's bindings report whatever is left uncollected as a leak, so with them the GC does run.
     """
     if "triton" not in sys.modules:
         gc.freeze()
@@ -66,7 +66,7 @@ def _skip_the_last_collection() -> None:
 
 def main() -> None:
     """Run a command. Bad input ends with status 2 and one message; Ctrl-C ends with 130."""
-    atexit.register(_skip_the_last_collection)
+    atexit.register(_skip_final_gc)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     with warnings.catch_warnings():
@@ -77,8 +77,6 @@ def main() -> None:
             tell(f"Error: {error}")
             sys.exit(2)
         except MemoryError as error:
-            tell(
-                f"Error: Not enough memory ({short_message(error)}). Choose a smaller model or "
-                "batch."
-            )
+            cause = short_message(error)
+            tell(f"Error: Not enough memory ({cause}). Choose a smaller model or batch.")
             sys.exit(2)

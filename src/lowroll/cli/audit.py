@@ -1,20 +1,24 @@
-"""`lowroll audit`."""
+"""The command `lowroll audit`: of formats on lowroll's engine, or of another engine's rollouts."""
 
 import shlex
 import shutil
 import sys
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
-from lowroll.cli import diagnosing, options, terminal
+from lowroll.cli import options, terminal
 from lowroll.cli.calibration import calibration_prompts
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
-    from lowroll.analysis.audit.results import Explanation, Recommendation
+    from lowroll.analysis.audit.results import AuditResult, Explanation
+    from lowroll.rollout import Rollout
     from lowroll.tasks import Row
+
+T = TypeVar("T")
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -65,35 +69,38 @@ def audit(
     """
     from lowroll.remote import is_url
 
-    url, local = (model, None) if is_url(model) and not url else (url, model)
+    formats = formats or ["fp8_block"]
+    trainer_model: str | None = model
+    if is_url(model) and not url:  # The server then says which model it holds.
+        url = model
+        trainer_model = None
     if rollouts or url:
-        others = [explain, out, activations, calibration, keep, len(formats or ()) > 1]
+        others = [explain, out, activations, calibration, keep, len(formats) > 1]
         if any(others) or (rollouts and (prompts or url)):
             raise LowrollError(
                 f"{'--rollouts only scores a file' if rollouts else 'A server is only compared'}. "
                 "It takes one --format, --limit, --json and the settings of sampling."
             )
-        given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+        sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         if rollouts:
-            found = diagnosing.from_file(model, rollouts, given, limit)
+            sampled = _read_rollouts(model, rollouts, sampling, limit)
         else:
-            asked = given | {"n": n, "max_tokens": max_tokens, "seed": seed}
-            texts = _texts(prompts, column, limit)
-            model, found = diagnosing.from_server(url, api_key, local, texts, raw, asked)
-        diagnosing.say(model, (formats or ["fp8_block"])[0], found, as_json)
+            sampling |= {"n": n, "max_tokens": max_tokens, "seed": seed}
+            rows = _read_prompts(prompts, column, limit)
+            model, sampled = _sample_server(str(url), api_key, trainer_model, rows, raw, sampling)
+        _diagnose(model, formats[0], sampled, as_json)
         return
-    if (top_p, top_k) != (None, None):
+    if top_p is not None or top_k is not None:
         raise LowrollError("--top-p and --top-k go with --rollouts FILE or --url.")
-    from lowroll.analysis.audit import ReportFolder, Settings, run_audit
-    from lowroll.analysis.audit.table import table_rows
-
-    if column is not None and prompts is calibration is None:
+    if column is not None and prompts is None and calibration is None:
         raise LowrollError("--column names a column of --prompts FILE, which was not given.")
-    texts = _texts(prompts, column, limit)
+    from lowroll.analysis.audit import AuditSettings, ReportFolder, run_audit
+
+    rows = _read_prompts(prompts, column, limit)
     folder = ReportFolder(out, overwrite)
-    settings = Settings(
+    settings = AuditSettings(
         model=model,
-        formats=tuple(formats or ["fp8_block"]),
+        formats=tuple(formats),
         activations=activations,
         kv_format=kv_format,
         keep=tuple(keep or ()),
@@ -105,28 +112,46 @@ def audit(
         column=column,
         raw=raw,
     )
-    samples = calibration_prompts(model, calibration, column, activations, kv_format)
-    with terminal.progress_bars() as progress:
-        result = run_audit(settings, texts, samples, folder.path, progress, explain)
+    calibration_ids = calibration_prompts(model, calibration, column, activations, kv_format)
+    with terminal.stage_bars() as progress:
+        result = run_audit(settings, rows, calibration_ids, folder.path, progress, explain)
 
-    # Shown before it is saved, so that a full disk does not lose it.
+    # It is shown before it is saved, so that a full disk does not lose it.
     if as_json:
         terminal.say_json(result.document())
     else:
-        rows = table_rows(result)
-        rows[0] = [name.replace(", router ", "\nrouter ") for name in rows[0]]
-        terminal.say(f"\n{model}, against transformers in {result.environment['trainer_dtype']}")
-        terminal.say_columns(rows)
-        for line in result.verdict:
-            terminal.say_wrapped(f"\n{line}")
-        for explanation in result.explanations:
-            _say_explanation(explanation)
-        _say_recommendation(result.recommendation)
+        _print_audit(model, result)
     folder.write(result)
     terminal.tell(f"\nReport: {folder.report}")
 
 
-def _say_recommendation(advice: "Recommendation") -> None:
+def _first(items: list[T], limit: int, noun: str) -> list[T]:
+    """Apply `--limit` to what a file holds, with a note if it leaves any out."""
+    if len(items) > limit:
+        terminal.tell(f"Using the first {limit} of {len(items):,} {noun}; --limit changes that.")
+    return items[:limit]
+
+
+def _read_prompts(file: Path | None, column: str | None, limit: int) -> list["Row"]:
+    from lowroll.tasks import BUILT_IN_PROMPTS, Row, read_rows
+
+    if file is None:
+        return [Row(prompt) for prompt in BUILT_IN_PROMPTS[:limit]]
+    return _first(read_rows(file, column), limit, "prompts")
+
+
+def _print_audit(model: str, result: "AuditResult") -> None:
+    from lowroll.analysis.audit import table_rows
+
+    header, *rows = table_rows(result)
+    terminal.say(f"\n{model}, against transformers in {result.environment['trainer_dtype']}")
+    terminal.say_columns([[name.replace(", router ", "\nrouter ") for name in header], *rows])
+    for paragraph in result.verdict:
+        terminal.say_wrapped(f"\n{paragraph}")
+    for explanation in result.explanations:
+        _print_explanation(explanation)
+
+    advice = result.recommendation
     terminal.say_wrapped(f"\nRecommendation: {advice.summary}.\n\n{advice.reason}\n")
     for command in advice.commands:
         terminal.say(f"  {command}")  # on one line, so that it can be copied
@@ -136,21 +161,70 @@ def _say_recommendation(advice: "Recommendation") -> None:
         terminal.tell(f"\nlowroll is not on your PATH. In its place, type: {own}")
 
 
-def _say_explanation(explanation: "Explanation") -> None:
+def _print_explanation(explanation: "Explanation") -> None:
     terminal.say(f"\nThe KL of {explanation.variant}")
     for title, shares in (("source", explanation.source_shares), ("kind", explanation.kind_shares)):
         words = (f"{name} {share:.0%}" for name, share in shares.items())
         terminal.say_wrapped(f"By {title}: {', '.join(words)}.")
-    rows = [
-        [group.name, f"{group.kl:.2e}", f"{group.ablated:.2e}"] for group in explanation.ablated
-    ]
+    rows = [[cost.name, f"{cost.kl:.2e}", f"{cost.ablated:.2e}"] for cost in explanation.ablated]
     terminal.say_table([["the costliest groups", "estimated", "measured alone"], *rows], (1, 2))
 
 
-def _texts(prompts: Path | None, column: str | None, limit: int) -> list["Row"]:
-    from lowroll.tasks import BUILT_IN_PROMPTS, Row, read_rows
+def _read_rollouts(model: str, file: Path, sampling: dict[str, Any], limit: int) -> list["Rollout"]:
+    from lowroll.analysis.audit.trainer import check_unquantized
+    from lowroll.planning import read_config
+    from lowroll.tasks.readers.rollouts import read_rollouts
 
-    texts = read_rows(prompts, column) if prompts else list(map(Row, BUILT_IN_PROMPTS))
-    if prompts and len(texts) > limit:
-        terminal.tell(f"Using the first {limit} of {len(texts):,} prompts; --limit changes that.")
-    return [*texts[:limit]]
+    check_unquantized(model)
+    vocab_size = read_config(model).get_text_config().vocab_size
+    return _first(read_rollouts(file, vocab_size, sampling), limit, "rollouts")
+
+
+def _sample_server(
+    url: str,
+    api_key: str | None,
+    model: str | None,
+    rows: list["Row"],
+    raw: bool,
+    sampling: dict[str, Any],
+) -> tuple[str, list["Rollout"]]:
+    """Return the trainer's model, by default the one that the server names, and its rollouts."""
+    from lowroll.analysis.audit.trainer import check_unquantized
+    from lowroll.remote import connect
+    from lowroll.tasks import encode_prompts
+
+    with connect(url, api_key=api_key) as engine:
+        try:
+            model = model or engine.about.model
+            check_unquantized(model)
+        except LowrollError as error:
+            remedy = "Name the trainer's model, as in `lowroll audit MODEL --url URL`."
+            raise LowrollError(f"{error} {remedy}") from error
+        prompts = encode_prompts(model, rows, sampling["max_tokens"], raw)
+        given = {key: value for key, value in sampling.items() if value is not None}
+        with terminal.stage_bars() as progress:
+            progress.begin("sampling", len(prompts) * sampling["n"] * sampling["max_tokens"])
+            return model, engine.generate(prompts, progress=progress.advance, **given)
+
+
+def _diagnose(model: str, format: str, rollouts: list["Rollout"], as_json: bool) -> None:
+    """Score another engine's rollouts, and print what is wrong with them."""
+    from lowroll.analysis.audit.diagnosis import FORMAT_VERSION, diagnose
+
+    with terminal.stage_bars() as progress:
+        result = diagnose(model, format, rollouts, progress)
+    if as_json:
+        terminal.say_json({"format_version": FORMAT_VERSION, "model": model, **asdict(result)})
+        return
+    values = (result.mismatch[f"rollout_corr/{name}"] for name in ("kl", "k3_kl"))
+    kl, k3_kl = ("not finite" if value is None else f"{value:.3g}" for value in values)
+    terminal.say_wrapped(
+        f"\n{result.tokens:,} tokens of {result.rollouts:,} rollouts: kl {kl}, k3_kl {k3_kl}. "
+        f"Their logprobs lie {result.gap:.3g} from the trainer's on average, and those of "
+        f"lowroll's engine in {result.format} {result.expected_gap:.3g}."
+    )
+    no_fault = "None of the usual faults shows."
+    if needed := result.tokens_needed:
+        no_fault += f" Too few tokens to rule them out: it would take about {needed:,}."
+    for paragraph in [cause.message for cause in result.causes] or [no_fault]:
+        terminal.say_wrapped(f"\n{paragraph}")

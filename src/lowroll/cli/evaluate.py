@@ -1,20 +1,17 @@
-"""`lowroll eval`."""
+"""The command `lowroll eval`, and the tables that it prints."""
 
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from lowroll.cli import eval_tables, options, terminal
+from lowroll.cli import options, terminal
 from lowroll.cli.calibration import calibration_prompts
 from lowroll.errors import LowrollError, check_choice, short_list
 
-if TYPE_CHECKING:
-    from lowroll.analysis.evaluation import Contender, Exam, Scores
-
 FORMAT_VERSION = 1
+_DEFAULT_OUT = Path("lowroll-eval")
 
 
 def evaluate(
@@ -80,19 +77,17 @@ def evaluate(
     keep: options.Keep = None,
     device: options.Device = "cpu",
     api_key: options.ApiKey = None,
-    out: Annotated[Path, Option(metavar="DIR", help="Where answers are kept.")] = Path(
-        "lowroll-eval"
-    ),
+    out: Annotated[Path, Option(metavar="DIR", help="Where answers are kept.")] = _DEFAULT_OUT,
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy, and how it differs between formats. The same command resumes a run."""
     check_choice("task", task, ["gsm8k"])
     if prompts:
-        _refuse("GSM8K, not with --prompts", data=data, fixed_shots=fixed_shots)
+        _only_with("GSM8K, not with --prompts", data=data, fixed_shots=fixed_shots)
         if not rewards:
             raise LowrollError("--prompts needs a --reward, such as rewards.py:score.")
     else:
-        _refuse(
+        _only_with(
             "--prompts",
             reward=rewards or reward_weights or reward_kwargs,
             column=column,
@@ -105,6 +100,7 @@ def evaluate(
             no_skip_special_tokens=keep_special_tokens,
         )
     from lowroll.analysis import evaluation
+    from lowroll.planning import Precision
     from lowroll.remote import is_url
     from lowroll.rewards.scoring import Functions
     from lowroll.rollout import Sampling
@@ -112,9 +108,9 @@ def evaluate(
     from lowroll.tasks.encoding import Encoder
     from lowroll.tasks.problems import encoded, problems_of, read_data_set
 
-    Sampling(max_tokens=max_tokens, stop=tuple(stop or ()))
+    Sampling(max_tokens=max_tokens, stop=tuple(stop or ()))  # refuses bad values
     with ExitStack() as stack:
-        exam: Exam
+        eval_task: evaluation.EvalTask
         if prompts and rewards:
             chat = options.chat_options(chat_template_kwargs, continue_final_message)
             data_set = read_data_set(prompts, column, answer_column, chat)
@@ -129,74 +125,102 @@ def evaluate(
             stack.enter_context(closing(reward))
             problems = problems_of([data_set], reward, answer_column)[0][:limit]
             if is_url(model):
-                _refuse("a local model", filter_overlong_prompts=filter_overlong_prompts)
+                _only_with("a local model", filter_overlong_prompts=filter_overlong_prompts)
             else:
-                encoder, flag = Encoder(model, max_tokens, raw), "--filter-overlong-prompts"
+                encoder = Encoder(model, max_tokens, raw)
+                flag = "--filter-overlong-prompts"
                 (problems,) = encoded([problems], encoder, filter_overlong_prompts, flag)
-            exam = evaluation.OwnTask(
-                problems,
-                reward,
-                raw,
-                max_tokens=max_tokens,
-                stop=stop,
-                skip_special_tokens=not keep_special_tokens,
-            )
+            sampling = {"max_tokens": max_tokens, "stop": stop}
+            sampling["skip_special_tokens"] = not keep_special_tokens
+            eval_task = evaluation.RewardTask(problems, reward, raw, **sampling)
         else:
             asked = gsm8k.load("test", data)[:limit]
             texts = gsm8k.prompts(asked, gsm8k.load("train", data), fixed_shots)
-            exam = evaluation.Gsm8k(asked, texts, max_tokens)
+            eval_task = evaluation.Gsm8kTask(asked, texts, max_tokens)
 
-        changes = activations or keep or calibration or kv_format != "bf16"
+        sets_precision = activations or keep or calibration or kv_format != "bf16"
         if is_url(model):
-            if formats or changes or adapter or device != "cpu":
+            if formats or sets_precision or adapter or device != "cpu":
                 raise LowrollError(
                     "A server's format is settled when it starts, so give none here."
                 )
-            contenders = [evaluation.served(model, api_key)]
+            models = [evaluation.served_model(model, api_key)]
         else:
-            samples = calibration_prompts(model, calibration, None, activations, kv_format)
-            local = partial(evaluation.local, activations=activations, kv_format=kv_format)
-            contenders = [
-                local(model, each, device, adapter, keep=keep, calibration=samples)
-                for each in (dict.fromkeys(formats) if formats else (None,))
+            precision = Precision(activations=activations, keep=keep, kv_format=kv_format)
+            calibration_ids = calibration_prompts(model, calibration, None, activations, kv_format)
+            models = [
+                evaluation.local_model(model, format, precision, calibration_ids, device, adapter)
+                for format in (dict.fromkeys(formats) if formats else (None,))
             ]
-            if changes and all(contender.format == "bf16" for contender in contenders):
+            if sets_precision and all(each.format == "bf16" for each in models):
                 raise LowrollError(
                     "Those options apply to quantized formats; give one with --format."
                 )
-        results = _results(contenders, exam, out)
+        with terminal.stage_bars() as progress:
+            results = evaluation.evaluate(models, eval_task, out, progress)
 
-    count = len(exam.questions)
+    count = len(eval_task.questions)
     if as_json:
-        header = {"format_version": FORMAT_VERSION, "model": contenders[0].model, "task": exam.name}
+        header = {"format_version": FORMAT_VERSION, "model": models[0].name, "task": eval_task.name}
         header |= {"questions": count, "fixed_shots": fixed_shots, "max_tokens": max_tokens}
         terminal.say_json({**header, "results": results})
         return
     if prompts:
-        eval_tables.show_rewards(prompts, count, results)
+        terminal.say(f"\n{prompts}, {count:,} prompts: greedy, ± one standard error\n")
+        _print_rewards(results)
     else:
-        eval_tables.show_gsm8k(count, gsm8k.FILTERS, results)
+        terminal.say(f"\nGSM8K, {count:,} questions: exact match in %, ± one standard error\n")
+        _print_accuracies(results, list(gsm8k.FILTERS))
     terminal.tell(f"\nAnswers: {out}")
 
 
-def _refuse(owner: str, **flags: object) -> None:
+def _only_with(context: str, **flags: object) -> None:
+    """Refuse whichever of these flags were given, as they apply only in another context."""
     if given := [f"--{name.replace('_', '-')}" for name, value in flags.items() if value]:
-        raise LowrollError(f"Give {short_list(given)} only with {owner}.")
+        raise LowrollError(f"Give {short_list(given)} only with {context}.")
 
 
-def _results(contenders: list["Contender"], exam: "Exam", out: Path) -> list[dict[str, Any]]:
-    from lowroll.analysis import evaluation
+def _print_accuracies(results: list[dict[str, Any]], metrics: list[str]) -> None:
+    """Print a row for each format, with each metric in %."""
+    against = _baseline_title(results)
+    rows = [["format", *(title for metric in metrics for title in (metric, *against))]]
+    for result in results:
+        rows.append([result["format"]])
+        for metric in metrics:
+            rows[-1] += _cells(result[metric], against, scale=100, digits=1)
+    terminal.say_table(rows, numeric=range(1, len(rows[0])))
 
-    results, baseline = [], list["Scores"]()
-    with terminal.progress_bars() as bars:
-        for contender in contenders:
-            bar = bars.add_task(terminal.inert(contender.format), total=len(exam.questions))
-            scores, path = evaluation.evaluate(contender, exam, out, partial(bars.advance, bar))
-            baseline = baseline or scores
-            summary = evaluation.summarize(scores, baseline)
-            if isinstance(exam, evaluation.OwnTask):
-                sources = [problem.data_source for problem in exam.problems]
-                by_source = evaluation.summarize_sources(scores, baseline, sources)
-                summary = {"scores": summary, "data_sources": by_source}
-            results.append({"format": contender.format, **summary, "answers": str(path)})
-    return results
+
+def _print_rewards(results: list[dict[str, Any]]) -> None:
+    """Print the means over all prompts, and over each data source if there are several."""
+    against = _baseline_title(results)
+    rows = [["data source", "score", "format", "mean", *against]]
+    sections = [("all", results)]
+    if len(sources := results[0]["data_sources"]) > 1:
+        sections += [(s, [result["data_sources"][s] for result in results]) for s in sources]
+    for source, summaries in sections:
+        for metric in dict.fromkeys(key for summary in summaries for key in summary["scores"]):
+            for result, summary in zip(results, summaries, strict=True):
+                if metric in summary["scores"]:
+                    cells = _cells(summary["scores"][metric], against, scale=1, digits=3)
+                    rows.append([source or "all", metric, result["format"], *cells])
+    terminal.say_table(rows, numeric=range(3, len(rows[0])))
+
+
+def _baseline_title(results: list[dict[str, Any]]) -> list[str]:
+    """Return the title of the column of differences, which one format alone does not get."""
+    return [f"against {results[0]['format']}"] if len(results) > 1 else []
+
+
+def _cells(summary: dict[str, Any], against: list[str], scale: int, digits: int) -> list[str]:
+    """Format a mean, and its difference from the baseline's if there is a column for that."""
+
+    def format_mean(mean: dict[str, Any], sign: str = "") -> str:
+        error = "" if mean["stderr"] is None else f" ± {scale * mean['stderr']:.{digits}f}"
+        return f"{scale * mean['value']:{sign}.{digits}f}{error}"
+
+    change = ""
+    if difference := summary["difference"]:
+        counts = f"({difference['gained']} gained, {difference['lost']} lost)"
+        change = f"{format_mean(difference, '+')} {counts}"
+    return [format_mean(summary), change] if against else [format_mean(summary)]

@@ -1,6 +1,5 @@
-"""`lowroll generate`."""
+"""The command `lowroll generate`, which calibration_ids from a model."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -67,18 +66,17 @@ def generate(
     )
     chat = options.chat_options(chat_template_kwargs, continue_final_message)
     rows = read_rows(prompts, column, chat) if prompts else [Row(t, chat) for t in texts or ()]
-    encoded = encode_prompts(model, rows, max_tokens, raw)
-    samples = calibration_prompts(model, calibration, column, activations, kv_format)
-    with terminal.progress_bars() as progress:
-        task = progress.add_task("loading", total=sum(map(len, samples)) if samples else None)
-        advance = partial(progress.advance, task)
+    prompt_ids = encode_prompts(model, rows, max_tokens, raw)
+    calibration_ids = calibration_prompts(model, calibration, column, activations, kv_format)
+    with terminal.stage_bars() as progress:
+        progress.begin("loading", sum(map(len, calibration_ids)) if calibration_ids else None)
         engine = Engine(
             model,
             format,
             adapter=adapter,
             activations=activations,
-            calibration=samples,
-            progress=advance,
+            calibration=calibration_ids,
+            progress=progress.advance,
             kv_format=kv_format,
             keep=keep,
             quantize_router=quantize_router,
@@ -86,10 +84,13 @@ def generate(
             backend=backend,
             kv_cache_tokens=kv_cache_tokens,
         )
-        progress.reset(task, description="generating", total=len(encoded) * n * max_tokens)
-        rollouts = engine.generate(encoded, n=n, progress=advance, **sampling.document())
-    for line in engine.calibration.report() if engine.calibration else ():
-        terminal.tell(line)
+        progress.begin("generating", len(prompt_ids) * n * max_tokens)
+        rollouts = engine.generate(
+            prompt_ids, n=n, progress=progress.advance, **sampling.document()
+        )
+    if engine.calibration:
+        for line in engine.calibration.report():
+            terminal.tell(line)
 
     if as_json:
         records = [_record(r, rows[i // n].prompt, experts) for i, r in enumerate(rollouts)]
@@ -103,6 +104,7 @@ def generate(
 
 
 def _record(rollout: "Rollout", prompt: object, experts: bool) -> dict[str, Any]:
+    """Describe a rollout as `--json` prints it, and as `lowroll audit --rollouts` reads it."""
     record = {
         "prompt": prompt,
         "text": rollout.text,

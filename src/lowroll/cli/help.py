@@ -1,9 +1,8 @@
-"""`--help` as plain text that fits the terminal, in which no word or flag is ever cut."""
+"""The layout of `--help`: plain text that fits the terminal, with no word or flag ever cut."""
 
 import inspect
 import re
 import textwrap
-from collections.abc import Iterable
 from typing import Any
 
 from typer import Exit
@@ -16,7 +15,7 @@ _WIDEST_TERM = 22  # A longer flag has its text on the next line.
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
-def _wrapped(text: str, width: int, indent: str = "  ") -> list[str]:
+def _wrap(text: str, width: int, indent: str = "  ") -> list[str]:
     lines = textwrap.wrap(
         text,
         width,
@@ -30,23 +29,24 @@ def _wrapped(text: str, width: int, indent: str = "  ") -> list[str]:
 
 def _paragraphs(text: str | None, width: int) -> list[list[str]]:
     """Wrap each paragraph. As in click, one that begins with a backspace keeps its lines."""
-    blocks = (block.strip("\n") for block in inspect.cleandoc(text or "").split("\n\n"))
-    return [
-        textwrap.indent(block[1:].removeprefix("\n"), "  ").splitlines()
-        if block.startswith("\b")
-        else _wrapped(block, width)
-        for block in filter(None, blocks)
-    ]
+    paragraphs = []
+    for block in inspect.cleandoc(text or "").split("\n\n"):
+        block = block.strip("\n")
+        if block.startswith("\b"):
+            paragraphs.append(textwrap.indent(block[1:].removeprefix("\n"), "  ").splitlines())
+        else:
+            paragraphs.append(_wrap(block, width))
+    return paragraphs
 
 
-def _section(title: str, rows: Iterable[tuple[str, str]], width: int) -> list[str]:
+def _section(title: str, rows: list[tuple[str, str]], width: int) -> list[str]:
     """Lay out terms and their texts in two columns. With no rows there is no section."""
-    if not (rows := list(rows)):
+    if not rows:
         return []
     column = 4 + min(max(len(term) for term, _ in rows), _WIDEST_TERM)
     lines = [f"{title}:"]
     for term, text in rows:
-        first, *rest = _wrapped(text, width, " " * column) or [""]
+        first, *rest = _wrap(text, width, " " * column) or [""]
         is_beside = len(term) <= _WIDEST_TERM
         lines += [f"  {term}{first[len(term) + 2 :]}"] if is_beside else [f"  {term}", first]
         lines += rest
@@ -63,8 +63,8 @@ def _term(parameter: Any) -> str:
     return f"{', '.join(flags)} {parameter.metavar or flags[-1].rpartition('-')[2].upper()}"
 
 
-def _text(parameter: Any, context: Any) -> str:
-    """Give its help, the formats if it takes one, and typer's note of its default and range."""
+def _description(parameter: Any, context: Any) -> str:
+    """Join a parameter's help, the formats if it takes one, and its default and range."""
     text = parameter.help or ""
     note = parameter.get_help_record(context)[1].removeprefix(text).strip()
     note = re.sub(r"(\d+)<=x<=", r"\1 to ", note).replace("x>=", "at least ")
@@ -73,8 +73,8 @@ def _text(parameter: Any, context: Any) -> str:
     return f"{text} {note.replace(' ', _NO_BREAK)}"
 
 
-class _Plain:
-    """Replaces typer's boxed tables, which leave the text half of an 80-column terminal."""
+class _PlainHelp:
+    """A mixin that replaces typer's boxed tables, which waste half of an 80-column terminal."""
 
     def collect_usage_pieces(self: Any, ctx: Any) -> list[str]:
         pieces = ["[OPTIONS]"]
@@ -82,27 +82,28 @@ class _Plain:
             if parameter.param_type_name == "argument":
                 term = _term(parameter)
                 pieces.append(term if parameter.required or "[" in term else f"[{term}]")
-        return pieces + ["COMMAND [ARGS]..."] * isinstance(self, TyperGroup)
+        return [*pieces, "COMMAND [ARGS]..."] if isinstance(self, TyperGroup) else pieces
 
     def format_help(self: Any, ctx: Any, formatter: Any) -> None:
         self.format_usage(ctx, formatter)
-        width, shown = formatter.width, [p for p in self.get_params(ctx) if not p.hidden]
+        width = formatter.width
+        shown = [parameter for parameter in self.get_params(ctx) if not parameter.hidden]
         blocks = _paragraphs(self.help, width)
         for title, kind in (("Arguments", "argument"), ("Options", "option")):
-            rows = ((_term(p), _text(p, ctx)) for p in shown if p.param_type_name == kind)
+            rows = [(_term(p), _description(p, ctx)) for p in shown if p.param_type_name == kind]
             blocks.append(_section(title, rows, width))
         commands = getattr(self, "commands", {}).items()
-        summaries = ((name, command.help.partition("\n\n")[0]) for name, command in commands)
+        summaries = [(name, command.help.partition("\n\n")[0]) for name, command in commands]
         blocks += [_section("Commands", summaries, width), *_paragraphs(self.epilog, width)]
         for lines in filter(None, blocks):
             formatter.write("\n" + "\n".join(lines) + "\n")
 
 
-class Command(_Plain, TyperCommand):
+class Subcommand(_PlainHelp, TyperCommand):
     """One of lowroll's commands."""
 
 
-class Group(_Plain, TyperGroup):
+class RootCommand(_PlainHelp, TyperGroup):
     """The `lowroll` command itself. Given nothing, it prints its help on standard output."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

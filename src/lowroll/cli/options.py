@@ -1,4 +1,4 @@
-"""Arguments that mean the same in every command."""
+"""The arguments and options that mean the same in every command."""
 
 import json
 from pathlib import Path
@@ -72,6 +72,7 @@ Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 
 
 def check_json_out(out: Path, overwrite: bool) -> None:
+    """Refuse an `--out` that is no .json file, cannot be created, or would replace one unasked."""
     if out.suffix.lower() != ".json" or not out.parent.is_dir():
         raise LowrollError(f"--out must be a .json file in a folder that exists, not {out}.")
     if out.exists() and not overwrite:
@@ -92,6 +93,7 @@ def json_object(flag: str, text: str | None) -> dict[str, Any] | None:
 
 
 def chat_options(chat_template_kwargs: str | None, continue_final_message: bool) -> ChatOptions:
+    """Gather the flags that concern the chat template."""
     return ChatOptions(
         chat_template_kwargs=json_object("--chat-template-kwargs", chat_template_kwargs),
         continue_final_message=continue_final_message,

@@ -1,4 +1,7 @@
-"""Results go to standard output and all else to standard error. Text is never read as markup."""
+"""All output of the commands: text, tables, JSON and progress bars.
+
+Results go to standard output and all else to standard error. Text is never read as markup.
+"""
 
 import json
 import re
@@ -26,48 +29,54 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PIPE_WIDTH = 160
 
 
-class _InertConsole(Console):
-    """Spells out the control characters of every string: a line, a cell or a header."""
+class _SafeConsole(Console):
+    """A console that escapes the control characters of every line, cell and header."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(inert(text), **options)
 
 
-class _Description(ProgressColumn):
+class _DescriptionColumn(ProgressColumn):
+    """The label of a bar, as plain text."""
+
     def render(self, task: Task) -> Text:
         return Text(inert(task.description), no_wrap=True)
 
 
 def _console(*, stderr: bool = False) -> Console:
-    console = _InertConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _SafeConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
     return console
 
 
 def inert(text: str) -> str:
-    """Text with its control characters spelled out, so that it cannot drive the terminal."""
+    """Spell out the control characters in a text, so that it cannot drive the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(text: str = "") -> None:
+    """Print a line of a result on standard output, unwrapped."""
     print(inert(text))
 
 
 def tell(text: str) -> None:
+    """Print a note, a warning or an error on standard error."""
     print(inert(text), file=sys.stderr)
 
 
 def say_wrapped(text: str) -> None:
+    """Print prose on standard output, wrapped to the terminal's width."""
     _console().print(text)
 
 
 def say_json(document: Any) -> None:
+    """Print the document that `--json` asks for."""
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
 def say_table(rows: Sequence[Sequence[str]], numeric: Sequence[int]) -> None:
-    """The first row is the header; the columns in `numeric` are aligned to the right."""
+    """Print a table whose first row is the header. The columns in `numeric` align to the right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for index, title in enumerate(rows[0]):
         table.add_column(title, justify="right" if index in numeric else "left", overflow="fold")
@@ -83,7 +92,8 @@ def say_columns(rows: Sequence[Sequence[str]]) -> None:
     def width(column: Sequence[str]) -> int:
         return 2 + max(cell_len(line) for cell in column for line in inert(cell).split("\n"))
 
-    room, tables = _console().width - width(labels), [[columns[0]]]
+    room = _console().width - width(labels)
+    tables = [[columns[0]]]
     for column in columns[1:]:
         if sum(map(width, [*tables[-1], column])) > room:
             tables.append([])
@@ -94,12 +104,13 @@ def say_columns(rows: Sequence[Sequence[str]]) -> None:
 
 
 def progress_bars() -> Progress:
+    """Create rich's display of bars on standard error. Library code gets `stage_bars` instead."""
     from transformers.utils.logging import set_tqdm_hook
 
     # transformers' own bars would draw over ours. The Hub's, for downloads, stay.
     set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
     return Progress(
-        _Description(),
+        _DescriptionColumn(),
         BarColumn(),
         TaskProgressColumn(text_format="{task.percentage:>3.0f}%", markup=False),
         TimeElapsedColumn(),
@@ -110,7 +121,7 @@ def progress_bars() -> Progress:
 
 
 class StageBars:
-    """Draws `Progress` as a bar for each stage."""
+    """The `Progress` of utils/progress.py, drawn as a bar for each stage."""
 
     def __init__(self, bars: Progress) -> None:
         self._bars = bars
@@ -125,6 +136,7 @@ class StageBars:
         self._bars.advance(self._task, amount)
 
     def end(self) -> None:
+        """Show the present stage as complete."""
         if self._task is not None:
             self._bars.update(self._task, total=1, completed=1)
 
@@ -133,5 +145,6 @@ class StageBars:
 def stage_bars() -> Iterator[StageBars]:
     """Show progress on standard error for as long as the block runs."""
     with progress_bars() as bars:
-        yield (stages := StageBars(bars))
+        stages = StageBars(bars)
+        yield stages
         stages.end()

@@ -1,4 +1,4 @@
-"""What every plot of lowroll's shares, so that a name in one is only ever text."""
+"""The style and helpers of all plots, which keep matplotlib from reading a name as markup."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,26 +16,26 @@ STYLE: dict[Any, Any] = {
     "text.usetex": False,
     "axes.formatter.use_mathtext": False,
 }
-"""For `rc_context`, around both drawing and saving. A log axis then needs `plain_ticks`."""
+"""The settings for `rc_context`, around both drawing and saving. Log axes need `plain_ticks`."""
 
 
-class _Decimals(LogFormatter):
-    """Labels the ticks that matplotlib would, but as 0.02."""
+class _DecimalLogFormatter(LogFormatter):
+    """A formatter that labels the usual ticks of a log axis, but with decimals such as 0.02."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
-        return super().__call__(x, pos) and f"{x:g}"
+        return f"{x:g}" if super().__call__(x, pos) else ""
 
 
 def plain_ticks(axis: Axis) -> None:
     """Label a log axis without mathtext, in which its usual labels are written."""
-    axis.set_major_formatter(_Decimals())
-    axis.set_minor_formatter(_Decimals(labelOnlyBase=False))
+    axis.set_major_formatter(_DecimalLogFormatter())
+    axis.set_minor_formatter(_DecimalLogFormatter(labelOnlyBase=False))
 
 
-def label(name: str, most: int = 100) -> str:
+def label(name: str, max_length: int = 100) -> str:
     """Spell out what no font draws, and keep the end of a name that would crowd out its plot."""
     text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
-    return text if len(text) <= most else f"…{text[1 - most :]}"
+    return text if len(text) <= max_length else f"…{text[1 - max_length :]}"
 
 
 def legend(figure: Figure, lines: Sequence[Artist], labels: Sequence[str], **options: Any) -> None:

@@ -8,51 +8,55 @@ import math
 from pathlib import Path
 
 from lowroll.analysis.audit import commands
-from lowroll.analysis.audit.results import Finding, Recommendation, Settings
+from lowroll.analysis.audit.results import AuditSettings, Recommendation, VariantResult
 from lowroll.analysis.statistics import Estimate, ratio_of_sums
 from lowroll.planning import resolve_format
 
 TIS_KL = 0.01
-"""Up to this KL a token, truncated importance sampling is enough."""
+"""The largest KL per token for which truncated importance sampling is enough."""
 SEARCH_KL = 0.03
-"""Up to this one, a searched plan is worth its bytes."""
-_HANDLINGS = ("tis", "plan", "exact")
-_LIKE_SIZE = 1.1  # Formats within this factor in bytes are chosen between by their KL.
-_TITLES = {
+"""The largest KL per token for which a searched plan is worth its bytes."""
+_SIMILAR_SIZE = 1.1  # Formats within this factor in bytes are chosen between by their KL.
+# The handlings, from the least correction to the most.
+_SUMMARIES = {
     "tis": "{} with truncated importance sampling (TIS)",
     "plan": "a plan searched from {}, with truncated importance sampling (TIS)",
     "exact": "{} in exact mode",
 }
 
 
-def top(kl: Estimate) -> float:
-    """Give the most that a KL may be. Without an interval there is no such bound."""
+def _upper_bound(kl: Estimate) -> float:
+    """Return the top of a KL's interval, which is infinite if it has none."""
     return math.inf if kl.high is None else kl.high
 
 
-def band(kl: float) -> str:
+def handling_for(kl: float) -> str:
     """Name the handling that suits a KL."""
-    return _HANDLINGS[(kl > TIS_KL) + (kl > SEARCH_KL)]
+    if kl > SEARCH_KL:
+        return "exact"
+    return "plan" if kl > TIS_KL else "tis"
 
 
 def recommend(
-    settings: Settings, findings: list[Finding], prompts: int, folder: Path
+    settings: AuditSettings, variants: list[VariantResult], prompts: int, folder: Path
 ) -> Recommendation:
-    """`findings` begins with BF16. A searched plan is to go into the audit's `folder`."""
-    floor = findings[0]
-    candidates = [each for each in findings[1:] if each.router != "quantized"] or [floor]
+    """Choose among the variants, the first of which is BF16. A searched plan goes into `folder`."""
+    baseline = variants[0]
+    candidates = [each for each in variants[1:] if each.router != "quantized"] or [baseline]
 
-    def handling_of(finding: Finding) -> str:
-        handling = band(top(finding.full_kl))
-        return "exact" if handling == "plan" and _obstacle(settings, finding, floor) else handling
+    def handling_of(variant: VariantResult) -> str:
+        handling = handling_for(_upper_bound(variant.full_kl))
+        if handling == "plan" and _obstacle(settings, variant, baseline):
+            return "exact"
+        return handling
 
-    handling = min(map(handling_of, candidates), key=_HANDLINGS.index)
+    handling = min(map(handling_of, candidates), key=list(_SUMMARIES).index)
     chosen = _smallest([each for each in candidates if handling_of(each) == handling])
-    sentences = [_reason(settings, chosen, floor, handling, prompts)]
+    sentences = [_reason(settings, chosen, baseline, handling, prompts)]
     if len(candidates) > 1:
         sentences.append(
             "No other format here needs less correction."
-            if top(chosen.full_kl) < math.inf
+            if _upper_bound(chosen.full_kl) < math.inf
             else "It is among the smallest formats here."
         )
     if chosen.speed and chosen.speed.ratio and max(chosen.speed.ratios) < 1:
@@ -68,7 +72,7 @@ def recommend(
     return Recommendation(
         format=chosen.format,
         handling=handling,
-        summary=_TITLES[handling].format(chosen.format),
+        summary=_SUMMARIES[handling].format(chosen.format),
         reason=" ".join(sentences),
         commands=lines,
         note=(
@@ -81,36 +85,43 @@ def recommend(
     )
 
 
-def _obstacle(settings: Settings, finding: Finding, floor: Finding) -> str | None:
+def _obstacle(
+    settings: AuditSettings, variant: VariantResult, baseline: VariantResult
+) -> str | None:
     """Say why no search would bring this variant within TIS_KL, if none would."""
-    if finding is floor or top(floor.full_kl) > TIS_KL / 2:
+    if variant is baseline or _upper_bound(baseline.full_kl) > TIS_KL / 2:
         return "bf16 alone leaves too much of it"
-    if not isinstance(resolve_format(finding.format), str):
+    if not isinstance(resolve_format(variant.format), str):
         return "a search cannot start from a plan"
     if settings.activations == "static" or settings.kv_format == "fp8":
         return "a search takes neither static activations nor an FP8 KV cache"
     return None
 
 
-def _smallest(findings: list[Finding]) -> Finding:
+def _smallest(variants: list[VariantResult]) -> VariantResult:
     """Take the first of about the fewest bytes whose KL is not shown to be above another's.
 
     Formats that cannot be told apart thus keep the user's order, whatever the seed.
     """
-    least = min(each.weight_bytes for each in findings)
-    alike = [each for each in findings if each.weight_bytes <= _LIKE_SIZE * least]
+    least = min(each.weight_bytes for each in variants)
+    alike = [each for each in variants if each.weight_bytes <= _SIMILAR_SIZE * least]
     best = min(alike, key=lambda each: each.full_kl.value)
 
-    def is_worse(finding: Finding) -> bool:
-        ratio = ratio_of_sums(finding.kl_by_prompt, best.kl_by_prompt)
+    def is_worse(variant: VariantResult) -> bool:
+        ratio = ratio_of_sums(variant.kl_by_prompt, best.kl_by_prompt)
         return ratio is not None and ratio.excludes(1)
 
     return next(each for each in alike if each is best or not is_worse(each))
 
 
 def _reason(
-    settings: Settings, chosen: Finding, floor: Finding, handling: str, prompts: int
+    settings: AuditSettings,
+    chosen: VariantResult,
+    baseline: VariantResult,
+    handling: str,
+    prompts: int,
 ) -> str:
+    """Word the grounds for a handling."""
     kl = chosen.full_kl
     exact = (
         "Exact mode trains on the engine's own arithmetic, so that no mismatch is left. It needs "
@@ -118,23 +129,24 @@ def _reason(
     )
     if kl.high is None:
         return f"With too few prompts to bound the KL, this is only the safe choice. {exact}"
-    found = f"Its KL is {kl.value:.2g} a token, and at most {kl.high:.2g}"
+    text = f"Its KL is {kl.value:.2g} a token, and at most {kl.high:.2g}"
     if handling == "tis":
-        return f"{found}. That is within {TIS_KL:g}, as in published runs that use TIS."
-    limit = TIS_KL if band(kl.high) == "plan" else SEARCH_KL
-    found += f". That {'is' if kl.excludes(limit) else 'may be'} above {limit:g}, "
+        return f"{text}. That is within {TIS_KL:g}, as in published runs that use TIS."
+    limit = TIS_KL if handling_for(kl.high) == "plan" else SEARCH_KL
+    text += f". That {'is' if kl.excludes(limit) else 'may be'} above {limit:g}, "
     if handling == "plan":
-        found += (
+        text += (
             "too much to leave to TIS. The search raises the precision of the layers that cause "
             "most of it, to bring it down to about that."
         )
     elif limit == TIS_KL:
-        found += f"too much to leave to TIS, and {_obstacle(settings, chosen, floor)}. {exact}"
+        obstacle = _obstacle(settings, chosen, baseline)
+        text += f"too much to leave to TIS, and {obstacle}. {exact}"
     else:
-        found += (
+        text += (
             f"so a plan within {TIS_KL:g} would give up much of the saving. {exact} Without "
             "those, use TIS and a plan from `lowroll plan --max-bytes`."
         )
     if kl.prompts_needed(prompts, limit):
-        found += " With too few prompts to be sure, this errs on the safe side."
-    return found
+        text += " With too few prompts to be sure, this errs on the safe side."
+    return text

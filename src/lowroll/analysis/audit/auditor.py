@@ -1,27 +1,35 @@
-"""The audit from start to end. The trainer is loaded once the engines are gone."""
+"""An audit from start to end. The trainer is loaded once the engines are gone."""
 
 import gc
 import platform
 import time
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from rich.progress import Progress
 
 from lowroll.analysis.audit.advice import recommend
-from lowroll.analysis.audit.explanation import Subject, explain
-from lowroll.analysis.audit.measures import Measured
-from lowroll.analysis.audit.results import COMMON_ROLLOUTS, COMMON_TOKENS, Audit, Settings, Variant
-from lowroll.analysis.audit.timing import Speed, time_in_turns
-from lowroll.analysis.audit.trainer import Trainer, trainer_bytes, trainer_dtype
+from lowroll.analysis.audit.explanation import explain
+from lowroll.analysis.audit.results import (
+    COMMON_ROLLOUTS,
+    COMMON_TOKENS,
+    AuditResult,
+    AuditSettings,
+    Speed,
+)
+from lowroll.analysis.audit.timing import compare_speeds, time_in_turns
+from lowroll.analysis.audit.trainer import (
+    ReferenceTrainer,
+    check_unquantized,
+    trainer_bytes,
+    trainer_dtype,
+)
+from lowroll.analysis.audit.variant_run import CommonRollouts, Variant, VariantRun
 from lowroll.analysis.audit.verdict import prompts_needed, verdict
 from lowroll.checkpoint import load_tokenizer
-from lowroll.compat import plan
+from lowroll.compat import checked_plan
 from lowroll.engine import Engine
-from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, check_choice
 from lowroll.kernels import KV_FORMATS
 from lowroll.planning import Plan, Role, read_config, resolve_format
@@ -30,23 +38,66 @@ from lowroll.policy.scoring import sampled
 from lowroll.rollout import Rollout, Sampling, check_samples
 from lowroll.tasks import Row, encode_prompts
 from lowroll.utils import memory
+from lowroll.utils.progress import Progress
 
-_CACHE_TOKENS = 16_384
+_KV_CACHE_TOKENS = 16_384
 
 
 def run_audit(
-    settings: Settings,
+    settings: AuditSettings,
     prompts: list[Row],
     calibration: list[list[int]] | None,
     folder: Path,
     progress: Progress,
     explains: bool = False,
-) -> Audit:
+) -> AuditResult:
     """Generate with each variant, then let the trainer score what they all produced.
 
     `folder` is where the report will go, which the recommended commands may name.
     """
     formats = dict.fromkeys(["bf16", *map(given_name, settings.formats)])
+    _check_settings(settings, calibration)
+    prompt_ids = encode_prompts(settings.model, prompts, settings.max_tokens, settings.raw)
+    # All are planned first, so that no variant is refused after others have run.
+    plans = {format: checked_plan(settings.model, settings.precision(format)) for format in formats}
+    variants = _variants(plans)
+    _check_memory(settings, plans["bf16"], len(variants), len(prompts))
+
+    runs, common = _run_engines(settings, variants, plans, prompt_ids, calibration, progress)
+    gc.collect()
+    _run_trainer(settings.model, runs, common.rollouts, progress)
+
+    results = [run.result(common) for run in runs]
+    kept = {run.variant.format: run for run in runs[1:] if run.variant.router != "quantized"}
+    comparisons = [run.ratios_to(runs[0], common) for run in runs[1:]]
+    for run in runs:
+        if run.variant.router == "quantized":
+            comparisons.append(run.ratios_to(kept[run.variant.format], common))
+    tokenizer = load_tokenizer(settings.model)
+    assert tokenizer is not None
+    explained = kept.values() if explains else []
+    compared = len(set(common.prompt_indices))
+    return AuditResult(
+        settings=settings,
+        prompts=len(prompts),
+        common_tokens=sum(common.lengths),
+        environment={
+            "trainer_dtype": str(trainer_dtype()).removeprefix("torch."),
+            "machine": platform.machine(),
+            "threads": torch.get_num_threads(),
+            **{name: version(name) for name in ("lowroll", "torch", "transformers")},
+        },
+        example_prompt=tokenizer.decode(prompt_ids[0], clean_up_tokenization_spaces=False),
+        variants=results,
+        comparisons=comparisons,
+        explanations=[explain(settings, run, common, tokenizer, progress) for run in explained],
+        verdict=verdict(results, comparisons, compared),
+        prompts_needed=prompts_needed(results, comparisons, compared),
+        recommendation=recommend(settings, results, compared, folder),
+    )
+
+
+def _check_settings(settings: AuditSettings, calibration: list[list[int]] | None) -> None:
     check_samples(settings.n)
     Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=settings.seed)
     if settings.temperature == 0:
@@ -55,154 +106,90 @@ def run_audit(
     if calibration and settings.activations != "static" and settings.kv_format != "fp8":
         raise LowrollError("Calibration is for --activations static or --kv-format fp8.")
     check_unquantized(settings.model)
-    encoded = encode_prompts(settings.model, prompts, settings.max_tokens, settings.raw)
-    plans = {}
-    for format in formats:  # so that no variant is refused after the others have run
-        activations = None if format == "bf16" else settings.activations
-        plans[format] = plan(settings.model, format, activations=activations, keep=settings.keep)
-    layout = plans["bf16"]
-    variants = _variants(list(formats), layout)
-    _check_memory(settings, layout, len(variants), len(encoded))
-
-    measured: list[Measured] = []
-    common: list[Rollout] = []
-    prompt_of: list[int] = []
-    subjects: list[Subject] = []
-    baseline: Engine | None = None
-    for variant in variants:
-        if baseline and not _has_room(plans[variant.format]):
-            _time_alone(measured[0], baseline, common)
-            baseline = None
-            gc.collect()
-        engine, result = _generate(variant, settings, encoded, calibration, progress)
-        if not common:
-            common, prompt_of = _common_rollouts(result.rollouts, settings.n)
-        task = progress.add_task(f"{variant.name}: measuring", total=None)
-        result.common = engine.evaluate(common)
-        measured.append(result)
-        if variant.format == "bf16" and len(variants) > 1:
-            baseline = engine
-        elif baseline and variant.router != "quantized":
-            _time_together(result, measured[0], [engine, baseline], common)
-        elif variant.router != "quantized":
-            _time_alone(result, engine, common)
-        progress.update(task, total=1, completed=1)
-        if explains and variant.format != "bf16" and variant.router != "quantized":
-            scales = engine.calibration.scales if engine.calibration else None
-            subjects.append(Subject(variant.name, engine.plan, scales))
-        del engine
-        gc.collect()
-    del baseline
-    gc.collect()
-    _score(settings.model, layout, measured, common, progress)
-
-    lengths = [len(rollout.token_ids) for rollout in common]
-    findings = [result.finding(lengths, prompt_of) for result in measured]
-    comparisons = [result.against(measured[0], prompt_of) for result in measured[1:]]
-    by_variant = {result.variant: result for result in measured}
-    comparisons += [
-        result.against(by_variant[replace(result.variant, router="kept")], prompt_of)
-        for result in measured
-        if result.variant.router == "quantized"
-    ]
-    tokenizer = load_tokenizer(settings.model)
-    assert tokenizer is not None
-    compared = len(set(prompt_of))
-    return Audit(
-        settings=settings,
-        prompts=len(prompts),
-        common_tokens=sum(lengths),
-        environment={
-            "trainer_dtype": str(trainer_dtype()).removeprefix("torch."),
-            "machine": platform.machine(),
-            "threads": torch.get_num_threads(),
-            **{name: version(name) for name in ("lowroll", "torch", "transformers")},
-        },
-        example_prompt=tokenizer.decode(encoded[0], clean_up_tokenization_spaces=False),
-        variants=findings,
-        comparisons=comparisons,
-        explanations=[
-            explain(settings, subject, common, prompt_of, tokenizer, progress)
-            for subject in subjects
-        ],
-        verdict=verdict(findings, comparisons, compared),
-        prompts_needed=prompts_needed(findings, comparisons, compared),
-        recommendation=recommend(settings, findings, compared, folder),
-    )
 
 
-def check_unquantized(model: str) -> None:
-    if is_quantized(model, read_config(model)):
-        raise LowrollError(
-            f"{model} is already quantized. An audit needs the model that is trained."
-        )
-
-
-def _variants(formats: list[str], layout: Plan) -> list[Variant]:
-    if not any(entry.role is Role.ROUTER for entry in layout.entries):
-        return [Variant(format, None) for format in formats]
-    both = [
-        Variant(format, router)
-        for format in formats[1:]
-        for router in ("quantized", "kept")
-        if router == "kept" or isinstance(resolve_format(format), str)  # a plan settles that itself
-    ]
-    return [Variant("bf16", "kept"), *both]
-
-
-def _check_memory(settings: Settings, layout: Plan, variants: int, prompts: int) -> None:
+def _check_memory(settings: AuditSettings, plan: Plan, variants: int, prompts: int) -> None:
     tokens = min(COMMON_TOKENS, prompts * settings.n * settings.max_tokens)
-    distributions = 4 * tokens * read_config(settings.model).get_text_config().vocab_size * variants
+    logprob_bytes = 4 * tokens * read_config(settings.model).get_text_config().vocab_size * variants
     memory.require(
-        trainer_bytes(layout) + distributions,
+        trainer_bytes(plan) + logprob_bytes,
         f"the audit, whose trainer holds {settings.model} in {trainer_dtype()},",
         "Close other programs, or audit a smaller model of the same family.",
     )
 
 
-def _has_room(layout: Plan) -> bool:
-    """Whether an engine, with a generous share for its cache, fits beside what is held now."""
-    return memory.available() >= 2 * layout.bytes_after + 2**31
+def _variants(plans: dict[str, Plan]) -> list[Variant]:
+    """List the formats in order. In an MoE, each also gets a variant with quantized routers."""
+    if not any(entry.role is Role.ROUTER for entry in plans["bf16"].entries):
+        return [Variant(format, None) for format in plans]
+    variants = []
+    for format in plans:
+        is_plan_file = not isinstance(resolve_format(format), str)  # It settles the routers itself.
+        if format != "bf16" and not is_plan_file:
+            variants.append(Variant(format, "quantized"))
+        variants.append(Variant(format, "kept"))
+    return variants
 
 
-def _time_alone(result: Measured, engine: Engine, common: list[Rollout]) -> None:
-    result.speed = result.speed or Speed(time_in_turns([engine], common)[0], [])
+def _run_engines(
+    settings: AuditSettings,
+    variants: list[Variant],
+    plans: dict[str, Plan],
+    prompts: list[list[int]],
+    calibration: list[list[int]] | None,
+    progress: Progress,
+) -> tuple[list[VariantRun], CommonRollouts]:
+    """Sample, evaluate and time each variant. BF16's engine stays for timings while it fits."""
+    baseline_engine: Engine | None
+    baseline_engine, baseline = _generate(variants[0], settings, prompts, None, progress)
+    common = _common_rollouts(baseline.rollouts, settings.n)
+    baseline.evaluations = baseline_engine.evaluate(common.rollouts)
+    if len(variants) == 1:
+        _time_alone(baseline, baseline_engine, common)
+    runs = [baseline]
+    for variant in variants[1:]:
+        needed = 2 * plans[variant.format].bytes_after + 2**31  # with a generous KV cache
+        if baseline_engine and memory.available() < needed:
+            _time_alone(baseline, baseline_engine, common)
+            baseline_engine = None
+            gc.collect()
+        engine, run = _generate(variant, settings, prompts, calibration, progress)
+        run.evaluations = engine.evaluate(common.rollouts)
+        if variant.router != "quantized" and baseline_engine:
+            own, beside = time_in_turns([engine, baseline_engine], common.rollouts)
+            run.speed = compare_speeds(own, beside)
+            baseline.speed = Speed(baseline.speed.timings + beside if baseline.speed else beside)
+        elif variant.router != "quantized":
+            _time_alone(run, engine, common)
+        runs.append(run)
+        del engine
+        gc.collect()
+    return runs, common
 
 
-def _time_together(
-    result: Measured, baseline: Measured, engines: list[Engine], common: list[Rollout]
-) -> None:
-    """BF16 collects its timings from beside every format."""
-    result.speed = Speed(*time_in_turns(engines, common))
-    earlier = baseline.speed.timings if baseline.speed else []
-    baseline.speed = Speed(earlier + result.speed.baseline, [])
+def _time_alone(run: VariantRun, engine: Engine, common: CommonRollouts) -> None:
+    run.speed = run.speed or Speed(time_in_turns([engine], common.rollouts)[0])
 
 
 def _generate(
     variant: Variant,
-    settings: Settings,
+    settings: AuditSettings,
     prompts: list[list[int]],
     calibration: list[list[int]] | None,
     progress: Progress,
-) -> tuple[Engine, Measured]:
-    quantized = variant.format != "bf16"
-    calibration = calibration if quantized else None
-    tokens = sum(map(len, calibration)) if calibration else None
-    task = progress.add_task(f"{variant.name}: loading", total=tokens)
+) -> tuple[Engine, VariantRun]:
+    """Start a variant's engine, and sample its own rollouts."""
+    precision = settings.precision(variant.format)
+    progress.begin(f"{variant.name}: loading", sum(map(len, calibration)) if calibration else None)
     engine = Engine(
         settings.model,
-        variant.format,
-        activations=settings.activations if quantized else None,
-        kv_format=settings.kv_format if quantized else "bf16",
+        **replace(precision, quantize_router=variant.router == "quantized").keywords,
         calibration=calibration,
-        progress=partial(progress.advance, task),
-        keep=settings.keep,
-        quantize_router=variant.router == "quantized",
-        kv_cache_tokens=max(_CACHE_TOKENS, max(map(len, prompts)) + settings.max_tokens),
+        progress=progress.advance,
+        kv_cache_tokens=max(_KV_CACHE_TOKENS, max(map(len, prompts)) + settings.max_tokens),
     )
     engine.generate([[0]], max_tokens=1)  # so that no kernel is compiled on the clock
-    total = len(prompts) * settings.n * settings.max_tokens
-    progress.reset(task, description=f"{variant.name}: rollouts", total=total)
+    progress.begin(f"{variant.name}: rollouts", len(prompts) * settings.n * settings.max_tokens)
     start = time.perf_counter()
     rollouts = engine.generate(
         prompts,
@@ -210,54 +197,53 @@ def _generate(
         max_tokens=settings.max_tokens,
         temperature=settings.temperature,
         seed=settings.seed,
-        progress=partial(progress.advance, task),
+        progress=progress.advance,
     )
     seconds = time.perf_counter() - start
-    report = engine.calibration.report() if engine.calibration else []
-    return engine, Measured(variant, rollouts, seconds, engine.weight_bytes, report)
+    progress.begin(f"{variant.name}: measuring")
+    run = VariantRun(
+        variant, engine.plan, engine.calibration, engine.weight_bytes, rollouts, seconds
+    )
+    return engine, run
 
 
-def _common_rollouts(rollouts: list[Rollout], n: int) -> tuple[list[Rollout], list[int]]:
-    """BF16's samples, up to COMMON_TOKENS spread evenly over them, and the prompt of each."""
+def _common_rollouts(rollouts: list[Rollout], n: int) -> CommonRollouts:
+    """Take up to COMMON_TOKENS from BF16's samples, the same number from the start of each."""
     # Where there are too many, every prompt's first sample is worth more than any second one.
-    chosen = sorted(range(len(rollouts)), key=lambda index: index % n)[:COMMON_ROLLOUTS]
-    chosen.sort()
-    share = COMMON_TOKENS // len(chosen)
-    common = [
-        replace(r, token_ids=r.token_ids[:share], logprobs=r.logprobs[:share], experts=None)
+    by_sample = sorted(range(len(rollouts)), key=lambda index: index % n)
+    chosen = sorted(by_sample[:COMMON_ROLLOUTS])
+    length = COMMON_TOKENS // len(chosen)
+    truncated = [
+        replace(r, token_ids=r.token_ids[:length], logprobs=r.logprobs[:length], experts=None)
         for r in (rollouts[index] for index in chosen)
     ]
-    return common, [index // n for index in chosen]
+    return CommonRollouts(truncated, [index // n for index in chosen])
 
 
-def _score(
-    model: str, layout: Plan, measured: list[Measured], common: list[Rollout], progress: Progress
+def _run_trainer(
+    model: str, runs: list[VariantRun], common: list[Rollout], progress: Progress
 ) -> None:
     """Score each distinct sequence once. Variants share a seed, so some samples coincide."""
-    task = progress.add_task("trainer: loading", total=None)
-    trainer = Trainer(model, layout)
-    own = [rollout for result in measured for rollout in result.rollouts]
-    pending = {_key(rollout): rollout for rollout in own}
-    total = len(common) + len(pending.keys() - set(map(_key, common)))
-    progress.update(task, description="trainer: scoring", total=total)
+    progress.begin("trainer: loading")
+    trainer = ReferenceTrainer(model, runs[0].plan)
+    distinct = {_tokens_of(rollout): rollout for run in runs for rollout in run.rollouts}
+    for rollout in common:
+        distinct.pop(_tokens_of(rollout), None)
+    others = sorted(distinct.values(), key=lambda rollout: len(rollout.fed_ids))
 
+    progress.begin("trainer: scoring", len(common) + len(others))
     scores = {}
-    for rollout, evaluation in zip(common, trainer.evaluate(common), strict=True):
-        for result in measured:
-            result.compare_next(evaluation)
-        scores[_key(rollout)] = sampled(evaluation[0], rollout)
-        progress.advance(task)
-    rest = sorted((r for key, r in pending.items() if key not in scores), key=_length)
-    for rollout, (logprobs, _) in zip(rest, trainer.evaluate(rest), strict=True):
-        scores[_key(rollout)] = sampled(logprobs, rollout)
-        progress.advance(task)
-    for result in measured:
-        result.trainer_logprobs = [scores[_key(rollout)] for rollout in result.rollouts]
+    for rollout, (logprobs, experts) in zip(common, trainer.evaluate(common), strict=True):
+        for run in runs:
+            run.compare_next(logprobs, experts)
+        scores[_tokens_of(rollout)] = sampled(logprobs, rollout)
+        progress.advance()
+    for rollout, (logprobs, _) in zip(others, trainer.evaluate(others), strict=True):
+        scores[_tokens_of(rollout)] = sampled(logprobs, rollout)
+        progress.advance()
+    for run in runs:
+        run.trainer_logprobs = [scores[_tokens_of(rollout)] for rollout in run.rollouts]
 
 
-def _key(rollout: Rollout) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _tokens_of(rollout: Rollout) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(rollout.prompt_ids), tuple(rollout.token_ids)
-
-
-def _length(rollout: Rollout) -> int:
-    return len(rollout.fed_ids)

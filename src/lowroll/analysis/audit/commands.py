@@ -4,36 +4,45 @@ import os
 import re
 import shlex
 
-from lowroll.analysis.audit.results import Settings
+from lowroll.analysis.audit.results import AuditSettings
 
-REWARD = "reward.py:reward"
 _DEFAULT_TOKENS = 64  # of an audit, and of a search
 # Text that `lowroll train` cannot take for another TOML value, or strip.
-_BARE = re.compile(r"(?!(true|false|inf|nan)\Z)[A-Za-z_./~][\w./~:+@-]*")
+_BARE_VALUE = re.compile(r"(?!(true|false|inf|nan)\Z)[A-Za-z_./~][\w./~:+@-]*")
+# Bytes that cannot stand as they are inside a shell's $'...'.
+_NEEDS_ESCAPE = re.compile(rb"[^ -~]|['\\]")
 
 
-def train_command(settings: Settings, format: str, handling: str, is_searched: bool = False) -> str:
-    """With `is_searched`, `format` is a plan's file, which settles what is kept and rounded."""
-    given: dict[str, str | float | tuple[str, ...] | None] = {"model": settings.model}
+def train_command(
+    settings: AuditSettings, format: str, handling: str, is_searched: bool = False
+) -> str:
+    """Write the command that trains with the audit's settings.
+
+    With `is_searched`, `format` is a plan's file, which settles `keep` and `activations` itself.
+    """
+    overrides: dict[str, str | float | tuple[str, ...] | None] = {"model": settings.model}
     if settings.prompt_file:
-        given |= {"task.prompts": settings.prompt_file, "task.column": settings.column}
-        given["task.reward"] = REWARD
+        overrides |= {"task.prompts": settings.prompt_file, "task.column": settings.column}
+        overrides["task.reward"] = "reward.py:reward"
     else:
-        given["task.name"] = "gsm8k"
-    given |= {"task.raw": settings.raw, "rollout.format": format}
+        overrides["task.name"] = "gsm8k"
+    overrides |= {"task.raw": settings.raw, "rollout.format": format}
     if format != "bf16" and not is_searched:
-        given |= {"rollout.activations": settings.activations, "rollout.keep": settings.keep}
+        overrides |= {"rollout.activations": settings.activations, "rollout.keep": settings.keep}
     if format != "bf16" and settings.kv_format != "bf16":
-        given["rollout.kv_format"] = settings.kv_format
+        overrides["rollout.kv_format"] = settings.kv_format
     if settings.temperature != 1:
-        given["rollout.temperature"] = settings.temperature
+        overrides["rollout.temperature"] = settings.temperature
     if settings.max_tokens > _DEFAULT_TOKENS:  # fewer only make an audit quick
-        given["rollout.max_tokens"] = settings.max_tokens
-    given["mismatch.handling"] = handling
-    return _line("train", *(f"{key}={_setting(value)}" for key, value in given.items() if value))
+        overrides["rollout.max_tokens"] = settings.max_tokens
+    overrides["mismatch.handling"] = handling
+    return _line(
+        "train", *(f"{key}={_override_value(value)}" for key, value in overrides.items() if value)
+    )
 
 
-def search_command(settings: Settings, format: str, max_kl: float, out: str) -> str:
+def search_command(settings: AuditSettings, format: str, max_kl: float, out: str) -> str:
+    """Write the command that searches for a plan, leaving out the options at their defaults."""
     options = [
         ("--format", format),
         ("--activations", settings.activations),
@@ -46,16 +55,17 @@ def search_command(settings: Settings, format: str, max_kl: float, out: str) -> 
         ("--max-kl", max_kl),
         ("--out", out),
     ]
-    words = [word for flag, value in options if value for word in (flag, str(value))]
-    return _line("plan", settings.model, *["--raw"] * settings.raw, *words)
+    words = ["--raw"] if settings.raw else []
+    words += [word for flag, value in options if value for word in (flag, str(value))]
+    return _line("plan", settings.model, *words)
 
 
-def _setting(value: str | float | tuple[str, ...]) -> str:
+def _override_value(value: str | float | tuple[str, ...]) -> str:
     """Write the value of an override: bare where that is safe, and otherwise in TOML."""
     if isinstance(value, tuple):
         return f"[{','.join(map(_toml_string, value))}]"
     if isinstance(value, str):
-        return value if _BARE.fullmatch(value) else _toml_string(value)
+        return value if _BARE_VALUE.fullmatch(value) else _toml_string(value)
     return str(value).lower()
 
 
@@ -73,6 +83,5 @@ def _quoted(word: str) -> str:
     """Quote a word. What a terminal cannot show is spelled in bytes, inside `$'...'`."""
     if word.isprintable():
         return shlex.quote(word)
-    is_plain = (32 <= byte < 127 and byte not in b"'\\" for byte in os.fsencode(word))
-    pairs = zip(os.fsencode(word), is_plain, strict=True)
-    return "$'" + "".join(chr(byte) if plain else f"\\{byte:03o}" for byte, plain in pairs) + "'"
+    escaped = _NEEDS_ESCAPE.sub(lambda match: b"\\%03o" % ord(match[0]), os.fsencode(word))
+    return f"$'{escaped.decode()}'"

@@ -1,143 +1,138 @@
-"""Where a format's mismatch comes from: which rounding, which tensors and which tokens."""
+"""The causes of a format's mismatch: which rounding, which tensors and which tokens."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
-from rich.progress import Progress
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lowroll.analysis import sensitivity
-from lowroll.analysis.audit.results import Bucket, Explanation, GroupCost, Settings, WorstToken
+from lowroll.analysis.audit.results import AuditSettings, Bucket, Explanation, GroupCost, WorstToken
+from lowroll.analysis.audit.variant_run import CommonRollouts, VariantRun
 from lowroll.analysis.mixed_precision import BASELINE, MixedPrecisionModel, ReferenceBatch
-from lowroll.analysis.statistics import ratio_of_sums
+from lowroll.analysis.sensitivity import estimate_sensitivity
+from lowroll.analysis.statistics import token_mean
 from lowroll.compat import plan
-from lowroll.planning import Plan
 from lowroll.planning.plan_file import with_entries
 from lowroll.rollout import Rollout
-from lowroll.weights import CalibratedScales
+from lowroll.utils.progress import Advance, Progress
 
-_WHOLE, _WEIGHTS = "quantized", "quantized without activations"
-_LAYER = re.compile(r"\.(\d+)\.")
-_PROBABILITIES = (0, 0.01, 0.1, 0.5, 0.9, 0.99, 1)
-_ABLATIONS, _WORST, _CONTEXT = 3, 10, 24
+# The names of the weight sets beside BASELINE.
+_QUANTIZED = "quantized"
+_WEIGHT_ONLY = "quantized without activations"
 
-
-@dataclass(frozen=True)
-class Subject:
-    """A variant to explain: its name, its plan and its calibrated scales."""
-
-    name: str
-    plan: Plan
-    scales: CalibratedScales | None
+_LAYER_INDEX = re.compile(r"\.(\d+)\.")
+_PROBABILITY_EDGES = np.array([0, 0.01, 0.1, 0.5, 0.9, 0.99, 1])
+_SOURCES = 4
+_ABLATIONS = 3
+_WORST_TOKENS = 10
+_CONTEXT_TOKENS = 24
 
 
 def explain(
-    settings: Settings,
-    subject: Subject,
-    rollouts: list[Rollout],
-    prompt_of: list[int],
+    settings: AuditSettings,
+    run: VariantRun,
+    common: CommonRollouts,
     tokenizer: PreTrainedTokenizerBase,
     progress: Progress,
 ) -> Explanation:
-    task = progress.add_task(f"{subject.name}: explaining", total=None)
-    plain = [replace(entry, activations="none") for entry in subject.plan.entries]
-    plans = {BASELINE: plan(settings.model, "bf16"), _WHOLE: subject.plan}
-    plans |= (
-        {_WEIGHTS: with_entries(subject.plan, plain)}
-        if tuple(plain) != subject.plan.entries
-        else {}
-    )
-    lab = MixedPrecisionModel(settings.model, plans, settings.kv_format, subject.scales)
-    trials, advance = lab.trials(rollouts), partial(progress.advance, task)
-    progress.update(task, total=4 + _ABLATIONS + 5)
-    stages = _stages(lab, trials, advance)
-    costs = sensitivity.estimate(lab, trials, [_WHOLE], partial(advance, 5 / len(trials)))
-    estimates = {group: own[_WHOLE].alone for group, own in costs.items()}
-    ablated = {}
-    for group in sorted(estimates, key=estimates.__getitem__)[-_ABLATIONS:]:
-        ablated[group] = float(lab.kl(trials, {group: _WHOLE}, kv_format="fp32").mean())
-        advance()
+    """Take a variant's KL on the common tokens apart by source, by group and by token."""
+    progress.begin(f"{run.variant.name}: loading to explain")
+    plans = {BASELINE: plan(settings.model, "bf16"), _QUANTIZED: run.plan}
+    if any(entry.activations != "none" for entry in run.plan.entries):
+        entries = [replace(entry, activations="none") for entry in run.plan.entries]
+        plans[_WEIGHT_ONLY] = with_entries(run.plan, entries)
+    scales = run.calibration.scales if run.calibration else None
+    mixed = MixedPrecisionModel(settings.model, plans, settings.kv_format, scales)
+    batches = mixed.reference_batches(common.rollouts)
 
-    kl, lengths = stages["routing"], [len(rollout.token_ids) for rollout in rollouts]
-    prompts, totals = (
-        np.repeat(prompt_of, lengths),
-        [0.0, *(float(x.mean()) for x in stages.values())],
-    )
-    positions = np.concatenate([np.arange(length) for length in lengths])
-    tokens = torch.tensor([token for rollout in rollouts for token in rollout.token_ids])
-    logprobs = torch.cat([trial.logprobs for trial in trials]).gather(1, tokens[:, None])[:, 0]
-    edges = np.unique(np.linspace(0, max(lengths), 9).round())
-    mean = ratio_of_sums(np.bincount(prompts, kl), np.bincount(prompts))
-    assert mean
+    progress.begin(f"{run.variant.name}: explaining", _SOURCES + len(batches) + _ABLATIONS)
+    kl, sources = _kl_by_source(mixed, batches, progress.advance)
+    groups = _group_costs(mixed, batches, progress.advance)
+
+    prompt_indices = np.repeat(common.prompt_indices, common.lengths)
+    positions = np.concatenate([np.arange(length) for length in common.lengths])
+    position_edges = np.unique(np.linspace(0, max(common.lengths), 9).round())
+    tokens = torch.tensor([token for rollout in common.rollouts for token in rollout.token_ids])
+    logprobs = torch.cat([batch.logprobs for batch in batches]).gather(1, tokens[:, None])[:, 0]
     return Explanation(
-        variant=subject.name,
-        full_kl=mean,
-        sources=dict(zip(stages, np.diff(totals).tolist(), strict=True)),
-        groups=[
-            GroupCost(g, *_layer_and_kind(g), cost, costs[g][_WHOLE].joint, ablated.get(g))
-            for g, cost in estimates.items()
-        ],
-        by_position=_buckets(positions, edges, kl),
-        by_probability=_buckets(logprobs.exp().numpy(), np.array(_PROBABILITIES), kl),
-        worst=_worst(rollouts, kl, logprobs, tokenizer),
+        variant=run.variant.name,
+        full_kl=token_mean(np.bincount(prompt_indices, kl), np.bincount(prompt_indices)),
+        sources=sources,
+        groups=groups,
+        by_position=_buckets(positions, position_edges, kl),
+        by_probability=_buckets(logprobs.exp().numpy(), _PROBABILITY_EDGES, kl),
+        worst=_worst_tokens(common.rollouts, kl, logprobs, tokenizer),
     )
 
 
-def _stages(
-    lab: MixedPrecisionModel, trials: list[ReferenceBatch], advance: Callable[[], object]
-) -> dict[str, Tensor]:
-    """Each token's KL as one source after another is switched on. The last is the whole."""
-    whole, stages = lab.everywhere(_WHOLE), dict[str, Tensor]()
-    rounds_inputs, routes = _WEIGHTS in lab.sets, bool(trials[0].experts.numel())
-    weights = lab.everywhere(_WEIGHTS) if rounds_inputs else whole
-    for name, is_new, mix, kv_format, replay in (
-        ("weights", True, weights, "fp32", True),
-        ("activations", rounds_inputs, whole, "fp32", True),
-        ("kv_cache", lab.kv_format != "fp32", whole, None, True),
-        ("routing", routes, whole, None, False),
+def _kl_by_source(
+    mixed: MixedPrecisionModel, batches: list[ReferenceBatch], advance: Advance
+) -> tuple[Tensor, dict[str, float]]:
+    """Switch on one source after another. Return each token's final KL, and what each one added."""
+    has_activations = _WEIGHT_ONLY in mixed.weight_sets
+    quantized = mixed.uniform(_QUANTIZED)
+    weight_only = mixed.uniform(_WEIGHT_ONLY) if has_activations else quantized
+    kl = torch.zeros(1)
+    added = {}
+    for source, is_present, assignment, kv_format, replay in (
+        ("weights", True, weight_only, "fp32", True),
+        ("activations", has_activations, quantized, "fp32", True),
+        ("kv_cache", mixed.kv_format != "fp32", quantized, None, True),
+        ("routing", batches[0].experts.numel() > 0, quantized, None, False),
     ):
-        before = next(reversed(stages.values()), torch.empty(0))
-        stages[name] = lab.kl(trials, mix, kv_format=kv_format, replay=replay) if is_new else before
-        advance()
-    return stages
+        before = float(kl.mean())
+        if is_present:
+            kl = mixed.kl(batches, assignment, kv_format=kv_format, replay=replay)
+        added[source] = float(kl.mean()) - before
+        advance(1)
+    return kl, added
 
 
-def _layer_and_kind(group: str) -> tuple[int, str]:
-    found = _LAYER.search(group)
-    return (int(found[1]), group[found.end() :]) if found else (0, group)
-
-
-def _buckets(keys: np.ndarray, edges: np.ndarray, kl: Tensor) -> list[Bucket]:
-    index = np.digitize(keys, edges[1:-1])
+def _group_costs(
+    mixed: MixedPrecisionModel, batches: list[ReferenceBatch], advance: Advance
+) -> list[GroupCost]:
+    """Estimate every group's KL, and measure that of the costliest by quantizing each alone."""
+    estimates = estimate_sensitivity(mixed, batches, [_QUANTIZED], advance)
+    costs = {group: own[_QUANTIZED] for group, own in estimates.items()}
+    ablated = {}
+    for group in sorted(costs, key=lambda group: costs[group].alone)[-_ABLATIONS:]:
+        ablated[group] = float(mixed.kl(batches, {group: _QUANTIZED}, kv_format="fp32").mean())
+        advance(1)
     return [
-        Bucket(
-            float(edges[i]),
-            float(edges[i + 1]),
-            int((index == i).sum()),
-            float(kl.numpy()[index == i].mean()),
-        )
-        for i in np.unique(index)
+        GroupCost(group, *_layer_and_kind(group), cost.alone, cost.joint, ablated.get(group))
+        for group, cost in costs.items()
     ]
 
 
-def _worst(
+def _layer_and_kind(group: str) -> tuple[int, str]:
+    """Split a name such as `model.layers.3.mlp.experts` into 3 and `mlp.experts`."""
+    match = _LAYER_INDEX.search(group)
+    return (int(match[1]), group[match.end() :]) if match else (0, group)
+
+
+def _buckets(keys: np.ndarray, edges: np.ndarray, kl: Tensor) -> list[Bucket]:
+    """Average the KL of the tokens whose keys lie between each two edges, if there are any."""
+    indices = np.digitize(keys, edges[1:-1])
+    buckets = []
+    for i in np.unique(indices):
+        own = kl.numpy()[indices == i]
+        buckets.append(Bucket(float(edges[i]), float(edges[i + 1]), len(own), float(own.mean())))
+    return buckets
+
+
+def _worst_tokens(
     rollouts: list[Rollout], kl: Tensor, logprobs: Tensor, tokenizer: PreTrainedTokenizerBase
 ) -> list[WorstToken]:
-    places = [(rollout, i) for rollout in rollouts for i in range(len(rollout.token_ids))]
-    decode, worst = partial(tokenizer.decode, clean_up_tokenization_spaces=False), []
-    for index in kl.topk(min(_WORST, len(kl))).indices.tolist():
-        rollout, position = places[index]
-        before = [*rollout.prompt_ids, *rollout.token_ids[:position]][-_CONTEXT:]
-        token, probability = (
-            decode(rollout.token_ids[position : position + 1]),
-            logprobs[index].exp(),
-        )
-        worst.append(
-            WorstToken(decode(before), token, position, float(probability), float(kl[index]))
-        )
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    positions = [(rollout, i) for rollout in rollouts for i in range(len(rollout.token_ids))]
+    worst = []
+    for index in kl.topk(min(_WORST_TOKENS, len(kl))).indices.tolist():
+        rollout, position = positions[index]
+        context = decode([*rollout.prompt_ids, *rollout.token_ids[:position]][-_CONTEXT_TOKENS:])
+        token = decode([rollout.token_ids[position]])
+        probability = float(logprobs[index].exp())
+        worst.append(WorstToken(context, token, position, probability, float(kl[index])))
     return worst

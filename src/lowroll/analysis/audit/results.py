@@ -1,21 +1,27 @@
-"""What an audit is asked, and what it finds. `Audit.document` is the JSON that users keep."""
+"""What an audit is asked, and what it finds.
 
-from dataclasses import dataclass, field
+`AuditResult` and the dataclasses inside it are the schema of audit.json, so their field names are
+stored keys, and must never change. docs/audit.md defines the figures.
+"""
+
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lowroll.analysis.audit.timing import Speed
 from lowroll.analysis.statistics import Estimate
+from lowroll.planning import Precision
+from lowroll.utils.documents import DocumentFormat
 
-FORMAT_VERSION = 1
 TIS_CAP = 2.0
 COMMON_TOKENS = 4096
 """The most tokens whose full distributions are held for each variant."""
 COMMON_ROLLOUTS = 256
-"""The most rollouts that those are taken from."""
+"""The most rollouts that the common tokens are taken from."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class AuditSettings:
+    """The options of `lowroll audit`, which its recommended commands repeat."""
+
     model: str
     formats: tuple[str, ...]
     activations: str | None
@@ -29,39 +35,38 @@ class Settings:
     column: str | None = None
     raw: bool = False
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "model": self.model,
-            "formats": self.formats,
-            "activations": self.activations,
-            "kv_format": self.kv_format,
-            "keep": self.keep,
-            "n": self.n,
-            "max_tokens": self.max_tokens,
-            "temperature": self.temperature,
-            "seed": self.seed,
-            "prompt_file": self.prompt_file,
-            "column": self.column,
-            "raw": self.raw,
-        }
+    def precision(self, format: str) -> Precision:
+        """Return the precision in which a format is audited. The baseline stays plain BF16."""
+        if format == "bf16":
+            return Precision(keep=self.keep)
+        return Precision(
+            format, activations=self.activations, keep=self.keep, kv_format=self.kv_format
+        )
 
 
 @dataclass(frozen=True)
-class Variant:
-    """One way to hold the rollout model. `router` is `kept`, `quantized`, or None if dense."""
+class Speed:
+    """The repeated timings of one engine.
 
-    format: str
-    router: str | None
+    Attributes:
+        timings: in tokens a second.
+        ratios: of each to BF16's timing right beside it; empty if there is no comparison.
+        ratio: their median, or None unless they agree.
+    """
 
-    @property
-    def name(self) -> str:
-        plain = self.router is None or self.format == "bf16"
-        return self.format if plain else f"{self.format}, router {self.router}"
+    timings: list[float]
+    ratios: list[float] = field(default_factory=list)
+    ratio: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
-    """One variant's figures. docs/audit.md defines them."""
+class VariantResult:
+    """The figures of one format, with its router `kept` or `quantized`, or None if it is dense.
+
+    Attributes:
+        gaps: the trainer's logprob less the engine's, for each sampled token. It is not stored.
+        kl_by_prompt: the full-vocabulary KL, summed over each prompt. It is not stored.
+    """
 
     name: str
     format: str
@@ -79,33 +84,12 @@ class Finding:
     mismatch: dict[str, float | None]
     calibration: list[str]
     example: str
-    gaps: list[float] = field(repr=False)
-    kl_by_prompt: list[float] = field(repr=False)
-
-    def document(self) -> dict[str, Any]:
-        """Give all but the raw numbers, `gaps` and `kl_by_prompt`."""
-        return {
-            "name": self.name,
-            "format": self.format,
-            "router": self.router,
-            "tokens": self.tokens,
-            "tokens_per_second": self.tokens_per_second,
-            "speed": self.speed and self.speed.document(),
-            "weight_bytes": self.weight_bytes,
-            "kl": self.kl,
-            "k3_kl": self.k3_kl,
-            "full_kl": self.full_kl.document(),
-            "changed_expert_sets": self.changed_expert_sets and self.changed_expert_sets.document(),
-            "changed_expert_sets_by_layer": self.changed_expert_sets_by_layer,
-            "tis_capped": self.tis_capped,
-            "mismatch": self.mismatch,
-            "calibration": self.calibration,
-            "example": self.example,
-        }
+    gaps: list[float] = field(default_factory=list, repr=False)
+    kl_by_prompt: list[float] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class VariantRatios:
     """Paired ratios of `variant` to `baseline`, on the common tokens."""
 
     variant: str
@@ -113,21 +97,16 @@ class Comparison:
     full_kl_ratio: Estimate | None
     changed_expert_sets_ratio: Estimate | None
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "variant": self.variant,
-            "baseline": self.baseline,
-            "full_kl_ratio": self.full_kl_ratio and self.full_kl_ratio.document(),
-            "changed_expert_sets_ratio": self.changed_expert_sets_ratio
-            and self.changed_expert_sets_ratio.document(),
-        }
-
 
 @dataclass(frozen=True)
 class GroupCost:
-    """One fused group's estimated `kl` when it alone is quantized, and its `part` when all are.
+    """The KL that one fused group causes.
 
-    For the largest, `ablated` is the first of these as it was measured.
+    Attributes:
+        kind: its name within its layer.
+        kl: the estimate when it alone is quantized.
+        part: its estimated part of the KL when all are.
+        ablated: `kl` as a real run measured it; only for the costliest groups.
     """
 
     name: str
@@ -136,16 +115,6 @@ class GroupCost:
     kl: float
     part: float
     ablated: float | None
-
-    def document(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "layer": self.layer,
-            "kind": self.kind,
-            "kl": self.kl,
-            "part": self.part,
-            "ablated": self.ablated,
-        }
 
 
 @dataclass(frozen=True)
@@ -157,33 +126,16 @@ class Bucket:
     tokens: int
     kl: float
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "low": self.low,
-            "high": self.high,
-            "tokens": self.tokens,
-            "kl": self.kl,
-        }
-
 
 @dataclass(frozen=True)
 class WorstToken:
-    """`probability` is the token's in the unquantized model."""
+    """A token with one of the largest KLs. Its `probability` is the unquantized model's."""
 
     context: str
     token: str
     position: int
     probability: float
     kl: float
-
-    def document(self) -> dict[str, Any]:
-        return {
-            "context": self.context,
-            "token": self.token,
-            "position": self.position,
-            "probability": self.probability,
-            "kl": self.kl,
-        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,41 +150,33 @@ class Explanation:
     by_probability: list[Bucket]
     worst: list[WorstToken]
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "variant": self.variant,
-            "full_kl": self.full_kl.document(),
-            "sources": self.sources,
-            "groups": [each.document() for each in self.groups],
-            "by_position": [each.document() for each in self.by_position],
-            "by_probability": [each.document() for each in self.by_probability],
-            "worst": [each.document() for each in self.worst],
-        }
-
     @property
     def source_shares(self) -> dict[str, float]:
+        """Each source's share of the measured KL."""
         return {name: kl / (self.full_kl.value or 1) for name, kl in self.sources.items()}
 
     @property
-    def estimated(self) -> float:
+    def estimated_kl(self) -> float:
+        """The sum of all groups' estimated parts."""
         return sum(group.part for group in self.groups)
 
     @property
     def kind_shares(self) -> dict[str, float]:
-        """Of the estimates, the largest first."""
+        """Each kind of tensor's share of the estimated KL, the largest first."""
         shares = dict.fromkeys((group.kind for group in self.groups), 0.0)
         for group in self.groups:
-            shares[group.kind] += group.part / (self.estimated or 1)
+            shares[group.kind] += group.part / (self.estimated_kl or 1)
         return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
 
     @property
     def ablated(self) -> list[GroupCost]:
+        """The groups whose KL was also measured, the costliest first."""
         return sorted((g for g in self.groups if g.ablated is not None), key=lambda g: -g.kl)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recommendation:
-    """What to train with.
+    """The format to train with, and the way to handle its mismatch.
 
     Attributes:
         format: a format's name, or a plan's file.
@@ -250,43 +194,29 @@ class Recommendation:
     commands: list[str]
     note: str
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "format": self.format,
-            "handling": self.handling,
-            "summary": self.summary,
-            "reason": self.reason,
-            "commands": self.commands,
-            "note": self.note,
-        }
-
 
 @dataclass(frozen=True, kw_only=True)
-class Audit:
-    settings: Settings
+class AuditResult:
+    """Everything that an audit found. The first of its `variants` is the BF16 baseline."""
+
+    settings: AuditSettings
     prompts: int
     common_tokens: int
     environment: dict[str, Any]
     example_prompt: str
-    variants: list[Finding]
-    comparisons: list[Comparison]
+    variants: list[VariantResult]
+    comparisons: list[VariantRatios]
     explanations: list[Explanation]
     verdict: list[str]
     prompts_needed: int | None
     recommendation: Recommendation
 
     def document(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            "settings": self.settings.document(),
-            "prompts": self.prompts,
-            "common_tokens": self.common_tokens,
-            "environment": self.environment,
-            "example_prompt": self.example_prompt,
-            "variants": [each.document() for each in self.variants],
-            "comparisons": [each.document() for each in self.comparisons],
-            "explanations": [each.document() for each in self.explanations],
-            "verdict": self.verdict,
-            "prompts_needed": self.prompts_needed,
-            "recommendation": self.recommendation.document(),
-        }
+        """Return the content of audit.json."""
+        fields = asdict(self)
+        for variant in fields["variants"]:
+            del variant["gaps"], variant["kl_by_prompt"]
+        return AUDIT_FORMAT.stamp(fields)
+
+
+AUDIT_FORMAT = DocumentFormat("an audit", AuditResult)

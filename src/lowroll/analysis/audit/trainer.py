@@ -1,4 +1,4 @@
-"""The trainer's side: the stock transformers model, which shares no kernel with the engine."""
+"""An audit's trainer: the transformers model, which shares no kernel with the engine."""
 
 import math
 from collections.abc import Iterator
@@ -7,48 +7,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.planning import Plan, Role
+from lowroll.engine.loading import is_quantized
+from lowroll.errors import LowrollError
+from lowroll.planning import Plan, expert_stacks, read_config
 from lowroll.policy import trainer_model
 from lowroll.policy.scoring import batches, distributions
 from lowroll.rollout import Rollout
 
+Evaluation = tuple[Tensor, Tensor | None]
+"""A rollout's logprobs [sampled tokens, V] and its experts, as `Engine.evaluate` gives them."""
+
+
+def check_unquantized(model: str) -> None:
+    """Refuse a quantized checkpoint, which no trainer would hold."""
+    if is_quantized(model, read_config(model)):
+        raise LowrollError(
+            f"{model} is already quantized. An audit needs the model that is trained."
+        )
+
 
 def trainer_dtype() -> torch.dtype:
-    """BF16, as in training, where that is fast."""
+    """Choose BF16, as in training, if this CPU is fast at it, and otherwise fp32."""
     return torch.bfloat16 if trainer_model.multiplies_bf16(torch.device("cpu")) else torch.float32
 
 
 def trainer_bytes(plan: Plan) -> int:
-    """Its weights, and room to work in."""
+    """Estimate the trainer's memory: its weights, and 1 GiB to work in."""
     return sum(math.prod(entry.shape) for entry in plan.entries) * trainer_dtype().itemsize + 2**30
 
 
-class Trainer:
-    def __init__(self, model: str, plan: Plan) -> None:
-        self._model = trainer_model.load(model, trainer_dtype())
-        self._chosen: list[Tensor] = []
-        stacks = (entry.name for entry in plan.entries if entry.role is Role.EXPERTS)
-        for name in dict.fromkeys(stack.rpartition(".")[0] for stack in stacks):
-            self._model.get_submodule(name).register_forward_pre_hook(self._record)
+class ReferenceTrainer:
+    """The unmodified transformers model, with hooks that record the experts it chooses."""
 
-    def _record(self, experts: Any, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, model: str, plan: Plan) -> None:
+        self._hf_model = trainer_model.load(model, trainer_dtype())
+        self._topk_ids: list[Tensor] = []
+        for stacks in expert_stacks(plan).values():
+            experts = self._hf_model.get_submodule(stacks[0].name.rpartition(".")[0])
+            experts.register_forward_pre_hook(self._record_topk_ids)
+
+    def _record_topk_ids(self, experts: Any, arguments: tuple[Any, ...]) -> None:
         # Routers change the order of their results between releases; the experts' input does not.
         if len(arguments) > 1:
-            self._chosen.append(arguments[1])
+            self._topk_ids.append(arguments[1])
             return
         # Llama 4 hands every expert every token, times a weight that is zero if it was not chosen.
         sizes = arguments[0].abs().amax(-1).view(experts.num_experts, -1)
-        top_k = self._model.config.get_text_config().num_experts_per_tok
-        self._chosen.append(sizes.T.topk(top_k).indices)
+        top_k = self._hf_model.config.get_text_config().num_experts_per_tok
+        self._topk_ids.append(sizes.T.topk(top_k).indices)
 
     @torch.no_grad()
-    def evaluate(self, rollouts: list[Rollout]) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """For each rollout, what `Engine.evaluate` gives: full logprobs, and experts."""
-        for batch in batches(self._model, rollouts):
-            self._chosen.clear()
-            for row, logprobs in enumerate(distributions(self._model, batch)):
-                fed = len(batch[row].fed_ids)
-                layers = [
-                    ids.view(len(batch), -1, ids.shape[-1])[row, :fed] for ids in self._chosen
-                ]
+    def evaluate(self, rollouts: list[Rollout]) -> Iterator[Evaluation]:
+        """Run rollouts through the model, and yield an evaluation for each."""
+        for batch in batches(self._hf_model, rollouts):
+            self._topk_ids.clear()
+            for row, logprobs in enumerate(distributions(self._hf_model, batch)):
+                padded = [ids.view(len(batch), -1, ids.shape[-1]) for ids in self._topk_ids]
+                layers = [ids[row, : len(batch[row].fed_ids)] for ids in padded]
                 yield logprobs, torch.stack(layers, dim=1) if layers else None

@@ -1,41 +1,50 @@
-"""The findings in plain words, claiming no difference that the intervals do not support."""
+"""An audit's figures in plain words, claiming no difference that the intervals do not support."""
 
-from lowroll.analysis.audit.advice import SEARCH_KL, TIS_KL, band
-from lowroll.analysis.audit.results import COMMON_ROLLOUTS, TIS_CAP, Comparison, Finding
-from lowroll.analysis.audit.timing import Speed
-from lowroll.analysis.statistics import LEAST_PROMPTS, Estimate
+from lowroll.analysis.audit.advice import SEARCH_KL, TIS_KL, handling_for
+from lowroll.analysis.audit.results import (
+    COMMON_ROLLOUTS,
+    TIS_CAP,
+    Speed,
+    VariantRatios,
+    VariantResult,
+)
+from lowroll.analysis.statistics import MIN_PROMPTS, Estimate
 
 
-def verdict(findings: list[Finding], comparisons: list[Comparison], prompts: int) -> list[str]:
-    """`findings` begins with BF16."""
-    baseline, by_name = findings[0], {finding.name: finding for finding in findings}
+def verdict(
+    variants: list[VariantResult], comparisons: list[VariantRatios], prompts: int
+) -> list[str]:
+    """Write a paragraph for each comparison. The first of the variants is BF16."""
+    baseline = variants[0]
+    by_name = {variant.name: variant for variant in variants}
     lines = [
         f"With no quantization the mismatch is a KL of {baseline.full_kl.value:.2g} a token. "
         "That is the floor."
     ]
     for comparison in comparisons:
-        finding = by_name[comparison.variant]
+        variant = by_name[comparison.variant]
         if comparison.baseline != baseline.name:
-            lines.append(_on_router(finding, by_name[comparison.baseline], comparison, prompts))
-        elif finding.router != "quantized":
-            lines.append(f"{_on_cost(finding, baseline)} {_on_kl(finding, comparison, prompts)}")
-            lines += [" ".join(finding.calibration)] if finding.calibration else []
-    if needed := prompts_needed(findings, comparisons, prompts):
+            kept = by_name[comparison.baseline]
+            lines.append(_describe_router(variant, kept, comparison, prompts))
+        elif variant.router != "quantized":
+            cost = _describe_cost(variant, baseline)
+            lines.append(f"{cost} {_describe_kl(variant, comparison, prompts)}")
+            if variant.calibration:
+                lines.append(" ".join(variant.calibration))
+    if needed := prompts_needed(variants, comparisons, prompts):
         lines.append(_too_few(prompts, needed))
     return lines
 
 
 def prompts_needed(
-    findings: list[Finding], comparisons: list[Comparison], prompts: int
+    variants: list[VariantResult], comparisons: list[VariantRatios], prompts: int
 ) -> int | None:
     """Estimate how many prompts would settle what the verdict leaves open, if it leaves any."""
-    kept = {each.name: each for each in findings if each.router != "quantized"}
-    needs = [
-        each.full_kl.prompts_needed(prompts, TIS_KL, SEARCH_KL)
-        for each in list(kept.values())[1:] or findings
-    ]
+    kept = {each.name: each for each in variants[1:] if each.router != "quantized"}
+    judged = kept.values() or variants
+    needs = [each.full_kl.prompts_needed(prompts, TIS_KL, SEARCH_KL) for each in judged]
     for each in comparisons:
-        if each.baseline != findings[0].name:
+        if each.baseline != variants[0].name:
             ratios = [each.full_kl_ratio, each.changed_expert_sets_ratio]
         else:
             ratios = [each.full_kl_ratio] if each.variant in kept else []
@@ -44,11 +53,11 @@ def prompts_needed(
 
 
 def _too_few(prompts: int, needed: int) -> str:
-    if prompts < LEAST_PROMPTS:
-        cause = f"Intervals need at least {LEAST_PROMPTS} prompts; this audit had {prompts}."
+    if prompts < MIN_PROMPTS:
+        cause = f"Intervals need at least {MIN_PROMPTS} prompts; this audit had {prompts}."
     else:
         cause = f"With {prompts}, some intervals are too wide to decide."
-    most = f", but an audit compares at most {COMMON_ROLLOUTS}" * (needed > COMMON_ROLLOUTS)
+    most = f", but an audit compares at most {COMMON_ROLLOUTS}" if needed > COMMON_ROLLOUTS else ""
     return (
         f"Too few prompts. {cause} It would take about {needed:,}{most}; --limit and "
         "--prompts FILE give more."
@@ -59,27 +68,27 @@ def _times(value: float) -> str:
     return f"{value:,.0f}×" if value >= 20 else f"{value:.2f}×"
 
 
-def _ratio(estimate: Estimate) -> str:
+def _with_interval(estimate: Estimate) -> str:
+    value = _times(estimate.value)
     if estimate.low is None or estimate.high is None:
-        return _times(estimate.value)
-    return (
-        f"{_times(estimate.value)}, 95% interval {_times(estimate.low)} to {_times(estimate.high)}"
-    )
+        return value
+    return f"{value}, 95% interval {_times(estimate.low)} to {_times(estimate.high)}"
 
 
 def _difference(ratio: Estimate | None, baseline: str, prompts: int) -> str:
+    """Word what a paired ratio shows, as the predicate of a sentence."""
     if ratio is None:
         return f"cannot be compared with {baseline}, which is zero"
     if ratio.excludes(1):
-        return f"is {'above' if ratio.value > 1 else 'below'} {baseline} ({_ratio(ratio)})"
+        return f"is {'above' if ratio.value > 1 else 'below'} {baseline} ({_with_interval(ratio)})"
     if ratio.prompts_needed(prompts, 1):
-        return f"needs more prompts to be compared with {baseline} ({_ratio(ratio)})"
+        return f"needs more prompts to be compared with {baseline} ({_with_interval(ratio)})"
     if ratio.value == 0:
         return f"is zero, unlike {baseline}"
-    return f"cannot be told apart from {baseline} ({_ratio(ratio)})"
+    return f"cannot be told apart from {baseline} ({_with_interval(ratio)})"
 
 
-def _on_speed(speed: Speed | None) -> str:
+def _describe_speed(speed: Speed | None) -> str:
     if not (speed and speed.ratios):
         return "Its speed is not compared, for want of memory to hold bf16 beside it."
     least, most = min(speed.ratios), max(speed.ratios)
@@ -91,35 +100,33 @@ def _on_speed(speed: Speed | None) -> str:
     return f"It decodes at {_times(speed.ratio)} the speed here ({spread})."
 
 
-def _on_cost(finding: Finding, baseline: Finding) -> str:
+def _describe_cost(variant: VariantResult, baseline: VariantResult) -> str:
     return (
-        f"Against bf16, {finding.format} takes {finding.weight_bytes / baseline.weight_bytes:.0%} "
-        f"of the weight memory. {_on_speed(finding.speed)}"
+        f"Against bf16, {variant.format} takes {variant.weight_bytes / baseline.weight_bytes:.0%} "
+        f"of the weight memory. {_describe_speed(variant.speed)}"
     )
 
 
-def _on_kl(finding: Finding, comparison: Comparison, prompts: int) -> str:
-    kl = finding.full_kl
-    found = (
-        f"Its KL of {kl.value:.2g} {_difference(comparison.full_kl_ratio, 'the floor', prompts)}."
-    )
+def _describe_kl(variant: VariantResult, comparison: VariantRatios, prompts: int) -> str:
+    kl = variant.full_kl
+    difference = _difference(comparison.full_kl_ratio, "the floor", prompts)
+    text = f"Its KL of {kl.value:.2g} {difference}."
     if kl.high is None:
-        return found
-    if (handling := band(kl.high)) == "tis":
+        return text
+    if (handling := handling_for(kl.high)) == "tis":
         return (
-            f"{found} That is within {TIS_KL:g}, so truncated importance sampling is enough: a cap "
-            f"of {TIS_CAP:g} would touch {finding.tis_capped:.1%} of tokens."
+            f"{text} That is within {TIS_KL:g}, so truncated importance sampling is enough: a cap "
+            f"of {TIS_CAP:g} would touch {variant.tis_capped:.1%} of tokens."
         )
-    limit, remedy = (
-        (TIS_KL, "a searched plan or exact mode")
-        if handling == "plan"
-        else (SEARCH_KL, "exact mode")
-    )
+    limit = TIS_KL if handling == "plan" else SEARCH_KL
+    remedy = "a searched plan or exact mode" if handling == "plan" else "exact mode"
     verb = "is" if kl.excludes(limit) else "may be"
-    return f"{found} That {verb} above {limit:g}, which calls for {remedy}."
+    return f"{text} That {verb} above {limit:g}, which calls for {remedy}."
 
 
-def _on_router(quantized: Finding, kept: Finding, comparison: Comparison, prompts: int) -> str:
+def _describe_router(
+    quantized: VariantResult, kept: VariantResult, comparison: VariantRatios, prompts: int
+) -> str:
     saving = 1 - quantized.weight_bytes / kept.weight_bytes
     kl = _difference(comparison.full_kl_ratio, "that with it kept", prompts)
     experts = _difference(comparison.changed_expert_sets_ratio, "that with it kept", prompts)

@@ -5,83 +5,87 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
 
 from lowroll.errors import LowrollError, short_message
+from lowroll.utils.documents import check_version, read_journal
 
 FORMAT_VERSION = 1
 
 
-def _key(text: str) -> str:
+def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A sample's text, and its tokens if the task keeps them."""
+    """A sample's text, and its tokens if the task stores them."""
 
     text: str
     token_ids: list[int]
 
 
-def _answer(record: dict[str, Any]) -> Answer:
-    return Answer(record["text"] + "", list(record.get("token_ids", ())))
+@dataclass(frozen=True)
+class _StoredLine:
+    """The keys that are read from a line: the header's version, or an answer to a `prompt`."""
+
+    format_version: Any = FORMAT_VERSION
+    prompt: str | None = None
+    text: str | None = None
+    token_ids: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.prompt is not None and self.text is None:
+            raise ValueError("an answer needs a text")
 
 
-class Answers:
-    """Found by their prompts, so any run of the same model can use them."""
+class AnswerCache:
+    """A file of answers, looked up by their prompts. A new file starts with `header`."""
 
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self._file, self._answers = path, file, dict[str, Answer]()
+    def __init__(self, path: Path, file: TextIO, header: dict[str, Any]) -> None:
+        self.path = path
+        self._file = file
+        self._answers: dict[str, Answer] = {}
         lines = path.read_bytes().splitlines(keepends=True)
-        if lines and not lines[-1].endswith(b"\n"):  # the run was killed as it wrote this
-            file.truncate(sum(map(len, lines := lines[:-1])))
-        self.is_new = not lines
-        for number, line in enumerate(lines, start=1):
-            try:
-                record = json.loads(line) if line.strip() else {}
-                if record.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-                    raise LowrollError(f"{path} is from a later release of lowroll. Upgrade it.")
-                if "prompt" in record:
-                    self._answers[record["prompt"]] = _answer(record)
-            except (ValueError, AttributeError, LookupError, TypeError) as error:
-                raise LowrollError(
-                    f"{path}, line {number} is damaged. Delete that line."
-                ) from error
+        if lines and not lines[-1].endswith(b"\n"):  # A run was killed as it wrote this line.
+            lines.pop()
+            file.truncate(sum(map(len, lines)))
+        if not lines:
+            self._append({"format_version": FORMAT_VERSION, **header})
+        for line in read_journal(path, _StoredLine):
+            check_version(path, line.format_version, FORMAT_VERSION)
+            if line.prompt and line.text is not None:
+                self._answers[line.prompt] = Answer(line.text, line.token_ids)
 
     def __contains__(self, prompt: str) -> bool:
-        return _key(prompt) in self._answers
+        return _digest(prompt) in self._answers
 
     def __getitem__(self, prompt: str) -> Answer:
-        return self._answers[_key(prompt)]
+        return self._answers[_digest(prompt)]
 
-    def add(self, prompt: str, text: str, **details: Any) -> None:
-        self._answers[_key(prompt)] = _answer({"text": text, **details})
-        self.write(prompt=_key(prompt), text=text, **details)
+    def add(self, prompt: str, text: str, details: dict[str, Any]) -> None:
+        """Store an answer at once, with more keys for its line."""
+        self._answers[_digest(prompt)] = Answer(text, details.get("token_ids", []))
+        self._append({"prompt": _digest(prompt), "text": text, **details})
 
-    def write(self, **record: Any) -> None:
+    def _append(self, record: dict[str, Any]) -> None:
         print(json.dumps(record), file=self._file, flush=True)
 
 
 @contextmanager
-def answers_of(folder: Path, label: str, settings: dict[str, Any]) -> Iterator[Answers]:
-    """Each set of settings has a file of its own, so nothing is ever mixed or overwritten."""
+def open_answers(folder: Path, label: str, settings: dict[str, Any]) -> Iterator[AnswerCache]:
+    """Open and lock the file of these settings. Other settings have other files."""
     name = re.sub(r"\W", "_", label)[:60]
-    path = folder / f"{name}-{_key(json.dumps(settings, sort_keys=True))[:12]}.jsonl"
+    path = folder / f"{name}-{_digest(json.dumps(settings, sort_keys=True))[:12]}.jsonl"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with (
-            FileLock(folder / f".{path.name}.lock", timeout=0),
-            path.open("a", encoding="ascii") as file,
-        ):
-            answers = Answers(path, file)
-            if answers.is_new:
-                answers.write(format_version=FORMAT_VERSION, **settings)
-            yield answers
+        lock = FileLock(folder / f".{path.name}.lock", timeout=0)
+        with lock, path.open("a", encoding="ascii") as file:
+            yield AnswerCache(path, file, settings)
     except Timeout:
         raise LowrollError(f"Another run is writing {path}.") from None
     except OSError as error:

@@ -1,92 +1,123 @@
-"""Asking a model the questions that it has not yet answered."""
+"""Asking models the questions that they have not yet answered, and scoring all answers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lowroll.analysis.evaluation.answers import answers_of
-from lowroll.analysis.evaluation.exams import Exam, Scores
-from lowroll.compat import plan
+from lowroll.analysis.evaluation.answers import AnswerCache, open_answers
+from lowroll.analysis.evaluation.summary import Scores
+from lowroll.analysis.evaluation.tasks import EvalTask
+from lowroll.compat import checked_plan
 from lowroll.engine import Engine
 from lowroll.engine.loading import fingerprint, is_quantized
 from lowroll.errors import LowrollError
-from lowroll.planning import family_of, read_config
+from lowroll.planning import Precision, family_of, read_config
 from lowroll.planning.plan_file import given_name
 from lowroll.remote import Remote, connect
 from lowroll.rollout import Rollout
+from lowroll.utils.progress import Advance, Progress
 
 
 @dataclass(frozen=True)
-class Contender:
-    """A model in one format. It is started only if there is something left to ask it."""
+class EvalModel:
+    """A model in one format. Its engine is started only if there is something left to ask.
 
-    model: str
+    Attributes:
+        fingerprint: changes with anything that could change its answers.
+        version: that of the weights which must give every answer.
+    """
+
+    name: str
     format: str
     fingerprint: str
     version: int
     start: Callable[[], Engine | Remote]
 
 
-def local(
-    model: str, format: str | None, device: str, adapter: Path | None = None, **options: Any
-) -> Contender:
-    """`options` are the engine's. Those that concern quantizing leave `bf16` as it is."""
-    family_of(config := read_config(model))
-    stored = format is None and is_quantized(model, config)
-    format = None if stored else given_name(format or "bf16")
-    options = {} if format == "bf16" else options
-    if format:  # so that no format is refused after the others have run
-        plan(model, format, activations=options.get("activations"), keep=options.get("keep"))
-    options |= {} if device == "cpu" else {"device": device}
-    options |= {"adapter": adapter} if adapter else {}
-    start = partial(Engine, model, format, **options)
-    return Contender(model, format or "as stored", fingerprint(model, format, **options), 0, start)
+def local_model(
+    model: str,
+    format: str | None,
+    precision: Precision,
+    calibration: list[list[int]] | None,
+    device: str,
+    adapter: Path | None,
+) -> EvalModel:
+    """Describe a model that runs in this process, in `format` or else as it is stored.
+
+    `precision` gives the settings other than the format. They leave `bf16` as it is.
+    """
+    config = read_config(model)
+    family_of(config)  # refuses an unknown architecture
+    if format is not None or not is_quantized(model, config):
+        format = given_name(format or "bf16")
+        precision = Precision() if format == "bf16" else replace(precision, format=format)
+        checked_plan(model, precision)  # so that no format is refused after others have run
+    # These keywords go into the fingerprint, so one more would orphan all stored answers.
+    options: dict[str, Any] = {}
+    if format != "bf16":
+        options = {key: precision.keywords[key] for key in ("activations", "kv_format", "keep")}
+        options["calibration"] = calibration
+    if device != "cpu":
+        options["device"] = device
+    start = partial(Engine, model, format, adapter=adapter, **options)
+    digest = fingerprint(model, format, adapter=adapter, **options)
+    return EvalModel(model, format or "as stored", digest, 0, start)
 
 
-def served(url: str, api_key: str | None) -> Contender:
+def served_model(url: str, api_key: str | None) -> EvalModel:
+    """Describe the model that a server holds now."""
     engine = connect(url, api_key=api_key)
-    about = engine.about
-    return Contender(about.model, about.format, about.fingerprint, about.version, lambda: engine)
+    info = engine.about
+    return EvalModel(info.model, info.format, info.fingerprint, info.version, lambda: engine)
 
 
 def evaluate(
-    contender: Contender, exam: Exam, folder: Path, progress: Callable[[int], object]
-) -> tuple[list[Scores], Path]:
-    """Give each question's scores, and the file that holds the answers."""
-    settings = {key: getattr(contender, key) for key in ("model", "format", "fingerprint")}
-    settings |= {"task": exam.name, **exam.settings}
-    with answers_of(folder, f"{exam.name}_{contender.format}", settings) as answers:
-        # Questions that are alike are asked once.
-        pending = {q.key: i for i, q in enumerate(exam.questions) if q.key not in answers}
-        progress(len(exam.questions) - len(pending))
+    models: list[EvalModel], task: EvalTask, folder: Path, progress: Progress
+) -> list[dict[str, Any]]:
+    """Score each model on a task, and compare it with the first. Answers are kept in `folder`."""
+    results = []
+    baseline: list[Scores] = []
+    for model in models:
+        progress.begin(model.format, len(task.questions))
+        settings = {"model": model.name, "format": model.format, "fingerprint": model.fingerprint}
+        settings |= {"task": task.name, **task.settings}
+        with open_answers(folder, f"{task.name}_{model.format}", settings) as answers:
+            _ask_missing(model, task, answers, progress.advance)
+            scores = task.score([answers[question.key] for question in task.questions])
+        baseline = baseline or scores
+        summary = task.summarize(scores, baseline)
+        results.append({"format": model.format, **summary, "answers": str(answers.path)})
+    return results
 
-        def save(indices: list[int], place: int, rollout: Rollout) -> None:
-            if (
-                rollout.version != contender.version
-                or rollout.later_versions
-                or rollout.finish_reason == "abort"
-            ):
-                raise LowrollError("The server's weights changed during the evaluation.")
-            index = indices[place]
-            details = {"question": index, "tokens": len(rollout.token_ids)}
-            details |= exam.details(index, rollout)
-            answers.add(exam.questions[index].key, rollout.text, **details)
-            progress(1)
 
-        # One call of `generate` takes one set of tools and template variables.
-        calls: dict[str, list[int]] = {}
-        for index in pending.values():
-            calls.setdefault(repr(exam.questions[index].chat), []).append(index)
-        engine = contender.start() if pending else None
-        for indices in calls.values():
-            assert engine
-            engine.generate(
-                [exam.questions[index].prompt for index in indices],
-                temperature=0,
-                finished=partial(save, indices),
-                **exam.sampling,
-                **exam.questions[indices[0]].chat.document(),
-            )
-        return exam.score([answers[question.key] for question in exam.questions]), answers.path
+def _ask_missing(model: EvalModel, task: EvalTask, answers: AnswerCache, advance: Advance) -> None:
+    """Generate the answers that are not stored. Identical questions are asked once."""
+    missing = {q.key: index for index, q in enumerate(task.questions) if q.key not in answers}
+    advance(len(task.questions) - len(missing))
+    if not missing:
+        return
+
+    def save(indices: list[int], position: int, rollout: Rollout) -> None:
+        is_other_version = rollout.version != model.version or rollout.later_versions
+        if is_other_version or rollout.finish_reason == "abort":
+            raise LowrollError("The server's weights changed during the evaluation.")
+        index = indices[position]
+        details = {"question": index, "tokens": len(rollout.token_ids)}
+        answers.add(task.questions[index].key, rollout.text, details | task.details(index, rollout))
+        advance(1)
+
+    # One call of `generate` takes one set of tools and template variables.
+    calls: dict[str, list[int]] = {}
+    for index in missing.values():
+        calls.setdefault(repr(task.questions[index].chat), []).append(index)
+    engine = model.start()
+    for indices in calls.values():
+        engine.generate(
+            [task.questions[index].prompt for index in indices],
+            temperature=0,
+            finished=partial(save, indices),
+            **task.sampling,
+            **task.questions[indices[0]].chat.document(),
+        )

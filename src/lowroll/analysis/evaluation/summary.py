@@ -1,38 +1,40 @@
-"""Means with their standard errors."""
+"""Mean scores with their standard errors, and paired differences from a baseline."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from lowroll.rewards.scoring import by_source
 
+Scores = Mapping[str, float]
+"""One answer's value under each metric."""
 
-def _mean(values: Sequence[float]) -> dict[str, float | None]:
+
+def _mean(values: list[float]) -> dict[str, float | None]:
     error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
     return {"value": statistics.fmean(values), "stderr": error}
 
 
-def summarize(
-    scores: Sequence[Mapping[str, float]], baseline: Sequence[Mapping[str, float]]
-) -> dict[str, Any]:
-    """For each way of scoring: the mean, and its difference from the baseline's by question."""
+def summarize(scores: list[Scores], baseline: list[Scores]) -> dict[str, Any]:
+    """Give each metric's mean, and its difference from the baseline's, paired by question.
+
+    The baseline itself, which is passed as both arguments, has no difference.
+    """
     summary = {}
-    for name in dict.fromkeys(name for each in scores for name in each):
+    for metric in dict.fromkeys(metric for each in scores for metric in each):
         pairs = zip(scores, baseline, strict=True)
-        changes = [a[name] - b[name] for a, b in pairs if name in a and name in b]
+        changes = [a[metric] - b[metric] for a, b in pairs if metric in a and metric in b]
         difference = None
         if changes and scores is not baseline:
             gained, lost = sum(x > 0 for x in changes), sum(x < 0 for x in changes)
             difference = {**_mean(changes), "gained": gained, "lost": lost}
-        mean = _mean([float(each[name]) for each in scores if name in each])
-        summary[name] = {**mean, "difference": difference}
+        mean = _mean([float(each[metric]) for each in scores if metric in each])
+        summary[metric] = {**mean, "difference": difference}
     return summary
 
 
 def summarize_sources(
-    scores: Sequence[Mapping[str, float]],
-    baseline: Sequence[Mapping[str, float]],
-    sources: Sequence[str | None],
+    scores: list[Scores], baseline: list[Scores], sources: list[str | None]
 ) -> dict[str, Any]:
     """Summarize the questions of each data source by themselves."""
     members = by_source((source, index) for index, source in enumerate(sources))

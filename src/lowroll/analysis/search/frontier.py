@@ -1,51 +1,50 @@
-"""Spending bytes where they remove the most KL."""
+"""The greedy knapsack that spends bytes where they remove the most KL."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class Option:
-    """One way to hold a group: a set of weights, its size, and its estimated KL."""
+class GroupOption:
+    """One way to hold a group: a weight set, with the group's size and estimated KL in it."""
 
-    name: str
+    weight_set: str
     nbytes: int
     kl: float
 
 
-class _Upgrade(NamedTuple):
-    gain: float
-    group: str
-    option: Option
-
-
 class Frontier:
-    """`options` lists each group's, the smallest first."""
+    """The best assignment for each number of bytes, given each group's options from the smallest.
 
-    def __init__(self, options: Mapping[str, list[Option]]) -> None:
+    Sizes count only the groups, and not the tensors that are always kept.
+    """
+
+    def __init__(self, options: Mapping[str, list[GroupOption]]) -> None:
         self._options = options
-        self.least = sum(own[0].nbytes for own in options.values())
-        self.most = sum(own[-1].nbytes for own in options.values())
+        self.min_bytes = sum(own[0].nbytes for own in options.values())
+        self.max_bytes = sum(own[-1].nbytes for own in options.values())
 
     def within(self, nbytes: int) -> dict[str, str]:
-        """Takes the upgrade that gains most for each byte, of those that fit, until none does."""
-        chosen, spare = {group: own[0] for group, own in self._options.items()}, nbytes - self.least
-        while upgrades := [
-            _Upgrade((now.kl - option.kl) / (option.nbytes - now.nbytes), group, option)
-            for group, now in chosen.items()
+        """Take the upgrade that removes the most KL for each byte, until no more fit."""
+        chosen = {group: own[0] for group, own in self._options.items()}
+        spare = nbytes - self.min_bytes
+        while gains := {
+            (group, option): (current.kl - option.kl) / (option.nbytes - current.nbytes)
+            for group, current in chosen.items()
             for option in self._options[group]
-            if 0 < option.nbytes - now.nbytes <= spare and option.kl <= now.kl
-        ]:
-            _, group, option = max(upgrades, key=lambda upgrade: upgrade.gain)
+            if 0 < option.nbytes - current.nbytes <= spare and option.kl <= current.kl
+        }:
+            group, option = max(gains, key=gains.__getitem__)
             spare -= option.nbytes - chosen[group].nbytes
             chosen[group] = option
-        return {group: option.name for group, option in chosen.items()}
+        return {group: option.weight_set for group, option in chosen.items()}
 
     def last_layers(self, nbytes: int) -> dict[str, str]:
-        """The usual rule, at no fewer bytes: leave groups unquantized, from the end backwards."""
-        chosen, size = {group: own[0].name for group, own in self._options.items()}, self.least
+        """Follow the usual rule instead: keep groups from the end, until `nbytes` are reached."""
+        chosen = {group: own[0].weight_set for group, own in self._options.items()}
+        size = self.min_bytes
         for group, own in reversed(list(self._options.items())):
             if size < nbytes:
-                chosen[group], size = own[-1].name, size + own[-1].nbytes - own[0].nbytes
+                chosen[group] = own[-1].weight_set
+                size += own[-1].nbytes - own[0].nbytes
         return chosen

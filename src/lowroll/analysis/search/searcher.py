@@ -1,133 +1,140 @@
-"""A search from start to end: sample, estimate, choose, and measure on unseen prompts."""
+"""A search from start to end: sample, estimate, choose, and measure on held-out prompts."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
-from rich.progress import Progress
 
-from lowroll.analysis import sensitivity
-from lowroll.analysis.mixed_precision import BASELINE, Assignment, MixedPrecisionModel, groups_of
-from lowroll.analysis.search.frontier import Frontier, Option
-from lowroll.analysis.statistics import Estimate, ratio_of_sums
-from lowroll.compat import plan, shapes
+from lowroll.analysis.mixed_precision import BASELINE, Assignment, MixedPrecisionModel, fused_groups
+from lowroll.analysis.search.frontier import Frontier, GroupOption
+from lowroll.analysis.search.plot import PlanPoint, SearchResult
+from lowroll.analysis.sensitivity import estimate_sensitivity
+from lowroll.analysis.statistics import Estimate, ratio_of_sums, token_mean
+from lowroll.compat import checked_plan, shapes
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError
-from lowroll.formats import E2M1, activations_for, format_name, scheme_for
-from lowroll.planning import Plan, read_config
+from lowroll.formats import activations_for, scheme_for
+from lowroll.planning import Plan, Precision, read_config
 from lowroll.planning.plan_file import with_entries
 from lowroll.rollout import Rollout, Sampling
 from lowroll.utils import memory
+from lowroll.utils.progress import Advance, Progress
 
-_DEFAULT = "default"
+_DEFAULT = "default"  # the weight set of the format's own plan
 _BISECTIONS = 6
-_CURVE = (0.03, 0.15, 0.5)  # the plotted plans, as shares of the way from least to most bytes
+_CURVE = (0.03, 0.15, 0.5)  # the plotted plans, as shares of the way from fewest to most bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """One of these is given. `max_growth` multiplies the bytes of the format's default plan."""
+    """The one limit that a search must meet. `max_growth` multiplies the default plan's bytes."""
 
     max_kl: float | None = None
     max_bytes: int | None = None
     max_growth: float | None = None
 
 
-@dataclass(frozen=True)
-class Point:
-    """A plan's size, and its KL a token on the held-out prompts."""
-
-    nbytes: int
-    kl: Estimate
-
-    def document(self) -> dict[str, Any]:
-        return {
-            "nbytes": self.nbytes,
-            "kl": self.kl.document(),
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Found:
-    """The plan, and what it and some others measured on the held-out prompts.
+class _SearchSpace:
+    """The weight sets that a search chooses from.
 
     Attributes:
-        plan: the result.
-        chosen: its figures.
-        default: those of the format's own plan.
-        last_layers: those of keeping the last layers, at no fewer bytes.
-        to_default: the paired ratio of the result's KL to the default's.
-        to_last_layers: and to the other's.
-        curve: the search's plans at other sizes.
-        prompts: how many were held out.
-        tokens: how many were sampled for them.
+        plans: the plan of each weight set, and the format's default plan.
+        candidates: the quantized weight sets, the smallest first.
+        sizes: each group's bytes in each weight set that it may take, the smallest first.
+        fixed_bytes: the size of all that is in no group.
     """
 
-    plan: Plan
-    chosen: Point
-    default: Point
-    last_layers: Point
-    to_default: Estimate | None
-    to_last_layers: Estimate | None
-    curve: list[Point]
-    prompts: int
-    tokens: int
+    def __init__(self, model: str, precision: Precision, target: str | None, tp_size: int) -> None:
+        shapes.check_deployment(target, tp_size)
+        scheme = scheme_for(str(precision.format))
+        config = read_config(model)
+        if scheme is None or precision.activations == "static" or is_quantized(model, config):
+            raise LowrollError(
+                "A search needs an unquantized model, a quantized --format to start from, and "
+                "activations that are not static."
+            )
+        targets = shapes.required_targets(target, tp_size)
+        candidates = {_DEFAULT: precision}
+        if scheme.is_fp4:
+            # Searched scales take the same bytes as the default's, and have less error.
+            candidates = {"searched": replace(precision, format=f"{scheme.name}_mse")}
+            # Servers are only known to load one quantized format beside BF16.
+            if not targets:
+                activations = activations_for(scheme, precision.activations)
+                candidates["fp8"] = replace(precision, format="fp8_block", activations=activations)
+        precisions = {_DEFAULT: precision, **candidates, BASELINE: Precision(keep=precision.keep)}
+        self.plans = {name: checked_plan(model, each) for name, each in precisions.items()}
+        self.candidates = list(candidates)
+        self._groups = {name: fused_groups(plan) for name, plan in self.plans.items()}
 
-    @property
-    def prompts_needed(self) -> int | None:
-        """About how many prompts in all would settle the comparisons, if these left one open."""
-        ratios = filter(None, (self.to_default, self.to_last_layers))
-        needs = [ratio.prompts_needed(self.prompts, 1) for ratio in ratios]
-        return max((2 * held_out for held_out in needs if held_out), default=None)
+        self.sizes: dict[str, dict[str, int]] = {group: {} for group in self._groups[BASELINE]}
+        for name in [*candidates, BASELINE]:
+            misfits = shapes.misfits(self.plans[name], config, targets, tp_size)
+            unloadable = {module for misfit in misfits for module in misfit.modules}
+            for group, module in self._groups[name].items():
+                is_allowed = group not in unloadable and all(e.scheme for e in module.entries)
+                if is_allowed or name == BASELINE:
+                    self.sizes[group][name] = sum(entry.bytes_after for entry in module.entries)
+        group_bytes = sum(own[BASELINE] for own in self.sizes.values())
+        self.fixed_bytes = self.plans[BASELINE].bytes_after - group_bytes
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "chosen": self.chosen.document(),
-            "default": self.default.document(),
-            "last_layers": self.last_layers.document(),
-            "to_default": self.to_default and self.to_default.document(),
-            "to_last_layers": self.to_last_layers and self.to_last_layers.document(),
-            "curve": [each.document() for each in self.curve],
-            "prompts": self.prompts,
-            "tokens": self.tokens,
-            "prompts_needed": self.prompts_needed,
+    def byte_limit(self, budget: Budget) -> int | None:
+        """Return the bytes that a budget leaves for the groups, or None if it limits the KL."""
+        limit = budget.max_bytes
+        if budget.max_growth is not None:
+            limit = int(self.plans[_DEFAULT].bytes_after * budget.max_growth)
+        if limit is None:
+            return None
+        smallest = self.fixed_bytes + sum(min(own.values()) for own in self.sizes.values())
+        if limit < smallest:
+            raise LowrollError(
+                f"No plan in {self.plans[_DEFAULT].format} fits into {memory.format_bytes(limit)}. "
+                f"The smallest takes {memory.format_bytes(smallest)} (--max-bytes {smallest})."
+            )
+        return limit - self.fixed_bytes
+
+    def plan_of(self, assignment: Assignment) -> Plan:
+        """Assemble the plan that holds each group as its weight set does."""
+        chosen = {
+            entry.name: replace(entry, reason=f"{entry.role.value}, by the search")
+            for group, weight_set in assignment.items()
+            for entry in self._groups[weight_set][group].entries
         }
+        baseline = self.plans[BASELINE]
+        return with_entries(baseline, [chosen.get(entry.name, entry) for entry in baseline.entries])
 
 
-class _Sample:
-    """Rollouts of some prompts, `n` of each, and what each mix has measured on them."""
+class _Split:
+    """The rollouts of half of the prompts, `n` of each, on which assignments are measured."""
 
     def __init__(
-        self,
-        lab: MixedPrecisionModel,
-        rollouts: list[Rollout],
-        n: int,
-        advance: Callable[[], object],
+        self, mixed: MixedPrecisionModel, rollouts: list[Rollout], n: int, advance: Advance
     ) -> None:
-        self._lab, self._advance, self.trials = lab, advance, lab.trials(rollouts)
+        self._mixed = mixed
+        self._advance = advance
+        self._kl_sums: dict[object, np.ndarray] = {}
+        self.batches = mixed.reference_batches(rollouts)
         lengths = [len(rollout.token_ids) for rollout in rollouts]
-        self._prompt_of = np.repeat(np.arange(len(rollouts)) // n, lengths)
-        self.tokens, self._known = np.bincount(self._prompt_of), dict[object, np.ndarray]()
+        self._prompt_indices = np.repeat(np.arange(len(rollouts)) // n, lengths)
+        self.token_counts = np.bincount(self._prompt_indices)
 
-    def sums(self, mix: Assignment) -> np.ndarray:
-        """The KL of each prompt's tokens."""
-        if (key := tuple(mix.items())) not in self._known:
-            self._known[key] = np.bincount(self._prompt_of, self._lab.kl(self.trials, mix))
-        self._advance()
-        return self._known[key]
+    def kl_sums(self, assignment: Assignment) -> np.ndarray:
+        """Sum the KL over each prompt's tokens. An assignment is run only once."""
+        key = tuple(assignment.items())
+        if key not in self._kl_sums:
+            kl = self._mixed.kl(self.batches, assignment)
+            self._kl_sums[key] = np.bincount(self._prompt_indices, kl)
+            self._advance(1)
+        return self._kl_sums[key]
 
-    def kl(self, mix: Assignment) -> Estimate:
-        estimate = ratio_of_sums(self.sums(mix), self.tokens)
-        assert estimate
-        return estimate
+    def kl(self, assignment: Assignment) -> Estimate:
+        """Measure an assignment's KL per token."""
+        return token_mean(self.kl_sums(assignment), self.token_counts)
 
 
-def search(
+def search_plan(
     model: str,
-    format: str,
+    precision: Precision,
     budget: Budget,
     prompts: list[list[int]],
     progress: Progress,
@@ -136,167 +143,104 @@ def search(
     max_tokens: int,
     seed: int,
     temperature: float = 1.0,
-    activations: str | None = None,
-    keep: list[str] | None = None,
     target: str | None = None,
     tensor_parallel: int = 1,
-) -> Found:
-    """The even prompts are searched on, and the odd ones held out."""
+) -> SearchResult:
+    """Find the best mix of `precision` and higher ones within a budget.
+
+    The even prompts are searched on, and the odd ones are held out to measure the result.
+    """
     if len(prompts) < 2:
         raise LowrollError("A search needs at least two prompts: half of them are held out.")
     if Sampling(temperature=temperature).temperature == 0:
         raise LowrollError("A search measures sampling, so its temperature must be above 0.")
-    plans, allowed = _candidates(model, format, activations, keep, target, tensor_parallel)
-    assemble, sizes = partial(_assembled, plans), _sizes(plans, allowed)
-    fixed = plans[BASELINE].bytes_after - sum(own[BASELINE] for own in sizes.values())
-    limit = budget.max_bytes
-    if budget.max_growth is not None:
-        limit = int(plans[_DEFAULT].bytes_after * budget.max_growth)
-    if limit is not None and limit < (
-        least := fixed + sum(min(own.values()) for own in sizes.values())
-    ):
-        raise LowrollError(
-            f"No plan in {format} fits into {memory.format_bytes(limit)}. The smallest takes "
-            f"{memory.format_bytes(least)} (--max-bytes {least})."
-        )
-    tokens, vocabulary = (
-        len(prompts) * n * max_tokens,
-        read_config(model).get_text_config().vocab_size,
-    )
-    memory.require(
-        4 * tokens * vocabulary, f"the distributions of {tokens:,} tokens", "Lower --limit."
-    )
+    space = _SearchSpace(model, precision, target, tensor_parallel)
+    byte_limit = space.byte_limit(budget)
+    tokens = len(prompts) * n * max_tokens
+    logprob_bytes = 4 * tokens * read_config(model).get_text_config().vocab_size
+    memory.require(logprob_bytes, f"the distributions of {tokens:,} tokens", "Lower --limit.")
 
-    task = progress.add_task("sampling", total=tokens)
-    ordered = [*prompts[0::2], *prompts[1::2]]
-    options = {"n": n, "max_tokens": max_tokens, "seed": seed, "temperature": temperature}
-    rollouts = Engine(model).generate(ordered, progress=partial(progress.advance, task), **options)  # type: ignore[arg-type]
-    task, split = progress.add_task("estimating", total=None), len(prompts[0::2]) * n
-    lab, advance = MixedPrecisionModel(model, plans, "bf16"), lambda: progress.advance(task)
-    seen = _Sample(lab, rollouts[:split], n, advance)
-    progress.update(task, total=len(seen.trials))
-    costs = sensitivity.estimate(
-        lab, seen.trials, [name for name in allowed if name != BASELINE], advance
+    progress.begin("sampling", tokens)
+    rollouts = Engine(model).generate(
+        [*prompts[0::2], *prompts[1::2]],
+        n=n,
+        max_tokens=max_tokens,
+        seed=seed,
+        temperature=temperature,
+        progress=progress.advance,
     )
+    held_out_start = len(prompts[0::2]) * n
+
+    progress.begin("loading")
+    mixed = MixedPrecisionModel(model, space.plans, "bf16")
+    searched = _Split(mixed, rollouts[:held_out_start], n, progress.advance)
+    progress.begin("estimating", len(searched.batches))
+    costs = estimate_sensitivity(mixed, searched.batches, space.candidates, progress.advance)
+
+    def option(group: str, name: str, nbytes: int) -> GroupOption:
+        return GroupOption(name, nbytes, 0.0 if name == BASELINE else costs[group][name].joint)
+
     frontier = Frontier(
         {
-            group: [
-                Option(name, size, 0.0 if name == BASELINE else costs[group][name].joint)
-                for name, size in own.items()
-            ]
-            for group, own in sizes.items()
+            group: [option(group, *each) for each in own.items()]
+            for group, own in space.sizes.items()
         }
     )
-    if limit is None:
+    if byte_limit is None:
         assert budget.max_kl is not None
-        task = progress.add_task("choosing", total=_BISECTIONS + 2)
-        mix = _cheapest(frontier, seen, budget.max_kl)
-        progress.update(task, total=1, completed=1)
+        progress.begin("choosing", _BISECTIONS + 2)
+        chosen = _smallest_within_kl(frontier, searched, budget.max_kl)
     else:
-        mix = frontier.within(limit - fixed)
-    del seen
+        chosen = frontier.within(byte_limit)
+    del searched  # frees its distributions before the other half's are computed
 
-    task = progress.add_task("measuring", total=len(_CURVE) + 7)
-    unseen = _Sample(lab, rollouts[split:], n, advance)
-    result, default = assemble(mix), lab.everywhere(_DEFAULT)
-    rival = frontier.last_layers(result.bytes_after - fixed)
-    span = frontier.most - frontier.least
-    others = [frontier.within(frontier.least + int(share * span)) for share in _CURVE]
-    chosen, plain, last, *curve = (
-        Point(assemble(each).bytes_after, unseen.kl(each))
-        for each in (mix, default, rival, *others)
-    )
-    return Found(
-        plan=result,
-        chosen=chosen,
-        default=plain,
-        last_layers=last,
-        to_default=ratio_of_sums(unseen.sums(mix), unseen.sums(default)),
-        to_last_layers=ratio_of_sums(unseen.sums(mix), unseen.sums(rival)),
-        curve=curve,
-        prompts=len(unseen.tokens),
-        tokens=int(unseen.tokens.sum()),
-    )
+    progress.begin("measuring", len(_CURVE) + 3)
+    held_out = _Split(mixed, rollouts[held_out_start:], n, progress.advance)
+    return _compare(chosen, mixed.uniform(_DEFAULT), space, frontier, held_out)
 
 
-def _candidates(
-    model: str,
-    format: str,
-    activations: str | None,
-    keep: list[str] | None,
-    target: str | None,
-    ranks: int,
-) -> tuple[dict[str, Plan], dict[str, set[str]]]:
-    """Each set of weights' plan; and for those to choose from, the groups that each may hold."""
-    shapes.check_deployment(target, ranks)
-    format, scheme, config = format_name(format), scheme_for(format), read_config(model)
-    if scheme is None or activations == "static" or is_quantized(model, config):
-        raise LowrollError(
-            "A search needs an unquantized model, a quantized --format to start from, and "
-            "activations that are not static."
-        )
-    make, targets = partial(plan, model, keep=keep), shapes.required_targets(target, ranks)
-    plans = {_DEFAULT: make(format, activations=activations)}
-    if scheme.element is E2M1:
-        plans["searched"] = make(f"{scheme.name}_mse", activations=activations)
-        # Servers are only known to load one quantized format beside BF16.
-        if not targets:  # inputs that 4 bits leave alone stay so in 8
-            inputs = activations_for(scheme, activations)
-            plans["fp8"] = make("fp8_block", activations=inputs)
-    plans[BASELINE], allowed = make("bf16"), {}
-    for name in list(plans)[scheme.element is E2M1 :]:
-        misfits = {
-            m for each in shapes.misfits(plans[name], config, targets, ranks) for m in each.modules
-        }
-        groups = groups_of(plans[name]).items()
-        fitting = (
-            g for g, module in groups if g not in misfits and all(e.scheme for e in module.entries)
-        )
-        allowed[name] = set(dict(groups) if name == BASELINE else fitting)
-    return plans, allowed
+def _smallest_within_kl(frontier: Frontier, split: _Split, max_kl: float) -> Assignment:
+    """Bisect the bytes with real runs. The top of the KL's interval must meet the budget."""
 
+    def kl_bound(nbytes: int) -> float:
+        kl = split.kl(frontier.within(nbytes))
+        return kl.high or kl.value
 
-def _sizes(plans: dict[str, Plan], allowed: dict[str, set[str]]) -> dict[str, dict[str, int]]:
-    """Each group's bytes in each set that it may take, the smallest first."""
-    groups = {name: groups_of(plans[name]) for name in allowed}
-    return {
-        group: {
-            name: sum(entry.bytes_after for entry in groups[name][group].entries)
-            for name in allowed
-            if group in allowed[name]
-        }
-        for group in groups[BASELINE]
-    }
-
-
-def _assembled(plans: dict[str, Plan], mix: Assignment) -> Plan:
-    groups, exact = {name: groups_of(each) for name, each in plans.items()}, plans[BASELINE]
-    chosen = {
-        entry.name: replace(entry, reason=f"{entry.role.value}, by the search")
-        for group, name in mix.items()
-        for entry in groups[name][group].entries
-    }
-    return with_entries(exact, [chosen.get(entry.name, entry) for entry in exact.entries])
-
-
-def _cheapest(frontier: Frontier, seen: _Sample, most: float) -> Assignment:
-    """By bisection on real runs. The top of each one's interval must meet the budget."""
-
-    def bound(nbytes: int) -> float:
-        estimate = seen.kl(frontier.within(nbytes))
-        return estimate.high or estimate.value
-
-    low, high = frontier.least, frontier.most
-    if bound(low) <= most:
+    low, high = frontier.min_bytes, frontier.max_bytes
+    if kl_bound(low) <= max_kl:
         return frontier.within(low)
-    if (floor := bound(high)) > most:
+    if (floor := kl_bound(high)) > max_kl:
         raise LowrollError(
-            f"No plan has a KL of at most {most:g}: with nothing quantized, rounding the KV cache "
-            f"leaves up to {floor:.3g} (--max-kl {floor * 1.01:.3g})."
+            f"No plan has a KL of at most {max_kl:g}: with nothing quantized, rounding the KV "
+            f"cache leaves up to {floor:.3g} (--max-kl {floor * 1.01:.3g})."
         )
     for _ in range(_BISECTIONS):
-        # The first bytes gain the most, so they are cut finest.
-        spent = (np.sqrt(low - frontier.least) + np.sqrt(high - frontier.least)) / 2
-        middle = frontier.least + int(spent**2)
-        low, high = (low, middle) if bound(middle) <= most else (middle, high)
+        # The first bytes gain the most, so the root of the bytes spent is what is bisected.
+        root = (np.sqrt(low - frontier.min_bytes) + np.sqrt(high - frontier.min_bytes)) / 2
+        middle = frontier.min_bytes + int(root**2)
+        low, high = (low, middle) if kl_bound(middle) <= max_kl else (middle, high)
     return frontier.within(high)
+
+
+def _compare(
+    chosen: Assignment, default: Assignment, space: _SearchSpace, frontier: Frontier, split: _Split
+) -> SearchResult:
+    """Measure the chosen assignment beside the default, the usual rule and other sizes."""
+
+    def point(assignment: Assignment) -> PlanPoint:
+        return PlanPoint(space.plan_of(assignment).bytes_after, split.kl(assignment))
+
+    plan = space.plan_of(chosen)
+    last_layers = frontier.last_layers(plan.bytes_after - space.fixed_bytes)
+    span = frontier.max_bytes - frontier.min_bytes
+    return SearchResult(
+        plan=plan,
+        chosen=point(chosen),
+        default=point(default),
+        last_layers=point(last_layers),
+        to_default=ratio_of_sums(split.kl_sums(chosen), split.kl_sums(default)),
+        to_last_layers=ratio_of_sums(split.kl_sums(chosen), split.kl_sums(last_layers)),
+        curve=[point(frontier.within(frontier.min_bytes + int(share * span))) for share in _CURVE],
+        prompts=len(split.token_counts),
+        tokens=int(split.token_counts.sum()),
+    )
