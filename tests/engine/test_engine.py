@@ -1,3 +1,5 @@
+"""Generating: numerics against transformers, batch invariance, sampling and refusals."""
+
 import math
 
 import pytest
@@ -24,7 +26,7 @@ def sample(engine, prompts=PROMPTS, **options):
 
 
 @pytest.mark.parametrize("model_type", tiny.FAMILIES)
-def test_bf16_is_the_stock_model_with_a_bf16_cache(saved, model_type):
+def test_bf16_is_the_hf_model_with_a_bf16_cache(saved, model_type):
     rollouts = sample(Engine(saved(model_type), "bf16"))
     gaps = simulation.gaps(simulation.with_bf16_cache(tiny.model(model_type)), rollouts)
     assert gaps.median() < 2e-5
@@ -73,8 +75,8 @@ def test_the_reference_backend_agrees(saved):
         Engine(saved("qwen3_moe"), "fp8", activations="none", backend=backend)
         for backend in ("cpu", "reference")
     )
-    ours, twin = (sample(engine, PROMPTS[1:3], max_tokens=4) for engine in engines)
-    for a, b in zip(ours, twin, strict=True):
+    ours, reference = (sample(engine, PROMPTS[1:3], max_tokens=4) for engine in engines)
+    for a, b in zip(ours, reference, strict=True):
         assert (a.token_ids, a.experts.tolist()) == (b.token_ids, b.experts.tolist())
         assert_close(a.logprobs, b.logprobs, rtol=0, atol=1e-3)
 
@@ -132,7 +134,7 @@ def test_a_cached_prefix_gives_the_same_rollouts_and_experts(saved):
     assert engine.stats.cached_tokens == 64
 
 
-def test_experts_are_those_of_the_stock_router(saved):
+def test_experts_are_those_of_the_hf_router(saved):
     (rollout,) = sample(Engine(saved("qwen3_moe")), PROMPTS[:1], n=1)
     hf_model = simulation.with_bf16_cache(tiny.model("qwen3_moe"))
     logits = hf_model(torch.tensor([rollout.fed_ids]), output_router_logits=True).router_logits
@@ -183,7 +185,7 @@ def test_no_prompts_give_no_rollouts(engine):
 
 
 def speaking(script):
-    """An engine that, after each token of the script, says the next."""
+    """Build an engine that, after each token of the script, says the next."""
     return Engine(scripted.model(script), tokenizer=tiny.tokenizer())
 
 
@@ -203,10 +205,8 @@ def test_stop_strings_span_tokens_and_leave_the_text(stop, text, count):
     script = tiny.tokenizer().encode("wxyé!<|turn|>z")
     (rollout,) = speaking(script).generate([script[:1]], max_tokens=7, stop=stop)
     assert (rollout.text, rollout.token_ids) == (text, script[1 : count + 1])
-    assert (len(rollout.logprobs), rollout.finish_reason) == (
-        count,
-        "stop" if count < 7 else "length",
-    )
+    assert len(rollout.logprobs) == count
+    assert rollout.finish_reason == ("stop" if count < 7 else "length")
 
 
 def test_sampled_tokens_are_never_merged():

@@ -39,9 +39,10 @@ def by_token(x, format, amax=None):
 
 @torch.no_grad()
 def quantize_weights(hf_model, format):
-    """As servers fuse them: q, k and v share an overall scale, and so do a gate and its up."""
+    """Round the weights in fused groups: q, k and v share a global scale, as do gate and up."""
     for layer in hf_model.model.layers:
-        attention, mlp = layer.self_attn, layer.mlp
+        attention = layer.self_attn
+        mlp = layer.mlp
         groups = [[attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]]
         groups.append([attention.o_proj.weight])
         if hasattr(mlp, "experts"):
@@ -57,7 +58,7 @@ def quantize_weights(hf_model, format):
 
 
 def typical_gap(engine, hf_model):
-    """Short samples, so that few meet a value that is within an fp32 rounding of a tie."""
+    """Measure the gap on short samples, of which few come within an fp32 rounding of a tie."""
     rollouts = engine.generate(SHORT, max_tokens=3, ignore_eos=True)
     return simulation.gaps(hf_model, rollouts).quantile(0.7)
 

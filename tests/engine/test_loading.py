@@ -54,7 +54,8 @@ def test_a_folder_its_shards_and_a_model_in_memory_are_the_same(saved, tmp_path,
 
 
 def test_a_model_in_memory_is_left_as_it_was():
-    hf_model, ids = tiny.model("granitemoe"), torch.tensor([[1, 2, 3]])
+    hf_model = tiny.model("granitemoe")
+    ids = torch.tensor([[1, 2, 3]])
     before = hf_model(ids).logits
     sample(hf_model)
     assert torch.equal(hf_model(ids).logits, before)
@@ -205,8 +206,10 @@ def test_a_prediction_layer_past_the_last_is_passed_over(family, tmp_path):
         return edit
 
     hf_model = families.model(family, num_nextn_predict_layers=1)
-    hf_model.save_pretrained(folder := tmp_path / "model")
-    quantized, expected = folders.convert(folder, tmp_path / "quantized", "fp8"), sample(hf_model)
+    folder = tmp_path / "model"
+    hf_model.save_pretrained(folder)
+    quantized = folders.convert(folder, tmp_path / "quantized", "fp8")
+    expected = sample(hf_model)
     for each in (folder, quantized):  # the second then has scales for it, as DeepSeek-R1 does
         edit_weights(each, add_layer(2))
         out = folders.convert(each, each.with_name(f"{each.name}-out"), "fp8")

@@ -1,4 +1,4 @@
-"""Granite and SmolLM2, against stock transformers and against the simulation.
+"""Granite and SmolLM2, against transformers and against the simulation.
 
 Rounding is chaotic: one activation that falls on the other side of a tie moves all that follow.
 So end to end only the size of the error can agree, and exact agreement is shown module by module.
@@ -59,14 +59,14 @@ def test_bf16_is_nearer_to_fp32_than_transformers_own_bf16(name):
 
 
 def calls_of_each_module(engine, rollout):
-    """The input and output of each attention and MLP, by its name in the stock model."""
+    """Record the input and output of each attention and MLP, by the module's name."""
     calls = {}
 
     def record(module, args, options, output):
         x = args[0] if args else options["hidden_states"]
         calls[module.name] = x, output[0] if isinstance(output, tuple) else output
 
-    for module in core_of(engine).model._decoder.modules():
+    for module in core_of(engine).model.decoder.modules():
         if isinstance(module, Attention | Mlp | Moe):
             module.register_forward_hook(record, with_kwargs=True)
     core_of(engine).scheduler.clear()
@@ -127,7 +127,7 @@ def test_granite_converts_to_every_format_and_generates_the_same_bits(format, tm
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
 def test_granite_stays_exact_across_three_optimizer_steps(format):
-    """Of the experts, only two layers' are trained, so that this runs beside other tests."""
+    """Only two layers' experts are trained, so that this runs beside other tests."""
     policy = load(GRANITE, torch.bfloat16)
     for name, parameter in policy.named_parameters():
         parameter.requires_grad_("experts" not in name or ".0." in name or ".23." in name)

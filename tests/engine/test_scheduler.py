@@ -21,12 +21,12 @@ PROMPT = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 20)), min_size=1, 
     n=st.integers(1, 4),
     new=st.integers(1, 35),
     spare_pages=st.integers(0, 12),
-    max_tokens=st.integers(1, 100),
+    max_batch_tokens=st.integers(1, 100),
     max_sequences=st.integers(1, 9),
-    state_count=st.sampled_from([0, 0, 2, 3, 10]),
+    num_states=st.sampled_from([0, 0, 2, 3, 10]),
 )
 def test_every_sequence_finishes_and_reads_only_its_own_history(
-    prompts, n, new, spare_pages, max_tokens, max_sequences, state_count
+    prompts, n, new, spare_pages, max_batch_tokens, max_sequences, num_states
 ):
     pages = pages_for(max(map(len, prompts)) + new) + spare_pages
     cache = [[None] * PAGE_SIZE for _ in range(pages)]
@@ -34,38 +34,41 @@ def test_every_sequence_finishes_and_reads_only_its_own_history(
     def copy_page(source, target):
         cache[target] = list(cache[source])
 
-    states = [None] * state_count
-    memory = SimpleNamespace(page_count=pages, state_count=state_count, copy_page=copy_page)
-    memory.copy_state = lambda source, target: states.__setitem__(target, states[source])
-    scheduler, ends = Scheduler(memory, max_tokens, max_sequences), {}
+    states = [None] * num_states
+    kv_cache = SimpleNamespace(num_pages=pages, num_states=num_states, copy_page=copy_page)
+    kv_cache.copy_state = lambda source, target: states.__setitem__(target, states[source])
+    scheduler = Scheduler(kv_cache, max_batch_tokens, max_sequences)
+    final_lengths = {}
     for prompt in prompts:
         leader, *forks = group = [Sequence(list(prompt), len(prompt) - 1) for _ in range(n)]
         leader.forks = forks
-        ends |= dict.fromkeys(group, len(prompt) + new)
+        final_lengths |= dict.fromkeys(group, len(prompt) + new)
         scheduler.add([leader])
-    voices = {sequence: index % 3 for index, sequence in enumerate(ends)}
+    next_tokens = {sequence: index % 3 for index, sequence in enumerate(final_lengths)}
 
     while chunks := scheduler.schedule():
         assert len(chunks) <= max_sequences
-        assert sum(len(chunk.positions) for chunk in chunks) <= max_tokens
+        assert sum(len(chunk.positions) for chunk in chunks) <= max_batch_tokens
         for chunk in chunks:
-            sequence, start = chunk.sequence, chunk.positions.start
-            assert len(sequence.state) == bool(state_count)
-            for row in sequence.state:
+            sequence = chunk.sequence
+            start = chunk.positions.start
+            assert len(sequence.state_rows) == bool(num_states)
+            for row in sequence.state_rows:
                 assert start == 0 or states[row] == sequence.ids[:start]
                 states[row] = sequence.ids[: chunk.positions.stop]
             for p in chunk.positions:
-                cache[sequence.pages[p // PAGE_SIZE]][p % PAGE_SIZE] = sequence.ids[: p + 1]
+                cache[sequence.block_table[p // PAGE_SIZE]][p % PAGE_SIZE] = sequence.ids[: p + 1]
         for chunk in chunks:
             sequence = chunk.sequence
             for p in range(chunk.positions.stop):
-                assert cache[sequence.pages[p // PAGE_SIZE]][p % PAGE_SIZE] == sequence.ids[: p + 1]
-        ready = [chunk.sequence for chunk in chunks if chunk.wanted]
+                page = cache[sequence.block_table[p // PAGE_SIZE]]
+                assert page[p % PAGE_SIZE] == sequence.ids[: p + 1]
+        ready = [chunk.sequence for chunk in chunks if chunk.logits_positions]
         for sequence in [each for one in ready for each in (one, *scheduler.fork(one))]:
             sequence.logits_from = len(sequence.ids)
-            sequence.ids.append(voices[sequence])
-            if len(sequence.ids) == ends[sequence]:
+            sequence.ids.append(next_tokens[sequence])
+            if len(sequence.ids) == final_lengths[sequence]:
                 scheduler.finish(sequence)
 
-    assert all(len(sequence.ids) == end for sequence, end in ends.items())
-    assert (scheduler.pool.free, scheduler.states.free) == (pages, state_count)
+    assert all(len(sequence.ids) == end for sequence, end in final_lengths.items())
+    assert (scheduler.pool.free, scheduler.state_pool.free) == (pages, num_states)

@@ -83,8 +83,10 @@ def test_any_tokens_spell_what_decoding_the_whole_does(tokenizer, skip):
     """The model says whole characters, broken ones, words and special tokens in any order."""
     often = [*tokenizer.encode("a b é\n🙂", add_special_tokens=False), *tokenizer.all_special_ids]
     often += [SHAPE["vocab_size"] - 1]
-    model, rng = tiny.model("llama", **SHAPE), random.Random(0)
-    model.model.embed_tokens.weight.data[:, 0], model.model.norm.weight.data[0] = 10, 1
+    model = tiny.model("llama", **SHAPE)
+    rng = random.Random(0)
+    model.model.embed_tokens.weight.data[:, 0] = 10
+    model.model.norm.weight.data[0] = 1
     model.lm_head.weight.data[:, 0] = -1
     model.lm_head.weight.data[often, 0] = 0
     prompts = [rng.choices(often, k=rng.randint(1, 14)) for _ in range(40)]
@@ -113,7 +115,7 @@ def test_any_tokens_spell_what_decoding_the_whole_does(tokenizer, skip):
             assert whole[start:end] == ("" if skip and id in tokenizer.all_special_ids else token)
 
 
-def test_a_foreign_server_begins_text_with_one_bos_token(saved):
+def test_an_external_engine_begins_text_with_one_bos_token(saved):
     mock = Mock(saved("qwen3_moe"))
     mock.tokenizer = LLAMA
     with running(mock) as url, lowroll.connect(url) as remote:
@@ -123,7 +125,8 @@ def test_a_foreign_server_begins_text_with_one_bos_token(saved):
 
 
 def test_a_tokenizer_that_keeps_control_tokens_as_text_is_followed(saved):
-    tokenizer, chat = tiny.tokenizer(), [{"role": "user", "content": "a<|end|>"}]
+    tokenizer = tiny.tokenizer()
+    chat = [{"role": "user", "content": "a<|end|>"}]
     if not hasattr(tokenizer, "sanitize_control_tokens"):
         pytest.skip("this transformers has no such tokenizers")
     tokenizer.sanitize_control_tokens = True
@@ -151,7 +154,8 @@ def test_the_text_parts_end_token_counts_unless_another_is_stored(tmp_path):
 @pytest.mark.parametrize("wrap", ["peft", "compile"])
 def test_a_wrapped_model_brings_its_tokenizer_and_its_end_tokens(saved, wrap):
     model = scripted.model([10, 11, 12, 13])
-    model.name_or_path, model.generation_config.eos_token_id = str(saved("llama")), 12
+    model.name_or_path = str(saved("llama"))
+    model.generation_config.eos_token_id = 12
     if wrap == "peft":
         wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
     else:

@@ -1,4 +1,4 @@
-"""Whatever modes the calling program has put torch in, the results are the same."""
+"""The results are the same whatever modes the calling program has put torch in."""
 
 import copy
 import pickle
@@ -75,7 +75,7 @@ def sample(engine):
 
 @cache
 def outside_any_mode(name):
-    """Two models, and what they give in no mode: the plan, rollouts of each, and gradients."""
+    """Return two models, and what they give in no mode: a plan, rollouts and gradients."""
     first, second = (families.model(name, seed) for seed in (0, 1))
     engine = Engine(first, "nvfp4", **STATIC)
     before = sample(engine)
@@ -101,7 +101,8 @@ def test_an_engine_is_built_run_and_synced_in_a_mode_and_out_of_it(name, mode):
 @pytest.mark.parametrize(("name", "mode"), CASES, indirect=["mode"])
 def test_an_exact_policy_scores_in_a_mode_and_then_learns(name, mode):
     first, _, _, before, _, expected = outside_any_mode(name)
-    policy, engine = copy.deepcopy(first), Engine(first, "nvfp4", **STATIC)
+    policy = copy.deepcopy(first)
+    engine = Engine(first, "nvfp4", **STATIC)
     checkpoint_activations(policy)
     weights = torch.arange(3 * len(before)).cos()
     with mode():
@@ -115,7 +116,8 @@ def test_an_exact_policy_scores_in_a_mode_and_then_learns(name, mode):
 
 
 def test_tensors_are_quantized_and_routed_in_a_mode(mode):
-    x, routing = torch.randn(70, 160), lowroll.Routing(top_k=3, renormalize=True)
+    x = torch.randn(70, 160)
+    routing = lowroll.Routing(top_k=3, renormalize=True)
 
     def results():
         each = [lowroll.quantize(x, format) for format in ("fp8_block", "nvfp4", "mxfp4_mse")]
@@ -183,7 +185,7 @@ def test_a_connection_says_to_connect_again(saved, kind, duplicate, tmp_path):
         assert copy.copy(connection).sync(tiny.model("granitemoe")) == 1
 
 
-def test_a_stock_policy_is_scored_and_corrected_on_any_default_device_and_dtype():
+def test_an_hf_policy_is_scored_and_corrected_on_any_default_device_and_dtype():
     policy = tiny.model("granitemoe")
     rollouts = sample(Engine(policy, "fp8_block"))
 

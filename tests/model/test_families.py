@@ -22,8 +22,9 @@ PROMPTS = [[(7 * i + 3) % 250 for i in range(37)], [5, 6, 7], list(range(90, 70,
 
 @pytest.fixture(scope="module", params=families.SETTINGS)
 def family(request, tmp_path_factory):
-    """The stock model, and its folder."""
-    hf_model, folder = families.model(request.param), tmp_path_factory.mktemp(request.param)
+    """Return the transformers model of a family, and the folder that it is saved in."""
+    hf_model = families.model(request.param)
+    folder = tmp_path_factory.mktemp(request.param)
     hf_model.save_pretrained(folder)
     return hf_model, folder
 
@@ -42,7 +43,8 @@ def assert_matches(engine, hf_model, rollouts):
 def test_packed_prefill_matches_transformers_and_decode_has_its_bits(family):
     hf_model, folder = family
     engine = Engine(folder, kv_format="fp32")
-    assert_matches(engine, hf_model, rollouts := sample(engine))
+    rollouts = sample(engine)
+    assert_matches(engine, hf_model, rollouts)
     for rollout, (prefilled, _) in zip(rollouts, engine.evaluate(rollouts), strict=True):
         assert torch.equal(rollout.logprobs, prefilled[range(10), rollout.token_ids])
 
@@ -51,25 +53,24 @@ def test_packed_prefill_matches_transformers_and_decode_has_its_bits(family):
 def test_bits_depend_on_no_batch_chunk_preemption_or_thread(family, format):
     expected = sample(Engine(family[1], format))
     torch.set_num_threads(3)
-    cramped = Engine(family[1], format, max_batch_tokens=7, kv_cache_tokens=80)
-    assert same_rollouts(sample(cramped), expected)
-    assert cramped.stats.preemptions
+    constrained = Engine(family[1], format, max_batch_tokens=7, kv_cache_tokens=80)
+    assert same_rollouts(sample(constrained), expected)
+    assert constrained.stats.preemptions
     torch.set_num_threads(1)
-    assert same_rollouts(sample(cramped, PROMPTS[:1]), expected[:3])
+    assert same_rollouts(sample(constrained, PROMPTS[:1]), expected[:3])
 
 
 def test_the_reference_backend_agrees(family):
-    ours, twin = (Engine(family[1], kv_format="fp32", backend=b) for b in ("cpu", "reference"))
+    ours, reference = (Engine(family[1], kv_format="fp32", backend=b) for b in ("cpu", "reference"))
     rollouts = sample(ours)[::3]
-    for (a, experts), (b, expected) in zip(
-        *(e.evaluate(rollouts) for e in (ours, twin)), strict=True
-    ):
+    results = zip(ours.evaluate(rollouts), reference.evaluate(rollouts), strict=True)
+    for (a, experts), (b, expected) in results:
         assert (a - b).abs().max() < 1e-4
         assert torch.equal(experts, expected)
 
 
 def fresh_load(hf_model, folder, format):
-    """gpt-oss's own dialect holds only experts, so its other layers are kept throughout."""
+    """Load a folder as `convert` plans it: gpt-oss's own dialect quantizes only experts."""
     keep = ["self_attn"] if (hf_model.config.model_type, format) == ("gpt_oss", "mxfp4") else None
     return Engine(folder, format, keep=keep)
 
@@ -99,11 +100,11 @@ def test_every_moe_family_that_the_engine_runs_is_tested():
 
 def test_the_table_in_the_docs_is_that_of_these_tests():
     page = (Path(__file__).parents[2] / "docs/families.md").read_text()
-    assert families.table() in page, "`python tests/families.py` prints the table"
+    assert families.table() in page, "`python tests/support/families.py` prints the table"
 
 
 def other_moe_types():
-    """Every causal language model whose configuration counts experts, and that is no family."""
+    """Yield each causal LM type whose configuration counts experts, and that is no family."""
     mapping = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     root = Path(transformers.__file__).parent / "models"
     for name in sorted(set(mapping) - set(FAMILIES) - {"llama4_text", "qwen3_5_moe_text"}):

@@ -18,7 +18,8 @@ def test_a_block_matches_the_reference(name, format):
     hf_model = planning.meta_model(config)
     plan = planning.make_plan(hf_model, planning.Precision(format))
     block, *_ = planning.moe_blocks(hf_model, plan).values()
-    needs, scheme = block.needs, block.stacks[0].scheme
+    needs = block.needs
+    scheme = block.stacks[0].scheme
     x = torch.randn(2, needs.hidden)
     router = torch.randn(1, needs.experts, needs.hidden) * needs.hidden**-0.5
     bias = torch.randn(needs.experts) * 0.05
@@ -27,19 +28,20 @@ def test_a_block_matches_the_reference(name, format):
 
     results = []
     for backend in (cpu, reference):
-        (gate := backend.allocate(router.shape, torch.float32)).write(0, router)
-        ids, shares = backend.route(backend.linear(x, gate), needs.routing, bias)
-        rounding = scheme.for_inputs(block.stacks[0].activations)
-        rounding = rounding and ActivationQuantizer(backend.round_inputs, rounding)
-        stacks = [backend.allocate((needs.experts, *m.shape), scheme, rounding) for m in matrices]
+        gate = backend.allocate(router.shape, torch.float32)
+        gate.write(0, router)
+        topk_ids, topk_weights = backend.route(backend.linear(x, gate), needs.routing, bias)
+        quantizer = scheme.for_inputs(block.stacks[0].activations)
+        quantizer = quantizer and ActivationQuantizer(backend.round_inputs, quantizer)
+        stacks = [backend.allocate((needs.experts, *m.shape), scheme, quantizer) for m in matrices]
         # Experts that no token chooses stay unwritten, and so take no memory.
-        for expert in ids.unique().tolist():
+        for expert in topk_ids.unique().tolist():
             for stack, matrix in zip(stacks, matrices, strict=True):
                 stack.write(expert, quantize(matrix.roll(expert, 0)[None], format))
         experts = ExpertWeights(*[None, *stacks][-3:], needs.function)
-        results.append((ids, backend.experts(x, ids, shares, experts)))
+        results.append((topk_ids, backend.experts(x, topk_ids, topk_weights, experts)))
 
-    (ids, ours), (expected_ids, expected) = results
-    assert torch.equal(ids, expected_ids)
+    (topk_ids, ours), (expected_ids, expected) = results
+    assert torch.equal(topk_ids, expected_ids)
     # With FP8 inputs, a hidden value within an fp32 rounding of a tie may take the other code.
     assert (ours - expected).norm() / expected.norm() < (1e-5 if format == "nvfp4" else 1e-3)

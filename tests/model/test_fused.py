@@ -1,4 +1,4 @@
-"""The usual layer in one call, against the same layer in its parts."""
+"""A fused decoder layer, against the same layer run operation by operation."""
 
 import gc
 import weakref
@@ -17,7 +17,7 @@ import folders
 import tiny
 from checks import same_rollouts
 
-PLAIN = {
+FUSABLE = {
     "granitemoe": lambda: tiny.model("granitemoe"),
     "qwen3_moe": lambda: tiny.model("qwen3_moe"),  # a norm for each head, and a dense layer
     "olmoe": lambda: families.model("olmoe", clip_qkv=None),  # one norm for all heads
@@ -26,9 +26,9 @@ PLAIN = {
 }
 
 
-@pytest.mark.parametrize("name", PLAIN)
-def test_it_has_the_bits_of_its_parts(name, monkeypatch):
-    model = PLAIN[name]()
+@pytest.mark.parametrize("name", FUSABLE)
+def test_a_fused_layer_has_the_bits_of_an_unfused_one(name, monkeypatch):
+    model = FUSABLE[name]()
     with mock.patch.object(cpu, "decoder_layer", wraps=cpu.decoder_layer) as bind:
         fused = folders.sample(Engine(model, "fp8"))
     assert bind.call_count == model.config.num_hidden_layers
@@ -39,8 +39,9 @@ def test_it_has_the_bits_of_its_parts(name, monkeypatch):
     assert same_rollouts(fused, folders.sample(Engine(model, "fp8")))
 
 
-def test_it_follows_a_sync_and_keeps_no_retired_weight():
-    engine, trained = Engine(tiny.model("granitemoe"), "fp8"), tiny.model("granitemoe", seed=1)
+def test_a_fused_layer_follows_a_sync_and_keeps_no_retired_weight():
+    engine = Engine(tiny.model("granitemoe"), "fp8")
+    trained = tiny.model("granitemoe", seed=1)
     retired = [weakref.ref(parts[0]) for parts in core_of(engine).weights.matrices.values()]
     engine.sync(trained)
     engine.trim()

@@ -57,7 +57,7 @@ def test_no_bit_differs_with_calibrated_scales_after_an_update(hf_model):
 
 
 @pytest.mark.parametrize("format", ["bf16", "nvfp4"])
-def test_gradients_are_those_of_the_stock_model_on_the_rounded_weights(hf_model, format):
+def test_gradients_are_those_of_the_hf_model_on_the_rounded_weights(hf_model, format):
     engine = Engine(hf_model, format, kv_format="fp32")
     rollouts = sample(engine, temperature=0.8, top_k=100)
     rounded = simulation.with_nvfp4_weights(copy.deepcopy(hf_model), engine.plan.entries)
@@ -80,10 +80,8 @@ def test_gradients_pass_straight_through_rounded_activations_and_cache():
     # One activation on the other side of a tie changes all that follows, so those are left out.
     rollouts = [r for r in rollouts if simulation.gaps(simulated, [r]).max() < 1e-4]
     assert len(rollouts) >= 2
-    unrounded, ours = (
-        gradients(hf_model, rollouts),
-        gradients(make_exact(hf_model, engine), rollouts),
-    )
+    unrounded = gradients(hf_model, rollouts)
+    ours = gradients(make_exact(hf_model, engine), rollouts)
     assert_gradients_match(ours, gradients(simulated, rollouts), 1e-3)
     with pytest.raises(AssertionError):
         assert_gradients_match(ours, unrounded, 1e-2)
@@ -95,7 +93,7 @@ MOVES = """_to_copy _unsafe_view alias cat clone detach empty expand full index 
 ROUNDED_ONCE = "add add_ mul div div_ neg clamp eq"  # IEEE 754 fixes each element's result
 
 
-class Unknown(TorchDispatchMode):
+class UnknownOps(TorchDispatchMode):
     """Collects the operations on floats that are not known to be batch-invariant."""
 
     def __init__(self):
@@ -115,9 +113,9 @@ class Unknown(TorchDispatchMode):
 def test_a_forward_pass_dispatches_only_batch_invariant_operations(hf_model):
     rollouts = sample(Engine(hf_model, "fp8_block"), **TRUNCATED)
     policy = make_exact(copy.deepcopy(hf_model), "fp8_block")
-    with Unknown() as exact:
+    with UnknownOps() as exact:
         score(policy, rollouts)
-    with Unknown() as plain:
+    with UnknownOps() as plain:
         score(hf_model, rollouts[2:3])
     assert exact.names == set()
     assert "mm" in plain.names
@@ -127,7 +125,8 @@ def test_a_forward_pass_dispatches_only_batch_invariant_operations(hf_model):
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.filterwarnings("ignore:No scales are stored")
 def test_ragged_bf16_models_on_each_backend_and_any_threads(name, backend):
-    policy, options = tiny.model(name).bfloat16(), {"kv_format": "fp8", "backend": backend}
+    policy = tiny.model(name).bfloat16()
+    options = {"kv_format": "fp8", "backend": backend}
     rollouts = sample(Engine(policy, "fp8", keep=["o_proj"], **options), temperature=0)
     make_exact(policy, "fp8", keep=["o_proj"], **options)
     torch.set_num_threads(3)
@@ -138,7 +137,8 @@ def test_ragged_bf16_models_on_each_backend_and_any_threads(name, backend):
 
 def test_the_model_keeps_its_names_and_can_be_saved_and_copied(tmp_path):
     hf_model = tiny.model("granitemoe")
-    policy, rollouts = make_exact(copy.deepcopy(hf_model)), sample(Engine(hf_model, "fp8"))
+    policy = make_exact(copy.deepcopy(hf_model))
+    rollouts = sample(Engine(hf_model, "fp8"))
     assert_close(policy.state_dict(), hf_model.state_dict(), rtol=0, atol=0)
     policy.save_pretrained(tmp_path)
     assert_exact(policy, sample(Engine(tmp_path, "fp8")))
@@ -150,8 +150,10 @@ def test_the_model_keeps_its_names_and_can_be_saved_and_copied(tmp_path):
 
 
 def test_weights_are_quantized_once_an_update(monkeypatch):
-    policy, calls = make_exact(tiny.model("granitemoe")), []
-    rollouts, quantize = sample(Engine(policy, "fp8")), policy.forward.backend.quantize
+    policy = make_exact(tiny.model("granitemoe"))
+    calls = []
+    rollouts = sample(Engine(policy, "fp8"))
+    quantize = policy.forward.backend.quantize
     monkeypatch.setattr(
         policy.forward.backend, "quantize", lambda *a: calls.append(1) or quantize(*a)
     )
@@ -177,7 +179,8 @@ def test_weights_that_only_change_places_are_quantized_again():
 @pytest.mark.parametrize("shape", [(4, 2**14), (6, 5000), (3, 7)])
 def test_a_devices_hash_sees_order_and_signs(shape):
     x = torch.randn(shape).bfloat16()
-    negated, last = x.clone(), x.clone()
+    negated = x.clone()
+    last = x.clone()
     negated[:2, 3] *= -1  # which would cancel in a weighted sum of 64-bit words
     last[-1, -1] += 1
     variants = [x, x.clone(), x.roll(1, 0), x.roll(2, 1), negated, last]
@@ -227,12 +230,14 @@ def test_a_reference_pass_before_backward_leaves_the_gradient_as_it_is(name, che
 def test_lora(wrap_first):
     hf_model = tiny.model("granitemoe")
     engine = Engine(hf_model, "fp8", activations="none", kv_format="fp32")
-    base, wrap = sample(engine), partial(peft.get_peft_model, peft_config=lora())
+    base = sample(engine)
+    wrap = partial(peft.get_peft_model, peft_config=lora())
     policy = (
         make_exact(wrap(hf_model), engine) if wrap_first else wrap(make_exact(hf_model, engine))
     )
     engine.sync(policy)
-    assert_exact(policy, rollouts := sample(engine))
+    rollouts = sample(engine)
+    assert_exact(policy, rollouts)
     found = gradients(policy, rollouts)
     assert len(found) == 16
     assert all("lora_" in name and gradient.any() for name, gradient in found.items())
@@ -244,7 +249,8 @@ def test_a_plain_forward_takes_padding_packing_and_labels():
     hf_model = tiny.model("qwen3_moe")
     policy = make_exact(copy.deepcopy(hf_model), "bf16", kv_format="fp32")
     ids = torch.randint(250, (2, 9))
-    whole, theirs = policy(ids, labels=ids), hf_model(ids, labels=ids)
+    whole = policy(ids, labels=ids)
+    theirs = hf_model(ids, labels=ids)
     assert_close((whole.logits, whole.loss), (theirs.logits, theirs.loss), rtol=0, atol=1e-4)
     assert torch.equal(policy(ids, logits_to_keep=2).logits, whole.logits[:, -2:])
     mask = torch.tensor([[1] * 9, [0] * 3 + [1] * 6])
@@ -265,8 +271,10 @@ def test_a_tree_holds_each_distinct_prefix_once(sequences):
 
 
 def test_bad_input():
-    hf_model, ids = tiny.model("granitemoe"), torch.tensor([[1, 2, 3]])
-    engine, policy = Engine(hf_model, "fp8"), make_exact(copy.deepcopy(hf_model))
+    hf_model = tiny.model("granitemoe")
+    ids = torch.tensor([[1, 2, 3]])
+    engine = Engine(hf_model, "fp8")
+    policy = make_exact(copy.deepcopy(hf_model))
     for call, message in [
         (lambda: make_exact("a/name"), "must be a transformers model, not str"),
         (lambda: make_exact(hf_model, "fp9"), "Did you mean 'fp8'"),

@@ -1,10 +1,13 @@
-"""Routing replay on stock models of every family."""
+"""Routing replay on transformers models of every family."""
 
 import copy
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from lowroll import Engine, LowrollError, score
@@ -20,7 +23,7 @@ PROMPTS = [list(range(20, 39)), [5, 6, 7]]
 
 @pytest.fixture(scope="module", params=families.SETTINGS)
 def family(request):
-    """A model, its rollouts, the names of its routers, and a copy whose routers have moved."""
+    """Return a model, its rollouts, the names of its routers, and a copy with other routers."""
     hf_model = families.model(request.param)
     engine = Engine(hf_model, kv_format="fp32")
     rollouts = engine.generate(PROMPTS, n=2, max_tokens=5, ignore_eos=True)
@@ -32,7 +35,7 @@ def family(request):
 
 
 def experts_used(model, rollout, **options):
-    """[tokens, MoE layers, top_k], sorted, as each block's experts were handed them."""
+    """Return the sorted topk_ids [tokens, MoE layers, top_k] that the experts were handed."""
     seen = []
 
     def record(module, arguments):
@@ -82,21 +85,62 @@ def test_checkpointing_replays_each_pass_with_its_own_routes(family, reentrant):
     assert_gradients_match(of_two_passes(policy), of_two_passes(moved), 1e-4)
 
 
+@pytest.fixture
+def process_group():
+    """A process group of one rank, which is all that DDP needs."""
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+def with_lora(model):
+    """Add adapters to attention and the experts. They start at zero, so they change no result."""
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=experts)
+    return peft.get_peft_model(model, config)
+
+
+WRAPPERS = {
+    "ddp": DistributedDataParallel,
+    "peft": with_lora,
+    "peft in ddp": lambda model: DistributedDataParallel(with_lora(model)),
+}
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapped_policy_replays_as_the_bare_one_does(wrapper):
+    hf_model = tiny.model("granitemoe")
+    rollouts = Engine(hf_model).generate(PROMPTS, n=2, max_tokens=5, ignore_eos=True)
+    # Routes that the policy would not choose, so that a replay that does nothing shows.
+    rollouts = [replace(r, experts=(r.experts + 1) % 6) for r in rollouts]
+    policy = WRAPPERS[wrapper](copy.deepcopy(hf_model))
+    expected = torch.cat(score(hf_model, rollouts, replay=True))
+    with torch.no_grad():
+        assert (torch.cat(score(policy, rollouts)) - expected).abs().max() > 1e-2
+        assert_close(torch.cat(score(policy, rollouts, replay=True)), expected)
+    found = gradients(policy, rollouts, replay=True)
+    assert any(gradient.any() for name, gradient in found.items() if ".experts." in name)
+
+
 def test_a_model_stored_in_bf16_can_compute_in_fp32(family):
     hf_model, rollouts, *_ = family
-    narrow = copy.deepcopy(hf_model)
-    for parameter in narrow.parameters():
+    bf16_model = copy.deepcopy(hf_model)
+    for parameter in bf16_model.parameters():
         parameter.data = parameter.data.bfloat16()
-    compute_in_fp32(narrow)
-    checkpoint_activations(narrow)
+    compute_in_fp32(bf16_model)
+    checkpoint_activations(bf16_model)
     # Nemotron's layers round their input to the type that their norms are stored in.
     rounds = hf_model.config.model_type == "nemotron_h"
     assert_close(
-        score(narrow, rollouts), score(hf_model, rollouts), rtol=0, atol=1e-2 if rounds else 1e-5
+        score(bf16_model, rollouts),
+        score(hf_model, rollouts),
+        rtol=0,
+        atol=1e-2 if rounds else 1e-5,
     )
-    ours = gradients(narrow, rollouts, replay=True)
+    ours = gradients(bf16_model, rollouts, replay=True)
     assert_gradients_match(ours, gradients(hf_model, rollouts), 5e-2 if rounds else 1e-2)
-    assert {parameter.dtype for parameter in narrow.parameters()} == {torch.bfloat16}
+    assert {parameter.dtype for parameter in bf16_model.parameters()} == {torch.bfloat16}
 
 
 def test_bad_input():

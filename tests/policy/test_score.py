@@ -1,3 +1,5 @@
+"""`lowroll.score` on a policy that is not exact."""
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,7 +14,7 @@ PROMPTS = [list(range(n, 2 * n)) for n in (1, 30, 9, 120)]
 
 
 def three_tokens():
-    """A model that gives tokens 0, 1 and 2 the probabilities 0.5, 0.3 and 0.2."""
+    """Build a model that gives tokens 0, 1 and 2 the probabilities 0.5, 0.3 and 0.2."""
     hf_model = tiny.model("llama", vocab_size=3, eos_token_id=None)
     for parameter in hf_model.parameters():
         parameter.data.zero_()
@@ -66,6 +68,6 @@ def test_bad_input():
         lowroll.score("a/name", [])
     with pytest.raises(LowrollError, match="list of Rollout objects"):
         lowroll.score(three_tokens(), [[1, 2]])
-    foreign = Rollout(prompt_ids=[0], token_ids=[7], logprobs=torch.zeros(1))
+    out_of_range = Rollout(prompt_ids=[0], token_ids=[7], logprobs=torch.zeros(1))
     with pytest.raises(LowrollError, match="sample of rollout 0 holds 7"):
-        lowroll.score(three_tokens(), [foreign])
+        lowroll.score(three_tokens(), [out_of_range])

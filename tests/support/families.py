@@ -101,6 +101,7 @@ REAL_WEIGHTS = {"granitemoe": "Granite 3.1 1B-A400M"}
 
 @torch.no_grad()
 def model(model_type, seed=0, **changes):
+    """Build a family's tiny random model, with these changes to its configuration."""
     hf_model = moe_types.model(model_type, seed, **{**_SIZES, **SETTINGS[model_type], **changes})
     for name, tensor in hf_model.state_dict().items():
         if name.endswith("e_score_correction_bias"):  # a buffer, with more bits than BF16 holds
@@ -109,7 +110,7 @@ def model(model_type, seed=0, **changes):
 
 
 def table():
-    """The one in docs/families.md."""
+    """Render the table of families in docs/families.md."""
     lines = [
         "| Type | Routing method | Tested with | Prefix cache | Real weights |",
         "|---" * 5 + "|",

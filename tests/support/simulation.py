@@ -1,4 +1,4 @@
-"""Low precision simulated in a stock transformers model. Nothing here comes from lowroll."""
+"""Low precision simulated in a transformers model. Nothing here comes from lowroll."""
 
 from functools import partial
 
@@ -27,7 +27,7 @@ def _fp8(x, scale):
 
 
 def fp8_blocks(x, rows=128, columns=128):
-    """The values of [..., N, K] after block FP8, by way of a padded copy."""
+    """Round [..., N, K] to block FP8, by way of a padded copy."""
     n, k = x.shape[-2:]
     padded = F.pad(x, (0, -k % columns, 0, -n % rows))
     blocks = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
@@ -49,6 +49,7 @@ AttentionMaskInterface.register("cached", sdpa_mask)
 
 
 def with_bf16_cache(model):
+    """Round keys and values to BF16 before attention reads them."""
     for layer in model.model.layers:
         layer.self_attn.cached = [lambda x: x.bfloat16().float()] * 2
     model.set_attn_implementation("cached")
@@ -56,37 +57,39 @@ def with_bf16_cache(model):
 
 
 def with_fp8_cache(model, scales):
-    """`scales` holds each layer's, for keys and for values."""
+    """Round keys and values to FP8, with each layer's pair of `scales`."""
     for layer, pair in zip(with_bf16_cache(model).model.layers, scales, strict=True):
         layer.self_attn.cached = [partial(_fp8, scale=scale) for scale in pair]
     return model
 
 
-def _experts(module, rounded, x, ids, shares):
+def _experts(module, rounded, x, topk_ids, topk_weights):
     out = torch.zeros_like(x)
-    for expert in ids.unique():
-        tokens, ranks = torch.where(ids == expert)
+    for expert in topk_ids.unique():
+        tokens, ranks = torch.where(topk_ids == expert)
         gate, up = F.linear(rounded(x[tokens]), module.gate_up_proj[expert]).chunk(2, -1)
         y = F.linear(rounded(F.silu(gate) * up), module.down_proj[expert])
-        out[tokens] += shares[tokens, ranks, None] * y
+        out[tokens] += topk_weights[tokens, ranks, None] * y
     return out
 
 
 @torch.no_grad()
 def quantize_weights(model, rounded=fp8_blocks, router=False):
+    """Round the layers' matrices in place, gate and up apart."""
     for name, weight in model.model.layers.named_parameters():
         if name.endswith("gate_up_proj"):
-            for half in weight.chunk(2, dim=1):
-                half.copy_(rounded(half))
+            for part in weight.chunk(2, dim=1):
+                part.copy_(rounded(part))
         elif weight.ndim > 1 and (router or not name.endswith(("router.weight", "gate.weight"))):
             weight.copy_(rounded(weight))
     return model
 
 
 def nvfp4(x, amax):
-    """The values of [..., N, K] after NVFP4, under a global scale that covers `amax`."""
-    groups, overall = x.unflatten(-1, (-1, 16)), amax[..., None] / (6 * 448)
-    scale = _fp8(groups.abs().amax(-1, keepdim=True) / (6 * overall), 1.0) * overall
+    """Round [..., N, K] to NVFP4, under a global scale that covers `amax`."""
+    groups = x.unflatten(-1, (-1, 16))
+    global_scale = amax[..., None] / (6 * 448)
+    scale = _fp8(groups.abs().amax(-1, keepdim=True) / (6 * global_scale), 1.0) * global_scale
     ratio = (groups / scale).clamp(-6, 6)
     step = 2 ** (ratio.abs().clamp(min=1).log2().floor() - 1)
     return ((ratio / step).round() * step * scale).flatten(-2)
@@ -94,8 +97,9 @@ def nvfp4(x, amax):
 
 @torch.no_grad()
 def with_nvfp4_weights(model, entries):
-    """`entries` say which tensors are rounded, which are transposed and which share a scale."""
-    matrices, largest = {}, {}
+    """Round the weights that a plan's `entries` quantize, with one global scale for a group."""
+    matrices = {}
+    largest = {}
     for entry in (entry for entry in entries if entry.scheme):
         weight = model.get_parameter(entry.name)
         matrices[entry] = matrix = weight.mT if entry.transposed else weight
@@ -107,6 +111,7 @@ def with_nvfp4_weights(model, entries):
 
 
 def quantize_activations(model, rounded=fp8_groups):
+    """Round the input of every linear layer and every expert."""
     for module in model.model.layers.modules():
         if isinstance(module, nn.Linear):
             module.register_forward_pre_hook(lambda _, args: (rounded(args[0]),))
@@ -117,7 +122,7 @@ def quantize_activations(model, rounded=fp8_groups):
 
 @torch.no_grad()
 def distributions(model, rollouts):
-    """[sampled tokens of all rollouts, V]: the logprobs at temperature 1, a rollout at a time."""
+    """Return the logprobs at temperature 1, [sampled tokens of all rollouts, V]."""
     rows = [
         model(torch.tensor([r.prompt_ids + r.token_ids[:-1]])).logits[0, -len(r.token_ids) :]
         for r in rollouts
@@ -126,7 +131,7 @@ def distributions(model, rollouts):
 
 
 def gaps(model, rollouts):
-    """How far each logprob that the engine reported lies from the model's."""
+    """Measure how far each logprob that the engine reported lies from the model's."""
     tokens = torch.tensor([token for rollout in rollouts for token in rollout.token_ids])
     theirs = distributions(model, rollouts).gather(1, tokens[:, None])[:, 0]
     return (theirs - torch.cat([rollout.logprobs for rollout in rollouts])).abs()

@@ -1,7 +1,8 @@
-"""The memory that sequences keep between steps: pages of keys and values, and recurrent states."""
+"""The KV cache: pages of keys and values, and the states of recurrent layers."""
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,38 +12,41 @@ from lowroll.kernels import KV_FORMATS, PAGE_SIZE, Backend
 from lowroll.model import InferenceModel, ModelWeights
 from lowroll.utils import memory
 
-_DEFAULT_BYTES = 2**30
-_DEFAULT_TOKENS = (4096, 2**20)
+_DEFAULT_CPU_BYTES = 2**30
+_MIN_DEFAULT_TOKENS, _MAX_DEFAULT_TOKENS = 4096, 2**20
 _WORKSPACE_BYTES = 2**28
 
 
 def pages_for(tokens: int) -> int:
+    """Count the pages that this many tokens take."""
     return -(-tokens // PAGE_SIZE)
 
 
-def _page_bytes(model: InferenceModel, backend: Backend, dtype: torch.dtype) -> int:
-    """What one page costs: keys and values, and experts in int16."""
-    values = sum(math.prod(backend.page_shape(*shape)) for shape in model.kv_shapes.values())
-    return values * dtype.itemsize + 2 * PAGE_SIZE * math.prod(model.routing_shape)
-
-
-def _state_bytes(model: InferenceModel) -> int:
-    """What one sequence's recurrent states cost, in fp32."""
-    return 4 * sum(math.prod(shape) for shapes in model.state_shapes.values() for shape in shapes)
+def slot_mapping(block_tables: Any, rows: Any, positions: Any) -> Any:
+    """Find each token's slot in the cache, by its row of the tables. Takes arrays or tensors."""
+    return block_tables[rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
 
 class KVCache:
-    """Left uninitialized, a page or a state takes no memory until it is used.
+    """The tensors that sequences keep between steps. Memory is taken only as they are first used.
 
-    A token's experts are kept beside its keys and values, so that a cached prefix has them too.
-    The last page and the last state are spare: they take what padding writes.
+    One more page and one more state are allocated than asked for. They take what the padding of a
+    CUDA graph writes.
+
+    Attributes:
+        pages: each attention layer's keys and values.
+        states: each recurrent layer's states, a row for each sequence.
+        topk_ids: int16 [pages, PAGE_SIZE, MoE layers, top_k]. A token's experts are kept beside its
+            keys and values, so that a cached prefix has them too.
     """
 
     def __init__(
         self, model: InferenceModel, backend: Backend, dtype: torch.dtype, pages: int, states: int
     ) -> None:
-        self.page_count, self.state_count = pages, states if model.state_shapes else 0
-        self.device, empty = model.device, partial(torch.empty, device=model.device)
+        self.num_pages = pages
+        self.num_states = states if model.state_shapes else 0
+        self.device = model.device
+        empty = partial(torch.empty, device=model.device)
         self.pages = {
             name: empty(pages + 1, *backend.page_shape(*shape), dtype=dtype)
             for name, shape in model.kv_shapes.items()
@@ -51,41 +55,46 @@ class KVCache:
             name: [empty(states + 1, *shape, dtype=torch.float32) for shape in shapes]
             for name, shapes in model.state_shapes.items()
         }
-        self.routes = empty(pages + 1, PAGE_SIZE, *model.routing_shape, dtype=torch.int16)
+        self.topk_ids = empty(pages + 1, PAGE_SIZE, *model.routing_shape, dtype=torch.int16)
 
     def copy_page(self, source: int, target: int) -> None:
-        for pages in (*self.pages.values(), self.routes):
+        """Copy a page in every layer, with its tokens' experts."""
+        for pages in (*self.pages.values(), self.topk_ids):
             pages[target] = pages[source]
 
     def copy_state(self, source: int, target: int) -> None:
+        """Copy a row of the states in every recurrent layer."""
         for layer in self.states.values():
             for states in layer:
                 states[target] = states[source]
 
-    def experts(self, sequence: Sequence) -> Tensor | None:
-        """[computed tokens, MoE layers, top_k]; None for a dense model."""
-        if self.routes.numel() == 0:
+    def routed_experts(self, sequence: Sequence) -> Tensor | None:
+        """Return a sequence's experts [computed tokens, MoE layers, top_k]; None if it has none."""
+        if self.topk_ids.numel() == 0:
             return None
-        return self.routes[sequence.pages].flatten(0, 1)[: sequence.computed].to("cpu", copy=True)
+        topk_ids = self.topk_ids[sequence.block_table].flatten(0, 1)
+        return topk_ids[: sequence.num_computed_tokens].to("cpu", copy=True)
 
 
 def allocate_kv_cache(
-    model: InferenceModel, weights: ModelWeights, tokens: int | None, sequences: int
+    model: InferenceModel, weights: ModelWeights, tokens: int | None, max_sequences: int
 ) -> KVCache:
-    """An engine's memory, once it is clear that it and the weights will fit."""
-    dtype, plan = KV_FORMATS[weights.kv_format], weights.plan
-    page, state = _page_bytes(model, weights.backend, dtype), _state_bytes(model)
-    fixed = plan.bytes_after + _WORKSPACE_BYTES
-    room = (memory.available_on(model.device) - fixed) // 3
+    """Size an engine's KV cache, and allocate it once it is clear that the weights fit too."""
+    dtype = KV_FORMATS[weights.kv_format]
+    kv_size = sum(math.prod(model.backend.page_shape(*shape)) for shape in model.kv_shapes.values())
+    page_bytes = kv_size * dtype.itemsize + 2 * PAGE_SIZE * math.prod(model.routing_shape)
+    state_bytes = 4 * sum(math.prod(s) for shapes in model.state_shapes.values() for s in shapes)
+    fixed_bytes = weights.plan.bytes_after + _WORKSPACE_BYTES
+    budget = (memory.available_on(model.device) - fixed_bytes) // 3  # for pages; as much for states
     if tokens is None:
-        least, most = _DEFAULT_TOKENS
-        size = min(room, _DEFAULT_BYTES) if model.device.type == "cpu" else room
-        tokens = max(least, min(size // max(1, page) * PAGE_SIZE, most))
-    states = max(2, min(sequences + 1, room // max(1, state)))
+        size = min(budget, _DEFAULT_CPU_BYTES) if model.device.type == "cpu" else budget
+        fitting = size // max(1, page_bytes) * PAGE_SIZE
+        tokens = max(_MIN_DEFAULT_TOKENS, min(fitting, _MAX_DEFAULT_TOKENS))
+    num_states = max(2, min(max_sequences + 1, budget // max(1, state_bytes)))
     memory.require(
-        fixed + pages_for(tokens) * page + states * state,
-        f"this model in {plan.format}, with a KV cache of {tokens:,} tokens,",
+        fixed_bytes + pages_for(tokens) * page_bytes + num_states * state_bytes,
+        f"this model in {weights.plan.format}, with a KV cache of {tokens:,} tokens,",
         "Choose a smaller model, format or KV cache.",
         model.device,
     )
-    return KVCache(model, weights.backend, dtype, pages_for(tokens), states)
+    return KVCache(model, model.backend, dtype, pages_for(tokens), num_states)

@@ -1,4 +1,4 @@
-"""The loop that serves every thread's requests in one batch."""
+"""The engine's loop: schedule, run the model, sample, and finish what has ended."""
 
 import os
 import threading
@@ -8,11 +8,10 @@ from collections.abc import Callable, Generator
 import torch
 from torch import Tensor
 
-from lowroll.engine import sampler
 from lowroll.engine.processor import InputProcessor
 from lowroll.engine.requests import ControlRequest, EngineRequest, SampleRequest
 from lowroll.engine.runner import ModelRunner
-from lowroll.engine.sampler import Sample
+from lowroll.engine.sampler import Sample, sample_tokens
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Chunk
 from lowroll.engine.text import TextProcessor
@@ -45,175 +44,191 @@ class EngineCore:
         scheduler: Scheduler,
         text: TextProcessor,
     ) -> None:
-        kernels = weights.kernels
-        cache = scheduler.memory
         self.model = model
         self.weights = weights
         self.scheduler = scheduler
         self.text = text
-        uses_graphs = (kernels.name, kernels.device.type) == ("triton", "cuda")
-        self.runner = ModelRunner(model, cache, uses_graphs)
-        self.processor = InputProcessor(text, kernels.base, cache.page_count * PAGE_SIZE)
+        use_graphs = weights.kernels.name == "triton" and model.device.type == "cuda"
+        self.runner = ModelRunner(model, scheduler.memory, use_graphs)
+        self.processor = InputProcessor(text, model.backend, scheduler.pool.count * PAGE_SIZE)
         self.receiver = Receiver(weights, self._commit)
         self.drawn_tokens = 0
-        self._arrivals: deque[EngineRequest] = deque()
-        self._requests: dict[SampleRequest, None] = {}
+        self._input_queue: deque[EngineRequest] = deque()
+        self._active: dict[SampleRequest, None] = {}  # an ordered set
         self._request_of: dict[Sample, SampleRequest] = {}
-        self._stepping = threading.Lock()
-        self._process = os.getpid()
+        self._step_lock = threading.Lock()
+        self._pid = os.getpid()
 
     @property
     def is_idle(self) -> bool:
-        return not (self._arrivals or self._requests)
+        """Whether no request is queued or running."""
+        return not (self._input_queue or self._active)
 
-    def submit(self, job: EngineRequest) -> None:
-        if self._process != os.getpid():
-            if self._stepping.locked():
-                raise LowrollError(
-                    "This process was forked while the engine was in a step, which cannot be "
-                    "finished here. Start it with multiprocessing's spawn method."
-                )
-            self._process = os.getpid()
-        self._arrivals.append(job)
+    def submit(self, request: EngineRequest) -> None:
+        """Queue a request for the next step. Any thread may call this."""
+        if self._pid != os.getpid() and self._step_lock.locked():
+            raise LowrollError(
+                "This process was forked while the engine was in a step, which cannot be "
+                "finished here. Start it with multiprocessing's spawn method."
+            )
+        self._pid = os.getpid()
+        self._input_queue.append(request)
 
-    def steps(self, job: EngineRequest) -> Generator[None, None, None]:
-        """Submit a job, and yield after each turn until it is done. Leaving early cancels it."""
-        self.submit(job)
+    def steps(self, request: EngineRequest) -> Generator[None, None, None]:
+        """Submit a request, and yield after each step until it is done. Closing this cancels it."""
+        self.submit(request)
         try:
             done = False
             while not done:
                 if not self.step():
-                    job.done.wait(_POLL_SECONDS)
-                done = job.done.is_set()
+                    request.done.wait(_POLL_SECONDS)
+                done = request.done.is_set()
                 yield
-            if job.error:
-                raise job.error
+            if request.error:
+                raise request.error
         finally:
-            job.cancelled = True
+            request.cancelled = True
 
-    def complete(self, job: EngineRequest) -> None:
-        for _ in self.steps(job):
+    def run(self, request: EngineRequest) -> None:
+        """Submit a request, and step until it is done."""
+        for _ in self.steps(request):
             pass
 
     def _commit(self, swap: Callable[[], None], running: str) -> None:
-        self.complete(ControlRequest(action=swap, running=running))
+        """Swap in staged weights between two steps."""
+        self.run(ControlRequest(action=swap, running=running))
 
     def step(self) -> bool:
-        """Take up new jobs and run one step, unless another thread is doing that."""
-        if not self._stepping.acquire(blocking=False):
+        """Take up new requests and run one step. Return False if another thread is doing that."""
+        if not self._step_lock.acquire(blocking=False):
             return False
         try:
-            for request in [request for request in self._requests if request.cancelled]:
+            for request in [request for request in self._active if request.cancelled]:
                 self._abort(request)
-            self._take_arrivals()
+            self._process_input_queue()
             with torch.no_grad():
                 if chunks := self.scheduler.schedule():
-                    self._advance(chunks, self.runner(chunks))
+                    self._process_logits(chunks, self.runner.run(chunks))
         except BaseException as error:
-            self._fail(error)
+            self._fail_all(error)
             raise
         finally:
-            self._stepping.release()
+            self._step_lock.release()
         return True
 
-    def _take_arrivals(self) -> None:
-        while self._arrivals:
-            job = self._arrivals[0]
-            waits = isinstance(job, ControlRequest) and job.running == "wait" and self._requests
-            if waits and not job.cancelled:
+    def _process_input_queue(self) -> None:
+        """Start queued requests in order, up to a control request that has to wait."""
+        while self._input_queue:
+            request = self._input_queue[0]
+            waits = isinstance(request, ControlRequest) and request.running == "wait"
+            if waits and self._active and not request.cancelled:
                 return
-            self._arrivals.popleft()
-            if job.cancelled or (isinstance(job, SampleRequest) and not job.samples):
-                job.end()
-            elif isinstance(job, ControlRequest):
-                self._interrupt(job)
-            elif isinstance(job, SampleRequest):
-                self._requests[job] = None
-                self._request_of |= dict.fromkeys(job.samples, job)
-                self.scheduler.add(sample for sample in job.samples if sample.index[1] == 0)
+            self._input_queue.popleft()
+            if request.cancelled or (isinstance(request, SampleRequest) and not request.samples):
+                request.end()
+            elif isinstance(request, ControlRequest):
+                self._run_control(request)
+            elif isinstance(request, SampleRequest):
+                self._active[request] = None
+                self._request_of |= dict.fromkeys(request.samples, request)
+                # A prompt's other samples are forked from its first, after the prefill.
+                self.scheduler.add(sample for sample in request.samples if sample.index[1] == 0)
 
-    def _interrupt(self, interlude: ControlRequest) -> None:
-        for request in list(self._requests) if interlude.running == "abort" else ():
-            self._abort(request)
-        self.scheduler.start_over()
+    def _run_control(self, control: ControlRequest) -> None:
+        if control.running == "abort":
+            for request in list(self._active):
+                self._abort(request)
+        self.scheduler.preempt_all()
         try:
-            interlude.action()
+            control.action()
         except Exception as error:  # it belongs to the thread that asked
-            interlude.end(error)
+            control.end(error)
         except BaseException as error:  # Ctrl-C belongs to this one
-            interlude.end(LowrollError(f"The engine was interrupted: {short_message(error)}"))
+            control.end(LowrollError(f"The engine was interrupted: {short_message(error)}"))
             raise
         else:
-            interlude.end()
+            control.end()
 
     def _abort(self, request: SampleRequest) -> None:
         for sample in request.samples:
             if sample.rollout is None:
                 self._finish(sample, "abort")
-        self._report(request)
+        self._notify(request)
 
-    def _fail(self, error: BaseException) -> None:
+    def _fail_all(self, error: BaseException) -> None:
         # An interrupted step leaves pages that are listed as cached but were not written.
         self.scheduler.clear()
-        for request in self._requests:
+        for request in self._active:
             request.end(LowrollError(f"A step of the engine failed: {short_message(error)}"))
-        self._requests, self._request_of = {}, {}
+        self._active.clear()
+        self._request_of.clear()
 
-    def _advance(self, chunks: list[Chunk], logits: Tensor) -> None:
-        """Give each ready sample a token. A prompt's forks draw their first from its logits."""
-        samples, rows, end = list[Sample](), [], 0
-        touched: dict[SampleRequest, None] = {}
+    def _process_logits(self, chunks: list[Chunk], logits: Tensor) -> None:
+        """Hand out a step's logits: those within a prompt to be scored, and its last to be sampled.
+
+        A prompt's forks start here, and sample their first token from the same row.
+        """
+        samples: list[Sample] = []
+        rows = []
+        updated: dict[SampleRequest, None] = {}
+        end = 0
         for chunk in chunks:
-            sample, wanted = chunk.sequence, chunk.wanted
+            sample, positions = chunk.sequence, chunk.logits_positions
             assert isinstance(sample, Sample)
-            start, end = end, end + len(wanted)
-            ready = sample.computed == len(sample.ids)
-            if sample.observe and (known := wanted[: len(wanted) - (ready and sample.draws)]):
-                sample.observe(known, logits[start : start + len(known)])
-                sample.logits_from = known.stop
-            if ready:
-                touched[self._request_of[sample]] = None
-            if ready and sample.draws:
+            start, end = end, end + len(positions)
+            is_computed = sample.num_computed_tokens == len(sample.ids)
+            needs_token = is_computed and sample.generates
+            if sample.on_prompt_logits and (scored := positions[:-1] if needs_token else positions):
+                sample.on_prompt_logits(scored, logits[start : start + len(scored)])
+                sample.logits_from = scored.stop
+            if is_computed:
+                updated[self._request_of[sample]] = None
+            if needs_token:
                 group = [sample, *self.scheduler.fork(sample)]
                 samples += [each for each in group if isinstance(each, Sample)]
                 rows += [end - 1] * len(group)
-            elif ready:
+            elif is_computed:
                 self._finish(sample, "length")
+        self._sample(samples, logits, rows)
+        for request in updated:
+            self._notify(request)
 
-        size = self.scheduler.max_sequences
-        for start in range(0, len(samples), size):
-            part = slice(start, start + size)
-            sampler.draw(self.weights.backend, logits[rows[part]], samples[part])
+    def _sample(self, samples: list[Sample], logits: Tensor, rows: list[int]) -> None:
+        """Give each sample a token from its row of the logits, and finish those that stop."""
+        # Forks may outnumber a step's sequences, so they are sampled in batches of that size.
+        for start in range(0, len(samples), self.scheduler.max_sequences):
+            batch = slice(start, start + self.scheduler.max_sequences)
+            sample_tokens(self.model.backend, logits[rows[batch]], samples[batch])
         self.drawn_tokens += len(samples)
         for sample in samples:
-            self._request_of[sample].settled += 1
+            self._request_of[sample].num_tokens_done += 1
             if not sample.versions or sample.versions[-1][1] != self.receiver.version:
                 sample.versions.append((len(sample.logprobs) - 1, self.receiver.version))
             if reason := self.text.finish_reason(sample.ids, sample.prompt_length, sample.sampling):
                 self._finish(sample, reason)
-        for request in touched:
-            self._report(request)
 
     def _finish(self, sample: Sample, reason: FinishReason) -> None:
-        request, drawn = self._request_of.pop(sample), sample.drawn
+        """Turn a sample into its rollout, and free its pages."""
+        request = self._request_of.pop(sample)
         sample.rollout = Rollout(
             prompt_ids=sample.ids[: sample.prompt_length],
-            token_ids=drawn,
+            token_ids=sample.ids[sample.prompt_length :],
             logprobs=torch.tensor(sample.logprobs, dtype=torch.float32),
             text=self.text.decode(sample.ids, sample.prompt_length, sample.sampling),
             finish_reason=reason,
-            experts=None if reason == "abort" else self.scheduler.memory.experts(sample),
-            version=sample.versions[0][1] if drawn else self.receiver.version,
+            experts=None if reason == "abort" else self.scheduler.memory.routed_experts(sample),
+            version=sample.versions[0][1] if sample.versions else self.receiver.version,
             later_versions=tuple(sample.versions[1:]),
             sampling=sample.sampling,
         )
         self.scheduler.finish(sample)
-        request.settled += sample.sampling.max_tokens - len(drawn)
+        request.num_tokens_done += sample.sampling.max_tokens - len(sample.logprobs)
         request.finished.append(sample)
 
-    def _report(self, request: SampleRequest) -> None:
+    def _notify(self, request: SampleRequest) -> None:
+        """Tell a request of new output, and end it if all its samples have finished."""
         if len(request.finished) < len(request.samples):
             request.notify()
         else:
-            del self._requests[request]
+            del self._active[request]
             request.end()

@@ -1,4 +1,4 @@
-"""Turning tokens into text in the context of the tokens before them.
+"""Detokenizing: turning tokens into text in the context of the tokens before them.
 
 A token's text is not fixed. Llama-style tokenizers drop the space that begins a text, a character
 may span tokens, and byte fallback decodes a run of byte tokens as one: if any of it is not UTF-8,
@@ -11,12 +11,12 @@ from functools import cached_property, partial
 
 from transformers import PreTrainedTokenizerBase
 
-_CONTEXT = 8  # tokens; a character spans at most four
-_BROKEN = "\ufffd"
+_CONTEXT_TOKENS = 8  # a character spans at most four
+_REPLACEMENT = "\ufffd"
 
 
 class Decoder:
-    """Decodes a model's tokens, of which there are `vocabulary`.
+    """Decodes parts of a sequence so that they add up to the text of the whole.
 
     Attributes:
         skipped: the tokens that decode as if they were not there. They are those that the
@@ -24,114 +24,116 @@ class Decoder:
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, vocabulary: int, skip_special_tokens: bool
+        self, tokenizer: PreTrainedTokenizerBase, vocab_size: int, skip_special_tokens: bool
     ) -> None:
-        self._tokenizer, self._pieces = tokenizer, dict[int, str]()
+        self._tokenizer = tokenizer
+        self._token_texts: dict[int, str] = {}
         self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-        known, added = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
-        self.skipped = set(range(vocabulary)).difference(known.values())
+        vocab, added = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
+        self.skipped = set(range(vocab_size)).difference(vocab.values())
         if skip_special_tokens:
-            marked = {*tokenizer.all_special_ids, *(id for id in added if added[id].special)}
-            self.skipped |= {
-                id for id in marked if not self._decode([id], skip_special_tokens=True)
-            }
-        self._bytes = {known.get(f"<0x{byte:02X}>") for byte in range(256)}
+            special = {*tokenizer.all_special_ids, *(id for id in added if added[id].special)}
+            self.skipped |= {t for t in special if not self._decode([t], skip_special_tokens=True)}
+        self._byte_tokens = {vocab.get(f"<0x{byte:02X}>") for byte in range(256)}
 
     def text(self, tokens: list[int]) -> str:
         """Decode tokens that begin a text."""
         return self._decode([token for token in tokens if token not in self.skipped])
 
     def added(self, ids: list[int], start: int, end: int | None = None) -> str:
-        """Give the text that `ids[start:end]` add to the ids before them.
+        """Return the text that `ids[start:end]` add to the ids before them.
 
         If they complete a character that was begun before them, that character is theirs.
         """
         return self._after(self._context(ids, start), ids[start:end])
 
-    def back(self, ids: list[int], end: int, count: int, least: int = 0) -> int:
-        """Find where the last `count` unskipped tokens of `ids[least:end]` begin."""
-        shown = (at for at in reversed(range(least, end)) if ids[at] not in self.skipped)
-        return next(itertools.islice(shown, count - 1, None), least)
+    def tail_start(self, ids: list[int], count: int, start: int) -> int:
+        """Find where the last `count` unskipped tokens of `ids[start:]` begin."""
+        shown = (i for i in reversed(range(start, len(ids))) if ids[i] not in self.skipped)
+        return next(itertools.islice(shown, count - 1, None), start)
 
-    def settled(self, ids: list[int], least: int) -> int:
-        """Count the leading ids whose text no later token can change, or give `least`."""
+    def settled(self, ids: list[int], start: int) -> int:
+        """Count the leading ids whose text no later token can change, and at least `start`."""
         end = len(ids)
-        while end > least and (ids[end - 1] in self._bytes or ids[end - 1] in self.skipped):
+        while end > start and (ids[end - 1] in self._byte_tokens or ids[end - 1] in self.skipped):
             end -= 1
-        return end if end > least and self._ends_whole(ids, end) else least
+        return end if end > start and self._ends_whole(ids, end) else start
 
     def spellings(self, ids: list[int], start: int) -> list[str]:
-        """Split `added(ids, start)` among its tokens. A character goes to its last one."""
-        found = [""] * (len(ids) - start)
+        """Split the text that `ids[start:]` add among them. A character goes to its last token."""
+        texts = [""] * (len(ids) - start)
         for group in self._groups(ids, start):
-            context, tokens = self._context(ids, group[0]), [ids[at] for at in group]
-            for at, spelling in zip(group, self._shares(context, tokens), strict=True):
-                found[at - start] = spelling
-        return found
+            split = self._split_group(self._context(ids, group[0]), [ids[i] for i in group])
+            for i, text in zip(group, split, strict=True):
+                texts[i - start] = text
+        return texts
 
     def piece(self, token: int) -> str:
-        """Spell a token as it reads in the middle of a text, even one that is skipped."""
-        if token not in self._pieces:
+        """Decode a token as it reads in the middle of a text, even one that is skipped."""
+        if token not in self._token_texts:
             is_skipped = token in self.skipped
-            self._pieces[token] = (
-                self._decode([token]) if is_skipped else self._after(self._word, [token])
-            )
-        return self._pieces[token]
+            text = self._decode([token]) if is_skipped else self._after(self._probe_word, [token])
+            self._token_texts[token] = text
+        return self._token_texts[token]
 
     @cached_property
     def drops_first_space(self) -> bool:
         """Whether a word loses its leading space when it begins a text."""
-        return self._after(self._word, self._word) == " " + self.text(self._word)
+        return self._after(self._probe_word, self._probe_word) == " " + self.text(self._probe_word)
 
     @cached_property
-    def _word(self) -> list[int]:
+    def _probe_word(self) -> list[int]:
+        """The tokens of a plain word, which stands for any text that comes before."""
         return self._tokenizer.encode("a", add_special_tokens=False)
 
     def _after(self, context: list[int], tokens: list[int]) -> str:
+        """Decode tokens after a context, from the first character that they add or change."""
         before, whole = self.text(context), self.text(context + tokens)
-        kept = len(before)
-        if not whole.startswith(before):
-            pairs = enumerate(zip(before, whole, strict=False))
-            kept = next((at for at, (old, new) in pairs if old != new), len(whole))
-        return whole[kept:]
+        if whole.startswith(before):
+            return whole[len(before) :]
+        pairs = enumerate(zip(before, whole, strict=False))
+        return next((whole[i:] for i, (old, new) in pairs if old != new), "")
 
     def _context(self, ids: list[int], end: int) -> list[int]:
-        """Give enough of `ids[:end]` to decode what follows. A run of byte tokens is never cut."""
+        """Return enough of `ids[:end]` to decode what follows, and cut no run of byte tokens."""
         context: list[int] = []
-        for at in reversed(range(end)):
-            if ids[at] not in self.skipped:
-                context.append(ids[at])
-                if len(context) >= _CONTEXT and ids[at] not in self._bytes:
+        for i in reversed(range(end)):
+            if ids[i] not in self.skipped:
+                context.append(ids[i])
+                if len(context) >= _CONTEXT_TOKENS and ids[i] not in self._byte_tokens:
                     break
         return context[::-1]
 
     def _ends_whole(self, ids: list[int], end: int) -> bool:
         """Tell whether a token that is not a byte token ends with a whole character."""
-        if not self.piece(ids[end - 1]).endswith(_BROKEN):
+        if not self.piece(ids[end - 1]).endswith(_REPLACEMENT):
             return True
-        return not self.text(self._context(ids, end)).endswith(_BROKEN)
+        return not self.text(self._context(ids, end)).endswith(_REPLACEMENT)
 
     def _groups(self, ids: list[int], start: int) -> Iterator[list[int]]:
-        """Split the places of the unskipped tokens wherever the text so far is settled."""
-        places = (at for at in range(start, len(ids)) if ids[at] not in self.skipped)
-        for are_bytes, run in itertools.groupby(places, lambda at: ids[at] in self._bytes):
+        """Group the indices of the unskipped tokens, cutting wherever the text so far is final."""
+        indices = (i for i in range(start, len(ids)) if ids[i] not in self.skipped)
+        for are_bytes, run in itertools.groupby(indices, lambda i: ids[i] in self._byte_tokens):
             group = []
-            for at in run:
-                group.append(at)
-                if not are_bytes and self._ends_whole(ids, at + 1):
+            for i in run:
+                group.append(i)
+                if not are_bytes and self._ends_whole(ids, i + 1):
                     yield group
                     group = []
             if group:
                 yield group
 
-    def _shares(self, context: list[int], tokens: list[int]) -> Iterator[str]:
+    def _split_group(self, context: list[int], tokens: list[int]) -> Iterator[str]:
         """Split a group's text among its tokens. What fits none of them is left to the last."""
-        text, given, begun = self._after(context, tokens), 0, 0
+        text = self._after(context, tokens)
+        offset = start = 0  # the characters, and the tokens, that are accounted for
         for end in range(1, len(tokens)):
-            share = self._after(context, tokens[begun:end]) if end - begun <= _CONTEXT else ""
-            if share and text.startswith(share, given):
-                context, given, begun = tokens[begun:end], given + len(share), end
-                yield share
+            new = self._after(context, tokens[start:end]) if end - start <= _CONTEXT_TOKENS else ""
+            if new and text.startswith(new, offset):
+                context = tokens[start:end]
+                offset += len(new)
+                start = end
+                yield new
             else:
                 yield ""
-        yield text[given:]
+        yield text[offset:]

@@ -1,4 +1,4 @@
-"""`lowroll.Engine`."""
+"""The public `lowroll.Engine`, which loads a model and drives an `EngineCore`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +11,6 @@ from transformers import PreTrainedTokenizerBase
 
 from lowroll.chat import ChatOptions, Tool
 from lowroll.checkpoint import end_tokens, load_tokenizer
-from lowroll.checkpoint.adapters import with_adapter
 from lowroll.engine.cache import allocate_kv_cache
 from lowroll.engine.calibration import Calibration, calibrate
 from lowroll.engine.core import EngineCore
@@ -22,21 +21,13 @@ from lowroll.engine.scheduler import Scheduler, Stats
 from lowroll.engine.text import Prompt, TextProcessor
 from lowroll.errors import LowrollError, check_choice, check_integer, short_list
 from lowroll.kernels import KV_FORMATS
-from lowroll.model import build_model, empty_weights
-from lowroll.planning import (
-    Format,
-    Model,
-    Precision,
-    family_of,
-    meta_model,
-    read_config,
-    resolve_format,
-    unwrap_model,
-)
+from lowroll.model import ModelWeights, build_model, empty_weights
+from lowroll.planning import Format, Model, Precision, moe_blocks, resolve_format, unwrap_model
 from lowroll.rollout import Rollout, sampling_for
 from lowroll.sync import Watcher
 from lowroll.utils.handles import Handle
 from lowroll.utils.isolation import isolated, warn
+from lowroll.utils.progress import Advance, ignore_progress
 from lowroll.weights import Policy
 
 
@@ -54,11 +45,11 @@ class Engine(Handle):
             other in BF16.
         adapter: a folder that PEFT saved, or a checkpoint of a LoRA run. It is merged into the
             model in fp32 before quantizing, as `sync` does.
-        activations: how the input of a quantized layer is rounded to its format. `dynamic` (the
+        activations: how the input of a quantized layer is quantized. `dynamic` (the
             default for FP8) gives each token scales of its own, `static` uses a stored or
             calibrated one, and `none` (the default for 4 bits) leaves the input in fp32.
         calibration: prompts to find static activation scales and FP8 KV scales on.
-        progress: called during that with the number of tokens just done.
+        progress: called during calibration with the number of tokens just done.
         keep: more tensors to leave unquantized; see `plan`.
         quantize_router: quantize the routers too, for comparison.
         tokenizer: by default, the one stored with the model.
@@ -73,7 +64,7 @@ class Engine(Handle):
 
     Attributes:
         plan: what is quantized, and why.
-        backend: the name of the one in use.
+        backend: the name of the backend in use.
         device: where it runs.
         calibration: what the latest calibration found, if there was one.
     """
@@ -93,7 +84,7 @@ class Engine(Handle):
         adapter: str | os.PathLike[str] | None = None,
         activations: str | None = None,
         calibration: Iterable[Prompt] | None = None,
-        progress: Callable[[int], object] | None = None,
+        progress: Advance | None = None,
         keep: Iterable[str] | None = None,
         quantize_router: bool = False,
         tokenizer: PreTrainedTokenizerBase | None = None,
@@ -117,68 +108,44 @@ class Engine(Handle):
         if kv_cache_tokens is not None:
             check_integer("kv_cache_tokens", kv_cache_tokens, least=1)
 
-        family_of(read_config(model))  # refuses an unknown architecture before any download
-        origin = model if adapter is None else with_adapter(model, adapter)
-        config = read_config(origin, download=True)
-        hf_model = meta_model(config)
-        loader = ModelLoader(origin, hf_model, precision, as_stored=format is None)
-        weights = empty_weights(hf_model, loader.plan, backend, device, kv_format)
-        built = build_model(hf_model, weights)
-        built.fuse_layers(weights)
+        loader = ModelLoader(model, adapter, precision, as_stored=format is None)
+        blocks = moe_blocks(loader.hf_model, loader.plan)
+        weights = empty_weights(loader.hf_model, loader.plan, backend, device, kv_format, blocks)
+        inference_model = build_model(loader.hf_model, weights, blocks)
+        inference_model.fuse_layers(weights)
         weights.scales = loader.scales
-        cache = allocate_kv_cache(built, weights, kv_cache_tokens, max_sequences)
+        kv_cache = allocate_kv_cache(inference_model, weights, kv_cache_tokens, max_sequences)
 
         model = unwrap_model(model) if isinstance(model, nn.Module) else model
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
-        text = TextProcessor(tokenizer, config, end_tokens(model, config, tokenizer))
-        scheduler = Scheduler(cache, max_batch_tokens, max_sequences)
-        self._core = EngineCore(built, weights, scheduler, text)
+        text = TextProcessor(tokenizer, loader.config, end_tokens(model, loader.config, tokenizer))
+        scheduler = Scheduler(kv_cache, max_batch_tokens, max_sequences)
+        self._core = EngineCore(inference_model, weights, scheduler, text)
         self.plan = loader.plan
         self.backend = weights.kernels.name
         self.device = weights.device
         self.calibration: Calibration | None = None
+
+        # All that can be refused cheaply is checked before the weights are read.
         if calibration is None:
-            self._check_scales()
+            _check_stored_scales(weights)
         else:
             calibration = self._calibration_ids(calibration)
-        weights.stage(loader.parts(self._core.receiver.rounding_loss))()
+        swap = weights.stage(loader.shards(self._core.receiver.rounding_loss))
+        swap()
         weights.is_pinned = self._core.runner.graphs is not None
         if calibration is not None:
             self.calibrate(calibration, progress=progress)
-        self._check_packing()
-
-    def _check_scales(self) -> None:
-        known = self._core.weights.scales
-        if missing := [
-            name for name in self._core.weights.input_scales if name not in known.inputs
-        ]:
-            raise LowrollError(
-                f"Static activations need scales, and none is stored for {short_list(missing, 1)}. "
-                "Give prompts to calibrate on (calibration=, --calibration)."
-            )
-        if len(known.kv) < len(self._core.weights.kv_scales):
-            warn(
-                "No scales are stored for the FP8 KV cache, so it uses 1, and clamps keys and "
-                "values to ±448. Give prompts to calibrate on (calibration=, --calibration)."
-            )
-
-    def _calibration_ids(self, prompts: Iterable[Prompt]) -> list[list[int]]:
-        if not self._core.weights.static_scales:
-            raise LowrollError(
-                "There is nothing to calibrate: that needs static activations or an FP8 KV cache."
-            )
-        numbered = enumerate(prompts_in(prompts))
-        if ids := [self._core.text.encode(p, 0, f"Calibration prompt {i}") for i, p in numbered]:
-            return ids
-        raise LowrollError("Calibration needs at least one prompt.")
+        self._check_batch_invariance()
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The tokenizer. An engine that has none takes only token ids."""
         return self._core.text.tokenizer
 
     @property
     def version(self) -> int:
-        """How many times the weights have been replaced."""
+        """The number of times that the weights have been replaced."""
         return self._core.receiver.version
 
     @property
@@ -209,7 +176,7 @@ class Engine(Handle):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         first_prompt_index: int = 0,
-        progress: Callable[[int], object] | None = None,
+        progress: Advance | None = None,
         finished: Callable[[int, Rollout], object] | None = None,
     ) -> list[Rollout]:
         """Sample from the model. The result is a flat list, a prompt's `n` samples together.
@@ -232,10 +199,10 @@ class Engine(Handle):
             chat_template_kwargs: the chat template's own variables, such as `enable_thinking`.
             continue_final_message: where a chat ends with an assistant message, continue that.
             first_prompt_index: where these prompts begin in a longer list. Engines that each take
-                a part of it then draw what one would.
-            progress: called after each step with how many of the `max_tokens` of all samples it
-                drew or made needless.
-            finished: called with each rollout's place in the result and itself, as soon as it ends.
+                a part of it then sample what one would.
+            progress: called after each step with the tokens that it sampled. A sample that ends
+                early adds the rest of its `max_tokens`, so the total is known beforehand.
+            finished: called with a rollout's index in the result and the rollout, once it ends.
         """
         sampling = sampling_for(
             max_tokens=max_tokens,
@@ -256,17 +223,20 @@ class Engine(Handle):
         request = self._core.processor.generation(
             prompts_in(prompts, chat), n, sampling, first_prompt_index, chat=chat
         )
-        settled, ended = 0, 0
+        num_tokens = num_finished = 0  # reported so far
         with closing(self._core.steps(request)) as steps:
             for _ in steps:
-                now, latest = request.settled, request.finished[ended:]
+                # Another thread may be running the next step, so each is read once.
+                new_tokens = request.num_tokens_done - num_tokens
+                newly_finished = request.finished[num_finished:]
+                num_tokens += new_tokens
+                num_finished += len(newly_finished)
                 if progress:
-                    progress(now - settled)
-                for sample in latest:
-                    if finished:
-                        prompt, own = sample.index
-                        finished((prompt - first_prompt_index) * n + own, sample.result)
-                settled, ended = now, ended + len(latest)
+                    progress(new_tokens)
+                if finished:
+                    for sample in newly_finished:
+                        prompt_index, i = sample.index
+                        finished((prompt_index - first_prompt_index) * n + i, sample.result)
         return [sample.result for sample in request.samples]
 
     @isolated()
@@ -274,10 +244,10 @@ class Engine(Handle):
         """Run rollouts, from any engine, through this one.
 
         Returns for each the logprobs [sampled tokens, vocabulary] that this engine would have
-        drawn its tokens from, and the experts that it would have chosen, as in `Rollout.experts`.
+        sampled its tokens from, and the experts that it would have chosen, as in `Rollout.experts`.
         """
-        request, logprobs = self._core.processor.evaluation(rollouts)
-        self._core.complete(request)
+        request, logprobs = self._core.processor.evaluation_request(rollouts)
+        self._core.run(request)
         results = [sample.result for sample in request.samples]
         if any(result.finish_reason == "abort" for result in results):
             raise LowrollError("A sync aborted the evaluation.")
@@ -285,17 +255,18 @@ class Engine(Handle):
 
     @isolated()
     def calibrate(
-        self, prompts: Iterable[Prompt], *, progress: Callable[[int], object] | None = None
+        self, prompts: Iterable[Prompt], *, progress: Advance | None = None
     ) -> Calibration:
         """Find the static scales anew, on the present weights. `sync` leaves them as they are."""
+        core = self._core
         ids = self._calibration_ids(prompts)
 
         def action() -> None:
-            self.calibration = calibrate(self._core.model, self._core.weights, ids, progress)
-            if self._core.runner.graphs:
-                self._core.runner.graphs.clear()
+            self.calibration = calibrate(core.model, core.weights, ids, progress or ignore_progress)
+            if core.runner.graphs:
+                core.runner.graphs.clear()
 
-        self._core.complete(ControlRequest(action=action))
+        core.run(ControlRequest(action=action))
         assert self.calibration
         return self.calibration
 
@@ -322,20 +293,46 @@ class Engine(Handle):
         """Take updates from `lowroll.connect(folder).sync`, until the result is closed."""
         return Watcher(self._core.receiver, folder)
 
-    def _check_packing(self) -> None:
+    def _calibration_ids(self, prompts: Iterable[Prompt]) -> list[list[int]]:
+        if not self._core.weights.static_scales:
+            raise LowrollError(
+                "There is nothing to calibrate: that needs static activations or an FP8 KV cache."
+            )
+        numbered = enumerate(prompts_in(prompts))
+        if ids := [self._core.text.encode(p, 0, f"Calibration prompt {i}") for i, p in numbered]:
+            return ids
+        raise LowrollError("Calibration needs at least one prompt.")
+
+    def _check_batch_invariance(self) -> None:
         """Refuse a model in which something passes from one packed sequence to the next."""
-        vocabulary = self._core.text.vocabulary
+        vocab_size = self._core.text.vocab_size
         first, second = (
-            Rollout(prompt_ids=[a % vocabulary], token_ids=[b % vocabulary] * 2, logprobs=Tensor())
+            Rollout(prompt_ids=[a % vocab_size], token_ids=[b % vocab_size] * 2, logprobs=Tensor())
             for a, b in ((11, 12), (21, 22))
         )
-        (packed, _), (alone, _) = self.evaluate([first, second])[1], self.evaluate([second])[0]
-        self._core.scheduler.stats = Stats()
+        packed, _ = self.evaluate([first, second])[1]
+        alone, _ = self.evaluate([second])[0]
+        self._core.scheduler.stats = Stats()  # the check is no part of the caller's totals
         if not torch.equal(packed, alone):
             raise LowrollError(
                 f"Unsupported architecture: this {self.plan.model_type} model gives a sequence "
                 "other results when it is packed with another."
             )
+
+
+def _check_stored_scales(weights: ModelWeights) -> None:
+    """Refuse static activations that have no scales, and warn of an FP8 cache that has none."""
+    stored = weights.scales
+    if missing := [name for name in weights.input_scales if name not in stored.inputs]:
+        raise LowrollError(
+            f"Static activations need scales, and none is stored for {short_list(missing, 1)}. "
+            "Give prompts to calibrate on (calibration=, --calibration)."
+        )
+    if len(stored.kv) < len(weights.kv_scales):
+        warn(
+            "No scales are stored for the FP8 KV cache, so it uses 1, and clamps keys and "
+            "values to ±448. Give prompts to calibrate on (calibration=, --calibration)."
+        )
 
 
 def core_of(engine: Engine) -> EngineCore:

@@ -5,7 +5,6 @@ kernels are batch-invariant, so that changes no bit of the others.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +15,10 @@ from lowroll.kernels import PAGE_SIZE
 
 
 class Inputs(NamedTuple):
-    """A step's tokens, which of them need logits, and then the fields of a `PagedBatch`."""
+    """A step's tokens, the indices of those that need logits, and the fields of a `PagedBatch`."""
 
-    ids: Tensor
-    wanted: Tensor
+    input_ids: Tensor
+    logits_indices: Tensor
     positions: Tensor
     sequences: Tensor
     slots: Tensor
@@ -27,18 +26,20 @@ class Inputs(NamedTuple):
     states: Tensor
 
 
-def padded_size(count: int) -> int:
-    return 1 << (count - 1).bit_length() if count <= 16 else -(-count // 16) * 16
+def padded_size(batch_size: int) -> int:
+    """Round a batch size up to a captured one: a power of two up to 16, then a multiple of 16."""
+    return 1 << (batch_size - 1).bit_length() if batch_size <= 16 else -(-batch_size // 16) * 16
 
 
 class Recorder:
-    """Graphs that share their temporary memory, as only one runs at a time."""
+    """Captures graphs into one memory pool, which they can share as only one runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, step: Callable[[], Tensor]) -> tuple[Callable[[], Any], Tensor]:
-        """What replays the step, and the tensor that each replay fills."""
+        """Capture a step. Return the function that replays it, and the tensor that this fills."""
         with torch.cuda.device(self._device):
             step()  # Triton compiles and loads a kernel at its first launch, which no graph holds
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -48,55 +49,57 @@ class Recorder:
         return graph.replay, result
 
 
-@dataclass(frozen=True)
-class _Graph:
-    """Its inputs are views of `buffer`, so that one copy to the device sets them all."""
-
-    buffer: Tensor
-    replay: Callable[[], Any]
-    logits: Tensor
-
-
 class Graphs:
-    def __init__(self, forward: Callable[[Inputs], Tensor], memory: KVCache) -> None:
-        self._forward, self._memory = forward, memory
-        self._width, self._graphs = 0, dict[int, _Graph]()
+    """Runs decode steps by replay, and captures the graph for a batch size when it first meets it.
+
+    A graph's inputs are views of one buffer, so that one copy to the device sets them all.
+    """
+
+    def __init__(self, forward: Callable[[Inputs], Tensor], kv_cache: KVCache) -> None:
+        self._forward = forward
+        self._kv_cache = kv_cache
+        self._max_pages = 0
+        self._graphs: dict[int, tuple[Tensor, Callable[[], Any], Tensor]] = {}
 
     def clear(self) -> None:
-        """A graph holds static scales by value, and tables of positions by their address."""
+        """Drop the graphs. They hold static scales by value, and position tables by address."""
         self._graphs.clear()
 
-    def __call__(self, inputs: Inputs, width: int) -> Tensor:
-        """`width` is the most pages that a sequence can have until those tables next grow."""
-        if width != self._width:
+    def run(self, inputs: Inputs, max_pages: int) -> Tensor:
+        """Replay a step. No block table exceeds `max_pages` until the position tables next grow."""
+        if max_pages != self._max_pages:
             self.clear()
-        count, self._width = len(inputs.ids), width
-        size = padded_size(count)
+            self._max_pages = max_pages
+        size = padded_size(len(inputs.input_ids))
         if size not in self._graphs:
-            self._graphs[size] = self._captured(size)
-        graph, host = self._graphs[size], self._padding(size)
-        for view, given in zip(self._views(host, size), inputs, strict=True):
-            view[tuple(map(slice, given.shape))] = given
-        graph.buffer.copy_(host)
-        graph.replay()
-        return graph.logits[:count]
+            self._capture(size)
+        device_buffer, replay, logits = self._graphs[size]
+        host_buffer = self._padding(size)
+        for view, tensor in zip(self._views(host_buffer, size), inputs, strict=True):
+            view[tuple(map(slice, tensor.shape))] = tensor
+        device_buffer.copy_(host_buffer)
+        replay()
+        return logits[: len(inputs.input_ids)]
 
-    def _captured(self, size: int) -> _Graph:
-        if not self._graphs:  # a pool goes with its last graph
-            self._record = Recorder(self._memory.device)
-        buffer = self._padding(size).to(self._memory.device)
+    def _capture(self, size: int) -> None:
+        if not self._graphs:  # a memory pool is freed with its last graph
+            self._capturer = Recorder(self._kv_cache.device)
+        buffer = self._padding(size).to(self._kv_cache.device)
         inputs = self._views(buffer, size)
-        return _Graph(buffer, *self._record(lambda: self._forward(inputs)))
+        self._graphs[size] = (buffer, *self._capturer(lambda: self._forward(inputs)))
 
     def _views(self, buffer: Tensor, size: int) -> Inputs:
-        row = size + size % 2  # which keeps each on a 16-byte boundary
-        *rows, states = buffer[: 6 * row].view(6, row)[:, :size]
-        return Inputs(*rows, buffer[6 * row :].view(size, self._width), states)  # type: ignore[call-arg]
+        """Cut a buffer into six vectors [size], followed by the block tables [size, max_pages]."""
+        stride = size + size % 2  # which keeps each on a 16-byte boundary
+        *vectors, states = buffer[: 6 * stride].view(6, stride)[:, :size]
+        return Inputs._make([*vectors, buffer[6 * stride :].view(size, self._max_pages), states])
 
     def _padding(self, size: int) -> Tensor:
-        buffer = torch.zeros(6 * (size + size % 2) + size * self._width, dtype=torch.int64)
-        inputs, memory = self._views(buffer, size), self._memory
-        inputs.wanted[:] = inputs.sequences[:] = torch.arange(size)
-        inputs.slots[:], inputs.tables[:, 0] = memory.page_count * PAGE_SIZE, memory.page_count
-        inputs.states[:] = memory.state_count
+        """Make a host buffer in which every token is padding."""
+        buffer = torch.zeros(6 * (size + size % 2) + size * self._max_pages, dtype=torch.int64)
+        inputs = self._views(buffer, size)
+        inputs.logits_indices[:] = inputs.sequences[:] = torch.arange(size)
+        inputs.tables[:, 0] = self._kv_cache.num_pages
+        inputs.slots[:] = self._kv_cache.num_pages * PAGE_SIZE
+        inputs.states[:] = self._kv_cache.num_states
         return buffer

@@ -1,86 +1,102 @@
-"""Which plan an engine follows: the one that a checkpoint was written by, or a new one."""
+"""Opening a model for an engine: its configuration, its plan and the stream of its weights."""
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
 
+from lowroll import planning
 from lowroll.checkpoint import Checkpoint
-from lowroll.checkpoint.adapters import adapter_files
+from lowroll.checkpoint.adapters import adapter_files, with_adapter
 from lowroll.checkpoint.files import TensorFiles, identity_of
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
-from lowroll.planning import Model, Plan, Precision, PrecisionMap, fetch, make_plan, resolve_format
+from lowroll.planning import Model, Plan, Precision, PrecisionMap
 from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.weights import CalibratedScales, WeightShard, named_tensors, shards_of
 from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
 
 
 def is_quantized(model: Model, config: Any) -> bool:
-    """Whether a model's files say that they are. No weights are downloaded to find out."""
-    return not isinstance(model, nn.Module) and bool(
-        getattr(config, "quantization_config", None) or fetch(model, "hf_quant_config.json")
-    )
+    """Say whether a model's files declare it quantized. No weights are downloaded to find out."""
+    if isinstance(model, nn.Module):
+        return False
+    declared = getattr(config, "quantization_config", None)
+    return bool(declared or planning.fetch(model, "hf_quant_config.json"))
 
 
 def fingerprint(
-    model: str,
-    format: str | None,
-    *,
-    adapter: str | os.PathLike[str] | None = None,
-    **options: object,
+    model: str, format: str | None, *, adapter: str | PathLike[str] | None = None, **options: object
 ) -> str:
-    """Changes with anything that could change an engine's results: files, settings or release."""
-    config = fetch(model, "config.json")
+    """Hash all that could change an engine's results: its files, its settings and the release."""
+    config = planning.fetch(model, "config.json")
     assert config
     files = sorted({config, *TensorFiles(model).paths.values()})
-    everything = [version("lowroll"), identity_of(files), format, options]
-    if format and isinstance(choices := resolve_format(format), PrecisionMap):
-        everything.append(choices.fingerprint)
+    inputs = [version("lowroll"), identity_of(files), format, options]
+    if format and isinstance(precision_map := planning.resolve_format(format), PrecisionMap):
+        inputs.append(precision_map.fingerprint)
     if adapter is not None:
-        everything.append(identity_of(adapter_files(adapter)))
-    return hashlib.sha256(json.dumps(everything, sort_keys=True).encode()).hexdigest()[:32]
+        inputs.append(identity_of(adapter_files(adapter)))
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
 class ModelLoader:
-    """A model's weights and stored scales, with the plan to hold them by."""
+    """A model that is ready to load: a folder, a Hub name or a module, with any adapter.
+
+    Attributes:
+        config: its configuration.
+        hf_model: the transformers model, on the meta device.
+        plan: the plan that a quantized checkpoint was written by if that fits, or else a new one.
+        scales: the stored static scales that hold under this plan.
+    """
 
     def __init__(
-        self, model: Model, hf_model: PreTrainedModel, precision: Precision, *, as_stored: bool
+        self,
+        model: Model,
+        adapter: str | PathLike[str] | None,
+        precision: Precision,
+        as_stored: bool,
     ) -> None:
-        """With `as_stored`, no format was named, so a quantized checkpoint keeps its own."""
-        self._model = model
+        """Read and plan the model. `as_stored` means that no format was named."""
+        self.config = planning.read_config(model)
+        planning.family_of(self.config)  # refuses an unknown architecture before any download
+        self._model = model if adapter is None else with_adapter(model, adapter)
+        is_local = isinstance(model, nn.Module) or Path(model).expanduser().is_dir()
+        if adapter is not None or not is_local:
+            # Only the weights show whether the LM head is tied, and now they may be fetched.
+            self.config = planning.read_config(self._model, download=True)
+        self.hf_model = planning.meta_model(self.config)
+
         self._checkpoint: Checkpoint | None = None
         self.scales = CalibratedScales()
         stored = None
-        if is_quantized(model, hf_model.config):
-            assert not isinstance(model, nn.Module)
-            self._checkpoint = Checkpoint(model)
-            if stored := self._checkpoint.stored_plan(make_plan(hf_model)):
-                if as_stored and precision.selects_tensors:
-                    raise LowrollError(
-                        f"This model is stored in {stored.format}, so what is kept is settled. "
-                        "Give a format to quantize it again, or start from the unquantized model."
-                    )
-                self.scales = self._checkpoint.scales(stored)
-        if (
-            stored
-            and (as_stored or precision.format == stored.format)
-            and not precision.selects_tensors
-        ):
+        if is_quantized(self._model, self.hf_model.config):
+            assert not isinstance(self._model, nn.Module)
+            self._checkpoint = Checkpoint(self._model)
+            stored = self._checkpoint.stored_plan(planning.make_plan(self.hf_model))
+        if stored and as_stored and precision.selects_tensors:
+            raise LowrollError(
+                f"This model is stored in {stored.format}, so what is kept is settled. "
+                "Give a format to quantize it again, or start from the unquantized model."
+            )
+        if stored and self._checkpoint:
+            self.scales = self._checkpoint.scales(stored)
+        same_format = stored and (as_stored or precision.format == stored.format)
+        if stored and same_format and not precision.selects_tensors:
             self.plan = _with_activations(stored, precision.activations)
         else:
             self.scales = CalibratedScales(kv=self.scales.kv)
-            self.plan = make_plan(hf_model, precision)
+            self.plan = planning.make_plan(self.hf_model, precision)
             warn_if_unlike_converted(self.plan, precision.format)
 
-    def parts(self, loss: RoundingLoss) -> Iterator[WeightShard]:
+    def shards(self, loss: RoundingLoss) -> Iterator[WeightShard]:
+        """Stream the weights. `loss` measures what rounding takes from a merged adapter."""
         if isinstance(self._model, nn.Module):
             yield from shards_of(self.plan, named_tensors(self._model, loss))
             loss.warn(self.plan, IN_AN_ENGINE)
@@ -89,6 +105,7 @@ class ModelLoader:
 
 
 def _with_activations(plan: Plan, activations: str | None) -> Plan:
+    """Change how a stored plan quantizes its inputs, if the caller named a way."""
     if activations is None:
         return plan
     entries = (

@@ -1,4 +1,4 @@
-"""Who holds which page of the KV cache, and which prefixes the pages can serve again."""
+"""The allocator of the KV cache's pages (vLLM's blocks), with the prefix cache."""
 
 import hashlib
 from array import array
@@ -6,68 +6,80 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 
-def page_key(previous: bytes, tokens: list[int]) -> bytes:
-    """Names a full page by its tokens and, through the previous key, all that came before."""
-    return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=16).digest()
+def hash_page(parent_hash: bytes, tokens: list[int]) -> bytes:
+    """Hash a full page's tokens and, through the previous page's hash, all that came before."""
+    return hashlib.blake2b(parent_hash + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class PagePool:
-    """Counts references to pages. A released page keeps its prefix until the room is needed."""
+    """Reference counts for a number of pages, and the hashes of those that hold a cached prefix.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.clear()
+    A page that nobody refers to is free, or evictable if it is cached. An evictable page goes on
+    serving its prefix until no free page is left.
+    """
 
-    def clear(self) -> None:
+    def __init__(self, num_pages: int) -> None:
+        self.count = num_pages
+        self.reset()
+
+    def reset(self) -> None:
         """Free every page and forget every prefix."""
-        self._holders = [0] * self.count
-        self._blank = list(reversed(range(self.count)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._ref_counts = [0] * self.count
+        self._free = list(reversed(range(self.count)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._hash_to_page: dict[bytes, int] = {}
+        self._page_to_hash: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        """The number of pages that can be allocated: free or evictable."""
+        return len(self._free) + len(self._evictable)
 
     def is_shared(self, page: int) -> bool:
-        return self._holders[page] > 1
+        """Say whether several sequences refer to a page, so that none may write to it."""
+        return self._ref_counts[page] > 1
 
-    def take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
+    def allocate(self) -> int:
+        """Take a free page, or else evict the least recently used prefix."""
+        if self._free:
+            page = self._free.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
-        self._holders[page] = 1
+            page, _ = self._evictable.popitem(last=False)
+            del self._hash_to_page[self._page_to_hash.pop(page)]
+        self._ref_counts[page] = 1
         return page
 
-    def copy(self, shared: int, copy_contents: Callable[[int, int], None]) -> int:
+    def copy_on_write(self, shared: int, copy_contents: Callable[[int, int], None]) -> int:
         """Trade a reference to a shared page for a copy of one's own."""
-        own = self.take()
-        copy_contents(shared, own)
+        page = self.allocate()
+        copy_contents(shared, page)
         self.release([shared])
-        return own
+        return page
 
     def share(self, pages: list[int]) -> list[int]:
+        """Add a reference to each page, and return them as a new block table."""
         for page in pages:
-            self._idle.pop(page, None)
-            self._holders[page] += 1
+            self._evictable.pop(page, None)
+            self._ref_counts[page] += 1
         return list(pages)
 
     def release(self, pages: list[int]) -> None:
-        # Last pages first: they are evicted first, and a prefix is no use without its start.
+        """Drop a reference to each page of a block table."""
+        # The last pages are to be evicted first, as a prefix is of no use without its start.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                if page in self._key_of:
-                    self._idle[page] = None
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] == 0:
+                if page in self._page_to_hash:
+                    self._evictable[page] = None
                 else:
-                    self._blank.append(page)
+                    self._free.append(page)
 
-    def remember(self, key: bytes, page: int) -> None:
-        if key not in self._page_of:
-            self._page_of[key], self._key_of[page] = page, key
+    def cache_page(self, page_hash: bytes, page: int) -> None:
+        """Enter a full page in the prefix cache, unless another already holds that prefix."""
+        if page_hash not in self._hash_to_page:
+            self._hash_to_page[page_hash] = page
+            self._page_to_hash[page] = page_hash
 
-    def find(self, key: bytes) -> int | None:
-        return self._page_of.get(key)
+    def cached_page(self, page_hash: bytes) -> int | None:
+        """Look a prefix up, without adding a reference."""
+        return self._hash_to_page.get(page_hash)

@@ -1,4 +1,4 @@
-"""Making requests for the loop out of what callers give, and refusing what could never run."""
+"""Turning prompts and rollouts into requests, and refusing those that could never run."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from lowroll.chat import NO_OPTIONS, ChatOptions
-from lowroll.engine import sampler
 from lowroll.engine.requests import SampleRequest
-from lowroll.engine.sampler import Alternatives, Sample
+from lowroll.engine.sampler import Alternatives, Sample, log_softmax, top_tokens
 from lowroll.engine.text import Prompt, PromptTooLong, TextProcessor
 from lowroll.kernels import Backend
 from lowroll.rollout import Rollout, Sampling, check_rollouts, check_samples
@@ -18,84 +17,87 @@ from lowroll.rollout import Rollout, Sampling, check_rollouts, check_samples
 
 @dataclass
 class PromptScores:
-    """The model's own logprob for each token of a prompt but the first, and the alternatives."""
+    """The logprob of each token of a prompt but the first, and the likeliest tokens there."""
 
     logprobs: list[float] = field(default_factory=list)
     alternatives: list[Alternatives] = field(default_factory=list)
 
 
+@dataclass
 class InputProcessor:
-    """`room` is how many tokens the KV cache holds."""
+    """Builds the requests of an engine whose KV cache holds `kv_cache_tokens`."""
 
-    def __init__(self, text: TextProcessor, backend: Backend, room: int) -> None:
-        self.text, self._backend, self._room = text, backend, room
+    text: TextProcessor
+    backend: Backend
+    kv_cache_tokens: int
 
     @property
     def longest(self) -> int:
         """The most tokens in a prompt with its sample."""
-        return min(self._room, self.text.context)
-
-    def _check_room(self, tokens: int, what: str) -> None:
-        if tokens > self._room:
-            raise PromptTooLong(
-                f"{what} is too long: with its sample it takes {tokens:,} tokens, and the KV cache "
-                f"holds {self._room:,}. Shorten it, lower max_tokens or raise kv_cache_tokens."
-            )
+        return min(self.kv_cache_tokens, self.text.context_length)
 
     def generation(
         self,
         prompts: Iterable[Prompt],
         n: int,
         sampling: Sampling,
-        first: int = 0,
-        top: int = 0,
+        first_index: int = 0,
+        top_logprobs: int = 0,
         chat: ChatOptions = NO_OPTIONS,
     ) -> SampleRequest:
-        """`first` is the index of the first prompt, and `top` the alternatives to note."""
+        """Build the request for `n` samples of each prompt. Prompts count from `first_index`."""
         check_samples(n)
         if sampling.stop:
             self.text.require_tokenizer("A stop string")
+        new_sample = partial(Sample, sampling=sampling, top=top_logprobs)
         samples = []
-        for index, prompt in enumerate(prompts, start=first):
-            ids = self.text.encode(prompt, sampling.max_tokens, f"Prompt {index}", chat, self._room)
-            self._check_room(len(ids) + sampling.max_tokens, f"Prompt {index}")
-            leader, *forks = group = [
-                Sample(list(ids), len(ids) - 1, index=(index, i), sampling=sampling, top=top)
-                for i in range(n)
-            ]
-            leader.forks = list(forks)
+        for index, prompt in enumerate(prompts, start=first_index):
+            what = f"Prompt {index}"
+            ids = self.text.encode(prompt, sampling.max_tokens, what, chat, self.kv_cache_tokens)
+            self._check_fits_cache(len(ids) + sampling.max_tokens, what)
+            group = [new_sample(list(ids), len(ids) - 1, index=(index, i)) for i in range(n)]
+            group[0].forks = list(group[1:])
             samples += group
         return SampleRequest(samples=samples)
 
-    def score_prompt(self, leader: Sample) -> PromptScores:
-        """They are filled in as the prompt is prefilled, so no cached prefix can serve it."""
+    def score_prompt(self, sample: Sample) -> PromptScores:
+        """Ask for a prompt's logprobs. Its prefill fills them in, and so skips the prefix cache."""
         scores = PromptScores()
 
-        def observe(positions: range, logits: Tensor) -> None:
-            rows = sampler.log_softmax(self._backend, logits, [Sampling()] * len(logits))
+        def record(positions: range, logits: Tensor) -> None:
+            rows = log_softmax(self.backend, logits, [Sampling()] * len(logits))
             for position, row in zip(positions, rows, strict=True):
-                scores.alternatives.append(sampler.likeliest(row, leader.top))
-                scores.logprobs.append(float(row[leader.ids[position + 1]]))
+                scores.alternatives.append(top_tokens(row, sample.top))
+                scores.logprobs.append(float(row[sample.ids[position + 1]]))
 
-        leader.observe, leader.logits_from = observe, 0
+        sample.on_prompt_logits = record
+        sample.logits_from = 0
         return scores
 
-    def evaluation(self, rollouts: Iterable[Rollout]) -> tuple[SampleRequest, list[Tensor]]:
-        """The request, and for each rollout the logprobs [tokens, vocabulary] that it will fill."""
-        samples, results = [], []
-        for index, rollout in enumerate(check_rollouts(rollouts, self.text.vocabulary)):
-            prompt, count = len(rollout.prompt_ids), len(rollout.token_ids)
-            self.text.check_length(prompt, count, f"Rollout {index}")
-            self._check_room(prompt + count, f"Rollout {index}")
-            results.append(torch.empty(count, self.text.vocabulary, dtype=torch.float32))
-            sample = Sample(
-                rollout.fed_ids, prompt - 1, index=(index, 0), sampling=rollout.sampling
-            )
-            sample.draws, sample.observe = False, partial(self._fill, results[-1], rollout)
+    def evaluation_request(self, rollouts: Iterable[Rollout]) -> tuple[SampleRequest, list[Tensor]]:
+        """Build the request that scores rollouts, and the logprobs [tokens, V] that it fills in."""
+        samples = []
+        logprobs = []
+        for index, rollout in enumerate(check_rollouts(rollouts, self.text.vocab_size)):
+            num_prompt, num_sampled = len(rollout.prompt_ids), len(rollout.token_ids)
+            self.text.check_length(num_prompt, num_sampled, f"Rollout {index}")
+            self._check_fits_cache(num_prompt + num_sampled, f"Rollout {index}")
+            logprobs.append(torch.empty(num_sampled, self.text.vocab_size, dtype=torch.float32))
+            ids, sampling = rollout.fed_ids, rollout.sampling
+            sample = Sample(ids, num_prompt - 1, index=(index, 0), sampling=sampling)
+            sample.generates = False
+            sample.on_prompt_logits = partial(self._fill, logprobs[-1], rollout)
             samples.append(sample)
-        return SampleRequest(samples=samples), results
+        return SampleRequest(samples=samples), logprobs
 
-    def _fill(self, rows: Tensor, rollout: Rollout, positions: range, logits: Tensor) -> None:
-        first = positions.start + 1 - len(rollout.prompt_ids)
+    def _fill(self, logprobs: Tensor, rollout: Rollout, positions: range, logits: Tensor) -> None:
+        start = positions.start + 1 - len(rollout.prompt_ids)
         settings = [rollout.sampling] * len(logits)
-        rows[first : first + len(logits)] = sampler.log_softmax(self._backend, logits, settings)
+        logprobs[start : start + len(logits)] = log_softmax(self.backend, logits, settings)
+
+    def _check_fits_cache(self, tokens: int, what: str) -> None:
+        if tokens > (limit := self.kv_cache_tokens):
+            raise PromptTooLong(
+                f"{what} is too long: with its sample it takes {tokens:,} tokens, and the KV cache "
+                f"holds {limit:,}. Shorten it, lower max_tokens or raise kv_cache_tokens."
+            )

@@ -1,4 +1,4 @@
-"""The prompts in what a caller gives for them."""
+"""Listing the prompts in whatever a caller passes: an iterable, or a tokenizer's output."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,8 @@ from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
 from lowroll.errors import LowrollError, short_list
 from lowroll.rollout import listed
 
-# All that a tokenizer may return. A processor adds images and sounds, which would be lost.
+# These are all the keys that a tokenizer may return. A processor adds images and sounds, which
+# would be lost.
 _TOKENIZER_KEYS = {
     "assistant_masks",
     "attention_mask",
@@ -52,11 +53,11 @@ def plain(value: Any) -> Any:
 
 
 def _unpadded(encoding: Mapping[Any, Any]) -> list[list[Any]]:
+    """Return the rows of a tokenizer's output, without their padding."""
     if others := [repr(key) for key in encoding if key not in _TOKENIZER_KEYS]:
         raise LowrollError(
             f"The prompts hold {short_list(others)} beside input_ids, and lowroll samples from "
-            "tokens "
-            "alone. Pass a list of texts, chats or token ids."
+            "tokens alone. Pass a list of texts, chats or token ids."
         )
     rows = _rows(encoding, "input_ids")
     if encoding.get("attention_mask") is None:
@@ -71,7 +72,7 @@ def _unpadded(encoding: Mapping[Any, Any]) -> list[list[Any]]:
 
 
 def _rows(encoding: Mapping[Any, Any], key: str) -> list[Sequence[Any]]:
-    """Give a row for each text. A tokenizer that was given a lone text returns a bare row."""
+    """Return a row for each text. A tokenizer that was given a lone text returns a bare row."""
     if not isinstance(items := plain(encoding[key]), list | tuple):
         raise LowrollError(f"The prompts' {key} must be a list, not {type(items).__name__}.")
     rows = list(map(plain, items))

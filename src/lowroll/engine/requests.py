@@ -1,4 +1,4 @@
-"""What can be asked of the engine's loop."""
+"""The requests that an `EngineCore` serves."""
 
 import threading
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from lowroll.engine.sampler import Sample
 
 @dataclass(eq=False, kw_only=True)
 class EngineRequest:
-    """Any thread may set `cancelled`, or wait for `done` and then read `error`.
+    """The base of requests. Any thread may set `cancelled`, or wait for `done` and read `error`.
 
-    `notify` is called by whichever thread runs the loop, when there is news.
+    `notify` is called by whichever thread runs the step, whenever the request has new output.
     """
 
     notify: Callable[[], object] = lambda: None
@@ -20,6 +20,7 @@ class EngineRequest:
     error: BaseException | None = None
 
     def end(self, error: BaseException | None = None) -> None:
+        """Mark the request as done, or as failed, and wake whoever waits for it."""
         self.error = error
         self.done.set()
         self.notify()
@@ -27,21 +28,28 @@ class EngineRequest:
 
 @dataclass(eq=False, kw_only=True)
 class SampleRequest(EngineRequest):
-    """Samples to run together, a prompt's first one before its forks.
+    """A request to generate or to score samples.
 
     Attributes:
+        samples: all of them, a prompt's first one before its forks.
         finished: those that have ended, in that order.
-        settled: how many of all their `max_tokens` have been drawn or made needless.
+        num_tokens_done: its progress, out of the sum of their `max_tokens`. A sample that ends
+            early counts in full.
     """
 
     samples: list[Sample]
     finished: list[Sample] = field(default_factory=list)
-    settled: int = 0
+    num_tokens_done: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
 class ControlRequest(EngineRequest):
-    """Changes what the model computes, between two steps. No cached prefix outlasts it."""
+    """A change to what the model computes, made between two steps. It resets the prefix cache.
+
+    Attributes:
+        action: makes the change, such as a swap of weights.
+        running: what becomes of running requests: `wait`, `abort` or `keep`.
+    """
 
     action: Callable[[], object]
     running: str = "wait"

@@ -1,4 +1,4 @@
-"""One step of the model: chunks of sequences, packed into a batch."""
+"""Running one step of the model: the scheduler's chunks, packed into one batch."""
 
 import math
 from functools import partial
@@ -7,55 +7,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.engine.cache import KVCache, pages_for
+from lowroll.engine.cache import KVCache, pages_for, slot_mapping
 from lowroll.engine.graphs import Graphs, Inputs
 from lowroll.engine.sequence import Chunk
 from lowroll.errors import LowrollError
-from lowroll.kernels import PAGE_SIZE, PagedBatch
+from lowroll.kernels import PagedBatch
 from lowroll.model import ForwardBatch, InferenceModel
 
 
-def _packed(chunks: list[Chunk]) -> Inputs:
-    ids: list[int] = []
-    wanted: list[int] = []
-    tables = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int64)
+def _prepare_inputs(chunks: list[Chunk]) -> Inputs:
+    """Pack the chunks' tokens end to end, on the host."""
+    input_ids: list[int] = []
+    logits_indices: list[int] = []
+    tables = np.zeros((len(chunks), max(len(c.sequence.block_table) for c in chunks)), np.int64)
     for row, chunk in enumerate(chunks):
-        ids += chunk.sequence.ids[chunk.positions.start : chunk.positions.stop]
-        wanted += range(len(ids) - len(chunk.wanted), len(ids))
-        tables[row, : len(chunk.sequence.pages)] = chunk.sequence.pages
+        input_ids += chunk.sequence.ids[chunk.positions.start : chunk.positions.stop]
+        logits_indices += range(len(input_ids) - len(chunk.logits_positions), len(input_ids))
+        tables[row, : len(chunk.sequence.block_table)] = chunk.sequence.block_table
     positions = np.concatenate([np.arange(c.positions.start, c.positions.stop) for c in chunks])
-    sequences = np.repeat(np.arange(len(chunks)), [len(c.positions) for c in chunks])
-    slots = tables[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-    states = [state for chunk in chunks for state in chunk.sequence.state]
-    arrays = ids, wanted, positions, sequences, slots, tables, states
-    return Inputs(*(torch.from_numpy(np.asarray(each, np.int64)) for each in arrays))
+    rows = np.repeat(np.arange(len(chunks)), [len(c.positions) for c in chunks])
+    slots = slot_mapping(tables, rows, positions)
+    state_rows = [row for chunk in chunks for row in chunk.sequence.state_rows]
+    arrays = input_ids, logits_indices, positions, rows, slots, tables, state_rows
+    return Inputs(*(torch.from_numpy(np.asarray(array, np.int64)) for array in arrays))
 
 
-def forward(model: InferenceModel, memory: KVCache, inputs: Inputs) -> Tensor:
-    """All of a step that runs on the device."""
-    batch = PagedBatch(*inputs[2:])
-    logits, experts = model(
-        inputs.ids, ForwardBatch(batch, memory.pages, memory.states), inputs.wanted
-    )
-    memory.routes.flatten(0, 1).index_copy_(0, batch.slots, experts.to(torch.int16))
+def forward(model: InferenceModel, kv_cache: KVCache, inputs: Inputs) -> Tensor:
+    """Run the part of a step that is on the device, and that a CUDA graph can capture."""
+    input_ids, logits_indices, *layout = inputs
+    batch = ForwardBatch(model.backend, PagedBatch(*layout), kv_cache.pages, kv_cache.states)
+    logits, topk_ids = model(input_ids, batch, logits_indices)
+    kv_cache.topk_ids.flatten(0, 1).index_copy_(0, batch.paged.slots, topk_ids.to(torch.int16))
     return logits
 
 
 class ModelRunner:
-    """With `captures`, a step that only decodes is the replay of a CUDA graph."""
+    """Runs steps of a model on its KV cache. With `use_graphs`, decode replays a CUDA graph."""
 
-    def __init__(self, model: InferenceModel, memory: KVCache, captures: bool = False) -> None:
-        self._model, self._forward = model, partial(forward, model, memory)
-        self.graphs = Graphs(self._forward, memory) if captures else None
+    def __init__(self, model: InferenceModel, kv_cache: KVCache, use_graphs: bool = False) -> None:
+        self._model = model
+        self._forward = partial(forward, model, kv_cache)
+        self.graphs = Graphs(self._forward, kv_cache) if use_graphs else None
 
-    def __call__(self, chunks: list[Chunk]) -> Tensor:
-        """Compute the chunks, and return their wanted logits in order, good until the next call."""
-        inputs = _packed(chunks)
-        reach = self._model.reach(max(chunk.positions.stop for chunk in chunks))
-        if self.graphs and len(inputs.ids) == len(inputs.wanted) == len(chunks):
-            logits = self.graphs(inputs, pages_for(reach))
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        """Compute the chunks. Return the logits that they need, valid until the next call."""
+        inputs = _prepare_inputs(chunks)
+        max_length = self._model.reach(max(chunk.positions.stop for chunk in chunks))
+        if self.graphs and len(inputs.input_ids) == len(inputs.logits_indices) == len(chunks):
+            logits = self.graphs.run(inputs, pages_for(max_length))
         else:
-            logits = self._forward(Inputs(*(each.to(self._model.device) for each in inputs)))
+            logits = self._forward(Inputs(*(tensor.to(self._model.device) for tensor in inputs)))
         if len(logits) and not all(map(math.isfinite, logits.aminmax())):
             raise LowrollError(
                 "The model's logits are not finite: its weights are so large that they overflow."

@@ -1,4 +1,4 @@
-"""Drawing tokens, each sequence from a random stream of its own."""
+"""Sampling tokens, each sequence from a random stream of its own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,21 +23,21 @@ class Sample(Sequence):
 
     Attributes:
         index: its prompt's index, and its own among that prompt's samples.
-        sampling: its settings.
-        draws: whether tokens are to follow the prompt.
-        observe: is given the logits that are wanted but not drawn from, and their positions.
-        top: how many alternatives to note at each token.
+        sampling: its sampling parameters.
+        generates: whether tokens are to follow the prompt.
+        on_prompt_logits: is given the positions and the logits that are needed but not sampled.
+        top: how many of the likeliest tokens to record at each position.
         prompt_length: how many of `ids` it began with.
-        logprobs: one for each token drawn so far.
-        alternatives: likewise, if `top` asks for them.
-        versions: the first drawn token of each version of the weights, and that version.
+        logprobs: one for each token sampled so far.
+        alternatives: the likeliest tokens at each of those, if any are to be recorded.
+        versions: the first sampled token of each version of the weights, and that version.
         rollout: the result, once it has ended.
     """
 
     index: tuple[int, int]
     sampling: Sampling
-    draws: bool = True
-    observe: Callable[[range, Tensor], None] | None = None
+    generates: bool = True
+    on_prompt_logits: Callable[[range, Tensor], None] | None = None
     top: int = 0
     prompt_length: int = field(init=False)
     logprobs: list[float] = field(default_factory=list)
@@ -49,22 +49,20 @@ class Sample(Sequence):
         self.prompt_length = len(self.ids)
 
     @property
-    def drawn(self) -> list[int]:
-        return self.ids[self.prompt_length :]
-
-    @property
     def result(self) -> Rollout:
+        """The rollout of a sample that is known to have ended."""
         assert self.rollout
         return self.rollout
 
     def uniform(self) -> float:
-        """The random number for its next token: a function of seed, index and position alone."""
+        """Return the next token's random number, a function of seed, index and position alone."""
         counter = [len(self.logprobs), *self.index, 0]
         bits = np.random.Philox(key=int(self.sampling.seed), counter=counter).random_raw()
         return (int(bits) >> 11) * 2.0**-53
 
 
 def log_softmax(backend: Backend, logits: Tensor, settings: list[Sampling]) -> Tensor:
+    """Turn logits [R, V] into logprobs, under each row's temperature, top-k and top-p."""
     temperature, top_k, top_p = zip(*(sampling.distribution for sampling in settings), strict=True)
     return backend.log_softmax(
         logits,
@@ -74,24 +72,24 @@ def log_softmax(backend: Backend, logits: Tensor, settings: list[Sampling]) -> T
     )
 
 
-def likeliest(logprobs: Tensor, count: int) -> Alternatives:
-    """Of one distribution. Tokens that top-k or top-p cut off are left out."""
+def top_tokens(logprobs: Tensor, count: int) -> Alternatives:
+    """List the likeliest tokens of one distribution, without any that top-k or top-p cut off."""
     values, tokens = logprobs.topk(min(count, len(logprobs)))
     pairs = zip(tokens.tolist(), values.tolist(), strict=True)
-    return [pair for pair in pairs if pair[1] > -torch.inf]
+    return [(token, logprob) for token, logprob in pairs if logprob > -torch.inf]
 
 
-def draw(backend: Backend, logits: Tensor, samples: list[Sample]) -> None:
-    """Add a token and its logprob to each sample, from its row of `logits`."""
+def sample_tokens(backend: Backend, logits: Tensor, samples: list[Sample]) -> None:
+    """Append a token and its logprob to each sample, from its row of `logits`."""
     logprobs = log_softmax(backend, logits, [sample.sampling for sample in samples])
     uniforms = logits.new_tensor([sample.uniform() for sample in samples], dtype=torch.float64)
     tokens = backend.sample(logprobs, uniforms)
     if greedy := [row for row, sample in enumerate(samples) if sample.sampling.temperature == 0]:
         tokens[greedy] = logits[greedy].argmax(1)
-    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+    token_logprobs = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
     for row, (sample, token) in enumerate(zip(samples, tokens.tolist(), strict=True)):
         if sample.top:
-            sample.alternatives.append(likeliest(logprobs[row], sample.top))
+            sample.alternatives.append(top_tokens(logprobs[row], sample.top))
         sample.logits_from = len(sample.ids)
         sample.ids.append(token)
-        sample.logprobs.append(chosen[row])
+        sample.logprobs.append(token_logprobs[row])

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lowroll.engine.cache import KVCache, pages_for
-from lowroll.engine.pages import PagePool, page_key
+from lowroll.engine.pages import PagePool, hash_page
 from lowroll.engine.sequence import Chunk, Sequence
 from lowroll.kernels import PAGE_SIZE
 
 
 @dataclass
 class Stats:
-    """Running totals.
+    """The scheduler's running totals.
 
     Attributes:
         computed_tokens: tokens that went through the model.
@@ -26,122 +26,134 @@ class Stats:
 
 
 class Scheduler:
-    """Serves sequences in their order of arrival.
+    """A first-come, first-served scheduler with chunked prefill and prefix caching.
 
-    When the cache is full the youngest gives up its pages. No sequence is longer than the whole
-    cache, so the oldest can always go on.
+    When the cache is full the youngest sequence is preempted, and later recomputed. No sequence is
+    longer than the whole cache, so the oldest can always go on.
 
-    Recurrent states are held like pages, and copied when a fork first writes to one. They exist
+    Recurrent states are pooled like pages, and copied when a fork first writes to one. They exist
     only for a sequence's latest token, so such models have no prefix cache.
     """
 
-    def __init__(self, memory: KVCache, max_tokens: int, max_sequences: int) -> None:
-        self.memory, self.max_tokens = memory, max_tokens
-        self.pool, self.states = PagePool(memory.page_count), PagePool(memory.state_count)
-        # One state is left for the forks that wait for their turn.
-        self.max_sequences = min(max_sequences, (memory.state_count or max_sequences + 1) - 1)
+    def __init__(self, kv_cache: KVCache, max_batch_tokens: int, max_sequences: int) -> None:
+        self.memory = kv_cache
+        self.pool = PagePool(kv_cache.num_pages)
+        self.state_pool = PagePool(kv_cache.num_states)
+        self.max_batch_tokens = max_batch_tokens
+        # One state is left for the forks that are not yet scheduled.
+        self.max_sequences = min(max_sequences, (kv_cache.num_states or max_sequences + 1) - 1)
         self.stats = Stats()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
     def add(self, sequences: Iterable[Sequence]) -> None:
+        """Queue sequences behind those that are waiting."""
         self.waiting.extend(sequences)
 
     def clear(self) -> None:
         """Drop every sequence and every cached prefix."""
         self.waiting.clear()
         self.running.clear()
-        self.pool.clear()
-        self.states.clear()
+        self.pool.reset()
+        self.state_pool.reset()
 
-    def start_over(self) -> None:
-        """Forget all that was computed. Running sequences will be computed again."""
+    def preempt_all(self) -> None:
+        """Preempt every running sequence and reset the prefix cache, so that all is recomputed."""
         while self.running:
             self._preempt(self.running.pop())
-        self.pool.clear()
+        self.pool.reset()
 
     def schedule(self) -> list[Chunk]:
-        """The next step, which the caller must then run; empty when all are finished."""
+        """Choose the next step's chunks, which the caller must then run; none when all are done."""
         chunks: list[Chunk] = []
-        budget, preemptions = self.max_tokens, self.stats.preemptions
-        while budget and len(chunks) < self.max_sequences:
-            if len(chunks) == len(self.running) and (
-                self.stats.preemptions > preemptions or not self._admit()
-            ):
+        token_budget = self.max_batch_tokens
+        preempted = False
+        while token_budget and len(chunks) < self.max_sequences:
+            # Running sequences come first. No other is admitted in a step that has preempted one.
+            if len(chunks) == len(self.running) and (preempted or not self._admit()):
                 break
             sequence = self.running[len(chunks)]
-            positions = range(sequence.computed, min(len(sequence.ids), sequence.computed + budget))
-            if self._reserve(sequence, positions):
+            start = sequence.num_computed_tokens
+            positions = range(start, min(len(sequence.ids), start + token_budget))
+            if self._allocate_slots(sequence, positions):
                 chunks.append(Chunk(sequence, positions))
-                budget -= len(positions)
+                token_budget -= len(positions)
             else:
                 self._preempt(self.running.pop())
-        self.stats.computed_tokens += self.max_tokens - budget
+                preempted = True
+        self.stats.computed_tokens += self.max_batch_tokens - token_budget
         return chunks
 
     def fork(self, sequence: Sequence) -> list[Sequence]:
         """Start the sequences that waited for this one's prompt, on the same pages."""
         forks, sequence.forks = sequence.forks, []
         for fork in forks:
-            fork.pages, fork.keys = self.pool.share(sequence.pages), list(sequence.keys)
-            fork.state, fork.computed = self.states.share(sequence.state), sequence.computed
+            fork.block_table = self.pool.share(sequence.block_table)
+            fork.state_rows = self.state_pool.share(sequence.state_rows)
+            fork.page_hashes = list(sequence.page_hashes)
+            fork.num_computed_tokens = sequence.num_computed_tokens
         if forks:
             after = self.running.index(sequence) + 1
             self.running[after:after] = forks
         return forks
 
     def finish(self, sequence: Sequence) -> None:
-        """Also one that is waiting, or a fork that has not begun."""
-        for queue in (self.running, self.waiting):
-            if sequence in queue:
-                queue.remove(sequence)
-                break
+        """Remove a sequence and free its pages. It may be waiting, or a fork that has not begun."""
+        if sequence in self.running:
+            self.running.remove(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
         self._release(sequence)
 
     def _admit(self) -> bool:
         """Start the next waiting sequence on its longest cached prefix, if the rest will fit."""
-        if not self.waiting or self.states.free == 0 < self.states.count:
+        is_recurrent = self.state_pool.count > 0
+        if not self.waiting or (is_recurrent and self.state_pool.free == 0):
             return False
-        sequence, cached = self.waiting[0], []
+        sequence = self.waiting[0]
+        cached = []
         for index in range(sequence.logits_from // PAGE_SIZE):
-            if (page := self.pool.find(self._key(sequence, index))) is None:
+            if (page := self.pool.cached_page(self._page_hash(sequence, index))) is None:
                 break
             cached.append(page)
-        sequence.pages, sequence.computed = self.pool.share(cached), len(cached) * PAGE_SIZE
+        sequence.block_table = self.pool.share(cached)
+        sequence.num_computed_tokens = len(cached) * PAGE_SIZE
         if pages_for(len(sequence.ids)) - len(cached) > self.pool.free:
             self._release(sequence)
             return False
-        sequence.state = [self.states.take()] if self.states.count else []
-        self.stats.cached_tokens += sequence.computed
+        sequence.state_rows = [self.state_pool.allocate()] if is_recurrent else []
+        self.stats.cached_tokens += sequence.num_computed_tokens
         self.running.append(self.waiting.popleft())
         return True
 
-    def _reserve(self, sequence: Sequence, positions: range) -> bool:
-        pages, pool = sequence.pages, self.pool
-        shares_last = positions.start % PAGE_SIZE > 0 and pool.is_shared(pages[-1])
-        growth = pages_for(positions.stop) - len(pages)
-        shares_state = any(map(self.states.is_shared, sequence.state))
-        if growth + shares_last > pool.free or shares_state > self.states.free:
+    def _allocate_slots(self, sequence: Sequence, positions: range) -> bool:
+        """Give a sequence pages of its own for these positions, or say that there is no room."""
+        block_table, state_rows = sequence.block_table, sequence.state_rows
+        copies_page = positions.start % PAGE_SIZE > 0 and self.pool.is_shared(block_table[-1])
+        copies_state = any(map(self.state_pool.is_shared, state_rows))
+        num_new_pages = pages_for(positions.stop) - len(block_table)
+        if num_new_pages + copies_page > self.pool.free or copies_state > self.state_pool.free:
             return False
-        if shares_last:
-            pages[-1] = pool.copy(pages[-1], self.memory.copy_page)
-        if shares_state:
-            sequence.state = [self.states.copy(sequence.state[0], self.memory.copy_state)]
-        pages.extend(pool.take() for _ in range(growth))
-        # A layer writes the whole step's keys before it attends to any, so a page that this step
-        # fills can already serve another sequence in the same step.
-        filled = range(positions.start // PAGE_SIZE, positions.stop // PAGE_SIZE)
-        for index in () if sequence.state else filled:
-            pool.remember(self._key(sequence, index), pages[index])
-        sequence.computed = positions.stop
+        if copies_page:
+            block_table[-1] = self.pool.copy_on_write(block_table[-1], self.memory.copy_page)
+        if copies_state:
+            state_rows[0] = self.state_pool.copy_on_write(state_rows[0], self.memory.copy_state)
+        block_table.extend(self.pool.allocate() for _ in range(num_new_pages))
+        if not state_rows:
+            # A layer writes the whole step's keys before it attends to any, so a page that this
+            # step fills can already serve another sequence in the same step.
+            for index in range(positions.start // PAGE_SIZE, positions.stop // PAGE_SIZE):
+                self.pool.cache_page(self._page_hash(sequence, index), block_table[index])
+        sequence.num_computed_tokens = positions.stop
         return True
 
-    def _key(self, sequence: Sequence, index: int) -> bytes:
-        keys = sequence.keys
-        while (known := len(keys)) <= index:
+    def _page_hash(self, sequence: Sequence, index: int) -> bytes:
+        """Return the hash of a sequence's full page, computing any that are missing up to it."""
+        hashes = sequence.page_hashes
+        while (known := len(hashes)) <= index:
             tokens = sequence.ids[known * PAGE_SIZE : (known + 1) * PAGE_SIZE]
-            keys.append(page_key(keys[-1] if keys else b"", tokens))
-        return keys[index]
+            hashes.append(hash_page(hashes[-1] if hashes else b"", tokens))
+        return hashes[index]
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -149,6 +161,7 @@ class Scheduler:
         self.stats.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        self.states.release(sequence.state)
-        sequence.pages, sequence.state, sequence.computed = [], [], 0
+        self.pool.release(sequence.block_table)
+        self.state_pool.release(sequence.state_rows)
+        sequence.block_table, sequence.state_rows = [], []
+        sequence.num_computed_tokens = 0

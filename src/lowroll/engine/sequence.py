@@ -1,39 +1,40 @@
-"""A sequence on its way through the engine."""
+"""A sequence as the scheduler sees it, and the chunk of it that one step computes."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
 class Sequence:
-    """The scheduler's view of a sequence.
+    """A sequence's tokens, and what it holds of the KV cache.
 
     Attributes:
         ids: every token so far.
-        logits_from: the first position whose logits are still wanted. No cache can stand in for it.
+        logits_from: the first position whose logits are still needed. No cache can stand in for it.
         forks: sequences with the same prompt, which wait to share this one's prefill.
-        computed: how many tokens have their keys and values in the cache.
-        pages: the cache pages that hold them.
-        state: its row of the recurrent states, once it runs in a model that has them.
-        keys: the prefix cache's key for each full page.
+        num_computed_tokens: how many tokens have their keys and values in the cache.
+        block_table: the pages that hold those tokens, in order.
+        state_rows: its row of the recurrent states, once it runs in a model that has them. It is
+            a list of at most one, so that rows are shared and freed as pages are.
+        page_hashes: the prefix cache's key for each full page.
     """
 
     ids: list[int]
     logits_from: int
     forks: list["Sequence"] = field(default_factory=list)
-    computed: int = 0
-    pages: list[int] = field(default_factory=list)
-    state: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)
+    num_computed_tokens: int = 0
+    block_table: list[int] = field(default_factory=list)
+    state_rows: list[int] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """The positions of one sequence that a step computes."""
+    """The positions of one sequence that a step computes: many in prefill, and one in decode."""
 
     sequence: Sequence
     positions: range
 
     @property
-    def wanted(self) -> range:
-        """Those of them whose logits are needed."""
+    def logits_positions(self) -> range:
+        """The positions whose logits are needed."""
         return range(max(self.positions.start, self.sequence.logits_from), self.positions.stop)

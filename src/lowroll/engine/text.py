@@ -1,5 +1,6 @@
-"""Between text and tokens: prompts on the way in, stop strings and samples on the way out."""
+"""Converting between text and tokens: prompts on the way in, and samples on the way out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
@@ -10,7 +11,6 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
-from lowroll.engine.context import context_length
 from lowroll.engine.decoding import Decoder
 from lowroll.engine.prompts import plain
 from lowroll.errors import LowrollError, short_message
@@ -19,29 +19,54 @@ from lowroll.rollout import FinishReason, Sampling, check_token_ids
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Tensor
 
 # No vocabulary's tokens average this many characters, so longer text is refused untokenized.
-_CHARACTERS_A_TOKEN = 256
+_MAX_CHARS_PER_TOKEN = 256
 # Tokenizing takes hundreds of bytes a character, so longer text is first counted in such chunks.
-_CHUNK = 2**15
-_TOKENS_A_CUT = 64  # more than cutting a text in two could add
+_CHUNK_CHARS = 2**15
+_CUT_SLACK = 64  # more tokens than cutting a text in two could add
+# A chat template runs Python's operators and methods, so it can raise their errors too.
+_PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class PromptTooLong(LowrollError):
     """A prompt that, with the tokens to follow it, does not fit the context or the KV cache."""
 
 
+def context_length(config: PreTrainedConfig) -> int:
+    """Return `max_position_embeddings`, or as far as YaRN or linear rotary scaling extends it.
+
+    Where layers differ in their scaling, the one that extends it least decides.
+    """
+    stated: int = config.max_position_embeddings
+    rope = getattr(config, "rope_parameters", None) or {}
+    per_layer_type = [rope] if "rope_type" in rope else filter(None, rope.values())
+    return max(stated, min((_scaled_length(each, stated) for each in per_layer_type), default=0))
+
+
+def _scaled_length(rope: Mapping[str, Any], stated: int) -> int:
+    factor: Any = rope.get("factor")
+    is_scaled = isinstance(factor, int | float) and math.isfinite(factor)
+    if not is_scaled or rope["rope_type"] not in ("yarn", "linear"):
+        return stated
+    return int((rope.get("original_max_position_embeddings") or stated) * factor)
+
+
 class TextProcessor:
+    """Tokenizes and checks prompts, decides when a sample stops, and decodes its text."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase | None,
         config: PreTrainedConfig,
         end_tokens: frozenset[int] = frozenset(),
     ) -> None:
-        self.tokenizer, self._end_tokens = tokenizer, end_tokens
-        self.vocabulary: int = config.get_text_config().vocab_size
-        self.context = context_length(config)
+        self.tokenizer = tokenizer
+        self.vocab_size: int = config.get_text_config().vocab_size
+        self.context_length = context_length(config.get_text_config())
+        self._eos_token_ids = end_tokens
         self._decoders: dict[bool, Decoder] = {}
 
     def require_tokenizer(self, purpose: str) -> PreTrainedTokenizerBase:
+        """Return the tokenizer, or refuse `purpose` for the lack of one."""
         if self.tokenizer is None:
             raise LowrollError(
                 f"{purpose} needs a tokenizer, and none is stored with this model. Save one "
@@ -52,18 +77,18 @@ class TextProcessor:
     def encode(
         self,
         prompt: Prompt,
-        new: int,
+        max_tokens: int,
         what: str,
         chat: ChatOptions = NO_OPTIONS,
-        room: int | None = None,
+        max_length: int | None = None,
     ) -> list[int]:
-        """Give the ids of a prompt that `new` tokens will follow.
+        """Return the ids of a prompt that up to `max_tokens` will follow. Errors call it `what`.
 
-        `what` is its name in errors. A caller that takes fewer tokens than the context gives
-        that `room`, so that text far beyond it is refused early; the exact check is the caller's.
+        A caller that takes fewer tokens than the context passes that `max_length`, so that text far
+        beyond it is refused early. The exact check is the caller's.
         """
         items: Any = plain(prompt)
-        most = min(self.context, room or self.context)
+        limit = min(self.context_length, max_length or self.context_length)
         if not isinstance(items, str | list | tuple):
             raise LowrollError(
                 f"{what} is of type {type(items).__name__}. Prompts are a list, each of them a "
@@ -73,45 +98,48 @@ class TextProcessor:
             raise LowrollError(f"{what} is empty.")
         if isinstance(items, str):
             bos = self.require_tokenizer("A text prompt").bos_token
-            self._check_text(items, what, most)
+            self._check_text(items, what, limit)
             items = self._tokenize(items, special=not (bos and items.startswith(bos)))
         elif is_chat(items):
-            items = self._chat_ids(items, what, chat, most)
-        self.check_length(len(items), new, what)
-        check_token_ids(items, self.vocabulary, what)
+            items = self._chat_ids(items, what, chat, limit)
+        self.check_length(len(items), max_tokens, what)
+        check_token_ids(items, self.vocab_size, what)
         return [int(token) for token in items]
 
-    def check_length(self, prompt: int, new: int, what: str) -> None:
-        if prompt + new > self.context:
+    def check_length(self, num_prompt: int, num_new: int, what: str) -> None:
+        """Refuse a prompt that does not fit the context with the new tokens."""
+        if num_prompt + num_new > self.context_length:
             raise PromptTooLong(
-                f"{what} is too long: its {prompt:,} tokens and {new:,} new ones exceed the "
-                f"model's context of {self.context:,}. Shorten it, or lower max_tokens."
+                f"{what} is too long: its {num_prompt:,} tokens and {num_new:,} new ones exceed "
+                f"the model's context of {self.context_length:,}. Shorten it, or lower max_tokens."
             )
 
-    def _check_text(self, text: str, what: str, most: int) -> None:
-        """Refuse text that cannot be tokenized, or that is sure to give over `most` tokens."""
+    def _check_text(self, text: str, what: str, limit: int) -> None:
+        """Refuse text that cannot be tokenized, or that is sure to give over `limit` tokens."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise LowrollError(f"{what} is not valid Unicode: {error.reason}.") from error
-        if len(text) > _CHARACTERS_A_TOKEN * most or self._counts_beyond(text, most):
+        if len(text) > _MAX_CHARS_PER_TOKEN * limit or self._exceeds(text, limit):
             raise PromptTooLong(
                 f"{what} is too long: {len(text):,} characters, which make more than the "
-                f"{most:,} tokens that there is room for. Shorten it."
+                f"{limit:,} tokens that there is room for. Shorten it."
             )
 
-    def _counts_beyond(self, text: str, most: int) -> bool:
-        starts = range(0, len(text), _CHUNK) if len(text) > _CHUNK else ()
-        counts = (len(self._tokenize(text[at : at + _CHUNK])) - _TOKENS_A_CUT for at in starts)
-        return any(total > most for total in accumulate(counts))
+    def _exceeds(self, text: str, limit: int) -> bool:
+        """Tokenize a long text chunk by chunk, and stop as soon as it is past the limit."""
+        starts = range(0, len(text), _CHUNK_CHARS) if len(text) > _CHUNK_CHARS else ()
+        counts = (len(self._tokenize(text[i : i + _CHUNK_CHARS])) - _CUT_SLACK for i in starts)
+        return any(total > limit for total in accumulate(counts))
 
     def _tokenize(self, text: str, special: bool = False) -> list[int]:
         tokenizer = self.require_tokenizer("A text prompt")
         return tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
 
     def _chat_ids(
-        self, messages: Sequence[Any], what: str, chat: ChatOptions, most: int
+        self, messages: Sequence[Any], what: str, chat: ChatOptions, limit: int
     ) -> list[int]:
+        """Check a chat, put it in the template and tokenize it."""
         tokenizer = self.require_tokenizer("A chat prompt")
         if not tokenizer.chat_template:
             raise LowrollError(f"{what} is a chat, but the model has no chat template; pass text.")
@@ -129,29 +157,21 @@ class TextProcessor:
             **chat.chat_template_kwargs or {},
         )
         try:
-            self._check_text(text := apply(tokenize=False), what, most)
+            self._check_text(text := apply(tokenize=False), what, limit)
             # Such a tokenizer keeps control tokens inside messages as text, which `text` hides.
             if getattr(tokenizer, "sanitize_control_tokens", False):
                 return apply(return_dict=False)
-        except (
-            TemplateError,
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-        ) as error:
+        except (TemplateError, *_PYTHON_ERRORS) as error:
             raise LowrollError(
                 f"{what} does not fit the chat template: {short_message(error)}"
             ) from error
         return self._tokenize(text)
 
     def decoder(self, skip_special_tokens: bool) -> Decoder:
+        """Return the detokenizer for this setting. It is built at its first use."""
         if skip_special_tokens not in self._decoders:
-            tokenizer = self.require_tokenizer("Text")
-            self._decoders[skip_special_tokens] = Decoder(
-                tokenizer, self.vocabulary, skip_special_tokens
-            )
+            built = Decoder(self.require_tokenizer("Text"), self.vocab_size, skip_special_tokens)
+            self._decoders[skip_special_tokens] = built
         return self._decoders[skip_special_tokens]
 
     def finish_reason(self, ids: list[int], start: int, sampling: Sampling) -> FinishReason | None:
@@ -161,7 +181,8 @@ class TextProcessor:
         return "length" if len(ids) - start == sampling.max_tokens else None
 
     def ends_turn(self, token: int, sampling: Sampling) -> bool:
-        return token in self._end_tokens and not sampling.ignore_eos
+        """Tell whether a token is an end-of-sequence token that these settings stop at."""
+        return token in self._eos_token_ids and not sampling.ignore_eos
 
     def _reached_stop(self, ids: list[int], start: int, sampling: Sampling) -> bool:
         """Tell whether the latest token completed a stop string.
@@ -173,11 +194,11 @@ class TextProcessor:
         # A token is at least a byte, so a string that has just ended lies within this many.
         count = 4 * max(map(len, sampling.stop)) + 1
         decoders = map(self.decoder, {False, sampling.skip_special_tokens})
-        tails = (each.added(ids, each.back(ids, len(ids), count, start)) for each in decoders)
+        tails = (each.added(ids, each.tail_start(ids, count, start)) for each in decoders)
         return any(stop in tail for tail in tails for stop in sampling.stop)
 
     def decode(self, ids: list[int], start: int, sampling: Sampling) -> str:
-        """Give what the sample `ids[start:]` adds to its prompt's text, up to a stop string."""
+        """Return what the sample `ids[start:]` adds to its prompt's text, up to a stop string."""
         if self.tokenizer is None or start == len(ids):
             return ""
         drops_last = not sampling.skip_special_tokens and self.ends_turn(ids[-1], sampling)
@@ -186,4 +207,5 @@ class TextProcessor:
 
 
 def before_stop(text: str, stops: tuple[str, ...]) -> str:
+    """Cut a text before the first stop string in it."""
     return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]

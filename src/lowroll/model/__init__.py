@@ -3,5 +3,4 @@
 from lowroll.model.building import build_model, empty_weights
 from lowroll.model.inference import InferenceModel
 from lowroll.model.layers import ForwardBatch
-from lowroll.model.source import WeightSource
-from lowroll.model.weights import ModelWeights
+from lowroll.model.weights import ModelWeights, WeightSource

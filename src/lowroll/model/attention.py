@@ -1,4 +1,4 @@
-"""Attention over the paged cache: with grouped KV heads, or over DeepSeek's latent."""
+"""Attention over the paged KV cache: with grouped KV heads, or over DeepSeek's latent."""
 
 from functools import partial
 from typing import Any
@@ -9,155 +9,160 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.kernels import LayerCache
-from lowroll.model.layers import ForwardBatch, Layer
-from lowroll.model.positions import Angles, PositionTable
-from lowroll.model.source import WeightSource
-from lowroll.planning import Family
+from lowroll.model.layers import ForwardBatch, Layer, LayerContext
+from lowroll.model.positions import CosSin, PositionTable
 
 
 class Attention(Layer):
-    """`kv_shape` is what it caches of a token: KV heads, and their size."""
+    """The base of attention layers: rotary embedding, windows and the KV cache.
+
+    Attributes:
+        kv_shape: what is cached of a token, as the number of KV heads and their size.
+        window: how far back a token looks; None for all the way.
+        chunk: the size of the aligned runs of positions that a token looks within, if it does.
+    """
 
     kv_shape: tuple[int, int]
 
-    def __init__(self, weights: WeightSource, name: str, hf_model: Any, family: Family) -> None:
-        super().__init__(weights, name)
-        self.scale, self.cache_scales = hf_model.scaling, weights.cache_scales(name)
-        self.window, self.chunk = family.window(hf_model), family.chunk(hf_model)
-        self.interleaved = family.interleaved_rotary(hf_model.config)
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.scale = hf_module.scaling
+        self.kv_scales = self.weights.cache_scales(name)
+        self.window = context.family.window(hf_module)
+        self.chunk = context.family.chunk(hf_module)
+        self.interleaved = context.family.interleaved_rotary(hf_module.config)
 
-    def rotate(self, x: Tensor, angles: Angles) -> Tensor:
-        if self.interleaved:  # queries and keys are reordered alike, which no score can see
+    def rotate(self, x: Tensor, cos_sin: CosSin) -> Tensor:
+        """Apply the rotary embedding to [T, heads, D]."""
+        if self.interleaved:  # queries and keys are reordered alike, so no score changes
             x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
-        return self.kernels.rotary(x, *angles)
+        return self.backend.rotary(x, *cos_sin)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: ForwardBatch) -> Tensor:
-        cache, batch, firsts = self._cache(step.pages[self.name], keys, values), step.batch, None
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
+        """Cache the keys and values, and attend within this layer's window or chunk."""
+        window_start = None
         if self.window:
-            firsts = (batch.positions - (self.window - 1)).clamp(min=0)
+            window_start = (batch.paged.positions - (self.window - 1)).clamp(min=0)
         elif self.chunk:
-            firsts = batch.positions // self.chunk * self.chunk
-        inputs, sinks = (queries, keys, values), self.vector("sinks")
-        return step.attend(self.kernels, cache, inputs, self.scale, firsts, sinks)
+            window_start = batch.paged.positions // self.chunk * self.chunk
+        cache = self._cache(batch.pages[self.name], k, v)
+        return batch.attend(cache, self.scale, window_start, q, k, v, self.vector("sinks"))
 
-    def _cache(self, pages: Tensor, keys: Tensor, values: Tensor) -> LayerCache:
-        if not self.cache_scales:
-            return LayerCache(pages)
-        for_keys, for_values = self.cache_scales
-        if for_keys.observes(keys) & for_values.observes(values):
-            return LayerCache(pages)
-        return LayerCache(pages, (for_keys.value or 1.0, for_values.value or 1.0))
+    def _cache(self, pages: Tensor, k: Tensor, v: Tensor) -> LayerCache:
+        """Pair the pages with their FP8 scales, unless calibration is still finding those."""
+        if self.kv_scales:
+            k_scale, v_scale = self.kv_scales
+            if not k_scale.observes(k) & v_scale.observes(v):  # `&`, so that both observe
+                return LayerCache(pages, (k_scale.value or 1.0, v_scale.value or 1.0))
+        return LayerCache(pages)
 
 
 class GroupedAttention(Attention):
-    """Llama's, with each addition that the stock module shows."""
+    """Llama's grouped-query attention, with each addition that the transformers module shows.
 
-    def __init__(self, weights: WeightSource, name: str, hf_model: Any, family: Family) -> None:
-        super().__init__(weights, name, hf_model, family)
-        self.kv_shape = (hf_model.k_proj.out_features // hf_model.head_dim, hf_model.head_dim)
-        if hf_model.o_proj.in_features % hf_model.k_proj.out_features:
+    Attributes:
+        is_plain: whether it adds nothing but norms of queries and keys, and so can be fused.
+    """
+
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        q_size, kv_size = hf_module.o_proj.in_features, hf_module.k_proj.out_features
+        if q_size % kv_size:
             raise LowrollError(f"The KV heads of {name} do not divide its attention heads.")
-        self.q_norm, self.k_norm, self.qk_norm = (
-            getattr(hf_model, norm, None) for norm in ("q_norm", "k_norm", "qk_norm")
-        )
-        self.clip = getattr(hf_model.config, "clip_qkv", None)
-        self.rotates = bool(getattr(hf_model, "use_rope", True))
-        self.gate_in_query = hf_model.q_proj.out_features == 2 * hf_model.o_proj.in_features
-        self.gate_apart = hasattr(hf_model, "g_proj")
-        self.sharpness = None
-        if getattr(hf_model, "attn_temperature_tuning", False) and not self.rotates:
-            self.sharpness = PositionTable(
-                partial(_sharpness, hf_model.floor_scale, hf_model.attn_scale)
-            )
-        additions = (
-            *(self.qk_norm, self.clip, self.gate_in_query, self.gate_apart, self.cache_scales),
-            *(self.window, self.chunk, self.interleaved, not self.rotates),
-            any(not name.endswith("_proj.weight") for name, _ in hf_model.named_parameters()),
-        )
-        self.is_plain = not any(additions)
+        self.kv_shape = (kv_size // hf_module.head_dim, hf_module.head_dim)
+        self.q_norm = getattr(hf_module, "q_norm", None)
+        self.k_norm = getattr(hf_module, "k_norm", None)
+        self.qk_norm = getattr(hf_module, "qk_norm", None)
+        self.clip = getattr(hf_module.config, "clip_qkv", None)
+        self.use_rope = bool(getattr(hf_module, "use_rope", True))
+        self.gate_in_q_proj = hf_module.q_proj.out_features == 2 * q_size
+        self.has_g_proj = hasattr(hf_module, "g_proj")
+        self.query_scales = None
+        if getattr(hf_module, "attn_temperature_tuning", False) and not self.use_rope:
+            tuning = partial(_temperature_tuning, hf_module.floor_scale, hf_module.attn_scale)
+            self.query_scales = PositionTable(tuning)
+
+        only_matrices = all(key.endswith("_proj.weight") for key, _ in hf_module.named_parameters())
+        extra_ops = self.qk_norm or self.clip or self.gate_in_q_proj or self.has_g_proj
+        special_cache = self.kv_scales or self.window or self.chunk
+        usual_rope = self.use_rope and not self.interleaved
+        self.is_plain = only_matrices and usual_rope and not (extra_ops or special_cache)
 
     def forward(
         self,
         hidden_states: Tensor,
-        step: ForwardBatch,
-        position_embeddings: Angles | None = None,
-        **unused: object,
+        batch: ForwardBatch,
+        position_embeddings: CosSin | None = None,
+        **_: object,
     ) -> tuple[Tensor, None]:
-        x, gate, size = hidden_states[0], None, self.kv_shape[1]
-        q, k, v = (
-            self.project(x, part).view(len(x), -1, size) for part in ("q_proj", "k_proj", "v_proj")
-        )
-        if self.gate_in_query:
+        x = hidden_states[0]
+        shape = (len(x), -1, self.kv_shape[1])
+        q, k, v = (self.linear(x, name).view(shape) for name in ("q_proj", "k_proj", "v_proj"))
+        gate = None
+        if self.gate_in_q_proj:
             q, gate = q[:, 0::2], q[:, 1::2]
-        elif self.gate_apart:
-            gate = self.project(x, "g_proj").view(*q.shape[:2], -1)
+        elif self.has_g_proj:
+            gate = self.linear(x, "g_proj").view(*q.shape[:2], -1)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.clip:
             q, k, v = (each.clamp(-self.clip, self.clip) for each in (q, k, v))
-        if self.rotates and position_embeddings:
+        if self.use_rope and position_embeddings:
             q, k = self.rotate(q, position_embeddings), self.rotate(k, position_embeddings)
         if self.qk_norm:
             q, k = self.qk_norm(q), self.qk_norm(k)
-        if self.sharpness:
-            q = q * self.sharpness(step.batch.positions)[:, None, None]
-        mixed = self.attend(q, k, v, step)
+        if self.query_scales:
+            q = q * self.query_scales(batch.paged.positions)[:, None, None]
+        output = self.attend(q, k, v, batch)
         if gate is not None:
-            mixed = mixed * self.kernels.pointwise(gate, "sigmoid")
-        return self.project(mixed.view(len(x), -1), "o_proj")[None], None
+            output = output * self.backend.pointwise(gate, "sigmoid")
+        return self.linear(output.view(len(x), -1), "o_proj")[None], None
 
 
-def _sharpness(period: int, slope: float, positions: np.ndarray) -> np.ndarray:
-    """Llama 4's layers without rotary attend more sharply the further a sequence has come."""
-    return np.log1p((positions + 1) // period) * slope + 1
+def _temperature_tuning(floor_scale: int, attn_scale: float, positions: np.ndarray) -> np.ndarray:
+    """Return the factor on queries in Llama 4's layers without rotary. It grows with position."""
+    return np.log1p((positions + 1) // floor_scale) * attn_scale + 1
 
 
 class LatentAttention(Attention):
-    """Multi-head latent attention. Only the latent and the rotated key are cached.
+    """Multi-head latent attention (MLA). Only the latent and the rotary key are cached.
 
-    Keys and values are linear in the latent, so their projection moves to the queries and to the
-    result. That is done in prefill too, or its bits would differ from decode's.
+    Keys and values are linear in the latent, so `kv_b_proj` is absorbed into the queries and the
+    output. That is done in prefill too, or its bits would differ from decode's.
     """
 
-    def __init__(self, weights: WeightSource, name: str, hf_model: Any, family: Family) -> None:
-        super().__init__(weights, name, hf_model, family)
-        self.heads, self.rank = hf_model.num_heads, hf_model.kv_lora_rank
-        self.plain, self.rotated = hf_model.qk_nope_head_dim, hf_model.qk_rope_head_dim
-        self.kv_shape = (1, self.rank + self.rotated)
-        self.q_norm, self.kv_norm = (
-            getattr(hf_model, "q_a_layernorm", None),
-            hf_model.kv_a_layernorm,
-        )
-        self.expansion = f"{name}.kv_b_proj.weight"
-        weights.rearrange(self.expansion, self._by_head)
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.num_heads = hf_module.num_heads
+        self.rank = hf_module.kv_lora_rank
+        self.nope_dim, self.rope_dim = hf_module.qk_nope_head_dim, hf_module.qk_rope_head_dim
+        self.kv_shape = (1, self.rank + self.rope_dim)
+        self.q_norm = getattr(hf_module, "q_a_layernorm", None)
+        self.kv_norm = hf_module.kv_a_layernorm
+        self.kv_b_name = f"{name}.kv_b_proj.weight"
+        self.weights.rearrange(self.kv_b_name, self._split_kv_b)
 
-    def _by_head(self, expansion: Tensor) -> list[Tensor]:
-        heads = expansion.unflatten(0, (self.heads, -1))
-        return [heads[:, : self.plain].mT, heads[:, self.plain :]]
+    def _split_kv_b(self, weight: Tensor) -> list[Tensor]:
+        """Split `kv_b_proj` into W_UK [heads, rank, nope_dim] and W_UV [heads, v_dim, rank]."""
+        heads = weight.unflatten(0, (self.num_heads, -1))
+        return [heads[:, : self.nope_dim].mT, heads[:, self.nope_dim :]]
 
     def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: Angles,
-        step: ForwardBatch,
-        **unused: object,
+        self, hidden_states: Tensor, position_embeddings: CosSin, batch: ForwardBatch, **_: object
     ) -> tuple[Tensor, None]:
-        x, linear = hidden_states[0], self.kernels.linear
+        x = hidden_states[0]
+        shape = (len(x), self.num_heads, -1)
         if self.q_norm:
-            q = self.project(self.q_norm(self.project(x, "q_a_proj")), "q_b_proj")
+            q = self.linear(self.q_norm(self.linear(x, "q_a_proj")), "q_b_proj")
         else:
-            q = self.project(x, "q_proj")
-        q, q_rotated = q.view(len(x), self.heads, -1).split([self.plain, self.rotated], dim=-1)
-        latent, k_rotated = self.project(x, "kv_a_proj_with_mqa").split(
-            [self.rank, self.rotated], -1
-        )
-        latent = self.weights.round_input(self.expansion, self.kv_norm(latent))
+            q = self.linear(x, "q_proj")
+        q_nope, q_pe = q.view(shape).split([self.nope_dim, self.rope_dim], dim=-1)
+        latent, k_pe = self.linear(x, "kv_a_proj_with_mqa").split([self.rank, self.rope_dim], -1)
+        latent = self.weights.round_input(self.kv_b_name, self.kv_norm(latent))
 
-        to_latent, from_latent = self.weights.matrices[self.expansion]
-        q = linear(q.flatten(1), to_latent).view(len(x), self.heads, -1)
-        q = torch.cat([q, self.rotate(q_rotated, position_embeddings)], dim=-1)
-        k = torch.cat(
-            [latent[:, None], self.rotate(k_rotated[:, None], position_embeddings)], dim=-1
-        )
-        mixed = self.attend(q, k, k, step)[..., : self.rank]
-        return self.project(linear(mixed.flatten(1), from_latent), "o_proj")[None], None
+        w_uk, w_uv = self.weights.matrices[self.kv_b_name]
+        q_latent = self.backend.linear(q_nope.flatten(1), w_uk).view(shape)
+        q = torch.cat([q_latent, self.rotate(q_pe, position_embeddings)], dim=-1)
+        k = torch.cat([latent[:, None], self.rotate(k_pe[:, None], position_embeddings)], dim=-1)
+        output = self.attend(q, k, k, batch)[..., : self.rank]
+        return self.linear(self.backend.linear(output.flatten(1), w_uv), "o_proj")[None], None

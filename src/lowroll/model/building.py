@@ -1,29 +1,87 @@
-"""Building a model: room for its weights, and its layers on top of a source of them."""
+"""Building a model: choosing its kernels, and replacing its transformers modules by our layers."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
+from lowroll.errors import LowrollError, short_list
 from lowroll.kernels import choose_kernels
+from lowroll.model.attention import GroupedAttention, LatentAttention
 from lowroll.model.inference import InferenceModel
-from lowroll.model.source import WeightSource
-from lowroll.model.weights import ModelWeights
-from lowroll.planning import Plan, family_of, moe_blocks, requirements_of
+from lowroll.model.layers import Embedding, Layer, LayerContext, RMSNorm
+from lowroll.model.moe import Mlp, Moe
+from lowroll.model.positions import RotaryEmbedding
+from lowroll.model.recurrent import GatedDeltaNet, Mamba2
+from lowroll.model.weights import ModelWeights, WeightSource
+from lowroll.planning import MoeBlock, Plan, family_of, moe_blocks, requirements_of
 from lowroll.utils.devices import device_type
+
+LAYER_TYPES: dict[type[Layer], Callable[[Any], bool]] = {
+    LatentAttention: lambda module: hasattr(module, "kv_b_proj"),
+    GroupedAttention: lambda module: hasattr(module, "q_proj"),
+    Mamba2: lambda module: hasattr(module, "conv1d") and hasattr(module, "D"),
+    GatedDeltaNet: lambda module: hasattr(module, "conv1d"),
+    Mlp: lambda module: isinstance(getattr(module, "up_proj", None), nn.Linear),
+    RMSNorm: lambda module: type(module).__name__.endswith(("RMSNorm", "L2Norm")),
+    RotaryEmbedding: lambda module: hasattr(module, "rope_type"),
+    Embedding: lambda module: isinstance(module, nn.Embedding),
+}
+"""Each of our layers, with the test for a module that it replaces. The first match wins.
+
+A new kind of layer needs a row here. MoE blocks have none, as the plan names them.
+"""
 
 
 def empty_weights(
-    hf_model: PreTrainedModel, plan: Plan, backend: str, device: str | torch.device, kv_format: str
+    hf_model: PreTrainedModel,
+    plan: Plan,
+    backend: str,
+    device: str | torch.device,
+    kv_format: str,
+    blocks: dict[str, MoeBlock] | None = None,
 ) -> ModelWeights:
-    """Choose the kernels for a planned model, and return their weights, yet to be loaded."""
-    requirements = requirements_of(plan, moe_blocks(hf_model, plan), device_type(device))
+    """Choose the kernels for a planned model, and return their weights, yet to be loaded.
+
+    A caller that has the model's `moe_blocks` passes them, which saves tracing them again.
+    """
+    requirements = requirements_of(plan, blocks or moe_blocks(hf_model, plan), device_type(device))
     return ModelWeights(plan, choose_kernels(backend, requirements, device), kv_format)
 
 
-def build_model(hf_model: PreTrainedModel, weights: WeightSource) -> InferenceModel:
+def build_model(
+    hf_model: PreTrainedModel, weights: WeightSource, blocks: dict[str, MoeBlock] | None = None
+) -> InferenceModel:
     """Turn a transformers model on the meta device into one that runs on these weights.
 
-    Build it before loading them, as some layers ask for theirs to be rearranged.
+    Build it before loading them, as some layers ask for theirs to be rearranged. `blocks` are as
+    for `empty_weights`.
     """
-    return InferenceModel(
-        hf_model, family_of(hf_model.config), moe_blocks(hf_model, weights.plan), weights
-    )
+    blocks = blocks or moe_blocks(hf_model, weights.plan)
+    context = LayerContext(weights, family_of(hf_model.config), blocks)
+    names = {module: name for name, module in hf_model.named_modules()}
+    # A multimodal model's text part is the module that holds its embedding.
+    decoder_name = names[hf_model.get_input_embeddings()].rpartition(".")[0]
+    decoder = hf_model.get_submodule(decoder_name)
+    decoder.config.output_router_logits = decoder.config.output_hidden_states = False
+    hf_head = hf_model.get_output_embeddings()
+
+    _replace_children(context, decoder_name, decoder)
+    if left := [name for name, _ in (*decoder.named_parameters(), *decoder.named_buffers())]:
+        raise LowrollError(
+            f"Unsupported architecture: the engine has no operation for {short_list(left)}."
+        )
+    return InferenceModel(context, decoder, Layer(context, names[hf_head], hf_head))
+
+
+def _replace_children(context: LayerContext, parent_name: str, parent: nn.Module) -> None:
+    """Replace every module below `parent` for which we have a layer, the innermost first."""
+    for key, child in parent.named_children():
+        name = f"{parent_name}.{key}"
+        if not hasattr(child, "conv1d"):  # a recurrent layer applies its gated norm itself
+            _replace_children(context, name, child)
+        matches = (layer_type for layer_type, test in LAYER_TYPES.items() if test(child))
+        if layer_type := Moe if name in context.blocks else next(matches, None):
+            setattr(parent, key, layer_type(context, name, child))

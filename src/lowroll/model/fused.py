@@ -1,82 +1,82 @@
-"""A whole layer as one call, where it is the usual one and the backend has such a call."""
+"""A whole decoder layer as one kernel call, where it is Llama's and the backend has such a call."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from lowroll.kernels import DecoderLayer, LayerCache
 from lowroll.model.attention import GroupedAttention
-from lowroll.model.layers import ForwardBatch, Layer, Norm
+from lowroll.model.layers import ForwardBatch, Layer, LayerContext, RMSNorm
 from lowroll.model.moe import Mlp, Moe
-from lowroll.model.positions import Angles
+from lowroll.model.positions import CosSin
 from lowroll.model.weights import ModelWeights
 
-_PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm")
+_NAMED_CHILDREN = ("input_layernorm", "self_attn", "post_attention_layernorm")
 
 
-def _feed_forward(hf_model: nn.Module) -> Any:
-    others = [child for name, child in hf_model.named_children() if name not in _PARTS]
+def _mlp_of(hf_module: nn.Module) -> Any:
+    """Return a layer's fourth child, whose name varies by family; None unless it has just four."""
+    others = [child for name, child in hf_module.named_children() if name not in _NAMED_CHILDREN]
     return others[0] if len(others) == 1 else None
 
 
-def _projections(attention: GroupedAttention) -> list[str]:
-    return [f"{attention.name}.{part}_proj.weight" for part in "qkvo"]
+def can_fuse(hf_module: Any, weights: ModelWeights) -> bool:
+    """Say whether a module, whose children have been replaced, is a layer that one call runs.
 
-
-def can_fuse(hf_model: Any, weights: ModelWeights) -> bool:
-    """Say whether a module, whose children have been replaced, is a layer that one call runs."""
+    A layer with just Llama's four children is taken to add them up as Llama does.
+    """
     if weights.input_scales or not weights.kernels.fused:
         return False
-    if not all(hasattr(hf_model, name) for name in _PARTS):
+    if not all(hasattr(hf_module, name) for name in _NAMED_CHILDREN):
         return False
-    attention, last = hf_model.self_attn, _feed_forward(hf_model)
+    attention, mlp = hf_module.self_attn, _mlp_of(hf_module)
     if not (isinstance(attention, GroupedAttention) and attention.is_plain):
         return False
-    input_quantizers = (weights.input_quantizers.get(name) for name in _projections(attention)[:3])
-    norms = (norm for norm in hf_model.modules() if isinstance(norm, Norm))
+    quantizers = (weights.input_quantizers.get(f"{attention.name}.{p}_proj.weight") for p in "qkv")
+    norms = (norm for norm in hf_module.modules() if isinstance(norm, RMSNorm))
     return (
-        (isinstance(last, Mlp) or (isinstance(last, Moe) and bool(last.fused) and not last.shared))
-        and len({rounding and rounding.scheme for rounding in input_quantizers}) == 1
-        and all(norm.width and not norm.adds_one for norm in norms)
+        (isinstance(mlp, Mlp) or (isinstance(mlp, Moe) and bool(mlp.fused) and not mlp.shared))
+        and len({quantizer and quantizer.scheme for quantizer in quantizers}) == 1
+        and all(norm.width and not norm.zero_centered for norm in norms)
     )
 
 
 class FusedLayer(Layer):
-    """Norm, attention, residual, norm, MLP or experts, residual."""
+    """A decoder layer in one call: norm, attention, residual, norm, MLP or experts, residual."""
 
-    def __init__(self, weights: ModelWeights, name: str, hf_model: Any) -> None:
-        super().__init__(weights, name)
-        self.weights: ModelWeights
-        self.before, self.attention, self.between = (getattr(hf_model, part) for part in _PARTS)
-        self.last = _feed_forward(hf_model)
-        self.multiplier = getattr(hf_model, "residual_multiplier", 1.0)
+    def __init__(
+        self, context: LayerContext, name: str, hf_module: Any, weights: ModelWeights
+    ) -> None:
+        super().__init__(context, name, hf_module)
+        self.hf_module = hf_module
+        self._fused_calls = weights.fused_calls
+        self._attention_name = hf_module.self_attn.name
+        self._mlp_name = _mlp_of(hf_module).name
 
-    def _bound(self) -> tuple[Any, str, list[Tensor]]:
-        """The call, the name of its pages, and the list that its experts' ids go to."""
-        attention, last, kernels = self.attention, self.last, self.weights.kernels.fused
-        assert kernels
-        norms = self.before, attention.q_norm, attention.k_norm, self.between
+    def _bind(self) -> Callable[..., tuple[Tensor, Tensor]]:
+        """Bind the backend's call to the present weights."""
+        input_norm, attention, mlp_norm = (getattr(self.hf_module, key) for key in _NAMED_CHILDREN)
+        norms = input_norm, attention.q_norm, attention.k_norm, mlp_norm
+        mlp = _mlp_of(self.hf_module)
         layer = DecoderLayer(
             [(norm.vector("weight"), norm.epsilon) if norm else (None, 0.0) for norm in norms],
-            [self.weights.matrices[name][0] for name in _projections(attention)],
+            [self.weights.matrices[f"{attention.name}.{p}_proj.weight"][0] for p in "qkvo"],
             attention.kv_shape[1],
             attention.scale,
-            self.multiplier,
-            last.experts(),
-            *(last.choosing() if isinstance(last, Moe) else ()),
+            getattr(self.hf_module, "residual_multiplier", 1.0),
+            mlp.expert_weights(),
+            *(mlp.router_arguments() if isinstance(mlp, Moe) else ()),
         )
-        return kernels.decoder_layer(layer), attention.name, getattr(last, "chosen", [])
+        assert self.weights.kernels.fused
+        return self.weights.kernels.fused.decoder_layer(layer)
 
     def forward(
-        self,
-        hidden_states: Tensor,
-        step: ForwardBatch,
-        position_embeddings: Angles,
-        **unused: object,
+        self, hidden_states: Tensor, batch: ForwardBatch, position_embeddings: CosSin, **_: object
     ) -> Tensor:
-        if self.name not in (bound := self.weights.bound):
-            bound[self.name] = self._bound()
-        run, pages, chosen = bound[self.name]
-        y, ids = run(hidden_states, position_embeddings, LayerCache(step.pages[pages]), step.batch)
-        chosen[:] = [ids]
+        if (call := self._fused_calls.get(self.name)) is None:
+            call = self._fused_calls[self.name] = self._bind()
+        cache = LayerCache(batch.pages[self._attention_name])
+        y, topk_ids = call(hidden_states, position_embeddings, cache, batch.paged)
+        self.context.topk_ids[self._mlp_name] = topk_ids  # a dense MLP's are never read
         return y

@@ -1,102 +1,139 @@
-"""The modules that take the place of a stock model's own. They hold names, not weights."""
+"""The base of the layers that replace a transformers model's own, with embeddings and norms.
 
-from dataclasses import dataclass
+A layer holds no weights. It looks them up by name at every call, so a sync only swaps a table.
+Shapes count T tokens, which belong to any number of sequences and are packed in one row [1, T].
+"""
+
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowroll.kernels import Backend, LayerCache, PagedBatch
-from lowroll.model.source import WeightSource
+from lowroll.model.weights import WeightSource
+from lowroll.planning import Family, MoeBlock
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """What layers with a memory need beside their input. transformers hands it down as a keyword.
+    """The caches and the layout of one forward pass, which transformers hands down as `batch`.
 
-    Every operation across tokens goes through here, so that training can differentiate it.
+    Every operation across tokens is a method here, so that exact mode can differentiate it.
 
     Attributes:
-        batch: where the step's tokens stand.
-        pages: each attention layer's part of the KV cache, by its name.
-        states: each recurrent layer's states, a row for each sequence.
+        backend: the kernels of those operations.
+        paged: where the tokens stand in their sequences and in the KV cache.
+        pages: each attention layer's part of the KV cache, by the layer's name.
+        states: each recurrent layer's convolution and scan states, with a row for each sequence.
     """
 
-    batch: PagedBatch
+    backend: Backend
+    paged: PagedBatch
     pages: dict[str, Tensor]
     states: dict[str, list[Tensor]]
 
     def attend(
-        self,
-        kernels: Backend,
-        cache: LayerCache,
-        inputs: tuple[Tensor, Tensor, Tensor],
-        scale: float,
-        firsts: Tensor | None,
-        sinks: Tensor | None,
+        self, cache: LayerCache, scale: float, window_start: Tensor | None, *inputs: Any
     ) -> Tensor:
-        queries, keys, values = inputs
-        kernels.write_kv(cache, keys, values, self.batch.slots)
-        return kernels.attention(queries, cache, self.batch, scale, firsts, sinks)
+        """Cache keys and values, and attend. Each token looks back to its `window_start` [T].
 
-    def convolve(
-        self, kernels: Backend, name: str, x: Tensor, taps: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        return kernels.convolve(x, taps, bias, self.states[name][0], self.batch)
+        The inputs are queries, keys and values [T, heads, D], and sinks [heads] or None.
+        """
+        queries, keys, values, sinks = inputs
+        self.write_kv(cache, keys, values)
+        return self.backend.attention(queries, cache, self.paged, scale, window_start, sinks)
 
-    def scan(self, kernels: Backend, name: str, delta: bool, *inputs: Tensor) -> Tensor:
+    def write_kv(self, cache: LayerCache, keys: Tensor, values: Tensor) -> None:
+        """Store each token's key and value in its slot."""
+        self.backend.write_kv(cache, keys, values, self.paged.slots)
+
+    def convolve(self, name: str, x: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+        """Run the causal convolution of the layer `name`, and advance its state."""
+        return self.backend.convolve(x, taps, bias, self.states[name][0], self.paged)
+
+    def scan(self, name: str, delta: bool, *inputs: Tensor) -> Tensor:
+        """Run the linear recurrence of the layer `name`, and advance its state."""
         queries, keys, values, decays, rates = inputs
         states = self.states[name][1]
-        return kernels.scan(queries, keys, values, (decays, rates), delta, states, self.batch)
+        return self.backend.scan(queries, keys, values, (decays, rates), delta, states, self.paged)
+
+
+@dataclass(frozen=True)
+class LayerContext:
+    """What all layers of one model share.
+
+    Attributes:
+        weights: where they look up their weights and kernels.
+        family: what the model's structure does not show.
+        blocks: the MoE blocks in order, by name.
+        topk_ids: the experts [T, top_k] that each block has chosen in the present pass. They are
+            left here because transformers takes only hidden states back from a block.
+    """
+
+    weights: WeightSource
+    family: Family
+    blocks: dict[str, MoeBlock]
+    topk_ids: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Layer(nn.Module):
-    """Stands in for the stock module called `name`."""
+    """A replacement for the transformers module called `name`.
 
-    def __init__(self, weights: WeightSource, name: str) -> None:
+    A subclass reads its sizes and options off `hf_module`, whose children are replaced already.
+    """
+
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
         super().__init__()
-        self.weights = weights
-        self.kernels = weights.kernels.base
+        self.context = context
         self.name = name
+        self.weights = context.weights
+        self.backend = self.weights.kernels.base
         # Some models ask a layer's weight for the type or the device to use.
-        self.weight = torch.empty(0, dtype=torch.float32, device=weights.kernels.device)
+        self.weight = torch.empty(0, dtype=torch.float32, device=self.weights.kernels.device)
 
     def vector(self, name: str) -> Any:
-        """The small tensor of that name within this module; None if it has none."""
+        """Return the small tensor of that name within this module, or None if it has none."""
         return self.weights.vectors.get(f"{self.name}.{name}")
 
-    def project(self, x: Tensor, name: str = "") -> Tensor:
-        """[T, K] through the linear layer of that name within this module, and its bias."""
+    def linear(self, x: Tensor, name: str = "") -> Tensor:
+        """Apply the linear layer of that name within this module, with its bias, to [T, K]."""
         prefix = f"{name}." if name else ""
         (matrix,) = self.weights.matrices[f"{self.name}.{prefix}weight"]
-        y, bias = self.kernels.linear(x, matrix), self.vector(f"{prefix}bias")
+        y = self.backend.linear(x, matrix)
+        bias = self.vector(f"{prefix}bias")
         return y if bias is None else y.add_(bias)
 
 
 class Embedding(Layer):
-    def forward(self, ids: Tensor) -> Tensor:
+    """The token embedding."""
+
+    def forward(self, input_ids: Tensor) -> Tensor:
         (matrix,) = self.weights.matrices[f"{self.name}.weight"]
-        return matrix.rows(ids[0])[None]
+        return matrix.rows(input_ids[0])[None]
 
 
-class Norm(Layer):
-    """An RMS norm that multiplies by its weight, by one more than that, or by nothing."""
+class RMSNorm(Layer):
+    """An RMS norm that multiplies by its weight, by one more than that, or by nothing.
 
-    def __init__(self, weights: WeightSource, name: str, hf_model: Any) -> None:
-        super().__init__(weights, name)
-        self.epsilon = float(getattr(hf_model, "eps", None) or hf_model.variance_epsilon)
-        self.width, self.adds_one = None, False
-        if hasattr(hf_model, "weight"):
-            (self.width,) = hf_model.weight.shape
-            zeros = {"weight": torch.zeros(self.width, dtype=torch.float32)}
-            self.adds_one = bool(
-                torch.func.functional_call(
-                    hf_model, zeros, torch.ones(self.width, dtype=torch.float32)
-                )[0]
-            )
+    Attributes:
+        width: how many channels it normalizes together; None if it has no weight.
+        zero_centered: whether it multiplies by one more than its weight.
+    """
+
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.epsilon = float(getattr(hf_module, "eps", None) or hf_module.variance_epsilon)
+        self.width = len(hf_module.weight) if hasattr(hf_module, "weight") else None
+        self.zero_centered = False
+        if self.width:
+            # No attribute tells, so the module is run with a weight of zeros.
+            ones = torch.ones(self.width, dtype=torch.float32)
+            output = torch.func.functional_call(hf_module, {"weight": torch.zeros_like(ones)}, ones)
+            self.zero_centered = bool(output[0])
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.vector("weight") if self.width else x.new_ones(x.shape[-1])
         rows = x if self.width in (None, x.shape[-1]) else x.reshape(-1, len(weight))
-        normed = self.kernels.rms_norm(rows, weight + 1 if self.adds_one else weight, self.epsilon)
-        return normed if rows is x else normed.view(x.shape)
+        y = self.backend.rms_norm(rows, weight + 1 if self.zero_centered else weight, self.epsilon)
+        return y if rows is x else y.view(x.shape)

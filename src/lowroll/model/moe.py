@@ -1,4 +1,4 @@
-"""MLPs, and whole MoE blocks."""
+"""Dense MLPs and whole MoE blocks. Both run on the backend's kernel for experts."""
 
 from functools import reduce
 from typing import Any
@@ -6,85 +6,94 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.kernels import ActivationFunction, ExpertWeights, Weight
-from lowroll.model.layers import Layer
-from lowroll.model.source import WeightSource
-from lowroll.planning import Family, MoeBlock
+from lowroll.kernels import ExpertWeights, Weight
+from lowroll.model.layers import Layer, LayerContext
 from lowroll.routing import Routing
+
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Mlp(Layer):
-    """A dense MLP is one expert that every token chooses."""
+    """A dense MLP, which runs as one expert that every token chooses."""
 
-    def __init__(self, weights: WeightSource, name: str, function: ActivationFunction) -> None:
-        super().__init__(weights, name)
-        self.function = function
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.activation = context.family.function(hf_module)
 
-    def experts(self) -> ExpertWeights:
-        parts = "gate_proj", "up_proj", "down_proj"
-        gate, up, down = (
-            self.weights.matrices.get(f"{self.name}.{p}.weight", [None])[0] for p in parts
-        )
-        biases = tuple(self.vector(f"{part}.bias") for part in parts)
-        return ExpertWeights(gate, up, down, self.function, biases)
+    def expert_weights(self) -> ExpertWeights:
+        """Look up the projections and their biases. An ungated MLP has no gate."""
+        matrices = self.weights.matrices
+        gate, up, down = (matrices.get(f"{self.name}.{p}.weight", [None])[0] for p in _PROJECTIONS)
+        biases = tuple(self.vector(f"{p}.bias") for p in _PROJECTIONS)
+        return ExpertWeights(gate, up, down, self.activation, biases)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         x = hidden_states[0]
-        ids, shares = x.new_zeros(len(x), 1, dtype=torch.int64), x.new_ones(len(x), 1)
-        return self.kernels.experts(x, ids, shares, self.experts())[None]
+        topk_ids, topk_weights = x.new_zeros(len(x), 1, dtype=torch.int64), x.new_ones(len(x), 1)
+        return self.backend.experts(x, topk_ids, topk_weights, self.expert_weights())[None]
 
 
 class Moe(Layer):
-    """A router, its experts and any shared one. `chosen` holds the latest call's ids."""
+    """An MoE block: a router, its routed experts and any shared expert.
 
-    def __init__(
-        self, weights: WeightSource, block: MoeBlock, hf_model: Any, family: Family
-    ) -> None:
-        super().__init__(weights, block.name)
-        self.block, self.weights_inputs = block, family.weights_inputs
-        self.router = block.router.name.removeprefix(f"{block.name}.").removesuffix(".weight")
-        self.shared = next((child for child in hf_model.children() if isinstance(child, Mlp)), None)
-        self.gates_shared = hasattr(hf_model, "shared_expert_gate")
-        self.chosen: list[Tensor] = []
-        has_bias = getattr(hf_model.get_submodule(self.router), "bias", None) is not None
-        self.fused = None if has_bias or self.weights_inputs else weights.kernels.fused
+    Attributes:
+        shared: the shared expert, if there is one.
+        fused: the kernels that route and run the experts in one call, if they fit this block.
+    """
 
-    def experts(self) -> ExpertWeights:
-        (first, last), weights = self.block.stacks, self.weights
-        (*gate, up), (down,) = weights.matrices[first.name], weights.matrices[last.name]
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.block = context.blocks[name]
+        self.weight_on_input = context.family.weights_inputs
+        self.router_name = self.block.router.name.removeprefix(f"{name}.").removesuffix(".weight")
+        self.shared = next((m for m in hf_module.children() if isinstance(m, Mlp)), None)
+        self.has_shared_gate = hasattr(hf_module, "shared_expert_gate")
+        has_bias = getattr(hf_module.get_submodule(self.router_name), "bias", None) is not None
+        self.fused = None if has_bias or self.weight_on_input else self.weights.kernels.fused
+
+    def expert_weights(self) -> ExpertWeights:
+        """Look up the stacks of the routed experts, and their biases."""
+        matrices, vectors = self.weights.matrices, self.weights.vectors
+        gate_up_entry, down_entry = self.block.stacks
+        *gate, up = matrices[gate_up_entry.name]
+        (down,) = matrices[down_entry.name]
         biases: tuple[Tensor | None, ...] = (None, None, None)
         if self.block.needs.biased:
-            assert first.interleaved
-            both = weights.vectors[f"{first.name}_bias"]
-            biases = both[:, 0::2], both[:, 1::2], weights.vectors[f"{last.name}_bias"]
+            assert gate_up_entry.interleaved
+            gate_up_bias = vectors[f"{gate_up_entry.name}_bias"]
+            down_bias = vectors[f"{down_entry.name}_bias"]
+            biases = gate_up_bias[:, 0::2], gate_up_bias[:, 1::2], down_bias
         return ExpertWeights(gate[0] if gate else None, up, down, self.block.needs.function, biases)
 
-    def choosing(self) -> tuple[Routing, Weight, Tensor | None]:
-        """The method, the router's matrix and the bias."""
-        block, weights = self.block, self.weights
-        (router,) = weights.matrices[block.router.name]
-        return block.needs.routing, router, weights.vectors[block.bias] if block.bias else None
+    def router_arguments(self) -> tuple[Routing, Weight, Tensor | None]:
+        """Return the routing method, the router's matrix and the routing's correction bias."""
+        (router,) = self.weights.matrices[self.block.router.name]
+        bias = self.weights.vectors[self.block.bias] if self.block.bias else None
+        return self.block.needs.routing, router, bias
 
-    def _in_parts(self, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        chosen, routing = self.weights.kernels, self.block.needs.routing
-        ids, shares = chosen.router.route(self.project(x, self.router), routing, bias)
-        if not self.weights_inputs:
-            return chosen.moe.experts(x, ids, shares, self.experts())[None], ids
-        pairs, ones = (x[:, None] * shares[..., None]).flatten(0, 1), x.new_ones(ids.numel(), 1)
-        each = chosen.moe.experts(pairs, ids.reshape(-1, 1), ones, self.experts())
-        return reduce(torch.add, each.unflatten(0, ids.shape).unbind(1))[None], ids
+    def _routed_experts(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        """Route the tokens and run their experts. Return the result and the topk_ids."""
+        routing, router, bias = self.router_arguments()
+        experts = self.expert_weights()
+        if self.fused:
+            return self.fused.routed_experts(hidden_states, router, routing, bias, experts)
+        x = hidden_states[0]
+        kernels = self.weights.kernels
+        router_logits = self.linear(x, self.router_name)
+        topk_ids, topk_weights = kernels.router.route(router_logits, routing, bias)
+        if not self.weight_on_input:
+            return kernels.moe.experts(x, topk_ids, topk_weights, experts)[None], topk_ids
+        # Each pair of a token and an expert becomes a row of its own, weighted beforehand.
+        rows = (x[:, None] * topk_weights[..., None]).flatten(0, 1)
+        y = kernels.moe.experts(rows, topk_ids.reshape(-1, 1), x.new_ones(len(rows), 1), experts)
+        return reduce(torch.add, y.unflatten(0, topk_ids.shape).unbind(1))[None], topk_ids
 
     def forward(self, hidden_states: Tensor) -> Tensor | tuple[Tensor, None]:
-        routing, router, bias = self.choosing()
-        if self.fused:
-            y, ids = self.fused.routed_experts(hidden_states, router, routing, bias, self.experts())
-        else:
-            y, ids = self._in_parts(hidden_states[0], bias)
-        self.chosen[:] = [ids]
+        y, self.context.topk_ids[self.name] = self._routed_experts(hidden_states)
         if self.shared:
             shared = self.shared(hidden_states)
-            if self.gates_shared:
-                gate = self.project(hidden_states[0], "shared_expert_gate")
-                shared = shared * self.kernels.pointwise(gate, "sigmoid")
+            if self.has_shared_gate:
+                gate = self.linear(hidden_states[0], "shared_expert_gate")
+                shared = shared * self.backend.pointwise(gate, "sigmoid")
             y = y + shared
         return (y, None) if self.block.returns_pair else y

@@ -1,4 +1,4 @@
-"""Functions of a token's position, looked up in tables that are worked out on the host."""
+"""The rotary embedding and other functions of position, as tables that the host computes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,49 +8,56 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-CHUNK = 1024
+from lowroll.model.layers import Layer, LayerContext
 
-Angles = tuple[Tensor, Tensor]
-"""cos and sin, [T, rotated channels / 2]."""
+POSITION_CHUNK = 1024
+"""The positions that are computed at a time, so that no row depends on how a table grew."""
+
+CosSin = tuple[Tensor, Tensor]
+"""The cosines and sines of the rotary angles, each [T, rotated channels / 2]."""
 
 
 class PositionTable(nn.Module):
-    """`function` gives a row for each of CHUNK positions. `reach` must have covered any look-up."""
+    """A cache of a function's rows, one for each position. `extend` must cover every look-up."""
 
     def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
         super().__init__()
-        self._function, self._rows = function, torch.empty(0, dtype=torch.float32)
+        self._function = function
+        self._rows = torch.empty(0, dtype=torch.float32)
 
-    def reach(self, length: int, device: torch.device) -> None:
-        starts = range(len(self._rows), length, CHUNK)
-        more = [torch.from_numpy(self._function(np.arange(at, at + CHUNK))) for at in starts]
-        self._rows = torch.cat([self._rows.cpu(), *(rows.float() for rows in more)]).to(device)
+    def extend(self, length: int, device: torch.device) -> None:
+        """Compute the rows that are missing below `length`."""
+        starts = range(len(self._rows), length, POSITION_CHUNK)
+        chunks = (self._function(np.arange(start, start + POSITION_CHUNK)) for start in starts)
+        new_rows = [torch.from_numpy(chunk).float() for chunk in chunks]
+        self._rows = torch.cat([self._rows.cpu(), *new_rows]).to(device)
 
     def forward(self, positions: Tensor) -> Tensor:
         return self._rows.index_select(0, positions)
 
 
-def _angles(frequencies: np.ndarray, amplitude: float, positions: np.ndarray) -> np.ndarray:
+def _cos_sin(inv_freq: np.ndarray, attention_scaling: float, positions: np.ndarray) -> np.ndarray:
     # The angles are rounded to fp32, as they were when the model was trained.
-    angles = (positions.astype(np.float32)[:, None] * frequencies).astype(np.float64)
-    return np.stack([np.cos(angles), np.sin(angles)], axis=1) * amplitude
+    angles = (positions.astype(np.float32)[:, None] * inv_freq).astype(np.float64)
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1) * attention_scaling
 
 
-class Rotary(nn.Module):
-    """One table, or one for each type of layer. A stock model in BF16 rounds its frequencies."""
+class RotaryEmbedding(Layer):
+    """The cosines and sines of RoPE, in one table or in one for each type of layer."""
 
-    def __init__(self, hf_model: Any) -> None:
-        super().__init__()
-        real = type(hf_model)(hf_model.config)
-        for name, frequencies in real.named_buffers():
-            if "original" not in name:
-                prefix = name.removesuffix("inv_freq")
-                amplitude = getattr(real, f"{prefix}attention_scaling")
-                function = partial(_angles, frequencies.float().cpu().numpy(), amplitude)
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        # It is built anew, as `hf_module` has no values, and a model in BF16 has rounded ones.
+        rotary = type(hf_module)(hf_module.config)
+        for key, inv_freq in rotary.named_buffers():
+            if "original" not in key:
+                prefix = key.removesuffix("inv_freq")
+                scaling = getattr(rotary, f"{prefix}attention_scaling")
+                function = partial(_cos_sin, inv_freq.float().cpu().numpy(), scaling)
                 self.add_module(f"{prefix}table", PositionTable(function))
 
-    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str = "") -> Angles:
-        table = self.get_submodule(f"{layer_type}_table".lstrip("_"))
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str = "") -> CosSin:
+        table = self.get_submodule(f"{layer_type}_table" if layer_type else "table")
         # A multimodal model has a position on each of several axes. For text they are all equal.
         rows = table(position_ids.flatten(0, -2)[0])
         return rows[:, 0].contiguous(), rows[:, 1].contiguous()

@@ -1,81 +1,87 @@
-"""Layers that keep a state of fixed size for each sequence: Mamba-2, and the gated delta rule."""
+"""Layers that keep a state of fixed size for each sequence: Mamba-2 and Gated DeltaNet."""
 
 from typing import Any
 
 from torch import Tensor
 
-from lowroll.model.layers import ForwardBatch, Layer
-from lowroll.model.source import WeightSource
+from lowroll.model.layers import ForwardBatch, Layer, LayerContext
 
 
 class Recurrent(Layer):
-    """`state_shapes` are those of one sequence: the convolution's inputs, and the recurrence's."""
+    """The base of layers that run a causal convolution and then a linear recurrence.
 
-    def __init__(
-        self, weights: WeightSource, name: str, hf_model: Any, state: tuple[int, ...]
-    ) -> None:
-        super().__init__(weights, name)
-        channels, _, taps = hf_model.conv1d.weight.shape
-        self.state_shapes = [(taps - 1, channels), state]
-        self.epsilon = float(hf_model.norm.variance_epsilon)
+    Attributes:
+        state_shapes: one sequence's states. The convolution's is [taps - 1, channels], and a
+            subclass appends the recurrence's, [heads, key size, value size].
+    """
 
-    def convolve(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        taps, bias = self.vector("conv1d.weight")[:, 0].T, self.vector("conv1d.bias")
-        return step.convolve(self.kernels, self.name, x, taps, bias)
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        channels, _, taps = hf_module.conv1d.weight.shape
+        self.state_shapes: list[tuple[int, ...]] = [(taps - 1, channels)]
+        self.epsilon = float(hf_module.norm.variance_epsilon)
 
-    def time_steps(self, raw: Tensor) -> Tensor:
-        return self.kernels.pointwise(raw + self.vector("dt_bias"), "softplus")
+    def convolve(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """Apply `conv1d` and silu to [T, channels]."""
+        taps = self.vector("conv1d.weight")[:, 0].T
+        return batch.convolve(self.name, x, taps, self.vector("conv1d.bias"))
 
-    def decays(self, time_steps: Tensor) -> Tensor:
-        pointwise = self.kernels.pointwise
-        return pointwise(-pointwise(self.vector("A_log"), "exp") * time_steps, "exp")
+    def time_steps(self, dt: Tensor) -> Tensor:
+        """Return softplus(dt + dt_bias), [T, heads]."""
+        return self.backend.pointwise(dt + self.vector("dt_bias"), "softplus")
+
+    def decays(self, dt: Tensor) -> Tensor:
+        """Return exp(-exp(A_log) × dt), the factor on each head's state at each token."""
+        a = -self.backend.pointwise(self.vector("A_log"), "exp")
+        return self.backend.pointwise(a * dt, "exp")
 
 
 class Mamba2(Recurrent):
-    def __init__(self, weights: WeightSource, name: str, hf_model: Any) -> None:
-        state = hf_model.num_heads, hf_model.ssm_state_size, hf_model.head_dim
-        super().__init__(weights, name, hf_model, state)
-        self.heads, self.groups = hf_model.num_heads, hf_model.n_groups
-        self.limits = hf_model.time_step_limit
-        self.projected = [hf_model.intermediate_size, hf_model.conv_dim, hf_model.num_heads]
-        self.convolved = [
-            hf_model.intermediate_size,
-            *[hf_model.n_groups * hf_model.ssm_state_size] * 2,
-        ]
+    """Mamba-2's mixer. Its C, B and x are the recurrence's queries, keys and values."""
 
-    def forward(self, hidden_states: Tensor, step: ForwardBatch, **unused: object) -> Tensor:
-        kernels = self.kernels
-        gate, mixed, raw = self.project(hidden_states[0], "in_proj").split(self.projected, dim=-1)
-        x, b, c = self.convolve(mixed, step).split(self.convolved, dim=-1)
-        x = x.unflatten(1, (self.heads, -1))
-        b, c = (each.unflatten(1, (self.groups, -1)) for each in (b, c))
-        time_steps = self.time_steps(raw).clamp(*self.limits)
-        y = step.scan(kernels, self.name, False, c, b, x, self.decays(time_steps), time_steps)
-        y = (y + self.vector("D")[:, None] * x).flatten(1) * kernels.pointwise(gate, "silu")
-        groups = y.unflatten(1, (self.groups, -1))
-        y = kernels.rms_norm(groups, y.new_ones(groups.shape[-1]), self.epsilon).flatten(1)
-        return self.project(y * self.vector("norm.weight"), "out_proj")[None]
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.num_heads, self.num_groups = hf_module.num_heads, hf_module.n_groups
+        self.state_shapes.append((self.num_heads, hf_module.ssm_state_size, hf_module.head_dim))
+        self.dt_limits = hf_module.time_step_limit
+        bc_size = self.num_groups * hf_module.ssm_state_size
+        self.proj_sizes = [hf_module.intermediate_size, hf_module.conv_dim, self.num_heads]
+        self.conv_sizes = [hf_module.intermediate_size, bc_size, bc_size]
+
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch, **_: object) -> Tensor:
+        gate, xbc, dt = self.linear(hidden_states[0], "in_proj").split(self.proj_sizes, dim=-1)
+        x, b, c = self.convolve(xbc, batch).split(self.conv_sizes, dim=-1)
+        x = x.unflatten(1, (self.num_heads, -1))
+        b, c = (each.unflatten(1, (self.num_groups, -1)) for each in (b, c))
+        dt = self.time_steps(dt).clamp(*self.dt_limits)
+        y = batch.scan(self.name, False, c, b, x, self.decays(dt), dt)
+        y = (y + self.vector("D")[:, None] * x).flatten(1) * self.backend.pointwise(gate, "silu")
+        groups = y.unflatten(1, (self.num_groups, -1))
+        y = self.backend.rms_norm(groups, y.new_ones(groups.shape[-1]), self.epsilon).flatten(1)
+        return self.linear(y * self.vector("norm.weight"), "out_proj")[None]
 
 
-class GatedDelta(Recurrent):
-    def __init__(self, weights: WeightSource, name: str, hf_model: Any) -> None:
-        state = hf_model.num_v_heads, hf_model.head_k_dim, hf_model.head_v_dim
-        super().__init__(weights, name, hf_model, state)
-        _, self.key_size, self.value_size = state
-        self.convolved = [hf_model.key_dim, hf_model.key_dim, hf_model.value_dim]
+class GatedDeltaNet(Recurrent):
+    """Linear attention by the gated delta rule, as in Qwen3.5."""
 
-    def _of_length(self, x: Tensor, length: float) -> Tensor:
-        size = self.key_size
-        weight = x.new_full((size,), length * size**-0.5)
-        return self.kernels.rms_norm(x.unflatten(1, (-1, size)), weight, 1e-6 / size)
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.k_dim, self.v_dim = hf_module.head_k_dim, hf_module.head_v_dim
+        self.state_shapes.append((hf_module.num_v_heads, self.k_dim, self.v_dim))
+        self.conv_sizes = [hf_module.key_dim, hf_module.key_dim, hf_module.value_dim]
 
-    def forward(self, hidden_states: Tensor, step: ForwardBatch, **unused: object) -> Tensor:
-        x, kernels = hidden_states[0], self.kernels
-        mixed, gate, b, a = (self.project(x, f"in_proj_{part}") for part in ("qkv", "z", "b", "a"))
-        q, k, v = self.convolve(mixed, step).split(self.convolved, dim=-1)
-        q, k = self._of_length(q, self.key_size**-0.5), self._of_length(k, 1.0)
-        v = v.unflatten(1, (-1, self.value_size))
-        gates = self.decays(self.time_steps(a)), kernels.pointwise(b, "sigmoid")
-        y = step.scan(kernels, self.name, True, q, k, v, *gates)
-        y = kernels.rms_norm(y, self.vector("norm.weight"), self.epsilon).flatten(1)
-        return self.project(y * kernels.pointwise(gate, "silu"), "out_proj")[None]
+    def _l2_norm(self, x: Tensor, length: float) -> Tensor:
+        """Split [T, heads × k_dim] into heads, and scale each to this length by an RMS norm."""
+        weight = x.new_full((self.k_dim,), length * self.k_dim**-0.5)
+        return self.backend.rms_norm(x.unflatten(1, (-1, self.k_dim)), weight, 1e-6 / self.k_dim)
+
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch, **_: object) -> Tensor:
+        x = hidden_states[0]
+        qkv, gate, b, a = (self.linear(x, f"in_proj_{name}") for name in ("qkv", "z", "b", "a"))
+        q, k, v = self.convolve(qkv, batch).split(self.conv_sizes, dim=-1)
+        q, k = self._l2_norm(q, self.k_dim**-0.5), self._l2_norm(k, 1.0)
+        v = v.unflatten(1, (-1, self.v_dim))
+        decays = self.decays(self.time_steps(a))
+        y = batch.scan(self.name, True, q, k, v, decays, self.backend.pointwise(b, "sigmoid"))
+        y = self.backend.rms_norm(y, self.vector("norm.weight"), self.epsilon).flatten(1)
+        return self.linear(y * self.backend.pointwise(gate, "silu"), "out_proj")[None]

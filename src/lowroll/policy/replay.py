@@ -1,4 +1,4 @@
-"""Routing replay: a stock model's MoE blocks take the experts that the engine chose.
+"""Routing replay: a transformers model's MoE blocks take the experts that the engine chose.
 
 Only the result of a block's top-k is replaced. The model's own code then weighs those experts by
 its own scores, so every family keeps its arithmetic, and gradients reach the router.
@@ -24,33 +24,42 @@ from lowroll.planning.wrappers import text_name
 from lowroll.rollout import Rollout
 from lowroll.weights.merging import hf_name
 
-_KEYWORD = "lowroll_routes"
+_ROUTES_KWARG = "lowroll_routes"
 
 
 @dataclass
 class _Routes:
-    """`ids` is [rows × width, MoE layers, top_k]. `taken` holds the layers that used theirs."""
+    """The routes of one forward pass.
 
-    ids: Tensor
-    taken: set[int] = field(default_factory=set)
+    Attributes:
+        topk_ids: [rows × width, MoE layers, top_k].
+        replayed: the indices of the MoE layers that have used theirs.
+    """
+
+    topk_ids: Tensor
+    replayed: set[int] = field(default_factory=set)
 
 
+@dataclass(eq=False)
 class _Replayer(TorchFunctionMode):
-    """Hooks for one MoE block and for the layer that holds it. Without routes they do nothing."""
+    """The hooks of one MoE block and of the layer that holds it. Without routes they do nothing.
 
-    def __init__(self, index: int, experts: int, top_k: int) -> None:
-        super().__init__()
-        self.index, self.experts, self.top_k = index, experts, top_k
-        self._routes: _Routes | None = None
+    While the block runs, this is also the torch function mode that intercepts its top-k.
+    """
 
-    def before_layer(self, layer: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
-        self._routes = options.get(_KEYWORD)
-        return arguments, {key: value for key, value in options.items() if key != _KEYWORD}
+    index: int
+    num_experts: int
+    top_k: int
+    _routes: _Routes | None = None
 
-    def after_layer(self, layer: nn.Module, arguments: Any, result: Any) -> None:
-        hidden = result[0] if isinstance(result, tuple) else result
-        if hidden.requires_grad:
-            hidden.register_hook(partial(self._restore, self._routes))
+    def before_layer(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._routes = kwargs.get(_ROUTES_KWARG)
+        return args, {key: value for key, value in kwargs.items() if key != _ROUTES_KWARG}
+
+    def after_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
+        hidden_states = output[0] if isinstance(output, tuple) else output
+        if hidden_states.requires_grad:
+            hidden_states.register_hook(partial(self._restore, self._routes))
 
     def _restore(self, routes: _Routes | None, gradient: Tensor) -> None:
         self._routes = routes
@@ -68,65 +77,73 @@ class _Replayer(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in (torch.topk, Tensor.topk) and self._routes:
-            ids = self._routes.ids[:, self.index].to(args[0].device)
-            if args[0].shape == (len(ids), self.experts):  # not a choice of groups, or within one
-                self._routes.taken.add(self.index)
-                return torch.return_types.topk((args[0].gather(-1, ids), ids))
+            scores = args[0]
+            topk_ids = self._routes.topk_ids[:, self.index].to(scores.device)
+            # Any other shape is a choice of groups, or within one.
+            if scores.shape == (len(topk_ids), self.num_experts):
+                self._routes.replayed.add(self.index)
+                return torch.return_types.topk((scores.gather(-1, topk_ids), topk_ids))
         return result
 
 
 def _replayers(model: Any) -> list[_Replayer]:
-    """They are attached at the first replay, and stay for the backward passes to come."""
-    if not hasattr(model, "_lowroll_replayers"):
-        found: list[_Replayer] = []
-        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
-        plan = make_plan(meta_model(read_config(model)))
-        blocks = {text_name(name): stacks for name, stacks in expert_stacks(plan).items()}
-        for prefix, layer in model.named_modules():
-            for key, block in layer.named_children():
-                # A wrapped block has the name of its wrapper, which comes first.
-                name = text_name(hf_name(f"{prefix}.{key}.")).removesuffix(".")
-                if stacks := blocks.pop(name, None):
-                    count = stacks[0].part_shape[0]
-                    found.append(replayer := _Replayer(len(found), count, top_k))
-                    layer.register_forward_pre_hook(replayer.before_layer, with_kwargs=True)
-                    layer.register_forward_hook(replayer.after_layer)
-                    block.register_forward_pre_hook(replayer.before_block)
-                    block.register_forward_hook(replayer.after_block, always_call=True)
-        model._lowroll_replayers = found
-    return model._lowroll_replayers
+    """Return a replayer for each MoE block, in order.
+
+    They are attached at the first replay, and stay for the backward passes to come.
+    """
+    if hasattr(model, "_lowroll_replayers"):
+        return model._lowroll_replayers
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
+    plan = make_plan(meta_model(read_config(model)))
+    blocks = {text_name(name): stacks for name, stacks in expert_stacks(plan).items()}
+    replayers: list[_Replayer] = []
+    for prefix, layer in model.named_modules():
+        for key, block in layer.named_children():
+            # A wrapped block has the same name as its wrapper, which comes first and is hooked.
+            name = text_name(hf_name(f"{prefix}.{key}.")).removesuffix(".")
+            if stacks := blocks.pop(name, None):
+                replayer = _Replayer(len(replayers), stacks[0].part_shape[0], top_k)
+                replayers.append(replayer)
+                layer.register_forward_pre_hook(replayer.before_layer, with_kwargs=True)
+                layer.register_forward_hook(replayer.after_layer)
+                block.register_forward_pre_hook(replayer.before_block)
+                block.register_forward_hook(replayer.after_block, always_call=True)
+    model._lowroll_replayers = replayers
+    return replayers
 
 
 def check_routes(model: nn.Module, rollouts: list[Rollout]) -> None:
+    """Refuse rollouts whose recorded experts are missing, or do not fit this model."""
     if not (blocks := _replayers(model)):
         raise LowrollError("Replay needs an MoE model, and this policy has no experts.")
     for index, rollout in enumerate(rollouts):
-        routes, shape = rollout.experts, (len(rollout.fed_ids), len(blocks), blocks[0].top_k)
-        if routes is None:
+        shape = (len(rollout.fed_ids), len(blocks), blocks[0].top_k)
+        if (routes := rollout.experts) is None:
             raise LowrollError(f"Rollout {index} has no recorded experts to replay.")
         if routes.shape != shape or routes.is_floating_point():
             raise LowrollError(
                 f"The experts of rollout {index} are {routes.dtype} {list(routes.shape)}, but this "
                 f"policy needs integers {list(shape)}: tokens fed, MoE layers and top-k."
             )
-        if not 0 <= routes.min() <= routes.max() < blocks[0].experts:
+        if not 0 <= routes.min() <= routes.max() < blocks[0].num_experts:
             raise LowrollError(
-                f"Rollout {index} names an expert that is not among the {blocks[0].experts}."
+                f"Rollout {index} names an expert that is not among the {blocks[0].num_experts}."
             )
 
 
 @contextmanager
 def replaying(model: nn.Module, batch: list[Rollout], width: int) -> Iterator[dict[str, Any]]:
-    """The keywords for a forward pass over these rollouts, padded on the right to `width`."""
+    """Yield the keywords for a forward pass over these rollouts, padded on the right to `width`."""
     blocks = _replayers(model)
+    # Padding goes to the first top_k experts.
     ids = torch.arange(blocks[0].top_k, device="cpu").repeat(len(batch), width, len(blocks), 1)
     for row, rollout in zip(ids, batch, strict=True):
         assert rollout.experts is not None
         row[: len(rollout.experts)] = rollout.experts
     routes = _Routes(ids.flatten(0, 1))
-    yield {_KEYWORD: routes}
-    if len(routes.taken) < len(blocks):
+    yield {_ROUTES_KWARG: routes}
+    if len(routes.replayed) < len(blocks):
         raise LowrollError(
-            f"Only {len(routes.taken)} of the policy's {len(blocks)} MoE blocks replayed their "
+            f"Only {len(routes.replayed)} of the policy's {len(blocks)} MoE blocks replayed their "
             "routes: the others do not choose experts with torch's top-k."
         )

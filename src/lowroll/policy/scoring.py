@@ -1,8 +1,9 @@
-"""`lowroll.score`: the trainer's side of the mismatch."""
+"""Scoring rollouts with the policy (`lowroll.score`): the trainer's side of the mismatch."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ BATCH_TOKENS = 2048
 
 
 def score(policy: nn.Module, rollouts: Iterable[Rollout], *, replay: bool = False) -> list[Tensor]:
-    """The policy's logprobs for each rollout's sampled tokens: fp32 and differentiable.
+    """Return the policy's logprobs for each rollout's sampled tokens: fp32 and differentiable.
 
     Each rollout's own temperature, top-k and top-p are applied, so these are comparable with
     `rollout.logprobs`. The sampled token always stays among those kept: where the policy would
@@ -35,55 +36,47 @@ def score(policy: nn.Module, rollouts: Iterable[Rollout], *, replay: bool = Fals
     """
     if not isinstance(policy, nn.Module):
         raise LowrollError(f"The policy must be a transformers model, not {type(policy).__name__}.")
-    groups = list(batches(policy, rollouts))
-    if exact := _exact_forward(policy):
+    all_batches = list(batches(policy, rollouts))
+    forwards = (module.forward for module in policy.modules())
+    if exact := next((each for each in forwards if isinstance(each, ExactForward)), None):
         if replay:
             raise LowrollError("An exact policy routes as the engine does; it replays nothing.")
-        return [each for batch in groups for each in _exactly(policy, exact.backend, batch)]
+        return [row for batch in all_batches for row in _exact_scores(policy, exact.backend, batch)]
     if replay:
-        check_routes(unwrap_model(policy), [rollout for batch in groups for rollout in batch])
+        check_routes(unwrap_model(policy), [rollout for batch in all_batches for rollout in batch])
     return [
         sampled(logprobs, rollout)
-        for batch in groups
+        for batch in all_batches
         for rollout, logprobs in zip(batch, distributions(policy, batch, replay), strict=True)
     ]
 
 
-def _exact_forward(policy: nn.Module) -> ExactForward | None:
-    forwards = (module.forward for module in policy.modules())
-    return next((forward for forward in forwards if isinstance(forward, ExactForward)), None)
-
-
 def sampled(logprobs: Tensor, rollout: Rollout) -> Tensor:
-    """From [tokens, V], the logprob of each token that was sampled."""
+    """Pick the logprob of each sampled token out of [tokens, V]."""
     tokens = torch.tensor(rollout.token_ids, device=logprobs.device)
     return logprobs.gather(1, tokens[:, None])[:, 0]
 
 
 def batches(policy: nn.Module, rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
-    """The rollouts in order, in groups that make a forward pass of moderate size."""
-    sizes = (m.num_embeddings for m in policy.modules() if isinstance(m, nn.Embedding))
-    checked = check_rollouts(rollouts, max(sizes, default=2**31))
+    """Check rollouts, and group them in order into forward passes of moderate size."""
+    vocab_sizes = (m.num_embeddings for m in policy.modules() if isinstance(m, nn.Embedding))
+    checked = check_rollouts(rollouts, max(vocab_sizes, default=2**31))
     return token_batches(checked, lambda rollout: len(rollout.fed_ids), BATCH_TOKENS, padded=True)
 
 
 def _padded_ids(policy: nn.Module, batch: list[Rollout]) -> Tensor:
-    ids = pad_sequence(
-        [torch.tensor(rollout.fed_ids, device="cpu") for rollout in batch], batch_first=True
-    )
-    return ids.to(next(policy.parameters()).device)
+    rows = [torch.tensor(rollout.fed_ids, device="cpu") for rollout in batch]
+    return pad_sequence(rows, batch_first=True).to(next(policy.parameters()).device)
 
 
 def distributions(
     policy: nn.Module, batch: list[Rollout], replay: bool = False
 ) -> Iterator[Tensor]:
-    """One forward pass; then for each rollout, the logprobs [tokens, V] that it was drawn from."""
+    """Run one forward pass, and yield each rollout's logprobs [sampled tokens, V]."""
     ids = _padded_ids(policy, batch)
     width = ids.shape[1]
-    with ExitStack() as stack:
-        routes = (
-            stack.enter_context(replaying(unwrap_model(policy), batch, width)) if replay else {}
-        )
+    context: Any = replaying(unwrap_model(policy), batch, width) if replay else nullcontext({})
+    with context as routes:
         # Padding follows each sequence, so causality already hides it from every token that counts.
         logits = policy(
             input_ids=ids,
@@ -94,48 +87,48 @@ def distributions(
         ).logits
     skipped = width - logits.shape[1]
     for row, rollout in zip(logits, batch, strict=True):
-        first = len(rollout.prompt_ids) - 1 - skipped
-        yield _distribution(row[first : first + len(rollout.token_ids)], rollout)
+        start = len(rollout.prompt_ids) - 1 - skipped
+        yield _log_softmax(row[start : start + len(rollout.token_ids)], rollout)
 
 
-def _distribution(logits: Tensor, rollout: Rollout, cut: Tensor | None = None) -> Tensor:
+def _log_softmax(logits: Tensor, rollout: Rollout, cut_off: Tensor | None = None) -> Tensor:
+    """Apply a rollout's temperature, top-k and top-p in torch, but keep every sampled token.
+
+    `cut_off` [tokens, V] says which tokens top-k and top-p remove, if that is known.
+    """
     temperature, top_k, top_p = rollout.sampling.distribution
-    tempered, device = logits.float() / temperature, logits.device
-    if (top_k, top_p) == (0, 1):
-        return tempered.log_softmax(-1)
-    if cut is None:
-        cut = truncation(
-            tempered.detach(),
-            torch.tensor([top_k], device=device),
-            torch.tensor([top_p], dtype=torch.float64, device=device),
-        )
-    cut[torch.arange(len(cut), device=device), torch.tensor(rollout.token_ids, device=device)] = (
-        False
-    )
-    return tempered.masked_fill(cut, -torch.inf).log_softmax(-1)
+    logits = logits.float() / temperature
+    if top_k == 0 and top_p == 1:
+        return logits.log_softmax(-1)
+    tensor = partial(torch.tensor, device=logits.device)
+    if cut_off is None:
+        cut_off = truncation(logits.detach(), tensor([top_k]), tensor([top_p], dtype=torch.float64))
+    cut_off.scatter_(1, tensor(rollout.token_ids)[:, None], False)
+    return logits.masked_fill(cut_off, -torch.inf).log_softmax(-1)
 
 
-def _exactly(policy: nn.Module, backend: Backend, batch: list[Rollout]) -> Iterator[Tensor]:
+def _exact_scores(policy: nn.Module, backend: Backend, batch: list[Rollout]) -> Iterator[Tensor]:
+    """Run one forward pass of an exact policy, and yield each rollout's sampled logprobs."""
     ids = _padded_ids(policy, batch)
     spans = [(len(rollout.prompt_ids) - 1, len(rollout.fed_ids)) for rollout in batch]
     starts, ends = torch.tensor(spans, device=ids.device).T[..., None]
     columns = torch.arange(ids.shape[1], device=ids.device)
-    logits = policy(
-        input_ids=ids, attention_mask=columns < ends, logits_at=columns >= starts
-    ).logits
-    for rows, rollout in zip(logits.split([len(r.token_ids) for r in batch]), batch, strict=True):
-        twin = partial(_plainly, backend, rollout)
-        yield straight_through(partial(_as_the_engine, backend, rollout), twin, rows)
+    output = policy(input_ids=ids, attention_mask=columns < ends, logits_at=columns >= starts)
+    lengths = [len(rollout.token_ids) for rollout in batch]
+    for logits, rollout in zip(output.logits.split(lengths), batch, strict=True):
+        kernel = partial(_kernel_logprobs, backend, rollout)
+        yield straight_through(kernel, partial(_torch_logprobs, backend, rollout), logits)
 
 
-def _as_the_engine(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
-    chosen = sampled(log_softmax(backend, logits, [rollout.sampling] * len(logits)), rollout)
-    if (cut_off := chosen == -torch.inf).any():  # the weights have moved since it was sampled
-        return torch.where(cut_off, _plainly(backend, rollout, logits), chosen)
-    return chosen
+def _kernel_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
+    """Compute the sampled tokens' logprobs with the engine's kernel, and so with its bits."""
+    logprobs = sampled(log_softmax(backend, logits, [rollout.sampling] * len(logits)), rollout)
+    if (cut_off := logprobs == -torch.inf).any():  # the weights have moved since it was sampled
+        return torch.where(cut_off, _torch_logprobs(backend, rollout, logits), logprobs)
+    return logprobs
 
 
-def _plainly(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
-    """The same in torch, over the tokens that the engine's kernel keeps."""
-    cut = log_softmax(backend, logits.detach(), [rollout.sampling] * len(logits)) == -torch.inf
-    return sampled(_distribution(logits, rollout, cut), rollout)
+def _torch_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
+    """Compute the sampled tokens' logprobs in torch, over the tokens that the kernel keeps."""
+    kept = log_softmax(backend, logits.detach(), [rollout.sampling] * len(logits))
+    return sampled(_log_softmax(logits, rollout, kept == -torch.inf), rollout)

@@ -1,4 +1,4 @@
-"""A stock transformers model as a trainer holds it."""
+"""Preparing a transformers model for training: fp32 compute, and activation checkpointing."""
 
 from typing import Any
 
@@ -11,31 +11,29 @@ from lowroll.checkpoint.pretrained import load as load
 
 
 def multiplies_bf16(device: torch.device) -> bool:
-    """Whether it does so in hardware. Elsewhere a backward pass in BF16 is 100 times slower."""
+    """Say whether a device has BF16 matmuls. Without them, backward in BF16 is 100× slower."""
     features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return device.type != "cpu" or bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 def layers_of(model: nn.Module) -> list[Any]:
-    """Those that activation checkpointing runs again."""
+    """List a model's decoder layers, which are what activation checkpointing runs again."""
     return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
 
 
-class _Widening:
-    """While a module runs, its parameters are fp32 copies, through which gradients flow back."""
+class _Upcast:
+    """Hooks that give a module fp32 copies of its parameters while it runs. Gradients flow back."""
 
     def __init__(self) -> None:
         self._stored: list[tuple[nn.Module, str, Tensor]] = []
 
-    def enter(self, unit: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def enter(self, unit: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         for module in unit.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 self._stored.append((module, name, parameter))
                 module._parameters[name] = parameter.float()  # type: ignore[assignment]
         # Some models round an input to the type that they saw a weight in.
-        return tuple(
-            x.float() if getattr(x, "dtype", None) is torch.bfloat16 else x for x in arguments
-        )
+        return tuple(x.float() if getattr(x, "dtype", None) is torch.bfloat16 else x for x in args)
 
     def leave(self, *call: object) -> None:
         while self._stored:
@@ -47,21 +45,25 @@ class _Widening:
 
 
 def compute_in_fp32(module: nn.Module, is_unit: bool = False) -> None:
-    """Let a model that is stored in BF16 compute in fp32, widening half a layer at a time.
+    """Let a model that is stored in BF16 compute in fp32, upcasting half a layer at a time.
 
-    A whole layer's hooks would not run again under activation checkpointing. Its children's do.
+    A whole layer's hooks would not run again under activation checkpointing. Its children's do,
+    so each of them is a unit that is upcast whole.
     """
     if is_unit or list(module.parameters(recurse=False)):
-        widening = _Widening()
-        module.register_forward_pre_hook(widening.enter)
-        module.register_forward_hook(widening.leave, always_call=True)
+        upcast = _Upcast()
+        module.register_forward_pre_hook(upcast.enter)
+        module.register_forward_hook(upcast.leave, always_call=True)
         return
     for child in module.children():
         compute_in_fp32(child, isinstance(module, GradientCheckpointingLayer))
 
 
 def checkpoint_activations(model: PreTrainedModel) -> None:
-    """Only the layers themselves are put in training mode, so dropout and jitter stay off."""
+    """Turn activation checkpointing on.
+
+    Only the layers themselves are put in training mode, so dropout and jitter stay off.
+    """
     enable = getattr(model, "activation_checkpointing_enable", None)
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     for layer in layers_of(model):

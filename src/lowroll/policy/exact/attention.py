@@ -1,11 +1,12 @@
-"""The operations that pass something from token to token, over a whole tree at once.
+"""Attention, convolution and recurrence over a whole prefix tree, with gradients.
 
-Their values come from the engine's kernels. Their gradients come from the twins here, which pad
-the branches side by side; the reference kernels go token by token, which is too slow to train on.
+Their values come from the engine's kernels. Their gradients come from the torch versions here,
+which pad the branches side by side. The reference kernels go token by token, too slowly to train.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,131 +19,124 @@ from lowroll.model import ForwardBatch, InferenceModel
 from lowroll.policy.exact.ste import straight_through
 from lowroll.policy.exact.tree import PrefixTree
 
-_SCAN_STEPS = 32  # the states of this many positions are held at a time
+_SCAN_CHUNK = 32  # the backward pass holds the states of this many positions at a time
 
 
 @dataclass(frozen=True)
 class TreeBatch(ForwardBatch):
-    """Its pages and states are scratch, shared by all layers: nothing outlives an operation."""
+    """A differentiable forward batch over a prefix tree.
+
+    Its pages and states are scratch memory that all layers share: nothing outlives an operation.
+    """
 
     tree: PrefixTree
-    backend: Backend
 
     def attend(
-        self,
-        kernels: Backend,
-        cache: LayerCache,
-        inputs: tuple[Tensor, Tensor, Tensor],
-        scale: float,
-        firsts: Tensor | None,
-        sinks: Tensor | None,
+        self, cache: LayerCache, scale: float, window_start: Tensor | None, *inputs: Any
     ) -> Tensor:
-        def kernel(queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
-            tokens, slots = self.tree.cached
-            self.backend.write_kv(cache, keys[tokens], values[tokens], slots)
-            return self.backend.attention(queries, cache, self.batch, scale, firsts, sinks)
+        kernel = partial(super().attend, cache, scale, window_start)
+        dtype, kv_scales = cache.pages.dtype, cache.scales
+        reference = partial(_attention, self.tree, dtype, kv_scales, scale, window_start)
+        return straight_through(kernel, reference, *inputs)
 
-        dtype, scales = cache.pages.dtype, cache.scales
-        return straight_through(
-            kernel, partial(_attention, self.tree, dtype, scales, scale, firsts), *inputs, sinks
-        )
+    def write_kv(self, cache: LayerCache, keys: Tensor, values: Tensor) -> None:
+        """Store each branch's whole path, so a shared token is written once for each branch."""
+        tokens, slots = self.tree.kv_slots
+        self.backend.write_kv(cache, keys[tokens], values[tokens], slots)
 
-    def convolve(
-        self, kernels: Backend, name: str, x: Tensor, taps: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        kernel = partial(super().convolve, self.backend, name)
-        return straight_through(kernel, partial(_convolution, self.batch.positions), x, taps, bias)
+    def convolve(self, name: str, x: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+        kernel = partial(super().convolve, name)
+        return straight_through(kernel, partial(_convolve, self.paged.positions), x, taps, bias)
 
-    def scan(self, kernels: Backend, name: str, delta: bool, *inputs: Tensor) -> Tensor:
-        kernel = partial(super().scan, self.backend, name, delta)
+    def scan(self, name: str, delta: bool, *inputs: Tensor) -> Tensor:
+        kernel = partial(super().scan, name, delta)
         return straight_through(kernel, partial(_scan, self.tree, delta), *inputs)
 
 
 def tree_batch(
     model: InferenceModel, tree: PrefixTree, backend: Backend, dtype: torch.dtype
 ) -> TreeBatch:
-    """Makes the model ready for the tree too. `dtype` is the KV cache's."""
+    """Allocate a tree's batch with a KV cache of this type, and grow the position tables for it."""
     model.reach(tree.paths.shape[1])
-    empty, count = partial(torch.empty, device=tree.ids.device), int(tree.batch.tables.max()) + 1
-    pages = {
-        shape: empty(count, *backend.page_shape(*shape), dtype=dtype)
-        for shape in set(model.kv_shapes.values())
-    }
-    shapes = {shape for layer in model.state_shapes.values() for shape in layer}
-    states = {shape: empty(len(tree.paths), *shape, dtype=torch.float32) for shape in shapes}
-    return TreeBatch(
-        tree.batch,
-        {name: pages[shape] for name, shape in model.kv_shapes.items()},
-        {name: [states[shape] for shape in layer] for name, layer in model.state_shapes.items()},
-        tree,
-        backend,
-    )
+    empty = partial(torch.empty, device=tree.ids.device)
+    num_pages = int(tree.batch.tables.max()) + 1
+    kv_shapes = set(model.kv_shapes.values())
+    pages = {s: empty(num_pages, *backend.page_shape(*s), dtype=dtype) for s in kv_shapes}
+    state_shapes = {shape for shapes in model.state_shapes.values() for shape in shapes}
+    states = {s: empty(len(tree.paths), *s, dtype=torch.float32) for s in state_shapes}
+    layer_pages = {name: pages[shape] for name, shape in model.kv_shapes.items()}
+    layer_states = {name: [states[s] for s in each] for name, each in model.state_shapes.items()}
+    return TreeBatch(backend, tree.batch, layer_pages, layer_states, tree)
 
 
 def _as_cached(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
-    plain = x.detach()
-    stored = (
-        E4M3.decode(E4M3.encode(plain / scale)) * scale if dtype is torch.uint8 else plain.to(dtype)
-    )
-    return x + (stored - plain)
+    """Round keys or values as the KV cache does, with a straight-through gradient."""
+    data = x.detach()
+    is_fp8 = dtype is torch.uint8
+    stored = E4M3.decode(E4M3.encode(data / scale)) * scale if is_fp8 else data.to(dtype)
+    return x + (stored - data)
 
 
 def _attention(
     tree: PrefixTree,
     dtype: torch.dtype,
-    cache_scales: tuple[float, float],
+    kv_scales: tuple[float, float],
     scale: float,
-    firsts: Tensor | None,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    sinks: Tensor | None,
+    window_start: Tensor | None,
+    *inputs: Any,
 ) -> Tensor:
-    (own, places), paths = tree.grid, tree.paths.clamp(min=0)
-    q = _take(queries, own).transpose(1, 2)
-    k, v = (
-        _take(_as_cached(x, dtype, each), paths).transpose(1, 2)
-        for x, each in zip((keys, values), cache_scales, strict=True)
-    )
+    """Attend from each branch's own tokens to its whole path, as [S, heads, tokens, D]."""
+    queries, keys, values, sinks = inputs
+    padded, unpadded = tree.padding
+    paths = tree.paths.clamp(min=0)
+    q = _gather(queries, padded).transpose(1, 2)
+    k = _gather(_as_cached(keys, dtype, kv_scales[0]), paths).transpose(1, 2)
+    v = _gather(_as_cached(values, dtype, kv_scales[1]), paths).transpose(1, 2)
     positions = torch.arange(paths.shape[1], device=paths.device)
-    mask = positions <= tree.batch.positions[own][:, None, :, None]
-    if firsts is not None:
-        mask &= positions >= firsts[own][:, None, :, None]
+    mask = positions <= tree.batch.positions[padded][:, None, :, None]
+    if window_start is not None:
+        mask &= positions >= window_start[padded][:, None, :, None]
     if sinks is not None:  # one more key and value, both zero, whose score is the sink
         k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
         bias = torch.where(mask, q.new_zeros(()), -torch.inf).expand(*q.shape[:3], -1)
         mask = torch.cat([bias, sinks[:, None, None].expand(*q.shape[:3], 1)], dim=-1)
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-    return _take(mixed.transpose(1, 2).flatten(0, 1), places)
+    output = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    return _gather(output.transpose(1, 2).flatten(0, 1), unpadded)
 
 
-def _take(x: Tensor, rows: Tensor) -> Tensor:
-    """x[rows], with a gradient that is summed in a fixed order."""
+def _gather(x: Tensor, rows: Tensor) -> Tensor:
+    """Return x[rows], with a gradient that is summed in a fixed order."""
     return x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-def _convolution(positions: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(positions: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve packed sequences causally. Recurrent models share no prefix, so each is whole."""
     total = x.new_zeros(()) if bias is None else bias
-    for back, tap in enumerate(taps.flip(0)):
-        total = total + x.roll(back, 0) * (positions >= back)[:, None] * tap
+    for lag, tap in enumerate(taps.flip(0)):
+        total = total + x.roll(lag, 0) * (positions >= lag)[:, None] * tap
     return F.silu(total)
 
 
-def _scan(tree: PrefixTree, delta: bool, queries: Tensor, keys: Tensor, *rest: Tensor) -> Tensor:
-    def steps(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        results = []
-        for q, k, v, decay, rate in zip(*(x.unbind(1) for x in inputs), strict=True):
-            state = state * decay[..., None, None]
-            news = v - (k[..., None, :] @ state)[..., 0, :] if delta else v
-            state = state + k[..., None] * (rate[..., None] * news)[..., None, :]
-            results.append((q[..., None, :] @ state)[..., 0, :])
-        return state, torch.stack(results, dim=1)
+def _scan(tree: PrefixTree, delta: bool, *inputs: Tensor) -> Tensor:
+    """Run the recurrence of `Backend.scan` on all branches at once, in checkpointed chunks."""
 
-    (own, places), (_, heads, size) = tree.grid, rest[0].shape
+    def scan_chunk(state: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = []
+        for q, k, v, decay, rate in zip(*(x.unbind(1) for x in chunk), strict=True):
+            state = state * decay[..., None, None]
+            update = v - (k[..., None, :] @ state)[..., 0, :] if delta else v
+            state = state + k[..., None] * (rate[..., None] * update)[..., None, :]
+            outputs.append((q[..., None, :] @ state)[..., 0, :])
+        return state, torch.stack(outputs, dim=1)
+
+    queries, keys, values, *gates = inputs
+    padded, unpadded = tree.padding
+    _, heads, v_dim = values.shape
     queries, keys = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (queries, keys))
-    state, results = keys.new_zeros(len(own), heads, keys.shape[2], size), []
-    for run in own.split(_SCAN_STEPS, dim=1):
-        inputs = (_take(x, run) for x in (queries, keys, *rest))
-        state, result = checkpoint(steps, state, *inputs, use_reentrant=False)
-        results.append(result)
-    return _take(torch.cat(results, dim=1).flatten(0, 1), places)
+    state = keys.new_zeros(len(padded), heads, keys.shape[2], v_dim)
+    outputs = []
+    for tokens in padded.split(_SCAN_CHUNK, dim=1):
+        chunk = (_gather(x, tokens) for x in (queries, keys, values, *gates))
+        state, output = checkpoint(scan_chunk, state, *chunk, use_reentrant=False)
+        outputs.append(output)
+    return _gather(torch.cat(outputs, dim=1).flatten(0, 1), unpadded)

@@ -1,4 +1,4 @@
-"""The engine's kernels with gradients: what the layers of an exact policy call."""
+"""The engine's kernels with gradients, which the layers of an exact policy call."""
 
 from functools import partial
 
@@ -14,13 +14,15 @@ from lowroll.routing import Routing
 
 
 class DifferentiableBackend:
-    """Each value is the kernel's, and each gradient that of its reference twin.
+    """A backend whose values are the kernels', and whose gradients are the reference backend's.
 
-    Operations across tokens are those of `TreeStep`.
+    It has the operations within a token. Those across tokens are in `TreeBatch`. With `routed`,
+    `experts` runs on the kernels for routed experts, which may be a third party's.
     """
 
     def __init__(self, kernels: Kernels, routed: bool = False) -> None:
-        self._base, self._router = kernels.base, kernels.router
+        self._base = kernels.base
+        self._router = kernels.router
         self._experts = kernels.moe if routed else kernels.base
 
     def linear(self, x: Tensor, weight: TrainedMatrix) -> Tensor:
@@ -31,9 +33,9 @@ class DifferentiableBackend:
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         bias = None if bias is None else bias.detach()
-        ids, shares = self._router.route(logits.detach(), routing, bias)
-        return ids, straight_through(
-            lambda _: shares.clone(), lambda x: weigh(x, ids, routing), logits
+        topk_ids, topk_weights = self._router.route(logits.detach(), routing, bias)
+        return topk_ids, straight_through(
+            lambda _: topk_weights.clone(), lambda x: weigh(x, topk_ids, routing), logits
         )
 
     def round_inputs(self, x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
@@ -42,12 +44,12 @@ class DifferentiableBackend:
         )
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        pair = (partial(each.rms_norm, epsilon=epsilon) for each in (self._base, reference))
-        return straight_through(next(pair), next(pair), x, weight)
+        kernel = partial(self._base.rms_norm, epsilon=epsilon)
+        return straight_through(kernel, partial(reference.rms_norm, epsilon=epsilon), x, weight)
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return straight_through(self._base.rotary, reference.rotary, x, cos, sin)
 
     def pointwise(self, x: Tensor, function: str) -> Tensor:
-        pair = (partial(each.pointwise, function=function) for each in (self._base, reference))
-        return straight_through(next(pair), next(pair), x)
+        kernel = partial(self._base.pointwise, function=function)
+        return straight_through(kernel, partial(reference.pointwise, function=function), x)

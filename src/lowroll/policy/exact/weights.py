@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lowroll.errors import LowrollError
-from lowroll.model import ModelWeights
+from lowroll.model.weights import ModelWeights, Rearrangement
 from lowroll.planning import Entry
 from lowroll.policy.exact.backend import DifferentiableBackend
 from lowroll.policy.exact.digest import digest
@@ -22,7 +22,10 @@ from lowroll.weights.shards import split_parts
 
 
 class _Vectors(Mapping[str, Tensor]):
-    """Made at each look-up, so that a checkpointed layer builds the same graph a second time."""
+    """Norms and biases in fp32.
+
+    Each is made at its look-up, so that a checkpointed layer builds the same graph a second time.
+    """
 
     def __init__(self, sources: dict[str, MergedParameter]) -> None:
         self._sources = sources
@@ -38,115 +41,124 @@ class _Vectors(Mapping[str, Tensor]):
 
 
 @dataclass(frozen=True, eq=False)
-class _Version:
+class _Snapshot:
     """The weights of one forward pass: what they are made from, and what that held at the time.
 
     Attributes:
         sources: each weight, with the adapters that were active.
         tensors: all that the model stores, whether or not it is in use.
-        padding: the embedding's row that gets no gradient, if there is one.
-        signature: is equal for two versions only if the same tensors give them the same weights.
+        padding_idx: the embedding's row that gets no gradient, if there is one.
+        signature: is equal for two snapshots only if the same tensors give them the same weights.
     """
 
     sources: dict[str, MergedParameter]
     tensors: list[Tensor]
-    padding: int | None
+    padding_idx: int | None
     signature: object
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "_Version":
+    def of(cls, model: PreTrainedModel) -> "_Snapshot":
+        """Take the snapshot of a model as it is now. No tensor is copied."""
         tensors = list(dict.fromkeys(model.state_dict(keep_vars=True).values()))
         if any(hasattr(tensor, "full_tensor") for tensor in tensors):
             raise LowrollError("Exact mode needs whole parameters, and this policy's are sharded.")
         sources = merged_parameters(model)
-        padding = getattr(model.get_input_embeddings(), "padding_idx", None)
-        return cls(sources, tensors, padding, _signature(sources, tensors))
+        padding_idx = getattr(model.get_input_embeddings(), "padding_idx", None)
+        return cls(sources, tensors, padding_idx, _signature(sources, tensors))
 
     @property
     def is_intact(self) -> bool:
+        """Whether the tensors still hold what they held, so that it can be quantized again."""
         return self.signature == _signature(self.sources, self.tensors)
 
 
 def _signature(sources: dict[str, MergedParameter], tensors: list[Tensor]) -> object:
     """Hash the contents, as version counters miss `.data` and inference tensors have none."""
-    chosen = [(id(source.base), source.scales) for source in sources.values()]
-    return chosen, list(map(id, tensors)), digest(tensors)
+    adapters = [(id(source.base), source.scales) for source in sources.values()]
+    return adapters, list(map(id, tensors)), digest(tensors)
 
 
 class TrainedWeights:
-    """Stands where the engine's `ModelWeights` do, around a set of its own.
+    """A `WeightSource` that ties quantized weights to a policy's parameters, for gradients.
 
-    Only one version is held. If a backward pass needs an earlier one, such as that from before
+    Only one snapshot is held. If a backward pass needs an earlier one, such as that from before
     PEFT's `disable_adapter()`, it is quantized again.
     """
 
-    def __init__(self, held: ModelWeights) -> None:
-        self._held, self._assembler = held, ShardSplitter(held.plan)
-        base: Any = DifferentiableBackend(held.kernels)
-        moe: Any = DifferentiableBackend(held.kernels, routed=True)
-        self.plan = held.plan
-        self.kernels = replace(held.kernels, base=base, moe=moe, router=base, fused=None)
-        self.rearrange = held.rearrange
-        self.cache_scales = held.cache_scales
+    def __init__(self, quantized: ModelWeights) -> None:
+        self._quantized = quantized
+        self._splitter = ShardSplitter(quantized.plan)
+        base: Any = DifferentiableBackend(quantized.kernels)
+        moe: Any = DifferentiableBackend(quantized.kernels, routed=True)
+        self.plan = quantized.plan
+        self.kernels = replace(quantized.kernels, base=base, moe=moe, router=base, fused=None)
+        self.rearrange = quantized.rearrange
+        self.cache_scales = quantized.cache_scales
         self.matrices: dict[str, list[TrainedMatrix]] = {}
         self.vectors: Mapping[str, Tensor] = {}
-        self._version: _Version | None = None
+        self._snapshot: _Snapshot | None = None
 
     def round_input(self, name: str, x: Tensor) -> Tensor:
-        rounding = self._held.input_quantizers.get(name)
-        return replace(rounding, round_inputs=self.kernels.base.round_inputs)(x) if rounding else x
+        """Quantize and dequantize the input of a matrix, with a straight-through gradient."""
+        if quantizer := self._quantized.input_quantizers.get(name):
+            return replace(quantizer, round_inputs=self.kernels.base.round_inputs)(x)
+        return x
 
-    def follow(self, model: PreTrainedModel) -> Callable[[], None]:
-        """Take up the model's present weights. Returns the function that brings them back later."""
-        if not self._holds(version := _Version.of(model)):
-            self._load(version)
-        return partial(self._restore, version)
+    def refresh(self, model: PreTrainedModel) -> Callable[[], None]:
+        """Quantize the model's weights if they have changed. Return what restores them later."""
+        if not self._holds(snapshot := _Snapshot.of(model)):
+            self._load(snapshot)
+        return partial(self._restore, snapshot)
 
-    def _holds(self, version: _Version) -> bool:
-        return self._version is not None and self._version.signature == version.signature
+    def _holds(self, snapshot: _Snapshot) -> bool:
+        return self._snapshot is not None and self._snapshot.signature == snapshot.signature
 
-    def _restore(self, version: _Version) -> None:
-        if self._holds(version):
+    def _restore(self, snapshot: _Snapshot) -> None:
+        if self._holds(snapshot):
             return
-        if not version.is_intact:
+        if not snapshot.is_intact:
             raise LowrollError(
                 "The policy's weights were changed, and quantized again, between this forward pass "
                 "and its backward pass. Call backward() first."
             )
-        self._load(version)
+        self._load(snapshot)
 
     @isolated()
-    def _load(self, version: _Version) -> None:
-        """Matrices keep their memory, so a graph from this version finds its own weights again."""
-        self._version = None
+    def _load(self, snapshot: _Snapshot) -> None:
+        """Quantize a snapshot in place, so that a graph recorded on it finds its weights again."""
+        self._snapshot = None
         with torch.no_grad():
-            tensors = ((name, source()) for name, source in version.sources.items())
-            self._held.overwrite(self._assembler.parts(tensors))
-        self.vectors, self.matrices = _Vectors(version.sources), {}
-        for entry in self._held.plan.entries:
-            for name in (entry.name, *entry.tied) if entry.name in self._held.matrices else ():
-                self.matrices[name] = self._trained(entry, name, version)
-        self._version = version
+            tensors = ((name, source()) for name, source in snapshot.sources.items())
+            self._quantized.overwrite(self._splitter.parts(tensors))
+        self.vectors = _Vectors(snapshot.sources)
+        self.matrices = {
+            name: self._trained(entry, name, snapshot)
+            for entry in self.plan.entries
+            if entry.name in self._quantized.matrices
+            for name in (entry.name, *entry.tied)
+        }
+        self._snapshot = snapshot
 
-    def _trained(self, entry: Entry, name: str, version: _Version) -> list[TrainedMatrix]:
-        into_stacks = self._held.rearranged.get(entry.name)
+    def _trained(self, entry: Entry, name: str, snapshot: _Snapshot) -> list[TrainedMatrix]:
+        """Tie each part of an entry to the parameter `name`, which is its own or a tied one."""
+        into_stacks = self._quantized.rearranged.get(entry.name)
+        quantizer = None if into_stacks else self._quantized.input_quantizers.get(entry.name)
         return [
             TrainedMatrix(
                 packed=packed,
-                parameter=version.sources[name],
+                parameter=snapshot.sources[name],
                 view=partial(_view, entry, into_stacks, index),
-                rounding=None if into_stacks else self._held.input_quantizers.get(entry.name),
-                padding=version.padding,
-                restore=partial(self._restore, version),
+                input_quantizer=quantizer,
+                padding_idx=snapshot.padding_idx,
+                restore=partial(self._restore, snapshot),
             )
-            for index, packed in enumerate(self._held.matrices[entry.name])
+            for index, packed in enumerate(self._quantized.matrices[entry.name])
         ]
 
 
-def _view(
-    entry: Entry, into_stacks: Callable[[Tensor], list[Tensor]] | None, index: int, whole: Tensor
-) -> Tensor:
+def _view(entry: Entry, into_stacks: Rearrangement | None, index: int, tensor: Tensor) -> Tensor:
+    """View one part [E, N, K] of a tensor that has the shape of the entry's parameter."""
     if into_stacks:
-        return into_stacks(whole)[index]
-    stack = whole if whole.ndim == 3 else whole[None]
+        return into_stacks(tensor)[index]
+    stack = tensor if tensor.ndim == 3 else tensor[None]
     return split_parts(entry, stack.mT if entry.transposed else stack)[index]
