@@ -43,7 +43,7 @@ def test_verl_loads_the_plugin_and_its_engine_carries_our_checkpoint(saved, comm
 
 @pytest.fixture
 def importable(monkeypatch):
-    """Lets a reward's workers import a peer's package, as if it were installed beside lowroll."""
+    """Let a reward's workers import a peer's package, as if it were installed beside lowroll."""
 
     def add(environment):
         (packages,) = python_of(environment).parents[1].glob("lib/*/site-packages")
@@ -67,7 +67,7 @@ def test_trls_own_rewards_train_unchanged(train, importable):
 
 
 def test_granite_trains_on_gsm8k_as_verl_prepares_and_scores_it(command, importable, shared):
-    """These are the problems with the shortest solutions, so that the samples are short too."""
+    """Take the problems with the shortest solutions, so that the samples are short too."""
     importable(VERL)
     problems = sorted(read_lines(shared / "data/gsm8k/train.jsonl"), key=lambda p: len(p["answer"]))
     request = ' Let\'s think step by step and output the final answer after "####".'

@@ -51,7 +51,8 @@ def test_prompts_and_texts_are_the_engines(model, kind):
         spelled = [local.tokenizer.decode(rollout.prompt_ids) for rollout in rollouts + chats]
         return [rollout.text for rollout in rollouts], spelled
 
-    local, tool = lowroll.Engine(model), get_json_schema(add)
+    local = lowroll.Engine(model)
+    tool = get_json_schema(add)
     if kind == "sglang":
         del tool["function"]["return"]
     with start(kind, model) as ready, lowroll.connect(ready()) as remote:

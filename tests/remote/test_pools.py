@@ -1,8 +1,9 @@
-"""Pools of servers, and the guards around a foreign one. SGLang is a mock here."""
+"""Pools of servers, and the guards around an external one. SGLang is a mock here."""
 
 import json
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,14 +29,17 @@ def sglang(saved, tmp_path):
         yield mock, remote
 
 
-def moved(seed=1, by=0.3):
-    policy, other = tiny.model("qwen3_moe"), tiny.model("qwen3_moe", seed)
+def trained(seed=1, by=0.3):
+    """Return the tiny policy, moved part of the way towards another."""
+    policy = tiny.model("qwen3_moe")
+    other = tiny.model("qwen3_moe", seed)
     for own, step in zip(policy.parameters(), other.parameters(), strict=True):
         own.data.lerp_(step.data, by)
     return policy
 
 
-def once(path, error):
+def fail_once(path, error):
+    """Make a hook for the mock, which raises `error` at the first request to `path`."""
     errors = [error]
 
     def hook(called, body):
@@ -49,7 +53,7 @@ def test_a_pool_gives_the_bits_of_one_engine_and_outlives_a_member(saved):
     engines = [Engine(saved("qwen3_moe"), "fp8") for _ in range(3)]
     with served(engines[0]) as first, ExitStack() as second:
         pool = lowroll.connect(f"{first}, {second.enter_context(served(engines[1]))}")
-        assert pool.sync(iter(moved().state_dict().items())) == engines[2].sync(moved()) == 1
+        assert pool.sync(iter(trained().state_dict().items())) == engines[2].sync(trained()) == 1
         expected = engines[2].generate(PROMPTS, **SETTINGS)
         assert same_rollouts(pool.generate(PROMPTS, **SETTINGS), expected)
         assert all(engine.stats.computed_tokens for engine in engines)
@@ -60,15 +64,30 @@ def test_a_pool_gives_the_bits_of_one_engine_and_outlives_a_member(saved):
         assert same_rollouts(again, expected)
         assert sorted(seen) == list(range(10))
         with pytest.warns(UserWarning, match="left out"):
-            assert pool.sync(moved()) == 2
+            assert pool.sync(trained()) == 2
     with pytest.raises(LowrollError, match="No answer"):
         pool.generate(PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("max_queued_seqs", "max_items", "sizes"), [(4, 2**20, [2, 2, 1]), (1024, 8, [2, 1, 1, 1])]
+)
+def test_prompts_that_take_several_requests_give_the_same_bits(
+    saved, max_queued_seqs, max_items, sizes, monkeypatch
+):
+    monkeypatch.setattr("lowroll.remote.lowroll_server._MAX_ITEMS", max_items)
+    engine = Engine(saved("qwen3_moe"), "fp8")
+    with served(engine, max_queued_seqs=max_queued_seqs) as url, lowroll.connect(url) as remote:
+        with patch.object(remote._http, "events", wraps=remote._http.events) as events:
+            rollouts = remote.generate(PROMPTS, **SETTINGS)
+        assert [len(call.args[1]["prompt"]) for call in events.mock_calls] == sizes
+    assert same_rollouts(rollouts, engine.generate(PROMPTS, **SETTINGS))
 
 
 def test_rollouts_after_a_sync_are_those_of_the_new_weights(sglang, tmp_path):
     mock, remote = sglang
     for version in (1, 2, 3):
-        policy = moved(version)
+        policy = trained(version)
         assert remote.sync(policy) == version
     assert len(list((tmp_path / "up").iterdir())) == 2
     assert mock.calls[-4:-1] == [
@@ -76,7 +95,7 @@ def test_rollouts_after_a_sync_are_those_of_the_new_weights(sglang, tmp_path):
         "/update_weights_from_disk",
         "/continue_generation",
     ]
-    mock.before = once("/generate", HangUp())
+    mock.before = fail_once("/generate", HangUp())
     rollouts = remote.generate(["text", *PROMPTS], temperature=0.7, **SETTINGS)
     assert len({tuple(rollout.token_ids) for rollout in rollouts}) == 12
     for rollout, (rows, experts) in zip(
@@ -91,7 +110,7 @@ def test_rollouts_after_a_sync_are_those_of_the_new_weights(sglang, tmp_path):
 
 def test_a_faulty_update_never_reaches_the_server(sglang):
     mock, remote = sglang
-    policy = moved()
+    policy = trained()
     with (
         pytest.warns(UserWarning, match="only checked for finite"),
         pytest.raises(LowrollError, match="missing: lm_head"),
@@ -107,19 +126,20 @@ def test_a_faulty_update_never_reaches_the_server(sglang):
 def test_success_over_wrong_weights_is_caught(sglang, fault):
     mock, remote = sglang
     remote.sync(tiny.model("qwen3_moe"))
-    load, policy = mock.load, moved(by=0.02)
+    load = mock.load
+    policy = trained(by=0.02)
 
     def swap(weights):
         for name in [name for name in weights if "experts.0." in name]:
             other = name.replace("experts.0.", "experts.1.")
             weights[name], weights[other] = weights[other], weights[name]
 
-    def spoil(folder):
+    def load_wrongly(folder):
         if fault != "ignored":
             folders.edit_weights(Path(folder), swap)
             load(folder)
 
-    mock.load = spoil
+    mock.load = load_wrongly
     with pytest.raises(
         LowrollError, match="old weights" if fault == "ignored" else "from the policy's"
     ):
@@ -133,14 +153,14 @@ def test_success_over_wrong_weights_is_caught(sglang, fault):
 
 def test_a_commit_is_never_repeated_and_a_failed_one_leaves_the_server_paused(sglang):
     mock, remote = sglang
-    mock.after = once("/update_weights_from_disk", HangUp())
-    assert remote.sync(moved()) == 1
-    mock.before = once("/update_weights_from_disk", HangUp())
+    mock.after = fail_once("/update_weights_from_disk", HangUp())
+    assert remote.sync(trained()) == 1
+    mock.before = fail_once("/update_weights_from_disk", HangUp())
     with pytest.raises(LowrollError, match=r"No answer.*left paused"):
-        remote.sync(moved())
-    mock.before = once("/update_weights_from_disk", ValueError("no such file"))
+        remote.sync(trained())
+    mock.before = fail_once("/update_weights_from_disk", ValueError("no such file"))
     with pytest.raises(LowrollError, match="400: no such file"):
-        remote.sync(moved())
+        remote.sync(trained())
     assert (
         mock.calls.count("/update_weights_from_disk"),
         mock.calls.count("/continue_generation"),
@@ -148,7 +168,8 @@ def test_a_commit_is_never_repeated_and_a_failed_one_leaves_the_server_paused(sg
 
 
 def test_audit_and_train_take_a_url(sglang, saved, command):
-    mock, model = sglang[0], saved("qwen3_moe")
+    mock = sglang[0]
+    model = saved("qwen3_moe")
     assert "lowroll audit MODEL --url URL" in command("audit", mock.url).stderr
     found = command("audit", model, "--url", mock.url, "--limit", 4, "--max-tokens", 8, "--json")
     assert json.loads(found.stdout)["causes"] == []

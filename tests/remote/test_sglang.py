@@ -1,4 +1,4 @@
-"""Against SGLang's real server on loopback, in BF16: on a CPU, its FP8 needs AMX."""
+"""Tests against SGLang's real server on loopback, in BF16: on a CPU, its FP8 needs AMX."""
 
 import secrets
 
@@ -18,7 +18,7 @@ PROMPTS = ["text", [{"role": "user", "content": "Hi"}], [1, 2, 3]]
 
 
 def policy(seed=0):
-    """SGLang's Qwen3-MoE knows no dense layers."""
+    """Build a tiny Qwen3-MoE without dense layers, which SGLang's does not have."""
     return tiny.model("qwen3_moe", seed, **tiny.BLOCKS, mlp_only_layers=[])
 
 

@@ -13,15 +13,24 @@ from lowroll import Engine, Rollout
 
 
 class HangUp(Exception):
-    """Close the connection without an answer."""
+    """An error by which a hook closes the connection without an answer."""
 
 
 class Mock:
-    """`calls` lists the paths that were posted to. `before` and `after` see each with its body."""
+    """The server's state and its answers.
+
+    Attributes:
+        label: its weight version.
+        calls: the paths that were posted to.
+        before, after: hooks, which see each POST's path and body, and may raise.
+    """
 
     def __init__(self, folder):
-        self.folder, self.engine, self.label = Path(folder), Engine(folder), "default"
-        self.tokenizer, self.calls = self.engine.tokenizer, []
+        self.folder = Path(folder)
+        self.engine = Engine(folder)
+        self.label = "default"
+        self.tokenizer = self.engine.tokenizer
+        self.calls = []
         self.before = self.after = lambda path, body: None
 
     def answer(self, path, body):
@@ -87,17 +96,17 @@ class Mock:
         first, last = rollout.experts.int().unbind(1)  # the layer between them is dense
         experts = torch.stack([first, 0 * first, last], 1).numpy().tobytes()
         pairs = zip(rollout.logprobs.tolist(), rollout.token_ids, strict=True)
-        about = {
+        meta_info = {
             "output_token_logprobs": [[*pair, None] for pair in pairs],
             "finish_reason": {"type": rollout.finish_reason},
             "routed_experts": base64.b64encode(experts).decode(),
         }
-        return {"text": rollout.text, "meta_info": about}
+        return {"text": rollout.text, "meta_info": meta_info}
 
 
 @contextmanager
 def running(mock):
-    """Yields the URL."""
+    """Serve a mock on loopback, and yield its URL."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

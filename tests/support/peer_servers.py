@@ -36,5 +36,6 @@ def start_vllm(model, format):
 
 
 def start_sglang(arguments, log):
+    """Serve a model by SGLang's launcher, with the options that a CPU needs."""
     program = [PEER_PROGRAMS / "sglang_server.py", *_SGLANG_ON_A_CPU.split()]
     return peer_server(SGLANG, [*program, *arguments], "fired up", log, _SGLANG_VARIABLES)

@@ -1,3 +1,5 @@
+"""Syncs within one process: what a policy may be, and what becomes of running requests."""
+
 import copy
 import subprocess
 import sys
@@ -27,7 +29,7 @@ DOWN = "model.layers.0.mlp.experts.down_proj"
 
 
 def sample(engine):
-    """The prompt fills two pages, so a second call finds them cached."""
+    """Sample from a prompt that fills two pages, so that a second call finds them cached."""
     return engine.generate([list(range(40))], n=2, max_tokens=6)
 
 
@@ -39,7 +41,8 @@ def engine(saved):
 @pytest.mark.parametrize("model_type", ["granitemoe", "qwen3_moe"])
 @pytest.mark.parametrize("seed", [0, 1], ids=["unchanged", "changed"])
 def test_a_sync_equals_a_fresh_load(saved, model_type, seed):
-    engine, policy = Engine(saved(model_type), "fp8"), tiny.model(model_type, seed)
+    engine = Engine(saved(model_type), "fp8")
+    policy = tiny.model(model_type, seed)
     assert sample(engine)[0].version == 0
     assert engine.sync(policy) == 1
     rollouts = sample(engine)
@@ -62,7 +65,7 @@ def test_the_engine_keeps_its_own_copy(engine):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda t: t.update({DOWN: t[DOWN].mT}), f"{DOWN} has the shape"),
         (lambda t: t.pop(DOWN), r"missing: model.layers.0.mlp.experts.0.down_proj.weight"),
@@ -71,9 +74,10 @@ def test_the_engine_keeps_its_own_copy(engine):
         (lambda t: t.update({DOWN: t[DOWN].to(torch.float8_e4m3fn)}), "not torch.float8"),
     ],
 )
-def test_a_bad_update_changes_nothing(engine, spoil, message):
-    before, tensors = sample(engine), tiny.model("qwen3_moe", seed=1).state_dict()
-    spoil(tensors)
+def test_a_bad_update_changes_nothing(engine, corrupt, message):
+    before = sample(engine)
+    tensors = tiny.model("qwen3_moe", seed=1).state_dict()
+    corrupt(tensors)
     with pytest.raises(LowrollError, match=message):
         engine.sync(tensors.items())
     assert engine.version == 0
@@ -81,16 +85,18 @@ def test_a_bad_update_changes_nothing(engine, spoil, message):
 
 
 def test_a_generator_is_consumed_one_tensor_at_a_time(engine):
-    given, most = [], []
+    references = []
+    alive_counts = []
 
     def tensors():
         for name, tensor in tiny.model("qwen3_moe", seed=1).state_dict().items():
-            most.append(sum(each() is not None for each in given))
-            given.append(weakref.ref(own := tensor.numpy().copy()))
-            yield name, torch.from_numpy(own)
+            alive_counts.append(sum(reference() is not None for reference in references))
+            array = tensor.numpy().copy()
+            references.append(weakref.ref(array))
+            yield name, torch.from_numpy(array)
 
     engine.sync(tensors())
-    assert max(most) <= 2 < len(most)
+    assert max(alive_counts) <= 2 < len(alive_counts)
 
 
 def test_a_calibrated_kv_scale_outlasts_a_sync(saved, tmp_path):
@@ -112,7 +118,7 @@ def test_a_policy_may_leave_out_its_vision_tower():
     assert same_rollouts(sample(engine), sample(Engine(policy, "fp8")))
 
 
-def test_compiled_and_checkpointed_modules_are_seen_through(engine):
+def test_compiled_and_checkpointed_modules_are_unwrapped(engine):
     policy = tiny.model("qwen3_moe", seed=1)
     expected = sample(Engine(policy, "fp8"))
     policy.model.layers[0] = torch.compile(policy.model.layers[0])
@@ -135,7 +141,8 @@ def test_lora_is_merged_as_peft_merges_it_and_the_policy_is_left_alone(engine):
         modules_to_save=["lm_head"],
     )
     policy.lm_head.modules_to_save["default"].weight.data.mul_(0.5)
-    base, before = sample(engine), copy.deepcopy(policy.state_dict())
+    base = sample(engine)
+    before = copy.deepcopy(policy.state_dict())
     merged = sample(Engine(copy.deepcopy(policy).merge_and_unload(), "fp8"))
     engine.sync(policy)
     assert same_rollouts(sample(engine), merged)
@@ -161,10 +168,12 @@ def test_lora_is_merged_as_peft_merges_it_and_the_policy_is_left_alone(engine):
     ids=["dora", "bias", "tokens", "ia3", "loha", "vera", "norms"],
 )
 def test_any_tuner_is_merged_as_peft_merges_it(saved, config):
-    engine, policy = Engine(saved("llama"), "fp8"), peft.get_peft_model(tiny.model("llama"), config)
+    engine = Engine(saved("llama"), "fp8")
+    policy = peft.get_peft_model(tiny.model("llama"), config)
     for parameter in (p for p in policy.parameters() if p.requires_grad):
         parameter.data.add_(torch.randn_like(parameter) / 10)
-    base, before = sample(engine), copy.deepcopy(policy.state_dict())
+    base = sample(engine)
+    before = copy.deepcopy(policy.state_dict())
     engine.sync(policy)
     assert not same_rollouts(rollouts := sample(engine), base)
     torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)
@@ -213,8 +222,9 @@ LONG = {"prompts": [[1, 2, 3], [4]], "n": 2, "max_tokens": 30, "ignore_eos": Tru
 
 
 def during_a_sync(engine, running):
-    """Rollouts that had drawn five tokens when a sync was committed."""
-    steps, policy = [], tiny.model("qwen3_moe", seed=1)
+    """Return rollouts that had drawn five tokens when a sync was committed."""
+    steps = []
+    policy = tiny.model("qwen3_moe", seed=1)
 
     def progress(_):
         steps.append(None)
@@ -225,21 +235,23 @@ def during_a_sync(engine, running):
 
 
 def test_by_default_running_requests_finish_on_the_old_weights(engine):
-    expected, rollouts = engine.generate(**LONG), during_a_sync(engine, "wait")
+    expected = engine.generate(**LONG)
+    rollouts = during_a_sync(engine, "wait")
     assert same_rollouts(rollouts, expected)
     assert {(r.version, r.later_versions) for r in rollouts} == {(0, ())}
     assert sample(engine)[0].version == 1
 
 
-def test_or_they_are_aborted_with_what_they_have(engine):
+def test_aborted_requests_end_with_what_they_have(engine):
     for whole, cut in zip(engine.generate(**LONG), during_a_sync(engine, "abort"), strict=True):
         assert (cut.finish_reason, cut.version, cut.token_ids) == ("abort", 0, whole.token_ids[:5])
     pool = core_of(engine).scheduler.pool
     assert pool.free == pool.count
 
 
-def test_or_on_request_they_go_on_with_nothing_cached_of_the_old(engine):
-    before, rollouts = engine.generate(**LONG), during_a_sync(engine, "keep")
+def test_kept_requests_go_on_with_nothing_cached_of_the_old_weights(engine):
+    before = engine.generate(**LONG)
+    rollouts = during_a_sync(engine, "keep")
     for old, mixed, (new, _) in zip(before, rollouts, engine.evaluate(rollouts), strict=True):
         assert (mixed.version, mixed.later_versions) == (0, ((5, 1),))
         assert torch.equal(mixed.logprobs[:5], old.logprobs[:5])
@@ -248,7 +260,8 @@ def test_or_on_request_they_go_on_with_nothing_cached_of_the_old(engine):
 
 def test_threads_that_generate_beside_syncs_each_see_one_whole_version(engine):
     policies = [tiny.model("qwen3_moe", seed) for seed in (0, 1)]
-    expected, stop = [sample(Engine(policy, "fp8")) for policy in policies], threading.Event()
+    expected = [sample(Engine(policy, "fp8")) for policy in policies]
+    stop = threading.Event()
 
     def generate(_):
         seen = set()

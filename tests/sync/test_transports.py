@@ -10,11 +10,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import httpx2
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import lowroll
 from lowroll import Engine, LowrollError
@@ -31,6 +33,7 @@ import tiny
 from checks import same_rollouts
 
 DOWN = "model.layers.0.mlp.experts.down_proj"
+RELEASED = Path(__file__).parents[1] / "release/files"
 
 
 def policy(seed=0):
@@ -109,7 +112,7 @@ def test_a_receiver_that_holds_other_weights_gets_a_full_update(engine, expose):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda t: t.pop(DOWN), "missing: model.layers.0.mlp.experts.0.down_proj"),
         (lambda t: t.update({DOWN: t[DOWN].mT}), f"{DOWN} has the shape"),
@@ -117,10 +120,10 @@ def test_a_receiver_that_holds_other_weights_gets_a_full_update(engine, expose):
     ],
 )
 def test_a_fault_that_the_sender_meets_midway_changes_nothing(
-    engine, expose, spoil, message, monkeypatch
+    engine, expose, corrupt, message, monkeypatch
 ):
     monkeypatch.setattr("lowroll.sync.frames.BUCKET_BYTES", 1000)
-    spoil(tensors := policy(2).state_dict())
+    corrupt(tensors := policy(2).state_dict())
     with expose(engine) as target:
         (remote := lowroll.connect(target)).sync(policy(1))
         with pytest.raises(LowrollError, match=message):
@@ -174,6 +177,13 @@ def recorded_update(engine, model):
     return transport.stream
 
 
+def test_a_sender_writes_the_bytes_that_the_first_release_wrote():
+    model = AutoModelForCausalLM.from_pretrained(RELEASED / "model")
+    model.model.layers[0].self_attn.q_proj.weight.data[:3].neg_()
+    stream = recorded_update(Engine(RELEASED / "model", "fp8"), model)
+    assert stream == (RELEASED / "whole.update").read_bytes()
+
+
 head_of_post = partial(serving.head, "/weights", frames.MEDIA_TYPE)
 KILLED = """
 import os, socket, sys
@@ -216,9 +226,9 @@ def test_200_updates_that_break_each_change_nothing_and_the_next_one_lands(engin
             )
             part = head_of_post(len(stream)) + stream[:at]
             if attempt % 3 == 0:
-                spoiled = bytearray(stream)
-                spoiled[at] ^= draws.randrange(1, 256)
-                assert post(spoiled).status_code == 400, (attempt, at)
+                corrupted = bytearray(stream)
+                corrupted[at] ^= draws.randrange(1, 256)
+                assert post(corrupted).status_code == 400, (attempt, at)
             elif attempt % 3 == 1:
                 with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
                     connection.sendall(part)
@@ -313,13 +323,15 @@ def test_a_sender_that_stalls_blocks_no_rollout_and_is_dropped(engine):
 def test_a_lost_answer_is_not_taken_for_a_failure_nor_sent_again(engine, monkeypatch):
     with serving.served(engine) as url:
         remote = lowroll.connect(url)
-        upload = remote._http.upload
+        fetch = remote._http.fetch
 
-        def lose_the_answer(*arguments):
-            upload(*arguments)
-            raise Unreachable("lost")
+        def lose_the_answer(path, method="GET", **options):
+            answer = fetch(path, method, **options)
+            if method == "POST":
+                raise Unreachable("lost")
+            return answer
 
-        monkeypatch.setattr(remote._http, "upload", lose_the_answer)
+        monkeypatch.setattr(remote._http, "fetch", lose_the_answer)
         assert remote.sync(policy(1)) == engine.version == 1
 
 

@@ -70,7 +70,7 @@ def connect(
 
 def _client_for(http: HttpClient, options: SyncOptions) -> Remote:
     """Recognize a server by its model card, and return its client."""
-    match http.get("/v1/models"):
+    match http.fetch("/v1/models"):
         case {"data": [{"owned_by": "lowroll"} as card]}:
             return LowrollClient(http, card)
         case {"data": [{"owned_by": "vllm"} as card, *_]}:

@@ -101,9 +101,9 @@ class HttpClient(Handle):
     def close(self) -> None:
         self._client.close()
 
-    def get(self, path: str) -> dict[str, Any]:
-        """Fetch a JSON object."""
-        with self._request("GET", path) as response:
+    def fetch(self, path: str, method: str = "GET", **options: Any) -> dict[str, Any]:
+        """Make a request whose answer must be a JSON object. The `options` are httpx's."""
+        with self._request(method, path, **options) as response:
             return self._parse(response.read())
 
     def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -114,12 +114,6 @@ class HttpClient(Handle):
                 return json.loads(response.read())
             except (ValueError, RecursionError):
                 return None
-
-    def upload(self, path: str, chunks: Iterator[bytes], media_type: str) -> dict[str, Any]:
-        """Post bytes as they are produced, and return the JSON object that answers them."""
-        headers = {"Content-Type": media_type}
-        with self._request("POST", path, content=chunks, headers=headers) as response:
-            return self._parse(response.read())
 
     def events(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
         """Post JSON, and yield the server-sent events that answer it."""

@@ -33,14 +33,15 @@ class HttpTransport(Transport):
     http: HttpClient
 
     def state(self) -> ReceiverState:
-        return ReceiverState.from_document(self.http.get("/weights"))
+        return ReceiverState.from_document(self.http.fetch("/weights"))
 
     def plan_document(self) -> dict[str, Any]:
-        return self.http.get("/weights/plan")
+        return self.http.fetch("/weights/plan")
 
     def send(self, update: OutgoingUpdate) -> int:
+        options = {"content": update.buckets(), "headers": {"Content-Type": frames.MEDIA_TYPE}}
         try:
-            return self.http.upload("/weights", update.buckets(), frames.MEDIA_TYPE)["version"]
+            return self.http.fetch("/weights", "POST", **options)["version"]
         except Unreachable as error:
             if update.digest is None:  # the end was never sent, so the update cannot have landed
                 raise
@@ -64,7 +65,7 @@ class LowrollClient(Remote):
 
     @property
     def about(self) -> ServerInfo:
-        match self._http.get("/v1/models"):
+        match self._http.fetch("/v1/models"):
             case {"data": [{"owned_by": "lowroll"} as card]}:
                 version = card["weight_version"]
                 return ServerInfo(card["id"], card["format"], card["fingerprint"], version)

@@ -33,12 +33,12 @@ class SglangClient(ExternalEngine):
     @cached_property
     def _info(self) -> dict[str, Any]:
         """The arguments that the server was started with."""
-        return self._http.get("/server_info")
+        return self._http.fetch("/server_info")
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
         return {
-            "model": self._http.get("/model_info")["model_path"],
+            "model": self._http.fetch("/model_info")["model_path"],
             "format": f"{self._info.get('quantization') or 'as stored'} in SGLang",
             "kv": self._info.get("kv_cache_dtype"),
         }
@@ -51,7 +51,7 @@ class SglangClient(ExternalEngine):
         super().close()
 
     def _fetch_version(self) -> int:
-        return parse_version(self._http.get("/model_info").get("weight_version"))
+        return parse_version(self._http.fetch("/model_info").get("weight_version"))
 
     def _check_sampling(self, sampling: Sampling) -> None:
         _, top_k, top_p = sampling.distribution

@@ -32,7 +32,7 @@ class VllmClient(ExternalEngine):
     def _config(self) -> dict[str, Any]:
         """The server's `VllmConfig`, which is empty outside its development mode."""
         try:
-            return self._http.get("/server_info?config_format=json")["vllm_config"]
+            return self._http.fetch("/server_info?config_format=json")["vllm_config"]
         except NotFound:
             return {}
 
@@ -49,7 +49,7 @@ class VllmClient(ExternalEngine):
     def _fetch_version(self) -> int:
         if not self._config:
             return 0
-        return parse_version(self._http.get("/weight_info").get("weight_version"))
+        return parse_version(self._http.fetch("/weight_info").get("weight_version"))
 
     def _check_sampling(self, sampling: Sampling) -> None:
         mode = self._config.get("model_config", {}).get("logprobs_mode")
@@ -111,7 +111,7 @@ class VllmClient(ExternalEngine):
                 f"{self._http.url} takes no updates. Start it with VLLM_SERVER_DEV_MODE=1, as "
                 "`lowroll plan --target vllm` shows."
             )
-        return self._http.get("/is_paused")["is_paused"]
+        return self._http.fetch("/is_paused")["is_paused"]
 
     def _pause(self, running: str) -> None:
         self._http.post(f"/pause?mode={running}")

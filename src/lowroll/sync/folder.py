@@ -95,6 +95,7 @@ class Watcher(AbstractContextManager["Watcher"]):
             self._lock.release()
 
     def _apply(self, update: Path) -> None:
+        """Give an update to the receiver, and publish the new state before the answer."""
         try:
             with update.open("rb") as file:
                 result = json.dumps({"version": self._receiver.receive(file.read)})
@@ -134,17 +135,8 @@ class FolderTransport(Transport):
             except Timeout:
                 raise Conflict(BUSY) from None
 
-    def _is_watched(self) -> bool:
-        if not (self._folder / "state.json").is_file():
-            return False
-        try:
-            with FileLock(self._folder / "engine.lock", timeout=0):
-                return False
-        except Timeout:
-            return True
-
     def _write(self, update: OutgoingUpdate) -> Path:
-        # An update need not outlast a crash, so it is spared the fsync of `atomic_write`.
+        """Write an update under its final name. It need not outlast a crash, so has no fsync."""
         partial = self._folder / "partial"
         try:
             with partial.open("wb") as file:
@@ -153,7 +145,18 @@ class FolderTransport(Transport):
         finally:
             partial.unlink(missing_ok=True)
 
+    def _is_watched(self) -> bool:
+        """Say whether a living engine holds the folder's lock."""
+        if not (self._folder / "state.json").is_file():
+            return False
+        try:
+            with FileLock(self._folder / "engine.lock", timeout=0):
+                return False
+        except Timeout:
+            return True
+
     def _wait_for_result(self, update: Path) -> int:
+        """Wait for the engine's answer, and return the version or raise the engine's error."""
         path = update.with_suffix(".result")
         while not path.exists():
             time.sleep(_POLL_SECONDS)

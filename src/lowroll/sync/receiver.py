@@ -97,7 +97,12 @@ class ReceiverState:
 
 
 class Receiver:
-    """The taker of an engine's updates. The old weights serve until an update is complete."""
+    """The engine's end of a sync. It takes one update at a time, while the old weights serve.
+
+    Args:
+        weights: where updates are staged.
+        commit: runs a swap when the engine is ready for it. By default that is at once.
+    """
 
     def __init__(self, weights: WeightStore, commit: Commit = lambda swap, _: swap()) -> None:
         self._weights = weights
@@ -137,22 +142,20 @@ class Receiver:
         """Take a policy from this process. Nothing travels, so nothing is checksummed."""
         check_choice("running", running, RUNNING)
         with one_update_at_a_time(self._lock):
-            self._require_memory()
             shards = self._splitter.parts(named_tensors(policy, self.rounding_loss))
-            swap = self._weights.stage(shards)
+            swap = self._stage(shards)
             self.rounding_loss.warn(self._weights.plan, IN_AN_ENGINE)
             return self._swap_in(swap, running, None)
 
     def receive(self, read: frames.Read) -> int:
         """Take an update from the stream that a `Sender` made."""
         with one_update_at_a_time(self._lock):
-            self._require_memory()
             update = frames.IncomingUpdate(read, self._entries, self._read_slot)
             if update.manifest.get("plan") != self._plan_checksum:
                 raise Conflict("The update was quantized by another plan than this engine's.")
             if update.manifest.get("base") not in (None, self.state.digest):
                 raise Conflict("The update is a delta on other weights than this engine holds.")
-            swap = self._weights.stage(update.shards())
+            swap = self._stage(update.shards())
             return self._swap_in(swap, update.manifest["running"], update.digest)
 
     def trim(self) -> None:
@@ -160,10 +163,12 @@ class Receiver:
         with self._lock:
             self._weights.trim()
 
-    def _require_memory(self) -> None:
+    def _stage(self, shards: Iterable[WeightShard]) -> Swap:
+        """Stage the new weights, once it is clear that they fit beside the old."""
         needed = self._weights.staging_bytes
         remedy = "Free some, or use a smaller format."
         memory.require(needed, "staging the new weights", remedy, self._weights.device)
+        return self._weights.stage(shards)
 
     def _read_slot(self, slot: slots.Slot) -> slots.ByteArray:
         entry = self._entries[slot]

@@ -26,9 +26,10 @@ _GRACE_SECONDS = 10  # for a receiver to notice that an update broke off
 
 
 class Transport(Protocol):
-    """A way from a `Sender` to a `Receiver`. A new way is one class with the first three methods.
+    """A carrier of updates from a `Sender` to a `Receiver`.
 
-    A transport only moves bytes. Quantizing, deltas, checksums and locks are not its concern.
+    A transport only moves bytes; quantizing, deltas and checksums are done for it. To add one,
+    subclass this with `state`, `plan_document` and `send`.
     """
 
     lag_seconds: ClassVar[float] = 0.0
@@ -61,7 +62,7 @@ class UpdateInfo:
 
 
 class Sender(Handle):
-    """The maker of updates, which quantizes by the receiver's plan and sends through a transport.
+    """The trainer's end of a sync. It quantizes by the receiver's plan, and uses a transport.
 
     It is also what `lowroll.connect` returns for a folder.
 

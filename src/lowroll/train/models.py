@@ -6,7 +6,6 @@ import warnings
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -141,7 +140,13 @@ def build_policy(
     dtype = getattr(torch, config.optimizer.dtype)
     model = trainer_model.load(source, dtype).requires_grad_(trained)
     if trained:
-        _record_base_model(model, config.model)
+        # Saving copies prediction layers and companion files from the base model, also on resuming.
+        model.name_or_path = config.model
+        try:
+            download_companions(config.model)
+        except LowrollError as error:
+            message = f"{error} Checkpoints will have only those that are cached."
+            warnings.warn(message, stacklevel=1)
     if trained and config.checkpoints_activations:
         trainer_model.checkpoint_activations(model)
     policy = _with_lora(model, config, plan) if trained and config.lora.rank else model
@@ -157,15 +162,6 @@ def build_policy(
     elif computes_in_fp32:
         trainer_model.compute_in_fp32(model)
     return policy
-
-
-def _record_base_model(model: Any, base_model: str) -> None:
-    """Point a policy at the base model, whose prediction layers and companions saving copies."""
-    model.name_or_path = base_model
-    try:
-        download_companions(base_model)
-    except LowrollError as error:
-        warnings.warn(f"{error} Checkpoints will have only those that are cached.", stacklevel=1)
 
 
 def _with_lora(model: nn.Module, config: Config, plan: Plan) -> nn.Module:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import nn
@@ -25,33 +26,28 @@ class _RolloutBatch(NamedTuple):
     drawn: int
 
 
+@dataclass
 class RolloutBuffer:
     """The trainer's link to its engine: it hands out batches, and syncs the policy back.
 
     An engine in the trainer's process is each rank's own, and samples that rank's share. Any other
     is shared: the first rank samples for all, up to `rollout.staleness` steps ahead.
 
-    Attributes:
-        drawn: the number of prompts in the batches taken so far, without those sampled ahead.
+    `drawn` counts the prompts in the batches taken so far, without those that are sampled ahead.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        task: Task,
-        engine: RolloutEngine,
-        ranks: Ranks,
-        progress: Advance,
-        drawn: int,
-    ) -> None:
-        self.drawn = drawn
-        self._config = config
-        self._engine = engine
-        self._ranks = ranks
-        self._staleness = config.rollout.staleness
-        sampling_ranks = Ranks() if config.samples_elsewhere else ranks
-        progress = ignore_progress if self._staleness else progress  # the bar shows other work
-        self._sampler = GroupSampler(config, task, engine, sampling_ranks, progress, drawn)
+    config: Config
+    task: Task
+    engine: RolloutEngine
+    ranks: Ranks
+    progress: Advance
+    drawn: int
+
+    def __post_init__(self) -> None:
+        self._staleness = self.config.rollout.staleness
+        ranks = Ranks() if self.config.samples_elsewhere else self.ranks
+        report = ignore_progress if self._staleness else self.progress  # the bar shows other work
+        self._sampler = GroupSampler(self.config, self.task, self.engine, ranks, report, self.drawn)
         self._syncs = 0
         self._pending: deque[Future[_RolloutBatch]] = deque()
         self._thread = ThreadPoolExecutor(1, "lowroll-sampling")
@@ -69,27 +65,27 @@ class RolloutBuffer:
 
     def sync(self, policy: nn.Module) -> None:
         """Give the engine the policy's weights. Every rank must call this."""
-        self._engine.sync(policy)
+        self.engine.sync(policy)
         self._syncs += 1
-        self._engine.trim()  # the gradients need that memory
+        self.engine.trim()  # the gradients need that memory
 
     def close(self) -> None:
         """Stop sampling ahead, and close the engine if it is a connection."""
         self._thread.shutdown(wait=False, cancel_futures=True)
-        if isinstance(self._engine, Remote):
-            self._engine.close()
+        if isinstance(self.engine, Remote):
+            self.engine.close()
 
     def _on_sampling_ranks(self, work: Callable[[int], Value], step: int) -> Value:
         """Run work on every rank, or for a shared engine on the first. All get the result."""
-        if not self._config.samples_elsewhere:
+        if not self.config.samples_elsewhere:
             return work(step)
-        return self._ranks.gather([work(step)] if self._ranks.is_first else [])[0]
+        return self.ranks.gather([work(step)] if self.ranks.is_first else [])[0]
 
     def _next_batch(self, step: int) -> _RolloutBatch:
         if not self._staleness:
             return self._sample(step)
         # A batch is submitted at most `staleness` syncs before it is taken.
-        while len(self._pending) < min(self._config.steps - step, self._staleness + 1):
+        while len(self._pending) < min(self.config.steps - step, self._staleness + 1):
             self._pending.append(self._thread.submit(self._sample, step + len(self._pending)))
         return self._pending.popleft().result()
 

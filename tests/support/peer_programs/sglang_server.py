@@ -13,7 +13,7 @@ import torch
 import transformers.processing_utils  # noqa: F401 (it must first see that torchvision is absent)
 
 
-class Kernel(MagicMock):
+class MissingKernel(MagicMock):
     def __call__(self, *arguments, **options):
         raise NotImplementedError(f"SGLang called {self!r}")
 
@@ -29,7 +29,7 @@ class StandIns(MetaPathFinder, Loader):
         return None
 
     def create_module(self, spec):
-        kind = Kernel if spec.name.startswith("sgl_kernel") else MagicMock
+        kind = MissingKernel if spec.name.startswith("sgl_kernel") else MagicMock
         return kind(__path__=[], __spec__=spec)
 
     def exec_module(self, module):

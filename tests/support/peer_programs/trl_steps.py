@@ -1,4 +1,4 @@
-"""One step of real TRL in several settings. Prints each one's log and first gradient norm.
+"""Run two steps of real TRL in several settings, and print each one's log.
 
 python trl_steps.py MODEL
 """
@@ -16,6 +16,8 @@ from lowroll.integrations.trl import GRPOTrainer
 
 
 class Shifted(lowroll.Engine):
+    """An engine that reports every logprob 1 too high."""
+
     def generate(self, *arguments, **options):
         rollouts = super().generate(*arguments, **options)
         return [replace(rollout, logprobs=rollout.logprobs + 1) for rollout in rollouts]

@@ -12,7 +12,8 @@ from pathlib import Path
 import vllm.v1.worker.cpu_worker  # noqa: F401 (once, rather than in each process)
 from vllm import LLM, SamplingParams
 
-ids, results = json.loads(sys.argv[1]), []
+ids = json.loads(sys.argv[1])
+results = []
 
 
 def load(folder):

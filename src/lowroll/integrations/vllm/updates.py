@@ -29,12 +29,7 @@ _SENDER_TIMEOUT_SECONDS = 120  # after which a silent sender is taken for dead
 
 
 @dataclass
-class _InitInfo(WeightTransferInitInfo):
-    """The settings of the backend, which needs none."""
-
-
-@dataclass
-class _UpdateInfo(WeightTransferUpdateInfo):
+class _UpdateMessage(WeightTransferUpdateInfo):
     """One message of an update, as `VllmPluginTransport` posts it.
 
     Attributes:
@@ -55,8 +50,8 @@ class PluginEngine(WeightTransferEngine):
     finish. The checked copy stays on disk, as the base of the next delta.
     """
 
-    init_info_cls = _InitInfo
-    update_info_cls = _UpdateInfo
+    init_info_cls = WeightTransferInitInfo  # which has no fields
+    update_info_cls = _UpdateMessage
     supports_draft_weight_update = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -87,7 +82,7 @@ class PluginEngine(WeightTransferEngine):
     def plan_document(self) -> dict[str, Any]:
         return json.loads(self._receiver.plan_document)
 
-    def init_transfer_engine(self, init_info: _InitInfo) -> None:
+    def init_transfer_engine(self, init_info: WeightTransferInitInfo) -> None:
         """Do nothing, as the updates come with the requests."""
 
     def shutdown(self) -> None:
@@ -107,7 +102,7 @@ class PluginEngine(WeightTransferEngine):
             self.shutdown()
             raise
 
-    def receive_weights(self, message: _UpdateInfo) -> None:
+    def receive_weights(self, message: _UpdateMessage) -> None:
         assert self._stream
         self._stream.write(base64.b64decode(message.data))
         if message.seal:
