@@ -7,17 +7,18 @@ import io
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import pyarrow
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
 from lowroll import LowrollError
 from lowroll.tasks import read_prompts
-from lowroll.tasks.readers import limits
+from lowroll.tasks.readers import limits, textfile
 
 PROMPTS = ["What is 2 + 2?", "Add 1, 2; halve it.", '"Less is more": who?', "Café at 5 €?"]
 RECORDS = [{"id": n, "prompt": prompt, "answer": "4"} for n, prompt in enumerate(PROMPTS)]
@@ -64,7 +65,6 @@ SAVINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
-    "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
@@ -245,14 +245,14 @@ def test_a_refusal_names_the_file_the_place_and_the_cause(refusal, name, text, c
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("a.txt", b"Why?\n" + "Почему?".encode("cp1251"), ", line 2: this is not UTF-8 text."),
-        ("a.txt", "a\n上\nc".encode("utf-16")[:-1], ", line 3: this is not UTF-16 text."),
+        ("a.txt", b"Why?\n" + "なぜ、ですか".encode("shift_jis"), " is not text in UTF-8,"),
+        ("a.txt", "a\n上\nc".encode("utf-16")[:-1], ", line 1: a NUL byte is not text."),
         ("a.jsonl.gz", gzip.compress(b'"Why?"'), " is compressed with gzip."),
         ("a.xlsx", b"PK\x03\x04\x14\0", " is a workbook"),
         ("a.parquet", parquet_file(prompt=["a"])[:-9], " is not a whole Parquet file"),
         ("a.parquet", parquet_file(id=[1, 2], prompt=["a", None]), ", row 2: the prompt is empty."),
     ],
-    ids=["Cyrillic", "cut UTF-16", "gzip", "workbook", "cut Parquet", "gap in Parquet"],
+    ids=["Shift JIS", "cut UTF-16", "gzip", "workbook", "cut Parquet", "gap in Parquet"],
 )
 def test_refusals_of_bytes(refusal, name, data, cause):
     assert name + cause in refusal(name, data)
@@ -281,6 +281,50 @@ def test_a_guess_comes_with_a_warning(read):
         assert read("a.csv", TABLES["semicolons.csv"].encode("cp1252")) == PROMPTS
     with pytest.warns(UserWarning, match="starts like JSON"):
         assert read("a.txt", '{"a": 1} means what?') == ['{"a": 1} means what?']
+
+
+def test_the_warning_shows_a_wrong_guess(read):
+    with pytest.warns(UserWarning, match=r"If 'Ïî÷åìó\?' is not what it says, save it as UTF-8"):
+        read("a.txt", b"Why?\n" + "Почему?".encode("cp1251"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", FILES)
+def test_utf_16_without_a_byte_order_mark_is_refused(refusal, name, encoding):
+    assert "byte-order mark" in refusal(name, FILES[name].encode(encoding))
+
+
+# Most of these look like a wrong encoding to a detector that scores the text.
+WESTERN = ["Hi!", "23+48=", "$x^{2}$", "f(*a)", "charset=cp1252", "é ", "¿", "5 €", " ", "\n"]
+UNICODE = [*WESTERN, "\x1b[0m", "∀x∈A", "計算", "なぜ", "왜", "Почему", "ما", "😀", "👋🏽"]
+
+
+def texts_of(pieces):
+    lines = st.lists(st.sampled_from(pieces), max_size=12).map("".join)
+    return st.builds(str.__mul__, lines, st.sampled_from([1, 2, 300]))
+
+
+@pytest.mark.parametrize(
+    ("bom", "encoding"),
+    [
+        ("", "utf-8"),
+        *(("\ufeff", f"utf-{kind}") for kind in ("8", "16-le", "16-be", "32-le", "32-be")),
+    ],
+)
+@settings(max_examples=200)
+@given(text=texts_of(UNICODE))
+@example(text="Hi!\n")
+def test_unicode_is_decoded_exactly_and_without_a_warning(bom, encoding, text):
+    with warnings.catch_warnings(action="error"):
+        assert textfile.decode((bom + text).encode(encoding), Path("a")) == text
+
+
+@settings(max_examples=200)
+@given(texts_of(WESTERN))
+def test_windows_1252_is_decoded_exactly(text):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert textfile.decode(text.encode("cp1252"), Path("a")) == text
+    assert len(caught) == (not text.isascii())
 
 
 def test_a_cell_may_outgrow_the_csv_modules_limit(read):

@@ -1,21 +1,15 @@
-"""A text file's characters, however it was saved."""
+"""Decoding a text file, however it was saved."""
 
-import codecs
 import re
 import warnings
 from pathlib import Path
 
 from lowroll.errors import LowrollError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_CONTAINERS = (
+# The library takes utf_16 and utf_32 only with a byte-order mark. utf_16_le and utf_16_be are left
+# out, as nearly any bytes of even length are valid in them: "Hi!\n" would be read as Chinese.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_OTHER_FILE_TYPES = (
     (b"\x1f\x8b", "is compressed with gzip. Unpack it first"),
     (b"\x28\xb5\x2f\xfd", "is compressed with zstd. Unpack it first"),
     (b"PK\x03\x04", "is a workbook or a zip archive. Save it as CSV, or unpack it"),
@@ -25,59 +19,45 @@ _CONTAINERS = (
 )
 
 
-def _declared_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark still shows: the high bytes of its spaces and Latin letters are zero.
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if abs(even - odd) * 16 > min(max(len(data), 16), 4096):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+def decode(data: bytes, path: Path) -> str:
+    """Decode a file's bytes into text whose lines all end in LF."""
+    import charset_normalizer  # Commands that read no file start without it.
+
+    for magic, problem in _OTHER_FILE_TYPES:
+        if data.startswith(magic):
+            raise LowrollError(f"{path} {problem}.")
+    # Samples of no length turn off the library's scoring, which takes code, mathematics and emoji
+    # for the signs of a wrong encoding. Nor may a prompt that mentions a charset choose one.
+    match = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise LowrollError(
+            f"{path} is not text in UTF-8, in Windows-1252, or in UTF-16 or UTF-32 with a "
+            "byte-order mark. Save the file as UTF-8."
+        )
+    # Ctrl-Z ends a DOS file.
+    text = str(match).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise LowrollError(
+            f"{path}, line {line}: a NUL byte is not text. Remove it, or save the file as UTF-8. "
+            "UTF-16 is read only if it is whole and has a byte-order mark."
+        )
+    if match.encoding == "cp1252" and (example := re.search(r"[^\0-\x7f].{0,20}", text)):
+        warnings.warn(
+            f"{path} is not UTF-8; reading it as Windows-1252. If {example[0]!r} is not what it "
+            "says, save it as UTF-8.",
+            stacklevel=1,
+        )
+    # Files that were joined end to end have a byte-order mark at the start of each.
+    return _strip_code_fence(re.sub("(?m)^\ufeff+", "", text))
 
 
-def _is_western(data: bytes) -> bool:
-    """Whether bytes look like Windows-1252: mostly ASCII, and with no UTF-8 mixed in."""
-    ascii_only = data.decode("ascii", "ignore")
-    return len(ascii_only) > 0.8 * len(data) and data.decode("utf-8", "ignore") == ascii_only
-
-
-def _characters(data: bytes, path: Path) -> str:
-    declared = _declared_encoding(data)
-    encoding = declared or "utf-8"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = data.decode("cp1252", "replace")
-        if declared or "\ufffd" in text or "\0" in text or not _is_western(data):
-            line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-            raise LowrollError(
-                f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
-            ) from error
-    warnings.warn(f"{path} is not UTF-8; reading it as Windows-1252.", stacklevel=1)
-    return text
-
-
-def _unfenced(text: str) -> str:
-    """A file pasted from Markdown, without the code fence around it. Lines keep their numbers."""
+def _strip_code_fence(text: str) -> str:
+    """Remove a Markdown code fence around the whole text. Lines keep their numbers."""
     opening = re.match(r"\s*```\w* *(?=\n)", text)
     if opening is None:
         return text
     inside, fence, rest = text[opening.end() :].partition("\n```")
     return "\n" * opening[0].count("\n") + inside if fence and not rest.strip() else text
-
-
-def decode(data: bytes, path: Path) -> str:
-    """The text, with every line ending in \\n."""
-    for start, problem in _CONTAINERS:
-        if data.startswith(start):
-            raise LowrollError(f"{path} {problem}.")
-    # Ctrl-Z ends a DOS file.
-    text = _characters(data, path).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise LowrollError(
-            f"{path}, line {line}: a NUL byte is not text. Remove it, or save the file as UTF-8."
-        )
-    # Files that were joined end to end have a mark at the start of each.
-    return _unfenced(re.sub("(?m)^\ufeff+", "", text))
