@@ -16,7 +16,7 @@ from pyarrow import parquet
 
 from lowroll import LowrollError
 from lowroll.rewards.binding import ANSWER, bind
-from lowroll.rewards.forms import Parameters, Sample
+from lowroll.rewards.forms import RewardInput, RewardSignature
 from lowroll.rewards.scoring import Functions
 
 from serving import eventually
@@ -37,10 +37,10 @@ EXTRA_INFO = {"index": 3, "num_turns": 2, "rollout_reward_scores": {}}
 def arguments_of(signature, answer_column="gold", row=ROW):
     """What a function with this signature is given for one sample."""
     function = eval(f"lambda {signature}: locals()")
-    binding = bind("f", Parameters.of(function), list(row), answer_column)
+    binding = bind("f", RewardSignature.from_callable(function), list(row), answer_column)
     values = row | ({ANSWER: "42"} if answer_column else {})
-    (call,) = binding.calls([Sample(CHAT, "So.", [7, 8], values)], 3, 10)
-    return function(*call.arguments, **call.keywords, **dict.fromkeys(call.loggers, print))
+    (call,) = binding.make_calls([RewardInput(CHAT, "So.", [7, 8], values)], 3, 10)
+    return function(*call.args, **call.kwargs, **dict.fromkeys(call.loggers, print))
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def functions(tmp_path, monkeypatch):
         Path("mine.py").write_text(textwrap.dedent(source))
         loaded.append(rewards := Functions([f"mine.py:{name}" for name in names], **options))
         rewards.bind([], answer_column=None)
-        return lambda *texts: rewards.score([Sample("Why?", text, [1], {}) for text in texts])
+        return lambda *texts: rewards.score([RewardInput("Why?", text, [1], {}) for text in texts])
 
     yield load
     for rewards in loaded:

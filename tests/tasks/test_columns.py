@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from lowroll import LowrollError
 from lowroll.chat import NO_OPTIONS
 from lowroll.rewards.binding import ANSWER
-from lowroll.rewards.scoring import Wanted
+from lowroll.rewards.scoring import RewardColumns
 from lowroll.tasks import read_prompts, read_rows
 from lowroll.tasks.problems import read_data_set
 from lowroll.tasks.readers import jsonfile, limits, literals
@@ -104,7 +104,9 @@ SAVINGS = {
 def test_columns_read_alike_however_the_file_was_saved(tmp_path, name):
     SAVINGS[name](path := tmp_path / name)
     data = read_data_set(path, None, "reward_model.ground_truth", NO_OPTIONS)
-    for problem, record in zip(data.problems(Wanted(set(data.columns))), RECORDS, strict=True):
+    for problem, record in zip(
+        data.problems(RewardColumns(set(data.columns))), RECORDS, strict=True
+    ):
         expected = dict(record)
         assert problem.row.prompt == expected.pop("prompt")
         assert problem.row.chat.tools == expected.pop("tools")
@@ -130,18 +132,20 @@ def test_columns_read_alike_however_the_file_was_saved(tmp_path, name):
     ],
 )
 def test_a_tables_column_takes_the_type_that_all_its_cells_have(cells, values):
-    assert repr(literals.typed(cells, "It")) == repr(values)
+    assert repr(literals.infer_column_type(cells, "It")) == repr(values)
 
 
 @pytest.mark.parametrize("odd", ["1000,5", "1,000.5", "1.50", "n/a"])
 def test_numbers_that_stay_text_are_warned_of(odd):
     with pytest.warns(UserWarning, match=f"It is read as text, since '{odd}' is not a plain"):
-        assert literals.typed(["1", odd, "2"], "It") == ["1", odd, "2"]
+        assert literals.infer_column_type(["1", odd, "2"], "It") == ["1", odd, "2"]
 
 
 def test_the_case_of_the_usual_headers_does_not_matter(tmp_path):
     (path := tmp_path / "a.csv").write_text("PROMPT,Data_Source,REWARD_MODEL.GROUND_TRUTH\nHi,x,4")
-    (problem,) = read_data_set(path, None, None, NO_OPTIONS).problems(Wanted({"ground_truth"}))
+    (problem,) = read_data_set(path, None, None, NO_OPTIONS).problems(
+        RewardColumns({"ground_truth"})
+    )
     assert problem.values == {"data_source": "x", "ground_truth": "4"}
 
 
@@ -170,10 +174,10 @@ def test_json_is_refused_exactly_when_a_list_or_an_object_is_too_long(value, ind
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "MAX_ROWS", 3)
         if longest(value) <= 3:
-            assert [each for _, each in jsonfile.values(text, Path("a"))] == [value]
+            assert [each for _, each in jsonfile.iter_values(text, Path("a"))] == [value]
         else:
             with pytest.raises(LowrollError, match="limit of 3 rows"):
-                next(jsonfile.values(text, Path("a")))
+                next(jsonfile.iter_values(text, Path("a")))
 
 
 @pytest.mark.parametrize(
@@ -216,7 +220,7 @@ def test_a_column_that_only_shares_the_name_of_tools_is_left_out(tmp_path, cell)
 )
 def test_answers_are_numbers_except_in_lowrolls_own_form(tmp_path, document):
     as_json(path := tmp_path / "a.json", document)
-    wanted = Wanted({ANSWER, "Answer", "answer", "ground_truth"})
+    wanted = RewardColumns({ANSWER, "Answer", "answer", "ground_truth"})
     _, second = read_data_set(path, None, "answer", NO_OPTIONS).problems(wanted)
     assert second.values == {ANSWER: "2", "Answer": 2, "answer": 2, "ground_truth": 2}
     assert second.row.chat.tools == [tool("f")]
@@ -226,10 +230,10 @@ def test_a_bad_column_stops_only_a_reward_that_names_it(tmp_path):
     (path := tmp_path / "a.csv").write_text("prompt,note,note,reward_model\nWhy?,a,b,[old] one\n")
     data = read_data_set(path, None, None, NO_OPTIONS)
     with pytest.warns(UserWarning, match="is given None for 'note'"):
-        (problem,) = data.problems(Wanted(set(), {"note", "reward_model"}))
+        (problem,) = data.problems(RewardColumns(set(), {"note", "reward_model"}))
     assert problem.values == {"reward_model": "[old] one"}
     with pytest.raises(LowrollError, match="two columns are named 'note'"):
-        data.problems(Wanted({"note"}))
+        data.problems(RewardColumns({"note"}))
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Reward functions: lowroll's, verl's and TRL's, run in processes of their own.
+"""Reward functions in lowroll's, verl's and TRL's forms, run in processes of their own.
 
 This file imports nothing, so that a worker starts without torch.
 """

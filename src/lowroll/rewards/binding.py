@@ -1,4 +1,8 @@
-"""Which value each of a reward function's parameters is given."""
+"""Binding a reward function: deciding which value each of its parameters is given.
+
+A value is named as a column is, or else `prompt`, `solution_str` (the sample's text),
+`completion_ids` or `ANSWER`. An "offer" maps the name of a parameter to the name of its value.
+"""
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -7,30 +11,21 @@ from types import SimpleNamespace
 from typing import Any
 
 from lowroll.errors import LowrollError, short_list, suggestion
-from lowroll.rewards.forms import (
-    FORMS,
-    KNOWN,
-    OURS,
-    TRL,
-    VERL,
-    VERL_BATCH,
-    Call,
-    Parameters,
-    Sample,
-)
+from lowroll.rewards import forms
+from lowroll.rewards.forms import FORMS_HINT, LOWROLL_PARAMS, Call, RewardInput, RewardSignature
 
 ANSWER = "<answer>"
 """The name of the value that lowroll's form takes for its answer, in which numbers are text."""
 
 _TRL_LOGGERS = ("log_extra", "log_metric")
-_LIKE_A_SAMPLE = ("text", "completion", "response", "output", "model_output", "prediction")
+_COMPLETION_NAMES = ("text", "completion", "response", "output", "model_output", "prediction")
 # verl adds these to every row's extra_info. A prompt and its reply are two turns.
-_EXTRA_INFO: dict[str, Any] = {"num_turns": 2, "rollout_reward_scores": {}}
+_VERL_EXTRA_INFO: dict[str, Any] = {"num_turns": 2, "rollout_reward_scores": {}}
 
 
 @dataclass(frozen=True)
 class Binding:
-    """How one function is called.
+    """The way to call one function.
 
     Attributes:
         positional: the names of the values that go by position.
@@ -44,31 +39,25 @@ class Binding:
     is_batch: bool = False
     is_trl: bool = False
 
-    @property
-    def values(self) -> set[str]:
-        """The names of all that the function is given."""
-        return {*self.positional, *self.keywords.values()}
-
-    def calls(self, samples: Sequence[Sample], step: int, steps: int) -> list[Call]:
+    def make_calls(self, samples: Sequence[RewardInput], step: int, steps: int) -> list[Call]:
+        """Build a call for each sample, or one for the whole batch."""
         if not self.is_batch:
-            return [
-                Call(
-                    tuple(self._value(sample, name) for name in self.positional),
-                    {key: self._value(sample, name) for key, name in self.keywords.items()},
-                )
-                for sample in samples
-            ]
+            return list(map(self._make_call, samples))
         loggers = tuple(name for name in _TRL_LOGGERS if self.is_trl and name in self.keywords)
-        keywords: dict[str, Any] = {
+        kwargs: dict[str, Any] = {
             key: [self._value(sample, name) for sample in samples]
             for key, name in self.keywords.items()
             if key not in loggers
         }
-        if self.is_trl and "trainer_state" in keywords:
-            keywords["trainer_state"] = SimpleNamespace(global_step=step, max_steps=steps)
-        return [Call((), keywords, loggers)]
+        if self.is_trl and "trainer_state" in kwargs:
+            kwargs["trainer_state"] = SimpleNamespace(global_step=step, max_steps=steps)
+        return [Call((), kwargs, loggers)]
 
-    def _value(self, sample: Sample, name: str) -> Any:
+    def _make_call(self, sample: RewardInput) -> Call:
+        args = tuple(self._value(sample, name) for name in self.positional)
+        return Call(args, {key: self._value(sample, name) for key, name in self.keywords.items()})
+
+    def _value(self, sample: RewardInput, name: str) -> Any:
         if name == "prompt":
             return sample.prompt
         if name == "completion_ids":
@@ -78,42 +67,48 @@ class Binding:
             return [{"role": "assistant", "content": sample.text}] if as_chat else sample.text
         value = sample.values.get(name)
         if name == "extra_info" and not self.is_trl and isinstance(value, dict | None):
-            return _EXTRA_INFO | (value or {})
+            return _VERL_EXTRA_INFO | (value or {})
         return "unknown" if name == "data_source" and value is None else value
 
 
 def bind(
-    name: str, parameters: Parameters, columns: Collection[str], answer_column: str | None
+    name: str, signature: RewardSignature, columns: Collection[str], answer_column: str | None
 ) -> Binding:
     """Decide how to call a function, or refuse it. Any further parameter is given its column."""
-    names = set(parameters.named)
-    own = {column: column for column in columns if column != ANSWER}
-    verl = {key: key for key in VERL if key != "ground_truth" or key in columns}
-    ours = {"prompt": "prompt", "text": "solution_str", "answer": ANSWER}
-    if "answer" in columns and not answer_column:
-        ours["answer"] = "answer"
-    if names & {*TRL}:
-        state = {key: key for key in ("completion_ids", "trainer_state", *_TRL_LOGGERS)}
-        offered = own | state | {"prompts": "prompt", "completions": "solution_str"}
-        binding = Binding((), _taken(parameters, offered), is_batch=True, is_trl=True)
-    elif names & {*VERL_BATCH}:
-        offered = own | {f"{key}s": value for key, value in verl.items()}
-        binding = Binding((), _taken(parameters, offered), is_batch=True)
-    elif _goes_by_position(parameters, own, answer_column):
-        binding = _by_position(name, parameters, own, verl, answer_column)
-    elif "solution_str" in names or (parameters.has_kwargs and names & {*VERL}):
-        named = {key: value for key, value in ours.items() if key in names and key not in own}
-        binding = Binding((), _taken(parameters, own | named | verl))
-    elif "text" in names and (parameters.has_kwargs or names & {"prompt", "answer"}):
-        named = {key: value for key, value in verl.items() if key in names}
-        binding = Binding((), _taken(parameters, own | named | ours))
+    params = set(signature.named)
+    # These are the offers of the file's columns, of verl's form and of lowroll's.
+    data = {column: column for column in columns if column != ANSWER}
+    verl = {key: key for key in forms.VERL_PARAMS if key != "ground_truth" or key in columns}
+    answer = "answer" if "answer" in columns and not answer_column else ANSWER
+    ours = {"prompt": "prompt", "text": "solution_str", "answer": answer}
+
+    if params.intersection(forms.TRL_PARAMS):
+        trl = {key: key for key in ("completion_ids", "trainer_state", *_TRL_LOGGERS)}
+        trl |= {"prompts": "prompt", "completions": "solution_str"}
+        binding = Binding((), _accepted(signature, data | trl), is_batch=True, is_trl=True)
+    elif params.intersection(forms.VERL_BATCH_PARAMS):
+        plurals = {f"{key}s": value for key, value in verl.items()}
+        binding = Binding((), _accepted(signature, data | plurals), is_batch=True)
+    elif _is_positional(signature, data, answer_column):
+        binding = _bind_positional(name, signature, data, verl, answer_column)
+    elif "solution_str" in params or (signature.has_kwargs and params & {*forms.VERL_PARAMS}):
+        named = {key: value for key, value in ours.items() if key in params and key not in data}
+        binding = Binding((), _accepted(signature, data | named | verl))
+    elif "text" in params and (signature.has_kwargs or params & {"prompt", "answer"}):
+        named = {key: value for key, value in verl.items() if key in params}
+        binding = Binding((), _accepted(signature, data | named | ours))
     else:
-        signature = ", ".join(dict.fromkeys([*parameters.positional, *parameters.named]))
-        raise LowrollError(f"Cannot use {name!r} as the reward: it takes ({signature}). {FORMS}")
-    filled = [*parameters.positional[: len(binding.positional)], *binding.keywords]
-    _check_filled(name, parameters, filled, own)
-    if ANSWER in binding.values and not answer_column and {"answer", "ground_truth"} & {*own}:
-        column = "answer" if "answer" in own else "reward_model.ground_truth"
+        taken = ", ".join(dict.fromkeys(signature.positional + signature.named))
+        raise LowrollError(f"Cannot use {name!r} as the reward: it takes ({taken}). {FORMS_HINT}")
+
+    filled = [*signature.positional[: len(binding.positional)], *binding.keywords]
+    for param in signature.required:
+        if param not in filled:
+            remedy = _remedy_for_missing(param, data)
+            raise LowrollError(f"The reward {name!r} needs {param!r}. {remedy} {FORMS_HINT}")
+    takes_answer = ANSWER in (*binding.positional, *binding.keywords.values())
+    if takes_answer and not answer_column and ("answer" in data or "ground_truth" in data):
+        column = "answer" if "answer" in data else "reward_model.ground_truth"
         warnings.warn(
             f"The reward {name!r} is given None for its answer. To give it one, name a column, "
             f"as in answer_column = {column!r}.",
@@ -122,46 +117,46 @@ def bind(
     return binding
 
 
-def _taken(parameters: Parameters, offered: Mapping[str, str]) -> dict[str, str]:
-    return {
-        key: value
-        for key, value in offered.items()
-        if parameters.accepts(key) and (key in KNOWN or key not in parameters.settings)
-    }
+def _accepted(signature: RewardSignature, offer: Mapping[str, str]) -> dict[str, str]:
+    """Return the part of an offer that a function takes. No column replaces a setting."""
+    settings = set(signature.settings) - forms.KNOWN_PARAMS
+    return {k: value for k, value in offer.items() if signature.accepts(k) and k not in settings}
 
 
-def _goes_by_position(
-    parameters: Parameters, columns: Collection[str], answer_column: str | None
+def _is_positional(
+    signature: RewardSignature, columns: Collection[str], answer_column: str | None
 ) -> bool:
     """Tell whether `(prompt, text, answer)` go by position, as they do unless names say otherwise.
 
     In `(text, answer, ground_truth)` they do: by name, two parameters would get the same value.
     """
-    first = parameters.positional[:3]
-    if len(first) < 3 and not parameters.has_args:
+    first = signature.positional[:3]
+    if len(first) < 3 and not signature.has_args:
         return False
+    # verl's names mean verl's form, except for a `solution_str` in the place of the text.
     if {"data_source", "extra_info"} & {*first} or "solution_str" in first[::2]:
         return False
-    if "text" not in first or all(
-        a == b or a not in OURS for a, b in zip(first, OURS, strict=False)
-    ):
+    pairs = zip(first, LOWROLL_PARAMS, strict=False)
+    is_reordered = any(param in LOWROLL_PARAMS and param != usual for param, usual in pairs)
+    if "text" not in first or not is_reordered:
         return True
-    meanings = {"answer" if each in ("ground_truth", answer_column) else each for each in first}
-    return len(meanings) < len(first) or not meanings <= {*OURS, *columns}
+    values = {"answer" if param in ("ground_truth", answer_column) else param for param in first}
+    return len(values) < len(first) or not values <= {*LOWROLL_PARAMS, *columns}
 
 
-def _by_position(
+def _bind_positional(
     name: str,
-    parameters: Parameters,
-    own: dict[str, str],
+    signature: RewardSignature,
+    data: dict[str, str],
     verl: dict[str, str],
     answer_column: str | None,
 ) -> Binding:
     """Bind `(prompt, text, answer)` by position, and any further parameters by name."""
-    first, offered = parameters.positional[:3], own | verl
+    first = signature.positional[:3]
+    offer = data | verl
     third = first[2] if len(first) == 3 else "answer"
-    is_column = third != "answer" and third in offered and third not in parameters.settings
-    if first and first[0] in _LIKE_A_SAMPLE:
+    is_column = third != "answer" and third in offer and third not in signature.settings
+    if first and first[0] in _COMPLETION_NAMES:
         warnings.warn(
             f"The reward {name!r} is called with (prompt, text, answer) by position, so its "
             f"{first[0]!r} is the prompt. If that should be the sample, name it solution_str.",
@@ -173,26 +168,17 @@ def _by_position(
             f"{third!r}. To have that column, make it the fourth.",
             stacklevel=1,
         )
-    rest = {k: v for k, v in offered.items() if k in parameters.named or k in own}
-    rest = {k: v for k, v in rest.items() if k not in (*first, *OURS)}
+    by_name = {*signature.named, *data} - {*first, *LOWROLL_PARAMS}
+    rest = {key: value for key, value in offer.items() if key in by_name}
     # A wrapper of (*args, **kwargs) passes on whatever it gets, to a function that may refuse it.
-    taking = replace(parameters, has_kwargs=parameters.has_kwargs and not parameters.has_args)
+    signature = replace(signature, has_kwargs=signature.has_kwargs and not signature.has_args)
     answer = third if is_column and not answer_column else ANSWER
-    return Binding(("prompt", "solution_str", answer), _taken(taking, rest))
+    return Binding(("prompt", "solution_str", answer), _accepted(signature, rest))
 
 
-def _check_filled(
-    name: str, parameters: Parameters, filled: Collection[str], columns: Collection[str]
-) -> None:
-    for missing in (each for each in parameters.required if each not in filled):
-        if missing.startswith("ground_truth"):
-            remedy = (
-                "There is no column reward_model.ground_truth; name another with answer_column."
-            )
-        else:
-            known = short_list(list(map(repr, columns)), most=12) or "only the prompts"
-            remedy = (
-                f"No column has that name (there are {known}), and reward_kwargs does not give it."
-                + suggestion(missing, columns)
-            )
-        raise LowrollError(f"The reward {name!r} needs {missing!r}. {remedy} {FORMS}")
+def _remedy_for_missing(param: str, columns: Collection[str]) -> str:
+    if param.startswith("ground_truth"):
+        return "There is no column reward_model.ground_truth; name another with answer_column."
+    known = short_list(list(map(repr, columns)), most=12) or "only the prompts"
+    hint = suggestion(param, columns)
+    return f"No column has that name (there are {known}), and reward_kwargs does not give it.{hint}"

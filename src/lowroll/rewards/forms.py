@@ -1,4 +1,4 @@
-"""The forms that a reward function can take, and what passes to its worker.
+"""The forms that a reward function can take, and the messages to and from its worker.
 
 The names of a function's parameters tell its form:
 
@@ -12,21 +12,29 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-FORMS = (
+FORMS_HINT = (
     "Name a function of (prompt, text, answer), of verl's (data_source, solution_str, "
     "ground_truth, extra_info) or of TRL's (completions, **columns), as 'package.module:name' or "
     "'file.py:name'."
 )
-OURS = ("prompt", "text", "answer")
-VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-VERL_BATCH = tuple(f"{name}s" for name in VERL)
-TRL = ("prompts", "completions", "completion_ids")
-KNOWN = frozenset((*OURS, *VERL, *VERL_BATCH, *TRL))
+LOWROLL_PARAMS = ("prompt", "text", "answer")
+VERL_PARAMS = ("data_source", "solution_str", "ground_truth", "extra_info")
+VERL_BATCH_PARAMS = tuple(f"{name}s" for name in VERL_PARAMS)
+TRL_PARAMS = ("prompts", "completions", "completion_ids")
+KNOWN_PARAMS = frozenset(LOWROLL_PARAMS + VERL_PARAMS + VERL_BATCH_PARAMS + TRL_PARAMS)
+
+Outcome = dict[str, Any]
+"""The result of a call, in one of three shapes.
+
+- It returned: `value`, and the `columns` and `metrics` that it logged.
+- It failed: `failure` says how, and `detail` adds the error's message.
+- It took too long: `timed_out`.
+"""
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
-    """What a reward is told of one rollout. `values` holds its row's columns."""
+class RewardInput:
+    """A sample as a reward sees it. `values` holds its row's columns, and `where` its location."""
 
     prompt: str | list[dict[str, Any]]
     text: str
@@ -39,13 +47,13 @@ class Sample:
 class Call:
     """The arguments of one call. The worker adds the `loggers`, which cannot be sent to it."""
 
-    arguments: tuple[Any, ...] = ()
-    keywords: dict[str, Any] = field(default_factory=dict)
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
     loggers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Parameters:
+class RewardSignature:
     """A function's signature, in a form that JSON can carry out of the worker.
 
     Attributes:
@@ -64,18 +72,17 @@ class Parameters:
     is_async: bool
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> Self:
-        every = inspect.signature(function).parameters.values()
-        kinds = {each.kind for each in every}
-        plain = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    def from_callable(cls, function: Callable[..., Any]) -> Self:
+        params = inspect.signature(function).parameters.values()
+        plain = [p for p in params if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         callables = (function, inspect.unwrap(function), type(function).__call__)
         return cls(
             positional=[p.name for p in plain if p.kind != p.KEYWORD_ONLY],
             named=[p.name for p in plain if p.kind != p.POSITIONAL_ONLY],
             required=[p.name for p in plain if p.default is p.empty],
             settings=[p.name for p in plain if p.default is not p.empty and p.default is not None],
-            has_args=inspect.Parameter.VAR_POSITIONAL in kinds,
-            has_kwargs=inspect.Parameter.VAR_KEYWORD in kinds,
+            has_args=any(p.kind == p.VAR_POSITIONAL for p in params),
+            has_kwargs=any(p.kind == p.VAR_KEYWORD for p in params),
             is_async=any(map(inspect.iscoroutinefunction, callables)),
         )
 
@@ -90,14 +97,3 @@ class Parameters:
             named=[name for name in self.named if name not in given],
             required=[name for name in self.required if name not in given],
         )
-
-
-def is_factory(function: Callable[..., Any], options: Collection[str]) -> bool:
-    """Tell a class, or a function that makes a reward from options alone, from a reward."""
-    parameters = Parameters.of(function)
-    if KNOWN & {*parameters.positional, *parameters.named} or {*parameters.required} - {*options}:
-        return False
-    if inspect.isclass(function):
-        return True
-    could_score = len(parameters.positional) >= 3 and not options
-    return not (could_score or parameters.has_args or parameters.has_kwargs)

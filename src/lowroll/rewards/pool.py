@@ -15,86 +15,166 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
 from lowroll.errors import LowrollError
-from lowroll.rewards.forms import FORMS, Call, Parameters
+from lowroll.rewards.forms import FORMS_HINT, Call, Outcome, RewardSignature
 from lowroll.utils import memory
 
-Outcome = dict[str, Any]
-"""A call's `value` with what it logged; or its `failure` and `detail`; or that it `timed_out`."""
-
-ASYNC_CALLS = 64
-"""How many calls of an async function one worker has in flight."""
-_ASYNC_GRACE_SECONDS = 2  # an async call is cancelled at the limit, without a loss of the others
+# One worker has this many calls of an async function in flight.
+_MAX_ASYNC_CALLS = 64
+# The worker itself cancels a slow async call, so that killing it does not lose the others.
+_ASYNC_GRACE_SECONDS = 2
 _EXIT_SECONDS = 2
 
 
-class _Worker:
-    """One process at a time: after one has died, the next call starts another."""
+class WorkerPool:
+    """The workers that run one function's calls, each call within a time limit.
 
-    def __init__(self, name: str, options: Mapping[str, Any], seconds: float) -> None:
-        self._name, self._options, self._seconds = name, dict(options), seconds
-        self._process: subprocess.Popen[bytes] | None = None
-        self._is_closed, self._is_busy = False, False
+    It starts with one worker. Whenever calls have waited for as long as a worker takes to start,
+    it doubles their number, up to `size` and while memory lasts. So a quick function costs one
+    process, and a reward model is not loaded eight times for nothing.
+
+    Attributes:
+        signature: the function's, without the parameters that the options fill.
+        options: the names of the options that it took.
+    """
+
+    def __init__(self, name: str, options: Mapping[str, Any], size: int, timeout: float) -> None:
+        self._timeout = timeout
+        self._workers = [_WorkerHandle(name, dict(options), timeout) for _ in range(size)]
+        self._num_active = 1
+        self._threads = ThreadPoolExecutor(size, "lowroll-reward")
+        started = time.monotonic()
+        try:
+            description = self._workers[0].start()
+        except BaseException:
+            self.close()
+            raise
+        self._start_seconds = time.monotonic() - started
+        self.signature = RewardSignature(**description["signature"])
+        self.options: list[str] = description["options"]
+
+    def run(self, calls: Sequence[Call], stop_at_timeout: bool) -> list[Outcome | None]:
+        """Return each call's outcome. After a failure, those that had not begun have None."""
+        chunk_size = _MAX_ASYNC_CALLS if self.signature.is_async else 1
+        timeout = self._timeout + (_ASYNC_GRACE_SECONDS if self.signature.is_async else 0)
+        waiting = deque(range(0, len(calls), chunk_size))
+        outcomes: list[Outcome | None] = [None] * len(calls)
+
+        def drain(worker: _WorkerHandle) -> None:
+            with suppress(IndexError):  # Nothing is waiting any more.
+                while True:
+                    start = waiting.popleft()
+                    chunk = worker.call(calls[start : start + chunk_size], timeout)
+                    outcomes[start : start + len(chunk)] = chunk
+                    if any("failure" in o or (stop_at_timeout and "timed_out" in o) for o in chunk):
+                        waiting.clear()
+
+        pending = {self._threads.submit(drain, w) for w in self._workers[: self._num_active]}
+        try:
+            while pending:
+                done, pending = wait(pending, self._start_seconds, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                pending |= {self._threads.submit(drain, w) for w in self._grow(len(waiting))}
+        finally:
+            waiting.clear()
+        return outcomes
+
+    def _grow(self, num_waiting: int) -> list["_WorkerHandle"]:
+        """Take more workers into use, as long as they would leave half of the free memory."""
+        idle = self._workers[self._num_active :]
+        count = min(num_waiting, self._num_active, len(idle))
+        if count:
+            worker_bytes = max(1, self._workers[0].resident_bytes)
+            count = min(count, memory.available() // (2 * worker_bytes))
+        self._num_active += count
+        return idle[:count]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+
+
+@dataclass
+class _WorkerHandle:
+    """The trainer's end of one worker. After its process has died, the next call starts another."""
+
+    name: str
+    options: dict[str, Any]
+    timeout: float
+    _process: subprocess.Popen[bytes] | None = None
+    _is_busy: bool = False
+    _is_closed: bool = False
+
+    @property
+    def resident_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
+        return 0
 
     def start(self) -> dict[str, Any]:
-        """Load the function, and give its description."""
+        """Start a process, have it load the function, and return the function's description."""
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "lowroll.rewards.worker", str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the trainer, which then closes its workers
+            start_new_session=True,  # Ctrl-C is for the trainer, which then closes its workers.
         )
-        reply = self._ask((sys.path, self._name, self._options, self._seconds))
+        reply = self._request((sys.path, self.name, self.options, self.timeout))
         if reply is None or "failure" in reply:
-            cause = reply["failure"] if reply else f"importing it {self._ending()}"
-            raise LowrollError(f"Cannot use {self._name!r} as the reward ({cause}). {FORMS}")
+            cause = reply["failure"] if reply else f"importing it {self._describe_exit()}"
+            raise LowrollError(f"Cannot use {self.name!r} as the reward ({cause}). {FORMS_HINT}")
         return reply
 
-    def call(self, calls: Sequence[Call], limit: float) -> list[Outcome]:
+    def call(self, calls: Sequence[Call], kill_after: float) -> list[Outcome]:
+        """Run the calls, killing the process if they take more than `kill_after` seconds."""
         if self._process is None or self._process.poll() is not None:
-            self._release()
+            self._stop()
             self.start()
-        timer = threading.Timer(limit, self._kill)
+        timer = threading.Timer(kill_after, self._kill)
         started = time.monotonic()
         timer.start()
         try:
-            reply = self._ask(list(calls))
+            reply = self._request(list(calls))
         finally:
             timer.cancel()
             timer.join()
         if reply is not None:
             return reply
-        if time.monotonic() - started >= limit:
+        if time.monotonic() - started >= kill_after:
             return [{"timed_out": True}] * len(calls)
-        return [{"failure": self._ending(), "detail": "A reward must return its score."}]
+        return [{"failure": self._describe_exit(), "detail": "A reward must return its score."}]
 
-    def _ask(self, request: Any) -> Any:
-        """Give the reply, or None if the process ended without one."""
-        process, self._is_busy = self._process, True
-        if process is None or self._is_closed:
-            return None
-        assert process.stdin
-        assert process.stdout
-        with suppress(OSError, ValueError):
-            pickle.dump(request, process.stdin)
-            process.stdin.flush()
-            reply = json.loads(process.stdout.readline())
-            self._is_busy = False
-            return reply
+    def close(self) -> None:
+        self._is_closed = True
+        self._stop()
+
+    def _request(self, message: Any) -> Any:
+        """Send a message and return the reply, or None if the process ended without one."""
+        self._is_busy = True
+        process = self._process
+        if process and process.stdin and process.stdout and not self._is_closed:
+            with suppress(OSError, ValueError):
+                pickle.dump(message, process.stdin)
+                process.stdin.flush()
+                reply = json.loads(process.stdout.readline())
+                self._is_busy = False
+                return reply
         return None
 
-    def _ending(self) -> str:
+    def _describe_exit(self) -> str:
         """Say how the process ended. Its pipes close before its status is set."""
-        status = 0
-        if self._process:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_SECONDS)
-            self._kill()
-            status = self._process.returncode
+        assert self._process
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        self._kill()
+        status = self._process.returncode
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def _kill(self) -> None:
@@ -107,92 +187,12 @@ class _Worker:
                     os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
-    @property
-    def resident_bytes(self) -> int:
-        with suppress(psutil.Error):
-            return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
-        return 0
-
-    def _release(self) -> None:
-        """End the process. An idle one has a moment to run its exit handlers."""
+    def _stop(self) -> None:
+        """End the process and close its pipes. An idle one has a moment for its exit handlers."""
         if process := self._process:
-            if not self._is_busy and process.stdin:
-                with suppress(OSError, subprocess.TimeoutExpired):
-                    process.stdin.close()
-                    process.wait(_EXIT_SECONDS)
-            self._kill()
-            with suppress(OSError), process:  # which closes its pipes
-                pass
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._release()
-
-
-class Pool:
-    """Runs calls of one function, each within a time limit.
-
-    It starts with one worker. Whenever calls have waited for as long as a worker takes to start,
-    it doubles their number, up to `most` and while memory lasts. So a quick function costs one
-    process, and a reward model is not loaded eight times for nothing.
-
-    Attributes:
-        parameters: the function's signature, without what the options fill.
-        options: the names of the options that it took.
-    """
-
-    def __init__(self, name: str, options: Mapping[str, Any], most: int, seconds: float) -> None:
-        self._most, self._seconds = most, seconds
-        self._workers = [_Worker(name, options, seconds) for _ in range(most)]
-        self._running, self._threads = 1, ThreadPoolExecutor(most, "lowroll-reward")
-        started = time.monotonic()
-        try:
-            description = self._workers[0].start()
-        except BaseException:
-            self.close()
-            raise
-        self._start_seconds = time.monotonic() - started
-        self.parameters = Parameters(**description["parameters"])
-        self.options: list[str] = description["options"]
-
-    def run(self, calls: Sequence[Call], stop_at_timeout: bool) -> list[Outcome | None]:
-        """Give each call's outcome. After a failure, those that had not begun have None."""
-        is_async = self.parameters.is_async
-        size = ASYNC_CALLS if is_async else 1
-        limit = self._seconds + _ASYNC_GRACE_SECONDS * is_async
-        waiting = deque(range(0, len(calls), size))
-        outcomes: list[Outcome | None] = [None] * len(calls)
-
-        def drain(worker: _Worker) -> None:
-            with suppress(IndexError):  # nothing is waiting
-                while True:
-                    first = waiting.popleft()
-                    own = worker.call(calls[first : first + size], limit)
-                    outcomes[first : first + len(own)] = own
-                    if any("failure" in o or (stop_at_timeout and "timed_out" in o) for o in own):
-                        waiting.clear()
-
-        pending = {self._threads.submit(drain, each) for each in self._workers[: self._running]}
-        try:
-            while pending:
-                ended, pending = wait(pending, self._start_seconds, FIRST_EXCEPTION)
-                for each in ended:
-                    each.result()
-                pending |= {self._threads.submit(drain, each) for each in self._more(len(waiting))}
-        finally:
-            waiting.clear()
-        return outcomes
-
-    def _more(self, waiting: int) -> list[_Worker]:
-        """Take more workers into use, as long as they would leave half of the free memory."""
-        count = min(waiting, self._running, self._most - self._running)
-        if count:
-            size = max(1, self._workers[0].resident_bytes)
-            count = min(count, memory.available() // (2 * size))
-        self._running += count
-        return self._workers[self._running - count : self._running]
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.close()
+            with suppress(OSError), process:
+                if not self._is_busy and process.stdin:
+                    with suppress(OSError, subprocess.TimeoutExpired):
+                        process.stdin.close()
+                        process.wait(_EXIT_SECONDS)
+                self._kill()

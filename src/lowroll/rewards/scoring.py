@@ -11,14 +11,15 @@ from typing import Any, Protocol, TypeVar
 
 from lowroll.errors import LowrollError, short_list
 from lowroll.rewards.binding import ANSWER, Binding, bind
-from lowroll.rewards.forms import Sample
-from lowroll.rewards.pool import Outcome, Pool
+from lowroll.rewards.forms import Outcome, RewardInput
+from lowroll.rewards.pool import WorkerPool
 
 T = TypeVar("T")
+Result = dict[str, Any]
+"""One function's verdict on one sample: its `score`, and any other keys that it reported."""
 
 WORKERS = 8
 TIMEOUT_SECONDS = 300.0
-_LARGEST = 1e30
 _BATCH_HINT = " (Plural names, such as `completions`, make it a function of a whole batch.)"
 
 
@@ -31,23 +32,24 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The values that a reward `needs`, and the `others` that only its `**kwargs` would take."""
+class RewardColumns:
+    """The values that a reward names, and the optional ones that only its `**kwargs` would take."""
 
-    needs: set[str]
-    others: set[str] = field(default_factory=set)
+    required: set[str]
+    optional: set[str] = field(default_factory=set)
 
 
 class Reward(Protocol):
-    """What training and evaluation ask of a reward."""
+    """The interface of a reward, as training and evaluation use it."""
 
-    def bind(self, columns: Collection[str], answer_column: str | None) -> Wanted:
+    def bind(self, columns: Collection[str], answer_column: str | None) -> RewardColumns:
         """Fit the reward to a task's columns, or refuse."""
 
-    def score(self, samples: Sequence[Sample], step: int = 0, steps: int = 0) -> list[Score]:
+    def score(self, samples: Sequence[RewardInput], step: int = 0, steps: int = 0) -> list[Score]:
         """Score samples that were drawn after `step` of a run's `steps`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop the reward's workers."""
 
 
 @dataclass(frozen=True)
@@ -56,18 +58,18 @@ class BuiltIn:
 
     is_right: Callable[[str, str], bool]
 
-    def bind(self, columns: Collection[str], answer_column: str | None) -> Wanted:
-        return Wanted({ANSWER})
+    def bind(self, columns: Collection[str], answer_column: str | None) -> RewardColumns:
+        return RewardColumns({ANSWER})
 
-    def score(self, samples: Sequence[Sample], step: int = 0, steps: int = 0) -> list[Score]:
+    def score(self, samples: Sequence[RewardInput], step: int = 0, steps: int = 0) -> list[Score]:
         return [Score(float(self.is_right(each.text, each.values[ANSWER]))) for each in samples]
 
     def close(self) -> None:
-        pass
+        """Do nothing, as a built-in reward has no workers."""
 
 
 class Functions:
-    """The user's reward functions. Each is imported at once, in a worker process.
+    """The weighted sum of the user's reward functions. Each is imported at once, in a worker.
 
     Args:
         names: each is `package.module:function` or `file.py:function`.
@@ -90,83 +92,89 @@ class Functions:
     ) -> None:
         if weights and len(weights) != len(names):
             raise LowrollError(f"There are {len(names)} rewards, and {len(weights)} weights.")
-        if not all(-_LARGEST < number < _LARGEST for number in (*weights, on_timeout or 0)):
+        if not all(map(_is_finite, (*weights, on_timeout or 0))):
             raise LowrollError("A reward's weight, and its score on a timeout, must be finite.")
-        self._names, self._weights = names, weights or [1.0] * len(names)
+        self._names = names
+        self._weights = weights or [1.0] * len(names)
         labels = [name.rpartition(":")[2] for name in names]
-        self._labels = labels if len(set(labels)) == len(labels) else list(names)
-        self._timeout, self._on_timeout = timeout, on_timeout
-        self._pools, self._bindings = list[Pool](), list[Binding]()
+        self._labels = labels if len(set(labels)) == len(labels) else names
+        self._timeout = timeout
+        self._on_timeout = on_timeout
+        self._pools: list[WorkerPool] = []
+        self._bindings: list[Binding] = []
         self._threads = ThreadPoolExecutor(len(names), "lowroll-rewards")
         self._lock = threading.Lock()
         try:
             for name in names:
-                self._pools.append(Pool(name, options or {}, workers, timeout))
+                self._pools.append(WorkerPool(name, options or {}, workers, timeout))
             taken = {key for pool in self._pools for key in pool.options}
-            if unused := [repr(key) for key in options or {} if key not in taken]:
-                raise LowrollError(
-                    f"reward_kwargs has {short_list(unused)}, which no reward takes."
-                )
+            if unused := short_list([repr(key) for key in options or {} if key not in taken]):
+                raise LowrollError(f"reward_kwargs has {unused}, which no reward takes.")
         except BaseException:
             self.close()
             raise
 
-    def bind(self, columns: Collection[str], answer_column: str | None) -> Wanted:
-        self._bindings, wanted = [], Wanted(set())
+    def bind(self, columns: Collection[str], answer_column: str | None) -> RewardColumns:
+        self._bindings = []
+        wanted = RewardColumns(set())
         for name, pool in zip(self._names, self._pools, strict=True):
             offered = [column for column in columns if column not in pool.options]
-            self._bindings.append(binding := bind(name, pool.parameters, offered, answer_column))
-            wanted.needs.update(binding.positional)
+            binding = bind(name, pool.signature, offered, answer_column)
+            self._bindings.append(binding)
+            wanted.required.update(binding.positional)
             for key, value in binding.keywords.items():
-                (wanted.needs if key in pool.parameters.named else wanted.others).add(value)
+                (wanted.required if key in pool.signature.named else wanted.optional).add(value)
         return wanted
 
-    def score(self, samples: Sequence[Sample], step: int = 0, steps: int = 0) -> list[Score]:
+    def score(self, samples: Sequence[RewardInput], step: int = 0, steps: int = 0) -> list[Score]:
         if not samples:
             return []
-        score = partial(self._score, samples=samples, step=step, steps=steps)
-        with self._lock:  # a held-out evaluation may meet a batch that is sampled ahead
-            results = list(self._threads.map(score, range(len(self._names))))
-        return [self._sum(own) for own in zip(*results, strict=True)]
+        run = partial(self._run_function, samples=samples, step=step, steps=steps)
+        with self._lock:  # A held-out evaluation may meet a batch that is sampled ahead.
+            by_function = list(self._threads.map(run, range(len(self._names))))
+        return [self._weighted_sum(results) for results in zip(*by_function, strict=True)]
 
-    def _sum(self, results: Sequence[dict[str, Any]]) -> Score:
-        terms, extras = [], dict[str, Any]()
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for pool in self._pools:
+            pool.close()
+
+    def _weighted_sum(self, results: Sequence[Result]) -> Score:
+        """Add up one sample's results. With several functions, their labels prefix their keys."""
+        terms = []
+        extras: dict[str, Any] = {}
         for label, weight, result in zip(self._labels, self._weights, results, strict=True):
             if (score := result.pop("score")) is not None:
                 terms.append(weight * score)
-            if len(results) == 1:
-                extras = result
-            else:
-                extras |= {label: score} | {f"{label}/{k}": v for k, v in result.items()}
+            extras |= {label: score} | {f"{label}/{key}": value for key, value in result.items()}
         if not terms:
             warnings.warn("Every reward returned None for a sample, so it scores 0.", stacklevel=1)
-        return Score(math.fsum(terms), extras)
+        return Score(math.fsum(terms), results[0] if len(results) == 1 else extras)
 
-    def _score(
-        self, index: int, samples: Sequence[Sample], step: int, steps: int
-    ) -> list[dict[str, Any]]:
-        """Give each sample's `score` from one function, and its other keys."""
-        name, binding = self._names[index], self._bindings[index]
-        calls = binding.calls(samples, step, steps)
+    def _run_function(
+        self, index: int, samples: Sequence[RewardInput], step: int, steps: int
+    ) -> list[Result]:
+        """Return each sample's result from the `index`th function."""
+        binding = self._bindings[index]
+        calls = binding.make_calls(samples, step, steps)
         outcomes = self._pools[index].run(calls, stop_at_timeout=self._on_timeout is None)
         batches = [samples] if binding.is_batch else [[sample] for sample in samples]
         results = []
         for batch, outcome in zip(batches, outcomes, strict=True):
-            if outcome is not None:  # else another call failed
-                results += self._results(name, binding, batch, outcome)
+            if outcome is not None:  # Otherwise another call failed, and its outcome will raise.
+                results += self._unpack(self._names[index], binding, batch, outcome)
         if self._on_timeout is not None:
             results = [{"timed_out": False} | result for result in results]
         return results
 
-    def _results(
-        self, name: str, binding: Binding, batch: Sequence[Sample], outcome: Outcome
-    ) -> list[dict[str, Any]]:
-        about = f"for a batch of {len(batch)} samples" if binding.is_batch else _about(batch[0])
-        hint = _BATCH_HINT if binding.is_batch else ""
-        if "failure" in outcome:
-            raise LowrollError(
-                f"The reward {name!r} {outcome['failure']}, {about}: {outcome['detail']}{hint}"
-            )
+    def _unpack(
+        self, name: str, binding: Binding, batch: Sequence[RewardInput], outcome: Outcome
+    ) -> list[Result]:
+        """Turn one call's outcome into a result for each of its samples, or raise its failure."""
+        about = f"for a batch of {len(batch)} samples" if binding.is_batch else _describe(batch[0])
+        if failure := outcome.get("failure"):
+            hint = _BATCH_HINT if binding.is_batch else ""
+            raise LowrollError(f"The reward {name!r} {failure}, {about}: {outcome['detail']}{hint}")
         if "timed_out" in outcome:
             slow = f"The reward {name!r} took more than {self._timeout:g} s"
             if self._on_timeout is None:
@@ -186,39 +194,40 @@ class Functions:
         return [
             outcome["metrics"]
             | {key: column[index] for key, column in columns.items()}
-            | _checked(name, value, sample, may_abstain=binding.is_trl)
-            for index, (sample, value) in enumerate(zip(batch, values, strict=True))
+            | _parse_result(name, values[index], sample, may_abstain=binding.is_trl)
+            for index, sample in enumerate(batch)
         ]
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for pool in self._pools:
-            pool.close()
 
-
-def _about(sample: Sample) -> str:
-    where = f" ({sample.where})" if sample.where else ""
-    return f"for the prompt {sample.prompt!r:.80}{where} and the text {sample.text!r:.80}"
-
-
-def _checked(name: str, value: Any, sample: Sample, may_abstain: bool) -> dict[str, Any]:
-    """Give what a function returned for a sample as a dictionary, with its `score`."""
+def _parse_result(name: str, value: Any, sample: RewardInput, may_abstain: bool) -> Result:
+    """Check what a function returned for a sample: a number, or a dictionary with a `score`."""
     result = value if isinstance(value, dict) else {"score": value}
     if "score" not in result:
         raise LowrollError(
             f"The reward {name!r} returned a dictionary without the key 'score': {result!r:.80}, "
-            f"{_about(sample)}."
+            f"{_describe(sample)}."
         )
     score = result["score"]
-    while isinstance(score, list) and len(score) == 1:  # a tensor of one element
+    while isinstance(score, list) and len(score) == 1:  # It was a tensor of one element.
         score = score[0]
     if may_abstain and (score is None or (isinstance(score, float) and math.isnan(score))):
         return result | {"score": None}
-    if not isinstance(score, int | float) or not -_LARGEST < score < _LARGEST:
+    if not _is_finite(score):
         raise LowrollError(
-            f"The reward {name!r} must return a finite number, not {score!r:.40}, {_about(sample)}."
+            f"The reward {name!r} must return a finite number, not {score!r:.40}, "
+            f"{_describe(sample)}."
         )
     return result | {"score": float(score)}
+
+
+def _describe(sample: RewardInput) -> str:
+    where = f" ({sample.where})" if sample.where else ""
+    return f"for the prompt {sample.prompt!r:.80}{where} and the text {sample.text!r:.80}"
+
+
+def _is_finite(value: object) -> bool:
+    """Tell whether a value is a number that stays finite in fp32, also when many are summed."""
+    return isinstance(value, int | float) and abs(value) < 1e30
 
 
 def numbers_of(scores: Sequence[Score]) -> dict[str, list[float]]:
@@ -227,7 +236,7 @@ def numbers_of(scores: Sequence[Score]) -> dict[str, list[float]]:
     for score in scores:
         extras = {key: value for key, value in score.extras.items() if key != "reward"}
         for key, value in ({"reward": score.value} | extras).items():
-            if isinstance(value, int | float) and -_LARGEST < value < _LARGEST:
+            if _is_finite(value):
                 numbers.setdefault(key, []).append(float(value))
     return numbers
 

@@ -7,7 +7,6 @@ thread, where it may use signals, as math-verify does.
 
 import asyncio
 import faulthandler
-import importlib
 import importlib.util
 import inspect
 import json
@@ -18,7 +17,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from numbers import Real
 from pathlib import Path
@@ -27,23 +27,75 @@ from types import ModuleType
 from typing import Any
 
 from lowroll.errors import short_message
-from lowroll.rewards.forms import Call, Parameters, is_factory
+from lowroll.rewards.forms import KNOWN_PARAMS, Call, Outcome, RewardSignature
 
-# A call that holds the GIL keeps `_end_with` from running. It ends this long after the time limit.
+Function = Callable[..., Any]
+
+# A call that holds the GIL keeps `_watch_parent` from running. It ends this long after its timeout.
 _ORPHAN_SECONDS = 30
 
 
-def _imported(name: str) -> Any:
+def main() -> None:
+    if sys.platform != "win32":
+        threading.Thread(target=_watch_parent, args=[int(sys.argv.pop())], daemon=True).start()
+    # The function keeps neither pipe: what it prints goes to standard error, and it reads nothing.
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "w")
+    devnull = os.open(os.devnull, os.O_RDWR)
+    os.dup2(devnull, 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+
+    def reply(message: Any) -> None:
+        print(json.dumps(message), file=replies, flush=True)
+
+    sys.path[:], name, options, timeout = pickle.load(requests)
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    try:
+        function, description = _load_reward(name, options)
+    except BaseException as error:  # Importing the user's code may raise anything.
+        reply({"failure": f"{type(error).__name__}: {short_message(error)}"})
+        return
+    reply(description)
+    while requests.peek(1):
+        calls = pickle.load(requests)
+        faulthandler.dump_traceback_later(timeout + _ORPHAN_SECONDS, exit=True, file=devnull)
+        reply(_run_calls(function, calls, timeout, loop))
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _watch_parent(parent_pid: int) -> None:
+    """Kill this process, and all that it started, once the parent is gone."""
+    while os.getppid() == parent_pid:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _load_reward(name: str, options: Mapping[str, Any]) -> tuple[Function, dict[str, Any]]:
+    """Return the function with those of the options that it takes, and a description of it."""
+    function = _import_object(name)
+    signature = RewardSignature.from_callable(function)
+    taken = {key: value for key, value in options.items() if signature.accepts(key)}
+    if _is_factory(function, signature, taken):
+        function = function(**taken)
+        signature = RewardSignature.from_callable(function)
+    else:
+        function = partial(function, **taken)
+        signature = signature.without(taken)
+    return function, {"signature": vars(signature), "options": list(taken)}
+
+
+def _import_object(name: str) -> Any:
     """Import `package.module:function`, or `file.py:function`."""
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     file = Path(source).expanduser()
-    # As `python file.py` and `python -m module` would, so that it can import its neighbours.
+    # It can import its neighbours, as under `python file.py` and `python -m module`.
     sys.path.append(str(file.resolve().parent if source.endswith(".py") else Path.cwd()))
     if source.endswith(".py"):
-        # As a module, its functions can be pickled for a pool of processes of its own.
-        found = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
-        is_own = found and found.origin == str(file.resolve())
-        module = ModuleType(file.stem if is_own else "lowroll_reward")
+        # Under its own name, its functions can be pickled for a pool of processes of its own.
+        spec = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
+        is_importable = spec and spec.origin == str(file.resolve())
+        module = ModuleType(file.stem if is_importable else "lowroll_reward")
         sys.modules[module.__name__] = module
         module.__file__ = str(file)
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
@@ -52,42 +104,22 @@ def _imported(name: str) -> Any:
     return reduce(getattr, attribute.split("."), module)
 
 
-def _loaded(name: str, options: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Give the function with those of the options that it takes, and a description of it."""
-    function = _imported(name)
-    parameters = Parameters.of(function)
-    taken = {key: value for key, value in options.items() if parameters.accepts(key)}
-    if is_factory(function, taken):
-        function = function(**taken)
-        parameters = Parameters.of(function)
-    else:
-        parameters, function = parameters.without(taken), partial(function, **taken)
-    return function, {"parameters": vars(parameters), "options": list(taken)}
+def _is_factory(function: Function, signature: RewardSignature, options: Collection[str]) -> bool:
+    """Tell a class, or a function that makes a reward from options alone, from a reward."""
+    takes_samples = KNOWN_PARAMS.intersection(signature.positional + signature.named)
+    if takes_samples or signature.without(options).required:
+        return False
+    could_score = len(signature.positional) >= 3 and not options
+    is_variadic = signature.has_args or signature.has_kwargs
+    return inspect.isclass(function) or not (could_score or is_variadic)
 
 
-def _plain(value: Any) -> Any:
-    """Turn what JSON lacks, such as tensors, into what it has."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    return float(value) if isinstance(value, Real) else repr(value)
+@dataclass
+class _CallLog:
+    """The columns and metrics that a function in TRL's form reports beside its scores."""
 
-
-def _failure(error: BaseException) -> dict[str, Any]:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    if isinstance(error, SystemExit):
-        what, detail = f"called sys.exit({error.code!r})", "A reward must return its score."
-    else:
-        what, detail = f"raised {type(error).__name__}", short_message(error)
-    return {"failure": f"{what} at {place.filename}, line {place.lineno}", "detail": detail}
-
-
-class _Logs:
-    """What a function in TRL's form reports beside its scores."""
-
-    def __init__(self) -> None:
-        self.columns, self.metrics = dict[str, list[Any]](), dict[str, list[float]]()
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    metrics: dict[str, list[float]] = field(default_factory=dict)
 
     def log_extra(self, column: str, values: Any) -> None:
         self.columns[str(column)] = list(values)
@@ -96,77 +128,57 @@ class _Logs:
         self.metrics.setdefault(str(name), []).append(float(value))
 
 
-def _begin(function: Callable[..., Any], call: Call) -> tuple[Any, _Logs]:
-    logs = _Logs()
-    loggers = {name: getattr(logs, name) for name in call.loggers}
-    return function(*call.arguments, **call.keywords, **loggers), logs
-
-
-def _outcome(value: Any, logs: _Logs) -> dict[str, Any]:
-    metrics = {name: fmean(values) for name, values in logs.metrics.items()}
-    outcome = {"value": value, "columns": logs.columns, "metrics": metrics}
-    return json.loads(json.dumps(outcome, default=_plain, skipkeys=True))
-
-
-async def _awaited(result: Any, logs: _Logs, seconds: float) -> dict[str, Any]:
-    limit = asyncio.timeout(seconds)
-    try:
-        async with limit:
-            return _outcome(await result, logs)
-    except BaseException as error:  # whatever the user's function raises
-        return {"timed_out": True} if limit.expired() else _failure(error)
-
-
-def _run(
-    function: Callable[..., Any], calls: list[Call], seconds: float, loop: asyncio.AbstractEventLoop
-) -> list[dict[str, Any]]:
+def _run_calls(
+    function: Function, calls: list[Call], timeout: float, loop: asyncio.AbstractEventLoop
+) -> list[Outcome]:
     """Make the calls, all at once if they are async. A plain one may run a loop of its own."""
-    outcomes: list[Any] = []
+    outcomes: list[Outcome | asyncio.Task[Outcome]] = []
     for call in calls:
+        log = _CallLog()
+        loggers = {name: getattr(log, name) for name in call.loggers}
         try:
-            result, logs = _begin(function, call)
+            result = function(*call.args, **call.kwargs, **loggers)
             if inspect.isawaitable(result):
-                outcomes.append(loop.create_task(_awaited(result, logs, seconds)))
+                outcomes.append(loop.create_task(_await_call(result, log, timeout)))
             else:
-                outcomes.append(_outcome(result, logs))
-        except BaseException as error:  # whatever the user's function raises
+                outcomes.append(_success(result, log))
+        except BaseException as error:  # The user's function may raise anything.
             outcomes.append(_failure(error))
-    return [o if isinstance(o, dict) else loop.run_until_complete(o) for o in outcomes]
+    return [each if isinstance(each, dict) else loop.run_until_complete(each) for each in outcomes]
 
 
-def _end_with(parent: int) -> None:
-    """Once the parent is gone, kill this process and all that it started."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
-def main() -> None:
-    if sys.platform != "win32":
-        threading.Thread(target=_end_with, args=[int(sys.argv.pop())], daemon=True).start()
-    # The function keeps neither pipe: what it prints goes to standard error, and it reads nothing.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nowhere, 0)
-    os.dup2(2, 1)
-    sys.stdout = sys.stderr
-
-    def reply(message: Any) -> None:
-        print(json.dumps(message), file=replies, flush=True)
-
-    sys.path[:], name, options, seconds = pickle.load(requests)
-    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+async def _await_call(result: Any, log: _CallLog, timeout: float) -> Outcome:
+    deadline = asyncio.timeout(timeout)
     try:
-        function, description = _loaded(name, options)
-    except BaseException as error:  # whatever importing the user's code raises
-        reply({"failure": f"{type(error).__name__}: {short_message(error)}"})
-        return
-    reply(description)
-    while requests.peek(1):
-        calls = pickle.load(requests)
-        faulthandler.dump_traceback_later(seconds + _ORPHAN_SECONDS, exit=True, file=nowhere)
-        reply(_run(function, calls, seconds, loop))
-        faulthandler.cancel_dump_traceback_later()
+        async with deadline:
+            return _success(await result, log)
+    except BaseException as error:  # The user's function may raise anything.
+        return {"timed_out": True} if deadline.expired() else _failure(error)
+
+
+def _success(value: Any, log: _CallLog) -> Outcome:
+    """Build a call's outcome in JSON's types, so that a value without any fails this call alone."""
+    metrics = {name: fmean(values) for name, values in log.metrics.items()}
+    outcome = {"value": value, "columns": log.columns, "metrics": metrics}
+    return json.loads(json.dumps(outcome, default=_to_json_type, skipkeys=True))
+
+
+def _to_json_type(value: Any) -> Any:
+    """Turn what JSON lacks, such as tensors, into what it has."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    return float(value) if isinstance(value, Real) else repr(value)
+
+
+def _failure(error: BaseException) -> Outcome:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    at = f"at {frame.filename}, line {frame.lineno}"
+    if isinstance(error, SystemExit):
+        detail = "A reward must return its score."
+        return {"failure": f"called sys.exit({error.code!r}) {at}", "detail": detail}
+    return {"failure": f"raised {type(error).__name__} {at}", "detail": short_message(error)}
 
 
 if __name__ == "__main__":

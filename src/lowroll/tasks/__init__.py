@@ -1,5 +1,6 @@
-"""Prompts: the built-in ones, and the user's files."""
+"""Tasks: the built-in prompts and data sets, and the user's files of prompts."""
 
 from lowroll.tasks.builtin import BUILT_IN_PROMPTS
 from lowroll.tasks.encoding import encode_prompts
-from lowroll.tasks.readers.prompts import Row, TextOrChat, read_prompts, read_rows
+from lowroll.tasks.readers.cells import TextOrChat
+from lowroll.tasks.readers.prompts import Row, read_prompts, read_rows

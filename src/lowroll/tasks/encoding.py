@@ -1,11 +1,12 @@
-"""Prompts from the command line or a file, as token ids, before any weights are loaded."""
+"""Tokenizing the prompts from a file or the command line, before any weights are loaded."""
 
 from collections.abc import Sequence
 
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine.text import TextProcessor
 from lowroll.planning import Model, family_of, read_config
-from lowroll.tasks.readers.prompts import Row, TextOrChat
+from lowroll.tasks.readers.cells import TextOrChat
+from lowroll.tasks.readers.prompts import Row
 
 
 def as_turn(prompt: TextOrChat) -> TextOrChat:
@@ -14,17 +15,21 @@ def as_turn(prompt: TextOrChat) -> TextOrChat:
 
 
 class Encoder:
-    """Puts text into the model's chat template as a user's turn, unless `raw` or it has none."""
+    """A tokenizer of prompts that must leave room for `max_tokens` in the model's context.
+
+    Text becomes a user's turn in the chat template, unless `raw` is set or the model has none.
+    """
 
     def __init__(self, model: Model, max_tokens: int, raw: bool) -> None:
         config = read_config(model)
-        family_of(config)
-        self._text, self._max_tokens = TextProcessor(load_tokenizer(model), config), max_tokens
+        family_of(config)  # This refuses a model that the engine cannot run.
+        self._text = TextProcessor(load_tokenizer(model), config)
+        self._max_tokens = max_tokens
         template = self._text.require_tokenizer("A text prompt").chat_template
         self._as_chat = bool(template) and not raw
 
     def encode(self, row: Row, number: int, count: int) -> list[int]:
-        """Give the ids of a prompt, which errors call the `number`th of `count`."""
+        """Return the token ids of a prompt, which errors call the `number`th of `count`."""
         what = (f"{row.where}: " if row.where else "") + f"Prompt {number} of {count}"
         prompt = as_turn(row.prompt) if self._as_chat else row.prompt
         return self._text.encode(prompt, self._max_tokens, what, row.chat)

@@ -10,7 +10,7 @@ from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
 
 from lowroll.errors import LowrollError, short_message
-from lowroll.tasks.readers.prompts import read_prompts
+from lowroll.tasks.readers.prompts import parse_rows, read_table
 
 DATASET = "openai/gsm8k"
 SHOTS = 5
@@ -25,42 +25,41 @@ _SUFFIXES = (".jsonl", ".parquet", ".json", ".csv", ".tsv")
 
 @dataclass(frozen=True)
 class Problem:
-    """`answer` is the whole solution, which ends in `#### N`."""
+    """A question and its worked solution, which ends in `#### N`."""
 
     question: str
     answer: str
 
 
 def load(split: str, folder: Path | None) -> list[Problem]:
-    """From the Hub, or from a file in the folder that is named after the split."""
-    path = _from_hub(split) if folder is None else _in_folder(split, folder.expanduser())
-    questions, answers = (read_prompts(path, column) for column in ("question", "answer"))
+    """Load a split from the Hub, or from the file in `folder` that is named after it."""
+    path = _download(split) if folder is None else _find_file(split, folder.expanduser())
+    table = read_table(path, "question")
+    pairs = zip(parse_rows(table), table.raw_column("answer"), strict=True)
     problems = []
-    for number, (question, answer) in enumerate(zip(questions, answers, strict=True), start=1):
-        if not (isinstance(question, str) and isinstance(answer, str) and "#### " in answer):
+    for number, (row, answer) in enumerate(pairs, start=1):
+        if not (isinstance(row.prompt, str) and isinstance(answer, str) and "#### " in answer):
             raise LowrollError(
                 f"{path}: problem {number} needs text, and an answer that ends in '#### N'."
             )
-        problems.append(Problem(question, answer))
+        problems.append(Problem(row.prompt, answer))
     return problems
 
 
-def _from_hub(split: str) -> Path:
+def _download(split: str) -> Path:
+    name = f"main/{split}-00000-of-00001.parquet"
     try:
-        return Path(
-            hf_hub_download(DATASET, f"main/{split}-00000-of-00001.parquet", repo_type="dataset")
-        )
+        return Path(hf_hub_download(DATASET, name, repo_type="dataset"))
     except (hub.HTTPError, hub.EntryNotFoundError, OSError) as error:  # type: ignore[attr-defined]
         raise LowrollError(
             f"Cannot download {DATASET} ({short_message(error)}). --data names a folder with "
-            "train.jsonl "
-            "and test.jsonl."
+            "train.jsonl and test.jsonl."
         ) from error
 
 
-def _in_folder(split: str, folder: Path) -> Path:
+def _find_file(split: str, folder: Path) -> Path:
     names = [split + suffix for suffix in _SUFFIXES] + [f"{split}-00000-of-00001.parquet"]
-    for path in (place / name for place in (folder, folder / "main") for name in names):
+    for path in (parent / name for parent in (folder, folder / "main") for name in names):
         if path.is_file():
             return path
     raise LowrollError(
@@ -69,31 +68,34 @@ def _in_folder(split: str, folder: Path) -> Path:
 
 
 def prompts(problems: list[Problem], train: list[Problem], fixed_shots: bool) -> list[str]:
-    """Each after five solved examples: the first five of `train`, or five drawn anew for each."""
+    """Build 5-shot prompts. The shots are the first five of `train`, or drawn anew for each."""
     if len(train) < SHOTS:
         raise LowrollError(
             f"The examples need {SHOTS} training problems, and there are {len(train)}."
         )
-    draws, texts = random.Random(_SHOT_SEED), []
+    rng = random.Random(_SHOT_SEED)
+    texts = []
     for problem in problems:
-        shots = train[:SHOTS] if fixed_shots else draws.sample(train, SHOTS)
+        shots = train[:SHOTS] if fixed_shots else rng.sample(train, SHOTS)
         solved = (f"Question: {shot.question}\nAnswer: {shot.answer}\n\n" for shot in shots)
         texts.append(f"{''.join(solved)}Question: {problem.question}\nAnswer:")
     return texts
 
 
 def final_number(answer: str) -> str:
-    """Give the N of a solution's `#### N`, without commas or a dollar sign."""
+    """Return the N of a solution's `#### N`, without commas or a dollar sign."""
     return answer.replace(",", "").replace("$", "").rpartition("#### ")[2].removesuffix(".")
 
 
 def score(text: str, answer: str) -> dict[str, bool]:
-    """Flexible takes the last thing like a number, strict the first `#### N`. 18.0 is not 18."""
-    found = _NUMBER_LIKE.findall(text)[-1:], _STRICT.findall(text)[:1]
-    return {
-        name: list(map(final_number, each)) == [final_number(answer)]
-        for name, each in zip(FILTERS, found, strict=True)
-    }
+    """Score a completion by each of lm-eval's `FILTERS`, to which 18.0 is not 18.
+
+    The flexible one takes the last thing like a number, and the strict one the first `#### N`.
+    """
+    expected = final_number(answer)
+    flexible = map(final_number, _NUMBER_LIKE.findall(text)[-1:])
+    strict = map(final_number, _STRICT.findall(text)[:1])
+    return {"flexible": expected in flexible, "strict": expected in strict}
 
 
 def is_right(text: str, answer: str) -> bool:
@@ -101,5 +103,6 @@ def is_right(text: str, answer: str) -> bool:
 
     Unlike `score`, it takes no run of dots or commas for a number, and 18.00 is 18.
     """
-    given, right = (_NUMBER.findall(each)[-1:] for each in (text, final_number(answer)))
-    return bool(given and right) and Decimal(final_number(given[0])) == Decimal(right[0])
+    given = _NUMBER.findall(text)
+    expected = _NUMBER.findall(final_number(answer))
+    return bool(given and expected) and Decimal(final_number(given[-1])) == Decimal(expected[-1])

@@ -1,6 +1,7 @@
 """Problems: prompts, with the columns that their reward takes."""
 
 import hashlib
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,12 +13,12 @@ from lowroll.chat import ChatOptions
 from lowroll.engine.text import PromptTooLong
 from lowroll.errors import LowrollError
 from lowroll.rewards.binding import ANSWER
-from lowroll.rewards.forms import Sample
-from lowroll.rewards.scoring import Reward, Wanted
+from lowroll.rewards.forms import RewardInput
+from lowroll.rewards.scoring import Reward, RewardColumns
 from lowroll.tasks.encoding import Encoder
-from lowroll.tasks.readers.prompts import Row, read_table, rows_of
+from lowroll.tasks.readers.prompts import Row, parse_rows, read_table
 
-Columns = dict[str, Callable[[], list[Any]]]
+ColumnReaders = dict[str, Callable[[], list[Any]]]
 
 _GROUND_TRUTH = "reward_model.ground_truth"
 
@@ -35,8 +36,9 @@ class Problem:
         source = self.values.get("data_source")
         return None if source is None else str(source)
 
-    def sample(self, text: str, token_ids: list[int]) -> Sample:
-        return Sample(self.row.prompt, text, token_ids, self.values, self.row.where)
+    def sample(self, text: str, token_ids: list[int]) -> RewardInput:
+        """Pair this problem with one completion, for the reward to score."""
+        return RewardInput(self.row.prompt, text, token_ids, self.values, self.row.where)
 
 
 @dataclass(frozen=True)
@@ -51,18 +53,21 @@ class DataSet:
 
     name: str
     rows: list[Row]
-    columns: Columns
+    columns: ColumnReaders
     digest: str
 
-    def problems(self, wanted: Wanted) -> list[Problem]:
-        """Give the rows with the wanted values. One that no reward names may be unreadable."""
+    def problems(self, wanted: RewardColumns) -> list[Problem]:
+        """Pair each row with the values that the reward takes.
+
+        A column that no reward names may be unreadable, and is then left out with a warning.
+        """
         columns = {}
         for name, read in self.columns.items():
             try:
-                if name in wanted.needs or name in wanted.others or name == "data_source":
+                if name in wanted.required or name in wanted.optional or name == "data_source":
                     columns[name] = read()
             except LowrollError as error:
-                if name in wanted.needs:
+                if name in wanted.required:
                     raise
                 warnings.warn(f"{error} The reward is given None for {name!r}.", stacklevel=1)
         return [
@@ -74,29 +79,30 @@ class DataSet:
 def read_data_set(
     path: Path, column: str | None, answer_column: str | None, chat: ChatOptions
 ) -> DataSet:
+    """Read a prompt file, with the columns that lowroll's, verl's and TRL's rewards ask for."""
     table = read_table(path, column)
-    columns: Columns = {name: partial(table.column, name) for name in table.names}
+    columns: ColumnReaders = {name: partial(table.column, name) for name in table.column_names}
     if table.prompt_column and table.prompt_column != "prompt":
         columns[table.prompt_column] = table.prompts.copy
     if answer_column:
-        answers = table.cells(answer_column)
+        answers = table.raw_column(answer_column)
         columns[ANSWER] = partial(_numbers_as_text, answers)
         columns["ground_truth"] = answers.copy
         columns.setdefault("answer", answers.copy)
     elif table.has(_GROUND_TRUTH):
         columns["ground_truth"] = partial(table.column, _GROUND_TRUTH)
-    return DataSet(str(path), rows_of(table, chat), columns, table.digest)
+    return DataSet(str(path), parse_rows(table, chat), columns, table.digest)
 
 
 def _numbers_as_text(answers: list[Any]) -> list[Any]:
-    """Give the answers as they would be in a CSV file."""
+    """Return the answers as they would be in a CSV file."""
     return [str(answer) if isinstance(answer, int | float) else answer for answer in answers]
 
 
 def built_in(name: str, chat: ChatOptions, prompts: list[str], **columns: list[str]) -> DataSet:
     """Make a built-in task's data set. Its `answer_column` is `answer`."""
     digest = hashlib.sha256(repr((prompts, columns)).encode()).hexdigest()
-    readers: Columns = {key: values.copy for key, values in columns.items()}
+    readers: ColumnReaders = {key: values.copy for key, values in columns.items()}
     readers[ANSWER] = readers["answer"]
     return DataSet(name, [Row(prompt, chat) for prompt in prompts], readers, digest)
 
@@ -104,11 +110,11 @@ def built_in(name: str, chat: ChatOptions, prompts: list[str], **columns: list[s
 def problems_of(
     data_sets: Sequence[DataSet], reward: Reward, answer_column: str | None
 ) -> list[list[Problem]]:
-    """Bind the reward, and give each data set's problems. A column that one lacks is None there."""
+    """Bind the reward, and list each data set's problems. A column that one lacks is None there."""
     columns = dict.fromkeys(name for each in data_sets for name in each.columns)
     wanted = reward.bind(list(columns), answer_column)
     for each in data_sets:
-        if "ground_truth" in wanted.needs and "ground_truth" in columns.keys() - each.columns:
+        if "ground_truth" in wanted.required and "ground_truth" in columns.keys() - each.columns:
             raise LowrollError(
                 f"{each.name} has no column {_GROUND_TRUTH}, which the reward takes."
             )
@@ -118,22 +124,24 @@ def problems_of(
 def encoded(
     splits: Sequence[Sequence[Problem]], encoder: Encoder, filter_overlong: bool, setting: str
 ) -> list[list[Problem]]:
-    """Give each problem its ids. `setting` is what the user calls `filter_overlong`."""
-    results, skipped = [list[Problem]() for _ in splits], []
-    every = [(kept, each) for kept, split in zip(results, splits, strict=True) for each in split]
-    for number, (kept, problem) in enumerate(every, start=1):
-        try:
-            kept.append(replace(problem, ids=encoder.encode(problem.row, number, len(every))))
-        except PromptTooLong as error:
-            if not filter_overlong:
-                raise LowrollError(f"{error} Or skip such prompts, with {setting}.") from None
-            skipped.append(error)
-    if skipped and not all(kept for kept, split in zip(results, splits, strict=True) if split):
+    """Tokenize every problem of each split. `setting` is the user's name for `filter_overlong`."""
+    total = sum(map(len, splits))
+    numbers = itertools.count(1)
+    results: list[list[Problem]] = [[] for _ in splits]
+    skipped = []
+    for split, kept in zip(splits, results, strict=True):
+        for problem in split:
+            try:
+                kept.append(replace(problem, ids=encoder.encode(problem.row, next(numbers), total)))
+            except PromptTooLong as error:
+                if not filter_overlong:
+                    raise LowrollError(f"{error} Or skip such prompts, with {setting}.") from None
+                skipped.append(error)
+    if any(split and not kept for split, kept in zip(splits, results, strict=True)):
         raise LowrollError(f"No prompt is left once the overlong ones are skipped. {skipped[0]}")
     if skipped:
         warnings.warn(
-            f"Skipped {len(skipped):,} of {len(every):,} prompts as too long. The first: "
-            f"{skipped[0]}",
+            f"Skipped {len(skipped):,} of {total:,} prompts as too long. The first: {skipped[0]}",
             stacklevel=1,
         )
     return results

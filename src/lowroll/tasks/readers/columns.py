@@ -1,72 +1,69 @@
-"""Which column of a table holds the prompts."""
+"""Finding a table's column by name. Where no name is `wanted`, the prompts' column is meant."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from lowroll.errors import LowrollError, short_list, suggestion
 
-_CERTAIN = ("prompt", "messages")
-_LIKELY = ("question", "problem", "query", "instruction", "input", "text")
-_PLURAL = ("prompts", "questions", "problems")
+_PLURAL_NAMES = ("prompts", "questions", "problems")
+_OTHER_NAMES = ("question", "problem", "query", "instruction", "input", "text", *_PLURAL_NAMES)
+# The usual names of the prompts' column. Each tier outranks those after it.
+_PROMPT_TIERS = (["prompt"], ["messages"], _OTHER_NAMES)
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
+def find_column(headers: Collection[str], wanted: str | None) -> str | None:
+    """Return the first header that best matches `wanted`, if any does."""
+    return next(iter(_best_matches(headers, wanted)), None)
 
 
-def _quoted(names: Iterable[str]) -> str:
-    return short_list([repr(name[:40]) for name in names], most=12) or "nothing"
+def require_column(headers: Collection[str], wanted: str | None, where: str) -> str:
+    """Return the one header that must be meant, or refuse. A lone column needs no usual name."""
+    found = _best_matches(headers, wanted)
+    if len(found) > 1:
+        remedy = "Name one with --column" if len(set(found)) > 1 else "Rename all but one"
+        raise LowrollError(f"{where}: any of {_quote(found)} may hold the prompts. {remedy}.")
+    if found or (wanted is None and len(headers) == 1):
+        return next(iter(found or headers))
+    raise missing_column_error(headers, wanted, where)
 
 
-def _matches(names: Iterable[str], wanted: str | None) -> list[str]:
-    """The columns that have the best claim; case does not matter."""
-    names = list(names)
-    if wanted in names:
-        return [name for name in names if name == wanted]
-    ranks = [*([name] for name in _CERTAIN), [*_LIKELY, *_PLURAL]]
-    if wanted is not None:  # `a.b` is a column of that name, or else a field of the column `a`
-        parts = _plain(wanted).split(".")
-        ranks = [[".".join(parts[:length])] for length in range(len(parts), 0, -1)]
-    for rank in ranks:
-        if found := [name for name in names if _plain(name) in rank]:
-            return found
-    return []
-
-
-def fields_of(wanted: str, header: str) -> list[str]:
-    """Give the rest of a dotted name, after the header that it matched."""
-    return wanted.strip().split(".")[header.count(".") + 1 :]
-
-
-def is_plural(name: str) -> bool:
-    return _plain(name) in _PLURAL
-
-
-def find_column(names: Iterable[str], wanted: str | None) -> str | None:
-    """A column named `wanted`, or else one with a usual name."""
-    return next(iter(_matches(names, wanted)), None)
-
-
-def missing_column(names: list[str], wanted: str | None, where: str) -> LowrollError:
+def missing_column_error(headers: Collection[str], wanted: str | None, where: str) -> LowrollError:
     if wanted is not None:
+        hint = suggestion(wanted, headers)
         return LowrollError(
-            f"{where}: no column is named {wanted!r}; found {_quoted(names)}."
-            + suggestion(wanted, names)
+            f"{where}: no column is named {wanted!r}; found {_quote(headers)}.{hint}"
         )
     return LowrollError(
-        f"{where}: cannot tell which column holds the prompts; found {_quoted(names)}. Name one "
+        f"{where}: cannot tell which column holds the prompts; found {_quote(headers)}. Name one "
         "with --column, or give it the header 'prompt'."
     )
 
 
-def require_column(names: Iterable[str], wanted: str | None, where: str) -> str:
-    """The one column that must be meant. A lone column is, whatever its name."""
-    names = list(names)
-    found = _matches(names, wanted)
-    if len(found) > 1:
-        remedy = "Name one with --column" if len(set(found)) > 1 else "Rename all but one"
-        raise LowrollError(f"{where}: any of {_quoted(found)} may hold the prompts. {remedy}.")
-    if found:
-        return found[0]
-    if wanted is None and len(names) == 1:
-        return names[0]
-    raise missing_column(names, wanted, where)
+def nested_keys(wanted: str, header: str) -> list[str]:
+    """Return the rest of a dotted name, after the header that it matched."""
+    return wanted.strip().split(".")[header.count(".") + 1 :]
+
+
+def is_plural(header: str) -> bool:
+    return normalize(header) in _PLURAL_NAMES
+
+
+def normalize(header: str) -> str:
+    """Remove what does not matter in a column's name: its case, and the spaces around it."""
+    return header.strip().casefold()
+
+
+def _best_matches(headers: Collection[str], wanted: str | None) -> list[str]:
+    if wanted in headers:
+        return [header for header in headers if header == wanted]
+    tiers: Iterable[Collection[str]] = _PROMPT_TIERS
+    if wanted is not None:  # `a.b` is a column of that name, or else a key in the column `a`.
+        parts = normalize(wanted).split(".")
+        tiers = [[".".join(parts[:length])] for length in range(len(parts), 0, -1)]
+    for tier in tiers:
+        if found := [header for header in headers if normalize(header) in tier]:
+            return found
+    return []
+
+
+def _quote(headers: Iterable[str]) -> str:
+    return short_list([repr(header[:40]) for header in headers], most=12) or "nothing"

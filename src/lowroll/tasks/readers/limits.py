@@ -1,4 +1,4 @@
-"""How much a prompt file may hold."""
+"""The limits on a prompt file's size, rows and nesting, and reading that keeps to them."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -19,16 +19,9 @@ def check_size(size: int, path: Path) -> None:
         raise LowrollError(f"{path} holds more than the limit of {MAX_BYTES:,} bytes; split it.")
 
 
-def check_count(count: int, path: Path) -> None:
+def check_row_count(count: int, path: Path) -> None:
     if count > MAX_ROWS:
         raise LowrollError(f"{path} holds more than the limit of {MAX_ROWS:,} rows; split it.")
-
-
-def counted(rows: Iterable[T], path: Path) -> list[T]:
-    """All the rows. Reading stops at the first one too many."""
-    taken = list(islice(rows, MAX_ROWS + 1))
-    check_count(len(taken), path)
-    return taken
 
 
 def check_nesting(value: object, where: str, what: str = "the prompt", depth: int = 1) -> None:
@@ -39,3 +32,24 @@ def check_nesting(value: object, where: str, what: str = "the prompt", depth: in
             )
         for item in value.values() if isinstance(value, dict) else value:
             check_nesting(item, where, what, depth + 1)
+
+
+def collect_rows(rows: Iterable[T], path: Path) -> list[T]:
+    """Collect a file's rows into a list, refusing at the first one too many."""
+    collected = list(islice(rows, MAX_ROWS + 1))
+    check_row_count(len(collected), path)
+    return collected
+
+
+def read_bytes(path: Path, kind: str = "file") -> bytes:
+    """Read a whole file or pipe, unless it is too large. Errors call it a `kind`."""
+    blocks = []
+    try:
+        check_size(path.stat().st_size, path)
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                blocks.append(block)
+                check_size(sum(map(len, blocks)), path)  # A pipe has no size beforehand.
+    except OSError as error:
+        raise LowrollError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
+    return b"".join(blocks)

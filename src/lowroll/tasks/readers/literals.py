@@ -1,4 +1,4 @@
-"""Values that a table holds as text: numbers, and lists or objects as JSON or Python print them."""
+"""Parsing the values that a table holds as text: numbers, booleans, lists and objects."""
 
 import ast
 import json
@@ -11,22 +11,17 @@ from typing import Any
 _STRING = r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?"""
 # NumPy wraps inner lists in array(..., dtype=object), and leaves the commas out of an outer one.
 _NUMPY = re.compile(rf"""({_STRING})(\s+(?=['"]))?|(\}})(\s+(?=\{{))|\barray(?=\()|,\s*dtype=\w+""")
-_EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE][-+][0-9]{2}")  # as spreadsheets write them
+_SPREADSHEET_EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE][-+][0-9]{2}")
 _LIKE_A_NUMBER = re.compile(r"(?!0\d)[-+]?\d[\d.,\s]*")
-_TRUTHS = {"true": True, "false": False}
-
-
-def _as_python(match: re.Match[str]) -> str:
-    return (match[1] or match[3] or "") + (", " if match[2] or match[4] else "")
 
 
 def parse(text: str) -> Any:
-    """Read a list or an object as JSON, Python or NumPy prints it, or raise ValueError."""
+    """Parse a list or an object as JSON, Python or NumPy prints it, or raise ValueError."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
-            value = ast.literal_eval(_NUMPY.sub(_as_python, text.strip()))
+        with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes.
+            value = ast.literal_eval(_NUMPY.sub(_numpy_to_python, text.strip()))
     except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise ValueError(error) from error
     if not isinstance(value, list | dict):
@@ -34,9 +29,33 @@ def parse(text: str) -> Any:
     return value
 
 
-def _number(text: str) -> int | float:
-    """Read a number that prints as this very text, so that `007` and `1.50` stay text."""
-    if _EXPONENT.fullmatch(text):
+def infer_column_type(cells: list[str], what: str) -> list[Any]:
+    """Convert a column, called `what`, to the type that all its cells have. Empty ones are None."""
+    for parse_cell in (_parse_number, _parse_bool, _parse_container):
+        with suppress(ValueError):
+            return [parse_cell(cell) if cell else None for cell in cells]
+    filled = list(filter(None, cells))
+    if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(cell)) for cell in filled) > len(filled):
+        try:
+            for cell in filled:
+                _parse_number(cell)
+        except ValueError:
+            warnings.warn(
+                f"{what} is read as text, since {cell!r:.40} is not a plain number such as 1234.5.",
+                stacklevel=1,
+            )
+    return [cell or None for cell in cells]
+
+
+def _numpy_to_python(match: re.Match[str]) -> str:
+    """Keep a string or a closing brace, add the comma after it, and drop NumPy's own words."""
+    string, space_after_string, brace, space_after_brace = match.groups("")
+    return string + brace + (", " if space_after_string or space_after_brace else "")
+
+
+def _parse_number(text: str) -> int | float:
+    """Parse a number that prints as this very text, so that `007` and `1.50` stay text."""
+    if _SPREADSHEET_EXPONENT.fullmatch(text):
         return float(text)
     number = float(text) if "." in text or "e" in text else int(text)
     if repr(number) != text or not (isinstance(number, int) or math.isfinite(number)):
@@ -44,34 +63,13 @@ def _number(text: str) -> int | float:
     return number
 
 
-def _truth(text: str) -> bool:
-    if text.lower() not in _TRUTHS:
+def _parse_bool(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
         raise ValueError(text)
-    return _TRUTHS[text.lower()]
+    return text.lower() == "true"
 
 
-def _structure(text: str) -> Any:
+def _parse_container(text: str) -> Any:
     if not text.startswith(("[", "{")):
         raise ValueError(text)
     return parse(text)
-
-
-def typed(cells: list[str], what: str) -> list[Any]:
-    """Give a column, called `what`, the type that all of its cells have. An empty cell is None."""
-    for read in (_number, _truth, _structure):
-        with suppress(ValueError):
-            return [read(cell) if cell else None for cell in cells]
-    filled = list(filter(None, cells))
-    if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(cell)) for cell in filled) > len(filled):
-        odd = next(cell for cell in filled if not _is_number(cell))
-        warnings.warn(
-            f"{what} is read as text, since {odd!r:.40} is not a plain number such as 1234.5.",
-            stacklevel=1,
-        )
-    return [cell or None for cell in cells]
-
-
-def _is_number(text: str) -> bool:
-    with suppress(ValueError):
-        return _number(text) is not None
-    return False
