@@ -35,7 +35,7 @@ EXTRA_INFO = {"index": 3, "num_turns": 2, "rollout_reward_scores": {}}
 
 
 def arguments_of(signature, answer_column="gold", row=ROW):
-    """What a function with this signature is given for one sample."""
+    """Return what a function with this signature is given for one sample."""
     function = eval(f"lambda {signature}: locals()")
     binding = bind("f", RewardSignature.from_callable(function), list(row), answer_column)
     values = row | ({ANSWER: "42"} if answer_column else {})
@@ -133,7 +133,7 @@ def test_a_signature_that_fits_no_form_is_refused(signature, message):
 
 @pytest.fixture
 def functions(tmp_path, monkeypatch):
-    """Loads `f` from some source, and gives a function that scores texts with it."""
+    """Load `f` from some source, and give a function that scores texts with it."""
     monkeypatch.chdir(tmp_path)
     loaded = []
 
@@ -322,7 +322,7 @@ def exits(prompt, text, answer):
 
 @pytest.fixture
 def verl(train):
-    """Trains for a step on a file in verl's layout."""
+    """Train for a step on a file in verl's layout."""
     rows = [
         {
             "data_source": "odd" if index % 2 else "even",

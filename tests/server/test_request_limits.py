@@ -35,29 +35,30 @@ def http(engine):
 
 
 @pytest.fixture
-def watch(monkeypatch):
-    """`watch(owner, name, look)` shows `look` the arguments of each call of a function."""
+def spy(monkeypatch):
+    """Give `spy(owner, name, look)`, which shows `look` the arguments of a function's calls."""
 
-    def watch(owner, name, look):
+    def spy(owner, name, look):
         original = getattr(owner, name)
 
-        def watched(*arguments, **options):
+        def wrapper(*arguments, **options):
             look(*arguments)
             return original(*arguments, **options)
 
-        monkeypatch.setattr(owner, name, watched)
+        monkeypatch.setattr(owner, name, wrapper)
 
-    return watch
+    return spy
 
 
 @pytest.mark.parametrize("route", [None, "/v1/completions", "/v1/chat/completions", "/tokenize"])
-def test_megabytes_of_text_are_refused_after_tokenizing_a_little(engine, http, watch, route):
+def test_megabytes_of_text_are_refused_after_tokenizing_a_little(engine, http, spy, route):
     def look(_, text):
         lengths.append(len(text))
         assert sum(lengths) < 2**17
 
-    text, lengths = "a b " * 2_000_000, []
-    watch(type(engine.tokenizer), "__call__", look)
+    text = "a b " * 2_000_000
+    lengths = []
+    spy(type(engine.tokenizer), "__call__", look)
     if route is None:
         with pytest.raises(LowrollError, match="too long: 8,000,000 characters"):
             engine.generate(text)
@@ -106,7 +107,8 @@ def nested(depth):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_passes_a_limit_is_refused_before_any_work(engine, http, route, body, message):
-    before, response = engine.stats.computed_tokens, http.post(route, json=body)
+    before = engine.stats.computed_tokens
+    response = http.post(route, json=body)
     assert (response.status_code, engine.stats.computed_tokens) == (400, before)
     assert message in response.json()["error"]["message"]
 
@@ -133,16 +135,16 @@ def test_a_chat_that_would_be_misread_is_refused(http, options, message):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_event_loop_neither_decodes_nor_handles_long_json(engine, http, watch, stream):
+def test_the_event_loop_neither_decodes_nor_handles_long_json(engine, http, spy, stream):
     def look(*arguments):
         with suppress(RuntimeError):
             asyncio.get_running_loop()
             on_the_loop.extend(len(repr(argument)) for argument in arguments[-1:])
 
     on_the_loop = []
-    watch(type(engine.tokenizer), "decode", lambda *_: look("text" * 200))
-    watch(json.JSONEncoder, "iterencode", lambda _, document, *rest: look(document))
-    watch(json, "loads", look)
+    spy(type(engine.tokenizer), "decode", lambda *_: look("text" * 200))
+    spy(json.JSONEncoder, "iterencode", lambda _, document, *rest: look(document))
+    spy(json, "loads", look)
     body = {"prompt": "a" * 300, "n": 4, "echo": True, "logprobs": 20, "max_tokens": 2}
     choices = choices_of(http, "/v1/completions", body | {"stream": stream, "ignore_eos": True})
     assert [len(choice["top_logprobs"]) for choice in choices] == [302] * 4

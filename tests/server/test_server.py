@@ -34,17 +34,17 @@ def engine(saved):
 def url(engine):
     with serving.served(
         engine, weight_updates=False, max_body_bytes=50_000, max_queued_seqs=150
-    ) as at:
-        yield at
+    ) as url:
+        yield url
 
 
-def plain(url, **options):
+def http_client(url, **options):
     return httpx2.Client(base_url=url, trust_env=False, timeout=60, **options)
 
 
 @pytest.fixture(scope="module")
 def http(url):
-    with plain(url) as client:
+    with http_client(url) as client:
         yield client
 
 
@@ -79,14 +79,14 @@ def test_completions_are_the_engines(client, engine):
 
 def test_a_chat_whole_and_streamed(client, engine):
     (expected,) = engine.generate([CHAT], max_tokens=20, seed=1)
-    asked = {"model": NAME, "messages": CHAT, "seed": 1, "logprobs": True, "top_logprobs": 2}
-    (choice,) = client.chat.completions.create(**asked, max_completion_tokens=20).choices
+    params = {"model": NAME, "messages": CHAT, "seed": 1, "logprobs": True, "top_logprobs": 2}
+    (choice,) = client.chat.completions.create(**params, max_completion_tokens=20).choices
     assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
     assert [token.logprob for token in choice.logprobs.content] == expected.logprobs.tolist()
     assert {len(token.top_logprobs) for token in choice.logprobs.content} == {2}
 
-    asked |= {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 20}
-    *chunks, last = client.chat.completions.create(**asked)
+    params |= {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 20}
+    *chunks, last = client.chat.completions.create(**params)
     pieces = [chunk.choices[0] for chunk in chunks]
     assert "".join(piece.delta.content for piece in pieces) == expected.text
     assert [
@@ -106,26 +106,25 @@ def test_without_a_seed_samples_differ(client):
 def test_echo_scores_the_prompt(client, engine):
     ids = list(range(60, 100))
     engine.generate([ids])  # a cached prefix must not leave a gap
-    asked = {"model": NAME, "prompt": ids, "echo": True, "logprobs": 1}
-    (choice,) = client.completions.create(**asked, max_tokens=0).choices
+    params = {"model": NAME, "prompt": ids, "echo": True, "logprobs": 1}
+    (choice,) = client.completions.create(**params, max_tokens=0).choices
     rollout = lowroll.Rollout(prompt_ids=ids[:1], token_ids=ids[1:], logprobs=torch.empty(0))
     ((full, _),) = engine.evaluate([rollout])
     assert choice.logprobs.token_logprobs == [None, *full[range(39), ids[1:]].tolist()]
     assert choice.text == engine.tokenizer.decode(ids)
     for longer in client.completions.create(
-        **asked, max_tokens=2, n=2, extra_body={"ignore_eos": True}
+        **params, max_tokens=2, n=2, extra_body={"ignore_eos": True}
     ).choices:
         assert longer.logprobs.token_logprobs[:-2] == choice.logprobs.token_logprobs
 
 
 def test_remote_rollouts_have_the_engines_bits_texts_and_experts(url, engine):
     """The samples are random bytes, so they end inside characters and inside stop strings."""
-    prompts, stops = (
-        ["abc", CHAT, torch.tensor([4, 5]), *([t] for t in range(20))],
-        ["a", "B\ufffd", "%$#"],
-    )
+    prompts = ["abc", CHAT, torch.tensor([4, 5]), *([t] for t in range(20))]
+    stops = ["a", "B\ufffd", "%$#"]
     settings = {"n": 8, "max_tokens": 25, "top_k": 200, "seed": 3, "stop": stops}
-    settled, ended = [], {}
+    settled = []
+    ended = {}
     with lowroll.connect(url + "/v1/") as remote:
         ours = remote.generate(
             prompts, **settings, progress=settled.append, finished=ended.__setitem__
@@ -146,14 +145,15 @@ def test_remote_rollouts_have_the_engines_bits_texts_and_experts(url, engine):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_and_b_stay_two_tokens_though_ab_is_one(stream):
     """The model is made to say a and b by turns."""
-    tokenizer, model = tiny.tokenizer(), tiny.model("llama")
+    tokenizer = tiny.tokenizer()
+    model = tiny.model("llama")
     a, b = tokenizer.convert_tokens_to_ids(["a", "b"])
     with torch.no_grad():
         model.model.embed_tokens.weight.mul_(1000)
         model.lm_head.weight[[b, a]] = model.model.embed_tokens.weight[[a, b]]
-    with serving.served(Engine(model, tokenizer=tokenizer)) as url, plain(url) as http:
-        asked = {"prompt": "b", "max_tokens": 2, "logprobs": 0, "return_token_ids": True}
-        text = http.post("/v1/completions", json={**asked, "stream": stream}).text
+    with serving.served(Engine(model, tokenizer=tokenizer)) as url, http_client(url) as http:
+        params = {"prompt": "b", "max_tokens": 2, "logprobs": 0, "return_token_ids": True}
+        text = http.post("/v1/completions", json={**params, "stream": stream}).text
     lines = [line[6:] for line in text.split("\n\n")[:-2]] if stream else [text]
     pieces = [json.loads(line)["choices"][0] for line in lines]
     assert "".join(piece["text"] for piece in pieces) == "ab"
@@ -188,13 +188,16 @@ def test_clients_at_once_share_steps_and_keep_their_bits(url, engine):
         ({"temperature": float("nan")}, 400, None, "temperature must be"),
         ({"prompt": []}, 400, None, "is empty"),
         ({"prompt": [1, 999]}, 400, None, "holds 999"),
+        ({"prompt": [1, 1.5]}, 400, None, "holds 1.5"),
+        ({"prompt": [[1], [True]]}, 400, None, "Prompt 1 holds True"),
         ({"prompt": CHAT}, 400, "prompt", "a string or a list of token ids"),
         ({"prompt": "\ud800"}, 400, None, "nicode"),
         ({"prompt": "x" * 60_000}, 413, None, "larger than 50,000 bytes"),
     ],
 )
 def test_refusals_have_openais_shape(http, body, status, param, message):
-    content, headers = json.dumps({"prompt": "a", **body}), {"Content-Type": "application/json"}
+    content = json.dumps({"prompt": "a", **body})
+    headers = {"Content-Type": "application/json"}
     response = http.post("/v1/completions", content=content, headers=headers)
     error = response.json()["error"]
     assert (response.status_code, error["param"], error["type"]) == (
@@ -236,7 +239,8 @@ def test_what_changes_nothing_is_taken(http):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_it(http, engine, stream):
-    body, before = json.dumps({**ENDLESS, "stream": stream}), metrics(http)
+    body = json.dumps({**ENDLESS, "stream": stream})
+    before = metrics(http)
     with socket.create_connection(("127.0.0.1", http.base_url.port)) as connection:
         connection.sendall(
             serving.head("/v1/completions", "application/json", len(body)) + body.encode()
@@ -252,7 +256,7 @@ def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_it(http, engine
 
 
 def test_the_key_guards_every_route_but_health(engine):
-    with serving.served(engine, api_key="secret") as url, plain(url) as http:
+    with serving.served(engine, api_key="secret") as url, http_client(url) as http:
         assert http.get("/health").status_code == 200
         for path in ("/v1/models", "/metrics", "/weights", "/weights/plan", "/tokenize", "/x"):
             for headers in (
@@ -274,7 +278,7 @@ def test_a_step_that_fails_ends_its_requests_and_the_server_goes_on():
     sound, broken = tiny.model("llama"), tiny.model("llama")
     for parameter in broken.parameters():
         parameter.data.mul_(1e30)
-    with serving.served(Engine(sound)) as url, plain(url) as http:
+    with serving.served(Engine(sound)) as url, http_client(url) as http:
         (remote := lowroll.connect(url)).sync(broken)
         assert http.post("/v1/completions", json={"prompt": [1]}).status_code == 500
         with pytest.raises(LowrollError, match="not finite"):

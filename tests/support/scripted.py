@@ -6,7 +6,7 @@ import tiny
 
 
 def model(script, model_type="llama", **changes):
-    """After each token of the script, it says the next."""
+    """Build a model that follows each token of the script with the next."""
     hf_model = tiny.model(
         model_type, **{"num_hidden_layers": 1, "attention_bias": False, **changes}
     )
@@ -18,7 +18,7 @@ def model(script, model_type="llama", **changes):
 
 
 def llama_tokenizer():
-    """Llama's kind: a word begins with ▁, which a text's first loses, and the rest is bytes."""
+    """Build a tokenizer like Llama's, with byte fallback and a ▁ that a first word loses."""
     words = ("a", "b", "c")
     pieces = ["<unk>", "<s>", "</s>", "<x>", *(f"<0x{byte:02X}>" for byte in range(256))]
     pieces += ["▁", *words, *(f"▁{word}" for word in words)]

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from lowroll.server import Server, Settings, bind
+from lowroll.server import Server, ServerConfig, create_server_socket
 
 from outside import python_of
 
@@ -19,10 +19,10 @@ NAME = "tiny"
 
 @contextmanager
 def served(engine, **settings):
-    """Yields the URL. Weight updates are on unless they are turned off."""
-    settings = Settings(**{"name": NAME, "weight_updates": True, **settings})
-    with bind("127.0.0.1", 0, settings) as listener:
-        server = Server(engine, settings, listener)
+    """Serve an engine, and yield its URL. Weight updates are on unless they are turned off."""
+    config = ServerConfig(**{"name": NAME, "weight_updates": True, **settings})
+    with create_server_socket("127.0.0.1", 0, config) as sock:
+        server = Server(engine, config, sock)
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         try:
@@ -34,7 +34,7 @@ def served(engine, **settings):
 
 @contextmanager
 def peer_server(environment, arguments, ready, log, variables):
-    """Yields a function that waits until the log holds `ready`, and gives the URL."""
+    """Start a peer, and yield a function that gives its URL once the log holds `ready`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [python_of(environment), *arguments, "--port", str(port)]
@@ -60,6 +60,7 @@ def peer_server(environment, arguments, ready, log, variables):
 
 
 def eventually(condition):
+    """Wait until a condition holds, or fail after a minute."""
     deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
@@ -67,13 +68,13 @@ def eventually(condition):
 
 
 def head(path, kind, size):
-    """Of a POST that a test writes to a socket itself."""
+    """Return the head of a POST that a test writes to a socket itself."""
     lines = f"POST {path} HTTP/1.1", "Host: x", f"Content-Type: {kind}", f"Content-Length: {size}"
     return "\r\n".join([*lines, "", ""]).encode()
 
 
 def choices_of(http, path, body):
-    """Each choice's text and the lists in its logprobs, joined over a stream's pieces."""
+    """Return each choice's text and the lists in its logprobs, joined over a stream's pieces."""
     response = http.post(path, json=body)
     assert response.status_code == 200, response.text
     events = response.text.split("\n\n")[:-2] if body.get("stream") else [response.text]

@@ -17,7 +17,7 @@ from lowroll import LowrollError
 from lowroll.chat import NO_OPTIONS
 from lowroll.rewards.binding import ANSWER
 from lowroll.rewards.scoring import RewardColumns
-from lowroll.tasks import read_prompts, read_rows
+from lowroll.tasks import read_rows
 from lowroll.tasks.problems import read_data_set
 from lowroll.tasks.readers import jsonfile, limits, literals
 
@@ -47,12 +47,12 @@ RECORDS = [
 ]
 
 
-def flattened(record, prefix=""):
-    """As pandas' json_normalize writes it."""
+def flatten(record, prefix=""):
+    """Flatten a record as pandas' json_normalize does."""
     flat = {}
     for key, value in record.items():
         is_split = isinstance(value, dict) and key != "chat_template_kwargs"
-        flat |= flattened(value, f"{prefix}{key}.") if is_split else {prefix + key: value}
+        flat |= flatten(value, f"{prefix}{key}.") if is_split else {prefix + key: value}
     return flat
 
 
@@ -82,7 +82,7 @@ SAVINGS = {
     "lines.jsonl": lambda path: path.write_text("\n".join(map(json.dumps, RECORDS))),
     "records.json": lambda path: as_json(path, RECORDS),
     "wrapped.json": lambda path: as_json(path, {"data": RECORDS}),
-    "flat.json": lambda path: as_json(path, list(map(flattened, RECORDS))),
+    "flat.json": lambda path: as_json(path, list(map(flatten, RECORDS))),
     "lists.json": lambda path: as_json(path, {k: [r[k] for r in RECORDS] for k in RECORDS[0]}),
     "pandas.json": lambda path: as_json(
         path, {key: {i: r[key] for i, r in enumerate(RECORDS)} for key in RECORDS[0]}
@@ -91,10 +91,10 @@ SAVINGS = {
     "groups.parquet": lambda path: as_parquet(path, RECORDS, row_group_size=1),
     "plain.parquet": lambda path: as_parquet(path, RECORDS, use_dictionary=False),
     "strings.parquet": lambda path: as_parquet(path, list(map(as_strings, RECORDS))),
-    "flat.parquet": lambda path: as_parquet(path, list(map(flattened, RECORDS))),
+    "flat.parquet": lambda path: as_parquet(path, list(map(flatten, RECORDS))),
     "json.csv": lambda path: as_table(path, RECORDS),
     "python.csv": lambda path: as_table(path, RECORDS, repr),
-    "flat.csv": lambda path: as_table(path, list(map(flattened, RECORDS))),
+    "flat.csv": lambda path: as_table(path, list(map(flatten, RECORDS))),
     "excel.csv": lambda path: as_table(path, RECORDS, encoding="utf-8-sig", delimiter=";"),
     "unicode.txt": lambda path: as_table(path, RECORDS, encoding="utf-16", delimiter="\t"),
 }
@@ -113,7 +113,7 @@ def test_columns_read_alike_however_the_file_was_saved(tmp_path, name):
         assert problem.row.chat.chat_template_kwargs == expected.pop("chat_template_kwargs")
         expected["answer"] = expected["ground_truth"] = record["reward_model"]["ground_truth"]
         assert repr({key: problem.values[key] for key in expected}) == repr(expected)
-    assert read_prompts(path, "extra_info.source.name") == ["Café", "Café"]
+    assert [row.prompt for row in read_rows(path, "extra_info.source.name")] == ["Café", "Café"]
 
 
 @pytest.mark.parametrize(
@@ -238,11 +238,9 @@ def test_a_bad_column_stops_only_a_reward_that_names_it(tmp_path):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its template shows the tools and two variables."""
-    folder, tokenizer = (
-        tiny.save(tiny.model("llama"), tmp_path_factory.mktemp("m")),
-        tiny.tokenizer(),
-    )
+    """Save a model whose chat template shows the tools and two variables."""
+    folder = tiny.save(tiny.model("llama"), tmp_path_factory.mktemp("m"))
+    tokenizer = tiny.tokenizer()
     shown = "{% if tools %}{{ tools | tojson }}{% endif %}{{ enable_thinking }}{{ style }}"
     tokenizer.chat_template = shown + tokenizer.chat_template
     tokenizer.save_pretrained(folder)
@@ -282,13 +280,13 @@ _MEASURE = """
 import sys, psutil
 from pathlib import Path
 from lowroll import LowrollError
-from lowroll.tasks import read_prompts
+from lowroll.tasks import read_rows
 import pyarrow.compute, pyarrow.parquet
 me = psutil.Process()
 me.rlimit(psutil.RLIMIT_DATA, (me.memory_info().data + 2**31,) * 2)
 for name in sys.argv[1:]:
     try:
-        read_prompts(Path(name))
+        read_rows(Path(name))
     except LowrollError as error:
         print(error)
 """

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from lowroll import LowrollError
-from lowroll.tasks import read_prompts
+from lowroll.tasks import read_rows
 from lowroll.tasks.readers import limits, textfile
 
 PROMPTS = ["What is 2 + 2?", "Add 1, 2; halve it.", '"Less is more": who?', "Café at 5 €?"]
@@ -25,6 +25,10 @@ RECORDS = [{"id": n, "prompt": prompt, "answer": "4"} for n, prompt in enumerate
 SYSTEM = {"role": "system", "content": "Be brief: } {"}
 USER = {"role": "user", "content": "What's 2 + 2?"}
 ASSISTANT = {"role": "assistant", "content": "4"}
+
+
+def read_prompts(path, column=None):
+    return [row.prompt for row in read_rows(path, column)]
 
 
 def table(rows, delimiter=",", **options):

@@ -1,4 +1,4 @@
-"""`lowroll serve`."""
+"""The `lowroll serve` command."""
 
 import signal
 from contextlib import ExitStack
@@ -55,7 +55,7 @@ def serve(
     from lowroll.engine import Engine
     from lowroll.engine.loading import fingerprint
 
-    settings = server.Settings(
+    config = server.ServerConfig(
         name=served_model_name or model,
         api_key=api_key,
         weight_updates=enable_weight_updates,
@@ -65,16 +65,19 @@ def serve(
         max_body_bytes=max_body_bytes,
     )
     with ExitStack() as stack:
-        listener = stack.enter_context(server.bind(host, port, settings))
+        sock = stack.enter_context(server.create_server_socket(host, port, config))
         kv_format = "bf16" if kv_format == "auto" else kv_format
         samples = calibration_prompts(model, calibration, None, activations, kv_format)
-        precision: dict[str, Any] = {
+        # These decide the engine's results. Their order is part of the fingerprint.
+        numerics: dict[str, Any] = {
             "activations": activations,
             "kv_format": kv_format,
             "keep": keep,
+            "calibration": samples,
+            "backend": backend,
+            "device": device,
+            "adapter": adapter,
         }
-        precision |= {"calibration": samples, "backend": backend, "device": device}
-        precision |= {"adapter": adapter}
         terminal.tell(f"Loading {model}.")
         engine = Engine(
             model,
@@ -82,13 +85,13 @@ def serve(
             kv_cache_tokens=kv_cache_tokens,
             max_batch_tokens=max_num_batched_tokens,
             max_sequences=max_num_seqs,
-            **precision,
+            **numerics,
         )
-        engine.generate([[0]], max_tokens=1)  # so that no request waits for a kernel to compile
+        engine.generate([[0]], max_tokens=1)  # No request then waits for a kernel to compile.
         if watch_folder:
             stack.enter_context(engine.watch(watch_folder))
-        settings = replace(settings, fingerprint=fingerprint(model, format, **precision))
-        running = server.Server(engine, settings, listener)
-        signal.signal(signal.SIGTERM, lambda *_: running.drain())
-        terminal.tell(f"Serving {settings.name} in {engine.plan.format} at {running.url}")
-        running.run()
+        config = replace(config, fingerprint=fingerprint(model, format, **numerics))
+        http_server = server.Server(engine, config, sock)
+        signal.signal(signal.SIGTERM, lambda *_: http_server.drain())
+        terminal.tell(f"Serving {config.name} in {engine.plan.format} at {http_server.url}")
+        http_server.run()

@@ -1,4 +1,4 @@
 """An OpenAI-compatible HTTP server around one engine. docs/server.md lists its routes."""
 
-from lowroll.server.listening import Server, bind
-from lowroll.server.settings import Settings
+from lowroll.server.api_server import Server, create_server_socket
+from lowroll.server.config import ServerConfig

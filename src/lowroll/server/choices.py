@@ -1,7 +1,8 @@
-"""A sample as a choice of a reply: whole, or piece by piece as it grows."""
+"""Building a response's choices from samples: whole, or delta by delta as they grow."""
 
 import base64
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,124 +13,139 @@ from lowroll.engine.processor import PromptScores
 from lowroll.engine.sampler import Alternatives, Sample
 from lowroll.engine.text import TextProcessor
 from lowroll.rollout import Rollout
-from lowroll.server.schemas import Chat, Completion
-from lowroll.server.transcript import Piece, Transcript
+from lowroll.server.detokenizer import IncrementalDetokenizer, TextDelta
+from lowroll.server.protocol import AnyCompletionRequest
 
 
 @dataclass(frozen=True)
-class _Token:
+class _TokenLogprobs:
     """A token as logprobs show it, with the likeliest ones at its position."""
 
-    spelling: str
+    text: str
     logprob: float | None
-    alternatives: list[tuple[str, float]]
+    top: list[tuple[str, float]]
 
 
-class Choice:
-    """`scores` are the prompt's, if it is echoed with logprobs. `tokens` counts those sent."""
+@dataclass
+class ChoiceBuilder(ABC):
+    """The builder of one sample's choice. A subclass lays out its text and its logprobs.
 
-    def __init__(
-        self,
-        index: int,
-        sample: Sample,
-        body: Completion | Chat,
-        text: TextProcessor,
-        scores: PromptScores | None,
-    ) -> None:
-        self._index, self._sample, self._body, self._scores = index, sample, body, scores
-        self._transcript = Transcript(
-            sample=sample,
-            text=text,
-            echoes=isinstance(body, Completion) and body.echo,
-            only_echoes=body.max_tokens == 0,
-            spells=body.logprobs is not None if isinstance(body, Completion) else body.logprobs,
-            begins_text=isinstance(body, Chat) and not body.continue_final_message,
-        )
-        self._begun, self.tokens = False, 0
+    `prompt_scores` are given if the prompt is echoed with logprobs.
+    """
 
-    def take(self) -> dict[str, Any] | None:
-        """Give what is new since the last call, if anything is."""
-        if (piece := self._transcript.take()) is None:
+    index: int
+    sample: Sample
+    body: AnyCompletionRequest
+    text: TextProcessor
+    prompt_scores: PromptScores | None
+
+    def __post_init__(self) -> None:
+        self._detokenizer = IncrementalDetokenizer(self.sample, self.body, self.text)
+        self.num_sent_tokens = 0
+
+    @abstractmethod
+    def _format_text(self, delta: TextDelta) -> dict[str, Any]:
+        """Return the choice's fields that hold a delta's text."""
+
+    @abstractmethod
+    def _format_logprobs(self, delta: TextDelta) -> dict[str, Any]:
+        """Return the choice's `logprobs` for a delta's tokens."""
+
+    def next_delta(self) -> dict[str, Any] | None:
+        """Return what is new in the choice since the last call, if anything is."""
+        if (delta := self._detokenizer.next_delta()) is None:
             return None
-        sample, body, first = self._sample, self._body, not self._begun
-        rollout = sample.result if piece.is_last else None
-        reason = rollout and ("length" if body.max_tokens == 0 else rollout.finish_reason)
-        choice: dict[str, Any] = {"index": self._index, "finish_reason": reason}
-        spells = self._transcript.spells
-        if isinstance(body, Completion):
-            choice["text"] = piece.text
-            choice["logprobs"] = self._completion_logprobs(piece) if spells else None
-        else:
-            role = {"role": "assistant"} if first else {}
-            choice["delta" if body.stream else "message"] = {**role, "content": piece.text}
-            choice["logprobs"] = self._chat_logprobs(piece) if spells else None
-        drawn = piece.ids[sample.prompt_length + self.tokens :]
-        if body.return_token_ids:
-            choice["token_ids"] = drawn
-            choice |= {"prompt_token_ids": piece.ids[: sample.prompt_length]} if first else {}
-        self._begun, self.tokens = True, self.tokens + len(drawn)
-        return choice | (self._on_request(rollout) if rollout else {})
+        choice = {"index": self.index, "finish_reason": None, **self._format_text(delta)}
+        choice["logprobs"] = self._format_logprobs(delta) if self.body.wants_logprobs else None
+        prompt_length = self.sample.prompt_length
+        new_ids = delta.ids[prompt_length + self.num_sent_tokens :]
+        self.num_sent_tokens += len(new_ids)
+        if self.body.return_token_ids:
+            choice["token_ids"] = new_ids
+            if delta.is_first:
+                choice["prompt_token_ids"] = delta.ids[:prompt_length]
+        return choice | self._final_fields(self.sample.result) if delta.is_last else choice
 
-    def _tokens(self, piece: Piece) -> Iterator[_Token]:
-        for at, share in zip(piece.places, piece.spellings, strict=True):
-            chosen, (logprob, alternatives) = piece.ids[at], self._scored(at)
-            own = self._spelled(chosen, share)
-            others = [(own if id == chosen else self._spelled(id), p) for id, p in alternatives]
-            yield _Token(own, logprob, others)
-
-    def _scored(self, at: int) -> tuple[float | None, Alternatives]:
-        sample, scores = self._sample, self._scores
-        if (index := at - sample.prompt_length) >= 0:
-            return sample.logprobs[index], sample.alternatives[index] if sample.top else []
-        if scores and 0 < at <= len(scores.logprobs):  # an abort may have cut the prefill short
-            return scores.logprobs[at - 1], scores.alternatives[at - 1]
-        return None, []
-
-    def _spelled(self, token: int, share: str | None = None) -> str:
-        """Spell a token by its share of the text. A skipped one has none, and keeps its name."""
-        decoder = self._transcript.decoder
-        if self._body.return_tokens_as_token_ids or decoder is None:
-            return f"token_id:{token}"
-        return decoder.piece(token) if share is None or token in decoder.skipped else share
-
-    def _completion_logprobs(self, piece: Piece) -> dict[str, Any]:
-        tokens = list(self._tokens(piece))
-        return {
-            "tokens": [token.spelling for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": list(map(_top, tokens)),
-            "text_offset": piece.offsets,
-        }
-
-    def _chat_logprobs(self, piece: Piece) -> dict[str, Any]:
-        content = [
-            _entry(token.spelling, token.logprob)
-            | {"top_logprobs": [_entry(*each) for each in token.alternatives]}
-            for token in self._tokens(piece)
-        ]
-        return {"content": content}
-
-    def _on_request(self, rollout: Rollout) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        if self._body.return_weight_version:
+    def _final_fields(self, rollout: Rollout) -> dict[str, Any]:
+        """Return the fields that only a choice's last delta has."""
+        reason = "length" if self.body.max_tokens == 0 else rollout.finish_reason
+        fields: dict[str, Any] = {"finish_reason": reason}
+        if self.body.return_weight_version:
             fields |= {"weight_version": rollout.version, "later_versions": rollout.later_versions}
-        if self._body.return_routed_experts:
+        if self.body.return_routed_experts:
             fields["routed_experts"] = None
             if rollout.experts is not None:
                 np.save(file := io.BytesIO(), rollout.experts.numpy())
                 fields["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         return fields
 
+    def _token_logprobs(self, delta: TextDelta) -> Iterator[_TokenLogprobs]:
+        for position, token_text in zip(delta.positions, delta.token_texts, strict=True):
+            chosen = delta.ids[position]
+            logprob, top_ids = self._logprobs_at(position)
+            text = self._spell(chosen, token_text)
+            top = [(text if id == chosen else self._spell(id), value) for id, value in top_ids]
+            yield _TokenLogprobs(text, logprob, top)
 
-def _top(token: _Token) -> dict[str, float] | None:
+    def _logprobs_at(self, position: int) -> tuple[float | None, Alternatives]:
+        """Return the logprob at a position of the prompt or the sample, and the top ones there."""
+        sample = self.sample
+        if (index := position - sample.prompt_length) >= 0:
+            return sample.logprobs[index], sample.alternatives[index] if sample.top else []
+        scores = self.prompt_scores
+        if scores and 0 < position <= len(scores.logprobs):  # An abort may cut the prefill short.
+            return scores.logprobs[position - 1], scores.alternatives[position - 1]
+        return None, []
+
+    def _spell(self, token: int, text: str | None = None) -> str:
+        """Spell a token as the `text` that it added. A skipped special token keeps its name."""
+        decoder = self._detokenizer.decoder
+        if self.body.return_tokens_as_token_ids or decoder is None:
+            return f"token_id:{token}"
+        return decoder.piece(token) if text is None or token in decoder.skipped else text
+
+
+class CompletionChoiceBuilder(ChoiceBuilder):
+    """A choice of /v1/completions, whose logprobs are parallel lists."""
+
+    def _format_text(self, delta: TextDelta) -> dict[str, Any]:
+        return {"text": delta.text}
+
+    def _format_logprobs(self, delta: TextDelta) -> dict[str, Any]:
+        tokens = list(self._token_logprobs(delta))
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": list(map(_top_by_text, tokens)),
+            "text_offset": delta.offsets,
+        }
+
+
+class ChatChoiceBuilder(ChoiceBuilder):
+    """A choice of /v1/chat/completions, whose logprobs are an object for each token."""
+
+    def _format_text(self, delta: TextDelta) -> dict[str, Any]:
+        role = {"role": "assistant"} if delta.is_first else {}
+        return {"delta" if self.body.stream else "message": {**role, "content": delta.text}}
+
+    def _format_logprobs(self, delta: TextDelta) -> dict[str, Any]:
+        content = []
+        for token in self._token_logprobs(delta):
+            top = [_chat_logprob(text, logprob) for text, logprob in token.top]
+            content.append(_chat_logprob(token.text, token.logprob) | {"top_logprobs": top})
+        return {"content": content}
+
+
+def _top_by_text(token: _TokenLogprobs) -> dict[str, float] | None:
+    """Map the texts of the top tokens, and of the chosen one, to their logprobs."""
     if token.logprob is None:
         return None
     top: dict[str, float] = {}
-    for spelling, logprob in (*token.alternatives, (token.spelling, token.logprob)):
-        top.setdefault(spelling, logprob)  # parts of characters are spelled alike
+    for text, logprob in (*token.top, (token.text, token.logprob)):
+        top.setdefault(text, logprob)  # Parts of characters are spelled alike, and the best wins.
     return top
 
 
-def _entry(spelling: str, logprob: float | None) -> dict[str, Any]:
-    raw = None if "\ufffd" in spelling else list(spelling.encode())
-    return {"token": spelling, "logprob": logprob, "bytes": raw}
+def _chat_logprob(text: str, logprob: float | None) -> dict[str, Any]:
+    utf8 = None if "\ufffd" in text else list(text.encode())
+    return {"token": text, "logprob": logprob, "bytes": utf8}

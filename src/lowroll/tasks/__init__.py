@@ -3,4 +3,4 @@
 from lowroll.tasks.builtin import BUILT_IN_PROMPTS
 from lowroll.tasks.encoding import encode_prompts
 from lowroll.tasks.readers.cells import TextOrChat
-from lowroll.tasks.readers.prompts import Row, read_prompts, read_rows
+from lowroll.tasks.readers.prompts import Row, read_rows

@@ -86,17 +86,13 @@ def read_data_set(
         columns[table.prompt_column] = table.prompts.copy
     if answer_column:
         answers = table.raw_column(answer_column)
-        columns[ANSWER] = partial(_numbers_as_text, answers)
+        # lowroll's form takes the answers as a CSV file would have them, with numbers as text.
+        columns[ANSWER] = lambda: [str(a) if isinstance(a, int | float) else a for a in answers]
         columns["ground_truth"] = answers.copy
         columns.setdefault("answer", answers.copy)
     elif table.has(_GROUND_TRUTH):
         columns["ground_truth"] = partial(table.column, _GROUND_TRUTH)
     return DataSet(str(path), parse_rows(table, chat), columns, table.digest)
-
-
-def _numbers_as_text(answers: list[Any]) -> list[Any]:
-    """Return the answers as they would be in a CSV file."""
-    return [str(answer) if isinstance(answer, int | float) else answer for answer in answers]
 
 
 def built_in(name: str, chat: ChatOptions, prompts: list[str], **columns: list[str]) -> DataSet:

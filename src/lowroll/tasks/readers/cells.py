@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from lowroll.chat import is_chat
 from lowroll.errors import LowrollError
 from lowroll.tasks.readers import literals
 from lowroll.tasks.readers.limits import check_nesting
@@ -15,12 +16,6 @@ _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
-
-
-def starts_with_message(value: Any) -> bool:
-    """Tell a chat from a list of records, by the role and content of its first item."""
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and {"role", "content"} <= first.keys()
 
 
 def drop_nulls(value: Any) -> Any:
@@ -47,7 +42,7 @@ def parse_prompt(cell: Any, where: str, is_padded: bool) -> TextOrChat:
                 f"{where}: the prompt starts as a list of messages but is not a whole one. Mend "
                 "it, or, if it is meant as text, make it the content of a message."
             ) from None
-    if starts_with_message(cell):
+    if is_chat(cell, strict=True):
         cell = _parse_messages(cell, where, is_padded)
         contents = [message.get("content") for message in cell]
         question = contents[: len(drop_final_answer(cell))]

@@ -73,13 +73,12 @@ def starts_with_header(text: str) -> bool:
 
 
 def _iter_rows(
-    text: str, delimiter: str, skip: int = 0, *, strict: bool = False, quoted: bool = True
+    text: str, delimiter: str, skip: int = 0, *, strict: bool = False, quote: str | None = '"'
 ) -> Iterator[CsvRow]:
     """Yield the rows that are not blank, after `skip` lines. A csv.Error holds a line number."""
     lines = islice((found[0] for found in _LINE.finditer(text)), skip, None)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting
+        lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quotechar=quote
     )
     line = skip + 1
     try:
@@ -143,7 +142,7 @@ def _read_body(text: str, header: CsvRow, path: Path) -> list[CsvRow]:
         # TSV often has no quoting at all. Then every line is a whole row.
         is_tsv = delimiter == "\t" or path.suffix.lower() in (".tsv", ".tab")
         if is_tsv and not _ESCAPED_QUOTE.search(text):
-            rows = collect_rows(_iter_rows(text, delimiter, header.last_line, quoted=False), path)
+            rows = collect_rows(_iter_rows(text, delimiter, header.last_line, quote=None), path)
             if all(len(row.cells) == len(header.cells) for row in rows):
                 return rows
         raise LowrollError(

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from lowroll.chat import is_chat
 from lowroll.errors import LowrollError
 from lowroll.tasks.readers import limits
-from lowroll.tasks.readers.cells import is_blank, starts_with_message
+from lowroll.tasks.readers.cells import is_blank
 from lowroll.tasks.readers.columns import find_column, nested_keys, require_column
 from lowroll.tasks.readers.table import ABSENT, Table
 
@@ -112,7 +113,7 @@ def _as_list(value: Any) -> list[Any] | None:
     """Return the items of a list that is not one chat, or of a column as pandas writes it."""
     if isinstance(value, dict) and value and all(map(str.isdigit, value)):
         return list(value.values())
-    return value if isinstance(value, list) and value and not starts_with_message(value) else None
+    return value if isinstance(value, list) and value and not is_chat(value, strict=True) else None
 
 
 def _lists_in(document: dict[str, Any]) -> dict[str, list[Any]]:

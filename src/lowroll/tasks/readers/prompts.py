@@ -32,11 +32,6 @@ def read_rows(path: Path, column: str | None = None, chat: ChatOptions = NO_OPTI
     return parse_rows(read_table(path, column), chat)
 
 
-def read_prompts(path: Path, column: str | None = None) -> list[TextOrChat]:
-    """Read the prompts alone, as text or as chat messages."""
-    return [row.prompt for row in read_rows(path, column)]
-
-
 def read_table(path: Path, column: str | None = None) -> Table:
     """Read a file whose prompts are in `column`, or else in one with a usual name."""
     data = read_bytes(path, "prompt file")

@@ -1,21 +1,22 @@
-"""What a server allows."""
+"""The server's settings, and its fixed limits on a request."""
 
 from dataclasses import dataclass
 
 MAX_N = 1024
 MAX_MESSAGES = 2048
 MAX_TOOLS = 256
-MAX_VALUES, MAX_DEPTH = 2**16, 64
-"""Of a body's JSON."""
-MAX_ENTRIES = 2**22
-"""The echoed tokens and the alternatives in all choices of a reply."""
+MAX_JSON_VALUES = 2**16
+MAX_JSON_DEPTH = 64
+MAX_RESPONSE_ENTRIES = 2**22
+"""The most echoed tokens and top logprobs in all choices of a response."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """`lowroll serve --help` describes each field but these.
+class ServerConfig:
+    """The settings of a server. `lowroll serve --help` describes those that are not listed here.
 
     Attributes:
+        name: the served model's name.
         fingerprint: names the weights that the engine was loaded with.
         stall_seconds: how long a request's body, or an update, may bring nothing new.
     """

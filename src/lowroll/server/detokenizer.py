@@ -1,0 +1,115 @@
+"""Incremental detokenization: a growing sample's text, in deltas that no later token changes."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from lowroll.engine.sampler import Sample
+from lowroll.engine.text import TextProcessor, before_stop
+from lowroll.server.protocol import AnyCompletionRequest
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """The part of a sample that is new.
+
+    Attributes:
+        text: all deltas' texts add up to the choice's.
+        ids: the prompt, and the sample so far.
+        positions: which of `ids` are new. The first delta's include an echoed prompt.
+        token_texts: if asked for, what each of those adds to the text.
+        offsets: where each of these texts begins in the choice's.
+        is_first: whether no delta came before.
+        is_last: whether the sample has ended.
+    """
+
+    text: str
+    ids: list[int]
+    positions: range
+    token_texts: list[str]
+    offsets: list[int]
+    is_first: bool
+    is_last: bool
+
+
+@dataclass
+class IncrementalDetokenizer:
+    """A detokenizer of a sample that the engine's thread is still adding to."""
+
+    sample: Sample
+    body: AnyCompletionRequest
+    text: TextProcessor
+
+    def __post_init__(self) -> None:
+        skip_special = self.sample.sampling.skip_special_tokens
+        self.decoder = None if self.text.tokenizer is None else self.text.decoder(skip_special)
+        self._read_offset = self.sample.prompt_length
+        self._stable_text = ""
+        self._num_sent_chars = self._text_offset = 0
+        self._has_started = self._has_ended = False
+
+    def next_delta(self) -> TextDelta | None:
+        """Return what has become stable since the last call, if anything has."""
+        sample = self.sample
+        # The rollout is read before the tokens, so that a finished sample is seen with all of them.
+        rollout = sample.rollout
+        start = self._read_offset
+        echo_only = self.body.max_tokens == 0  # The engine samples a token all the same.
+        end = sample.prompt_length + (0 if echo_only else len(sample.logprobs))
+        if self._has_ended or (rollout is None and end == start):
+            return None
+        ids = sample.ids[:end]
+        if rollout:
+            full_text = "" if echo_only else rollout.text
+        else:
+            if self.decoder:
+                del ids[self.decoder.settled(ids, start) :]
+            if len(ids) == start or self.text.ends_turn(ids[-1], sample.sampling):
+                return None
+            self._stable_text += self.decoder.added(ids, start) if self.decoder else ""
+            full_text = _hold_back_stops(self._stable_text, sample.sampling.stop)
+        full_text = self._strip_first_space(full_text)
+        text = full_text[self._num_sent_chars :]
+        self._num_sent_chars = len(full_text)
+        is_first = not self._has_started
+        if self.body.echo and is_first:
+            text = self._prompt_text(ids) + text
+            start = 0
+        token_texts = self._token_texts(ids, start) if self.body.wants_logprobs else []
+        *offsets, self._text_offset = accumulate(map(len, token_texts), initial=self._text_offset)
+        self._read_offset = len(ids)
+        self._has_started = True
+        self._has_ended = rollout is not None
+        positions = range(start, len(ids))
+        return TextDelta(text, ids, positions, token_texts, offsets, is_first, self._has_ended)
+
+    def _strip_first_space(self, text: str) -> str:
+        """Drop the space that Llama-style tokenizers put before a new message's first word."""
+        strips = self.body.starts_text and self.decoder and self.decoder.drops_first_space
+        return text.removeprefix(" ") if strips else text
+
+    def _prompt_text(self, ids: list[int]) -> str:
+        """Return the prompt's text, without a character that only the sample completes."""
+        if self.decoder is None:
+            return ""
+        return self.decoder.text(ids).removesuffix(self.decoder.added(ids, self._read_offset))
+
+    def _token_texts(self, ids: list[int], start: int) -> list[str]:
+        if self.decoder is None:
+            return [""] * (len(ids) - start)
+        texts = self.decoder.spellings(ids, start)
+        first = next((index for index, text in enumerate(texts) if text), None)
+        if first is not None and not self._has_started:
+            texts[first] = self._strip_first_space(texts[first])
+        return texts
+
+
+def _hold_back_stops(text: str, stops: tuple[str, ...]) -> str:
+    """Cut a text before its first stop string, or before an ending that may grow into one."""
+    text = before_stop(text, stops)
+    end = len(text)
+    for stop in stops:
+        at = text.find(stop[0], max(0, len(text) - len(stop) + 1), end)
+        while at >= 0 and not stop.startswith(text[at:]):
+            at = text.find(stop[0], at + 1, end)
+        end = end if at < 0 else at
+    return text[:end]
