@@ -1,7 +1,6 @@
 """Errors in OpenAI's shape, and the JSON in which they and all other responses are sent."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from fastapi import Request, Response

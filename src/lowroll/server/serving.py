@@ -1,6 +1,5 @@
 """Serving a request: checking it, tokenizing its prompts and submitting it to the engine."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from anyio import CapacityLimiter

@@ -2,5 +2,4 @@
 
 from lowroll.tasks.builtin import BUILT_IN_PROMPTS
 from lowroll.tasks.encoding import encode_prompts
-from lowroll.tasks.readers.cells import TextOrChat
 from lowroll.tasks.readers.prompts import Row, read_rows
