@@ -1,4 +1,4 @@
-"""The tensors that another engine is sent are those that `convert` writes."""
+"""The tensors that an external engine is sent are those that `convert` writes."""
 
 import json
 
@@ -16,10 +16,11 @@ import tiny
 from checks import assert_same_tensors
 
 
-def check(policy, folder):
-    """As a policy streams by, from the spool, as files, and by way of a saved layout."""
+def assert_layout_matches(policy, folder):
+    """Compare a checkpoint with what its saved layout gives: streamed, spooled and as files."""
     Layout.of(folder).save(folder / "layout.json")
-    layout, written = Layout.of(folder / "layout.json"), folders.tensors(folder)
+    layout = Layout.of(folder / "layout.json")
+    written = folders.tensors(folder)
     written = {k: v for k, v in written.items() if not k.startswith(("vision_", "multi_modal_"))}
     streamed = quantize_weights(
         layout.plan, shards_of(layout.plan, named_tensors(policy)), select_backend("cpu")
@@ -38,7 +39,7 @@ def test_every_dialect(dialect, format, activations, tmp_path):
     policy = tiny.model("qwen3_moe", **tiny.GROUPED)
     kv_format = "fp8" if activations == "static" else "bf16"
     options = {"dialect": dialect, "activations": activations, "kv_format": kv_format}
-    check(policy, folders.convert(policy, tmp_path / "out", format, **options))
+    assert_layout_matches(policy, folders.convert(policy, tmp_path / "out", format, **options))
 
 
 @pytest.mark.parametrize(
@@ -50,24 +51,26 @@ def test_every_dialect(dialect, format, activations, tmp_path):
 )
 def test_each_way_of_storing_experts(family, format, tmp_path):
     policy = families.model(family)
-    check(policy, folders.convert(policy, tmp_path / "out", format))
+    assert_layout_matches(policy, folders.convert(policy, tmp_path / "out", format))
 
 
-def test_a_damaged_or_foreign_layout_is_refused(saved, command, tmp_path):
+def test_a_damaged_layout_or_another_json_file_is_refused(saved, command, tmp_path):
     folder = folders.convert(saved("qwen3_moe"), tmp_path / "fp8", "fp8")
     assert command("layout", folder, "--out", "l.json").returncode == 0
     assert "already exists" in command("layout", folder, "--out", "l.json").stderr
     document = json.loads((tmp_path / "l.json").read_text())
     for change, message in (
         ({"layout_version": 2}, "later release"),
-        ({"layout_version": None}, "not a layout"),
+        ({"layout_version": None}, "format version None"),
         ({"dialect": None}, "damaged"),
         ({"dialect": "gguf"}, "damaged"),
-        ({"scales": []}, "damaged"),
+        ({"scales": []}, "is not a layout .*: scales: "),
     ):
         (tmp_path / "bad.json").write_text(json.dumps(document | change))
         with pytest.raises(LowrollError, match=message):
             Layout.of(tmp_path / "bad.json")
+    with pytest.raises(LowrollError, match=r"is not a layout .*: it lacks 'layout_version'"):
+        Layout.of(folder / "config.json")
 
 
 def test_the_launch_commands_write_the_checkpoint_that_they_describe(command, tmp_path):

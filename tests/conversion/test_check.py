@@ -1,4 +1,4 @@
-"""Converted models pass `lowroll check`; spoilt in one way, they fail in exactly that way."""
+"""Converted models pass `lowroll check`; corrupted in one way, they fail in exactly that way."""
 
 import json
 import re
@@ -25,7 +25,8 @@ SIZES = {
     "llama4": {"head_dim": 32, "intermediate_size_mlp": 128},
 }
 LAYER = "model.layers.1"
-ROUTER, BIAS = f"{LAYER}.mlp.gate", f"{LAYER}.mlp.gate.e_score_correction_bias"
+ROUTER = f"{LAYER}.mlp.gate"
+BIAS = f"{ROUTER}.e_score_correction_bias"
 GATE, UP, DOWN = (f"{LAYER}.mlp.experts.2.{leaf}_proj" for leaf in ("gate", "up", "down"))
 QUERY, KEY = (f"{LAYER}.self_attn.{leaf}_proj" for leaf in "qk")
 
@@ -43,7 +44,7 @@ UNCALIBRATED = [
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """`source(model_type)` is a folder in BF16, with any routing bias in fp32. Do not change it."""
+    """A function from a model type to a read-only folder in BF16, with any routing bias in fp32."""
     folders = {}
 
     def folder_of(model_type="qwen3_moe"):
@@ -66,10 +67,11 @@ def originals(tmp_path_factory):
 
 @pytest.fixture
 def converted(source, originals, tmp_path):
-    """`converted((dialect, format), model_type)` is a copy of a checkpoint, to spoil at will."""
+    """A function from (dialect, format) and a model type to a checkpoint that may be corrupted."""
 
     def copy(how=FP8, model_type="qwen3_moe", keep=None):
-        (dialect, format), name = how, "-".join([*how, model_type, *(keep or ())])
+        dialect, format = how
+        name = "-".join([*how, model_type, *(keep or ())])
         if not (originals / name).exists():
             with warnings.catch_warnings(action="ignore"):  # about readers, as tested below
                 model = source(model_type)
@@ -81,7 +83,7 @@ def converted(source, originals, tmp_path):
 
 @contextmanager
 def tensors_of(folder):
-    """The folder's tensors, which are written back as one file."""
+    """Yield the folder's tensors, and write them back as one file."""
     tensors = {}
     for path in folder.glob("*.safetensors"):
         tensors |= {name: tensor.clone() for name, tensor in load_file(path).items()}
@@ -93,7 +95,7 @@ def tensors_of(folder):
 
 @contextmanager
 def config_of(folder):
-    """The folder's `quantization_config`, which is written back and then is the only one."""
+    """Yield the folder's `quantization_config`, and write it back as its only one."""
     config = json.loads((folder / "config.json").read_text())
     yield config["quantization_config"]
     (folder / "config.json").write_text(json.dumps(config))
@@ -120,7 +122,7 @@ def restore(tensors, original, within):
 
 
 def found(folder, **options):
-    """Each kind of finding with the names in which it was found."""
+    """Check a folder, and map each kind of finding to the names that it was found in."""
     kinds = {}
     for finding in check(folder, **options).findings:
         kinds.setdefault(finding.kind, []).extend(finding.names)
@@ -128,12 +130,13 @@ def found(folder, **options):
 
 
 def noted(folder, **options):
+    """Check a folder that must pass, and return the kinds of its notes."""
     report = check(folder, **options)
     assert report.findings == ()
     return {note.kind for note in report.notes}
 
 
-# Sound checkpoints
+# Valid checkpoints
 
 
 @pytest.mark.parametrize("how", UNCALIBRATED, ids="-".join)
@@ -168,11 +171,12 @@ def test_a_quantized_source_serves_too(converted, tmp_path):
     assert 0 < report.errors[f"{UP}.weight"] < 2**-8
 
 
-# The choice of layers
+# Which layers are quantized
 
 
 def test_a_quantized_router_and_shared_gate(converted):
-    folder, gate = converted(FP8, "qwen2_moe"), f"{LAYER}.mlp.shared_expert_gate"
+    folder = converted(FP8, "qwen2_moe")
+    gate = f"{LAYER}.mlp.shared_expert_gate"
     with tensors_of(folder) as tensors:
         quantize(tensors, ROUTER)
         quantize(tensors, gate)
@@ -286,7 +290,8 @@ def test_unequal_fused_scales(converted, how, suffix, module):
 
 
 def test_input_and_kv_scales(converted):
-    folder, attention = converted(PER_TENSOR), f"{LAYER}.self_attn"
+    folder = converted(PER_TENSOR)
+    attention = f"{LAYER}.self_attn"
     with config_of(folder) as config:
         config |= {"activation_scheme": "static", "kv_cache_scheme": "static"}
     with tensors_of(folder) as tensors:
@@ -347,24 +352,25 @@ def test_experts_stored_both_stacked_and_apart(converted):
 
 
 def test_a_declaration_without_its_tensors_and_the_reverse(source, converted, tmp_path):
-    folder, plain = converted(), shutil.copytree(source(), tmp_path / "plain")
+    folder = converted()
+    plain = shutil.copytree(source(), tmp_path / "plain")
     shutil.copy(folder / "config.json", plain)
     shutil.copy(source() / "config.json", folder)
     assert found(plain) == {"contradiction": [str(plain / "config.json")]}
     assert {kind: len(names) for kind, names in found(folder).items()} == {"contradiction": 32}
 
 
-# Readers
+# Targets
 
 
-def test_an_ignore_list_is_held_to_the_target_or_else_to_every_reader(converted):
+def test_an_ignore_list_is_checked_against_the_target_or_else_against_all(converted):
     set_ignore(folder := converted(), ["lm_head", "gate"])
     routers = ["model.layers.0.mlp.gate", ROUTER]
     assert found(folder) == found(folder, target="vllm") == {"ignore-list": routers}
     assert found(folder, target="sglang") == found(folder, target="transformers") == {}
 
 
-def test_readers_that_err_alike_share_a_finding_that_names_the_entry(converted):
+def test_targets_that_err_alike_share_a_finding_that_names_the_entry(converted):
     set_ignore(folder := converted(), ["lm_head", "model.layers.0.mlp.gate", ROUTER, UP])
     (finding,) = check(folder).findings
     assert finding.cause.startswith("For vLLM and SGLang, `ignored_layers` exempts modules")
@@ -432,7 +438,7 @@ def test_servers_cannot_name_the_scales_of_granites_stacks(source, converted):
 
 
 def test_the_error_is_the_relative_frobenius_norm(source, converted, monkeypatch):
-    monkeypatch.setattr("lowroll.conversion.check.comparison._BAND", 1)  # a band for each block
+    monkeypatch.setattr("lowroll.conversion.check.comparison._VALUES_PER_STEP", 1)  # one block
     weight = load_file(source() / "model.safetensors")[f"{UP}.weight"].double()
     expected = (lowroll.quantize(weight.float()).dequantize() - weight).norm() / weight.norm()
     errors = check(converted(), against=source()).errors
@@ -446,7 +452,7 @@ def swap_gate_and_up(tensors):
 
 
 @pytest.mark.parametrize(
-    ("how", "spoil", "modules"),
+    ("how", "corrupt", "modules"),
     [
         (FP8, swap_gate_and_up, [GATE, UP]),
         (FP8, lambda t: t[f"{UP}.weight_scale_inv"].mul_(1.1), [UP]),
@@ -457,10 +463,10 @@ def swap_gate_and_up(tensors):
     ids=["swapped", "a tenth too large", "overflowing", "one row lost", "inverted"],
 )
 def test_errors_far_beyond_the_formats_show_only_against_the_source(
-    source, converted, command, how, spoil, modules
+    source, converted, command, how, corrupt, modules
 ):
     with tensors_of(folder := converted(how)) as tensors:
-        spoil(tensors)
+        corrupt(tensors)
     assert found(folder) == {}
     result = command("check", folder, "--against", source(), "--json")
     (finding,) = json.loads(result.stdout)["findings"]
@@ -545,7 +551,7 @@ def redeclare(folder):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda folder: index_with(folder, "second.safetensors"), r"second\.safetensors.* missing"),
         (lambda folder: index_with(folder, "../x.safetensors"), r"index\.json names '\.\./x"),
@@ -556,10 +562,10 @@ def redeclare(folder):
     ],
     ids=["missing shard", "shard outside", "truncated", "dialect", "no list", "no config"],
 )
-def test_unreadable_files_end_with_status_2(converted, command, spoil, message):
+def test_unreadable_files_end_with_status_2(converted, command, corrupt, message):
     with tensors_of(folder := converted()):
         pass
-    spoil(folder)
+    corrupt(folder)
     result = command("check", folder, "--json")
     assert (result.returncode, result.stdout) == (2, "")
     assert re.search(f"Error: .*{message}", result.stderr)
@@ -568,14 +574,14 @@ def test_unreadable_files_end_with_status_2(converted, command, spoil, message):
 def test_a_wrong_source_or_option_ends_with_status_2(source, converted, command, tmp_path):
     folder = converted()
     moe_types.model("qwen3_moe").save_pretrained(smaller := tmp_path / "smaller")
-    with tensors_of(holed := shutil.copytree(source(), tmp_path / "holed")) as tensors:
+    with tensors_of(incomplete := shutil.copytree(source(), tmp_path / "incomplete")) as tensors:
         del tensors[f"{UP}.weight"]
     with tensors_of(broken := shutil.copytree(source(), tmp_path / "broken")) as tensors:
         tensors[f"{UP}.weight"][0, 0] = torch.inf
     for options, message in [
         (["--against", source("gpt_oss")], r"config\.json describes another .* a gpt_oss model"),
         (["--against", smaller], r"smaller/config\.json .* is \[259, 48\], not \[259, 128\]"),
-        (["--against", holed], rf"source \S+holed\. .*missing: {UP}"),
+        (["--against", incomplete], rf"source \S+incomplete\. .*missing: {UP}"),
         (["--against", broken], rf"source \S+broken\. Its {UP}.weight holds NaN or infinity"),
         (["--target", "vlm"], r"Unknown target 'vlm'.*Did you mean 'vllm'"),
         (["--tp", 0], r"at least 1, not 0"),

@@ -1,4 +1,4 @@
-"""Writing checkpoints, and running them as they are stored."""
+"""`convert` writes checkpoints safely, and they run to the bits of their source."""
 
 import errno
 import json
@@ -33,7 +33,7 @@ def copy(source, tmp_path):
 
 @pytest.fixture
 def out(tmp_path):
-    """In a folder of its own, where anything else that is left shows."""
+    """An output path in a folder of its own, so that any leftovers show."""
     (tmp_path / "outputs").mkdir()
     return tmp_path / "outputs/out"
 
@@ -74,7 +74,8 @@ def test_a_model_in_memory_gives_the_same_tensors(source, out, tmp_path):
 
 
 def test_routers_are_kept_bit_for_bit_with_no_scale_and_listed_in_full(source, out):
-    stored, router = folders.tensors(folders.convert(source, out, "fp8")), "model.layers.0.mlp.gate"
+    stored = folders.tensors(folders.convert(source, out, "fp8"))
+    router = "model.layers.0.mlp.gate"
     assert [name for name in stored if name.startswith(router)] == [f"{router}.weight"]
     assert same_bits(stored[f"{router}.weight"], folders.tensors(source)[f"{router}.weight"])
     declared = folders.declared(out)
@@ -88,17 +89,19 @@ def test_a_fused_gate_and_up_of_192_rows_each_decode_as_they_do_alone(out, tmp_p
     fused = model.get_parameter(f"{name}.gate_up_proj").detach()
     fused[:, 192:] *= 128
     stored = folders.tensors(folders.convert(tiny.save(model, tmp_path / "source"), out, "fp8"))
-    assert (
-        sum(len(stored[f"{name}.0.{half}_proj.weight_scale_inv"]) for half in ("gate", "up")) == 4
-    )
-    alone = torch.cat([lowroll.quantize(half).dequantize() for half in fused.chunk(2, 1)], 1)
+    scales = [stored[f"{name}.0.{part}_proj.weight_scale_inv"] for part in ("gate", "up")]
+    assert sum(map(len, scales)) == 4
+    alone = torch.cat([lowroll.quantize(part).dequantize() for part in fused.chunk(2, 1)], 1)
     assert same_bits(folders.matrices(out)[f"{name}.gate_up_proj"], alone)
 
 
-def test_nvfp4_halves_share_a_scale_when_written_and_keep_their_own_when_read(copy, out, tmp_path):
+def test_nvfp4_gate_and_up_share_a_scale_when_written_and_keep_their_own_when_read(
+    copy, out, tmp_path
+):
     folders.edit_weights(copy, lambda weights: weights[f"{EXPERT}.up_proj.weight"].mul_(8))
-    weights, stored = folders.tensors(copy), folders.tensors(folders.convert(copy, out, "nvfp4"))
-    gate, up = (stored[f"{EXPERT}.{half}_proj.weight_scale_2"] for half in ("gate", "up"))
+    weights = folders.tensors(copy)
+    stored = folders.tensors(folders.convert(copy, out, "nvfp4"))
+    gate, up = (stored[f"{EXPERT}.{part}_proj.weight_scale_2"] for part in ("gate", "up"))
     assert gate == up == weights[f"{EXPERT}.up_proj.weight"].abs().max().float() / 2688
 
     # Doubling the block scales and halving the global one changes no value.
@@ -114,8 +117,10 @@ def test_nvfp4_halves_share_a_scale_when_written_and_keep_their_own_when_read(co
 
 def test_the_block_size_comes_from_the_configuration(out):
     """The query matrix has 192 rows and two rows of scales: the edge is at 128, not at 96."""
-    model, name = tiny.model("qwen3_moe", **tiny.GROUPED), "model.layers.0.self_attn.q_proj.weight"
-    (weight := model.get_parameter(name).detach())[128:] *= 64
+    model = tiny.model("qwen3_moe", **tiny.GROUPED)
+    name = "model.layers.0.self_attn.q_proj.weight"
+    weight = model.get_parameter(name).detach()
+    weight[128:] *= 64
     assert len(weight) == 192
     read = folders.matrices(folders.convert(model, out, "fp8"))[name]
     assert folders.error(read[96:128], weight[96:128]) < 0.04
@@ -123,7 +128,7 @@ def test_the_block_size_comes_from_the_configuration(out):
 
 @pytest.mark.parametrize("first", ["fp8_block", "nvfp4"])
 @pytest.mark.parametrize("second", ["bf16", "fp8_block_ue8m0", "fp8_tensor", "mxfp4"])
-def test_quantized_input_is_decoded_and_quantized_anew(source, out, tmp_path, first, second):
+def test_quantized_input_is_decoded_and_requantized(source, out, tmp_path, first, second):
     middle = folders.convert(source, tmp_path / "middle", first)
     before, after = map(folders.matrices, (middle, folders.convert(middle, out, second)))
     name = "model.layers.0.mlp.experts.down_proj"
@@ -144,6 +149,7 @@ def test_another_dialect_keeps_the_codes_and_the_calibration(source, out, tmp_pa
 
 
 def interrupt(source, out, error=KeyboardInterrupt, **options):
+    """Convert, and raise `error` when half of the bytes are written."""
     done = []
 
     def progress(stage, amount, total):
@@ -172,6 +178,15 @@ def test_a_changed_source_is_not_resumed(copy, out):
     with pytest.warns(UserWarning, match="Starting afresh"):
         assert lowroll.convert(copy, out, **SMALL_SHARDS).bytes_resumed == 0
     assert same_samples(Engine(out), Engine(copy, "fp8"))
+
+
+@pytest.mark.parametrize("state", ["{", '{"version": 1}', '{"version": 2}'])
+def test_a_damaged_or_later_record_is_not_resumed(source, out, state):
+    with pytest.raises(KeyboardInterrupt):
+        interrupt(source, out)
+    (out.parent / ".out.partial/state.json").write_text(state)
+    with pytest.warns(UserWarning, match=r"Starting afresh: .* cannot be used\. .*state\.json"):
+        assert lowroll.convert(source, out, **SMALL_SHARDS).bytes_resumed == 0
 
 
 def test_a_full_disk_is_foreseen_or_else_named_and_the_old_output_stays(source, out, monkeypatch):
@@ -213,7 +228,8 @@ def truncate(folder):
 
 
 def point_outside(folder):
-    index, outside = folder / "model.safetensors.index.json", {"lm_head.weight": "../a.safetensors"}
+    index = folder / "model.safetensors.index.json"
+    outside = {"lm_head.weight": "../a.safetensors"}
     folders.edit_json(index, lambda document: document["weight_map"].update(outside))
 
 
@@ -224,7 +240,7 @@ def widen(folder):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda f: next(f.glob("model-00002*")).unlink(), "model-00002.*is missing"),
         (truncate, "model-00002.*truncated"),
@@ -234,8 +250,8 @@ def widen(folder):
         (lambda f: folders.edit_declared(f, quant_method="awq"), 'quant_method is "awq"'),
     ],
 )
-def test_a_broken_source_is_named_and_nothing_is_left(source, out, tmp_path, spoil, message):
-    spoil(broken := lowroll.convert(source, tmp_path / "broken", **SMALL_SHARDS).path)
+def test_a_broken_source_is_named_and_nothing_is_left(source, out, tmp_path, corrupt, message):
+    corrupt(broken := lowroll.convert(source, tmp_path / "broken", **SMALL_SHARDS).path)
     for use in (lambda: lowroll.convert(broken, out, "bf16"), lambda: Engine(broken)):
         with pytest.raises(LowrollError, match=message):
             use()

@@ -32,18 +32,19 @@ def run_peer(requirements, program, *arguments):
 
 
 def assert_same_weights(folder, theirs, tolerance=BF16_STEP):
-    """`theirs` are named as on disk or as in memory. Most readers round them to BF16."""
-    ours, plan = folders.matrices(folder), lowroll.plan(folder, "bf16")
+    """Compare with a peer's weights, named as on disk or in memory. Most round them to BF16."""
+    ours = folders.matrices(folder)
+    plan = lowroll.plan(folder, "bf16")
     stored = Checkpoint(folder).stored_plan(plan)
     whole = {name: t for name, t in folders.tensors(folder).items() if name in stored.kept}
     whole |= {name: t for name, t in theirs.items() if not name.endswith(("_scale", "_point"))}
-    for part in shards_of(plan, whole.items()):  # which refuses an incomplete set
-        if part.entry.is_matrix:
-            matrix = ours[part.entry.name]
+    for shard in shards_of(plan, whole.items()):  # which refuses an incomplete set
+        if shard.entry.is_matrix:
+            matrix = ours[shard.entry.name]
             stack = matrix if matrix.ndim == 3 else matrix[None]
-            half = split_parts(part.entry, stack.mT if part.entry.transposed else stack)
-            expected = half[part.half][part.first : part.first + len(part.values)]
-            torch.testing.assert_close(part.values.float(), expected, rtol=tolerance, atol=0)
+            parts = split_parts(shard.entry, stack.mT if shard.entry.transposed else stack)
+            expected = parts[shard.half][shard.first : shard.first + len(shard.values)]
+            torch.testing.assert_close(shard.values.float(), expected, rtol=tolerance, atol=0)
 
 
 @pytest.fixture(scope="module")
@@ -98,9 +99,10 @@ def test_where_transformers_loads_wrong_weights_there_is_a_warning(
     assert max(folders.error(weights[k], v) for k, v in folders.matrices(folder).items()) > 0.02
 
 
+# Each case is a reader of read.py, a model type, a dialect, a format and activations.
 READ = [
-    *(("library", "qwen3_moe", *each) for each in folders.WRITABLE if "compressed" in each[0]),
-    ("library", "granitemoe", "compressed-tensors", "nvfp4", "none"),
+    *(("dequantizer", "qwen3_moe", *each) for each in folders.WRITABLE if "compressed" in each[0]),
+    ("dequantizer", "granitemoe", "compressed-tensors", "nvfp4", "none"),
     *(("modelopt", "qwen3_moe", *each) for each in folders.WRITABLE if each[0] == "modelopt"),
     *(
         ("transformers", model_type, "compressed-tensors", format, None)
@@ -129,7 +131,8 @@ def read_by_peers(sources, tmp_path_factory):
 @pytest.mark.peer
 @pytest.mark.parametrize("case", READ, ids=lambda case: "-".join(map(str, case)))
 def test_a_peer_reads_what_lowroll_writes(read_by_peers, case):
-    reader, folder = case[0], read_by_peers[case]
+    reader = case[0]
+    folder = read_by_peers[case]
     tolerance = 2**-22 if reader == "modelopt" else BF16_STEP
     assert_same_weights(folder, torch.load(folder / f"{reader}.pt"), tolerance)
 
@@ -176,14 +179,17 @@ def compressed(sources, tmp_path_factory):
 @pytest.mark.peer
 @pytest.mark.parametrize("case", WRITTEN, ids="-".join)
 def test_lowroll_reads_what_llm_compressor_writes(sources, compressed, case):
-    (model_type, format, activations), folder = case, compressed[case]
+    model_type, format, activations = case
+    folder = compressed[case]
     if "+" not in format:
-        assert_same_weights(folder, torch.load(folder / "library.pt"))
-    source, limit = folders.matrices(sources[model_type]), 0.13 if "fp4" in format else 0.04
+        assert_same_weights(folder, torch.load(folder / "dequantizer.pt"))
+    source = folders.matrices(sources[model_type])
+    limit = 0.13 if "fp4" in format else 0.04
     assert max(folders.error(v, source[k]) for k, v in folders.matrices(folder).items()) < limit
 
     has_kv = "kv_cache_scheme" in WRITTEN[case]
-    engine = Engine(folder, kv_format=(kv_format := "fp8" if has_kv else "bf16"))
+    kv_format = "fp8" if has_kv else "bf16"
+    engine = Engine(folder, kv_format=kv_format)
     assert engine.plan.format == format
     assert {e.activations for e in engine.plan.entries if e.scheme} == {activations}
     assert len(Checkpoint(folder).scales(engine.plan).kv) == 3 * has_kv

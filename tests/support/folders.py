@@ -1,4 +1,4 @@
-"""Looking into checkpoints, and spoiling them."""
+"""Helpers that convert, inspect and corrupt checkpoints."""
 
 import json
 import warnings
@@ -24,7 +24,7 @@ WRITABLE = [
 
 
 def convert(model, out, format, **options):
-    """Quietly, and calibrated if need be. Returns the folder."""
+    """Convert without warnings, calibrating if need be, and return the folder."""
     if options.get("activations") == "static" or options.get("kv_format") == "fp8":
         options.setdefault("calibration", PROMPTS)
     with warnings.catch_warnings():
@@ -37,15 +37,18 @@ def sample(engine):
 
 
 def tensors(folder):
+    """Load every tensor of a checkpoint as it is stored."""
     files = sorted(folder.glob("*.safetensors"))
     return {name: t.clone() for file in files for name, t in load_file(file).items()}
 
 
 def contents(folder):
+    """Read the bytes of every file under a folder."""
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 def declared(folder):
+    """Read a checkpoint's `quantization_config`."""
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
@@ -60,25 +63,29 @@ def edit_declared(folder, **changes):
 
 
 def edit_weights(folder, edit):
+    """Let `edit` change a checkpoint's dict of tensors in place, and save it as one file."""
     weights = tensors(folder)
     edit(weights)
     save_file({name: t.contiguous() for name, t in weights.items()}, folder / "model.safetensors")
 
 
 def matrices(folder):
-    """Every matrix as lowroll reads it, in fp32, named and laid out as transformers holds it."""
-    checkpoint, plan = Checkpoint(folder), lowroll.plan(folder, "bf16")
-    placed, found = checkpoint.inventory(plan).placed, {}
+    """Read every matrix through lowroll, in fp32, named and laid out as transformers holds it."""
+    checkpoint = Checkpoint(folder)
+    plan = lowroll.plan(folder, "bf16")
+    by_entry = checkpoint.inventory(plan).by_entry
+    found = {}
     for entry in (entry for entry in plan.entries if entry.is_matrix):
         whole = found[entry.name] = torch.full(entry.shape, torch.nan)
         stack = whole if whole.ndim == 3 else whole[None]
-        targets = split_parts(entry, stack.mT if entry.transposed else stack)
-        for part in checkpoint.read(placed[entry.name]):
-            values = part.values
+        parts = split_parts(entry, stack.mT if entry.transposed else stack)
+        for shard in checkpoint.read(by_entry[entry.name]):
+            values = shard.values
             values = values.dequantize() if isinstance(values, QuantizedTensor) else values
-            targets[part.half][part.first : part.first + len(values)] = values
+            parts[shard.half][shard.first : shard.first + len(values)] = values
     return found
 
 
 def error(values, expected):
+    """Compute the relative error in the Frobenius norm."""
     return ((values.float() - expected.float()).norm() / expected.float().norm()).item()

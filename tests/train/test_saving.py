@@ -27,7 +27,7 @@ PREDICTION = "mtp.layers.0.fc.weight"
 
 @pytest.fixture
 def train(command, monkeypatch):
-    """Trains the tiny MoE in `model` into `out`, and gives the command's result."""
+    """A function that trains the tiny MoE in `model` into `out`, and returns the result."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     tiny.save(tiny.model("qwen3_moe", **tiny.GROUPED), Path("model"))
     Path("rewards.py").write_text(
@@ -54,7 +54,8 @@ def train(command, monkeypatch):
     ("dtype", "targets"), [("bfloat16", []), ("float32", ["self_attn", "experts"])]
 )
 def test_the_adapter_loads_the_bits_that_were_trained(train, monkeypatch, dtype, targets):
-    engines, build = [], models.build_engine
+    engines = []
+    build = models.build_engine
     monkeypatch.setattr(
         models, "build_engine", lambda *a, **k: engines.append(build(*a, **k)) or engines[0]
     )
@@ -79,16 +80,16 @@ def test_the_adapter_loads_the_bits_that_were_trained(train, monkeypatch, dtype,
 
 
 def test_a_merged_checkpoint_says_what_it_loses(train, monkeypatch):
-    monkeypatch.setattr(
-        trainer_model, "multiplies_bf16", lambda device: False
-    )  # so that it is widened
+    # Without BF16 matmuls, the trainer holds the model in fp32.
+    monkeypatch.setattr(trainer_model, "multiplies_bf16", lambda device: False)
     lora = "lora.rank=2", "lora.targets=['self_attn', 'experts']"
-    said = " ".join(train(*lora, "optimizer.lr=1e-6").stderr.split())
-    assert float(re.search(r"to BF16 loses (\S+)% .*--adapter", said)[1]) > 90
+    stderr = " ".join(train(*lora, "optimizer.lr=1e-6").stderr.split())
+    assert float(re.search(r"to BF16 loses (\S+)% .*--adapter", stderr)[1]) > 90
 
 
 def test_a_trained_checkpoint_is_as_complete_as_a_converted_one(train):
-    source, extra = Path("model"), torch.randn(8, 8).bfloat16()
+    source = Path("model")
+    extra = torch.randn(8, 8).bfloat16()
     folders.edit_weights(source, lambda tensors: tensors.update({PREDICTION: extra}))
     folders.edit_json(source / "config.json", lambda config: config.update(mtp_num_hidden_layers=1))
     (source / "preprocessor_config.json").write_text("{}")
@@ -109,12 +110,12 @@ def test_a_trained_checkpoint_is_as_complete_as_a_converted_one(train):
     ]
 
 
-def zeroed(data):
+def zero_a_quarter(data):
     quarter = len(data) // 4
     return data[: 2 * quarter] + bytes(quarter) + data[3 * quarter :]
 
 
-def cut(data):
+def truncate(data):
     return data[: len(data) * 3 // 4]
 
 
@@ -125,18 +126,18 @@ def test_a_damaged_file_is_named_before_anything_is_loaded(train, monkeypatch, r
     files = sorted(LAST.rglob("*.safetensors"))
     assert len(files) == 2 + bool(rank)
 
-    def assert_named(spoil):
+    def assert_named(corrupt):
         for path in files:
-            path.write_bytes(spoil(whole := path.read_bytes()))
+            path.write_bytes(corrupt(whole := path.read_bytes()))
             assert path.name in train(settings, "steps=2", status=2).stderr
             path.write_bytes(whole)
 
-    assert_named(zeroed)
-    assert_named(cut)
+    assert_named(zero_a_quarter)
+    assert_named(truncate)
     state = json.loads((path := LAST / "trainer/state.json").read_text())
     assert (state["format_version"], len(state.pop("files"))) == (2, len(files))
     path.write_text(json.dumps(state | {"format_version": 1}))
-    assert_named(cut)
+    assert_named(truncate)
 
 
 @pytest.mark.exhaustive
@@ -169,7 +170,7 @@ def test_two_ranks_save_an_adapter_and_both_refuse_a_damaged_file(train):
     assert not same_rollouts(sample(Engine("model", "fp8")), merged)
 
     path = LAST / "trainer/rank-1.safetensors"
-    path.write_bytes(zeroed(path.read_bytes()))
+    path.write_bytes(zero_a_quarter(path.read_bytes()))
     result = on_two_ranks("steps=2")
     assert result.returncode
     assert "rank-1.safetensors fails its checksum" in " ".join(result.stderr.split())

@@ -1,72 +1,73 @@
-"""Adapters on disk, in PEFT's layout. docs/adapters.md is the manual."""
+"""LoRA and other adapters on disk, as PEFT saves them. docs/adapters.md is the manual."""
 
 import copy
 import filecmp
 import json
-import math
 import os
 import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-import transformers
 import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
-from lowroll.checkpoint import pretrained
-from lowroll.checkpoint.dialects import read_declaration
-from lowroll.checkpoint.json_section import JsonSection
+from lowroll.checkpoint import JsonSection, pretrained
+from lowroll.checkpoint.dialects import read_quant_config
+from lowroll.checkpoint.files import config_path, open_safetensors
 from lowroll.errors import LowrollError, short_list, short_message
-from lowroll.planning import Model, fetch, meta_model, read_config
+from lowroll.planning import Model, meta_model, read_config
 from lowroll.planning.source import check_tuner
 from lowroll.planning.wrappers import text_name
 from lowroll.utils import memory
+from lowroll.utils.documents import DocumentFormat
 from lowroll.weights.merging import full_tensor, merged_parameters
 
-FORMAT_VERSION = 1
 FOLDER = "adapter"
-"""Where a checkpoint of `lowroll train` has its adapter."""
-CONFIG, WEIGHTS, BASE = "adapter_config.json", "adapter_model.safetensors", "base_model.json"
-_DTYPES = ("bfloat16", "float16", "float32")
+"""The folder in which a checkpoint of `lowroll train` keeps its adapter."""
+_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
+_BASE_INFO = "base_model.json"
 
 
 @dataclass(frozen=True)
-class Base:
-    """What an adapter was trained on, as far as that is known.
+class _BaseInfo:
+    """The contents of base_model.json, which describes the model that an adapter was trained on.
 
     Attributes:
-        dtype: the type that the model was held in, which decides how the merged weights round.
-        digest: a checksum of the first and last of the tensors that the adapter changes.
+        dtype: the dtype that the model was held in, which decides how the merged weights round.
+        digest: its `base_digest`.
     """
 
-    dtype: torch.dtype | None = None
+    dtype: Literal["bfloat16", "float16", "float32"]
     digest: str | None = None
 
-    def save(self, folder: Path) -> None:
-        dtype = str(self.dtype).removeprefix("torch.")
-        document = {"format_version": FORMAT_VERSION, "dtype": dtype, "digest": self.digest}
-        (folder / BASE).write_text(json.dumps(document, indent=2) + "\n")
 
-    @classmethod
-    def read(cls, folder: Path) -> "Base":
-        if (folder / BASE).is_file():
-            document = JsonSection.read(folder / BASE)
-            if document.need("format_version", int) != FORMAT_VERSION:
-                raise LowrollError(f"{folder} is from a later release of lowroll. Upgrade it.")
-            dtype = getattr(torch, document.choice("dtype", _DTYPES))
-            return cls(dtype, document.get("digest", str))
-        if (folder.parent / "trainer/state.json").is_file():  # a checkpoint of version 1
-            return cls(read_config(folder.parent).dtype)
-        return cls()
+_BASE_INFO_FORMAT = DocumentFormat("a description of an adapter's base model", _BaseInfo)
+
+
+def save_base_info(folder: Path, dtype: torch.dtype, digest: str) -> None:
+    """Record beside an adapter what it was trained on."""
+    fields = {"dtype": str(dtype).removeprefix("torch."), "digest": digest}
+    (folder / _BASE_INFO).write_text(json.dumps(_BASE_INFO_FORMAT.stamp(fields), indent=2) + "\n")
+
+
+def _read_base_info(folder: Path) -> tuple[torch.dtype | None, str | None]:
+    """Return the dtype and the digest of an adapter's base model, as far as they are known."""
+    if (folder / _BASE_INFO).is_file():
+        info = _BASE_INFO_FORMAT.read(folder / _BASE_INFO)
+        return getattr(torch, info.dtype), info.digest
+    if (folder.parent / "trainer/state.json").is_file():  # a checkpoint of version 1
+        return read_config(folder.parent).dtype, None
+    return None, None
 
 
 def base_digest(policy: nn.Module) -> str:
-    """Compute `Base.digest`. With a sharded policy, every rank must call this."""
-    adapted = {name: s.base for name, s in merged_parameters(policy).items() if s.adapters}
+    """Hash the first and last base tensors that have adapters. Every rank must call this."""
+    adapted = {name: p.base for name, p in merged_parameters(policy).items() if p.adapters}
     digest = xxhash.xxh3_128()
     for name in (min(adapted), max(adapted)) if adapted else ():
         tensor = full_tensor(adapted[name].detach()).cpu().contiguous()
@@ -78,23 +79,25 @@ def adapter_files(adapter: str | os.PathLike[str]) -> list[Path]:
     """Find an adapter's files, given its folder or a checkpoint that has one."""
     if not isinstance(adapter, str | os.PathLike) or not os.fspath(adapter):
         raise LowrollError(f"An adapter is the path of a folder, not {adapter!r:.80}.")
-    given = Path(os.path.realpath(os.path.expanduser(adapter)))  # noqa: PTH111
-    folder = next((f for f in (given, given / FOLDER) if os.path.isfile(f / CONFIG)), None)  # noqa: PTH113
-    if folder is None:
+    # Unlike Path, os.path never raises on a long name or an unknown user.
+    folder = Path(os.path.realpath(os.path.expanduser(adapter)))  # noqa: PTH111
+    if not os.path.isfile(folder / _CONFIG):  # noqa: PTH113
+        folder /= FOLDER
+    if not os.path.isfile(folder / _CONFIG):  # noqa: PTH113
         raise LowrollError(
-            f"Found no {CONFIG} in {adapter}, or in {FOLDER}/ there. Give a folder that PEFT "
+            f"Found no {_CONFIG} in {adapter}, or in {FOLDER}/ there. Give a folder that PEFT "
             "saved, or a checkpoint that `lowroll train` made with lora.rank."
         )
-    if not (folder / WEIGHTS).is_file():
+    if not (folder / _WEIGHTS).is_file():
         raise LowrollError(
-            f"Found no {WEIGHTS} in {folder}. An adapter must be safetensors: lowroll never "
+            f"Found no {_WEIGHTS} in {folder}. An adapter must be safetensors: lowroll never "
             "unpickles a .bin or .pt file."
         )
-    return [folder / name for name in (CONFIG, WEIGHTS, BASE) if (folder / name).is_file()]
+    return [folder / name for name in (_CONFIG, _WEIGHTS, _BASE_INFO) if (folder / name).is_file()]
 
 
 def with_adapter(model: Model, adapter: str | os.PathLike[str]) -> nn.Module:
-    """Load the model and its adapter on the CPU, as their trainer held them."""
+    """Load a model and its adapter on the CPU, as their trainer held them."""
     folder = adapter_files(adapter)[0].parent
     if not isinstance(model, str | os.PathLike):
         raise LowrollError(
@@ -103,17 +106,19 @@ def with_adapter(model: Model, adapter: str | os.PathLike[str]) -> nn.Module:
         )
     if not find_spec("peft"):
         raise LowrollError("An adapter needs peft: install lowroll's `lora` extra.")
-    hf_model, base = meta_model(read_config(model)), Base.read(folder)
-    _check_is_a_base(model, folder)
-    config, kind = _read_peft_config(folder), _class_for(hf_model, folder)
-    dtype = base.dtype or hf_model.dtype
+    hf_model = meta_model(read_config(model))
+    dtype, digest = _read_base_info(folder)
+    dtype = dtype or hf_model.dtype
+    _check_base_model(model, folder)
+    config = _read_peft_config(folder)
+    model_class = _model_class(hf_model, folder)
     memory.require(
-        sum(math.prod(tensor.shape) for tensor in hf_model.parameters()) * dtype.itemsize,
+        sum(parameter.numel() for parameter in hf_model.parameters()) * dtype.itemsize,
         f"merging an adapter into {model}",
         "Convert the two on a larger machine, and load the result.",
     )
-    policy = _attached(pretrained.load(model, dtype, kind), config, folder)
-    if base.digest not in (None, base_digest(policy)):
+    policy = _attach_adapter(pretrained.load(model, dtype, model_class), config, folder)
+    if digest not in (None, base_digest(policy)):
         raise LowrollError(
             f"The adapter {folder} was trained on other weights than those of {model}. Give the "
             f"model that the run started from, {config.base_model_name_or_path}."
@@ -121,16 +126,15 @@ def with_adapter(model: Model, adapter: str | os.PathLike[str]) -> nn.Module:
     return policy
 
 
-def _check_is_a_base(model: str | os.PathLike[str], folder: Path) -> None:
-    if (declaration := read_declaration(model)) and declaration.rules:
+def _check_base_model(model: str | os.PathLike[str], folder: Path) -> None:
+    """Refuse a model that is quantized, or that has the adapter merged in already."""
+    if (quant_config := read_quant_config(model)) and quant_config.rules:
         raise LowrollError(
             f"{model} is quantized, and an adapter is merged before quantizing. Give the "
             "unquantized model that it was trained on, and a format."
         )
-    path = fetch(model, "config.json")
-    assert path
-    own = path.parent / FOLDER / WEIGHTS
-    if own.is_file() and filecmp.cmp(own, folder / WEIGHTS, shallow=False):
+    own_adapter = config_path(model).parent / FOLDER / _WEIGHTS
+    if own_adapter.is_file() and filecmp.cmp(own_adapter, folder / _WEIGHTS, shallow=False):
         raise LowrollError(
             f"{model} has this adapter merged in already, so it would count twice. Give the model "
             "that the run started from, with this checkpoint as the adapter."
@@ -140,46 +144,39 @@ def _check_is_a_base(model: str | os.PathLike[str], folder: Path) -> None:
 def _read_peft_config(folder: Path) -> Any:
     import peft
 
-    if (written := JsonSection.read(folder / CONFIG)).values.get("megatron_config"):
-        raise written.refuse("megatron_config", "that makes PEFT import a module that it names")
+    raw = JsonSection.read(folder / _CONFIG)
+    if raw.values.get("megatron_config"):
+        raise raw.error("megatron_config", "that makes PEFT import a module that it names")
     try:
         config = peft.PeftConfig.from_pretrained(os.fspath(folder))
     except Exception as error:  # PEFT reports a bad value by whatever it trips over
-        raise LowrollError(f"PEFT cannot read {folder / CONFIG}: {short_message(error)}") from error
+        raise LowrollError(f"PEFT cannot read {raw.path}: {short_message(error)}") from error
     check_tuner(config)
     config.inference_mode = True
     return config
 
 
-def _class_for(hf_model: Any, folder: Path) -> Any:
+def _model_class(hf_model: PreTrainedModel, folder: Path) -> type[PreTrainedModel]:
     """Choose the text part of a multimodal model, if the adapter has that one's names."""
-    try:
-        with safe_open(folder / WEIGHTS, "pt") as file:
-            names = file.keys()
-    except (SafetensorError, OSError) as error:
-        raise LowrollError(
-            f"The adapter's file {folder / WEIGHTS} is truncated or damaged "
-            f"({short_message(error)}). "
-            "Download or copy it again."
-        ) from error
+    with open_safetensors(folder / _WEIGHTS, "adapter's file") as file:
+        names = file.keys()
     if all(name == text_name(name) for name in names):
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_model.config), type(hf_model))
+        return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_model.config), type(hf_model))
     return type(hf_model)
 
 
-def _attached(hf_model: Any, config: Any, folder: Path) -> nn.Module:
+def _attach_adapter(hf_model: PreTrainedModel, config: Any, folder: Path) -> nn.Module:
     import peft
 
     refusal = f"The adapter {folder} does not fit {hf_model.name_or_path}"
     remedy = f"Give the model that it was trained on, {config.base_model_name_or_path}."
     try:
-        # PEFT draws first values for the adapter, and warns of what is refused below.
+        # PEFT draws initial values for the adapter, and warns of what is refused below.
         with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
             policy = peft.PeftModel(hf_model, copy.deepcopy(config))
-            report = policy.load_adapter(os.fspath(folder), "default", torch_device="cpu")
+            result = policy.load_adapter(os.fspath(folder), "default", torch_device="cpu")
     except Exception as error:
         raise LowrollError(f"{refusal}: {short_message(error)} {remedy}") from error
-    if report.missing_keys or report.unexpected_keys:
-        names = short_list([*report.missing_keys, *report.unexpected_keys], 1)
-        raise LowrollError(f"{refusal}: only one of them has {names}. {remedy}")
+    if unmatched := [*result.missing_keys, *result.unexpected_keys]:
+        raise LowrollError(f"{refusal}: only one of them has {short_list(unmatched, 1)}. {remedy}")
     return policy.eval()

@@ -1,4 +1,4 @@
-"""Safetensors files: every header at once, and the tensors one at a time."""
+"""A reader of safetensors files, which loads every header at once and the tensors on demand."""
 
 import math
 import os
@@ -15,7 +15,8 @@ from lowroll.checkpoint.json_section import JsonSection
 from lowroll.errors import LowrollError, short_list, short_message
 from lowroll.planning import fetch
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_NAME = "model.safetensors"
+INDEX_NAME = "model.safetensors.index.json"
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -33,12 +34,12 @@ DTYPES = {
 }
 # What has been read of a mapped file stays resident until it is closed, so files are opened
 # afresh after this much.
-_MAPPED_BYTES = 2**26
+_MAX_MAPPED_BYTES = 2**26
 
 
 @dataclass(frozen=True)
 class TensorHeader:
-    """What a file says of a tensor."""
+    """A tensor's entry in the header of a safetensors file."""
 
     name: str
     dtype: torch.dtype
@@ -52,7 +53,7 @@ class TensorHeader:
         return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
 
 
-class Tensors(Protocol):
+class TensorStore(Protocol):
     """Named tensors that can be read in any order."""
 
     @property
@@ -62,25 +63,25 @@ class Tensors(Protocol):
 
 
 class TensorFiles:
-    """The weights of a folder or a Hub model, whatever they hold.
+    """The `TensorStore` of a folder or a Hub model.
 
     Attributes:
-        headers: by tensor name.
+        headers: the header of each tensor, by its name.
         paths: the file that holds each tensor.
     """
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.headers: dict[str, TensorHeader] = {}
         self.paths: dict[str, Path] = {}
-        self._open: dict[Path, Any] = {}
-        self._mapped = 0
+        self._handles: dict[Path, Any] = {}
+        self._mapped_bytes = 0
         for path, listed in _weight_files(model).items():
-            with _opened(path) as file:
+            with open_safetensors(path) as file:
                 for name in file.offset_keys():
                     self._add(name, file.get_slice(name), path)
-            if absent := [name for name in listed if self.paths.get(name) != path]:
+            if missing := [name for name in listed if self.paths.get(name) != path]:
                 raise LowrollError(
-                    f"{INDEX} says that {path} holds {short_list(absent)}, but it does not."
+                    f"{INDEX_NAME} says that {path} holds {short_list(missing)}, but it does not."
                 )
 
     def _add(self, name: str, view: Any, path: Path) -> None:
@@ -92,43 +93,52 @@ class TensorFiles:
         self.paths[name] = path
 
     def read(self, name: str) -> Tensor:
-        """A view of the mapped file: only the pages that are used take memory."""
-        if self._mapped > _MAPPED_BYTES:
-            self._open, self._mapped = {}, 0
-        if (path := self.paths[name]) not in self._open:
-            self._open[path] = _opened(path)
-        self._mapped += self.headers[name].nbytes
-        return self._open[path].get_tensor(name)
+        """Return a view of the mapped file. Only the pages that are used take memory."""
+        if self._mapped_bytes > _MAX_MAPPED_BYTES:
+            self._handles.clear()
+            self._mapped_bytes = 0
+        if (path := self.paths[name]) not in self._handles:
+            self._handles[path] = open_safetensors(path)
+        self._mapped_bytes += self.headers[name].nbytes
+        return self._handles[path].get_tensor(name)
+
+
+def config_path(model: str | os.PathLike[str]) -> Path:
+    """Return the config.json of a model whose config has been read."""
+    path = fetch(model, "config.json")
+    assert path
+    return path
 
 
 def identity_of(files: Iterable[Path]) -> list[object]:
-    """Something that changes when these files do."""
+    """List each file's real path, size and age, for a digest that changes when the files do."""
     stats = ((os.fspath(path.resolve()), path.stat()) for path in files)
     return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
 
 
-def _opened(path: Path) -> Any:
+def open_safetensors(path: Path, what: str = "weight file") -> Any:
+    """Map a safetensors file. An error calls it `what`."""
     try:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
         raise LowrollError(
-            f"The weight file {path} is truncated or damaged ({short_message(error)}). "
+            f"The {what} {path} is truncated or damaged ({short_message(error)}). "
             "Download or copy it again."
         ) from error
 
 
 def _weight_files(model: str | os.PathLike[str]) -> dict[Path, list[str]]:
-    """Each file, and the tensors that the index promises in it."""
-    if single := fetch(model, SINGLE):
+    """Find each weight file, with the tensors that the index lists for it."""
+    if single := fetch(model, WEIGHTS_NAME):
         return {single: []}
-    index = fetch(model, INDEX)
+    index = fetch(model, INDEX_NAME)
     if index is None:
         raise LowrollError(
-            f"Found neither {SINGLE} nor {INDEX} for the model {os.fspath(model)!r}. Weights "
-            "must be safetensors: lowroll never unpickles a .bin or .pt file."
+            f"Found neither {WEIGHTS_NAME} nor {INDEX_NAME} for the model {os.fspath(model)!r}. "
+            "Weights must be safetensors: lowroll never unpickles a .bin or .pt file."
         )
     shards: dict[str, list[str]] = {}
-    for tensor, name in JsonSection.read(index).need("weight_map", dict).items():
+    for tensor, name in JsonSection.read(index).require("weight_map", dict).items():
         if not isinstance(name, str) or not name or Path(name).name != name:
             raise LowrollError(f"{index} names {name!r}, which is not a file beside it.")
         shards.setdefault(name, []).append(tensor)

@@ -1,26 +1,28 @@
-"""A checkpoint's tensors, gathered into weights and placed in a plan. Nothing here judges them."""
+"""A checkpoint's tensors, grouped into weights and mapped to a plan. Nothing is validated here."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass
 
 import torch
 
-from lowroll.checkpoint.dialects import DIALECTS, Declaration, Rule, Suffixes
+from lowroll.checkpoint.dialects import DIALECTS, QuantConfig, QuantRule
 from lowroll.checkpoint.files import TensorHeader
 from lowroll.planning import Plan, Role
 from lowroll.planning.modules import module_of
 from lowroll.planning.wrappers import text_name
 from lowroll.weights.mapping import WeightMap, WeightMapping, parent_of
 
-_ATTRIBUTES = {
-    suffix: field.name
+# The field of `StoredWeight` that a tensor with each suffix fills.
+_FIELDS = {
+    suffix: field
     for dialect in DIALECTS.values()
-    for spelling in dialect.SPELLINGS
-    for field, suffix in zip(fields(Suffixes), astuple(spelling), strict=True)
+    for suffixes in dialect.READ_SUFFIXES
+    for field, suffix in suffixes._asdict().items()
     if suffix
 }
-_STACK_SUFFIXES = tuple(suffix for suffix in _ATTRIBUTES if suffix.startswith("_"))
-_KV_SIDES = {
+_STACK_SUFFIXES = tuple(suffix for suffix in _FIELDS if suffix.startswith("_"))
+# Whether a tensor with each suffix scales the keys (0), the values (1) or both.
+_KV_SUFFIXES = {
     ".k_proj.k_scale": (0,),
     ".v_proj.v_scale": (1,),
     ".k_scale": (0,),
@@ -29,7 +31,7 @@ _KV_SIDES = {
 }
 # Rotary frequencies follow from the config, and the zero points of a symmetric scheme are zero.
 # The other scales belong to FP8 attention, which the weights do not depend on.
-_NEEDLESS = (
+_IGNORED_SUFFIXES = (
     ".rotary_emb.inv_freq",
     ".weight_shape",
     ".q_scale",
@@ -40,114 +42,134 @@ _NEEDLESS = (
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """One weight: a plain tensor, or the tensors of a quantized one. Any may be missing.
+    """One weight on disk: a plain tensor, or the tensors of a quantized one. Any may be missing.
 
     Attributes:
         name: the name that it would have unquantized.
-        place: where it lies in the plan; None if the model has no such tensor.
-        rule: what the configuration declares for its module, whatever the ignore list says.
-        codes: its codes or, if it is plain, its values.
+        mapping: where it lies in the plan; None if the model has no such weight.
+        rule: what the config declares for its module, whatever the ignore list says.
+        codes: its codes or, if it is unquantized, its values.
     """
 
     name: str
-    place: WeightMapping | None
-    rule: Rule | None
+    mapping: WeightMapping | None
+    rule: QuantRule | None
     codes: TensorHeader | None = None
     scale: TensorHeader | None = None
     global_scale: TensorHeader | None = None
     input_scale: TensorHeader | None = None
 
     @property
+    def place(self) -> WeightMapping | None:
+        return self.mapping
+
+    @property
     def module(self) -> str:
         return module_of(self.name)
 
     @property
+    def role(self) -> Role | None:
+        return self.mapping.entry.role if self.mapping else None
+
+    @property
     def header(self) -> TensorHeader:
-        """The first of its tensors that is there."""
+        """The first of its tensors that is present."""
         header = self.codes or self.scale or self.global_scale or self.input_scale
         assert header
         return header
 
     @property
     def quantized(self) -> bool:
-        """Whether its tensors look so."""
+        """Whether its tensors look quantized, whatever the config declares."""
         if self.scale or self.global_scale or not self.codes or self.codes.name != self.name:
             return True
         dtype = self.codes.dtype
-        is_matrix = self.place is not None and self.place.entry.is_matrix
+        is_matrix = self.mapping is not None and self.mapping.entry.is_matrix
         return dtype == torch.float8_e4m3fn or (is_matrix and dtype.itemsize == 1)
+
+    @property
+    def has_static_inputs(self) -> bool:
+        """Whether its rule calls for an input scale."""
+        return self.rule is not None and self.rule.activations == "static"
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """Made by `take_inventory`.
+    """All that a checkpoint holds of a model.
 
     Attributes:
-        placed: the weights of each entry, by its name, in the order of experts and halves.
-        strays: the weights that the model has no place for.
-        kv: the key and value scales, by the attention module's name in memory. Either may be None.
+        by_entry: the weights of each entry, by its name, in the order of experts and parts.
+        unexpected: the weights that the model lacks, which transformers calls unexpected keys.
+        kv_scales: the key and value scales, by the attention module's name in memory. Either may
+            be None.
     """
 
-    placed: dict[str, list[StoredWeight]]
-    strays: list[StoredWeight]
-    kv: dict[str, list[TensorHeader | None]]
+    by_entry: dict[str, list[StoredWeight]]
+    unexpected: list[StoredWeight]
+    kv_scales: dict[str, list[TensorHeader | None]]
+
+    @property
+    def expected(self) -> list[StoredWeight]:
+        """The weights of all entries."""
+        return [weight for weights in self.by_entry.values() for weight in weights]
 
 
 def take_inventory(
-    plan: Plan, headers: Mapping[str, TensorHeader], declaration: Declaration | None
+    plan: Plan, headers: Mapping[str, TensorHeader], quant_config: QuantConfig | None
 ) -> Inventory:
-    """What these tensors hold of a model, given any plan of it."""
-    places = WeightMap(plan)
+    """Group a checkpoint's tensors into weights, given any plan of its model."""
+    weight_map = WeightMap(plan)
     parents = {text_name(disk): memory for memory, disk in parents_on_disk(plan).items()}
     inventory = Inventory({entry.name: [] for entry in plan.entries}, [], {})
-    weights: dict[str, dict[str, TensorHeader]] = {}
+    grouped: dict[str, dict[str, TensorHeader]] = {}
     for name, header in headers.items():
-        if name in places:
-            weights.setdefault(name, {})["codes"] = header
-        elif suffix := next((each for each in _KV_SIDES if name.endswith(each)), None):
-            module = text_name(name.removesuffix(suffix))
-            if module in parents:
-                for side in _KV_SIDES[suffix]:
-                    inventory.kv.setdefault(parents[module], [None, None])[side] = header
-        elif not name.endswith(_NEEDLESS):
-            weight, attribute = _owner(name, headers, places)
-            if attribute in weights.get(weight, ()):  # a second spelling of the same thing
-                weight, attribute = name, "codes"
-            weights.setdefault(weight, {})[attribute] = header
+        if name in weight_map:
+            grouped.setdefault(name, {})["codes"] = header
+        elif suffix := next(filter(name.endswith, _KV_SUFFIXES), None):
+            if module := parents.get(text_name(name.removesuffix(suffix))):
+                for side in _KV_SUFFIXES[suffix]:
+                    inventory.kv_scales.setdefault(module, [None, None])[side] = header
+        elif not name.endswith(_IGNORED_SUFFIXES):
+            owner, field = _find_owner(name, headers, weight_map)
+            if field in grouped.get(owner, ()):  # a second name for the same thing is unexpected
+                owner, field = name, "codes"
+            grouped.setdefault(owner, {})[field] = header
 
-    for name, tensors in weights.items():
-        place = places.get(name)
-        modules = [module_of(each) for each in ([name, place.entry.name] if place else [name])]
-        rule = declaration.rule_for(modules) if declaration else None
-        stored = StoredWeight(name, place, rule, **tensors)
-        (inventory.placed[place.entry.name] if place else inventory.strays).append(stored)
-    for each in inventory.placed.values():
-        each.sort(key=_position)
+    for name, tensors in grouped.items():
+        mapping = weight_map.get(name)
+        modules = [module_of(name), module_of(mapping.entry.name)] if mapping else [module_of(name)]
+        rule = quant_config.rule_for(modules) if quant_config else None
+        weights = inventory.by_entry[mapping.entry.name] if mapping else inventory.unexpected
+        weights.append(StoredWeight(name, mapping, rule, **tensors))
+    for weights in inventory.by_entry.values():
+        weights.sort(key=_position_in_entry)
     return inventory
 
 
-def _position(stored: StoredWeight) -> tuple[int, int, bool]:
-    assert stored.place
-    place = stored.place
-    return place.experts[0], place.halves[0], place.piece.name in place.entry.tied
+def _position_in_entry(weight: StoredWeight) -> tuple[int, int, bool]:
+    mapping = weight.mapping
+    assert mapping
+    return mapping.experts[0], mapping.halves[0], mapping.piece.name in mapping.entry.tied
 
 
-def _owner(name: str, headers: Mapping[str, TensorHeader], places: WeightMap) -> tuple[str, str]:
-    """The weight that a tensor belongs to, and what it is to that weight."""
-    module, _, last = name.rpartition(".")
+def _find_owner(
+    name: str, headers: Mapping[str, TensorHeader], weight_map: WeightMap
+) -> tuple[str, str]:
+    """Return the weight that a tensor belongs to, and the field of it that the tensor fills."""
+    module, _, leaf = name.rpartition(".")
     weight = f"{module}.weight"
     # Many a model has a parameter that is simply called `scale`.
-    beside_codes = weight in headers and headers[weight].dtype.itemsize == 1
-    if f".{last}" in _ATTRIBUTES and (last != "scale" or beside_codes):
-        return weight, _ATTRIBUTES[f".{last}"]
+    is_beside_codes = weight in headers and headers[weight].dtype.itemsize == 1
+    if f".{leaf}" in _FIELDS and (leaf != "scale" or is_beside_codes):
+        return weight, _FIELDS[f".{leaf}"]
     for suffix in _STACK_SUFFIXES:
         stack = name.removesuffix(suffix)
-        if stack != name and (stack in places or stack in headers):
-            return stack, _ATTRIBUTES[suffix]
+        if stack != name and (stack in weight_map or stack in headers):
+            return stack, _FIELDS[suffix]
     return name, "codes"
 
 
 def parents_on_disk(plan: Plan) -> dict[str, str]:
-    """The name on disk of each module that holds linear layers, by its name in memory."""
+    """Map each module that holds linear layers from its name in memory to its name on disk."""
     linear = (entry for entry in plan.entries if entry.role is Role.LINEAR)
     return {parent_of(entry.name): parent_of(entry.pieces[0].name) for entry in linear}

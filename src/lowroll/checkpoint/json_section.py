@@ -1,4 +1,7 @@
-"""The JSON files of a checkpoint, read so that a wrong value is named."""
+"""A reader for other projects' JSON configs, whose errors name the file, the key and the value.
+
+lowroll's own formats have schemas, and are read by `utils/documents.py`.
+"""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ from typing import Any
 
 from lowroll.errors import LowrollError, short_message
 
-_KINDS = {
+_TYPE_NAMES = {
     str: "a string",
     int: "an integer",
     bool: "true or false",
@@ -18,16 +21,21 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class JsonSection:
-    """An object in a JSON file, found under the dotted keys in `trail`. Null counts as absent."""
+    """An object in a JSON file. A key whose value is null counts as absent.
+
+    Attributes:
+        prefix: the dotted keys that lead to the object, for errors.
+    """
 
     values: dict[str, Any]
     path: Path
-    trail: str = ""
+    prefix: str = ""
 
     @classmethod
     def read(cls, path: Path) -> "JsonSection":
+        """Read the top-level object of a file."""
         try:
-            values = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
+            values = json.loads(path.read_bytes(), object_pairs_hook=_dict_without_conflicts)
         except (OSError, ValueError, RecursionError) as error:
             raise LowrollError(f"Cannot read {path} as JSON: {short_message(error)}") from error
         if not isinstance(values, dict):
@@ -35,46 +43,57 @@ class JsonSection:
         return cls(values, path)
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
+        """Return an optional value, refusing one of another type."""
         value = self.values.get(key)
         if value is not None and type(value) is not kind:
-            raise self.refuse(key, f"it must be {_KINDS[kind]}")
+            raise self.error(key, f"it must be {_TYPE_NAMES[kind]}")
         return default if value is None else value
 
-    def need(self, key: str, kind: type) -> Any:
+    def require(self, key: str, kind: type) -> Any:
+        """Return a value that must be there, refusing one of another type."""
         if (value := self.get(key, kind)) is None:
-            raise LowrollError(f"{self.path} lacks {self.trail}{key}.")
+            raise LowrollError(f"{self.path} lacks {self.prefix}{key}.")
         return value
 
+    need = require
+
     def section(self, key: str) -> "JsonSection":
-        """The object under a key; an empty one if there is none."""
-        return JsonSection(self.get(key, dict, {}), self.path, f"{self.trail}{key}.")
+        """Return the object under a key, or an empty one if there is none."""
+        return JsonSection(self.get(key, dict, {}), self.path, f"{self.prefix}{key}.")
 
-    def names(self, key: str) -> tuple[str, ...]:
-        names = self.get(key, list, [])
-        if not all(isinstance(name, str) for name in names):
-            raise self.refuse(key, "it must be a list of strings")
-        return tuple(names)
+    def strings(self, key: str) -> tuple[str, ...]:
+        """Return an optional list of strings."""
+        strings = self.get(key, list, [])
+        if not all(isinstance(string, str) for string in strings):
+            raise self.error(key, "it must be a list of strings")
+        return tuple(strings)
 
-    def sides(self, key: str) -> tuple[int, int]:
-        sides = self.need(key, list)
+    def string_lists(self, *keys: str) -> dict[str, tuple[str, ...]]:
+        """Return the list of strings under each of these keys that is present."""
+        return {key: self.strings(key) for key in keys if self.values.get(key) is not None}
+
+    def block_size(self, key: str) -> tuple[int, int]:
+        """Return a required pair of positive integers."""
+        sides = self.require(key, list)
         if len(sides) != 2 or not all(type(side) is int and 0 < side < 2**31 for side in sides):
-            raise self.refuse(key, "it must be two positive integers")
+            raise self.error(key, "it must be two positive integers")
         return sides[0], sides[1]
 
-    def choice(self, key: str, known: tuple[str, ...], default: str | None = None) -> str:
-        """One of the known strings, in whichever case it is written."""
-        value = self.need(key, str) if default is None else self.get(key, str, default)
-        for each in known:
-            if each.lower() == value.lower():
-                return each
-        raise self.refuse(key, f"lowroll reads {', '.join(known)}")
+    def choice(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
+        """Return the choice that a value names, in any case. It is required without a default."""
+        value = self.require(key, str) if default is None else self.get(key, str, default)
+        for choice in choices:
+            if choice.lower() == value.lower():
+                return choice
+        raise self.error(key, f"lowroll reads {', '.join(choices)}")
 
-    def refuse(self, key: str, reason: str) -> LowrollError:
+    def error(self, key: str, reason: str) -> LowrollError:
+        """Build the error that refuses a key's value. `reason` follows the word "but"."""
         value = json.dumps(self.values.get(key))[:80]
-        return LowrollError(f"In {self.path}, {self.trail}{key} is {value}, but {reason}.")
+        return LowrollError(f"In {self.path}, {self.prefix}{key} is {value}, but {reason}.")
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
         if values.setdefault(key, value) is not value and values[key] != value:

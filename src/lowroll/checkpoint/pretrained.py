@@ -1,4 +1,4 @@
-"""Loading a whole stock model with transformers."""
+"""A strict wrapper around transformers' `from_pretrained`."""
 
 import os
 
@@ -11,13 +11,13 @@ from lowroll.planning import meta_model, read_config
 
 
 def load(
-    model: str | os.PathLike[str], dtype: torch.dtype, kind: type[PreTrainedModel] | None = None
+    model: str | os.PathLike[str], dtype: torch.dtype, cls: type[PreTrainedModel] | None = None
 ) -> PreTrainedModel:
-    """Load every weight, or refuse. `kind` is the class, if that is not the whole model's."""
-    kind = kind or type(meta_model(read_config(model)))
-    TensorFiles(model)  # which names a file that is absent or cut short
+    """Load a model with every weight, or refuse. `cls` may be the class of its text part."""
+    cls = cls or type(meta_model(read_config(model)))
+    TensorFiles(model)  # its errors name a file that is missing or truncated
     try:
-        loaded, report = kind.from_pretrained(
+        hf_model, loading_info = cls.from_pretrained(
             os.path.expanduser(model),  # noqa: PTH111 (a Hub name is no path)
             dtype=dtype,
             trust_remote_code=False,
@@ -26,8 +26,8 @@ def load(
         )
     except Exception as error:  # transformers reports bad files by whatever it trips over
         raise LowrollError(f"transformers cannot load {model}: {short_message(error)}") from error
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(loading_info["missing_keys"]):
         raise LowrollError(
             f"The weights of {model} are incomplete; missing: {short_list(missing)}."
         )
-    return loaded
+    return hf_model

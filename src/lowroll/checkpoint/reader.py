@@ -1,195 +1,207 @@
-"""A checkpoint in any dialect, read as it is stored, a little at a time."""
+"""The reader of a checkpoint in any dialect, which streams its weights as they are stored."""
 
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from pathlib import Path
 
-from lowroll.checkpoint.decoding import decode, layout_faults, positive
-from lowroll.checkpoint.dialects import Declaration, divides, read_declaration
-from lowroll.checkpoint.files import TensorFiles, TensorHeader, Tensors
+from lowroll.checkpoint.decoding import decode, header_errors, read_scale
+from lowroll.checkpoint.dialects import QuantConfig, is_divisor, read_quant_config
+from lowroll.checkpoint.files import TensorFiles, TensorHeader, TensorStore
 from lowroll.checkpoint.inventory import Inventory, StoredWeight, take_inventory
 from lowroll.errors import LowrollError
 from lowroll.kernels import check_tensor
 from lowroll.planning import Entry, Plan, meta_model, read_config
+from lowroll.weights import CalibratedScales, WeightShard
 from lowroll.weights.extra_keys import Extras
-from lowroll.weights.scales import CalibratedScales
 from lowroll.weights.shards import (
     Coverage,
-    WeightShard,
     check_shape,
     check_tied,
     split_into_shards,
     unknown_tensor,
 )
 
-# Stacks of experts are read in slices of about this many values, which bounds the memory needed.
-_SLICE = 2**24
+# Stacks of experts are read in shards of about this many values, which bounds the memory needed.
+_VALUES_PER_SHARD = 2**24
 
 
 class Checkpoint:
-    """The weights of a folder or a Hub model. Every file's header is read at once.
+    """The weights of a folder or a Hub model, or unquantized tensors that are in no file.
+
+    Every header is read at once, and the values on demand.
 
     Attributes:
-        tensors: what the files hold.
-        declaration: what the configuration says of it; None if nothing is declared quantized.
+        tensors: the tensors, by name.
+        quant_config: None if nothing is declared quantized.
+        weight_files: the safetensors files.
     """
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.declaration: Declaration | None = read_declaration(model)
-        self.tensors: Tensors = TensorFiles(model)
-        self._model: str | os.PathLike[str] | None = model
-
-    @classmethod
-    def of(cls, tensors: Tensors) -> "Checkpoint":
-        """Unquantized tensors that are in no file."""
-        checkpoint = cls.__new__(cls)
-        checkpoint.declaration, checkpoint.tensors, checkpoint._model = None, tensors, None
-        return checkpoint
+    def __init__(self, model: str | os.PathLike[str] | TensorStore) -> None:
+        self.quant_config: QuantConfig | None = None
+        self.weight_files: set[Path] = set()
+        self._location = None
+        if isinstance(model, str | os.PathLike):
+            self._location = model
+            self.quant_config = read_quant_config(model)
+            model = TensorFiles(model)
+            self.weight_files = set(model.paths.values())
+        self.tensors: TensorStore = model
 
     def inventory(self, plan: Plan) -> Inventory:
-        """The weights of each entry: all there, each once, and shaped as declared."""
-        inventory = take_inventory(plan, self.tensors.headers, self.declaration)
+        """Find the weights of each entry, refusing any that is missing, repeated or misshapen."""
+        config = self.quant_config
+        inventory = take_inventory(plan, self.tensors.headers, config)
         coverage = Coverage(plan)
-        for weights in inventory.placed.values():
-            for stored in weights:
-                self.check_layout(stored)
-                assert stored.place
-                twins = stored.place.entry.tied and not any(each.quantized for each in weights)
-                if stored is weights[0] or not twins:
-                    coverage.add(stored.place)
-        if coverage.missing() and inventory.strays:
-            self._refuse_strays(plan, inventory)
+        for weights in inventory.by_entry.values():
+            for weight in weights:
+                self.check_headers(weight)
+                assert weight.mapping
+                is_tied = weight.mapping.entry.tied and not any(w.quantized for w in weights)
+                if weight is weights[0] or not is_tied:
+                    coverage.add(weight.mapping)
+        if coverage.missing():  # an unknown name may be a misspelling of a missing one
+            self._refuse_unknown_keys(plan, inventory)
         coverage.check_complete()
-        weights = [stored for each in inventory.placed.values() for stored in each]
-        if self.declaration and self.declaration.rules and not any(s.quantized for s in weights):
+        if config and config.rules and not any(weight.quantized for weight in inventory.expected):
             raise LowrollError(
-                f"{self.declaration.path} declares quantized weights, but no tensor is quantized. "
+                f"{config.path} declares quantized weights, but no tensor is quantized. "
                 "If they were dequantized, remove the declaration."
             )
         return inventory
 
-    def check_layout(self, stored: StoredWeight) -> None:
-        if stored.quantized:
-            for fault in layout_faults(stored, self.declaration):
-                raise LowrollError(fault)
-            assert self.declaration
-            for key, names in self.declaration.ignored.items():
-                if stored.module in names:
+    def check_headers(self, weight: StoredWeight) -> None:
+        """Refuse a weight whose names, dtypes or shapes contradict the config."""
+        config = self.quant_config
+        if weight.quantized:
+            if message := next(header_errors(weight, config), None):
+                raise LowrollError(message)
+            assert config
+            for key, modules in config.ignore_sets.items():
+                if weight.module in modules:
                     raise LowrollError(
-                        f"{self.declaration.path} lists {stored.module} under {key}, but its "
-                        "tensors are quantized."
+                        f"{config.path} lists {weight.module} under {key}, but its tensors are "
+                        "quantized."
                     )
-        elif stored.place and stored.codes:
-            check_shape(stored.place, stored.codes.shape)
+        elif weight.mapping and weight.codes:
+            check_shape(weight.mapping, weight.codes.shape)
 
-    @cached_property
-    def _extras(self) -> Extras | tuple[()]:
-        return () if self._model is None else Extras(meta_model(read_config(self._model)))
+    def _refuse_unknown_keys(self, plan: Plan, inventory: Inventory) -> None:
+        """Refuse the unexpected keys, except those that transformers knowingly skips."""
+        if not inventory.unexpected:
+            return
+        extras = Extras(meta_model(read_config(self._location))) if self._location else ()
+        for weight in inventory.unexpected:
+            if weight.name not in extras:
+                raise unknown_tensor(plan, weight.header.name)
 
-    def _refuse_strays(self, plan: Plan, inventory: Inventory) -> None:
-        for stray in inventory.strays:
-            if stray.name not in self._extras:
-                raise unknown_tensor(plan, stray.header.name)
-
-    def stored_plan(self, unquantized: Plan) -> Plan | None:
-        """The plan that these files follow, given the model's `bf16` one; None if unquantized."""
-        if self.declaration is None or not self.declaration.rules:
+    def stored_plan(self, bf16_plan: Plan) -> Plan | None:
+        """Recover the plan that the files follow. It is None if they are unquantized."""
+        if self.quant_config is None or not self.quant_config.rules:
             return None
-        placed = self.inventory(unquantized).placed
-        entries = tuple(_as_stored(entry, placed[entry.name]) for entry in unquantized.entries)
-        formats = dict.fromkeys(entry.scheme.name for entry in entries if entry.scheme)
-        return replace(unquantized, format="+".join(sorted(formats)) or "bf16", entries=entries)
+        by_entry = self.inventory(bf16_plan).by_entry
+        entries = [_entry_as_stored(entry, by_entry[entry.name]) for entry in bf16_plan.entries]
+        return with_entries(bf16_plan, entries)
 
     def parts(self, plan: Plan) -> Iterator[WeightShard]:
-        """All of the model's values as they are stored, placed in the entries of any plan of it."""
+        """Stream all of the model as it is stored, in shards of the entries of any plan of it."""
         inventory = self.inventory(plan)
-        self._refuse_strays(plan, inventory)
+        self._refuse_unknown_keys(plan, inventory)
         for entries in fused_groups(plan):
             for entry in entries:
-                yield from self.read(inventory.placed[entry.name])
+                yield from self.read(inventory.by_entry[entry.name])
 
     def read(self, weights: list[StoredWeight]) -> Iterator[WeightShard]:
-        """The parts of one entry, given its weights. An expert's gate and up come together."""
-        for stored, experts in _slices(self.without_twins(weights)):
-            place = stored.place
-            assert place
-            if not stored.quantized:
-                tensor = self.tensors.read(stored.name)
-                check_tensor(tensor, stored.name)
-                yield from split_into_shards(place, tensor, experts)
-            elif place.entry.is_matrix and not place.piece.rearranged:
-                values = decode(stored, self.tensors, experts)
-                for half, each in zip(place.halves, values, strict=True):
-                    yield WeightShard(place.entry, stored.name, each, experts.start, half)
+        """Stream one entry, given its weights. An expert's gate and up come together."""
+        for weight, experts in _expert_ranges(self.drop_tied_copies(weights)):
+            mapping = weight.mapping
+            assert mapping
+            if not weight.quantized:
+                tensor = self.tensors.read(weight.name)
+                check_tensor(tensor, weight.name)
+                yield from split_into_shards(mapping, tensor, experts)
+            elif mapping.entry.is_matrix and not mapping.piece.rearranged:
+                parts = decode(weight, self.tensors, experts)
+                for part, values in zip(mapping.halves, parts, strict=True):
+                    yield WeightShard(mapping.entry, weight.name, values, experts.start, part)
             else:
                 raise LowrollError(
-                    f"Cannot read {stored.name} ({place.entry.role.value}) as a quantized matrix."
+                    f"Cannot read {weight.name} ({mapping.entry.role.value}) as a quantized matrix."
                 )
 
-    def without_twins(self, weights: list[StoredWeight]) -> list[StoredWeight]:
-        """Tied weights may be stored under each of their names, if they are equal."""
-        if not (weights and weights[0].place and weights[0].place.entry.tied):
+    def drop_tied_copies(self, weights: list[StoredWeight]) -> list[StoredWeight]:
+        """Keep one of an entry's weights if they are tied, refusing copies that differ."""
+        if not (weights and weights[0].mapping and weights[0].mapping.entry.tied):
             return weights
-        first, read = weights[0].name, self.tensors.read
-        for twin in weights[1:]:
-            check_tied(first, read(first), twin.name, read(twin.name))
+        first = weights[0].name
+        for copy in weights[1:]:
+            check_tied(first, self.tensors.read(first), copy.name, self.tensors.read(copy.name))
         return weights[:1]
 
     def scales(self, plan: Plan) -> CalibratedScales:
-        """The calibrated scales that are stored. Where several are to be one, the largest."""
+        """Read the stored input and KV scales. Where several must be one, take the largest."""
         scales = CalibratedScales()
-        if self.declaration is None:
+        if self.quant_config is None:
             return scales
         inventory = self.inventory(plan)
         for entry in plan.entries:
-            for stored in inventory.placed[entry.name]:
-                if stored.quantized and stored.rule and stored.rule.activations == "static":
-                    assert stored.input_scale
-                    scale = self._largest(stored.input_scale)
+            for weight in inventory.by_entry[entry.name]:
+                if weight.quantized and weight.has_static_inputs:
+                    assert weight.input_scale
+                    scale = self._largest_multiplier(weight.input_scale)
                     scales.inputs[entry.group] = max(scale, scales.inputs.get(entry.group, 0.0))
-        if self.declaration.kv_format == "fp8":
-            for module, (keys, values) in inventory.kv.items():
+        if self.quant_config.kv_format == "fp8":
+            for module, (keys, values) in inventory.kv_scales.items():
                 if keys is None or values is None:
                     side = "key" if keys is None else "value"
                     raise LowrollError(f"The KV cache's {side} scale for {module} is missing.")
-                scales.kv[module] = self._largest(keys), self._largest(values)
+                scales.kv[module] = self._largest_multiplier(keys), self._largest_multiplier(values)
         return scales
 
-    def _largest(self, header: TensorHeader) -> float:
-        values = positive(self.tensors, header)
-        return (values.reciprocal() if divides(header.name) else values).max().item()
+    def _largest_multiplier(self, header: TensorHeader) -> float:
+        values = read_scale(self.tensors, header)
+        return (values.reciprocal() if is_divisor(header.name) else values).max().item()
 
 
 def fused_groups(plan: Plan) -> list[list[Entry]]:
-    """The plan's entries, with those that servers fuse side by side."""
+    """Group the entries that servers fuse. Any other entry is a group of one."""
     groups: dict[str, list[Entry]] = {}
     for entry in plan.entries:
         groups.setdefault(entry.group, []).append(entry)
     return list(groups.values())
 
 
-def _slices(weights: Iterable[StoredWeight]) -> list[tuple[StoredWeight, range]]:
-    slices = []
-    for stored in weights:
-        assert stored.place
-        experts, step = stored.place.experts, 1
-        if stored.place.is_stack:
-            _, rows, columns = stored.place.entry.part_shape
-            step = max(1, _SLICE // max(1, rows * columns))
-        slices += [(stored, experts[at : at + step]) for at in range(0, len(experts), step)]
-    return sorted(slices, key=lambda pair: pair[1].start)
+def with_entries(plan: Plan, entries: list[Entry]) -> Plan:
+    """Replace a plan's entries, and name its format after their schemes."""
+    formats = sorted({entry.scheme.name for entry in entries if entry.scheme})
+    return replace(plan, format="+".join(formats) or "bf16", entries=tuple(entries))
 
 
-def _as_stored(entry: Entry, weights: list[StoredWeight]) -> Entry:
-    def precision(stored: StoredWeight) -> tuple[object, ...] | None:
-        rule = stored.rule
-        return (rule.scheme, rule.activations) if rule and stored.quantized else None
+def _expert_ranges(weights: Iterable[StoredWeight]) -> list[tuple[StoredWeight, range]]:
+    """Cut an entry's weights into ranges of experts to read, in the order of the experts."""
+    ranges = []
+    for weight in weights:
+        assert weight.mapping
+        experts = weight.mapping.experts
+        step = 1
+        if weight.mapping.is_stack:
+            _, rows, columns = weight.mapping.entry.part_shape
+            step = max(1, _VALUES_PER_SHARD // max(1, rows * columns))
+        ranges += [(weight, experts[i : i + step]) for i in range(0, len(experts), step)]
+    return sorted(ranges, key=lambda pair: pair[1].start)
 
-    for stored in weights:
-        if precision(stored) != precision(weights[0]):
+
+def _entry_as_stored(entry: Entry, weights: list[StoredWeight]) -> Entry:
+    """Give an entry the precision of its stored weights, which must all have the same."""
+
+    def precision(weight: StoredWeight) -> tuple[object, ...] | None:
+        rule = weight.rule
+        return (rule.scheme, rule.activations) if rule and weight.quantized else None
+
+    for weight in weights:
+        if precision(weight) != precision(weights[0]):
             raise LowrollError(
-                f"{weights[0].module} and {stored.module} are stored in different precisions, but "
+                f"{weights[0].module} and {weight.module} are stored in different precisions, but "
                 f"they run as one tensor, {entry.name}. `lowroll convert` can make them alike."
             )
     if not weights or not entry.is_matrix:

@@ -10,10 +10,10 @@ from lowroll.planning import Model, fetch, unwrap_model
 
 
 def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
-    """The tokenizer stored with the model, or where a model in memory was loaded from."""
+    """Load a model's tokenizer, if it has one. For a model in memory, look where it came from."""
     source = unwrap_model(model).name_or_path if isinstance(model, nn.Module) else model
     assert isinstance(source, str | os.PathLike)
-    if isinstance(model, nn.Module) and not _still_there(source):
+    if isinstance(model, nn.Module) and not _still_exists(source):
         return None
     # Given no vocabulary, transformers would make up an empty tokenizer.
     if not any(fetch(source, name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
@@ -26,7 +26,7 @@ def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
         ) from error
 
 
-def _still_there(source: str | os.PathLike[str]) -> bool:
+def _still_exists(source: str | os.PathLike[str]) -> bool:
     try:
         return bool(source) and fetch(source, "config.json") is not None
     except LowrollError:
@@ -36,17 +36,18 @@ def _still_there(source: str | os.PathLike[str]) -> bool:
 def end_tokens(
     model: Model, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> frozenset[int]:
-    """Every token that the model's configurations or its tokenizer call end-of-sequence."""
-    generation = None
+    """Collect every EOS token of the model's config, its generation config and its tokenizer."""
+    generation_config = None
     if isinstance(model, nn.Module):
-        generation = getattr(unwrap_model(model), "generation_config", None)
+        generation_config = getattr(unwrap_model(model), "generation_config", None)
     elif path := fetch(model, "generation_config.json"):
         try:
-            generation = GenerationConfig.from_pretrained(path.parent)
+            generation_config = GenerationConfig.from_pretrained(path.parent)
         except (OSError, ValueError, TypeError) as error:
             raise LowrollError(f"Cannot read {path}: {short_message(error)}") from error
-    found = [getattr(holder, "eos_token_id", None) for holder in (config, generation)]
-    if found == [None, None]:  # as in transformers, since a text part's may be a mere default
+    found = [getattr(owner, "eos_token_id", None) for owner in (config, generation_config)]
+    # As in transformers, the text part's is a last resort, since it may be a mere default.
+    if found == [None, None]:
         found.append(getattr(config.get_text_config(), "eos_token_id", None))
     found.append(getattr(tokenizer, "eos_token_id", None))
     lists = (ids if isinstance(ids, list) else [ids] for ids in found if ids is not None)

@@ -1,4 +1,4 @@
-"""`lowroll check`."""
+"""The command `lowroll check`."""
 
 from statistics import median
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +9,7 @@ from lowroll.cli import options, terminal
 from lowroll.cli.plan import Target, TensorParallel, folded
 
 if TYPE_CHECKING:
-    from lowroll.conversion.check import Finding, Report
+    from lowroll.conversion.check import CheckReport, Finding
 
 FORMAT_VERSION = 1
 
@@ -22,7 +22,7 @@ def check(
     ] = None,
     target: Target = None,
     tensor_parallel: TensorParallel = 1,
-    every: Annotated[
+    show_all: Annotated[
         bool, Option("--all", help="Give the error of each layer and expert a row.")
     ] = False,
     as_json: options.Json = False,
@@ -40,40 +40,43 @@ def check(
             progress=lambda done, total: progress.update(task, completed=done, total=total),
         )
     if as_json:
-        asked = {"against": against, "target": target, "tensor_parallel": tensor_parallel}
+        settings = {"against": against, "target": target, "tensor_parallel": tensor_parallel}
         header = {"format_version": FORMAT_VERSION, "checkpoint": checkpoint}
-        terminal.say_json({**header, **asked, **report.document()})
+        terminal.say_json({**header, **settings, **report.document()})
     else:
-        _say(report, every)
+        _print_report(report, show_all)
     raise Exit(1 if report.findings else 0)
 
 
-def _say(report: "Report", every: bool) -> None:
+def _print_report(report: "CheckReport", show_all: bool) -> None:
     if report.errors:
-        _say_errors(report.errors, every)
+        _print_errors(report.errors, show_all)
     for label, findings in (("Note", report.notes), ("Finding", report.findings)):
         for finding in findings:
-            _say_finding(label, finding)
+            _print_finding(label, finding)
     count = len(report.findings)
-    verdict = f"{count} finding{'s' * (count > 1)}" if count else "no findings"
+    verdict = f"{count} finding{'s' if count > 1 else ''}" if count else "no findings"
     dialect = f", {report.dialect} dialect" if report.dialect else ""
     terminal.say(f"Checked {report.weights:,} weights ({report.format}{dialect}): {verdict}.")
 
 
-def _say_errors(errors: dict[str, float], every: bool) -> None:
+def _print_errors(errors: dict[str, float], show_all: bool) -> None:
+    """Print a table of the errors, with a row for each tensor or for each kind of tensor."""
     groups: dict[str, list[float]] = {}
     for name, error in errors.items():
-        groups.setdefault(name if every else folded(name), []).append(error)
+        groups.setdefault(name if show_all else folded(name), []).append(error)
     rows = [["tensor", "count", "median error", "largest error"]]
-    for name, alike in groups.items():
-        rows.append([name, str(len(alike)), *(f"{100 * f(alike):.3g}%" for f in (median, max))])
+    for name, group in groups.items():
+        percents = [f"{100 * error:.3g}%" for error in (median(group), max(group))]
+        rows.append([name, str(len(group)), *percents])
     terminal.say_table(rows, numeric=(1, 2, 3))
     terminal.say()
 
 
-def _say_finding(label: str, finding: "Finding") -> None:
-    count, rest = len(finding.names), len(finding.names) - len(finding.examples)
-    terminal.say(f"{label} {finding.kind} ({count:,}): {finding.cause}")
-    for example in (*finding.examples, *[f"and {rest:,} more"] * (rest > 0)):
+def _print_finding(label: str, finding: "Finding") -> None:
+    terminal.say(f"{label} {finding.kind} ({len(finding.names):,}): {finding.cause}")
+    for example in finding.examples:
         terminal.say(f"    {example}")
+    if rest := len(finding.names) - len(finding.examples):
+        terminal.say(f"    and {rest:,} more")
     terminal.say(f"  Remedy: {finding.remedy}\n")

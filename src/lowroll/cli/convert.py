@@ -1,4 +1,4 @@
-"""`lowroll convert`."""
+"""The command `lowroll convert`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -34,20 +34,22 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Write a checkpoint in another format. If it is interrupted, the same command resumes it."""
-    limit = parse_bytes(shard_size, "--shard-size")
+    shard_bytes = parse_bytes(shard_size, "--shard-size")
 
     from lowroll import conversion
     from lowroll.utils.memory import format_bytes
 
-    samples = calibration_prompts(model, calibration, column, activations, kv_format)
+    prompts = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.progress_bars() as bars:
-        task, current = bars.add_task("reading", total=None), None
+        task = bars.add_task("reading", total=None)
+        current_stage = None
 
         def advance(stage: str, amount: int, total: int | None) -> None:
-            nonlocal current
-            if stage != current:
-                current = stage
-                bars.reset(task, description=stage, total=total or sum(map(len, samples or ())))
+            nonlocal current_stage
+            if stage != current_stage:
+                current_stage = stage
+                # Calibration gives no total, and counts the prompts' tokens.
+                bars.reset(task, description=stage, total=total or sum(map(len, prompts or ())))
             bars.advance(task, amount)
 
         result = conversion.convert(
@@ -57,11 +59,11 @@ def convert(
             adapter=adapter,
             dialect=dialect,
             activations=activations,
-            calibration=samples,
+            calibration=prompts,
             kv_format=kv_format,
             keep=keep,
             overwrite=overwrite,
-            shard_size=limit,
+            shard_size=shard_bytes,
             progress=advance,
         )
 

@@ -1,4 +1,4 @@
-"""`lowroll layout`."""
+"""The command `lowroll layout`."""
 
 from pathlib import Path
 from typing import Annotated

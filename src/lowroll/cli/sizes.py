@@ -1,4 +1,4 @@
-"""Sizes as people write them."""
+"""A parser of sizes such as 5GB and 512MiB."""
 
 import re
 
@@ -8,6 +8,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
 
 def parse_bytes(size: str, option: str) -> int:
+    """Convert a size to bytes. An error names the `option` that it was given for."""
     if not (match := _SIZE.fullmatch(size.strip())):
         raise LowrollError(f"{option} must be a size such as 5GB or 512MiB, not {size!r}.")
     number, prefix, binary = match.groups("")

@@ -1,3 +1,3 @@
-"""Writing a model as a checkpoint that other engines load. docs/checkpoints.md is the manual."""
+"""Conversion and checking of checkpoints for other engines. docs/checkpoints.md is the manual."""
 
 from lowroll.conversion.converter import Conversion, convert

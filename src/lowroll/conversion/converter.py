@@ -1,36 +1,31 @@
-"""`lowroll.convert`."""
+"""The function `convert`, which takes a model through planning, calibration and writing."""
 
 import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lowroll.checkpoint import Checkpoint
+from lowroll.checkpoint import Checkpoint, Inventory
 from lowroll.checkpoint.adapters import adapter_files, with_adapter
-from lowroll.checkpoint.files import identity_of
-from lowroll.checkpoint.writer.companions import download_companions
+from lowroll.checkpoint.files import config_path, identity_of
 from lowroll.checkpoint.writer.ignore_list import ignore_list
-from lowroll.checkpoint.writer.jobs import WriteJobs
-from lowroll.checkpoint.writer.shard_files import SHARD_SIZE, ShardFiles
-from lowroll.checkpoint.writer.source import ConversionSource, files_of, open_source
+from lowroll.checkpoint.writer.jobs import WritePlanner
+from lowroll.checkpoint.writer.shard_files import SHARD_SIZE
+from lowroll.checkpoint.writer.source import open_source
 from lowroll.checkpoint.writer.spec import OutputSpec, output_spec
-from lowroll.checkpoint.writer.unexpected_keys import check_strays
 from lowroll.compat.caveats import caveats
-from lowroll.conversion.calibrating import calibrate, needs_scales, stored_scales
 from lowroll.conversion.staging import Staging
-from lowroll.conversion.writing import write
-from lowroll.errors import LowrollError, check_integer
-from lowroll.kernels import select_backend
-from lowroll.planning import Format, Model, Plan, Precision, fetch, meta_model, read_config
+from lowroll.errors import LowrollError, check_integer, short_list
+from lowroll.planning import Entry, Format, Model, Plan, Precision, meta_model, read_config
 from lowroll.utils.isolation import isolated, warn
+from lowroll.utils.progress import Advance
 from lowroll.weights import CalibratedScales
 
-Progress = Callable[[str, int, int | None], None]
 _KEEP_THE_ADAPTER = (
     "To keep all of it, use the base model with the adapter, or quantize those tensors."
 )
@@ -38,20 +33,20 @@ _KEEP_THE_ADAPTER = (
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` wrote.
+    """The result of `convert`.
 
     Attributes:
         path: the checkpoint's folder.
         plan: what is quantized in it, and why the rest is not.
-        dialect: None for `bf16`.
+        dialect: the dialect's name; None for `bf16`.
         activations: `none`, `dynamic` or `static`.
         kv_format: `fp8` if it has scales for the KV cache, else `bf16`.
         shards: the names of its weight files.
         bytes_before: the size of the source's tensors.
-        bytes_after: that of its own.
+        bytes_after: the size of the output's tensors.
         bytes_resumed: how much of that an interrupted run had written.
         calibration: lines on how well the prompts covered the model, if there were any.
-        caveats: the readers that would load it wrongly. Each was also given as a warning.
+        caveats: the targets that would load it wrongly. Each was also given as a warning.
     """
 
     path: Path
@@ -81,7 +76,7 @@ def convert(
     keep: Iterable[str] | None = None,
     overwrite: bool = False,
     shard_size: int = SHARD_SIZE,
-    progress: Progress | None = None,
+    progress: Callable[[str, int, int | None], None] | None = None,
 ) -> Conversion:
     """Write a model as a checkpoint in this format, holding only a few tensors at a time.
 
@@ -94,7 +89,7 @@ def convert(
         format: one of those that `quantize` takes, or `bf16`, which dequantizes; or a plan.
         adapter: a folder to merge in first, as for `Engine`. The model must then fit in memory.
         dialect: `fp8`, `modelopt`, `compressed-tensors` or `mxfp4`; the default suits the format.
-        activations: what readers are told to do with inputs: `none`, `dynamic` or `static`.
+        activations: what targets are told to do with inputs: `none`, `dynamic` or `static`.
         calibration: prompts, as for `Engine.generate`, from which static and KV scales are found.
             That runs the model, so it must fit in memory. Without them, the source's scales serve.
         kv_format: `fp8` also writes scales for the KV cache.
@@ -109,66 +104,109 @@ def convert(
     if isinstance(calibration, Iterator):  # it is read more than once
         calibration = list(calibration)
     report = progress or (lambda *_: None)
-    staging, files = Staging(out, overwrite), None
-    if adapter is not None:
-        staging.check(files := adapter_files(adapter))
-        # Bad settings are refused before the model is loaded.
-        output_spec(meta_model(read_config(model)), precision, dialect)
-        base, model = model, with_adapter(model, adapter)
-        assert isinstance(base, str | os.PathLike)
-        download_companions(base)
-        files += files_of(base, Checkpoint(base))
-    hf_model = meta_model(read_config(model, download=True))
-    target = output_spec(hf_model, precision, dialect)
-    if calibration is not None and not needs_scales(target):
-        raise LowrollError("Calibration serves only static activations or an FP8 KV cache.")
-    if isinstance(model, str | os.PathLike):  # before anything is downloaded
-        staging.check(filter(None, [fetch(model, "config.json")]))
-    source = open_source(model, hf_model, target.plan)
-    source = source if files is None else replace(source, files=files)
-    staging.check(source.files)
-    checkpoint, inventory = source.checkpoint, source.checkpoint.inventory(target.plan)
-    check_strays(checkpoint, inventory, hf_model)
-    declared = target.declare(ignore_list(target.plan, inventory.strays))
-    for caveat in (cautions := list(caveats(target, hf_model, declared))):
-        warn(caveat)
+    staging = Staging(out, overwrite)
 
-    with staging.held(_identity(source, target, declared, calibration, shard_size)) as record:
-        if needs_scales(target) and record.scales == CalibratedScales():
-            scales = stored_scales(checkpoint, inventory, target) if calibration is None else None
-            if scales is None:
-                scales, record.calibration = calibrate(
-                    model, target, precision, calibration, lambda n: report("calibrating", n, None)
+    # Bad settings and destinations are refused before any weight is downloaded or loaded.
+    source_files = []
+    if adapter is not None:
+        source_files = adapter_files(adapter)
+        staging.check(source_files)
+        base = meta_model(read_config(model))
+        base_plan = output_spec(base, precision, dialect).plan
+        policy = with_adapter(model, adapter)
+        source_files += open_source(model, base, base_plan).files
+        model = policy
+    hf_model = meta_model(read_config(model, download=True))
+    spec = output_spec(hf_model, precision, dialect)
+    if calibration is not None and not spec.needs_scales:
+        raise LowrollError("Calibration serves only static activations or an FP8 KV cache.")
+    if isinstance(model, str | os.PathLike):
+        staging.check([config_path(model)])
+
+    source = open_source(model, hf_model, spec.plan)
+    source_files += source.files
+    staging.check(source_files)
+    checkpoint = source.checkpoint
+    inventory = checkpoint.inventory(spec.plan)
+    source.check_unexpected_keys(inventory, hf_model)
+    quantization_config = spec.declare(ignore_list(spec.plan, inventory.unexpected))
+    warnings = list(caveats(spec, hf_model, quantization_config))
+    for warning in warnings:
+        warn(warning)
+
+    identity = _identity(source_files, spec, quantization_config, calibration, shard_size)
+    with staging.lock(identity) as record:
+        if spec.needs_scales and record.scales == CalibratedScales():
+            if calibration is None:
+                record.scales = _stored_scales(checkpoint, inventory, spec)
+            else:
+                record.scales, record.calibration = _calibrate(
+                    model, spec, precision, calibration, lambda n: report("calibrating", n, None)
                 )
-            record.scales = scales
-        jobs = list(WriteJobs(checkpoint, inventory, target, record.scales, select_backend("cpu")))
-        shards = ShardFiles((header for job in jobs for header in job.headers), shard_size)
-        resumed = write(jobs, shards, staging, record, partial(report, "writing"))
-        source.write_beside_weights(staging.folder, declared)
+        jobs = list(WritePlanner(checkpoint, inventory, spec).jobs(record.scales))
+        files, resumed = staging.write(jobs, shard_size, record, partial(report, "writing"))
+        source.write_metadata(staging.folder, quantization_config)
         staging.publish()
-    source.warn_of_rounding(target.plan, _KEEP_THE_ADAPTER)
+    source.warn_of_rounding(spec.plan, _KEEP_THE_ADAPTER)
 
     return Conversion(
         path=staging.out,
-        plan=target.plan,
-        dialect=target.dialect.NAME if target.dialect else None,
-        activations=target.activations,
+        plan=spec.plan,
+        dialect=spec.dialect.NAME if spec.dialect else None,
+        activations=spec.activations,
         kv_format=kv_format,
-        shards=list(shards.sizes),
+        shards=list(files.sizes),
         bytes_before=sum(header.nbytes for header in checkpoint.tensors.headers.values()),
-        bytes_after=shards.weight_bytes,
+        bytes_after=files.weight_bytes,
         bytes_resumed=resumed,
         calibration=record.calibration,
-        caveats=cautions,
+        caveats=warnings,
     )
 
 
-def _identity(source: ConversionSource, target: OutputSpec, *settings: object) -> str | None:
-    """A digest of all that the output depends on; None for a model in memory."""
-    if not (files := identity_of(source.files)):
+def _identity(source_files: list[Path], spec: OutputSpec, *settings: object) -> str | None:
+    """Hash all that the output depends on. A model in memory has no files, and so no identity."""
+    if not source_files:
         return None
     versions = [version(name) for name in ("lowroll", "transformers")]
-    precisions = [(e.scheme and e.scheme.fingerprint, e.activations) for e in target.plan.entries]
-    everything = [versions, files, precisions, settings]
+    precisions = [(e.scheme and e.scheme.fingerprint, e.activations) for e in spec.plan.entries]
+    everything = [versions, identity_of(source_files), precisions, settings]
     text = json.dumps(everything, default=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v))
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _stored_scales(source: Checkpoint, inventory: Inventory, spec: OutputSpec) -> CalibratedScales:
+    """Read the source's own calibrated scales, refusing if the output needs any others."""
+    scales = source.scales(spec.plan)
+
+    def has_input_scale(entry: Entry) -> bool:
+        rule = inventory.by_entry[entry.name][0].rule
+        # An input's scale depends on the type that it is rounded to, not on the weights.
+        is_same_type = rule and entry.scheme and rule.scheme.element is entry.scheme.element
+        return bool(is_same_type) and entry.group in scales.inputs
+
+    static = (e for e in spec.plan.entries if e.scheme and e.activations == "static")
+    if (spec.kv_format == "fp8" and not scales.kv) or not all(map(has_input_scale, static)):
+        raise LowrollError(
+            "Static activations and an FP8 KV cache need scales that this model does not store. "
+            "Give prompts to calibrate on (calibration=, or --calibration FILE)."
+        )
+    return scales
+
+
+def _calibrate(
+    model: Model, spec: OutputSpec, precision: Precision, prompts: Iterable[Any], progress: Advance
+) -> tuple[CalibratedScales, list[str]]:
+    """Run the model on the prompts. Return the scales, and the report on their coverage."""
+    from lowroll.engine import Engine
+
+    engine = Engine(model, **precision.keywords, calibration=prompts, progress=progress)
+    assert engine.calibration
+    scales = engine.calibration.scales
+    static = (entry for entry in spec.plan.entries if entry.activations == "static")
+    if missing := [entry.name for entry in static if entry.group not in scales.inputs]:
+        raise LowrollError(
+            f"The source holds {short_list(missing)} unquantized, and is run as it is stored, so "
+            "calibration gave them no scale. Keep them (--keep), or convert to bf16 first."
+        )
+    return scales, engine.calibration.report()

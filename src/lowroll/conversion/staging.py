@@ -1,42 +1,76 @@
-"""Where a conversion is written until it is complete: a hidden folder beside its destination."""
+"""Resumable writing of a conversion, in a hidden folder beside its destination.
 
+The folder `.OUT.partial` holds a lock, the unfinished checkpoint and a record of the progress.
+"""
+
+import errno
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lowroll.errors import LowrollError, short_message
-from lowroll.utils.files import fsync, is_draft, translate_io_errors, write_text_atomically
+from lowroll.checkpoint.writer.jobs import WriteJob
+from lowroll.checkpoint.writer.shard_files import ShardFiles
+from lowroll.errors import LowrollError
+from lowroll.utils.documents import DocumentFormat
+from lowroll.utils.files import fsync, is_draft, publish, translate_io_errors, write_text_atomically
 from lowroll.utils.isolation import warn
+from lowroll.utils.memory import format_bytes
 from lowroll.weights import CalibratedScales
 
-STATE_VERSION = 1
-_OURS = ("lock", "state.json", "model", "replaced")
-_LOCK, _STATE, _MODEL, _REPLACED = _OURS
+_LOCK = "lock"
+_STATE = "state.json"
+_MODEL = "model"
+_REPLACED = "replaced"
+_BYTES_BETWEEN_SAVES = 2**30
 
 
 @dataclass
-class Record:
-    """All that a later run needs in order to go on. A change to it needs a new STATE_VERSION."""
+class ResumeRecord:
+    """The progress of a conversion, which is all that a later run needs in order to resume it.
 
-    jobs_done: int = 0
-    scales: CalibratedScales = field(default_factory=CalibratedScales)
-    calibration: list[str] = field(default_factory=list)
+    Attributes:
+        jobs_done: the number of jobs whose tensors are on the disk.
+        scales: the calibrated scales, so that calibration runs only once.
+        calibration: the lines of its report.
+    """
+
+    jobs_done: int
+    scales: CalibratedScales
+    calibration: list[str]
+
+
+@dataclass
+class _StateFile:
+    """The keys of state.json. `identity` is a digest of the source and the settings."""
+
+    identity: str | None
+    record: ResumeRecord
+
+
+_STATE_FORMAT = DocumentFormat("a conversion's state", _StateFile, version_key="version")
 
 
 class Staging:
-    """Holds the unfinished checkpoint in `folder`, and a record of how far it has got."""
+    """The place where a checkpoint is written until it is complete.
+
+    Attributes:
+        out: the destination.
+        folder: the unfinished checkpoint.
+    """
 
     def __init__(self, out: str | os.PathLike[str], overwrite: bool) -> None:
         if not isinstance(out, str | os.PathLike) or not os.fspath(out):
             raise LowrollError(f"The output must be the path of a folder, not {out!r}.")
-        self.out, self._overwrite = Path(os.path.realpath(Path(out).expanduser())), overwrite
+        self.out = Path(os.path.realpath(Path(out).expanduser()))
+        self._overwrite = overwrite
         self._root = self.out.parent / f".{self.out.name}.partial"
+        self._state_path = self._root / _STATE
         self.folder = self._root / _MODEL
         self._identity: str | None = None
 
@@ -45,9 +79,9 @@ class Staging:
         for path in sources:
             folder = path.parent.resolve()
             if self.out.is_relative_to(folder) or any(
-                each.is_relative_to(ours)
-                for each in (folder, path.resolve())
-                for ours in (self.out, self._root)
+                source.is_relative_to(written)
+                for source in (folder, path.resolve())
+                for written in (self.out, self._root)
             ):
                 raise LowrollError(
                     f"The output {self.out} overlaps the source {folder}, which is never changed. "
@@ -72,18 +106,17 @@ class Staging:
                 raise LowrollError(f"{self.out} is not a checkpoint, so it is not overwritten.")
 
     @contextmanager
-    def held(self, identity: str | None) -> Iterator[Record]:
-        """Keeps other conversions out, and gives the record that the same one left, or a new one.
+    def lock(self, identity: str | None) -> Iterator[ResumeRecord]:
+        """Keep other conversions out, and yield the record that the same one left, or a new one.
 
-        `identity` sums up the source and the settings. Without one, nothing is ever resumed.
+        Without an `identity`, nothing is ever resumed. If no record is on the disk when the block
+        ends, all that is staged is deleted.
         """
         self._identity = identity
         with translate_io_errors(self.out):
             self._root.mkdir(parents=True, exist_ok=True)
-            if any(
-                path.name not in _OURS and not is_draft(path, _STATE)
-                for path in self._root.iterdir()
-            ):
+            entries = (path for path in self._root.iterdir() if not is_draft(path, _STATE))
+            if any(path.name not in (_LOCK, _STATE, _MODEL, _REPLACED) for path in entries):
                 raise LowrollError(f"{self._root} is in the way, and is not lowroll's. Move it.")
             try:
                 lock = FileLock(self._root / _LOCK).acquire(timeout=0)
@@ -91,60 +124,89 @@ class Staging:
                 raise LowrollError(f"Another conversion is writing {self.out}.") from error
             try:
                 with lock:
-                    yield self._last_record() or Record()
+                    yield self._load_record() or ResumeRecord(0, CalibratedScales(), [])
             finally:
-                if not (self._root / _STATE).exists():
+                if not self._state_path.exists():
                     shutil.rmtree(self._root, ignore_errors=True)
 
-    def _last_record(self) -> Record | None:
-        try:
-            state = json.loads((self._root / _STATE).read_bytes())
-            reason = "had another source, other settings or another release of lowroll"
-            if (state["version"], state["identity"]) == (STATE_VERSION, self._identity):
-                record = state["record"]
-                return Record(
-                    record["jobs_done"],
-                    CalibratedScales.from_document(record["scales"]),
-                    record["calibration"],
-                )
-        except FileNotFoundError:
+    def _load_record(self) -> ResumeRecord | None:
+        if not self._state_path.exists():
             return None
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            reason = f"left a damaged record ({short_message(error)})"
-        warn(f"Starting afresh: the interrupted conversion {reason}.")
+        try:
+            state = _STATE_FORMAT.read(self._state_path)
+            if state.identity == self._identity:
+                return state.record
+            reason = "had another source, other settings or another release of lowroll."
+        except LowrollError as error:
+            reason = f"left a record that cannot be used. {error}"
+        warn(f"Starting afresh: the interrupted conversion {reason}")
         return None
 
-    def save(self, record: Record) -> None:
+    def _save_record(self, record: ResumeRecord) -> None:
         if self._identity is not None:
-            fields = {
-                "jobs_done": record.jobs_done,
-                "scales": record.scales.document(),
-                "calibration": record.calibration,
-            }
-            state = {"version": STATE_VERSION, "identity": self._identity, "record": fields}
-            write_text_atomically(self._root / _STATE, json.dumps(state))
+            state = _STATE_FORMAT.stamp(asdict(_StateFile(self._identity, record)))
+            write_text_atomically(self._state_path, json.dumps(state))
 
-    def forget(self) -> None:
-        """Without a record, all that is staged is deleted when `held` ends."""
-        (self._root / _STATE).unlink(missing_ok=True)
+    def write(
+        self,
+        jobs: list[WriteJob],
+        shard_size: int,
+        record: ResumeRecord,
+        progress: Callable[[int, int], None],
+    ) -> tuple[ShardFiles, int]:
+        """Run the jobs that are not on record as done. Return the files, and the bytes resumed.
 
-    def restart(self) -> None:
-        self.forget()
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.folder.mkdir()
+        `progress` is called with the bytes just written, and the total.
+        """
+        files = ShardFiles(self.folder, (h for job in jobs for h in job.headers), shard_size)
+        if not (record.jobs_done and files.exist()):
+            record.jobs_done = 0
+            self._state_path.unlink(missing_ok=True)
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder.mkdir()
+        resumed = sum(job.nbytes for job in jobs[: record.jobs_done])
+        needed = sum(files.sizes.values()) - resumed
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            message = f"{format_bytes(needed)} is needed, and {format_bytes(free)} is free"
+            raise OSError(errno.ENOSPC, message)
+        if not record.jobs_done:
+            files.create()
+        progress(resumed, files.weight_bytes)
+
+        unsaved = 0
+        try:
+            self._save_record(record)
+            for done, job in enumerate(jobs[record.jobs_done :], start=record.jobs_done + 1):
+                written = 0
+                for nbytes in map(files.write, job.chunks):
+                    written += nbytes
+                    progress(nbytes, files.weight_bytes)
+                assert written == job.nbytes, f"{job.headers[0].name} was left unfinished"
+                unsaved += written
+                if unsaved >= min(shard_size, _BYTES_BETWEEN_SAVES):
+                    files.close(sync=True)
+                    record.jobs_done = done
+                    self._save_record(record)
+                    unsaved = 0
+        except LowrollError:  # the source has to change, so no later run can resume this one
+            self._state_path.unlink(missing_ok=True)
+            raise
+        finally:
+            files.close(sync=False)
+        return files, resumed
 
     def publish(self) -> None:
         """Move the finished folder into place. One that it replaces is deleted only afterwards."""
-        fsync(self.folder)
+        fsync(self.folder)  # the slow part, while any old output is still in place
         self.check([])  # hours may have passed
         replaced = self._root / _REPLACED
         if self.out.exists():
             shutil.rmtree(replaced, ignore_errors=True)
             self.out.rename(replaced)
         try:
-            self.folder.rename(self.out)
+            publish(self.folder, self.out)
         except OSError:
             if replaced.exists():
                 replaced.rename(self.out)
             raise
-        self.forget()
+        self._state_path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Quantizes models with llm-compressor, and saves what its library decodes each result to.
+"""A program that quantizes models with llm-compressor, and saves each result's dequantized weights.
 
 python compress.py '[[SOURCE, OUT, {keywords of QuantizationModifier}], ...]'
 """
@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
-from read import library
+from read import dequantizer
 from transformers import AutoModelForCausalLM
 
 for source, out, recipe in json.loads(sys.argv[1]):
@@ -23,4 +23,4 @@ for source, out, recipe in json.loads(sys.argv[1]):
     model = AutoModelForCausalLM.from_pretrained(source)
     oneshot(model=model, recipe=QuantizationModifier(**recipe), output_dir=out, **data)
     if "config_groups" not in recipe:  # its dequantizer takes one scheme only
-        torch.save(library(Path(out), "re:.*(gate|router.*)$"), Path(out) / "library.pt")
+        torch.save(dequantizer(Path(out), "re:.*(gate|router.*)$"), Path(out) / "dequantizer.pt")

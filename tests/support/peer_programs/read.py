@@ -1,4 +1,4 @@
-"""Loads checkpoints with other projects' readers, and saves the weights that they arrive at.
+"""A program that loads checkpoints with other projects' readers, and saves their weights.
 
 python read.py READER=FOLDER...    # writes FOLDER/READER.pt
 """
@@ -11,14 +11,15 @@ import torch
 from safetensors.torch import load_file
 
 
-def library(folder, *ignore):
-    """It sees only names, so it must be told that the embedding is no linear layer."""
+def dequantizer(folder, *ignore):
+    """Read with compressed-tensors' own dequantizer.
+
+    It sees only names, so it must be told that the embedding is no linear layer.
+    """
     from compressed_tensors.entrypoints.convert.converters import CompressedTensorsDequantizer
 
-    dequantizer = CompressedTensorsDequantizer(
-        folder, ["model.embed_tokens", *ignore], torch.float32
-    )
-    return dequantizer.process(load_file(folder / "model.safetensors"))
+    converter = CompressedTensorsDequantizer(folder, ["model.embed_tokens", *ignore], torch.float32)
+    return converter.process(load_file(folder / "model.safetensors"))
 
 
 def transformers(folder):
@@ -31,8 +32,9 @@ def transformers(folder):
 def modelopt(folder):
     from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
 
-    algorithm = json.loads((folder / "hf_quant_config.json").read_text())["quantization"]
-    algorithm, stored = algorithm["quant_algo"], load_file(folder / "model.safetensors")
+    config = json.loads((folder / "hf_quant_config.json").read_text())
+    algorithm = config["quantization"]["quant_algo"]
+    stored = load_file(folder / "model.safetensors")
     weights = {}
     for name, codes in stored.items():
         if (scale := stored.get(f"{name}_scale")) is None:
@@ -40,9 +42,9 @@ def modelopt(folder):
         rows, columns = codes.shape
         if "NVFP4" in algorithm:
             tensor = NVFP4QTensor(torch.Size([rows, 2 * columns]), torch.float32, codes)
-            overall = stored[f"{name}_scale_2"]
+            global_scale = stored[f"{name}_scale_2"]
             weights[name] = tensor.dequantize(
-                scale=scale, double_scale=overall, block_sizes={-1: 16}
+                scale=scale, double_scale=global_scale, block_sizes={-1: 16}
             )
         elif algorithm == "MXFP8":
             weights[name] = MXFP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale)
@@ -53,7 +55,7 @@ def modelopt(folder):
 
 
 if __name__ == "__main__":
-    readers = {reader.__name__: reader for reader in (library, transformers, modelopt)}
+    readers = {reader.__name__: reader for reader in (dequantizer, transformers, modelopt)}
     # ModelOpt patches transformers when it is imported, so it goes last.
     for task in sorted(sys.argv[1:], key=lambda task: task.startswith("modelopt")):
         reader, _, folder = task.partition("=")

@@ -1,4 +1,9 @@
-"""The ways in which checkpoints describe and name their quantized weights: one module each."""
+"""The conventions for declaring and naming quantized weights in a checkpoint, a module for each."""
 
-from lowroll.checkpoint.dialects.declaration import Declaration, Dialect, Rule, Suffixes
-from lowroll.checkpoint.dialects.selection import CONFIG_KEYS, DIALECTS, divides, read_declaration
+from lowroll.checkpoint.dialects.base import Dialect, QuantConfig, QuantRule, Suffixes
+from lowroll.checkpoint.dialects.registry import (
+    CONFIG_KEYS,
+    DIALECTS,
+    is_divisor,
+    read_quant_config,
+)

@@ -3,19 +3,12 @@
 import re
 from typing import Any
 
-from lowroll.checkpoint.dialects.declaration import (
-    Declaration,
-    Rule,
-    Suffixes,
-    ignore_lists,
-    kv_format_of,
-    named,
-)
+from lowroll.checkpoint.dialects.base import SCHEMES, QuantConfig, QuantRule, Suffixes, kv_format_of
 from lowroll.checkpoint.json_section import JsonSection
-from lowroll.formats import E2M1, E8M0, FP32, Scheme
+from lowroll.formats import Scheme
 
 NAME = "compressed-tensors"
-METHODS: tuple[str, ...] = ("compressed-tensors", "compressed_tensors")
+QUANT_METHODS: tuple[str, ...] = ("compressed-tensors", "compressed_tensors")
 WRITES: dict[str, tuple[str, ...]] = {
     "fp8_block": ("dynamic", "none"),
     "fp8_tensor": ("dynamic", "none", "static"),
@@ -25,10 +18,10 @@ WRITES: dict[str, tuple[str, ...]] = {
     "mxfp8": ("dynamic", "none"),
 }
 PACKED = Suffixes(".weight_packed", ".weight_scale", ".weight_global_scale", ".input_global_scale")
-SPELLINGS: tuple[Suffixes, ...] = (Suffixes(), PACKED)
+READ_SUFFIXES: tuple[Suffixes, ...] = (Suffixes(), PACKED)
 KEEPS_UNIT_AXIS = True
 KV_SUFFIXES: tuple[str, ...] = (".k_scale", ".v_scale")
-_STORAGE = {
+_STORAGE_FORMATS = {
     "nvfp4": "nvfp4-pack-quantized",
     "mxfp4": "mxfp4-pack-quantized",
     "mxfp8": "mxfp8-quantized",
@@ -37,86 +30,88 @@ _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
 
 
 def suffixes(scheme: Scheme) -> Suffixes:
-    return PACKED if scheme.element is E2M1 else Suffixes()
+    return PACKED if scheme.is_fp4 else Suffixes()
 
 
-def parse(config: JsonSection) -> Declaration:
+def parse(config: JsonSection) -> QuantConfig:
     if config.get("transform_config", dict):
-        raise config.refuse("transform_config", "lowroll does not run rotated weights")
+        raise config.error("transform_config", "lowroll does not run rotated weights")
     config.section("sparsity_config").choice("format", ("dense",), "dense")
     groups = config.section("config_groups")
-    rules = tuple(_rule(groups.section(name)) for name in groups.values)
-    ignore = ignore_lists(config, "ignore")
-    return Declaration(NAME, config.path, rules, ignore, kv_format_of(config))
+    rules = tuple(_parse_rule(groups.section(name)) for name in groups.values)
+    return QuantConfig(NAME, config, rules, config.string_lists("ignore"), kv_format_of(config))
 
 
-def _rule(group: JsonSection) -> Rule:
-    group.need("weights", dict)
-    scheme = _scheme(group.section("weights"))
-    for target in (targets := group.names("targets")):
+def _parse_rule(group: JsonSection) -> QuantRule:
+    group.require("weights", dict)
+    scheme = _parse_scheme(group.section("weights"))
+    targets = group.strings("targets")
+    for target in targets:
         try:
-            re.compile(target[3:] if target.startswith("re:") else "")
+            if target.startswith("re:"):
+                re.compile(target.removeprefix("re:"))
         except re.error as error:
-            raise group.refuse("targets", f"{target!r} is no pattern: {error}") from error
-    return Rule(scheme, _activations(group.section("input_activations"), scheme), targets)
+            raise group.error("targets", f"{target!r} is no pattern: {error}") from error
+    activations = _parse_activations(group.section("input_activations"), scheme)
+    return QuantRule(scheme, activations, targets)
 
 
-def _bits(arguments: JsonSection) -> int:
+def _parse_bits(arguments: JsonSection) -> int:
     arguments.choice("type", ("float",))
     if not arguments.get("symmetric", bool, True):
-        raise arguments.refuse("symmetric", "lowroll reads no zero points")
-    if (bits := arguments.need("num_bits", int)) not in (4, 8):
-        raise arguments.refuse("num_bits", "lowroll reads floats of 4 or 8 bits")
+        raise arguments.error("symmetric", "lowroll reads no zero points")
+    if (bits := arguments.require("num_bits", int)) not in (4, 8):
+        raise arguments.error("num_bits", "lowroll reads floats of 4 or 8 bits")
     return bits
 
 
-def _scheme(weights: JsonSection) -> Scheme:
-    if _bits(weights) == 4:
+def _parse_scheme(weights: JsonSection) -> Scheme:
+    if _parse_bits(weights) == 4:
         strategy = weights.choice("strategy", ("tensor_group", "group"))
-        scheme = named("nvfp4" if strategy == "tensor_group" else "mxfp4")
+        scheme = SCHEMES["nvfp4" if strategy == "tensor_group" else "mxfp4"]
     else:
         strategy = weights.choice("strategy", ("tensor", "channel", "block", "group"))
         if strategy == "block":
-            return Scheme(block=weights.sides("block_structure"))
-        scheme = named("mxfp8" if strategy == "group" else f"fp8_{strategy}")
-    if (width := scheme.block[1]) and weights.need("group_size", int) != width:
-        raise weights.refuse("group_size", f"{scheme.name} has groups of {width}")
+            return Scheme(block=weights.block_size("block_structure"))
+        scheme = SCHEMES["mxfp8" if strategy == "group" else f"fp8_{strategy}"]
+    if (size := scheme.block[1]) and weights.require("group_size", int) != size:
+        raise weights.error("group_size", f"{scheme.name} has groups of {size}")
     return scheme
 
 
-def _activations(inputs: JsonSection, scheme: Scheme) -> str:
+def _parse_activations(inputs: JsonSection, scheme: Scheme) -> str:
     if not inputs.values:
         return "none"
-    if _bits(inputs) != scheme.element.bits:
-        raise inputs.refuse("num_bits", f"lowroll rounds the inputs of {scheme.name} to its type")
+    if _parse_bits(inputs) != scheme.bits:
+        raise inputs.error("num_bits", f"lowroll rounds the inputs of {scheme.name} to its type")
     if inputs.values.get("dynamic") == "local" and scheme.has_global_scale:
         return "static"
     if inputs.get("dynamic", bool):
         return "dynamic"
-    if not scheme.has_global_scale and scheme.block[1] is not None:
-        raise inputs.refuse("dynamic", "weights in blocks take only dynamic activations")
+    if "static" not in scheme.activation_choices:
+        raise inputs.error("dynamic", "weights in blocks take only dynamic activations")
     return "static"
 
 
-def declare(rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
-    scheme, (rows, columns) = rule.scheme, rule.scheme.block
-    weights = inputs = _FLOAT8 | {"num_bits": scheme.element.bits}
+def serialize(rule: QuantRule, ignore: list[str], kv_format: str) -> dict[str, Any]:
+    scheme = rule.scheme
+    weights = inputs = _FLOAT8 | {"num_bits": scheme.bits}
     dynamic: bool | str = rule.activations == "dynamic"
-    if scheme.scale_type is not FP32:
+    if scheme.is_grouped:
         weights = inputs = weights | {
-            "strategy": "group" if scheme.scale_type is E8M0 else "tensor_group",
-            "group_size": columns,
-            "scale_dtype": "torch.uint8" if scheme.scale_type is E8M0 else "torch.float8_e4m3fn",
+            "strategy": "group" if scheme.is_mx else "tensor_group",
+            "group_size": scheme.block[1],
+            "scale_dtype": "torch.uint8" if scheme.is_mx else "torch.float8_e4m3fn",
         }
-        dynamic = dynamic or "local"
-    elif columns:
-        weights = weights | {"strategy": "block", "block_structure": [rows, columns]}
-        inputs = inputs | {"strategy": "group", "group_size": columns}
+        dynamic = dynamic or "local"  # a static global scale, with dynamic scales for groups
+    elif scheme.is_block_fp8:
+        weights = weights | {"strategy": "block", "block_structure": list(scheme.block)}
+        inputs = inputs | {"strategy": "group", "group_size": scheme.block[1]}
     else:
-        weights = weights | {"strategy": "channel" if rows else "tensor"}
+        weights = weights | {"strategy": "channel" if scheme.is_per_channel else "tensor"}
         # vLLM's experts take scales by token only beside weights with scales by channel.
-        inputs = inputs | {"strategy": "token" if rows and dynamic else "tensor"}
-    storage = _STORAGE.get(scheme.name, "float-quantized")
+        inputs = inputs | {"strategy": "token" if scheme.is_per_channel and dynamic else "tensor"}
+    storage = _STORAGE_FORMATS.get(scheme.name, "float-quantized")
     group = {
         "targets": list(rule.targets),
         "format": storage,
@@ -133,7 +128,7 @@ def declare(rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
     }
 
 
-def mixed(configs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Several results of `declare`, whose rules name their targets, as one."""
-    groups = {f"group_{i}": each["config_groups"]["group_0"] for i, each in enumerate(configs)}
+def merge_configs(configs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Merge results of `serialize`, whose rules name their targets, for mixed precision."""
+    groups = {f"group_{i}": config["config_groups"]["group_0"] for i, config in enumerate(configs)}
     return configs[0] | {"format": "mixed-precision", "config_groups": groups}

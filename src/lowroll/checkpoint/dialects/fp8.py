@@ -2,29 +2,22 @@
 
 from typing import Any
 
-from lowroll.checkpoint.dialects.declaration import (
-    Declaration,
-    Rule,
-    Suffixes,
-    ignore_lists,
-    kv_format_of,
-    named,
-)
+from lowroll.checkpoint.dialects.base import SCHEMES, QuantConfig, QuantRule, Suffixes, kv_format_of
 from lowroll.checkpoint.json_section import JsonSection
-from lowroll.formats import E8M0, Scheme
+from lowroll.formats import Scheme
 
 NAME = "fp8"
-METHODS: tuple[str, ...] = ("fp8", "mxfp8")
+QUANT_METHODS: tuple[str, ...] = ("fp8", "mxfp8")
 WRITES: dict[str, tuple[str, ...]] = {
     "fp8_block": ("dynamic",),
     "fp8_block_ue8m0": ("dynamic",),
     "fp8_tensor": ("dynamic", "static"),
     "mxfp8": ("dynamic",),
 }
-_BLOCKS, _WHOLE = Suffixes(scale=".weight_scale_inv"), Suffixes()
-SPELLINGS: tuple[Suffixes, ...] = (
-    _BLOCKS,
-    _WHOLE,
+_BLOCKWISE = Suffixes(scale=".weight_scale_inv")
+READ_SUFFIXES: tuple[Suffixes, ...] = (
+    _BLOCKWISE,
+    Suffixes(),
     Suffixes(scale=".scale", input_scale=".activation_scale"),
     Suffixes(codes="", scale="_scale_inv", input_scale="_activation_scale"),  # stacked experts
 )
@@ -34,37 +27,36 @@ _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert")
 
 
 def suffixes(scheme: Scheme) -> Suffixes:
-    return _WHOLE if scheme.has_overall_scale else _BLOCKS
+    return Suffixes() if scheme.is_per_tensor else _BLOCKWISE
 
 
-def parse(config: JsonSection) -> Declaration:
+def parse(config: JsonSection) -> QuantConfig:
     config.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     config.choice("expert_dtype", ("fp8",), "fp8")
-    if config.choice("quant_method", METHODS) == "mxfp8":
-        scheme = named("mxfp8")
+    if config.choice("quant_method", QUANT_METHODS) == "mxfp8":
+        scheme = SCHEMES["mxfp8"]
     elif config.get("weight_block_size", list) is None:
-        scheme = named("fp8_tensor")
+        scheme = SCHEMES["fp8_tensor"]
     else:
-        powers = config.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0"
-        block = config.sides("weight_block_size")
-        scheme = Scheme(block=block, scale_rule="ue8m0" if powers else "amax/448")
+        is_ue8m0 = config.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0"
+        block = config.block_size("weight_block_size")
+        scheme = Scheme(block=block, scale_rule="ue8m0" if is_ue8m0 else "amax/448")
     activations = config.choice("activation_scheme", ("dynamic", "static"), "dynamic")
-    if activations == "static" and not scheme.has_overall_scale:
-        raise config.refuse("activation_scheme", "weights in blocks take only dynamic activations")
-    ignore = ignore_lists(config, *_IGNORE_KEYS)
-    return Declaration(
-        NAME, config.path, (Rule(scheme, activations),), ignore, kv_format_of(config)
-    )
+    if activations == "static" and not scheme.is_per_tensor:
+        raise config.error("activation_scheme", "weights in blocks take only dynamic activations")
+    rules = (QuantRule(scheme, activations),)
+    ignore = config.string_lists(*_IGNORE_KEYS)
+    return QuantConfig(NAME, config, rules, ignore, kv_format_of(config))
 
 
-def declare(rule: Rule, ignore: list[str], kv_format: str) -> dict[str, Any]:
+def serialize(rule: QuantRule, ignore: list[str], kv_format: str) -> dict[str, Any]:
     scheme = rule.scheme
     config: dict[str, Any] = {
-        "quant_method": "mxfp8" if scheme.scale_type is E8M0 else "fp8",
+        "quant_method": "mxfp8" if scheme.is_mx else "fp8",
         "fmt": "e4m3",
         "activation_scheme": rule.activations,
         # Left out, this would mean 128 by 128 to transformers.
-        "weight_block_size": None if scheme.has_overall_scale else list(scheme.block),
+        "weight_block_size": None if scheme.is_per_tensor else list(scheme.block),
     }
     if scheme.scale_rule == "ue8m0":
         config["scale_fmt"] = "ue8m0"

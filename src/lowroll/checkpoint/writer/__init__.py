@@ -1,1 +1,1 @@
-"""Writing a model in a dialect: the inverse of `checkpoint/reader.py`."""
+"""The writer of checkpoints in any dialect, which is the inverse of `checkpoint/reader.py`."""

@@ -9,15 +9,13 @@ from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
 
 from lowroll.checkpoint.dialects import modelopt
+from lowroll.checkpoint.files import config_path
 from lowroll.errors import LowrollError, short_message
-from lowroll.planning import fetch
 
-_COMPANIONS = (
-    *("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.py", "*.md"),
-    *("LICEN[CS]E*", "NOTICE*"),
-)
+_TOKENIZER_FILES = ("*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken")
+_COMPANIONS = ("*.json", *_TOKENIZER_FILES, "*.py", "*.md", "LICEN[CS]E*", "NOTICE*")
 _TEMPLATES = "additional_chat_templates"
-# These describe the source's weights. vLLM would take the last two for a declaration.
+# These describe the source's weights. vLLM would take the last two for a quantization config.
 _STALE = (
     ".*",
     "config.json",
@@ -30,13 +28,12 @@ _STALE = (
 
 
 def download_companions(model: str | os.PathLike[str]) -> Path:
-    """Give the folder that holds a model's configuration, with its companions in it."""
-    config = fetch(model, "config.json")
-    assert config
-    if (folder := config.parent) != Path(model).expanduser():
+    """Return the folder of a model's config.json, with its companion files downloaded into it."""
+    folder = config_path(model).parent
+    if folder != Path(model).expanduser():
         try:
-            wanted = [*_COMPANIONS, f"{_TEMPLATES}/*"]
-            snapshot_download(os.fspath(model), revision=folder.name, allow_patterns=wanted)
+            patterns = [*_COMPANIONS, f"{_TEMPLATES}/*"]
+            snapshot_download(os.fspath(model), revision=folder.name, allow_patterns=patterns)
         except (hub.HTTPError, OSError) as error:  # type: ignore[attr-defined]
             raise LowrollError(
                 f"Cannot download the files of {model}: {short_message(error)}"
@@ -45,6 +42,8 @@ def download_companions(model: str | os.PathLike[str]) -> Path:
 
 
 def companions_in(folder: Path) -> list[Path]:
+    """List the files that are copied from a model's folder as they are."""
+
     def matches(path: Path, patterns: tuple[str, ...]) -> bool:
         return any(fnmatchcase(path.name, pattern) for pattern in patterns)
 
@@ -54,5 +53,6 @@ def companions_in(folder: Path) -> list[Path]:
 
 def copy_companions(folder: Path, out: Path) -> None:
     for path in companions_in(folder):
-        (out / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, out / path.relative_to(folder))
+        destination = out / path.relative_to(folder)
+        destination.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, destination)

@@ -1,17 +1,20 @@
-"""From an entry's parts to the tensors that hold them on disk."""
+"""The tensors that a plan's entries are written as, and the encoding of shards into them.
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+`convert`, a trainer's saves and the updates for external engines all go through this module.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lowroll.checkpoint.dialects import Dialect, divides, mxfp4
-from lowroll.checkpoint.files import TensorHeader
-from lowroll.checkpoint.geometry import Geometry, fuse
+from lowroll.checkpoint import TensorHeader, WeightStorage
+from lowroll.checkpoint.decoding import STORAGE_DTYPES
+from lowroll.checkpoint.dialects import Dialect, Suffixes, is_divisor, mxfp4
 from lowroll.checkpoint.inventory import parents_on_disk
-from lowroll.formats import E4M3, QuantizedTensor
+from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.modules import module_of
 from lowroll.weights import CalibratedScales, WeightShard
@@ -22,149 +25,170 @@ from lowroll.weights.mapping import (
     unstacked_mappings,
 )
 
+Constants = dict[TensorHeader, float]
+"""Tensors that are filled with one calibrated scale each, which is given as a multiplier."""
 
-class Write(NamedTuple):
-    """All of a tensor, or its slices from `first` on."""
+
+class TensorChunk(NamedTuple):
+    """All of an output tensor, or some of its experts from `start` on."""
 
     name: str
     values: Tensor
-    first: int = 0
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class OutputWeight:
+    """One weight as it is written.
+
+    Attributes:
+        mapping: where it lies in the plan.
+        headers: its one tensor if it is kept; else its codes, its scale and any global scale.
+        input_scale: its static input scale, if it has one.
+    """
+
+    mapping: WeightMapping
+    headers: list[TensorHeader]
+    input_scale: Constants = field(default_factory=dict)
+
+    def encode(self, start: int, parts: list[Tensor | QuantizedTensor]) -> Iterator[TensorChunk]:
+        """Encode the experts from `start` on, given a stack of them for each part."""
+        quantized = [part for part in parts if isinstance(part, QuantizedTensor)]
+        if quantized:
+            tensors = [self._fuse([part.codes for part in quantized])]
+            tensors.append(self._fuse([part.scale for part in quantized]))
+            for header in self.headers[2:]:
+                (part,) = quantized  # a weight with a global scale is never written fused
+                assert part.global_scale is not None
+                must_invert = part.inverted != is_divisor(header.name)
+                tensors.append(1 / part.global_scale if must_invert else part.global_scale)
+        else:
+            dtype = self.headers[0].dtype
+            values = self._fuse([part.to(dtype) for part in parts if isinstance(part, Tensor)])
+            tensors = [values.mT if self.mapping.transposed else values]
+        for header, tensor in zip(self.headers, tensors, strict=True):
+            yield TensorChunk(header.name, tensor, start)
+        if start == 0:
+            yield from encode_constants(self.input_scale)
+
+    def _fuse(self, parts: list[Tensor]) -> Tensor:
+        """Join [..., N, K] for each of gate and up into one [..., 2N, K]."""
+        if len(parts) == 1:
+            return parts[0]
+        return torch.stack(parts, dim=-2 if self.mapping.entry.interleaved else -3).flatten(-3, -2)
+
+
+def output_weights(
+    plan: Plan,
+    dialect: Dialect | None,
+    scales: CalibratedScales,
+    kept_dtype: Callable[[Entry], torch.dtype],
+) -> dict[str, list[OutputWeight]]:
+    """Decide the weights that each entry is written as, by the entry's name."""
+    unstacked = unstacked_modules(plan, dialect)
+    outputs = {}
+    for entry in plan.entries:
+        mappings = saved_mappings(entry)
+        if entry.role is Role.EXPERTS and (module := experts_module(entry)) in unstacked:
+            mappings = list(unstacked_mappings(entry, module))
+        if entry.scheme:
+            assert dialect
+            outputs[entry.name] = [_quantized_output(m, dialect, scales) for m in mappings]
+        else:
+            dtype = kept_dtype(entry)
+            outputs[entry.name] = [
+                OutputWeight(m, [TensorHeader(m.piece.name, dtype, m.piece.shape)])
+                for m in mappings
+            ]
+    return outputs
 
 
 def unstacked_modules(plan: Plan, dialect: Dialect | None) -> set[str]:
-    """The quantized sets of experts that are written as a matrix for each expert and projection.
+    """Find the quantized experts that are written as a matrix for each expert and projection.
 
     Servers read the scales of a stack only if it is one projection, [E, N, K], named like a linear
     layer's weight. Every dialect but gpt-oss's therefore takes other stacks apart.
     """
-    experts = (e for e in plan.entries if e.scheme and e.role is Role.EXPERTS)
-    return {
-        experts_module(entry)
-        for entry in experts
-        for place in saved_mappings(entry)[:1]
-        if dialect is not mxfp4
-        and (place.transposed or len(place.halves) > 1 or not place.piece.name.endswith(".weight"))
-    }
+    modules = set()
+    for entry in plan.entries:
+        if entry.scheme and entry.role is Role.EXPERTS and dialect is not mxfp4:
+            saved = saved_mappings(entry)[0]
+            is_one_projection = len(saved.halves) == 1 and not saved.transposed
+            if not (is_one_projection and saved.piece.name.endswith(".weight")):
+                modules.add(experts_module(entry))
+    return modules
 
 
-def places_for(entry: Entry, unstacked: set[str]) -> list[WeightMapping]:
-    if entry.role is Role.EXPERTS and (module := experts_module(entry)) in unstacked:
-        return list(unstacked_mappings(entry, module))
-    return saved_mappings(entry)
+def _quantized_output(
+    mapping: WeightMapping, dialect: Dialect, scales: CalibratedScales
+) -> OutputWeight:
+    entry = mapping.entry
+    scheme = entry.scheme
+    assert scheme
+    names = Suffixes(*(module_of(mapping.piece.name) + s for s in dialect.suffixes(scheme)))
+    storage = WeightStorage.for_mapping(mapping, scheme, names.codes)
+    overall_shape = storage.stack or _scalar_shape(dialect)
+    scale_shape = overall_shape if scheme.is_per_tensor else storage.scale_shapes[0]
+    if scheme.is_per_channel and not dialect.KEEPS_UNIT_AXIS:
+        scale_shape = scale_shape[:-1]
+    headers = [
+        TensorHeader(names.codes, STORAGE_DTYPES[scheme.element][0], storage.codes_shape),
+        TensorHeader(names.scale, STORAGE_DTYPES[scheme.scale_type][0], scale_shape),
+    ]
+    if scheme.has_global_scale:
+        headers.append(TensorHeader(names.global_scale, torch.float32, overall_shape))
+    if entry.activations != "static":
+        return OutputWeight(mapping, headers)
+    input_scale = TensorHeader(names.input_scale, torch.float32, overall_shape)
+    return OutputWeight(mapping, headers, {input_scale: scales.inputs[entry.group]})
 
 
-def route(
-    places: Sequence[WeightMapping], parts: Iterable[WeightShard]
-) -> Iterator[tuple[WeightMapping, int, list[Tensor | QuantizedTensor]]]:
-    """Each place's share of the parts: where in it they start, and a stack for each half."""
-    by_position = {
-        (place.entry.name, place.piece.expert, half): place
-        for place in places
-        for half in place.halves
-    }
-    waiting: dict[tuple[str, int], dict[int, Tensor | QuantizedTensor]] = {}
-    for part in parts:
-        shares: list[tuple[WeightMapping, int, Tensor | QuantizedTensor]]
-        if whole := by_position.get((part.entry.name, None, part.half)):
-            shares = [(whole, part.first, part.values)]
-        else:
-            shares = [
-                (by_position[part.entry.name, part.first + i, part.half], 0, part.values[i : i + 1])
-                for i in range(part.values.shape[0])
-            ]
-        for place, first, values in shares:
-            key = place.piece.name, first
-            waiting.setdefault(key, {})[part.half] = values
-            if len(waiting[key]) == len(place.halves):
-                halves = waiting.pop(key)
-                yield place, first, [halves[half] for half in place.halves]
-
-
-@dataclass(frozen=True)
-class Plain:
-    """A place that is written unquantized."""
-
-    place: WeightMapping
-    dtype: torch.dtype
-
-    def headers(self) -> list[TensorHeader]:
-        return [TensorHeader(self.place.piece.name, self.dtype, self.place.piece.shape)]
-
-    def writes(self, first: int, halves: Sequence[Tensor | QuantizedTensor]) -> Iterator[Write]:
-        cast = [half.to(self.dtype) for half in halves if isinstance(half, Tensor)]
-        values = fuse(cast, self.place.entry.interleaved)
-        yield Write(self.place.piece.name, values.mT if self.place.transposed else values, first)
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """A place that is written as codes and scales."""
-
-    place: WeightMapping
-    dialect: Dialect
-
-    def headers(self) -> list[TensorHeader]:
-        """Those of its codes, its scale and any global scale."""
-        scheme, module = self.place.entry.scheme, module_of(self.place.piece.name)
-        assert scheme
-        suffixes = self.dialect.suffixes(scheme)
-        geometry = Geometry.at(self.place, scheme, suffixes.codes)
-        scale_shape = geometry.scale_shapes[0]
-        if scheme.block == (None, None):
-            scale_shape = self._overall_shape
-        elif scheme.block[1] is None and not self.dialect.KEEPS_UNIT_AXIS:
-            scale_shape = scale_shape[:-1]
-        codes, scale = (
-            torch.float8_e4m3fn if element is E4M3 else element.dtype
-            for element in (scheme.element, scheme.scale_type)
-        )
-        headers = [
-            TensorHeader(module + suffixes.codes, codes, geometry.codes_shape),
-            TensorHeader(module + suffixes.scale, scale, scale_shape),
-            TensorHeader(module + suffixes.global_scale, torch.float32, self._overall_shape),
-        ]
-        return headers[: 2 + scheme.has_global_scale]
-
-    @property
-    def _overall_shape(self) -> tuple[int, ...]:
-        return self.place.piece.shape[:-2] or scalar_shape(self.dialect)
-
-    def input_scale(self) -> TensorHeader:
-        assert self.place.entry.scheme
-        suffix = self.dialect.suffixes(self.place.entry.scheme).input_scale
-        return TensorHeader(
-            module_of(self.place.piece.name) + suffix, torch.float32, self._overall_shape
-        )
-
-    def writes(self, first: int, halves: Sequence[Tensor | QuantizedTensor]) -> Iterator[Write]:
-        parts = [half for half in halves if isinstance(half, QuantizedTensor)]
-        codes, scale, *overall = (header.name for header in self.headers())
-        interleaved = self.place.entry.interleaved
-        yield Write(codes, fuse([part.codes for part in parts], interleaved), first)
-        yield Write(scale, fuse([part.scale for part in parts], interleaved), first)
-        for name in overall:
-            (part,) = parts
-            assert part.global_scale is not None
-            as_it_is = part.inverted == divides(name)
-            yield Write(name, part.global_scale if as_it_is else 1 / part.global_scale, first)
-
-
-def scalar_shape(dialect: Dialect) -> tuple[int, ...]:
+def _scalar_shape(dialect: Dialect) -> tuple[int, ...]:
     return (1,) if dialect.KEEPS_UNIT_AXIS else ()
 
 
-def kv_constants(
-    plan: Plan, dialect: Dialect, scales: CalibratedScales
-) -> list[tuple[TensorHeader, float]]:
+def output_kv_scales(plan: Plan, dialect: Dialect | None, scales: CalibratedScales) -> Constants:
+    """Decide the tensors that the KV cache's scales are written as."""
+    if dialect is None:
+        return {}
     on_disk = parents_on_disk(plan)
-    return [
-        (TensorHeader(on_disk[module] + suffix, torch.float32, scalar_shape(dialect)), scale)
+    return {
+        TensorHeader(on_disk[module] + suffix, torch.float32, _scalar_shape(dialect)): scale
         for module, pair in scales.kv.items()
         for suffix, scale in zip(dialect.KV_SUFFIXES, pair, strict=True)
-    ]
+    }
 
 
-def constant(header: TensorHeader, multiplier: float) -> Write:
-    """A calibrated scale, in every element of a tensor."""
-    values = torch.full(header.shape, multiplier, dtype=torch.float32)
-    return Write(header.name, 1 / values if divides(header.name) else values)
+def encode_shards(
+    outputs: Sequence[OutputWeight], shards: Iterable[WeightShard]
+) -> Iterator[TensorChunk]:
+    """Encode shards that are in the plan's formats. A part waits for any that it is fused with."""
+    by_position = {
+        (output.mapping.entry.name, output.mapping.piece.expert, part): output
+        for output in outputs
+        for part in output.mapping.halves
+    }
+    pending: dict[tuple[str, int], dict[int, Tensor | QuantizedTensor]] = {}
+    for shard in shards:
+        name = shard.entry.name
+        if output := by_position.get((name, None, shard.half)):
+            routed = [(output, shard.first, shard.values)]
+        else:  # each expert is a weight of its own
+            routed = [
+                (by_position[name, shard.first + i, shard.half], 0, shard.values[i : i + 1])
+                for i in range(shard.values.shape[0])
+            ]
+        for output, start, values in routed:
+            key = output.mapping.piece.name, start
+            parts = pending.setdefault(key, {})
+            parts[shard.half] = values
+            if len(parts) == len(output.mapping.halves):
+                del pending[key]
+                yield from output.encode(start, [parts[i] for i in output.mapping.halves])
+
+
+def encode_constants(constants: Constants) -> Iterator[TensorChunk]:
+    """Fill each tensor with its scale, or with the reciprocal where the dialect divides."""
+    for header, multiplier in constants.items():
+        values = torch.full(header.shape, multiplier, dtype=torch.float32)
+        yield TensorChunk(header.name, 1 / values if is_divisor(header.name) else values)

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from lowroll.checkpoint import Checkpoint
-from lowroll.checkpoint.files import TensorHeader, Tensors
+from lowroll.checkpoint.files import TensorHeader, TensorStore
 from lowroll.checkpoint.inventory import take_inventory
 from lowroll.errors import LowrollError
 from lowroll.planning import Plan, Role
@@ -20,20 +20,20 @@ from lowroll.weights.merging import MergedParameter, full_tensor, merged_paramet
 from lowroll.weights.policy import merged
 
 
-class HeldTensors:
-    """A model's tensors with any adapters merged, and those that loading it left in its files.
+class InMemoryTensors:
+    """The `TensorStore` of a model with any adapters merged, plus the keys that loading skipped.
 
     A matrix with an adapter is read in fp32, whatever its header says, so that it is rounded once.
 
     Args:
-        model: it may be wrapped.
-        stock: the same model on the meta device.
+        model: the model, which may be wrapped.
+        hf_model: the same model on the meta device.
         plan: any plan of it.
         origin: the folder that it was loaded from, if that is still there.
-        gathers: whether every rank reads the same tensors in step, so that they may be sharded.
+        all_gather: whether every rank reads the same tensors in step, so that they may be sharded.
 
     Attributes:
-        loss: has seen each merge.
+        merge_loss: what rounding would lose of the adapters that have been merged so far.
     """
 
     def __init__(
@@ -42,57 +42,64 @@ class HeldTensors:
         hf_model: PreTrainedModel,
         plan: Plan,
         origin: Path | None,
-        gathers: bool,
+        all_gather: bool,
     ) -> None:
-        self._sources, self._gathers = merged_parameters(model), gathers
-        self._last: tuple[str, Tensor] | None = None
-        self.loss = RoundingLoss()
-        odd, wide = {}, set()
-        for entry in (entry for entry in plan.entries if entry.name in self._sources):
-            source = self._sources[entry.name]
-            for twin in entry.tied:
-                if twin in self._sources and self._sources[twin].base is source.base:
-                    del self._sources[twin]
+        self.merge_loss = RoundingLoss()
+        self._params = params = merged_parameters(model)
+        self._all_gather = all_gather
+        self._last_read: dict[str, Tensor] = {}
+        dtypes = {name: param.base.dtype for name, param in params.items()}
+        rearranged = {}
+        for entry in plan.entries:
+            if (param := params.get(entry.name)) is None:
+                continue
+            for name in entry.tied:
+                if name in params and params[name].base is param.base:
+                    del params[name]
             if any(piece.rearranged for piece in entry.pieces):
-                odd[entry.name] = self.read(entry.name).to(source.base.dtype)
-                del self._sources[entry.name]
-            elif source.adapters and (entry.role is Role.ROUTER or not entry.is_matrix):
-                wide.add(entry.name)  # an engine holds these in fp32
-        for name, tensor in (revert_weight_conversion(hf_model, odd) if odd else {}).items():
-            self._sources[name] = MergedParameter(tensor, [])
-        self._last = None
+                rearranged[entry.name] = self.read(entry.name).to(param.base.dtype)
+                del params[entry.name]
+            elif param.adapters and (entry.role is Role.ROUTER or not entry.is_matrix):
+                dtypes[entry.name] = torch.float32  # as an engine holds these
+        if rearranged:  # only transformers knows how to undo that
+            for name, tensor in revert_weight_conversion(hf_model, rearranged).items():
+                params[name] = MergedParameter(tensor, [])
+                dtypes[name] = tensor.dtype
+        self._last_read.clear()
         self.headers = {
-            name: TensorHeader(
-                name, torch.float32 if name in wide else s.base.dtype, tuple(s.base.shape)
-            )
-            for name, s in self._sources.items()
+            name: TensorHeader(name, dtypes[name], tuple(param.base.shape))
+            for name, param in params.items()
         }
-        self._files: Tensors | None = None
-        with suppress(LowrollError):  # the folder may hold a configuration alone
-            if origin and (stored := Checkpoint(origin)).declaration is None:
-                self._files = stored.tensors
-                self.headers |= _left_behind(stored.tensors, hf_model, plan)
+        self._files: TensorStore | None = None
+        with suppress(LowrollError):  # the folder may hold a config alone
+            if origin and (checkpoint := Checkpoint(origin)).quant_config is None:
+                self._files = checkpoint.tensors
+                self.headers |= _skipped_keys(checkpoint.tensors, hf_model, plan)
 
     def read(self, name: str) -> Tensor:
-        if name not in self._sources and self._files:
+        """Return a tensor on the CPU. The last is cached, as a stack is read in several shards."""
+        if name not in self._params and self._files:
             return self._files.read(name)
-        if self._last is None or self._last[0] != name:  # a stack is read a slice at a time
-            source, self._last = self._sources[name], None
-            if source.base.is_meta or (hasattr(source.base, "full_tensor") and not self._gathers):
+        if name not in self._last_read:
+            self._last_read.clear()
+            param = self._params[name]
+            if param.base.is_meta or (hasattr(param.base, "full_tensor") and not self._all_gather):
                 raise LowrollError(
                     f"This process does not hold all of {name}: it is offloaded or sharded. Save "
                     "the model, and convert its folder."
                 )
-            self._last = name, full_tensor(merged(name, source, self.loss).detach()).cpu()
-        return self._last[1]
+            self._last_read[name] = full_tensor(merged(name, param, self.merge_loss).detach()).cpu()
+        return self._last_read[name]
 
 
-def _left_behind(files: Tensors, hf_model: PreTrainedModel, plan: Plan) -> dict[str, TensorHeader]:
-    """Find what transformers passes over, such as prediction layers. A text part needs no tower."""
-    extras, strays = Extras(hf_model), take_inventory(plan, files.headers, None).strays
+def _skipped_keys(
+    files: TensorStore, hf_model: PreTrainedModel, plan: Plan
+) -> dict[str, TensorHeader]:
+    """Find what transformers did not load, such as MTP layers. A text part needs no tower."""
+    extras = Extras(hf_model)
     return {
-        stray.name: stray.header
-        for stray in strays
-        if stray.name in extras and not stray.quantized
-        if not is_beside(plan.model_type, stray.name)
+        weight.name: weight.header
+        for weight in take_inventory(plan, files.headers, None).unexpected
+        if weight.name in extras and not weight.quantized
+        if not is_beside(plan.model_type, weight.name)
     }

@@ -1,4 +1,4 @@
-"""Writing safetensors without holding them: the layout is fixed first, then filled in any order."""
+"""A streaming writer of sharded safetensors: headers come first, and values in any order."""
 
 import json
 import os
@@ -7,94 +7,103 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
-from torch import Tensor
 
-from lowroll.checkpoint.files import DTYPES, INDEX, SINGLE, TensorHeader
+from lowroll.checkpoint.files import DTYPES, INDEX_NAME, WEIGHTS_NAME, TensorHeader
+from lowroll.checkpoint.writer.encoding import TensorChunk
 
 SHARD_SIZE = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class ShardFiles:
-    """The files for these tensors, each of at most `limit` bytes unless one tensor is larger.
+    """The files in a folder for some tensors, each within `max_bytes` unless one tensor is larger.
 
     Attributes:
-        sizes: of each file, by name.
-        weight_bytes: of all the tensors.
+        sizes: the size of each file, by its name.
+        weight_map: the name of the file that holds each tensor, as in the index.
+        weight_bytes: the size of all the tensors.
     """
 
-    def __init__(self, headers: Iterable[TensorHeader], limit: int) -> None:
+    def __init__(self, folder: Path, headers: Iterable[TensorHeader], max_bytes: int) -> None:
         groups: list[list[TensorHeader]] = []
         room = 0
         for header in headers:
             if header.nbytes > room or not groups:
                 groups.append([])
-                room = limit
+                room = max_bytes
             groups[-1].append(header)
             room -= header.nbytes
-        self.limit = limit
         self.sizes: dict[str, int] = {}
+        self.weight_map: dict[str, str] = {}
         self.weight_bytes = sum(header.nbytes for group in groups for header in group)
+        self._folder = folder
         self._preambles: dict[str, bytes] = {}
-        self._spots: dict[str, tuple[TensorHeader, str, int]] = {}
-        self._open: dict[str, BinaryIO] = {}
+        self._offsets: dict[str, tuple[TensorHeader, int]] = {}
+        self._handles: dict[str, BinaryIO] = {}
         for number, group in enumerate(groups, start=1):
             numbered = f"model-{number:05}-of-{len(groups):05}.safetensors"
-            self._lay_out(numbered if len(groups) > 1 else SINGLE, group)
+            self._add_file(numbered if len(groups) > 1 else WEIGHTS_NAME, group)
 
-    def _lay_out(self, file: str, headers: list[TensorHeader]) -> None:
-        # The format allows no gaps, so only this order aligns every tensor to its own type.
-        headers = sorted(headers, key=lambda header: -header.dtype.itemsize)
+    def _add_file(self, filename: str, headers: list[TensorHeader]) -> None:
+        """Place a file's tensors, and build its preamble: a length, and then the JSON header."""
         table: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        starts, end = [], 0
-        for header in headers:
-            starts.append(end)
-            end += header.nbytes
-            dtype, span = _DTYPE_NAMES[header.dtype], [starts[-1], end]
+        offset = 0
+        # The format allows no gaps, so only this order aligns every tensor to its own dtype.
+        for header in sorted(headers, key=lambda header: -header.dtype.itemsize):
+            assert header.name not in self.weight_map, header.name
+            self.weight_map[header.name] = filename
+            self._offsets[header.name] = header, offset
+            dtype = _DTYPE_NAMES[header.dtype]
+            span = [offset, offset + header.nbytes]
             table[header.name] = {"dtype": dtype, "shape": header.shape, "data_offsets": span}
+            offset += header.nbytes
         text = json.dumps(table, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
-        preamble = self._preambles[file] = len(text).to_bytes(8, "little") + text
-        self.sizes[file] = len(preamble) + end
-        for header, start in zip(headers, starts, strict=True):
-            assert header.name not in self._spots, header.name
-            self._spots[header.name] = header, file, len(preamble) + start
+        self._preambles[filename] = len(text).to_bytes(8, "little") + text
+        self.sizes[filename] = len(self._preambles[filename]) + offset
 
-    def create(self, folder: Path) -> None:
-        """The index, and each file at its full size with no tensor in it yet."""
-        for name, preamble in self._preambles.items():
-            with (folder / name).open("wb") as file:
+    def create(self) -> None:
+        """Write the index, and each file at its full size with no values in it yet."""
+        for filename, preamble in self._preambles.items():
+            with (self._folder / filename).open("wb") as file:
                 file.write(preamble)
-                file.truncate(self.sizes[name])
+                file.truncate(self.sizes[filename])
         if len(self.sizes) > 1:
-            files = {name: file for name, (_, file, _) in sorted(self._spots.items())}
-            index = {"metadata": {"total_size": self.weight_bytes}, "weight_map": files}
-            (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+            weight_map = dict(sorted(self.weight_map.items()))
+            index = {"metadata": {"total_size": self.weight_bytes}, "weight_map": weight_map}
+            (self._folder / INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
 
-    def file_of(self, tensor: str) -> str:
-        return self._spots[tensor][1]
+    def exist(self) -> bool:
+        """Say whether every file is there at its full size."""
+        sizes = ((self._folder / filename, size) for filename, size in self.sizes.items())
+        return all(path.is_file() and path.stat().st_size == size for path, size in sizes)
 
-    def exist_in(self, folder: Path) -> bool:
-        paths = ((folder / name, size) for name, size in self.sizes.items())
-        return all(path.is_file() and path.stat().st_size == size for path, size in paths)
-
-    def write(self, folder: Path, name: str, values: Tensor, first: int) -> int:
-        """Store a tensor, or its slices from `first` on. Returns the number of bytes."""
-        header, file, start = self._spots[name]
-        raw = values.contiguous().flatten().view(torch.uint8).numpy()
-        offset = first and first * header.nbytes // header.shape[0]
-        assert values.itemsize == header.dtype.itemsize, name
-        assert offset + raw.nbytes <= header.nbytes, name
-        if file not in self._open:
-            self._open[file] = (folder / file).open("r+b")
-        self._open[file].seek(start + offset)
-        self._open[file].write(raw.data)
+    def write(self, chunk: TensorChunk) -> int:
+        """Store a chunk, and return its size in bytes. Its file stays open until `close`."""
+        filename = self.weight_map[chunk.name]
+        header, tensor_offset = self._offsets[chunk.name]
+        raw = chunk.values.contiguous().flatten().view(torch.uint8).numpy()
+        offset = chunk.start * header.nbytes // header.shape[0] if chunk.start else 0
+        assert chunk.values.itemsize == header.dtype.itemsize, chunk.name
+        assert offset + raw.nbytes <= header.nbytes, chunk.name
+        if filename not in self._handles:
+            self._handles[filename] = (self._folder / filename).open("r+b")
+        self._handles[filename].seek(len(self._preambles[filename]) + tensor_offset + offset)
+        self._handles[filename].write(raw.data)
         return raw.nbytes
 
+    def write_all(self, chunks: Iterable[TensorChunk]) -> None:
+        """Store some chunks, and force them onto the disk."""
+        try:
+            for chunk in chunks:
+                self.write(chunk)
+        finally:
+            self.close(sync=True)
+
     def close(self, sync: bool) -> None:
-        """With `sync`, all that was written is on the disk afterwards."""
-        while self._open:
-            with self._open.popitem()[1] as file:
+        """Close the open files. With `sync`, first force what was written onto the disk."""
+        while self._handles:
+            with self._handles.popitem()[1] as file:
                 if sync:
                     file.flush()
                     os.fsync(file.fileno())

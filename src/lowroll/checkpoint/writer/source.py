@@ -1,8 +1,8 @@
-"""What a conversion starts from: a folder, a Hub model or a transformers model."""
+"""The source of a conversion: a folder, a Hub model or a transformers model in memory."""
 
 import copy
 import json
-import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,89 +13,112 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from lowroll.checkpoint import Checkpoint, load_tokenizer
+from lowroll.checkpoint import Checkpoint, Inventory, JsonSection, load_tokenizer
 from lowroll.checkpoint.dialects import CONFIG_KEYS, modelopt
-from lowroll.checkpoint.files import TensorFiles
-from lowroll.checkpoint.json_section import JsonSection
 from lowroll.checkpoint.writer.companions import companions_in, copy_companions, download_companions
-from lowroll.checkpoint.writer.in_memory import HeldTensors
+from lowroll.checkpoint.writer.in_memory import InMemoryTensors
+from lowroll.errors import LowrollError, short_list
 from lowroll.planning import Model, Plan, unwrap_model
 from lowroll.planning.source import at_hand
 from lowroll.planning.ties import is_tied
+from lowroll.utils.isolation import warn
+from lowroll.weights.extra_keys import Extras
+from lowroll.weights.merge_error import RoundingLoss
+
+_LAYER_OR_EXPERT_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 @dataclass(frozen=True)
 class ConversionSource:
-    """Made by `open_source`.
+    """A model that is opened for converting.
 
     Attributes:
         checkpoint: the weights.
-        config: the contents of config.json, without any declaration of quantization.
+        config: the contents of config.json, without any quantization config.
         files: all that is read, and so must never be written to; none for a model in memory.
         copy_companions: puts the tokenizer and the like into a folder.
+        merge_loss: what rounding loses of any adapter's update; None for a model on disk.
     """
 
     checkpoint: Checkpoint
     config: dict[str, Any]
     files: list[Path]
     copy_companions: Callable[[Path], None]
+    merge_loss: RoundingLoss | None = None
 
-    def write_beside_weights(self, folder: Path, declared: dict[str, Any]) -> None:
-        """Write all but the weights. `declared` is the `quantization_config`, if there is one."""
+    def write_metadata(self, folder: Path, quantization_config: dict[str, Any]) -> None:
+        """Write the configs and the companion files. `quantization_config` is empty for BF16."""
         self.copy_companions(folder)
-        quantization = {"quantization_config": declared} if declared else {}
-        files = {"config.json": self.config | quantization}
-        if declared.get("quant_method") == modelopt.NAME:
-            files[modelopt.FILE] = modelopt.nested(declared)
-        for name, document in files.items():
+        documents = {"config.json": self.config}
+        if quantization_config:
+            documents["config.json"] = self.config | {"quantization_config": quantization_config}
+        if quantization_config.get("quant_method") == modelopt.NAME:
+            documents[modelopt.FILE] = modelopt.sidecar_config(quantization_config)
+        for name, document in documents.items():
             (folder / name).write_text(json.dumps(document, indent=2) + "\n")
 
     def warn_of_rounding(self, plan: Plan, remedy: str) -> None:
-        """Once the weights are written, say how much of an adapter's update BF16 has lost."""
-        if isinstance(held := self.checkpoint.tensors, HeldTensors):
-            narrow = {name for name, h in held.headers.items() if h.dtype is torch.bfloat16}
-            held.loss.warn(plan, remedy, narrow.__contains__)
+        """Say how much of an adapter's update BF16 has lost, after the weights are written."""
+        if self.merge_loss:
+            headers = self.checkpoint.tensors.headers.values()
+            bf16_names = {header.name for header in headers if header.dtype is torch.bfloat16}
+            self.merge_loss.warn(plan, remedy, bf16_names.__contains__)
+
+    def check_unexpected_keys(self, inventory: Inventory, hf_model: PreTrainedModel) -> None:
+        """Refuse the unexpected keys that show the config to be wrong, and warn of the others.
+
+        Those are carried over, since a server may load what transformers does not.
+        """
+        if not inventory.unexpected:
+            return
+        expected = inventory.expected
+        matrices = {w.module: w.name for w in expected if w.mapping and w.mapping.entry.is_matrix}
+        patterns = {_LAYER_OR_EXPERT_INDEX.sub("*", weight.name) for weight in expected}
+        extras = Extras(hf_model)
+        for weight in inventory.unexpected:
+            self.checkpoint.check_headers(weight)
+            name = weight.name
+            if matrix := matrices.get(name.rpartition(".")[0]):
+                raise LowrollError(
+                    f"The tensor {name} belongs with {matrix}, but neither the model's "
+                    "configuration nor its dialect says what it is."
+                )
+            if _LAYER_OR_EXPERT_INDEX.sub("*", name) in patterns and name not in extras:
+                raise LowrollError(
+                    f"The tensor {name} lies beyond the layers or experts that config.json gives "
+                    "the model."
+                )
+        warn(
+            "These tensors are not part of transformers' model, and are carried over unquantized: "
+            f"{short_list([weight.name for weight in inventory.unexpected])}."
+        )
 
 
 def open_source(
-    model: Model, hf_model: PreTrainedModel, plan: Plan, gathers: bool = False
+    model: Model, hf_model: PreTrainedModel, plan: Plan, all_gather: bool = False
 ) -> ConversionSource:
-    """`hf_model` is the same model on the meta device. `HeldTensors` describes `gathers`."""
+    """Open a model for converting. `InMemoryTensors` describes the other arguments."""
     if isinstance(model, nn.Module):
-        return _in_memory(model, hf_model, plan, gathers)
-    checkpoint, folder = Checkpoint(model), download_companions(model)
-    config = _undeclared(JsonSection.read(folder / "config.json").values)
+        return _open_in_memory(model, hf_model, plan, all_gather)
+    checkpoint = Checkpoint(model)
+    folder = download_companions(model)
+    config = _without_quant_config(JsonSection.read(folder / "config.json").values)
+    # `read_config` unties a head that differs from the embedding, and the output must say so.
     if not is_tied(hf_model.config) and is_tied(type(hf_model.config).from_pretrained(folder)):
-        for holder in (config, config.get("text_config") or {}):
-            holder["tie_word_embeddings"] = False
-    return ConversionSource(
-        checkpoint, config, files_of(model, checkpoint), partial(copy_companions, folder)
-    )
+        for section in (config, config.get("text_config") or {}):
+            section["tie_word_embeddings"] = False
+    files = {folder / "config.json", *companions_in(folder), *checkpoint.weight_files}
+    if checkpoint.quant_config:
+        files.add(checkpoint.quant_config.path)
+    return ConversionSource(checkpoint, config, sorted(files), partial(copy_companions, folder))
 
 
-def files_of(model: str | os.PathLike[str], checkpoint: Checkpoint) -> list[Path]:
-    assert isinstance(checkpoint.tensors, TensorFiles)
-    config = at_hand(model, "config.json")
-    assert config
-    declared = [checkpoint.declaration.path] if checkpoint.declaration else []
-    weights = checkpoint.tensors.paths.values()
-    return sorted({config, *declared, *companions_in(config.parent), *weights})
-
-
-def _undeclared(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _undeclared(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in CONFIG_KEYS
-    }
-
-
-def _in_memory(
-    model: nn.Module, hf_model: PreTrainedModel, plan: Plan, gathers: bool
+def _open_in_memory(
+    model: nn.Module, hf_model: PreTrainedModel, plan: Plan, all_gather: bool
 ) -> ConversionSource:
     inner = unwrap_model(model)
-    loaded_from = at_hand(inner.name_or_path, "config.json") if inner.name_or_path else None
-    origin = loaded_from.parent if loaded_from else None
+    config_path = at_hand(inner.name_or_path, "config.json") if inner.name_or_path else None
+    origin = config_path.parent if config_path else None
     config = copy.deepcopy(hf_model.config)
     config.architectures = [type(hf_model).__name__]
 
@@ -107,6 +130,14 @@ def _in_memory(
             if companion is not None:
                 companion.save_pretrained(out)
 
-    values = _undeclared(json.loads(config.to_json_string()))
-    tensors = HeldTensors(model, hf_model, plan, origin, gathers)
-    return ConversionSource(Checkpoint.of(tensors), values, [], write_companions)
+    values = _without_quant_config(json.loads(config.to_json_string()))
+    tensors = InMemoryTensors(model, hf_model, plan, origin, all_gather)
+    return ConversionSource(Checkpoint(tensors), values, [], write_companions, tensors.merge_loss)
+
+
+def _without_quant_config(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quant_config(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in CONFIG_KEYS
+    }

@@ -1,21 +1,21 @@
-"""The order of a check: headers, then each weight's values, then the readers."""
+"""The steps of a check: the headers, then each weight's values, then the targets."""
 
 import os
 from collections.abc import Callable
 
-from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.compat.shapes import check_deployment
-from lowroll.conversion.check import readers, scales, structure, values
-from lowroll.conversion.check.comparison import Comparison
-from lowroll.conversion.check.report import Report, Sighting, gather
-from lowroll.conversion.check.subject import Subject
+from lowroll.conversion.check import issues, structure, targets, values
+from lowroll.conversion.check.checked import CheckedCheckpoint
+from lowroll.conversion.check.comparison import SourceComparison
+from lowroll.conversion.check.report import CheckReport, group_issues
 
-_STORED_WRONGLY = (
-    structure.QUANTIZED_ROUTER,
-    structure.QUANTIZED_GATE,
-    structure.SKIPPED_EXPERTS,
-    structure.CONTRADICTION,
-    structure.MISSING_WEIGHT,
+# These issues make an entry's precision wrong or unknown, which no ignore list could put right.
+_WRONG_PRECISION = (
+    issues.QUANTIZED_ROUTER,
+    issues.QUANTIZED_GATE,
+    issues.SKIPPED_EXPERTS,
+    issues.CONTRADICTION,
+    issues.MISSING_WEIGHT,
 )
 
 
@@ -26,7 +26,7 @@ def check(
     target: str | None = None,
     tensor_parallel: int = 1,
     progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Report:
+) -> CheckReport:
     """Examine a checkpoint. Only files that cannot be read at all raise.
 
     Args:
@@ -37,52 +37,49 @@ def check(
         progress: called with the bytes examined so far, and their total.
     """
     check_deployment(target, tensor_parallel)
-    subject = Subject(checkpoint)
-    comparison = None if against is None else Comparison(subject, Subject(against))
-    seen = [*structure.coverage(subject), *structure.choice_of_layers(subject)]
-    seen += structure.declared_parts(subject)
-    seen += comparison.dropped() if comparison else ()
+    ckpt = CheckedCheckpoint(checkpoint)
+    comparison = None if against is None else SourceComparison(ckpt, CheckedCheckpoint(against))
+    found = list(structure.check_coverage(ckpt))
+    found += structure.check_quantized_layers(ckpt)
+    found += structure.check_model_config(ckpt)
+    if comparison:
+        found += comparison.check_prediction_layers()
 
-    sound = []
-    done, total = 0, sum(stored.codes.nbytes for stored in subject.weights if stored.codes)
-    for stored in subject.weights:
-        if stored.codes is None:  # a scale without its weight, which `coverage` has reported
+    valid_weights = []
+    done = 0
+    total = sum(weight.codes.nbytes for weight in ckpt.weights if weight.codes)
+    for weight in ckpt.weights:
+        if weight.codes is None:  # a scale without its weight, which `check_coverage` has reported
             continue
-        if faults := _faults(subject, stored):
-            seen += faults
+        if header_issue := structure.check_headers(ckpt, weight):
+            found.append(header_issue)
+        elif value_issues := list(values.check_values(ckpt, weight)):
+            found += value_issues
         else:
-            sound.append(stored)
-            seen += (
-                comparison.compare(stored) if comparison else values.rounded_bias(subject, stored)
-            )
-        done += stored.codes.nbytes
+            valid_weights.append(weight)
+            found += comparison.compare(weight) if comparison else values.check_bias(ckpt, weight)
+        done += weight.codes.nbytes
         progress(done, total)
-    seen += scales.kv_scales(subject)
-    seen += scales.fused_scales(subject, sound, fails=target != "transformers")
+    found += values.check_kv_scales(ckpt)
+    found += values.check_fused_scales(ckpt, valid_weights, fails=target != "transformers")
 
-    seen += readers.ignore_lists(subject, target, _blamed(subject, seen))
-    seen += readers.loading(subject, target, tensor_parallel)
-    return Report(
-        subject.dialect,
-        subject.plan.format,
-        len(subject.weights),
-        *gather(seen),
-        comparison.errors if comparison else None,
+    found += targets.check_ignore_lists(ckpt, target, _entries_in_wrong_precision(ckpt, found))
+    found += targets.check_loading(ckpt, target, tensor_parallel)
+    return CheckReport(
+        dialect=ckpt.dialect,
+        format=ckpt.plan.format,
+        weights=len(ckpt.weights),
+        findings=group_issues(issue for issue in found if issue.type.fails),
+        notes=group_issues(issue for issue in found if not issue.type.fails),
+        errors=comparison.errors if comparison else None,
     )
 
 
-def _faults(subject: Subject, stored: StoredWeight) -> list[Sighting]:
-    fault = structure.layout_fault(subject, stored)
-    return [fault] if fault else list(values.bad_values(subject, stored))
-
-
-def _blamed(subject: Subject, seen: list[Sighting]) -> set[str]:
-    """The entries of the plan whose precision is itself a finding, or is unknown."""
-    names = {sighting.name for sighting in seen if sighting.problem in _STORED_WRONGLY}
-    placed = subject.inventory.placed
+def _entries_in_wrong_precision(ckpt: CheckedCheckpoint, found: list[issues.Issue]) -> set[str]:
+    names = {issue.name for issue in found if issue.type in _WRONG_PRECISION}
     return {
         entry.name
-        for entry in subject.layout.entries
-        if any(stored.name in names for stored in placed[entry.name])
+        for entry in ckpt.plan.entries
+        if any(weight.name in names for weight in ckpt.inventory.by_entry[entry.name])
         or any(piece.name in names for piece in entry.pieces)
     }

@@ -1,4 +1,4 @@
-"""Each weight against the one that it was made from, whatever the layout and format of either."""
+"""The comparison of each weight with its source, whatever the dialect and format of either."""
 
 import math
 from collections.abc import Iterator
@@ -8,185 +8,181 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lowroll.checkpoint.inventory import StoredWeight
-from lowroll.conversion.check.report import Problem, Sighting
-from lowroll.conversion.check.structure import ROUTING, layout_fault
-from lowroll.conversion.check.subject import Subject, Values, located
-from lowroll.conversion.check.values import ROUNDED_BIAS
+from lowroll.checkpoint import StoredWeight
+from lowroll.conversion.check import issues
+from lowroll.conversion.check.checked import CheckedCheckpoint, Values, without_opaque_mapping
+from lowroll.conversion.check.issues import Issue
+from lowroll.conversion.check.structure import ROUTING_ROLES, check_headers
 from lowroll.errors import LowrollError
 from lowroll.formats import E2M1, E4M3, QuantizedTensor
 from lowroll.planning import Role
 from lowroll.planning.wrappers import text_name
 
-LARGE_ERROR = Problem(
-    "large-error",
-    "Weights differ from the source by far more than their format explains.",
-    "Make sure that this is their source; if so, convert again.",
-)
-CHANGED = Problem(
-    "changed-weight",
-    "Weights that are not quantized differ from the source.",
-    "Make sure that this is their source; if so, convert again.",
-)
-DROPPED = Problem(
-    "dropped-prediction-layer",
-    "The source has multi-token prediction layers, and these of their tensors are absent.",
-    "Convert again from the source; lowroll carries them over.",
-)
-
 # The largest relative error of a matrix, and of any one row. Rounding gives a matrix about 0.027
 # in E4M3 and up to 0.12 in E2M1; a row under one outlier may reach 0.125 and 0.37.
-_LIMITS = {E4M3: (0.07, 0.15), E2M1: (0.25, 0.5)}
-_BAND = 2**20  # values decoded at once
+_ERROR_LIMITS = {E4M3: (0.07, 0.15), E2M1: (0.25, 0.5)}
+_VALUES_PER_STEP = 2**20  # bounds the memory that decoding takes
 
 
 @dataclass(frozen=True)
-class _Difference:
-    """Of one matrix: each row's squared error and squared norm, and whether a cast explains it."""
+class _MatrixDiff:
+    """The difference between one matrix and its source.
+
+    Attributes:
+        errors: the squared error of each row.
+        norms: the squared norm of each row of the source.
+        is_cast: whether a cast of the source to the matrix's dtype explains it.
+    """
 
     errors: Tensor
     norms: Tensor
     is_cast: bool
 
     @property
-    def overall(self) -> float:
-        return _relative(self.errors.sum().item(), self.norms.sum().item())
-
-    @property
     def worst_row(self) -> float:
-        """A row far smaller than the others may vanish under a scale that it shares with them."""
-        sizes = self.norms.clamp(min=self.norms.mean().item())
-        return (self.errors / sizes).nan_to_num(0.0, 1.0).max().sqrt().item()
+        """The largest relative error of a row.
+
+        A row counts as of at least average size, as a tiny one may vanish under a shared scale.
+        """
+        norms = self.norms.clamp(min=self.norms.mean().item())
+        return (self.errors / norms).nan_to_num(0.0, 1.0).max().sqrt().item()
 
 
-def _relative(error: float, norm: float) -> float:
+def _relative_error(diffs: list[_MatrixDiff]) -> float:
+    error = sum(diff.errors.sum().item() for diff in diffs)
+    norm = sum(diff.norms.sum().item() for diff in diffs)
     return math.sqrt(error / norm) if norm else float(error > 0)
 
 
-class Comparison:
-    """Refuses a source that is unsound or of another model.
+class SourceComparison:
+    """A checkpoint and its source. A source that is invalid or of another model is refused.
 
     Attributes:
         errors: the relative error of each weight compared so far.
     """
 
-    def __init__(self, subject: Subject, source: Subject) -> None:
-        _check_same_model(subject, source)
-        with _blaming(source):
-            source.checkpoint.inventory(source.layout)
+    def __init__(self, ckpt: CheckedCheckpoint, source: CheckedCheckpoint) -> None:
+        _check_same_model(ckpt, source)
+        with _blame_source(source):
+            source.reader.inventory(source.bf16_plan)
         self.errors: dict[str, float] = {}
-        self._subject, self._source = subject, source
-        self._named = {stored.name: stored for stored in source.weights}
-        self._placed = {
-            (place.entry.name, expert, half): stored
-            for stored in reversed(source.weights)
-            if (place := stored.place)
-            for expert in place.experts
-            for half in place.halves
+        self._ckpt = ckpt
+        self._source = source
+        self._source_by_name = {weight.name: weight for weight in source.weights}
+        self._source_by_position = {
+            (mapping.entry.name, expert, part): weight
+            for weight in reversed(source.weights)  # so that the first of any tied weights counts
+            if (mapping := weight.mapping)
+            for expert in mapping.experts
+            for part in mapping.halves
         }
 
-    def dropped(self) -> Iterator[Sighting]:
-        """Find what is gone of the source's prediction layers, however experts are laid out."""
-        ours = {_up_to_experts(stray.name) for stray in self._subject.inventory.strays}
-        for stray in self._source.inventory.strays:
-            if self._source.extras.predicts(stray.name) and _up_to_experts(stray.name) not in ours:
-                yield DROPPED.at(stray.name)
+    def check_prediction_layers(self) -> Iterator[Issue]:
+        """Find what is gone of the source's prediction layers, however experts are stacked."""
+        present = {_name_up_to_experts(weight.name) for weight in self._ckpt.inventory.unexpected}
+        for name in (weight.name for weight in self._source.inventory.unexpected):
+            if self._source.extras.predicts(name) and _name_up_to_experts(name) not in present:
+                yield issues.DROPPED_PREDICTION.at(name)
 
-    def compare(self, stored: StoredWeight) -> Iterator[Sighting]:
-        """For a weight that can be decoded. One that the source lacks is a stray, and is passed."""
-        pairs = self._by_place(stored) if located(stored).place else self._by_name(stored)
-        with _blaming(self._source):
-            differences = [_difference(ours, theirs) for ours, theirs in pairs]
-            norm = sum(each.norms.sum().item() for each in differences)
-            if not math.isfinite(norm):
-                raise LowrollError(f"Its {stored.name} holds NaN or infinity.")
-        if differences:
-            error = _relative(sum(each.errors.sum().item() for each in differences), norm)
-            self.errors[stored.name] = error
-            yield from _judge(stored, differences, error)
+    def compare(self, weight: StoredWeight) -> Iterator[Issue]:
+        """Compare a weight that can be decoded. An unexpected one that the source lacks passes."""
+        has_position = without_opaque_mapping(weight).mapping is not None
+        pairs = self._pair_by_position(weight) if has_position else self._pair_by_name(weight)
+        with _blame_source(self._source):
+            diffs = [_diff_matrix(ours, theirs) for ours, theirs in pairs]
+            if not all(diff.norms.isfinite().all() for diff in diffs):
+                raise LowrollError(f"Its {weight.name} holds NaN or infinity.")
+        if diffs:
+            self.errors[weight.name] = error = _relative_error(diffs)
+            yield from _check_error(weight, diffs, error)
 
-    def _by_place(self, stored: StoredWeight) -> Iterator[tuple[Values, Values]]:
-        assert stored.place
-        for expert, half, values in self._subject.matrices(stored):
-            twin = self._placed.get((stored.place.entry.name, expert, half))
-            if twin and located(twin).place:
-                theirs = self._source.matrices(twin, range(expert, expert + 1))
-                yield values, next(each.values for each in theirs if each.half == half)
+    def _pair_by_position(self, weight: StoredWeight) -> Iterator[tuple[Values, Values]]:
+        """Yield each matrix with the source's for the same entry, expert and part."""
+        assert weight.mapping
+        for expert, part, ours in self._ckpt.matrices(weight):
+            original = self._source_by_position.get((weight.mapping.entry.name, expert, part))
+            if original and without_opaque_mapping(original).mapping:
+                matrices = self._source.matrices(original, range(expert, expert + 1))
+                yield ours, next(matrix.values for matrix in matrices if matrix.part == part)
 
-    def _by_name(self, stored: StoredWeight) -> Iterator[tuple[Values, Values]]:
-        twin = self._named.get(stored.name)
-        if twin is None and stored.place and not stored.place.piece.rearranged:
-            twin = self._placed.get((stored.place.entry.name, 0, 0))
-        if twin and twin.codes and layout_fault(self._source, twin) is None:
-            both = zip(self._subject.matrices(stored), self._source.matrices(twin), strict=False)
-            for (*_, ours), (*_, theirs) in both:
-                if ours.shape == theirs.shape and 0 not in ours.shape:
-                    yield ours, theirs
+    def _pair_by_name(self, weight: StoredWeight) -> Iterator[tuple[Values, Values]]:
+        """Yield each matrix with the source's of the same name and shape."""
+        original = self._source_by_name.get(weight.name)
+        if original is None and weight.mapping and not weight.mapping.piece.rearranged:
+            original = self._source_by_position.get((weight.mapping.entry.name, 0, 0))
+        if original and original.codes and check_headers(self._source, original) is None:
+            pairs = zip(self._ckpt.matrices(weight), self._source.matrices(original), strict=False)
+            for ours, theirs in pairs:
+                if ours.values.shape == theirs.values.shape and 0 not in ours.values.shape:
+                    yield ours.values, theirs.values
 
 
-def _up_to_experts(name: str) -> str:
+def _name_up_to_experts(name: str) -> str:
     return text_name(name).partition(".experts.")[0]
 
 
 @contextmanager
-def _blaming(source: Subject) -> Iterator[None]:
+def _blame_source(source: CheckedCheckpoint) -> Iterator[None]:
     try:
         yield
     except LowrollError as error:
         raise LowrollError(f"Cannot compare with the source {source.location}. {error}") from error
 
 
-def _check_same_model(subject: Subject, source: Subject) -> None:
-    ours, theirs = ({e.name: list(e.shape) for e in s.layout.entries} for s in (subject, source))
-    kinds = source.layout.model_type, subject.layout.model_type
-    if kinds[0] != kinds[1]:
-        reason = f"it is a {kinds[0]} model, not {kinds[1]}"
-    elif name := next((n for n in ours | theirs if ours.get(n) != theirs.get(n)), None):
+def _check_same_model(ckpt: CheckedCheckpoint, source: CheckedCheckpoint) -> None:
+    ours = {entry.name: list(entry.shape) for entry in ckpt.bf16_plan.entries}
+    theirs = {entry.name: list(entry.shape) for entry in source.bf16_plan.entries}
+    if source.bf16_plan.model_type != ckpt.bf16_plan.model_type:
+        reason = f"it is a {source.bf16_plan.model_type} model, not {ckpt.bf16_plan.model_type}"
+    elif name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
         reason = f"its {name} is {theirs.get(name, 'absent')}, not {ours.get(name, 'absent')}"
     else:
         return
     raise LowrollError(
-        f"{source.config_path} describes another model than {subject.location}: {reason}."
+        f"{source.config_path} describes another model than {ckpt.location}: {reason}."
     )
 
 
-def _judge(
-    stored: StoredWeight, differences: list[_Difference], error: float
-) -> Iterator[Sighting]:
-    name, role = stored.name, stored.place and stored.place.entry.role
-    if stored.quantized:
-        assert stored.rule
-        matrix_limit, row_limit = _LIMITS[stored.rule.scheme.element]
-        if (worst := max(each.overall for each in differences)) > matrix_limit:
-            yield LARGE_ERROR.at(name, f"{name} is off by {worst:.1%}.")
-        elif (worst := max(each.worst_row for each in differences)) > row_limit:
-            yield LARGE_ERROR.at(name, f"A row of {name} is off by {worst:.1%}.")
-    elif error and (role in ROUTING or not all(each.is_cast for each in differences)):
-        problem = ROUNDED_BIAS if role is Role.ROUTER_BIAS else CHANGED
-        yield problem.at(name, f"{name} differs from the source by {error:.3g} of its norm.")
+def _check_error(weight: StoredWeight, diffs: list[_MatrixDiff], error: float) -> Iterator[Issue]:
+    """Find an error beyond the format's. A kept weight may only be cast, and a router not even."""
+    name = weight.name
+    if weight.quantized:
+        assert weight.rule
+        matrix_limit, row_limit = _ERROR_LIMITS[weight.rule.scheme.element]
+        if (worst := max(_relative_error([diff]) for diff in diffs)) > matrix_limit:
+            yield issues.LARGE_ERROR.at(name, f"{name} is off by {worst:.1%}.")
+        elif (worst := max(diff.worst_row for diff in diffs)) > row_limit:
+            yield issues.LARGE_ERROR.at(name, f"A row of {name} is off by {worst:.1%}.")
+    elif error and (weight.role in ROUTING_ROLES or not all(diff.is_cast for diff in diffs)):
+        is_bias = weight.role is Role.ROUTER_BIAS
+        issue_type = issues.ROUNDED_BIAS if is_bias else issues.CHANGED_WEIGHT
+        yield issue_type.at(name, f"{name} differs from the source by {error:.3g} of its norm.")
 
 
-def _difference(ours: Values, theirs: Values) -> _Difference:
+def _diff_matrix(ours: Values, theirs: Values) -> _MatrixDiff:
+    """Compare two matrices [1, N, K], a band of whole blocks at a time."""
     _, rows, columns = ours.shape
-    quantized = [each for each in (ours, theirs) if isinstance(each, QuantizedTensor)]
-    height = math.lcm(*(each.scheme.block[0] or 1 for each in quantized))
-    step = height * max(1, _BAND // (height * columns))
-    errors, norms, is_cast = [], [], isinstance(ours, Tensor)
+    quantized = [values for values in (ours, theirs) if isinstance(values, QuantizedTensor)]
+    height = math.lcm(*(values.scheme.block[0] or 1 for values in quantized))
+    step = height * max(1, _VALUES_PER_STEP // (height * columns))
+    errors, norms = [], []
+    is_cast = isinstance(ours, Tensor)
     for start in range(0, rows, step):
-        a, b = (_rows(each, start, start + step) for each in (ours, theirs))
+        actual = _read_rows(ours, start, start + step)
+        expected = _read_rows(theirs, start, start + step)
         if is_cast and isinstance(ours, Tensor):
             # Another dequantizer may round its product once more than ours does.
-            slack = torch.finfo(ours.dtype).eps if quantized else 0.0
-            is_cast = torch.allclose(a, b.to(ours.dtype).float(), rtol=slack, atol=0.0)
-        # In fp64, since a wrong scale can make the squares overflow fp32.
-        errors.append(torch.linalg.vector_norm(a - b, dim=1, dtype=torch.float64) ** 2)
-        norms.append(torch.linalg.vector_norm(b, dim=1, dtype=torch.float64) ** 2)
+            rtol = torch.finfo(ours.dtype).eps if quantized else 0.0
+            is_cast = torch.allclose(actual, expected.to(ours.dtype).float(), rtol=rtol, atol=0.0)
+        # The norms are in fp64, since a wrong scale can make the squares overflow fp32.
+        errors.append(torch.linalg.vector_norm(actual - expected, dim=1, dtype=torch.float64) ** 2)
+        norms.append(torch.linalg.vector_norm(expected, dim=1, dtype=torch.float64) ** 2)
     largest = torch.finfo(torch.float32).max ** 2
-    return _Difference(torch.cat(errors).nan_to_num(largest, largest), torch.cat(norms), is_cast)
+    return _MatrixDiff(torch.cat(errors).nan_to_num(largest, largest), torch.cat(norms), is_cast)
 
 
-def _rows(values: Values, start: int, stop: int) -> Tensor:
-    """Some rows of a [1, N, K], in fp32. `start` lies on a block's edge."""
+def _read_rows(values: Values, start: int, stop: int) -> Tensor:
+    """Return some rows of a matrix [1, N, K] in fp32. `start` lies on a block's edge."""
     if isinstance(values, Tensor):
         return values[0, start:stop].float()
     scale = values.scale

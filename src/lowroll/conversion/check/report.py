@@ -1,45 +1,17 @@
-"""What a check finds."""
+"""The result of a check."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-EXAMPLES = 3
+from lowroll.conversion.check.issues import Issue, IssueType
 
-
-@dataclass(frozen=True)
-class Problem:
-    """One thing that can be wrong, in any number of places.
-
-    Attributes:
-        kind: a stable name for it. docs/checkpoints.md lists them.
-        fails: whether it fails the check. If not, it is only noted.
-    """
-
-    kind: str
-    cause: str
-    remedy: str
-    fails: bool = True
-
-    def at(self, name: str, detail: str = "") -> "Sighting":
-        return Sighting(self, name, detail or name)
-
-    def failing_if(self, condition: bool) -> "Problem":
-        return replace(self, fails=condition)
-
-
-@dataclass(frozen=True)
-class Sighting:
-    """A problem in one tensor or module. The detail names it too."""
-
-    problem: Problem
-    name: str
-    detail: str
+_MAX_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A problem with all the places that it was seen in, and details of the first few."""
+    """All the issues of one type: where each is, and the details of the first few."""
 
     kind: str
     cause: str
@@ -48,6 +20,7 @@ class Finding:
     examples: tuple[str, ...]
 
     def document(self) -> dict[str, Any]:
+        """Describe the finding for `--json`."""
         return {
             "kind": self.kind,
             "cause": self.cause,
@@ -59,7 +32,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
     """The result of `check`. A checkpoint passes if it has no findings; notes do not count.
 
     Attributes:
@@ -77,28 +50,24 @@ class Report:
     errors: dict[str, float] | None
 
     def document(self) -> dict[str, Any]:
+        """Describe the report for `--json`."""
         return {
             "passed": not self.findings,
             "dialect": self.dialect,
             "format": self.format,
             "weights": self.weights,
-            "findings": [each.document() for each in self.findings],
-            "notes": [each.document() for each in self.notes],
+            "findings": [finding.document() for finding in self.findings],
+            "notes": [note.document() for note in self.notes],
             "errors": self.errors,
         }
 
 
-def gather(sightings: Iterable[Sighting]) -> tuple[tuple[Finding, ...], tuple[Finding, ...]]:
-    """Findings and notes: one for each problem, in the order in which they were first seen."""
-    places: dict[Problem, dict[str, str]] = {}
-    for sighting in sightings:
-        places.setdefault(sighting.problem, {}).setdefault(sighting.name, sighting.detail)
-
-    def those(fails: bool) -> tuple[Finding, ...]:
-        return tuple(
-            Finding(p.kind, p.cause, p.remedy, tuple(seen), tuple(seen.values())[:EXAMPLES])
-            for p, seen in places.items()
-            if p.fails is fails
-        )
-
-    return those(fails=True), those(fails=False)
+def group_issues(found: Iterable[Issue]) -> tuple[Finding, ...]:
+    """Make a finding of each type of issue, in the order in which the types first occur."""
+    by_type: dict[IssueType, dict[str, str]] = {}
+    for issue in found:
+        by_type.setdefault(issue.type, {}).setdefault(issue.name, issue.detail)
+    return tuple(
+        Finding(t.kind, t.cause, t.remedy, tuple(details), tuple(details.values())[:_MAX_EXAMPLES])
+        for t, details in by_type.items()
+    )

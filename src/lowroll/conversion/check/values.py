@@ -1,69 +1,107 @@
-"""What one weight's values show by themselves."""
+"""Checks of the values that need no source: codes, scales and the routing bias."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
-from lowroll.checkpoint.inventory import StoredWeight
-from lowroll.conversion.check.report import Problem, Sighting
-from lowroll.conversion.check.scales import BAD_SCALE, bad_scales
-from lowroll.conversion.check.structure import AGAIN
-from lowroll.conversion.check.subject import Subject
+from lowroll.checkpoint import StoredWeight, TensorHeader, WeightStorage
+from lowroll.checkpoint.decoding import read_scale
+from lowroll.checkpoint.inventory import parents_on_disk
+from lowroll.conversion.check import issues
+from lowroll.conversion.check.checked import CheckedCheckpoint, without_opaque_mapping
+from lowroll.conversion.check.issues import Issue, IssueType
 from lowroll.errors import LowrollError
 from lowroll.planning import Role
-
-NAN_CODES = Problem("nan-codes", "Codes are NaN, which spreads to every later layer.", AGAIN)
-NOT_FINITE = Problem("non-finite-weight", "Unquantized weights hold NaN or infinity.", AGAIN)
-ROUNDED_BIAS = Problem(
-    "rounded-bias",
-    "The routing bias is rounded. In BF16, 7.000 and 7.010 are equal, so other experts are chosen.",
-    "Copy it from the source, in fp32.",
-)
-PERHAPS_ROUNDED = Problem(
-    "rounded-bias",
-    "The routing bias is fp32, but BF16 holds every value of it, as if it had been rounded.",
-    "Compare with the source: --against SOURCE.",
-    fails=False,
-)
+from lowroll.weights.mapping import parent_of
 
 
-def bad_values(subject: Subject, stored: StoredWeight) -> Iterator[Sighting]:
-    """For a weight whose layout is sound. If there are none, it can be decoded."""
-    assert stored.codes
-    tensor = subject.tensors.read(stored.codes.name)
-    if not stored.quantized:
-        wide = tensor.is_floating_point() and tensor.itemsize > 1
+def check_values(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Iterator[Issue]:
+    """Find invalid values in a weight whose headers are valid. Without any, it can be decoded."""
+    tensor = ckpt.tensors.read(weight.header.name)
+    if not weight.quantized:
+        is_wide_float = tensor.is_floating_point() and tensor.itemsize > 1
         # Unlike isfinite, aminmax makes no copy.
-        if wide and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-            yield NOT_FINITE.at(stored.name)
+        if is_wide_float and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            yield issues.NON_FINITE_WEIGHT.at(weight.name)
         return
 
-    assert stored.rule
-    assert stored.scale
-    static = stored.rule.activations == "static"
-    yield from bad_scales(subject, [stored.input_scale] * static)
-    obstacles = list(bad_scales(subject, [stored.global_scale]))
-    if stored.rule.scheme.element.holds_nan(tensor.view(torch.uint8)):
-        obstacles.append(NAN_CODES.at(stored.codes.name))
-    yield from obstacles
-    if not obstacles:
+    assert weight.rule
+    assert weight.scale
+    if weight.has_static_inputs:
+        yield from _check_scales(ckpt, [weight.input_scale])
+    found = list(_check_scales(ckpt, [weight.global_scale]))
+    if weight.rule.scheme.element.holds_nan(tensor.view(torch.uint8)):
+        found.append(issues.NAN_CODES.at(weight.header.name))
+    yield from found
+    if not found:
         try:
-            for _ in subject.matrices(stored):
+            for _ in ckpt.matrices(weight):
                 pass
         except LowrollError as error:  # only the block scales are left to be at fault
-            yield BAD_SCALE.at(stored.scale.name, str(error))
+            yield issues.BAD_SCALE.at(weight.scale.name, str(error))
 
 
-def rounded_bias(subject: Subject, stored: StoredWeight) -> Iterator[Sighting]:
-    """As far as can be told without the source."""
-    if not (stored.place and stored.codes) or stored.quantized:
+def _check_scales(ckpt: CheckedCheckpoint, scales: list[TensorHeader | None]) -> Iterator[Issue]:
+    for header in filter(None, scales):
+        try:
+            read_scale(ckpt.tensors, header)
+        except LowrollError as error:
+            yield issues.BAD_SCALE.at(header.name, str(error))
+
+
+def check_bias(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Iterator[Issue]:
+    """Find whether a weight is a routing bias that was rounded, as far as it shows by itself."""
+    if weight.mapping is None or weight.quantized or weight.role is not Role.ROUTER_BIAS:
         return
-    entry = stored.place.entry
-    # A `bias` in memory is a term of the logits, as in gpt-oss, and has the weights' type.
-    if entry.role is not Role.ROUTER_BIAS or entry.name.endswith(".bias"):
+    # A `bias` in memory is a term of the logits, as in gpt-oss, and has the weights' dtype.
+    if weight.mapping.entry.name.endswith(".bias"):
         return
-    bias = subject.tensors.read(stored.name)
+    bias = ckpt.tensors.read(weight.name)
     if bias.itemsize < 4:
-        yield ROUNDED_BIAS.at(stored.name, f"{stored.name} is {stored.codes}.")
+        yield issues.ROUNDED_BIAS.at(weight.name, f"{weight.name} is {weight.codes}.")
     elif bias.any() and torch.equal(bias, bias.bfloat16().to(bias.dtype)):
-        yield PERHAPS_ROUNDED.at(stored.name)
+        yield issues.MAYBE_ROUNDED_BIAS.at(weight.name)
+
+
+def check_kv_scales(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
+    """Find KV scales that are invalid, or that the config calls for and the files lack."""
+    stored = ckpt.inventory.kv_scales
+    for pair in stored.values():
+        yield from _check_scales(ckpt, pair)
+    if ckpt.quant_config is None or ckpt.quant_config.kv_format != "fp8":
+        return
+    on_disk = parents_on_disk(ckpt.bf16_plan)
+    key_weights = (e.name for e in ckpt.bf16_plan.entries if e.name.endswith(".k_proj.weight"))
+    attention = [module for module in map(parent_of, key_weights) if module in on_disk]
+    for module in dict.fromkeys([*attention, *stored]):
+        sides = zip(("key", "value"), stored.get(module, [None, None]), strict=True)
+        if missing := " or ".join(side for side, header in sides if header is None):
+            detail = f"{on_disk[module]} has no {missing} scale for the FP8 KV cache."
+            yield issues.MISSING_SCALE.at(on_disk[module], detail)
+
+
+def check_fused_scales(
+    ckpt: CheckedCheckpoint, valid_weights: Iterable[StoredWeight], fails: bool
+) -> Iterator[Issue]:
+    """Find unequal overall scales among q, k and v, or between an expert's gate and up."""
+    first_seen: dict[tuple[IssueType, str, int], tuple[float, str]] = {}
+    for weight in map(without_opaque_mapping, valid_weights):
+        if not (weight.quantized and weight.mapping):
+            continue
+        storage = WeightStorage.of(weight)
+        for issue_type, header in (
+            (issues.UNEQUAL_GLOBAL_SCALES, weight.global_scale),
+            (issues.UNEQUAL_TENSOR_SCALES, weight.scale if storage.scheme.is_per_tensor else None),
+            (issues.UNEQUAL_INPUT_SCALES, weight.input_scale if weight.has_static_inputs else None),
+        ):
+            if header is None:
+                continue
+            scales = ckpt.tensors.read(header.name).float()
+            for expert, scale in storage.overall_by_expert(scales, weight.mapping.experts):
+                key = issue_type, weight.mapping.entry.group, expert
+                first, first_name = first_seen.setdefault(key, (scale, header.name))
+                if scale != first:
+                    other = "its gate's" if first_name == header.name else first_name
+                    detail = f"{header.name} is {scale:.8g}, but {other} is {first:.8g}."
+                    yield replace(issue_type, fails=fails).at(header.name, detail)

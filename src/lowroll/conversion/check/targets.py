@@ -1,0 +1,98 @@
+"""Checks of what vLLM, SGLang and transformers would make of a checkpoint."""
+
+from collections.abc import Iterator, Set
+from dataclasses import replace
+from itertools import product
+
+from lowroll.compat import shapes
+from lowroll.compat.ignore_lists import READERS, Misreading, Mistake, misreadings
+from lowroll.compat.loaders import gap_in
+from lowroll.conversion.check.checked import CheckedCheckpoint
+from lowroll.conversion.check.issues import Issue, IssueType
+
+_LIST_FULL_NAMES = "List each unquantized module by its full name under {key}, and nothing else."
+# The cause and the remedy of each mistake.
+_MISTAKES = {
+    Mistake.EXEMPTS: (
+        "For {who}, {key} exempts modules that are stored quantized. Loading fails, or takes "
+        "their codes for weights.",
+        _LIST_FULL_NAMES,
+    ),
+    Mistake.MISSES: (
+        "For {who}, {key} does not exempt modules that are stored unquantized. Loading fails, or "
+        "casts them and makes up their scales.",
+        "Add the names shown to {key}.",
+    ),
+    Mistake.UNTARGETED: (
+        "For {who}, modules that are stored quantized are assigned no format.",
+        "Name them in full among the configuration's targets.",
+    ),
+    Mistake.SPLITS: (
+        "For {who}, {key} exempts only part of a fused module, which is an error.",
+        _LIST_FULL_NAMES,
+    ),
+    Mistake.RAISES: (
+        "For {who}, an entry of {key} is a regular expression that does not compile.",
+        _LIST_FULL_NAMES,
+    ),
+}
+_NO_IGNORE_LIST = IssueType(
+    "unsupported",
+    "In the mxfp4 dialect, vLLM and SGLang read no ignore list: they expect all experts quantized "
+    "and nothing else.",
+    "Convert again without keeping experts.",
+)
+
+
+def check_ignore_lists(
+    ckpt: CheckedCheckpoint, target: str | None, skipped_entries: Set[str]
+) -> Iterator[Issue]:
+    """Find where the target would misread the ignore list, except in `skipped_entries`.
+
+    One list can suit every target, so without one it is checked against them all.
+    """
+    config = ckpt.quant_config
+    if config is None or not config.rules or ckpt.plan.format == "bf16":
+        return
+    # Targets that make the same mistake in the same modules share a finding.
+    shared: dict[tuple[Mistake, str | None, tuple[tuple[str, str], ...]], list[str]] = {}
+    for reader in [target] if target else READERS:
+        by_mistake: dict[tuple[Mistake, str | None], list[tuple[str, str]]] = {}
+        for m in misreadings(reader, config.dialect, config.raw.values, ckpt.hf_model, ckpt.plan):
+            if skipped_entries.isdisjoint(m.weights):
+                by_mistake.setdefault((m.mistake, m.key), []).append(_name_and_detail(m))
+        for (mistake, key), found in by_mistake.items():
+            shared.setdefault((mistake, key, tuple(found)), []).append(reader)
+
+    for (mistake, key, details), readers in shared.items():
+        who = " and ".join(shapes.TARGETS.get(reader, reader) for reader in readers)
+        cause, remedy = (text.format(who=who, key=f"`{key}`") for text in _MISTAKES[mistake])
+        if key:
+            issue_type = IssueType("ignore-list", cause, remedy)
+        else:
+            issue_type = replace(_NO_IGNORE_LIST, fails=bool(target))
+        yield from (issue_type.at(name, detail) for name, detail in details)
+
+
+def _name_and_detail(misreading: Misreading) -> tuple[str, str]:
+    entry = misreading.entry
+    if misreading.module is None:
+        return str(entry), repr(entry)
+    return misreading.module, "" if entry is None else f"{entry!r} matches {misreading.module}."
+
+
+def check_loading(ckpt: CheckedCheckpoint, target: str | None, tp_size: int) -> Iterator[Issue]:
+    """Find the weights and shapes that a target's loader fails on or gets wrong.
+
+    Few checkpoints suit every target, so unless one is asked for these are only noted.
+    """
+    required = shapes.required_targets(target, tp_size)
+    targets = required or tuple(shapes.TARGETS)
+    fails = bool(required)
+    dialect = ckpt.dialect
+    quantized = [weight for weight in ckpt.weights if weight.quantized]
+    for name, weight in product(targets, quantized):
+        if dialect and (gap := gap_in(name, dialect, ckpt.plan.model_type, weight)):
+            yield IssueType("unsupported", gap.cause, gap.remedy, fails).at(weight.name)
+    for misfit in shapes.misfits(ckpt.plan, ckpt.config, targets, tp_size, dialect):
+        yield from map(IssueType("shape", misfit.cause, misfit.remedy, fails).at, misfit.modules)
