@@ -55,8 +55,6 @@ class JsonSection:
             raise LowrollError(f"{self.path} lacks {self.prefix}{key}.")
         return value
 
-    need = require
-
     def section(self, key: str) -> "JsonSection":
         """Return the object under a key, or an empty one if there is none."""
         return JsonSection(self.get(key, dict, {}), self.path, f"{self.prefix}{key}.")
