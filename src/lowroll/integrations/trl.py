@@ -51,7 +51,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._is_exact = exact
         self._synced_step = -1
         self._calls_in_step = 0
-        is_format = not hasattr(engine, "generate")
+        is_format = not (hasattr(engine, "generate") and hasattr(engine, "sync"))
         self._is_shared = not (is_format or isinstance(engine, Engine))  # by all ranks
         self._check_settings()
         self._sampling = Sampling(
