@@ -92,7 +92,7 @@ class Graphs:
         """Cut a buffer into six vectors [size], followed by the block tables [size, max_pages]."""
         stride = size + size % 2  # which keeps each on a 16-byte boundary
         *vectors, states = buffer[: 6 * stride].view(6, stride)[:, :size]
-        return Inputs._make([*vectors, buffer[6 * stride :].view(size, self._max_pages), states])
+        return Inputs._make([*vectors, buffer[6 * stride :].view(size, -1), states])
 
     def _padding(self, size: int) -> Tensor:
         """Make a host buffer in which every token is padding."""

@@ -22,6 +22,8 @@ from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.weights import CalibratedScales, WeightShard, named_tensors, shards_of
 from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
 
+Folder = str | PathLike[str]
+
 
 def is_quantized(model: Model, config: Any) -> bool:
     """Say whether a model's files declare it quantized. No weights are downloaded to find out."""
@@ -32,7 +34,7 @@ def is_quantized(model: Model, config: Any) -> bool:
 
 
 def fingerprint(
-    model: str, format: str | None, *, adapter: str | PathLike[str] | None = None, **options: object
+    model: str, format: str | None, *, adapter: Folder | None = None, **options: object
 ) -> str:
     """Hash all that could change an engine's results: its files, its settings and the release."""
     config = planning.fetch(model, "config.json")
@@ -57,11 +59,7 @@ class ModelLoader:
     """
 
     def __init__(
-        self,
-        model: Model,
-        adapter: str | PathLike[str] | None,
-        precision: Precision,
-        as_stored: bool,
+        self, model: Model, adapter: Folder | None, precision: Precision, as_stored: bool
     ) -> None:
         """Read and plan the model. `as_stored` means that no format was named."""
         self.config = planning.read_config(model)
@@ -75,25 +73,29 @@ class ModelLoader:
 
         self._checkpoint: Checkpoint | None = None
         self.scales = CalibratedScales()
-        stored = None
-        if is_quantized(self._model, self.hf_model.config):
-            assert not isinstance(self._model, nn.Module)
-            self._checkpoint = Checkpoint(self._model)
-            stored = self._checkpoint.stored_plan(planning.make_plan(self.hf_model))
-        if stored and as_stored and precision.selects_tensors:
+        if stored := self._stored_plan(precision, as_stored):
+            self.plan = _with_activations(stored, precision.activations)
+        else:
+            # Stored input scales belong to the stored format, but those of the KV cache still hold.
+            self.scales = CalibratedScales(kv=self.scales.kv)
+            self.plan = planning.make_plan(self.hf_model, precision)
+            warn_if_unlike_converted(self.plan, precision.format)
+
+    def _stored_plan(self, precision: Precision, as_stored: bool) -> Plan | None:
+        """Open a quantized checkpoint and read its scales. Return its plan if that applies."""
+        if isinstance(self._model, nn.Module) or not is_quantized(self._model, self.config):
+            return None
+        self._checkpoint = Checkpoint(self._model)
+        if not (stored := self._checkpoint.stored_plan(planning.make_plan(self.hf_model))):
+            return None
+        if as_stored and precision.selects_tensors:
             raise LowrollError(
                 f"This model is stored in {stored.format}, so what is kept is settled. "
                 "Give a format to quantize it again, or start from the unquantized model."
             )
-        if stored and self._checkpoint:
-            self.scales = self._checkpoint.scales(stored)
-        same_format = stored and (as_stored or precision.format == stored.format)
-        if stored and same_format and not precision.selects_tensors:
-            self.plan = _with_activations(stored, precision.activations)
-        else:
-            self.scales = CalibratedScales(kv=self.scales.kv)
-            self.plan = planning.make_plan(self.hf_model, precision)
-            warn_if_unlike_converted(self.plan, precision.format)
+        self.scales = self._checkpoint.scales(stored)
+        same_format = as_stored or precision.format == stored.format
+        return stored if same_format and not precision.selects_tensors else None
 
     def shards(self, loss: RoundingLoss) -> Iterator[WeightShard]:
         """Stream the weights. `loss` measures what rounding takes from a merged adapter."""

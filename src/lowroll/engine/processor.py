@@ -65,7 +65,7 @@ class InputProcessor:
         scores = PromptScores()
 
         def record(positions: range, logits: Tensor) -> None:
-            rows = log_softmax(self.backend, logits, [Sampling()] * len(logits))
+            rows = log_softmax(self.backend, logits, [Sampling()])
             for position, row in zip(positions, rows, strict=True):
                 scores.alternatives.append(top_tokens(row, sample.top))
                 scores.logprobs.append(float(row[sample.ids[position + 1]]))
@@ -90,10 +90,9 @@ class InputProcessor:
             samples.append(sample)
         return SampleRequest(samples=samples), logprobs
 
-    def _fill(self, logprobs: Tensor, rollout: Rollout, positions: range, logits: Tensor) -> None:
+    def _fill(self, out: Tensor, rollout: Rollout, positions: range, logits: Tensor) -> None:
         start = positions.start + 1 - len(rollout.prompt_ids)
-        settings = [rollout.sampling] * len(logits)
-        logprobs[start : start + len(logits)] = log_softmax(self.backend, logits, settings)
+        out[start : start + len(logits)] = log_softmax(self.backend, logits, [rollout.sampling])
 
     def _check_fits_cache(self, tokens: int, what: str) -> None:
         if tokens > (limit := self.kv_cache_tokens):

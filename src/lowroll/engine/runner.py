@@ -29,7 +29,7 @@ def _prepare_inputs(chunks: list[Chunk]) -> Inputs:
     slots = slot_mapping(tables, rows, positions)
     state_rows = [row for chunk in chunks for row in chunk.sequence.state_rows]
     arrays = input_ids, logits_indices, positions, rows, slots, tables, state_rows
-    return Inputs(*(torch.from_numpy(np.asarray(array, np.int64)) for array in arrays))
+    return Inputs._make(torch.from_numpy(np.asarray(array, np.int64)) for array in arrays)
 
 
 def forward(model: InferenceModel, kv_cache: KVCache, inputs: Inputs) -> Tensor:
@@ -56,7 +56,7 @@ class ModelRunner:
         if self.graphs and len(inputs.input_ids) == len(inputs.logits_indices) == len(chunks):
             logits = self.graphs.run(inputs, pages_for(max_length))
         else:
-            logits = self._forward(Inputs(*(tensor.to(self._model.device) for tensor in inputs)))
+            logits = self._forward(Inputs._make(x.to(self._model.device) for x in inputs))
         if len(logits) and not all(map(math.isfinite, logits.aminmax())):
             raise LowrollError(
                 "The model's logits are not finite: its weights are so large that they overflow."

@@ -62,8 +62,12 @@ class Sample(Sequence):
 
 
 def log_softmax(backend: Backend, logits: Tensor, settings: list[Sampling]) -> Tensor:
-    """Turn logits [R, V] into logprobs, under each row's temperature, top-k and top-p."""
-    temperature, top_k, top_p = zip(*(sampling.distribution for sampling in settings), strict=True)
+    """Turn logits [R, V] into logprobs after temperature, top-k and top-p.
+
+    `settings` has one item for each row, or one for all.
+    """
+    rows = [sampling.distribution for sampling in settings] * (len(logits) // len(settings))
+    temperature, top_k, top_p = zip(*rows, strict=True)
     return backend.log_softmax(
         logits,
         logits.new_tensor(temperature, dtype=torch.float32),

@@ -44,6 +44,7 @@ class Moe(Layer):
     def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
         super().__init__(context, name, hf_module)
         self.block = context.blocks[name]
+        self.activation = self.block.needs.function
         self.weight_on_input = context.family.weights_inputs
         self.router_name = self.block.router.name.removeprefix(f"{name}.").removesuffix(".weight")
         self.shared = next((m for m in hf_module.children() if isinstance(m, Mlp)), None)
@@ -60,10 +61,9 @@ class Moe(Layer):
         biases: tuple[Tensor | None, ...] = (None, None, None)
         if self.block.needs.biased:
             assert gate_up_entry.interleaved
-            gate_up_bias = vectors[f"{gate_up_entry.name}_bias"]
-            down_bias = vectors[f"{down_entry.name}_bias"]
-            biases = gate_up_bias[:, 0::2], gate_up_bias[:, 1::2], down_bias
-        return ExpertWeights(gate[0] if gate else None, up, down, self.block.needs.function, biases)
+            fused_bias = vectors[f"{gate_up_entry.name}_bias"]
+            biases = fused_bias[:, 0::2], fused_bias[:, 1::2], vectors[f"{down_entry.name}_bias"]
+        return ExpertWeights(gate[0] if gate else None, up, down, self.activation, biases)
 
     def router_arguments(self) -> tuple[Routing, Weight, Tensor | None]:
         """Return the routing method, the router's matrix and the routing's correction bias."""

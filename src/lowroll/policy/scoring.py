@@ -102,7 +102,8 @@ def _log_softmax(logits: Tensor, rollout: Rollout, cut_off: Tensor | None = None
         return logits.log_softmax(-1)
     tensor = partial(torch.tensor, device=logits.device)
     if cut_off is None:
-        cut_off = truncation(logits.detach(), tensor([top_k]), tensor([top_p], dtype=torch.float64))
+        limits = tensor([top_k]), tensor([top_p], dtype=torch.float64)
+        cut_off = truncation(logits.detach(), *limits)
     cut_off.scatter_(1, tensor(rollout.token_ids)[:, None], False)
     return logits.masked_fill(cut_off, -torch.inf).log_softmax(-1)
 
@@ -122,7 +123,7 @@ def _exact_scores(policy: nn.Module, backend: Backend, batch: list[Rollout]) -> 
 
 def _kernel_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
     """Compute the sampled tokens' logprobs with the engine's kernel, and so with its bits."""
-    logprobs = sampled(log_softmax(backend, logits, [rollout.sampling] * len(logits)), rollout)
+    logprobs = sampled(log_softmax(backend, logits, [rollout.sampling]), rollout)
     if (cut_off := logprobs == -torch.inf).any():  # the weights have moved since it was sampled
         return torch.where(cut_off, _torch_logprobs(backend, rollout, logits), logprobs)
     return logprobs
@@ -130,5 +131,5 @@ def _kernel_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tens
 
 def _torch_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
     """Compute the sampled tokens' logprobs in torch, over the tokens that the kernel keeps."""
-    kept = log_softmax(backend, logits.detach(), [rollout.sampling] * len(logits))
+    kept = log_softmax(backend, logits.detach(), [rollout.sampling])
     return sampled(_log_softmax(logits, rollout, kept == -torch.inf), rollout)

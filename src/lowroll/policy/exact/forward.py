@@ -44,7 +44,7 @@ def make_exact(
     """Make the policy's forward pass the engine's, in place, and return the policy.
 
     `score` then equals the logprobs of an engine with these settings, bit for bit. The weights are
-    quantized whenever they have changed, and gradients pass straight through every rounding to the
+    quantized whenever they have changed, and gradients pass straight through each quantizer to the
     parameters, whose names and types stay as they are.
 
     Args:
@@ -133,9 +133,8 @@ class ExactForward:
             )
         model = self._model  # first, as its layers say how some weights are to be held
         self._restore = self._weights.refresh(self._policy)
-        self._checkpointing = torch.is_grad_enabled() and any(
-            layer.gradient_checkpointing and layer.training for layer in layers_of(self._policy)
-        )
+        layers = layers_of(self._policy) if torch.is_grad_enabled() else []
+        self._checkpointing = any(m.gradient_checkpointing and m.training for m in layers)
         return model
 
     @isolated()

@@ -34,8 +34,8 @@ class PrefixTree:
     @cached_property
     def kv_slots(self) -> tuple[Tensor, Tensor]:
         """The index of each token of each path, and the slot that its key and value go to."""
-        branches, positions = (self.paths >= 0).nonzero(as_tuple=True)
-        return self.paths[branches, positions], slot_mapping(self.batch.tables, branches, positions)
+        rows, positions = (self.paths >= 0).nonzero(as_tuple=True)
+        return self.paths[rows, positions], slot_mapping(self.batch.tables, rows, positions)
 
     @cached_property
     def padding(self) -> tuple[Tensor, Tensor]:
