@@ -145,6 +145,7 @@ def test_files_joined_end_to_end(read, name):
         ("a.json", '{"data": [{"question": "Why?"}], "tags": ["a"]}', ["Why?"]),
         ("a.json", '{"anything": ["Why?", "How?"]}', ["Why?", "How?"]),
         ("a.json", '{"id": {"0": 7, "1": 8}, "prompt": {"0": "A", "1": "B"}}', ["A", "B"]),
+        ("a.jsonl", '{"": "Why?"}\n"How?"', ["Why?", "How?"]),
         ("a.jsonl", '{"prompt": "Why?", "tags": ["a"]}', ["Why?"]),
         ("a.jsonl", '{"body": "Why?"},\n{\n"body": "How?"\n}', ["Why?", "How?"]),
         ("a.jsonl", '{"id": null, "prompt": ""}\n{"question": "A", "Prompt": "B"}', ["B"]),

@@ -195,7 +195,7 @@ def _table_from_records(records: list[Located], wanted: str | None, path: Path) 
         elif name := prompt_column or wanted:
             raise LowrollError(f"{where}: this is not an object, so it has no column {name!r}.")
         locations.append(where)
-        prompts.append(record if prompt_column is None else record[prompt_column])
+        prompts.append(record[prompt_column] if isinstance(record, dict) else record)
         objects.append(record if isinstance(record, dict) else {})
 
     def read(header: str) -> list[Any]:
