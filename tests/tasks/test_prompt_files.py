@@ -69,6 +69,8 @@ SAVINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-16-be unmarked": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
@@ -250,14 +252,23 @@ def test_a_refusal_names_the_file_the_place_and_the_cause(refusal, name, text, c
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("a.txt", b"Why?\n" + "なぜ、ですか".encode("shift_jis"), " is not text in UTF-8,"),
-        ("a.txt", "a\n上\nc".encode("utf-16")[:-1], ", line 1: a NUL byte is not text."),
+        ("a.txt", b"Why?\n" + "なぜ、ですか".encode("shift_jis"), " is not UTF-8 text."),
+        ("a.txt", b"Why?\n" + "Почему?".encode("cp1251"), ", line 2: this is not UTF-8 text."),
+        ("a.txt", "a\n上\nc".encode("utf-16")[:-1], ", line 1: this is not UTF-16 text."),
         ("a.jsonl.gz", gzip.compress(b'"Why?"'), " is compressed with gzip."),
         ("a.xlsx", b"PK\x03\x04\x14\0", " is a workbook"),
         ("a.parquet", parquet_file(prompt=["a"])[:-9], " is not a whole Parquet file"),
         ("a.parquet", parquet_file(id=[1, 2], prompt=["a", None]), ", row 2: the prompt is empty."),
     ],
-    ids=["Shift JIS", "cut UTF-16", "gzip", "workbook", "cut Parquet", "gap in Parquet"],
+    ids=[
+        "Shift JIS",
+        "Cyrillic",
+        "cut UTF-16",
+        "gzip",
+        "workbook",
+        "cut Parquet",
+        "gap in Parquet",
+    ],
 )
 def test_refusals_of_bytes(refusal, name, data, cause):
     assert name + cause in refusal(name, data)
@@ -289,14 +300,8 @@ def test_a_guess_comes_with_a_warning(read):
 
 
 def test_the_warning_shows_a_wrong_guess(read):
-    with pytest.warns(UserWarning, match=r"If 'Ïî÷åìó\?' is not what it says, save it as UTF-8"):
-        read("a.txt", b"Why?\n" + "Почему?".encode("cp1251"))
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("name", FILES)
-def test_utf_16_without_a_byte_order_mark_is_refused(refusal, name, encoding):
-    assert "byte-order mark" in refusal(name, FILES[name].encode(encoding))
+    with pytest.warns(UserWarning, match=r"Windows-1252, as in 'Êòî\?'"):
+        read("a.txt", b"Why?\n" + "Кто?".encode("cp1251"))
 
 
 # Most of these look like a wrong encoding to a detector that scores the text.
@@ -322,6 +327,12 @@ def texts_of(pieces):
 def test_unicode_is_decoded_exactly_and_without_a_warning(bom, encoding, text):
     with warnings.catch_warnings(action="error"):
         assert textfile.decode((bom + text).encode(encoding), Path("a")) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@given(text=texts_of(UNICODE).map("Q: {}".format))
+def test_utf_16_that_starts_in_ascii_needs_no_byte_order_mark(encoding, text):
+    assert textfile.decode(text.encode(encoding), Path("a")) == text
 
 
 @settings(max_examples=200)
