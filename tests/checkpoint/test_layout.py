@@ -61,7 +61,7 @@ def test_a_damaged_layout_or_another_json_file_is_refused(saved, command, tmp_pa
     document = json.loads((tmp_path / "l.json").read_text())
     for change, message in (
         ({"layout_version": 2}, "later release"),
-        ({"layout_version": None}, "format version None"),
+        ({"layout_version": None}, "not a layout"),
         ({"dialect": None}, "damaged"),
         ({"dialect": "gguf"}, "damaged"),
         ({"scales": []}, "is not a layout .*: scales: "),

@@ -38,6 +38,7 @@ def test_an_earlier_version_takes_the_defaults_of_later_keys():
         pytest.param('{"format_version": 1}', "is not a note: it lacks 'step'", id="no step"),
         pytest.param('{"format_version": 1, "step": "x"}', "is not a note: step: ", id="bad type"),
         pytest.param('{"format_version": 1, "st', "is not a note: Unterminated", id="cut short"),
+        pytest.param('{"step": 1, "step": 2}', "is not a note: the key 'step' appears", id="twice"),
         pytest.param("[" * 500_000, "is not a note: ", id="too deep"),
         pytest.param(" " * 2**21, "holds more than the limit of 1,048,576", id="too large"),
     ],

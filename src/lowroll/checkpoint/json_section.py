@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lowroll.errors import LowrollError, short_message
+from lowroll.utils.documents import refuse_conflicts
 
 _TYPE_NAMES = {
     str: "a string",
@@ -35,7 +36,7 @@ class JsonSection:
     def read(cls, path: Path) -> "JsonSection":
         """Read the top-level object of a file."""
         try:
-            values = json.loads(path.read_bytes(), object_pairs_hook=_dict_without_conflicts)
+            values = json.loads(path.read_bytes(), object_pairs_hook=refuse_conflicts)
         except (OSError, ValueError, RecursionError) as error:
             raise LowrollError(f"Cannot read {path} as JSON: {short_message(error)}") from error
         if not isinstance(values, dict):
@@ -89,11 +90,3 @@ class JsonSection:
         """Build the error that refuses a key's value. `reason` follows the word "but"."""
         value = json.dumps(self.values.get(key))[:80]
         return LowrollError(f"In {self.path}, {self.prefix}{key} is {value}, but {reason}.")
-
-
-def _dict_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if values.setdefault(key, value) is not value and values[key] != value:
-            raise ValueError(f"the key {key!r} appears twice, with different values")
-    return values

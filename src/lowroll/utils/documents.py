@@ -17,6 +17,23 @@ from lowroll.errors import LowrollError, short_message
 Schema = TypeVar("Schema")
 
 
+class ConflictingKey(ValueError):
+    """A key that one JSON object holds twice, with different values."""
+
+    def __str__(self) -> str:
+        return f"the key {self.args[0]!r} appears twice, with different values"
+
+
+def refuse_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, as the `object_pairs_hook` that never lets a repeated key hide one."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if value is not fields[key] and value != fields[key]:
+                raise ConflictingKey(key)
+    return fields
+
+
 @cache
 def _adapter(schema: Any) -> Any:
     from pydantic import TypeAdapter
@@ -72,12 +89,13 @@ class DocumentFormat(Generic[Schema]):
     def parse(self, document: object, source: object) -> Schema:
         """Check parsed JSON. Errors call it `source`."""
         with self._damage_in(source):
-            if not isinstance(document, dict) or self.version_key not in document:
+            if not isinstance(document, dict) or document.get(self.version_key) is None:
                 raise ValueError(f"it lacks {self.version_key!r}")
             check_version(source, document[self.version_key], self.version)
             return validate(self.schema, document)
 
     def read(self, path: Path) -> Schema:
+        """Read and check a file."""
         try:
             with path.open("rb") as file:
                 data = file.read(self.max_bytes + 1)
@@ -86,7 +104,7 @@ class DocumentFormat(Generic[Schema]):
         if len(data) > self.max_bytes:
             raise LowrollError(f"{path} holds more than the limit of {self.max_bytes:,} bytes.")
         with self._damage_in(path):
-            return self.parse(json.loads(data), path)
+            return self.parse(json.loads(data, object_pairs_hook=refuse_conflicts), path)
 
     @contextmanager
     def _damage_in(self, source: object) -> Iterator[None]:

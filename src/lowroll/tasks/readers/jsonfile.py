@@ -14,6 +14,7 @@ from lowroll.tasks.readers import limits
 from lowroll.tasks.readers.cells import is_blank
 from lowroll.tasks.readers.columns import find_column, nested_keys, require_column
 from lowroll.tasks.readers.table import ABSENT, Table
+from lowroll.utils.documents import ConflictingKey, refuse_conflicts
 
 Located = tuple[str, Any]
 """A value's location in its file, and the value."""
@@ -26,7 +27,7 @@ _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 def iter_values(text: str, path: Path) -> Iterator[Located]:
     """Yield a file's top-level values: one document or many, whether on a line each or not."""
     _check_row_count(text, path)
-    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_refuse_conflicting_keys)
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=refuse_conflicts)
     end = 0
     line = 1
     while found := _START_OF_VALUE.search(text, end):
@@ -41,8 +42,11 @@ def iter_values(text: str, path: Path) -> Iterator[Located]:
                 f"at line {error.lineno}, column {error.colno}. Look for a missing quote or "
                 "bracket, a comment, or a comma after the last item."
             ) from error
-        except KeyError as key:
-            raise LowrollError(f"{where}: an object has two values for {key}; keep one.") from None
+        except ConflictingKey as error:
+            (key,) = error.args
+            raise LowrollError(
+                f"{where}: an object has two values for {key!r}; keep one."
+            ) from None
         except (RecursionError, ValueError) as error:
             raise LowrollError(
                 f"{where}: a value is nested too deeply, or is too long a number."
@@ -54,16 +58,6 @@ def iter_values(text: str, path: Path) -> Iterator[Located]:
 def locate_items(items: Iterable[Any], path: Path) -> list[Located]:
     """Give each item of a file's one list its location."""
     return [(f"{path}, item {number}", item) for number, item in enumerate(items, start=1)]
-
-
-def _refuse_conflicting_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build an object, or raise a KeyError for a key that has two different values."""
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        for key, value in pairs:
-            if value is not fields[key] and value != fields[key]:
-                raise KeyError(key)
-    return fields
 
 
 def _check_row_count(text: str, path: Path) -> None:
