@@ -1,6 +1,7 @@
 """Routing replay on transformers models of every family."""
 
 import copy
+import sys
 from dataclasses import replace
 
 import peft
@@ -86,8 +87,9 @@ def test_checkpointing_replays_each_pass_with_its_own_routes(family, reentrant):
 
 
 @pytest.fixture
-def process_group():
-    """A process group of one rank, which is all that DDP needs."""
+def process_group(monkeypatch):
+    """Start a process group of one rank on the loopback interface, which is all that DDP needs."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     yield
     distributed.destroy_process_group()
