@@ -67,7 +67,7 @@ def scales() -> None:
         for name in names:
             lowroll.quantize(torch.ones(1, 32).bfloat16(), name)  # compiles it
         figures = []  # [shards, usual or searched, error or seconds]
-        for shard in Checkpoint(GRANITE).parts(plan):
+        for shard in Checkpoint(GRANITE).shards(plan):
             if shard.entry.scheme:
                 stack = shard.values.clone()
                 figures.append([error_and_seconds(stack, name) for name in names])

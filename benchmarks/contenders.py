@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lowroll
 from lowroll.checkpoint.files import TensorFiles
 from lowroll.engine.sampler import log_softmax
-from lowroll.kernels import select_backend
-from lowroll.policy.trainer_model import multiplies_bf16
+from lowroll.kernels import load_backend
+from lowroll.policy.trainer_model import has_bf16_matmul
 
 from harness import THREADS, peers
 
@@ -24,7 +24,7 @@ Sample = tuple[list[int], list[float]]
 Sampler = Callable[[list[list[int]], int, int], list[Sample]]
 """A function of prompts, `n` and a length, which gives ids and logprobs at temperature 1."""
 
-DTYPE = "bfloat16" if multiplies_bf16(torch.device("cpu")) else "float32"
+DTYPE = "bfloat16" if has_bf16_matmul(torch.device("cpu")) else "float32"
 
 
 def lowroll_engine(model: str, format: str) -> Sampler:
@@ -137,7 +137,7 @@ def llama_cpp(model: str, format: str) -> Sampler:
     settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
     context = api.llama_init_from_model(weights, settings)
     batch = api.llama_batch_init(2048, 0, 64)
-    backend = select_backend("cpu")
+    backend = load_backend("cpu")
 
     def decode(rows: list[tuple[int, int, range, bool]]) -> torch.Tensor:
         """Run one batch, whose rows are (token, position, sequences, needs_logits)."""

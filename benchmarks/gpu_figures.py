@@ -33,7 +33,7 @@ if TOY:
     LAYERS = 1
     PROMPTS = 1
     NEW = 2
-    selection.probes_for = lambda needs: []  # they would take the interpreter a minute
+    selection.cases_for = lambda needs: []  # they would take the interpreter a minute
 TOP_K = 2 if TOY else 8
 
 

@@ -20,7 +20,7 @@ from unittest import mock
 
 import psutil
 
-from lowroll.cli.terminal import say_table
+from lowroll.cli.terminal import echo_table
 
 import toy
 
@@ -93,7 +93,7 @@ def report(**figures: object) -> None:
 
 def show(*rows: list[str]) -> None:
     """Print a table whose first row is the header, and whose first column holds the labels."""
-    say_table(rows, numeric=range(1, len(rows[0])))
+    echo_table(rows, numeric=range(1, len(rows[0])))
 
 
 class SilentLogger:

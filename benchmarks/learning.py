@@ -13,7 +13,7 @@ from statistics import fmean, stdev
 
 import torch
 
-from lowroll.train import config_loader, loop, plots, records
+from lowroll.train import config_loader, loop, plots, run_folder
 
 from harness import TOY, SilentLogger, show
 
@@ -34,7 +34,7 @@ HELD_OUT = "val-core/arithmetic/reward/mean@8"
 
 def summary(name: str, runs: list[Path]) -> list[str]:
     """Make the table's row for one setting, from the runs of its seeds."""
-    histories = [records.read_metrics(run) for run in runs]
+    histories = [run_folder.read_metrics(run) for run in runs]
     columns = (
         [rows[0][HELD_OUT] for rows in histories],
         [rows[-1][HELD_OUT] for rows in histories],

@@ -16,7 +16,7 @@ import torch
 
 import lowroll
 from lowroll.formats import scheme_for
-from lowroll.kernels import ActivationQuantizer, ExpertWeights, select_backend
+from lowroll.kernels import ActivationQuantizer, ExpertWeights, load_backend
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import FP32
@@ -101,7 +101,7 @@ def limits() -> tuple[float, float]:
 
 
 def utilization(hidden: int, inner: int, format: str, peak: float, bandwidth: float) -> list[str]:
-    backend = select_backend("cpu")
+    backend = load_backend("cpu")
     scheme = scheme_for(format)
     stacks = []
     count = WEIGHTS // (3 * hidden * inner * TOP_K) * TOP_K

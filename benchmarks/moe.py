@@ -17,8 +17,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 import lowroll
+from lowroll.engine import core_of
 from lowroll.model.moe import Moe
-from lowroll.policy.trainer_model import multiplies_bf16
+from lowroll.policy.trainer_model import has_bf16_matmul
 from lowroll.tasks import BUILT_IN_PROMPTS
 
 from harness import FAIR_MALLOC, GRANITE, TOY, measure_apart, report, show
@@ -65,14 +66,14 @@ def race() -> dict[str, dict[int, float]]:
     hf_blocks, inputs = load_hf_blocks()
     contenders: dict[str, tuple[Blocks, int]] = {}
     for format in FORMATS:
-        modules = lowroll.Engine(GRANITE, format)._model._decoder.modules()
+        modules = core_of(lowroll.Engine(GRANITE, format)).model.decoder.modules()
         ours = [module for module in modules if isinstance(module, Moe)]
         contenders[f"lowroll {format}"] = [ours[i] for i in LAYERS], 512
     for name, most in IMPLEMENTATIONS.items():
         for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
             blocks = with_implementation(hf_blocks, name, dtype)
             # Without BF16 instructions, torch's BF16 takes many seconds at 512 tokens.
-            is_fast = label == "fp32" or multiplies_bf16(torch.device("cpu"))
+            is_fast = label == "fp32" or has_bf16_matmul(torch.device("cpu"))
             limit = most if is_fast else min(most, 32)
             contenders[f"transformers {label}, {name}"] = blocks, limit
 

@@ -25,7 +25,7 @@ import torch
 from transformers import AutoTokenizer
 
 import lowroll
-from lowroll.policy.scoring import sampled
+from lowroll.policy.scoring import gather_sampled
 
 from contenders import DTYPE, ENGINES
 from harness import (
@@ -114,7 +114,7 @@ def kl(reference: lowroll.Engine, work: Work, samples: list[list[Any]]) -> float
         for i, (ids, logprobs) in enumerate(samples)
     ]
     exact = [
-        sampled(rows, r)
+        gather_sampled(rows, r)
         for (rows, _), r in zip(reference.evaluate(rollouts), rollouts, strict=True)
     ]
     return lowroll.mismatch(exact, [r.logprobs for r in rollouts])["rollout_corr/k3_kl"]

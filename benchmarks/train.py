@@ -19,7 +19,7 @@ PHASES = {"gen": "Sample", "update_actor": "Update", "update_weights": "Sync", "
 
 
 def measure(handling: str, data: str, steps: str) -> None:
-    from lowroll.train import config_loader, loop, records
+    from lowroll.train import config_loader, loop, run_folder
 
     with tempfile.TemporaryDirectory() as out:
         overrides = [f"mismatch.handling={handling}", f"task.data='{data}'", f"out={out}"]
@@ -27,7 +27,7 @@ def measure(handling: str, data: str, steps: str) -> None:
         if TOY:
             overrides += [f"model='{GRANITE}'", "rollout.n=2", "rollout.max_tokens=4"]
         loop.run_training(config_loader.load_config(EXAMPLE, overrides), SilentLogger())
-        rows = records.read_metrics(Path(out))
+        rows = run_folder.read_metrics(Path(out))
     means = {name: fmean(row[name] for row in rows) for name in rows[0]}
     report(**means)
 

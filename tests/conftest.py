@@ -68,7 +68,7 @@ def command(monkeypatch, capsys, tmp_path):
 @pytest.fixture
 def train(command, saved, tmp_path):
     """A function that trains a few steps into `out`, and returns the metrics or the error."""
-    from lowroll.train import records
+    from lowroll.train import run_folder
 
     (tmp_path / "rewards.py").write_text(REWARDS)
     (tmp_path / "prompts.csv").write_text(
@@ -90,7 +90,7 @@ def train(command, saved, tmp_path):
         result = command("train", "run.toml", *overrides, "--out", out)
         assert result.returncode == 2 * fails, result.stderr
         run.stderr = result.stderr
-        return result.stderr if fails else records.read_metrics(Path(out))
+        return result.stderr if fails else run_folder.read_metrics(Path(out))
 
     return run
 

@@ -15,7 +15,7 @@ MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 _TEMPERATURE_RANGE = (1e-6, 1e6)
 
-RUNNING = ("wait", "abort", "keep")
+RUNNING_MODES = ("wait", "abort", "keep")
 """The ways in which a sync may treat running requests, named as vLLM's pause modes."""
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -115,18 +115,18 @@ class Rollout:
         return [*self.prompt_ids, *self.token_ids[:-1]]
 
 
-def sampling_for(*, seed: int | None, stop: str | Iterable[str] | None, **rest: Any) -> Sampling:
+def make_sampling(*, seed: int | None, stop: str | Iterable[str] | None, **rest: Any) -> Sampling:
     """Build sampling parameters from the arguments of `generate`. A seed of None is random."""
-    stops = () if stop is None else tuple(listed(stop))
+    stops = () if stop is None else tuple(as_iterable(stop))
     return Sampling(seed=secrets.randbits(63) if seed is None else seed, stop=stops, **rest)
 
 
-def listed(items: Any) -> Iterable[Any]:
+def as_iterable(items: Any) -> Iterable[Any]:
     """Wrap a lone string, or anything that is not iterable, in a list."""
     return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
-def check_samples(n: int) -> None:
+def check_num_samples(n: int) -> None:
     """Refuse a number of samples for each prompt that is out of range."""
     check_integer("n", n, least=1, most=MAX_SAMPLES)
 

@@ -19,7 +19,7 @@ import folders
 import tiny
 from checks import assert_exact, assert_gradients_match, gradients, same_rollouts
 from folders import sample
-from mock_sglang import Mock, running
+from mock_sglang import MockSglang, running
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
@@ -140,7 +140,7 @@ def test_an_update_that_bf16_loses_is_warned_of_once_with_its_share(saved, tmp_p
 def test_a_sync_into_an_external_engine_says_what_bf16_loses(saved, tmp_path):
     policy = with_lora(tiny.model("qwen3_moe"), size=2e-4)
     with (
-        running(Mock(saved("qwen3_moe"))) as url,
+        running(MockSglang(saved("qwen3_moe"))) as url,
         lowroll.connect(url, folder=tmp_path) as remote,
         pytest.warns(UserWarning, match="of the adapter's update"),
     ):

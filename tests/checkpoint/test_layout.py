@@ -6,8 +6,8 @@ import pytest
 
 from lowroll import LowrollError
 from lowroll.checkpoint.writer.layout import Layout
-from lowroll.kernels import select_backend
-from lowroll.sync.spool import Spool
+from lowroll.kernels import load_backend
+from lowroll.sync.disk_store import DiskWeightStore
 from lowroll.weights import named_tensors, quantize_weights, shards_of
 
 import families
@@ -18,19 +18,19 @@ from checks import assert_same_tensors
 
 def assert_layout_matches(policy, folder):
     """Compare a checkpoint with what its saved layout gives: streamed, spooled and as files."""
-    Layout.of(folder).save(folder / "layout.json")
-    layout = Layout.of(folder / "layout.json")
+    Layout.load(folder).save(folder / "layout.json")
+    layout = Layout.load(folder / "layout.json")
     written = folders.tensors(folder)
     written = {k: v for k, v in written.items() if not k.startswith(("vision_", "multi_modal_"))}
     streamed = quantize_weights(
-        layout.plan, shards_of(layout.plan, named_tensors(policy)), select_backend("cpu")
+        layout.plan, shards_of(layout.plan, named_tensors(policy)), load_backend("cpu")
     )
     assert_same_tensors(dict(layout.tensors(streamed)), written)
-    spool = Spool(layout.plan)
-    spool.stage(shards_of(layout.plan, named_tensors(policy)))()
-    assert_same_tensors(dict(layout.tensors(spool.parts())), written)
+    store = DiskWeightStore(layout.plan)
+    store.stage(shards_of(layout.plan, named_tensors(policy)))()
+    assert_same_tensors(dict(layout.tensors(store.shards())), written)
     (folder / "again").mkdir()
-    layout.write(spool.parts(), folder / "again")
+    layout.write(store.shards(), folder / "again")
     assert_same_tensors(folders.tensors(folder / "again"), written)
 
 
@@ -68,9 +68,9 @@ def test_a_damaged_layout_or_another_json_file_is_refused(saved, command, tmp_pa
     ):
         (tmp_path / "bad.json").write_text(json.dumps(document | change))
         with pytest.raises(LowrollError, match=message):
-            Layout.of(tmp_path / "bad.json")
+            Layout.load(tmp_path / "bad.json")
     with pytest.raises(LowrollError, match=r"is not a layout .*: it lacks 'layout_version'"):
-        Layout.of(folder / "config.json")
+        Layout.load(folder / "config.json")
 
 
 def test_the_launch_commands_write_the_checkpoint_that_they_describe(command, tmp_path):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lowroll import Engine
-from lowroll.cli.terminal import inert
+from lowroll.cli.terminal import sanitize
 
 from outside import run_beside
 from peers import TRITON
@@ -57,7 +57,7 @@ def test_generate_gives_what_the_engine_gives(command, saved):
 def test_generate_prints_plain_text_from_a_file(command, saved, tmp_path):
     (tmp_path / "prompts.csv").write_text("id;ask\r\n1;hello\r\n", encoding="utf-16")
     result = command("generate", saved("llama"), "--prompts=prompts.csv", "--column=ask", "--raw")
-    assert result.stdout == inert(Engine(saved("llama")).generate(["hello"])[0].text) + "\n"
+    assert result.stdout == sanitize(Engine(saved("llama")).generate(["hello"])[0].text) + "\n"
 
 
 def test_generate_replaces_what_the_output_cannot_encode(command, saved, monkeypatch):
@@ -87,7 +87,7 @@ def test_text_cannot_drive_the_terminal(command, saved):
     result = command("plan", saved("llama"), "--format", "\x1b[2J[bold]")
     assert "\x1b" not in result.stderr
     assert "[bold]" in result.stderr
-    assert inert("a\x1b[2J\n\x9b") == "a\\x1b[2J\n\\x9b"
+    assert sanitize("a\x1b[2J\n\x9b") == "a\\x1b[2J\n\\x9b"
 
 
 @pytest.mark.parametrize(

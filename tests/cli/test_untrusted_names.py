@@ -87,7 +87,7 @@ def test_only_the_overall_rewards_are_plotted(command, figures, task):
     assert [list(axes.lines[0].get_ydata()) for axes in figures[0].axes] == [[0.25], [0.5], [0.125]]
 
 
-def test_what_is_printed_above_the_bars_is_inert(monkeypatch):
+def test_what_is_printed_above_the_bars_is_sanitized(monkeypatch):
     monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
     terminal.progress_bars().console.print("[red]a\x1b[2J")
     assert stream.getvalue() == "[red]a\\x1b[2J\n"
@@ -95,7 +95,7 @@ def test_what_is_printed_above_the_bars_is_inert(monkeypatch):
 
 def test_many_formats_are_split_over_tables_that_fit(capsys):
     names = [f"format_{'x' * 30}_{index}" for index in range(9)]
-    terminal.say_columns([["", *names], ["weights", *["1 GiB"] * 9]])
+    terminal.echo_columns([["", *names], ["weights", *["1 GiB"] * 9]])
     shown = capsys.readouterr().out
     assert all(name in shown for name in names)
     assert shown.count("weights") == 3

@@ -43,7 +43,9 @@ def assert_same_weights(folder, theirs, tolerance=BF16_STEP):
             matrix = ours[shard.entry.name]
             stack = matrix if matrix.ndim == 3 else matrix[None]
             parts = split_parts(shard.entry, stack.mT if shard.entry.transposed else stack)
-            expected = parts[shard.half][shard.first : shard.first + len(shard.values)]
+            expected = parts[shard.part][
+                shard.first_expert : shard.first_expert + len(shard.values)
+            ]
             torch.testing.assert_close(shard.values.float(), expected, rtol=tolerance, atol=0)
 
 

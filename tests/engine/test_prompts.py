@@ -12,7 +12,7 @@ import scripted
 import tiny
 from chats import ASKED, BEGUN, TEMPLATE, add
 from checks import same_rollouts
-from mock_sglang import Mock, running
+from mock_sglang import MockSglang, running
 from serving import served
 
 CALLED = [
@@ -31,7 +31,7 @@ def engines(tmp_path_factory):
     model = scripted.model(SCRIPT, "qwen3_moe", num_hidden_layers=3)
     folder = tiny.save(model, tmp_path_factory.mktemp("scripted"))
     TOKENIZER.save_pretrained(folder)
-    mock = Mock(folder)
+    mock = MockSglang(folder)
     with ExitStack() as stack:
         url = stack.enter_context(served(mock.engine))
         urls = {"served": url, "pool": [url, url], "sglang": stack.enter_context(running(mock))}

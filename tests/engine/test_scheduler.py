@@ -71,4 +71,4 @@ def test_every_sequence_finishes_and_reads_only_its_own_history(
                 scheduler.finish(sequence)
 
     assert all(len(sequence.ids) == end for sequence, end in final_lengths.items())
-    assert (scheduler.pool.free, scheduler.state_pool.free) == (pages, num_states)
+    assert (scheduler.pool.num_free, scheduler.state_pool.num_free) == (pages, num_states)

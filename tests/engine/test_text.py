@@ -15,7 +15,7 @@ import folders
 import scripted
 import simulation
 import tiny
-from mock_sglang import Mock, running
+from mock_sglang import MockSglang, running
 from serving import choices_of, served
 
 LLAMA = scripted.llama_tokenizer()
@@ -116,10 +116,10 @@ def test_any_tokens_spell_what_decoding_the_whole_does(tokenizer, skip):
 
 
 def test_an_external_engine_begins_text_with_one_bos_token(saved):
-    mock = Mock(saved("qwen3_moe"))
+    mock = MockSglang(saved("qwen3_moe"))
     mock.tokenizer = LLAMA
     with running(mock) as url, lowroll.connect(url) as remote:
-        mock.sample = lambda _, settings: Mock.sample(mock, [1] * len(_), settings)
+        mock.sample = lambda _, settings: MockSglang.sample(mock, [1] * len(_), settings)
         rollouts = remote.generate(["a", "<s>a"], max_tokens=1)
     assert [r.prompt_ids for r in rollouts] == [LLAMA.encode("a"), LLAMA.encode("<s>a")[1:]]
 

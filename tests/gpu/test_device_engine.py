@@ -95,9 +95,9 @@ def test_padded_replays_have_the_same_bits_and_a_sync_keeps_their_memory(device,
     plain = Engine(second, "nvfp4", device=device, backend="triton")
     core_of(plain).runner.graphs, weights = None, core_of(engine).weights
     if not ON_A_GPU:
-        monkeypatch.setattr(graphs, "Recorder", Rerun)
-        core_of(engine).runner.graphs = graphs.Graphs(
-            core_of(engine).runner._forward, core_of(engine).scheduler.memory
+        monkeypatch.setattr(graphs, "GraphCapturer", Rerun)
+        core_of(engine).runner.graphs = graphs.CudaGraphRunner(
+            core_of(engine).runner._forward, core_of(engine).scheduler.kv_cache
         )
         weights.is_pinned = True
 
@@ -140,13 +140,13 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monke
     weights = ModelWeights(plan, Kernels("triton", triton, triton, triton, meta), "fp8")
     model = build_model(empty, weights)
     weights.stage(shards_of(plan, hf_model.state_dict().items()))()
-    model.reach(1)
+    model.ensure_positions(1)
     memory = cache.KVCache(model, triton, torch.uint8, pages=4, states=4)
     step = functools.partial(runner.forward, model, memory)
-    inputs = graphs.Inputs(
+    inputs = graphs.ModelInputs(
         *(
-            torch.zeros(2, *[4] * (field == "tables"), dtype=torch.int64, device=meta)
-            for field in graphs.Inputs._fields
+            torch.zeros(2, *[4] * (field == "block_tables"), dtype=torch.int64, device=meta)
+            for field in graphs.ModelInputs._fields
         )
     )
     with torch.no_grad(), OnlyOnTheDevice():

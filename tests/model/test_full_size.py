@@ -18,7 +18,7 @@ def test_a_block_matches_the_reference(name, format):
     hf_model = planning.meta_model(config)
     plan = planning.make_plan(hf_model, planning.Precision(format))
     block, *_ = planning.moe_blocks(hf_model, plan).values()
-    needs = block.needs
+    needs = block.requirements
     scheme = block.stacks[0].scheme
     x = torch.randn(2, needs.hidden)
     router = torch.randn(1, needs.experts, needs.hidden) * needs.hidden**-0.5

@@ -265,7 +265,7 @@ def test_a_tree_holds_each_distinct_prefix_once(sequences):
     tree = build_prefix_tree(sequences, share=True, device=torch.device("cpu"))
     prefixes = [tuple(each[: end + 1]) for each in sequences for end in range(len(each))]
     assert len(tree.ids) == len(set(prefixes))
-    for prefix, token in zip(prefixes, tree.places, strict=True):
+    for prefix, token in zip(prefixes, tree.indices, strict=True):
         path = tree.paths[tree.batch.sequences[token], : tree.batch.positions[token] + 1]
         assert tuple(tree.ids[path].tolist()) == prefix
 

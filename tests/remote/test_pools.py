@@ -10,12 +10,12 @@ import torch
 
 import lowroll
 from lowroll import Engine, LowrollError
-from lowroll.train import records
+from lowroll.train import run_folder
 
 import folders
 import tiny
 from checks import same_rollouts
-from mock_sglang import HangUp, Mock, running
+from mock_sglang import HangUp, MockSglang, running
 from serving import served
 
 PROMPTS = [[3 * i + j for j in range(2 + i)] for i in range(5)]
@@ -24,7 +24,7 @@ SETTINGS = {"n": 2, "max_tokens": 5, "seed": 9}
 
 @pytest.fixture
 def sglang(saved, tmp_path):
-    mock = Mock(folders.convert(saved("qwen3_moe"), tmp_path / "served", "fp8"))
+    mock = MockSglang(folders.convert(saved("qwen3_moe"), tmp_path / "served", "fp8"))
     with running(mock) as mock.url, lowroll.connect(mock.url, folder=tmp_path / "up") as remote:
         yield mock, remote
 
@@ -184,7 +184,7 @@ def test_audit_and_train_take_a_url(sglang, saved, command):
     """)
     result = command("train", "run.toml", "rollout.staleness=1", "optimizer.lr=1e-4")
     assert result.returncode == 0, result.stderr
-    assert {row["train/staleness"] for row in records.read_metrics(Path("runs/run"))} == {0, 1}
+    assert {row["train/staleness"] for row in run_folder.read_metrics(Path("runs/run"))} == {0, 1}
     assert mock.label == "5"
     assert (
         "needs `lowroll serve`"

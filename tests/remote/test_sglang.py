@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lowroll
-from lowroll.compat.launch import KEY, launch
+from lowroll.compat.launch import API_KEY, launch_settings
 
 import tiny
 from peer_servers import start_sglang
@@ -25,8 +25,8 @@ def policy(seed=0):
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     model = tiny.save(policy(), tmp_path_factory.mktemp("sglang") / "model")
-    words = launch(str(model), lowroll.plan(model, "bf16"), "sglang", 1, "").serve[3:]
-    arguments = [word.replace(KEY, SECRET) for word in words if "routed-experts" not in word]
+    words = launch_settings(str(model), lowroll.plan(model, "bf16"), "sglang", 1, "").serve[3:]
+    arguments = [word.replace(API_KEY, SECRET) for word in words if "routed-experts" not in word]
     with start_sglang(arguments, model.with_name("log")) as ready:
         yield ready()
 

@@ -17,7 +17,7 @@ from pyarrow import parquet
 from lowroll import LowrollError
 from lowroll.rewards.binding import ANSWER, bind
 from lowroll.rewards.forms import RewardInput, RewardSignature
-from lowroll.rewards.scoring import Functions
+from lowroll.rewards.scoring import CustomReward
 
 from serving import eventually
 from training import read_lines
@@ -139,7 +139,7 @@ def functions(tmp_path, monkeypatch):
 
     def load(source, names=("f",), **options):
         Path("mine.py").write_text(textwrap.dedent(source))
-        loaded.append(rewards := Functions([f"mine.py:{name}" for name in names], **options))
+        loaded.append(rewards := CustomReward([f"mine.py:{name}" for name in names], **options))
         rewards.bind([], answer_column=None)
         return lambda *texts: rewards.score([RewardInput("Why?", text, [1], {}) for text in texts])
 
@@ -297,7 +297,7 @@ worker.wait()
 def test_an_option_that_no_reward_takes_is_refused(tmp_path):
     (tmp_path / "mine.py").write_text("def f(prompt, text, answer, method=1): return 1")
     with pytest.raises(LowrollError, match="'methd', which no reward takes"):
-        Functions([f"{tmp_path}/mine.py:f"], options={"methd": 2})
+        CustomReward([f"{tmp_path}/mine.py:f"], options={"methd": 2})
 
 
 VERL = """

@@ -82,7 +82,7 @@ def matrices(folder):
         for shard in checkpoint.read(by_entry[entry.name]):
             values = shard.values
             values = values.dequantize() if isinstance(values, QuantizedTensor) else values
-            parts[shard.half][shard.first : shard.first + len(values)] = values
+            parts[shard.part][shard.first_expert : shard.first_expert + len(values)] = values
     return found
 
 

@@ -16,7 +16,7 @@ class HangUp(Exception):
     """An error by which a hook closes the connection without an answer."""
 
 
-class Mock:
+class MockSglang:
     """The server's state and its answers.
 
     Attributes:

@@ -246,7 +246,7 @@ def test_aborted_requests_end_with_what_they_have(engine):
     for whole, cut in zip(engine.generate(**LONG), during_a_sync(engine, "abort"), strict=True):
         assert (cut.finish_reason, cut.version, cut.token_ids) == ("abort", 0, whole.token_ids[:5])
     pool = core_of(engine).scheduler.pool
-    assert pool.free == pool.count
+    assert pool.num_free == pool.num_pages
 
 
 def test_kept_requests_go_on_with_nothing_cached_of_the_old_weights(engine):

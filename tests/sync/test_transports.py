@@ -352,6 +352,6 @@ def test_a_remote_sync_aborts_remote_rollouts_on_request(engine):
     with serving.served(engine) as url, ThreadPoolExecutor() as pool:
         remote = lowroll.connect(url)
         running = pool.submit(remote.generate, [[1]] * 8, n=64, max_tokens=500, ignore_eos=True)
-        serving.eventually(lambda: core_of(engine).drawn_tokens > 100)
+        serving.eventually(lambda: core_of(engine).num_sampled_tokens > 100)
         remote.sync(policy(1), running="abort")
         assert {(r.finish_reason, r.version) for r in running.result()[-64:]} == {("abort", 0)}

@@ -18,7 +18,7 @@ from lowroll.chat import NO_OPTIONS
 from lowroll.rewards.binding import ANSWER
 from lowroll.rewards.scoring import RewardColumns
 from lowroll.tasks import read_rows
-from lowroll.tasks.problems import read_data_set
+from lowroll.tasks.problems import read_dataset
 from lowroll.tasks.readers import jsonfile, limits, literals
 
 import tiny
@@ -103,7 +103,7 @@ SAVINGS = {
 @pytest.mark.parametrize("name", SAVINGS)
 def test_columns_read_alike_however_the_file_was_saved(tmp_path, name):
     SAVINGS[name](path := tmp_path / name)
-    data = read_data_set(path, None, "reward_model.ground_truth", NO_OPTIONS)
+    data = read_dataset(path, None, "reward_model.ground_truth", NO_OPTIONS)
     for problem, record in zip(
         data.problems(RewardColumns(set(data.columns))), RECORDS, strict=True
     ):
@@ -143,7 +143,7 @@ def test_numbers_that_stay_text_are_warned_of(odd):
 
 def test_the_case_of_the_usual_headers_does_not_matter(tmp_path):
     (path := tmp_path / "a.csv").write_text("PROMPT,Data_Source,REWARD_MODEL.GROUND_TRUTH\nHi,x,4")
-    (problem,) = read_data_set(path, None, None, NO_OPTIONS).problems(
+    (problem,) = read_dataset(path, None, None, NO_OPTIONS).problems(
         RewardColumns({"ground_truth"})
     )
     assert problem.values == {"data_source": "x", "ground_truth": "4"}
@@ -196,7 +196,7 @@ def test_json_is_refused_exactly_when_a_list_or_an_object_is_too_long(value, ind
 def test_a_bad_column_is_refused_with_its_place(tmp_path, text, message):
     (path := tmp_path / "a.json").write_text(text)
     with pytest.raises(LowrollError, match=message):
-        read_data_set(path, None, "gold" if "gold" in text else None, NO_OPTIONS)
+        read_dataset(path, None, "gold" if "gold" in text else None, NO_OPTIONS)
 
 
 @pytest.mark.parametrize("cell", ["a hammer", "[none] yet", "{'search': True}"])
@@ -221,14 +221,14 @@ def test_a_column_that_only_shares_the_name_of_tools_is_left_out(tmp_path, cell)
 def test_answers_are_numbers_except_in_lowrolls_own_form(tmp_path, document):
     as_json(path := tmp_path / "a.json", document)
     wanted = RewardColumns({ANSWER, "Answer", "answer", "ground_truth"})
-    _, second = read_data_set(path, None, "answer", NO_OPTIONS).problems(wanted)
+    _, second = read_dataset(path, None, "answer", NO_OPTIONS).problems(wanted)
     assert second.values == {ANSWER: "2", "Answer": 2, "answer": 2, "ground_truth": 2}
     assert second.row.chat.tools == [tool("f")]
 
 
 def test_a_bad_column_stops_only_a_reward_that_names_it(tmp_path):
     (path := tmp_path / "a.csv").write_text("prompt,note,note,reward_model\nWhy?,a,b,[old] one\n")
-    data = read_data_set(path, None, None, NO_OPTIONS)
+    data = read_dataset(path, None, None, NO_OPTIONS)
     with pytest.warns(UserWarning, match="is given None for 'note'"):
         (problem,) = data.problems(RewardColumns(set(), {"note", "reward_model"}))
     assert problem.values == {"reward_model": "[old] one"}

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from lowroll import Engine
-from lowroll.train import checkpoints, records
+from lowroll.train import checkpoints, run_folder
 from lowroll.train.ray import driver
 
 import families
@@ -61,7 +61,7 @@ def train(command, saved):
             result = command(*arguments)
         assert result.returncode == 0, result.stderr
         assert result.stdout.count("Trained for") == 1
-        return records.read_metrics(Path(out))
+        return run_folder.read_metrics(Path(out))
 
     return run
 
@@ -80,7 +80,7 @@ def first_moments(run):
 
 def assert_alike(first, second, tolerance):
     """Compare two runs' metrics, and their first moments, which sum the gradients so far."""
-    histories = (records.read_metrics(Path(run)) for run in (first, second))
+    histories = (run_folder.read_metrics(Path(run)) for run in (first, second))
     for ours, theirs in zip(*histories, strict=True):
         assert ours.keys() == theirs.keys()
         for name in ours:
@@ -132,14 +132,14 @@ def test_two_replicas_give_the_bits_of_one_even_if_one_is_killed_while_it_sample
     engine.sync(policy)
     expected = engine.generate(prompts, **settings)
     with driver.private_cluster(cpus=2):
-        from lowroll.train.ray.replicas import Replicas, result
+        from lowroll.train.ray.replicas import Replicas, ray_get
 
         replicas = Replicas(2, build, {"num_cpus": 1})
         assert replicas.sync(policy) == 1
         assert same_rollouts(replicas.generate(prompts, **settings), expected)
 
         victim = psutil.Process(
-            result(replicas._members[1].actor.__ray_call__.remote(lambda _: os.getpid()))
+            ray_get(replicas._members[1].actor.__ray_call__.remote(lambda _: os.getpid()))
         )
         idle = victim.cpu_times().user
         seen = []

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lowroll.train import grpo, records
+from lowroll.train import grpo, run_folder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -21,7 +21,7 @@ def test_held_out_reward_rises_under_grpo_and_not_with_shuffled_rewards(command,
     def gain(out):
         result = command("train", EXAMPLES / "tiny_adder.toml", "eval.every=60", "--out", out)
         assert result.returncode == 0, result.stderr
-        first, *_, last = records.read_metrics(Path(out))
+        first, *_, last = run_folder.read_metrics(Path(out))
         name = "val-core/arithmetic/reward/mean@8"
         assert 0.2 < first[name] < 0.7
         return last[name] - first[name]

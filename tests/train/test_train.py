@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from lowroll import Engine
 from lowroll.tasks import arithmetic
-from lowroll.train import checkpoints, config_loader, plots, records, saving, trainer
+from lowroll.train import checkpoints, config_loader, plots, run_folder, saving, trainer
 from lowroll.train.ranks import Ranks
 from lowroll.utils import memory
 
@@ -53,7 +53,7 @@ def distance(a, b):
 
 def test_a_run_leaves_metrics_a_plot_and_a_model_that_transformers_loads(train, command, saved):
     rows = train("tensorboard=true", "checkpoint.every=1")
-    assert [row[records.STEP] for row in rows] == [0, 1, 2]
+    assert [row[run_folder.STEP] for row in rows] == [0, 1, 2]
     assert 0 < rows[1]["rollout_corr/k3_kl"] < 0.1
     assert rows[1]["rollout_corr/rollout_is_max"] > 1
     assert "val-core/prompts/reward/mean@1" in rows[0].keys() & rows[2].keys()
@@ -209,7 +209,7 @@ def test_a_run_killed_and_resumed_ends_with_the_same_weights(train):
     command = [sys.executable, "-m", "lowroll", "train", "run.toml", "--out", "out", *overrides]
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=environment) as process:
-        while len(records.read_metrics(Path("out"))) < 5 and process.poll() is None:
+        while len(run_folder.read_metrics(Path("out"))) < 5 and process.poll() is None:
             time.sleep(0.005)  # until step 4 is recorded, and its checkpoint is being written
         process.kill()
     assert process.returncode == -signal.SIGKILL
@@ -275,7 +275,7 @@ def test_what_lora_lacks_is_said_before_any_weight_is_loaded(train, monkeypatch)
 
 def test_a_model_that_will_not_fit_and_a_folder_in_use_are_refused(train, monkeypatch):
     assert "holds other files" in train(out=".", fails=True)
-    with records.open_run_folder(config_loader.load_config(Path("run.toml"), ["out=out"])):
+    with run_folder.open_run_folder(config_loader.load_config(Path("run.toml"), ["out=out"])):
         assert "Another run is writing" in train(fails=True)
     monkeypatch.setattr(memory, "available", lambda: 2**20)
     assert "Train adapters instead (lora.rank=16)" in train(fails=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from lowroll.analysis.statistics import full_kl
 from lowroll.checkpoint import Checkpoint
 from lowroll.kernels import KV_FORMATS, Backend
-from lowroll.kernels.reference.routing import weigh
+from lowroll.kernels.reference.routing import weigh_experts
 from lowroll.model import InferenceModel, ModelWeights, WeightSource, build_model, empty_weights
 from lowroll.planning import Plan, Role, meta_model, read_config
 from lowroll.planning.modules import ServedModule, served_modules
@@ -67,7 +67,7 @@ class _ReplayRouter:
         if self.replayed is None:
             return self.backend.route(logits, routing, bias)
         topk_ids = next(self.replayed).contiguous()
-        return topk_ids, weigh(logits, topk_ids, routing)
+        return topk_ids, weigh_experts(logits, topk_ids, routing)
 
 
 class SelectedWeights:
@@ -142,7 +142,7 @@ class MixedPrecisionModel:
         self._model = self.build_on(self._selected)
         for name, weights in self.weight_sets.items():
             weights.scales = scales or CalibratedScales()
-            commit = weights.stage(Checkpoint(model).parts(plans[name]))
+            commit = weights.stage(Checkpoint(model).shards(plans[name]))
             commit()
 
     def build_on(self, weights: WeightSource) -> InferenceModel:
@@ -161,7 +161,7 @@ class MixedPrecisionModel:
     def _reference_batch(self, rollouts: list[Rollout]) -> ReferenceBatch:
         sequences = [rollout.fed_ids for rollout in rollouts]
         tree = build_prefix_tree(sequences, not self._model.state_shapes, self.kernels.device)
-        paths = tree.places.split(list(map(len, sequences)))
+        paths = tree.indices.split(list(map(len, sequences)))
         sampled = [path[-len(r.token_ids) :] for path, r in zip(paths, rollouts, strict=True)]
         temperature, _, _ = rollouts[0].sampling.distribution
         batch = ReferenceBatch(tree, torch.cat(sampled), temperature)

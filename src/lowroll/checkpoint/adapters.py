@@ -20,8 +20,8 @@ from lowroll.checkpoint.dialects import read_quant_config
 from lowroll.checkpoint.files import config_path, open_safetensors
 from lowroll.errors import LowrollError, short_list, short_message
 from lowroll.planning import Model, meta_model, read_config
-from lowroll.planning.source import check_tuner
-from lowroll.planning.wrappers import text_name
+from lowroll.planning.hf_models import check_tuner
+from lowroll.planning.multimodal import text_name
 from lowroll.utils import memory
 from lowroll.utils.documents import DocumentFormat
 from lowroll.weights.merging import full_tensor, merged_parameters
@@ -96,7 +96,7 @@ def adapter_files(adapter: str | os.PathLike[str]) -> list[Path]:
     return [folder / name for name in (_CONFIG, _WEIGHTS, _BASE_INFO) if (folder / name).is_file()]
 
 
-def with_adapter(model: Model, adapter: str | os.PathLike[str]) -> nn.Module:
+def load_with_adapter(model: Model, adapter: str | os.PathLike[str]) -> nn.Module:
     """Load a model and its adapter on the CPU, as their trainer held them."""
     folder = adapter_files(adapter)[0].parent
     if not isinstance(model, str | os.PathLike):

@@ -117,12 +117,12 @@ def decode(weight: StoredWeight, tensors: TensorStore, experts: range) -> list[Q
     for part in parts:
         if scheme.element.holds_nan(part.codes):
             raise LowrollError(f"The tensor {weight.codes.name} holds NaN codes.")
-        if defect := scale_fault(part):
+        if defect := invalid_scale(part):
             raise LowrollError(f"The tensor {weight.scale.name} holds a scale that is {defect}.")
     return parts
 
 
-def scale_fault(tensor: QuantizedTensor) -> str | None:
+def invalid_scale(tensor: QuantizedTensor) -> str | None:
     """Say how a block scale is invalid, if one is: `not finite`, `negative` or `zero`."""
     scheme = tensor.scheme
     scale = tensor.scale

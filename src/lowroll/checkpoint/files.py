@@ -110,7 +110,7 @@ def config_path(model: str | os.PathLike[str]) -> Path:
     return path
 
 
-def identity_of(files: Iterable[Path]) -> list[object]:
+def file_signatures(files: Iterable[Path]) -> list[object]:
     """List each file's real path, size and age, for a digest that changes when the files do."""
     stats = ((os.fspath(path.resolve()), path.stat()) for path in files)
     return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]

@@ -8,9 +8,9 @@ import torch
 from lowroll.checkpoint.dialects import DIALECTS, QuantConfig, QuantRule
 from lowroll.checkpoint.files import TensorHeader
 from lowroll.planning import Plan, Role
-from lowroll.planning.modules import module_of
-from lowroll.planning.wrappers import text_name
-from lowroll.weights.mapping import WeightMap, WeightMapping, parent_of
+from lowroll.planning.modules import module_of, parent_of
+from lowroll.planning.multimodal import text_name
+from lowroll.weights.mapping import WeightMap, WeightMapping
 
 # The field of `StoredWeight` that a tensor with each suffix fills.
 _FIELDS = {
@@ -58,10 +58,6 @@ class StoredWeight:
     scale: TensorHeader | None = None
     global_scale: TensorHeader | None = None
     input_scale: TensorHeader | None = None
-
-    @property
-    def place(self) -> WeightMapping | None:
-        return self.mapping
 
     @property
     def module(self) -> str:
@@ -149,7 +145,7 @@ def take_inventory(
 def _position_in_entry(weight: StoredWeight) -> tuple[int, int, bool]:
     mapping = weight.mapping
     assert mapping
-    return mapping.experts[0], mapping.halves[0], mapping.piece.name in mapping.entry.tied
+    return mapping.experts[0], mapping.parts[0], mapping.tensor.name in mapping.entry.tied
 
 
 def _find_owner(

@@ -13,13 +13,13 @@ from lowroll.errors import LowrollError
 from lowroll.kernels import check_tensor
 from lowroll.planning import Entry, Plan, meta_model, read_config
 from lowroll.weights import CalibratedScales, WeightShard
-from lowroll.weights.extra_keys import Extras
+from lowroll.weights.extra_keys import ExtraKeys
 from lowroll.weights.shards import (
     Coverage,
     check_shape,
     check_tied,
     split_into_shards,
-    unknown_tensor,
+    unknown_tensor_error,
 )
 
 # Stacks of experts are read in shards of about this many values, which bounds the memory needed.
@@ -90,10 +90,10 @@ class Checkpoint:
         """Refuse the unexpected keys, except those that transformers knowingly skips."""
         if not inventory.unexpected:
             return
-        extras = Extras(meta_model(read_config(self._location))) if self._location else ()
+        extras = ExtraKeys(meta_model(read_config(self._location))) if self._location else ()
         for weight in inventory.unexpected:
             if weight.name not in extras:
-                raise unknown_tensor(plan, weight.header.name)
+                raise unknown_tensor_error(plan, weight.header.name)
 
     def stored_plan(self, bf16_plan: Plan) -> Plan | None:
         """Recover the plan that the files follow. It is None if they are unquantized."""
@@ -103,7 +103,7 @@ class Checkpoint:
         entries = [_entry_as_stored(entry, by_entry[entry.name]) for entry in bf16_plan.entries]
         return with_entries(bf16_plan, entries)
 
-    def parts(self, plan: Plan) -> Iterator[WeightShard]:
+    def shards(self, plan: Plan) -> Iterator[WeightShard]:
         """Stream all of the model as it is stored, in shards of the entries of any plan of it."""
         inventory = self.inventory(plan)
         self._refuse_unknown_keys(plan, inventory)
@@ -120,9 +120,9 @@ class Checkpoint:
                 tensor = self.tensors.read(weight.name)
                 check_tensor(tensor, weight.name)
                 yield from split_into_shards(mapping, tensor, experts)
-            elif mapping.entry.is_matrix and not mapping.piece.rearranged:
+            elif mapping.entry.is_matrix and not mapping.tensor.rearranged:
                 parts = decode(weight, self.tensors, experts)
-                for part, values in zip(mapping.halves, parts, strict=True):
+                for part, values in zip(mapping.parts, parts, strict=True):
                     yield WeightShard(mapping.entry, weight.name, values, experts.start, part)
             else:
                 raise LowrollError(

@@ -52,10 +52,10 @@ class WeightStorage:
         """Describe a matrix of the plan. Only the suffix of `codes_name` matters."""
         in_byte_groups = codes_name.endswith(mxfp4.BLOCKS.codes)
         _, rows, columns = mapping.entry.part_shape
-        parts = len(mapping.halves)
+        parts = len(mapping.parts)
         transposed = mapping.transposed and not in_byte_groups
         interleaved = mapping.entry.interleaved and parts == 2
-        stack = mapping.piece.shape[:-2]
+        stack = mapping.tensor.shape[:-2]
         return cls(scheme, stack, rows, columns, parts, transposed, interleaved, in_byte_groups)
 
     @property

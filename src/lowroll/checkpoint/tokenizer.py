@@ -33,7 +33,7 @@ def _still_exists(source: str | os.PathLike[str]) -> bool:
         return False
 
 
-def end_tokens(
+def read_eos_token_ids(
     model: Model, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> frozenset[int]:
     """Collect every EOS token of the model's config, its generation config and its tokenizer."""

@@ -22,7 +22,7 @@ from lowroll.cli.layout import layout
 from lowroll.cli.plan import plan
 from lowroll.cli.plot import plot
 from lowroll.cli.serve import serve
-from lowroll.cli.terminal import tell
+from lowroll.cli.terminal import echo_err
 from lowroll.cli.train import train
 from lowroll.errors import LowrollError, short_message
 
@@ -70,13 +70,13 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: echo_err(f"Warning: {message}")
         try:
             app(prog_name="lowroll")
         except LowrollError as error:
-            tell(f"Error: {error}")
+            echo_err(f"Error: {error}")
             sys.exit(2)
         except MemoryError as error:
             cause = short_message(error)
-            tell(f"Error: Not enough memory ({cause}). Choose a smaller model or batch.")
+            echo_err(f"Error: Not enough memory ({cause}). Choose a smaller model or batch.")
             sys.exit(2)

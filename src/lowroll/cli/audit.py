@@ -118,17 +118,19 @@ def audit(
 
     # It is shown before it is saved, so that a full disk does not lose it.
     if as_json:
-        terminal.say_json(result.document())
+        terminal.echo_json(result.document())
     else:
         _print_audit(model, result)
     folder.write(result)
-    terminal.tell(f"\nReport: {folder.report}")
+    terminal.echo_err(f"\nReport: {folder.report}")
 
 
 def _first(items: list[T], limit: int, noun: str) -> list[T]:
     """Apply `--limit` to what a file holds, with a note if it leaves any out."""
     if len(items) > limit:
-        terminal.tell(f"Using the first {limit} of {len(items):,} {noun}; --limit changes that.")
+        terminal.echo_err(
+            f"Using the first {limit} of {len(items):,} {noun}; --limit changes that."
+        )
     return items[:limit]
 
 
@@ -144,30 +146,30 @@ def _print_audit(model: str, result: "AuditResult") -> None:
     from lowroll.analysis.audit import table_rows
 
     header, *rows = table_rows(result)
-    terminal.say(f"\n{model}, against transformers in {result.environment['trainer_dtype']}")
-    terminal.say_columns([[name.replace(", router ", "\nrouter ") for name in header], *rows])
+    terminal.echo(f"\n{model}, against transformers in {result.environment['trainer_dtype']}")
+    terminal.echo_columns([[name.replace(", router ", "\nrouter ") for name in header], *rows])
     for paragraph in result.verdict:
-        terminal.say_wrapped(f"\n{paragraph}")
+        terminal.echo_wrapped(f"\n{paragraph}")
     for explanation in result.explanations:
         _print_explanation(explanation)
 
     advice = result.recommendation
-    terminal.say_wrapped(f"\nRecommendation: {advice.summary}.\n\n{advice.reason}\n")
+    terminal.echo_wrapped(f"\nRecommendation: {advice.summary}.\n\n{advice.reason}\n")
     for command in advice.commands:
-        terminal.say(f"  {command}")  # on one line, so that it can be copied
-    terminal.say_wrapped(f"\n{advice.note}")
+        terminal.echo(f"  {command}")  # on one line, so that it can be copied
+    terminal.echo_wrapped(f"\n{advice.note}")
     if not shutil.which("lowroll"):
         own = shlex.join([sys.executable, "-m", "lowroll"])
-        terminal.tell(f"\nlowroll is not on your PATH. In its place, type: {own}")
+        terminal.echo_err(f"\nlowroll is not on your PATH. In its place, type: {own}")
 
 
 def _print_explanation(explanation: "Explanation") -> None:
-    terminal.say(f"\nThe KL of {explanation.variant}")
+    terminal.echo(f"\nThe KL of {explanation.variant}")
     for title, shares in (("source", explanation.source_shares), ("kind", explanation.kind_shares)):
         words = (f"{name} {share:.0%}" for name, share in shares.items())
-        terminal.say_wrapped(f"By {title}: {', '.join(words)}.")
+        terminal.echo_wrapped(f"By {title}: {', '.join(words)}.")
     rows = [[cost.name, f"{cost.kl:.2e}", f"{cost.ablated:.2e}"] for cost in explanation.ablated]
-    terminal.say_table([["the costliest groups", "estimated", "measured alone"], *rows], (1, 2))
+    terminal.echo_table([["the costliest groups", "estimated", "measured alone"], *rows], (1, 2))
 
 
 def _read_rollouts(model: str, file: Path, sampling: dict[str, Any], limit: int) -> list["Rollout"]:
@@ -214,11 +216,11 @@ def _diagnose(model: str, format: str, rollouts: list["Rollout"], as_json: bool)
     with terminal.stage_bars() as progress:
         result = diagnose(model, format, rollouts, progress)
     if as_json:
-        terminal.say_json({"format_version": FORMAT_VERSION, "model": model, **asdict(result)})
+        terminal.echo_json({"format_version": FORMAT_VERSION, "model": model, **asdict(result)})
         return
     values = (result.mismatch[f"rollout_corr/{name}"] for name in ("kl", "k3_kl"))
     kl, k3_kl = ("not finite" if value is None else f"{value:.3g}" for value in values)
-    terminal.say_wrapped(
+    terminal.echo_wrapped(
         f"\n{result.tokens:,} tokens of {result.rollouts:,} rollouts: kl {kl}, k3_kl {k3_kl}. "
         f"Their logprobs lie {result.gap:.3g} from the trainer's on average, and those of "
         f"lowroll's engine in {result.format} {result.expected_gap:.3g}."
@@ -227,4 +229,4 @@ def _diagnose(model: str, format: str, rollouts: list["Rollout"], as_json: bool)
     if needed := result.tokens_needed:
         no_fault += f" Too few tokens to rule them out: it would take about {needed:,}."
     for paragraph in [cause.message for cause in result.causes] or [no_fault]:
-        terminal.say_wrapped(f"\n{paragraph}")
+        terminal.echo_wrapped(f"\n{paragraph}")

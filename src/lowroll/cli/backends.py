@@ -37,8 +37,8 @@ def backends(
     plan = planning.make_plan(hf_model, precision)
     blocks = planning.moe_blocks(hf_model, plan)
     requirements = planning.requirements_of(plan, blocks, device_type(device))
-    verdicts = selection.verdicts(requirements)
-    chosen = selection.decide("auto", requirements).backend
+    verdicts = selection.judge_backends(requirements)
+    chosen = selection.pick_backend("auto", requirements).backend
     trtllm_verdict = trtllm.judge(requirements)
     cautions = trtllm.cautions(requirements)
 
@@ -54,21 +54,21 @@ def backends(
         if target:
             details = {"versions": trtllm.VERSIONS, "cautions": cautions}
             document["target"] = trtllm_verdict.document() | details
-        terminal.say_json(document)
+        terminal.echo_json(document)
         return
     for moe in requirements.moes:
-        terminal.say(f"Experts: {moe.experts} of {moe.hidden}×{moe.inner}, {moe.function.name}")
-        terminal.say(f"Routing: {moe.routing}")
-        terminal.say(f"FlashInfer method: {moe.routing.method.name}\n")
+        terminal.echo(f"Experts: {moe.experts} of {moe.hidden}×{moe.inner}, {moe.function.name}")
+        terminal.echo(f"Routing: {moe.routing}")
+        terminal.echo(f"FlashInfer method: {moe.routing.method.name}\n")
     for verdict in verdicts:
         _print_verdict(verdict, " (chosen by auto)" if verdict.backend == chosen else "")
     if chosen == "triton":
-        terminal.say("Every operation has a Triton kernel; none runs its reference.")
+        terminal.echo("Every operation has a Triton kernel; none runs its reference.")
     if target:
-        terminal.say(f"\nBy the sources of {trtllm.VERSIONS}:")
+        terminal.echo(f"\nBy the sources of {trtllm.VERSIONS}:")
         _print_verdict(trtllm_verdict)
         for line in cautions:
-            terminal.say_wrapped(line)
+            terminal.echo_wrapped(line)
 
 
 def _block_record(moe: "MoeRequirements") -> dict[str, object]:
@@ -80,6 +80,6 @@ def _block_record(moe: "MoeRequirements") -> dict[str, object]:
 
 def _print_verdict(verdict: "Verdict", remark: str = "") -> None:
     runs = "runs, with the routing done outside it" if verdict.routing_reasons else "runs"
-    terminal.say(f"{verdict.backend}: {'refuses' if verdict.reasons else runs}{remark}")
+    terminal.echo(f"{verdict.backend}: {'refuses' if verdict.reasons else runs}{remark}")
     for reason in verdict.reasons + verdict.routing_reasons:
-        terminal.say(f"  - {reason}")
+        terminal.echo(f"  - {reason}")

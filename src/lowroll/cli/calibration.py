@@ -22,10 +22,12 @@ def calibration_prompts(
     if file is not None:
         prompts = read_rows(file, column)
         if len(prompts) > MAX_PROMPTS:
-            terminal.tell(f"Calibrating on the first {MAX_PROMPTS} of {len(prompts):,} prompts.")
+            terminal.echo_err(
+                f"Calibrating on the first {MAX_PROMPTS} of {len(prompts):,} prompts."
+            )
         return encode_prompts(model, prompts[:MAX_PROMPTS], max_tokens=0, raw=False)
     needs_scales = activations == "static" or kv_format == "fp8"
     if not needs_scales or is_quantized(model, read_config(model)):
         return None
-    terminal.tell("Calibrating on the built-in prompts; --calibration FILE gives your own.")
+    terminal.echo_err("Calibrating on the built-in prompts; --calibration FILE gives your own.")
     return encode_prompts(model, BUILT_IN_PROMPTS, max_tokens=0, raw=False)

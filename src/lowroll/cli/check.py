@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from lowroll.cli import options, terminal
-from lowroll.cli.plan import Target, TensorParallel, folded
+from lowroll.cli.plan import Target, TensorParallel, fold_indices
 
 if TYPE_CHECKING:
     from lowroll.conversion.check import CheckReport, Finding
@@ -42,7 +42,7 @@ def check(
     if as_json:
         settings = {"against": against, "target": target, "tensor_parallel": tensor_parallel}
         header = {"format_version": FORMAT_VERSION, "checkpoint": checkpoint}
-        terminal.say_json({**header, **settings, **report.document()})
+        terminal.echo_json({**header, **settings, **report.document()})
     else:
         _print_report(report, show_all)
     raise Exit(1 if report.findings else 0)
@@ -57,26 +57,26 @@ def _print_report(report: "CheckReport", show_all: bool) -> None:
     count = len(report.findings)
     verdict = f"{count} finding{'s' if count > 1 else ''}" if count else "no findings"
     dialect = f", {report.dialect} dialect" if report.dialect else ""
-    terminal.say(f"Checked {report.weights:,} weights ({report.format}{dialect}): {verdict}.")
+    terminal.echo(f"Checked {report.weights:,} weights ({report.format}{dialect}): {verdict}.")
 
 
 def _print_errors(errors: dict[str, float], show_all: bool) -> None:
     """Print a table of the errors, with a row for each tensor or for each kind of tensor."""
     groups: dict[str, list[float]] = {}
     for name, error in errors.items():
-        groups.setdefault(name if show_all else folded(name), []).append(error)
+        groups.setdefault(name if show_all else fold_indices(name), []).append(error)
     rows = [["tensor", "count", "median error", "largest error"]]
     for name, group in groups.items():
         percents = [f"{100 * error:.3g}%" for error in (median(group), max(group))]
         rows.append([name, str(len(group)), *percents])
-    terminal.say_table(rows, numeric=(1, 2, 3))
-    terminal.say()
+    terminal.echo_table(rows, numeric=(1, 2, 3))
+    terminal.echo()
 
 
 def _print_finding(label: str, finding: "Finding") -> None:
-    terminal.say(f"{label} {finding.kind} ({len(finding.names):,}): {finding.cause}")
+    terminal.echo(f"{label} {finding.kind} ({len(finding.names):,}): {finding.cause}")
     for example in finding.examples:
-        terminal.say(f"    {example}")
+        terminal.echo(f"    {example}")
     if rest := len(finding.names) - len(finding.examples):
-        terminal.say(f"    and {rest:,} more")
-    terminal.say(f"  Remedy: {finding.remedy}\n")
+        terminal.echo(f"    and {rest:,} more")
+    terminal.echo(f"  Remedy: {finding.remedy}\n")

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from lowroll.cli import options, terminal
 from lowroll.cli.calibration import calibration_prompts
-from lowroll.cli.plan import summary
+from lowroll.cli.plan import plan_summary
 from lowroll.cli.sizes import parse_bytes
 
 FORMAT_VERSION = 1
@@ -69,7 +69,7 @@ def convert(
 
     plan = result.plan
     if as_json:
-        terminal.say_json(
+        terminal.echo_json(
             {
                 "format_version": FORMAT_VERSION,
                 "model": model,
@@ -91,9 +91,9 @@ def convert(
         )
         return
     for line in result.calibration:
-        terminal.say(line)
+        terminal.echo(line)
     if result.bytes_resumed:
-        terminal.say(f"Resumed after {format_bytes(result.bytes_resumed)}.")
+        terminal.echo(f"Resumed after {format_bytes(result.bytes_resumed)}.")
     details = f" ({result.dialect} dialect, activations {result.activations})"
-    terminal.say(f"Wrote {result.path} in {plan.format}{details if result.dialect else ''}.")
-    terminal.say(summary(plan, result.bytes_before, result.bytes_after))
+    terminal.echo(f"Wrote {result.path} in {plan.format}{details if result.dialect else ''}.")
+    terminal.echo(plan_summary(plan, result.bytes_before, result.bytes_after))

@@ -102,19 +102,19 @@ def evaluate(
     from lowroll.analysis import evaluation
     from lowroll.planning import Precision
     from lowroll.remote import is_url
-    from lowroll.rewards.scoring import Functions
+    from lowroll.rewards.scoring import CustomReward
     from lowroll.rollout import Sampling
     from lowroll.tasks import gsm8k
-    from lowroll.tasks.encoding import Encoder
-    from lowroll.tasks.problems import encoded, problems_of, read_data_set
+    from lowroll.tasks.encoding import PromptEncoder
+    from lowroll.tasks.problems import bind_problems, encode_problems, read_dataset
 
     Sampling(max_tokens=max_tokens, stop=tuple(stop or ()))  # refuses bad values
     with ExitStack() as stack:
         eval_task: evaluation.EvalTask
         if prompts and rewards:
             chat = options.chat_options(chat_template_kwargs, continue_final_message)
-            data_set = read_data_set(prompts, column, answer_column, chat)
-            reward = Functions(
+            data_set = read_dataset(prompts, column, answer_column, chat)
+            reward = CustomReward(
                 rewards,
                 weights=reward_weights or (),
                 options=options.json_object("--reward-kwargs", reward_kwargs),
@@ -123,19 +123,19 @@ def evaluate(
                 on_timeout=reward_on_timeout,
             )
             stack.enter_context(closing(reward))
-            problems = problems_of([data_set], reward, answer_column)[0][:limit]
+            problems = bind_problems([data_set], reward, answer_column)[0][:limit]
             if is_url(model):
                 _only_with("a local model", filter_overlong_prompts=filter_overlong_prompts)
             else:
-                encoder = Encoder(model, max_tokens, raw)
+                encoder = PromptEncoder(model, max_tokens, raw)
                 flag = "--filter-overlong-prompts"
-                (problems,) = encoded([problems], encoder, filter_overlong_prompts, flag)
+                (problems,) = encode_problems([problems], encoder, filter_overlong_prompts, flag)
             sampling = {"max_tokens": max_tokens, "stop": stop}
             sampling["skip_special_tokens"] = not keep_special_tokens
             eval_task = evaluation.RewardTask(problems, reward, raw, **sampling)
         else:
             asked = gsm8k.load("test", data)[:limit]
-            texts = gsm8k.prompts(asked, gsm8k.load("train", data), fixed_shots)
+            texts = gsm8k.few_shot_prompts(asked, gsm8k.load("train", data), fixed_shots)
             eval_task = evaluation.Gsm8kTask(asked, texts, max_tokens)
 
         sets_precision = activations or keep or calibration or kv_format != "bf16"
@@ -163,15 +163,15 @@ def evaluate(
     if as_json:
         header = {"format_version": FORMAT_VERSION, "model": models[0].name, "task": eval_task.name}
         header |= {"questions": count, "fixed_shots": fixed_shots, "max_tokens": max_tokens}
-        terminal.say_json({**header, "results": results})
+        terminal.echo_json({**header, "results": results})
         return
     if prompts:
-        terminal.say(f"\n{prompts}, {count:,} prompts: greedy, ± one standard error\n")
+        terminal.echo(f"\n{prompts}, {count:,} prompts: greedy, ± one standard error\n")
         _print_rewards(results)
     else:
-        terminal.say(f"\nGSM8K, {count:,} questions: exact match in %, ± one standard error\n")
+        terminal.echo(f"\nGSM8K, {count:,} questions: exact match in %, ± one standard error\n")
         _print_accuracies(results, list(gsm8k.FILTERS))
-    terminal.tell(f"\nAnswers: {out}")
+    terminal.echo_err(f"\nAnswers: {out}")
 
 
 def _only_with(context: str, **flags: object) -> None:
@@ -188,7 +188,7 @@ def _print_accuracies(results: list[dict[str, Any]], metrics: list[str]) -> None
         rows.append([result["format"]])
         for metric in metrics:
             rows[-1] += _cells(result[metric], against, scale=100, digits=1)
-    terminal.say_table(rows, numeric=range(1, len(rows[0])))
+    terminal.echo_table(rows, numeric=range(1, len(rows[0])))
 
 
 def _print_rewards(results: list[dict[str, Any]]) -> None:
@@ -204,7 +204,7 @@ def _print_rewards(results: list[dict[str, Any]]) -> None:
                 if metric in summary["scores"]:
                     cells = _cells(summary["scores"][metric], against, scale=1, digits=3)
                     rows.append([source or "all", metric, result["format"], *cells])
-    terminal.say_table(rows, numeric=range(3, len(rows[0])))
+    terminal.echo_table(rows, numeric=range(3, len(rows[0])))
 
 
 def _baseline_title(results: list[dict[str, Any]]) -> list[str]:

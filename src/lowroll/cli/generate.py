@@ -50,10 +50,10 @@ def generate(
     if experts and not as_json:
         raise LowrollError("--experts adds to the JSON document, so it needs --json.")
     from lowroll.engine import Engine
-    from lowroll.rollout import Sampling, check_samples
+    from lowroll.rollout import Sampling, check_num_samples
     from lowroll.tasks import Row, encode_prompts, read_rows
 
-    check_samples(n)
+    check_num_samples(n)
     sampling = Sampling(
         max_tokens=max_tokens,
         temperature=temperature,
@@ -90,17 +90,17 @@ def generate(
         )
     if engine.calibration:
         for line in engine.calibration.report():
-            terminal.tell(line)
+            terminal.echo_err(line)
 
     if as_json:
         records = [_record(r, rows[i // n].prompt, experts) for i, r in enumerate(rollouts)]
         header = {"format_version": FORMAT_VERSION, "model": model, "format": engine.plan.format}
-        terminal.say_json({**header, "sampling": sampling.document(), "rollouts": records})
+        terminal.echo_json({**header, "sampling": sampling.document(), "rollouts": records})
         return
     for index, rollout in enumerate(rollouts):
         if len(rollouts) > 1:
-            terminal.say(f"--- prompt {index // n + 1}, sample {index % n + 1} ---")
-        terminal.say(rollout.text)
+            terminal.echo(f"--- prompt {index // n + 1}, sample {index % n + 1} ---")
+        terminal.echo(rollout.text)
 
 
 def _record(rollout: "Rollout", prompt: object, experts: bool) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def launch_document(
 
     `convert_flags` are those that give `lowroll convert` the same plan.
     """
-    from lowroll.compat.launch import launch
+    from lowroll.compat.launch import launch_settings
     from lowroll.compat.shapes import SERVERS
     from lowroll.planning import Role
 
@@ -32,7 +32,7 @@ def launch_document(
         return None
     folder = f"{Path(model).name}-{plan.format}"
     try:
-        settings = launch(model, plan, target, tp_size, folder)
+        settings = launch_settings(model, plan, target, tp_size, folder)
     except LowrollError as error:
         warnings.warn(str(error), stacklevel=1)
         return None
@@ -54,18 +54,18 @@ def precision_flags(format: str, activations: str | None, keep: list[str] | None
 
 def print_launch(document: dict[str, Any], fold: Callable[[str], str]) -> None:
     """Print what `launch_document` gave. `fold` makes one name of those of all layers."""
-    from lowroll.compat.launch import KEY
+    from lowroll.compat.launch import API_KEY
     from lowroll.compat.shapes import format_sizes
 
-    terminal.say("\nTo serve it for RL:\n")
+    terminal.echo("\nTo serve it for RL:\n")
     for command in filter(None, (document["convert"], document["serve"])):
-        words = (f'"{word}"' if word == KEY else shlex.quote(word) for word in command)
-        terminal.say(f"  {' '.join(words)}")
-    terminal.say()
+        words = (f'"{word}"' if word == API_KEY else shlex.quote(word) for word in command)
+        terminal.echo(f"  {' '.join(words)}")
+    terminal.echo()
     if config := document["quantization_config"]:
         brief = {key: "..." if key in _IGNORE_KEYS else value for key, value in config.items()}
-        terminal.say(f"Quantization config (whole with --json): {json.dumps(brief):.600}")
-        terminal.say(f"Kept: {', '.join(dict.fromkeys(map(fold, document['kept'])))}")
-    terminal.say(f"Tensor-parallel sizes that work: {format_sizes(document['tensor_parallel'])}")
+        terminal.echo(f"Quantization config (whole with --json): {json.dumps(brief):.600}")
+        terminal.echo(f"Kept: {', '.join(dict.fromkeys(map(fold, document['kept'])))}")
+    terminal.echo(f"Tensor-parallel sizes that work: {format_sizes(document['tensor_parallel'])}")
     if sizes := document["expert_parallel"]:
-        terminal.say(f"With experts whole on each rank: {format_sizes(sizes)}")
+        terminal.echo(f"With experts whole on each rank: {format_sizes(sizes)}")

@@ -17,5 +17,5 @@ def layout(
     from lowroll.checkpoint.writer.layout import Layout
 
     options.check_json_out(out, overwrite)
-    Layout.of(model).save(out)
-    terminal.tell(f"Layout: {out}")
+    Layout.load(model).save(out)
+    terminal.echo_err(f"Layout: {out}")

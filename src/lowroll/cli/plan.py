@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from lowroll.cli import launching, options, searching, terminal
+from lowroll.cli import launching, options, plan_search, terminal
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
@@ -59,62 +59,64 @@ def plan(
 ) -> None:
     """List which tensors are quantized or kept, and why; or search for the best mix of formats."""
     from lowroll import compat
-    from lowroll.planning import plan_file
+    from lowroll.planning import Precision, plan_file
 
     has_budget = max_kl is not None or max_bytes is not None
     if out:
         options.check_json_out(out, overwrite)
     elif has_budget:
         raise LowrollError("A search needs --out FILE.json, to keep the plan that it finds.")
-    settings: dict[str, Any] = {"activations": activations, "keep": keep}
-    settings |= {"target": target, "tensor_parallel": tensor_parallel}
+    precision = Precision(
+        format, activations=activations, keep=keep, quantize_router=quantize_router
+    )
+    settings: dict[str, Any] = {"target": target, "tensor_parallel": tensor_parallel}
     found = None
     if has_budget:
-        from lowroll.analysis.search import search
+        from lowroll.analysis.search import search_plan
         from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts, read_rows
 
         if quantize_router:
             raise LowrollError("A search never quantizes the routers.")
-        budget = searching.budget_for(max_kl, max_bytes)
+        budget = plan_search.parse_budget(max_kl, max_bytes)
         texts = read_rows(prompts, column) if prompts else BUILT_IN_PROMPTS
         encoded = encode_prompts(model, texts[:limit], max_tokens, raw)
         settings |= {"n": n, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-        with terminal.progress_bars() as bars:
-            found = search(model, format, budget, encoded, bars, **settings)
+        with terminal.stage_bars() as progress:
+            found = search_plan(model, precision, budget, encoded, progress, **settings)
         result = found.plan
     else:
-        result = compat.plan(model, format, quantize_router=quantize_router, **settings)
+        result = compat.checked_plan(model, precision, **settings)
 
     measured = found.document() if found else None
     flags = launching.precision_flags(format, activations, keep)
     if out:
         plan_file.save(result, model, out, measured)
-        terminal.tell(f"Plan: {out}")
+        terminal.echo_err(f"Plan: {out}")
         flags = ["--format", str(out)]
     if out and found:
-        from lowroll.analysis.search.plot import plot
+        from lowroll.analysis.search import save_plot
 
-        plot(found, out.with_suffix(".png"))
-        terminal.tell(f"Plot: {out.with_suffix('.png')}")
+        save_plot(found, out.with_suffix(".png"))
+        terminal.echo_err(f"Plot: {out.with_suffix('.png')}")
         if max_kl and found.chosen.kl.value > max_kl:
-            terminal.tell(_MISSED_BUDGET)
+            terminal.echo_err(_MISSED_BUDGET)
     launch = launching.launch_document(model, result, target, tensor_parallel, flags)
     if as_json:
         document = {"format_version": FORMAT_VERSION, "model": model, "format": result.format}
         document |= {"measured": measured} if measured else {}
         document |= {"launch": launch} if launch else {}
         document |= {"bytes_before": result.bytes_before, "bytes_after": result.bytes_after}
-        terminal.say_json(document | {"tensors": _tensor_records(result)})
+        terminal.echo_json(document | {"tensors": _tensor_records(result)})
         return
     _print_table(result, every)
-    terminal.say(f"\n{summary(result, result.bytes_before, result.bytes_after)}")
+    terminal.echo(f"\n{plan_summary(result, result.bytes_before, result.bytes_after)}")
     if found:
-        searching.say(found)
+        plan_search.print_result(found)
     if launch:
-        launching.print_launch(launch, folded)
+        launching.print_launch(launch, fold_indices)
 
 
-def summary(plan: "Plan", before: int, after: int) -> str:
+def plan_summary(plan: "Plan", before: int, after: int) -> str:
     """Sum up a plan in a line: its counts of tensors, and these sizes in bytes."""
     from lowroll.utils.memory import format_bytes
 
@@ -124,7 +126,7 @@ def summary(plan: "Plan", before: int, after: int) -> str:
     )
 
 
-def folded(name: str) -> str:
+def fold_indices(name: str) -> str:
     """Replace the index of each layer and expert in a name with a star."""
     return _INDEX.sub("*", name)
 
@@ -135,7 +137,7 @@ def _print_table(plan: "Plan", every: bool) -> None:
 
     groups = defaultdict(list)
     for tensor in _tensor_records(plan):
-        name = tensor["name"] if every else folded(tensor["name"])
+        name = tensor["name"] if every else fold_indices(tensor["name"])
         decision = f"{tensor['format'] if tensor['quantized'] else 'kept'}: {tensor['reason']}"
         groups[name, "×".join(map(str, tensor["shape"])), decision].append(tensor)
     rows = [["tensor", "count", "shape", "before", "after", "decision"]]
@@ -144,7 +146,7 @@ def _print_table(plan: "Plan", every: bool) -> None:
         after = format_bytes(sum(tensor["bytes_after"] for tensor in tensors))
         label = name if len(tensors) > 1 else tensors[0]["name"]
         rows.append([label, str(len(tensors)), shape, before, after, decision])
-    terminal.say_table(rows, numeric=(1, 2, 3, 4))
+    terminal.echo_table(rows, numeric=(1, 2, 3, 4))
 
 
 def _tensor_records(plan: "Plan") -> list[dict[str, Any]]:

@@ -16,4 +16,4 @@ def plot(
     from lowroll.train import plots
 
     plots.plot(runs, out)
-    terminal.say(f"Wrote {out}.")
+    terminal.echo(f"Wrote {out}.")

@@ -78,7 +78,7 @@ def serve(
             "device": device,
             "adapter": adapter,
         }
-        terminal.tell(f"Loading {model}.")
+        terminal.echo_err(f"Loading {model}.")
         engine = Engine(
             model,
             format,
@@ -93,5 +93,5 @@ def serve(
         config = replace(config, fingerprint=fingerprint(model, format, **numerics))
         http_server = server.Server(engine, config, sock)
         signal.signal(signal.SIGTERM, lambda *_: http_server.drain())
-        terminal.tell(f"Serving {config.name} in {engine.plan.format} at {http_server.url}")
+        terminal.echo_err(f"Serving {config.name} in {engine.plan.format} at {http_server.url}")
         http_server.run()

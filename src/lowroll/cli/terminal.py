@@ -33,14 +33,14 @@ class _SafeConsole(Console):
     """A console that escapes the control characters of every line, cell and header."""
 
     def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str(inert(text), **options)
+        return super().render_str(sanitize(text), **options)
 
 
 class _DescriptionColumn(ProgressColumn):
     """The label of a bar, as plain text."""
 
     def render(self, task: Task) -> Text:
-        return Text(inert(task.description), no_wrap=True)
+        return Text(sanitize(task.description), no_wrap=True)
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -50,32 +50,32 @@ def _console(*, stderr: bool = False) -> Console:
     return console
 
 
-def inert(text: str) -> str:
+def sanitize(text: str) -> str:
     """Spell out the control characters in a text, so that it cannot drive the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(text: str = "") -> None:
+def echo(text: str = "") -> None:
     """Print a line of a result on standard output, unwrapped."""
-    print(inert(text))
+    print(sanitize(text))
 
 
-def tell(text: str) -> None:
+def echo_err(text: str) -> None:
     """Print a note, a warning or an error on standard error."""
-    print(inert(text), file=sys.stderr)
+    print(sanitize(text), file=sys.stderr)
 
 
-def say_wrapped(text: str) -> None:
+def echo_wrapped(text: str) -> None:
     """Print prose on standard output, wrapped to the terminal's width."""
     _console().print(text)
 
 
-def say_json(document: Any) -> None:
+def echo_json(document: Any) -> None:
     """Print the document that `--json` asks for."""
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
-def say_table(rows: Sequence[Sequence[str]], numeric: Sequence[int]) -> None:
+def echo_table(rows: Sequence[Sequence[str]], numeric: Sequence[int]) -> None:
     """Print a table whose first row is the header. The columns in `numeric` align to the right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for index, title in enumerate(rows[0]):
@@ -85,12 +85,12 @@ def say_table(rows: Sequence[Sequence[str]], numeric: Sequence[int]) -> None:
     _console().print(table)
 
 
-def say_columns(rows: Sequence[Sequence[str]]) -> None:
+def echo_columns(rows: Sequence[Sequence[str]]) -> None:
     """Print labels and columns of figures, as several tables if one would be too wide."""
     labels, *columns = zip(*rows, strict=True)
 
     def width(column: Sequence[str]) -> int:
-        return 2 + max(cell_len(line) for cell in column for line in inert(cell).split("\n"))
+        return 2 + max(cell_len(line) for cell in column for line in sanitize(cell).split("\n"))
 
     room = _console().width - width(labels)
     tables = [[columns[0]]]
@@ -99,8 +99,8 @@ def say_columns(rows: Sequence[Sequence[str]]) -> None:
             tables.append([])
         tables[-1].append(column)
     for table in tables:
-        say()
-        say_table(list(zip(labels, *table, strict=True)), numeric=range(1, len(table) + 1))
+        echo()
+        echo_table(list(zip(labels, *table, strict=True)), numeric=range(1, len(table) + 1))
 
 
 def progress_bars() -> Progress:

@@ -54,7 +54,7 @@ def train(
         overrides.insert(0, file)
         file = None
     from lowroll.offpolicy.metrics import as_json as as_json_values
-    from lowroll.train import config_loader, loop, plots, records
+    from lowroll.train import config_loader, loop, plots, run_folder
     from lowroll.train.ray.driver import train_on_ray
 
     for key, value in {"rollout.format": format, "out": out, "cluster.ray": ray}.items():
@@ -73,22 +73,22 @@ def train(
         with bars:
             metrics = run(config, _TerminalLogger(bars, config))
     except KeyboardInterrupt:
-        terminal.tell(f"Interrupted. {_resume_hint(folder)}")
+        terminal.echo_err(f"Interrupted. {_resume_hint(folder)}")
         raise
-    plots.plot([folder], folder / records.PLOT)
+    plots.plot([folder], folder / run_folder.PLOT)
     if as_json:
         document = {"out": str(folder), "metrics": as_json_values(metrics)}
-        terminal.say_json({"format_version": FORMAT_VERSION, **document})
+        terminal.echo_json({"format_version": FORMAT_VERSION, **document})
     else:
-        terminal.say(f"Trained for {metrics[records.STEP]} steps. The run is in {folder}.")
+        terminal.echo(f"Trained for {metrics[run_folder.STEP]} steps. The run is in {folder}.")
 
 
 def _resume_hint(folder: Path) -> str:
     """Say what an interrupted run has kept, and what the same command would do now."""
-    from lowroll.train import checkpoints, records
+    from lowroll.train import checkpoints, run_folder
 
-    rows = records.read_metrics(folder)
-    recorded = int(rows[-1][records.STEP]) if rows else 0
+    rows = run_folder.read_metrics(folder)
+    recorded = int(rows[-1][run_folder.STEP]) if rows else 0
     if latest := checkpoints.latest(folder):
         return (
             f"The checkpoint {latest} is kept, and the metrics up to step {recorded}. The same "
@@ -124,4 +124,4 @@ class _TerminalLogger:
         self.log_message(f"Step {step}: {', '.join(parts)}")
 
     def log_message(self, text: str) -> None:
-        self._bars.console.print(terminal.inert(text), soft_wrap=True)
+        self._bars.console.print(terminal.sanitize(text), soft_wrap=True)

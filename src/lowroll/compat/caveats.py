@@ -37,5 +37,5 @@ def caveats(
             yield warning
     for reader in READERS:
         found = misreadings(reader, dialect.NAME, quantization_config, hf_model, plan)
-        if modules := [misreading.module or str(misreading.entry) for misreading in found]:
+        if modules := [misreading.module or str(misreading.pattern) for misreading in found]:
             yield f"No ignore list can tell {reader} the truth about {short_list(modules)}."

@@ -52,8 +52,8 @@ def checked_plan(
     config = planning.read_config(model)
     result = planning.make_plan(planning.meta_model(config), precision)
     targets = shapes.required_targets(target, tensor_parallel)
-    if targets and (misfits := shapes.misfits(result, config, targets, tensor_parallel)):
-        lines = "".join(f"- {short_list(m.modules, 1)}: {m.cause} {m.remedy}\n" for m in misfits)
+    if targets and (problems := shapes.shape_problems(result, config, targets, tensor_parallel)):
+        lines = "".join(f"- {short_list(p.modules, 1)}: {p.cause} {p.remedy}\n" for p in problems)
         working = shapes.format_sizes(shapes.working_tp_sizes(result, config, targets))
         raise LowrollError(
             f"This {result.model_type} model in {result.format} would not load as it should.\n"

@@ -13,12 +13,12 @@ from lowroll.planning.modules import served_modules
 
 VLLM_BACKEND = "lowroll"
 VLLM_WORKER = "lowroll.integrations.vllm.Worker"
-KEY = "$LOWROLL_API_KEY"
+API_KEY = "$LOWROLL_API_KEY"
 """The API key, for a shell to expand. SGLang takes updates only with one; `connect` sends this."""
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchSettings:
     """The settings that serve a plan. The fields are keys of `plan --json`, so they must stay.
 
     Attributes:
@@ -38,7 +38,9 @@ class Launch:
     serve: list[str]
 
 
-def launch(model: str, plan: Plan, target: str, tp_size: int, folder: str) -> Launch:
+def launch_settings(
+    model: str, plan: Plan, target: str, tp_size: int, folder: str
+) -> LaunchSettings:
     """Work out how to serve a plan. One in BF16 needs no folder, and serves the model itself."""
     config = read_config(model)
     quantization_config = {}
@@ -49,7 +51,7 @@ def launch(model: str, plan: Plan, target: str, tp_size: int, folder: str) -> La
         except LowrollError as error:
             raise LowrollError(f"No checkpoint can be written for this plan. {error}") from error
         assert spec.dialect
-        quantization_config = spec.declare(ignore_list(spec.plan, []))
+        quantization_config = spec.quantization_config(ignore_list(spec.plan, []))
         dialect = spec.dialect.NAME
     else:
         folder = model
@@ -61,7 +63,7 @@ def launch(model: str, plan: Plan, target: str, tp_size: int, folder: str) -> La
         serve += ["--worker-extension-cls", VLLM_WORKER]
     else:
         serve = ["python", "-m", "sglang.launch_server", "--model-path", folder]
-        serve += ["--host", "127.0.0.1", "--tp-size", str(tp_size), "--admin-api-key", KEY]
+        serve += ["--host", "127.0.0.1", "--tp-size", str(tp_size), "--admin-api-key", API_KEY]
     ep_sizes = []
     if expert_counts := {e.part_shape[0] for e in plan.entries if e.role is Role.EXPERTS}:
         serve.append("--enable-return-routed-experts")
@@ -69,4 +71,4 @@ def launch(model: str, plan: Plan, target: str, tp_size: int, folder: str) -> La
         ep_sizes = [size for size in sizes if all(count % size == 0 for count in expert_counts)]
     kept = [module.name for module in served_modules(plan) if not module.quantized]
     tp_sizes = working_tp_sizes(plan, config, [target], dialect)
-    return Launch(folder, quantization_config, kept, tp_sizes, ep_sizes, serve)
+    return LaunchSettings(folder, quantization_config, kept, tp_sizes, ep_sizes, serve)

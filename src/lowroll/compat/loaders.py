@@ -31,14 +31,14 @@ class LoaderFault:
     warning: str = ""
 
 
-def gap_in(
-    target: str, dialect: str, model_type: str, stored: "StoredWeight"
+def reported_fault(
+    target: str, dialect: str, model_type: str, weight: "StoredWeight"
 ) -> LoaderFault | None:
     """Find the fault that `check` reports for one of a checkpoint's quantized weights."""
-    if stored.place is None or stored.rule is None:
+    if weight.mapping is None or weight.rule is None:
         return None
-    scale = stored.scale.name if stored.scale else ""
-    faults = loader_faults(target, dialect, model_type, stored.place, stored.rule.scheme, scale)
+    scale = weight.scale.name if weight.scale else ""
+    faults = loader_faults(target, dialect, model_type, weight.mapping, weight.rule.scheme, scale)
     return next((fault for fault in faults if fault.cause), None)
 
 
@@ -52,12 +52,12 @@ def loader_faults(
 ) -> Iterator[LoaderFault]:
     """Yield each fault of a target's loader on a quantized tensor whose scales have this name."""
     if target != "transformers":
-        if mapping.piece.name.endswith(("moe.input_linear.weight", "moe.output_linear.weight")):
+        if mapping.tensor.name.endswith(("moe.input_linear.weight", "moe.output_linear.weight")):
             yield LoaderFault(
                 "vLLM and SGLang know no name for the scales of Granite's stacked experts.",
                 "Convert again with lowroll, which stores each expert by itself.",
             )
-        if model_type == "gpt_oss" and mapping.piece.expert is not None:
+        if model_type == "gpt_oss" and mapping.tensor.expert is not None:
             yield LoaderFault(
                 "vLLM and SGLang know no names for gpt-oss's experts one by one.",
                 "Convert with --format mxfp4 --dialect mxfp4.",

@@ -20,7 +20,7 @@ _TP_SIZES = range(1, 129)
 
 
 @dataclass(frozen=True)
-class Misfit:
+class ShapeProblem:
     """The modules of one shape that do not load as they should.
 
     Attributes:
@@ -48,13 +48,13 @@ def required_targets(target: str | None, tp_size: int) -> tuple[str, ...]:
     return SERVERS if tp_size > 1 else ()
 
 
-def misfits(
+def shape_problems(
     plan: Plan,
     config: PreTrainedConfig,
     targets: Sequence[str],
     tp_size: int,
     dialect: str | None = None,
-) -> list[Misfit]:
+) -> list[ShapeProblem]:
     """Find the shapes that any of the targets refuses or misreads. The default dialect is `fp8`."""
     found = []
     for shape, modules in _modules_by_shape(plan, config).items():
@@ -62,7 +62,7 @@ def misfits(
             working = [size for size in _TP_SIZES if not _faults(shape, targets, size, dialect)]
             remedies = dict.fromkeys(fault.remedy for fault in faults.values() if fault.remedy)
             remedy = " ".join([f"Rank counts that work: {format_sizes(working)}.", *remedies])
-            found.append(Misfit(tuple(modules), " ".join(_describe(faults)), remedy))
+            found.append(ShapeProblem(tuple(modules), " ".join(_describe(faults)), remedy))
     return found
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from lowroll.checkpoint import Checkpoint, Inventory
-from lowroll.checkpoint.adapters import adapter_files, with_adapter
-from lowroll.checkpoint.files import config_path, identity_of
+from lowroll.checkpoint.adapters import adapter_files, load_with_adapter
+from lowroll.checkpoint.files import config_path, file_signatures
 from lowroll.checkpoint.writer.ignore_list import ignore_list
 from lowroll.checkpoint.writer.jobs import WritePlanner
 from lowroll.checkpoint.writer.shard_files import SHARD_SIZE
@@ -113,7 +113,7 @@ def convert(
         staging.check(source_files)
         base = meta_model(read_config(model))
         base_plan = output_spec(base, precision, dialect).plan
-        policy = with_adapter(model, adapter)
+        policy = load_with_adapter(model, adapter)
         source_files += open_source(model, base, base_plan).files
         model = policy
     hf_model = meta_model(read_config(model, download=True))
@@ -129,7 +129,7 @@ def convert(
     checkpoint = source.checkpoint
     inventory = checkpoint.inventory(spec.plan)
     source.check_unexpected_keys(inventory, hf_model)
-    quantization_config = spec.declare(ignore_list(spec.plan, inventory.unexpected))
+    quantization_config = spec.quantization_config(ignore_list(spec.plan, inventory.unexpected))
     warnings = list(caveats(spec, hf_model, quantization_config))
     for warning in warnings:
         warn(warning)
@@ -170,7 +170,7 @@ def _identity(source_files: list[Path], spec: OutputSpec, *settings: object) -> 
         return None
     versions = [version(name) for name in ("lowroll", "transformers")]
     precisions = [(e.scheme and e.scheme.fingerprint, e.activations) for e in spec.plan.entries]
-    everything = [versions, identity_of(source_files), precisions, settings]
+    everything = [versions, file_signatures(source_files), precisions, settings]
     text = json.dumps(everything, default=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v))
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -76,7 +76,7 @@ def calibrate(
     counts = {block: torch.zeros(n, dtype=torch.int64) for block, n in model.num_experts.items()}
     try:
         for scale in weights.static_scales:
-            scale.largest = torch.zeros((), device=model.device, dtype=torch.float32)
+            scale.amax = torch.zeros((), device=model.device, dtype=torch.float32)
         while chunks := scheduler.schedule():
             runner.run(chunks)
             for sequence in (chunk.sequence for chunk in chunks if chunk.logits_positions):
@@ -86,9 +86,9 @@ def calibrate(
                 scheduler.finish(sequence)
                 progress(len(sequence.ids))
         for scale in weights.static_scales:
-            scale.settle()
+            scale.finish_calibration()
     finally:
         for scale in weights.static_scales:
-            scale.largest = None
+            scale.amax = None
     expert_tokens = {block: total.tolist() for block, total in counts.items()}
     return Calibration(weights.scales, sum(map(len, prompts)), expert_tokens)

@@ -11,7 +11,7 @@ from torch import Tensor
 from lowroll.engine.processor import InputProcessor
 from lowroll.engine.requests import ControlRequest, EngineRequest, SampleRequest
 from lowroll.engine.runner import ModelRunner
-from lowroll.engine.sampler import Sample, sample_tokens
+from lowroll.engine.sampler import SampleState, sample_tokens
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Chunk
 from lowroll.engine.text import TextProcessor
@@ -34,7 +34,7 @@ class EngineCore:
     Attributes:
         processor: turns prompts into requests.
         receiver: takes weight updates.
-        drawn_tokens: how many tokens have been sampled so far.
+        num_sampled_tokens: how many tokens have been sampled so far.
     """
 
     def __init__(
@@ -49,13 +49,13 @@ class EngineCore:
         self.scheduler = scheduler
         self.text = text
         use_graphs = weights.kernels.name == "triton" and model.device.type == "cuda"
-        self.runner = ModelRunner(model, scheduler.memory, use_graphs)
-        self.processor = InputProcessor(text, model.backend, scheduler.pool.count * PAGE_SIZE)
+        self.runner = ModelRunner(model, scheduler.kv_cache, use_graphs)
+        self.processor = InputProcessor(text, model.backend, scheduler.pool.num_pages * PAGE_SIZE)
         self.receiver = Receiver(weights, self._commit)
-        self.drawn_tokens = 0
+        self.num_sampled_tokens = 0
         self._input_queue: deque[EngineRequest] = deque()
         self._active: dict[SampleRequest, None] = {}  # an ordered set
-        self._request_of: dict[Sample, SampleRequest] = {}
+        self._request_of: dict[SampleState, SampleRequest] = {}
         self._step_lock = threading.Lock()
         self._pid = os.getpid()
 
@@ -168,13 +168,13 @@ class EngineCore:
 
         A prompt's forks start here, and sample their first token from the same row.
         """
-        samples: list[Sample] = []
+        samples: list[SampleState] = []
         rows = []
         updated: dict[SampleRequest, None] = {}
         end = 0
         for chunk in chunks:
             sample, positions = chunk.sequence, chunk.logits_positions
-            assert isinstance(sample, Sample)
+            assert isinstance(sample, SampleState)
             start, end = end, end + len(positions)
             is_computed = sample.num_computed_tokens == len(sample.ids)
             needs_token = is_computed and sample.generates
@@ -185,7 +185,7 @@ class EngineCore:
                 updated[self._request_of[sample]] = None
             if needs_token:
                 group = [sample, *self.scheduler.fork(sample)]
-                samples += [each for each in group if isinstance(each, Sample)]
+                samples += [each for each in group if isinstance(each, SampleState)]
                 rows += [end - 1] * len(group)
             elif is_computed:
                 self._finish(sample, "length")
@@ -193,13 +193,13 @@ class EngineCore:
         for request in updated:
             self._notify(request)
 
-    def _sample(self, samples: list[Sample], logits: Tensor, rows: list[int]) -> None:
+    def _sample(self, samples: list[SampleState], logits: Tensor, rows: list[int]) -> None:
         """Give each sample a token from its row of the logits, and finish those that stop."""
         # Forks may outnumber a step's sequences, so they are sampled in batches of that size.
         for start in range(0, len(samples), self.scheduler.max_sequences):
             batch = slice(start, start + self.scheduler.max_sequences)
             sample_tokens(self.model.backend, logits[rows[batch]], samples[batch])
-        self.drawn_tokens += len(samples)
+        self.num_sampled_tokens += len(samples)
         for sample in samples:
             self._request_of[sample].num_tokens_done += 1
             if not sample.versions or sample.versions[-1][1] != self.receiver.version:
@@ -207,7 +207,7 @@ class EngineCore:
             if reason := self.text.finish_reason(sample.ids, sample.prompt_length, sample.sampling):
                 self._finish(sample, reason)
 
-    def _finish(self, sample: Sample, reason: FinishReason) -> None:
+    def _finish(self, sample: SampleState, reason: FinishReason) -> None:
         """Turn a sample into its rollout, and free its pages."""
         request = self._request_of.pop(sample)
         sample.rollout = Rollout(
@@ -216,7 +216,7 @@ class EngineCore:
             logprobs=torch.tensor(sample.logprobs, dtype=torch.float32),
             text=self.text.decode(sample.ids, sample.prompt_length, sample.sampling),
             finish_reason=reason,
-            experts=None if reason == "abort" else self.scheduler.memory.routed_experts(sample),
+            experts=None if reason == "abort" else self.scheduler.kv_cache.routed_experts(sample),
             version=sample.versions[0][1] if sample.versions else self.receiver.version,
             later_versions=tuple(sample.versions[1:]),
             sampling=sample.sampling,

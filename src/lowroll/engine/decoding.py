@@ -40,7 +40,7 @@ class Decoder:
         """Decode tokens that begin a text."""
         return self._decode([token for token in tokens if token not in self.skipped])
 
-    def added(self, ids: list[int], start: int, end: int | None = None) -> str:
+    def added_text(self, ids: list[int], start: int, end: int | None = None) -> str:
         """Return the text that `ids[start:end]` add to the ids before them.
 
         If they complete a character that was begun before them, that character is theirs.
@@ -52,14 +52,14 @@ class Decoder:
         shown = (i for i in reversed(range(start, len(ids))) if ids[i] not in self.skipped)
         return next(itertools.islice(shown, count - 1, None), start)
 
-    def settled(self, ids: list[int], start: int) -> int:
+    def stable_length(self, ids: list[int], start: int) -> int:
         """Count the leading ids whose text no later token can change, and at least `start`."""
         end = len(ids)
         while end > start and (ids[end - 1] in self._byte_tokens or ids[end - 1] in self.skipped):
             end -= 1
         return end if end > start and self._ends_whole(ids, end) else start
 
-    def spellings(self, ids: list[int], start: int) -> list[str]:
+    def token_texts(self, ids: list[int], start: int) -> list[str]:
         """Split the text that `ids[start:]` add among them. A character goes to its last token."""
         texts = [""] * (len(ids) - start)
         for group in self._groups(ids, start):
@@ -68,7 +68,7 @@ class Decoder:
                 texts[i - start] = text
         return texts
 
-    def piece(self, token: int) -> str:
+    def token_text(self, token: int) -> str:
         """Decode a token as it reads in the middle of a text, even one that is skipped."""
         if token not in self._token_texts:
             is_skipped = token in self.skipped
@@ -106,7 +106,7 @@ class Decoder:
 
     def _ends_whole(self, ids: list[int], end: int) -> bool:
         """Tell whether a token that is not a byte token ends with a whole character."""
-        if not self.piece(ids[end - 1]).endswith(_REPLACEMENT):
+        if not self.token_text(ids[end - 1]).endswith(_REPLACEMENT):
             return True
         return not self.text(self._context(ids, end)).endswith(_REPLACEMENT)
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from lowroll.chat import ChatOptions, Tool
-from lowroll.checkpoint import end_tokens, load_tokenizer
+from lowroll.checkpoint import load_tokenizer, read_eos_token_ids
 from lowroll.engine.cache import allocate_kv_cache
 from lowroll.engine.calibration import Calibration, calibrate
 from lowroll.engine.core import EngineCore
 from lowroll.engine.loading import ModelLoader
-from lowroll.engine.prompts import prompts_in
+from lowroll.engine.prompts import list_prompts
 from lowroll.engine.requests import ControlRequest
 from lowroll.engine.scheduler import Scheduler, Stats
 from lowroll.engine.text import Prompt, TextProcessor
@@ -23,8 +23,8 @@ from lowroll.errors import LowrollError, check_choice, check_integer, short_list
 from lowroll.kernels import KV_FORMATS
 from lowroll.model import ModelWeights, build_model, empty_weights
 from lowroll.planning import Format, Model, Precision, moe_blocks, resolve_format, unwrap_model
-from lowroll.rollout import Rollout, sampling_for
-from lowroll.sync import Watcher
+from lowroll.rollout import Rollout, make_sampling
+from lowroll.sync import FolderWatcher
 from lowroll.utils.handles import Handle
 from lowroll.utils.isolation import isolated, warn
 from lowroll.utils.progress import Advance, ignore_progress
@@ -118,7 +118,9 @@ class Engine(Handle):
 
         model = unwrap_model(model) if isinstance(model, nn.Module) else model
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
-        text = TextProcessor(tokenizer, loader.config, end_tokens(model, loader.config, tokenizer))
+        text = TextProcessor(
+            tokenizer, loader.config, read_eos_token_ids(model, loader.config, tokenizer)
+        )
         scheduler = Scheduler(kv_cache, max_batch_tokens, max_sequences)
         self._core = EngineCore(inference_model, weights, scheduler, text)
         self.plan = loader.plan
@@ -204,7 +206,7 @@ class Engine(Handle):
                 early adds the rest of its `max_tokens`, so the total is known beforehand.
             finished: called with a rollout's index in the result and the rollout, once it ends.
         """
-        sampling = sampling_for(
+        sampling = make_sampling(
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
@@ -220,8 +222,8 @@ class Engine(Handle):
             continue_final_message=continue_final_message,
         )
         check_integer("first_prompt_index", first_prompt_index, least=0)
-        request = self._core.processor.generation(
-            prompts_in(prompts, chat), n, sampling, first_prompt_index, chat=chat
+        request = self._core.processor.generation_request(
+            list_prompts(prompts, chat), n, sampling, first_prompt_index, chat=chat
         )
         num_tokens = num_finished = 0  # reported so far
         with closing(self._core.steps(request)) as steps:
@@ -289,16 +291,16 @@ class Engine(Handle):
         """Free the weights that the last sync replaced. The next would have used their memory."""
         self._core.receiver.trim()
 
-    def watch(self, folder: str | os.PathLike[str]) -> Watcher:
+    def watch(self, folder: str | os.PathLike[str]) -> FolderWatcher:
         """Take updates from `lowroll.connect(folder).sync`, until the result is closed."""
-        return Watcher(self._core.receiver, folder)
+        return FolderWatcher(self._core.receiver, folder)
 
     def _calibration_ids(self, prompts: Iterable[Prompt]) -> list[list[int]]:
         if not self._core.weights.static_scales:
             raise LowrollError(
                 "There is nothing to calibrate: that needs static activations or an FP8 KV cache."
             )
-        numbered = enumerate(prompts_in(prompts))
+        numbered = enumerate(list_prompts(prompts))
         if ids := [self._core.text.encode(p, 0, f"Calibration prompt {i}") for i, p in numbered]:
             return ids
         raise LowrollError("Calibration needs at least one prompt.")

@@ -14,7 +14,7 @@ from lowroll.engine.cache import KVCache
 from lowroll.kernels import PAGE_SIZE
 
 
-class Inputs(NamedTuple):
+class ModelInputs(NamedTuple):
     """A step's tokens, the indices of those that need logits, and the fields of a `PagedBatch`."""
 
     input_ids: Tensor
@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
     positions: Tensor
     sequences: Tensor
     slots: Tensor
-    tables: Tensor
+    block_tables: Tensor
     states: Tensor
 
 
@@ -31,7 +31,7 @@ def padded_size(batch_size: int) -> int:
     return 1 << (batch_size - 1).bit_length() if batch_size <= 16 else -(-batch_size // 16) * 16
 
 
-class Recorder:
+class GraphCapturer:
     """Captures graphs into one memory pool, which they can share as only one runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
@@ -49,13 +49,13 @@ class Recorder:
         return graph.replay, result
 
 
-class Graphs:
+class CudaGraphRunner:
     """Runs decode steps by replay, and captures the graph for a batch size when it first meets it.
 
     A graph's inputs are views of one buffer, so that one copy to the device sets them all.
     """
 
-    def __init__(self, forward: Callable[[Inputs], Tensor], kv_cache: KVCache) -> None:
+    def __init__(self, forward: Callable[[ModelInputs], Tensor], kv_cache: KVCache) -> None:
         self._forward = forward
         self._kv_cache = kv_cache
         self._max_pages = 0
@@ -65,7 +65,7 @@ class Graphs:
         """Drop the graphs. They hold static scales by value, and position tables by address."""
         self._graphs.clear()
 
-    def run(self, inputs: Inputs, max_pages: int) -> Tensor:
+    def run(self, inputs: ModelInputs, max_pages: int) -> Tensor:
         """Replay a step. No block table exceeds `max_pages` until the position tables next grow."""
         if max_pages != self._max_pages:
             self.clear()
@@ -83,23 +83,23 @@ class Graphs:
 
     def _capture(self, size: int) -> None:
         if not self._graphs:  # a memory pool is freed with its last graph
-            self._capturer = Recorder(self._kv_cache.device)
+            self._capturer = GraphCapturer(self._kv_cache.device)
         buffer = self._padding(size).to(self._kv_cache.device)
         inputs = self._views(buffer, size)
         self._graphs[size] = (buffer, *self._capturer(lambda: self._forward(inputs)))
 
-    def _views(self, buffer: Tensor, size: int) -> Inputs:
+    def _views(self, buffer: Tensor, size: int) -> ModelInputs:
         """Cut a buffer into six vectors [size], followed by the block tables [size, max_pages]."""
         stride = size + size % 2  # which keeps each on a 16-byte boundary
         *vectors, states = buffer[: 6 * stride].view(6, stride)[:, :size]
-        return Inputs._make([*vectors, buffer[6 * stride :].view(size, -1), states])
+        return ModelInputs._make([*vectors, buffer[6 * stride :].view(size, -1), states])
 
     def _padding(self, size: int) -> Tensor:
         """Make a host buffer in which every token is padding."""
         buffer = torch.zeros(6 * (size + size % 2) + size * self._max_pages, dtype=torch.int64)
         inputs = self._views(buffer, size)
         inputs.logits_indices[:] = inputs.sequences[:] = torch.arange(size)
-        inputs.tables[:, 0] = self._kv_cache.num_pages
+        inputs.block_tables[:, 0] = self._kv_cache.num_pages
         inputs.slots[:] = self._kv_cache.num_pages * PAGE_SIZE
         inputs.states[:] = self._kv_cache.num_states
         return buffer

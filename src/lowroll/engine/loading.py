@@ -13,14 +13,14 @@ from torch import nn
 
 from lowroll import planning
 from lowroll.checkpoint import Checkpoint
-from lowroll.checkpoint.adapters import adapter_files, with_adapter
-from lowroll.checkpoint.files import TensorFiles, identity_of
+from lowroll.checkpoint.adapters import adapter_files, load_with_adapter
+from lowroll.checkpoint.files import TensorFiles, file_signatures
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
 from lowroll.planning import Model, Plan, Precision, PrecisionMap
 from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.weights import CalibratedScales, WeightShard, named_tensors, shards_of
-from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
+from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
 
 Folder = str | PathLike[str]
 
@@ -40,11 +40,11 @@ def fingerprint(
     config = planning.fetch(model, "config.json")
     assert config
     files = sorted({config, *TensorFiles(model).paths.values()})
-    inputs = [version("lowroll"), identity_of(files), format, options]
+    inputs = [version("lowroll"), file_signatures(files), format, options]
     if format and isinstance(precision_map := planning.resolve_format(format), PrecisionMap):
         inputs.append(precision_map.fingerprint)
     if adapter is not None:
-        inputs.append(identity_of(adapter_files(adapter)))
+        inputs.append(file_signatures(adapter_files(adapter)))
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -64,7 +64,7 @@ class ModelLoader:
         """Read and plan the model. `as_stored` means that no format was named."""
         self.config = planning.read_config(model)
         planning.family_of(self.config)  # refuses an unknown architecture before any download
-        self._model = model if adapter is None else with_adapter(model, adapter)
+        self._model = model if adapter is None else load_with_adapter(model, adapter)
         is_local = isinstance(model, nn.Module) or Path(model).expanduser().is_dir()
         if adapter is not None or not is_local:
             # Only the weights show whether the LM head is tied, and now they may be fetched.
@@ -101,9 +101,9 @@ class ModelLoader:
         """Stream the weights. `loss` measures what rounding takes from a merged adapter."""
         if isinstance(self._model, nn.Module):
             yield from shards_of(self.plan, named_tensors(self._model, loss))
-            loss.warn(self.plan, IN_AN_ENGINE)
+            loss.warn(self.plan, ENGINE_REMEDY)
         else:
-            yield from (self._checkpoint or Checkpoint(self._model)).parts(self.plan)
+            yield from (self._checkpoint or Checkpoint(self._model)).shards(self.plan)
 
 
 def _with_activations(plan: Plan, activations: str | None) -> Plan:

@@ -19,19 +19,19 @@ class PagePool:
     """
 
     def __init__(self, num_pages: int) -> None:
-        self.count = num_pages
+        self.num_pages = num_pages
         self.reset()
 
     def reset(self) -> None:
         """Free every page and forget every prefix."""
-        self._ref_counts = [0] * self.count
-        self._free = list(reversed(range(self.count)))
+        self._ref_counts = [0] * self.num_pages
+        self._free = list(reversed(range(self.num_pages)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._hash_to_page: dict[bytes, int] = {}
         self._page_to_hash: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
+    def num_free(self) -> int:
         """The number of pages that can be allocated: free or evictable."""
         return len(self._free) + len(self._evictable)
 

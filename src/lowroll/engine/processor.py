@@ -9,18 +9,18 @@ from torch import Tensor
 
 from lowroll.chat import NO_OPTIONS, ChatOptions
 from lowroll.engine.requests import SampleRequest
-from lowroll.engine.sampler import Alternatives, Sample, log_softmax, top_tokens
+from lowroll.engine.sampler import SampleState, TopLogprobs, log_softmax, top_tokens
 from lowroll.engine.text import Prompt, PromptTooLong, TextProcessor
 from lowroll.kernels import Backend
-from lowroll.rollout import Rollout, Sampling, check_rollouts, check_samples
+from lowroll.rollout import Rollout, Sampling, check_num_samples, check_rollouts
 
 
 @dataclass
-class PromptScores:
+class PromptLogprobs:
     """The logprob of each token of a prompt but the first, and the likeliest tokens there."""
 
     logprobs: list[float] = field(default_factory=list)
-    alternatives: list[Alternatives] = field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)
 
 
 @dataclass
@@ -32,11 +32,11 @@ class InputProcessor:
     kv_cache_tokens: int
 
     @property
-    def longest(self) -> int:
+    def max_model_len(self) -> int:
         """The most tokens in a prompt with its sample."""
         return min(self.kv_cache_tokens, self.text.context_length)
 
-    def generation(
+    def generation_request(
         self,
         prompts: Iterable[Prompt],
         n: int,
@@ -46,10 +46,10 @@ class InputProcessor:
         chat: ChatOptions = NO_OPTIONS,
     ) -> SampleRequest:
         """Build the request for `n` samples of each prompt. Prompts count from `first_index`."""
-        check_samples(n)
+        check_num_samples(n)
         if sampling.stop:
             self.text.require_tokenizer("A stop string")
-        new_sample = partial(Sample, sampling=sampling, top=top_logprobs)
+        new_sample = partial(SampleState, sampling=sampling, num_top=top_logprobs)
         samples = []
         for index, prompt in enumerate(prompts, start=first_index):
             what = f"Prompt {index}"
@@ -60,14 +60,14 @@ class InputProcessor:
             samples += group
         return SampleRequest(samples=samples)
 
-    def score_prompt(self, sample: Sample) -> PromptScores:
+    def score_prompt(self, sample: SampleState) -> PromptLogprobs:
         """Ask for a prompt's logprobs. Its prefill fills them in, and so skips the prefix cache."""
-        scores = PromptScores()
+        scores = PromptLogprobs()
 
         def record(positions: range, logits: Tensor) -> None:
             rows = log_softmax(self.backend, logits, [Sampling()])
             for position, row in zip(positions, rows, strict=True):
-                scores.alternatives.append(top_tokens(row, sample.top))
+                scores.top_logprobs.append(top_tokens(row, sample.num_top))
                 scores.logprobs.append(float(row[sample.ids[position + 1]]))
 
         sample.on_prompt_logits = record
@@ -84,7 +84,7 @@ class InputProcessor:
             self._check_fits_cache(num_prompt + num_sampled, f"Rollout {index}")
             logprobs.append(torch.empty(num_sampled, self.text.vocab_size, dtype=torch.float32))
             ids, sampling = rollout.fed_ids, rollout.sampling
-            sample = Sample(ids, num_prompt - 1, index=(index, 0), sampling=sampling)
+            sample = SampleState(ids, num_prompt - 1, index=(index, 0), sampling=sampling)
             sample.generates = False
             sample.on_prompt_logits = partial(self._fill, logprobs[-1], rollout)
             samples.append(sample)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
 from lowroll.errors import LowrollError, short_list
-from lowroll.rollout import listed
+from lowroll.rollout import as_iterable
 
 # These are all the keys that a tokenizer may return. A processor adds images and sounds, which
 # would be lost.
@@ -24,7 +24,7 @@ _TOKENIZER_KEYS = {
 }
 
 
-def prompts_in(given: Any, chat: ChatOptions = NO_OPTIONS) -> list[Any]:
+def list_prompts(given: Any, chat: ChatOptions = NO_OPTIONS) -> list[Any]:
     """List the prompts in an iterable, a lone string or a tokenizer's output.
 
     A mapping or a table is refused, because iterating over it gives its keys. The prompts
@@ -38,7 +38,7 @@ def prompts_in(given: Any, chat: ChatOptions = NO_OPTIONS) -> list[Any]:
             "such as the one that holds the texts."
         )
     else:
-        prompts = list(listed(given))
+        prompts = list(as_iterable(given))
     if prompts and (options := list(chat.document())) and not any(map(is_chat, prompts)):
         warnings.warn(
             f"No prompt is a list of chat messages, so {short_list(options)} changes nothing.",
@@ -47,7 +47,7 @@ def prompts_in(given: Any, chat: ChatOptions = NO_OPTIONS) -> list[Any]:
     return prompts
 
 
-def plain(value: Any) -> Any:
+def to_list(value: Any) -> Any:
     """Turn a tensor or an array into a list, and leave anything else as it is."""
     return value.tolist() if isinstance(value, Tensor | np.ndarray) else value
 
@@ -73,7 +73,7 @@ def _unpadded(encoding: Mapping[Any, Any]) -> list[list[Any]]:
 
 def _rows(encoding: Mapping[Any, Any], key: str) -> list[Sequence[Any]]:
     """Return a row for each text. A tokenizer that was given a lone text returns a bare row."""
-    if not isinstance(items := plain(encoding[key]), list | tuple):
+    if not isinstance(items := to_list(encoding[key]), list | tuple):
         raise LowrollError(f"The prompts' {key} must be a list, not {type(items).__name__}.")
-    rows = list(map(plain, items))
+    rows = list(map(to_list, items))
     return rows if all(isinstance(row, list | tuple) for row in rows) else [rows]

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lowroll.engine.sampler import Sample
+from lowroll.engine.sampler import SampleState
 
 
 @dataclass(eq=False, kw_only=True)
@@ -37,8 +37,8 @@ class SampleRequest(EngineRequest):
             early counts in full.
     """
 
-    samples: list[Sample]
-    finished: list[Sample] = field(default_factory=list)
+    samples: list[SampleState]
+    finished: list[SampleState] = field(default_factory=list)
     num_tokens_done: int = 0
 
 

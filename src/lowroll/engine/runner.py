@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from lowroll.engine.cache import KVCache, pages_for, slot_mapping
-from lowroll.engine.graphs import Graphs, Inputs
+from lowroll.engine.graphs import CudaGraphRunner, ModelInputs
 from lowroll.engine.sequence import Chunk
 from lowroll.errors import LowrollError
 from lowroll.kernels import PagedBatch
 from lowroll.model import ForwardBatch, InferenceModel
 
 
-def _prepare_inputs(chunks: list[Chunk]) -> Inputs:
+def _prepare_inputs(chunks: list[Chunk]) -> ModelInputs:
     """Pack the chunks' tokens end to end, on the host."""
     input_ids: list[int] = []
     logits_indices: list[int] = []
@@ -29,10 +29,10 @@ def _prepare_inputs(chunks: list[Chunk]) -> Inputs:
     slots = slot_mapping(tables, rows, positions)
     state_rows = [row for chunk in chunks for row in chunk.sequence.state_rows]
     arrays = input_ids, logits_indices, positions, rows, slots, tables, state_rows
-    return Inputs._make(torch.from_numpy(np.asarray(array, np.int64)) for array in arrays)
+    return ModelInputs._make(torch.from_numpy(np.asarray(array, np.int64)) for array in arrays)
 
 
-def forward(model: InferenceModel, kv_cache: KVCache, inputs: Inputs) -> Tensor:
+def forward(model: InferenceModel, kv_cache: KVCache, inputs: ModelInputs) -> Tensor:
     """Run the part of a step that is on the device, and that a CUDA graph can capture."""
     input_ids, logits_indices, *layout = inputs
     batch = ForwardBatch(model.backend, PagedBatch(*layout), kv_cache.pages, kv_cache.states)
@@ -47,16 +47,16 @@ class ModelRunner:
     def __init__(self, model: InferenceModel, kv_cache: KVCache, use_graphs: bool = False) -> None:
         self._model = model
         self._forward = partial(forward, model, kv_cache)
-        self.graphs = Graphs(self._forward, kv_cache) if use_graphs else None
+        self.graphs = CudaGraphRunner(self._forward, kv_cache) if use_graphs else None
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Compute the chunks. Return the logits that they need, valid until the next call."""
         inputs = _prepare_inputs(chunks)
-        max_length = self._model.reach(max(chunk.positions.stop for chunk in chunks))
+        max_length = self._model.ensure_positions(max(chunk.positions.stop for chunk in chunks))
         if self.graphs and len(inputs.input_ids) == len(inputs.logits_indices) == len(chunks):
             logits = self.graphs.run(inputs, pages_for(max_length))
         else:
-            logits = self._forward(Inputs._make(x.to(self._model.device) for x in inputs))
+            logits = self._forward(ModelInputs._make(x.to(self._model.device) for x in inputs))
         if len(logits) and not all(map(math.isfinite, logits.aminmax())):
             raise LowrollError(
                 "The model's logits are not finite: its weights are so large that they overflow."

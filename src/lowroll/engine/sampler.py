@@ -11,12 +11,12 @@ from lowroll.engine.sequence import Sequence
 from lowroll.kernels import Backend
 from lowroll.rollout import Rollout, Sampling
 
-Alternatives = list[tuple[int, float]]
+TopLogprobs = list[tuple[int, float]]
 """The likeliest tokens at one position with their logprobs, best first."""
 
 
 @dataclass(eq=False, kw_only=True)
-class Sample(Sequence):
+class SampleState(Sequence):
     """A sequence that is being generated, or only scored.
 
     Its lists only grow, `logprobs` last, so another thread may read as many tokens as that holds.
@@ -26,10 +26,10 @@ class Sample(Sequence):
         sampling: its sampling parameters.
         generates: whether tokens are to follow the prompt.
         on_prompt_logits: is given the positions and the logits that are needed but not sampled.
-        top: how many of the likeliest tokens to record at each position.
+        num_top: how many of the likeliest tokens to record at each position.
         prompt_length: how many of `ids` it began with.
         logprobs: one for each token sampled so far.
-        alternatives: the likeliest tokens at each of those, if any are to be recorded.
+        top_logprobs: the likeliest tokens at each of those, if any are to be recorded.
         versions: the first sampled token of each version of the weights, and that version.
         rollout: the result, once it has ended.
     """
@@ -38,10 +38,10 @@ class Sample(Sequence):
     sampling: Sampling
     generates: bool = True
     on_prompt_logits: Callable[[range, Tensor], None] | None = None
-    top: int = 0
+    num_top: int = 0
     prompt_length: int = field(init=False)
     logprobs: list[float] = field(default_factory=list)
-    alternatives: list[Alternatives] = field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)
     versions: list[tuple[int, int]] = field(default_factory=list)
     rollout: Rollout | None = None
 
@@ -76,14 +76,14 @@ def log_softmax(backend: Backend, logits: Tensor, settings: list[Sampling]) -> T
     )
 
 
-def top_tokens(logprobs: Tensor, count: int) -> Alternatives:
+def top_tokens(logprobs: Tensor, count: int) -> TopLogprobs:
     """List the likeliest tokens of one distribution, without any that top-k or top-p cut off."""
     values, tokens = logprobs.topk(min(count, len(logprobs)))
     pairs = zip(tokens.tolist(), values.tolist(), strict=True)
     return [(token, logprob) for token, logprob in pairs if logprob > -torch.inf]
 
 
-def sample_tokens(backend: Backend, logits: Tensor, samples: list[Sample]) -> None:
+def sample_tokens(backend: Backend, logits: Tensor, samples: list[SampleState]) -> None:
     """Append a token and its logprob to each sample, from its row of `logits`."""
     logprobs = log_softmax(backend, logits, [sample.sampling for sample in samples])
     uniforms = logits.new_tensor([sample.uniform() for sample in samples], dtype=torch.float64)
@@ -92,8 +92,8 @@ def sample_tokens(backend: Backend, logits: Tensor, samples: list[Sample]) -> No
         tokens[greedy] = logits[greedy].argmax(1)
     token_logprobs = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
     for row, (sample, token) in enumerate(zip(samples, tokens.tolist(), strict=True)):
-        if sample.top:
-            sample.alternatives.append(top_tokens(logprobs[row], sample.top))
+        if sample.num_top:
+            sample.top_logprobs.append(top_tokens(logprobs[row], sample.num_top))
         sample.logits_from = len(sample.ids)
         sample.ids.append(token)
         sample.logprobs.append(token_logprobs[row])

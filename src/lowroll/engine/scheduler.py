@@ -36,7 +36,7 @@ class Scheduler:
     """
 
     def __init__(self, kv_cache: KVCache, max_batch_tokens: int, max_sequences: int) -> None:
-        self.memory = kv_cache
+        self.kv_cache = kv_cache
         self.pool = PagePool(kv_cache.num_pages)
         self.state_pool = PagePool(kv_cache.num_states)
         self.max_batch_tokens = max_batch_tokens
@@ -107,8 +107,8 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Start the next waiting sequence on its longest cached prefix, if the rest will fit."""
-        is_recurrent = self.state_pool.count > 0
-        if not self.waiting or (is_recurrent and self.state_pool.free == 0):
+        is_recurrent = self.state_pool.num_pages > 0
+        if not self.waiting or (is_recurrent and self.state_pool.num_free == 0):
             return False
         sequence = self.waiting[0]
         cached = []
@@ -118,7 +118,7 @@ class Scheduler:
             cached.append(page)
         sequence.block_table = self.pool.share(cached)
         sequence.num_computed_tokens = len(cached) * PAGE_SIZE
-        if pages_for(len(sequence.ids)) - len(cached) > self.pool.free:
+        if pages_for(len(sequence.ids)) - len(cached) > self.pool.num_free:
             self._release(sequence)
             return False
         sequence.state_rows = [self.state_pool.allocate()] if is_recurrent else []
@@ -132,12 +132,13 @@ class Scheduler:
         copies_page = positions.start % PAGE_SIZE > 0 and self.pool.is_shared(block_table[-1])
         copies_state = any(map(self.state_pool.is_shared, state_rows))
         num_new_pages = pages_for(positions.stop) - len(block_table)
-        if num_new_pages + copies_page > self.pool.free or copies_state > self.state_pool.free:
+        lacks_pages = num_new_pages + copies_page > self.pool.num_free
+        if lacks_pages or copies_state > self.state_pool.num_free:
             return False
         if copies_page:
-            block_table[-1] = self.pool.copy_on_write(block_table[-1], self.memory.copy_page)
+            block_table[-1] = self.pool.copy_on_write(block_table[-1], self.kv_cache.copy_page)
         if copies_state:
-            state_rows[0] = self.state_pool.copy_on_write(state_rows[0], self.memory.copy_state)
+            state_rows[0] = self.state_pool.copy_on_write(state_rows[0], self.kv_cache.copy_state)
         block_table.extend(self.pool.allocate() for _ in range(num_new_pages))
         if not state_rows:
             # A layer writes the whole step's keys before it attends to any, so a page that this

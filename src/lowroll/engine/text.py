@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
 from lowroll.engine.decoding import Decoder
-from lowroll.engine.prompts import plain
+from lowroll.engine.prompts import to_list
 from lowroll.errors import LowrollError, short_message
 from lowroll.rollout import FinishReason, Sampling, check_token_ids
 
@@ -57,12 +57,12 @@ class TextProcessor:
         self,
         tokenizer: PreTrainedTokenizerBase | None,
         config: PreTrainedConfig,
-        end_tokens: frozenset[int] = frozenset(),
+        eos_token_ids: frozenset[int] = frozenset(),
     ) -> None:
         self.tokenizer = tokenizer
         self.vocab_size: int = config.get_text_config().vocab_size
         self.context_length = context_length(config.get_text_config())
-        self._eos_token_ids = end_tokens
+        self._eos_token_ids = eos_token_ids
         self._decoders: dict[bool, Decoder] = {}
 
     def require_tokenizer(self, purpose: str) -> PreTrainedTokenizerBase:
@@ -87,7 +87,7 @@ class TextProcessor:
         A caller that takes fewer tokens than the context passes that `max_length`, so that text far
         beyond it is refused early. The exact check is the caller's.
         """
-        items: Any = plain(prompt)
+        items: Any = to_list(prompt)
         limit = min(self.context_length, max_length or self.context_length)
         if not isinstance(items, str | list | tuple):
             raise LowrollError(
@@ -168,7 +168,7 @@ class TextProcessor:
         return self._tokenize(text)
 
     def decoder(self, skip_special_tokens: bool) -> Decoder:
-        """Return the detokenizer for this setting. It is built at its first use."""
+        """Return the decoder for this setting. It is built at its first use."""
         if skip_special_tokens not in self._decoders:
             built = Decoder(self.require_tokenizer("Text"), self.vocab_size, skip_special_tokens)
             self._decoders[skip_special_tokens] = built
@@ -176,11 +176,11 @@ class TextProcessor:
 
     def finish_reason(self, ids: list[int], start: int, sampling: Sampling) -> FinishReason | None:
         """Tell why the sample `ids[start:]` ends with its latest token, if it does."""
-        if self.ends_turn(ids[-1], sampling) or self._reached_stop(ids, start, sampling):
+        if self.is_eos(ids[-1], sampling) or self._reached_stop(ids, start, sampling):
             return "stop"
         return "length" if len(ids) - start == sampling.max_tokens else None
 
-    def ends_turn(self, token: int, sampling: Sampling) -> bool:
+    def is_eos(self, token: int, sampling: Sampling) -> bool:
         """Tell whether a token is an end-of-sequence token that these settings stop at."""
         return token in self._eos_token_ids and not sampling.ignore_eos
 
@@ -194,15 +194,16 @@ class TextProcessor:
         # A token is at least a byte, so a string that has just ended lies within this many.
         count = 4 * max(map(len, sampling.stop)) + 1
         decoders = map(self.decoder, {False, sampling.skip_special_tokens})
-        tails = (each.added(ids, each.tail_start(ids, count, start)) for each in decoders)
+        tails = (d.added_text(ids, d.tail_start(ids, count, start)) for d in decoders)
         return any(stop in tail for tail in tails for stop in sampling.stop)
 
     def decode(self, ids: list[int], start: int, sampling: Sampling) -> str:
         """Return what the sample `ids[start:]` adds to its prompt's text, up to a stop string."""
         if self.tokenizer is None or start == len(ids):
             return ""
-        drops_last = not sampling.skip_special_tokens and self.ends_turn(ids[-1], sampling)
-        text = self.decoder(sampling.skip_special_tokens).added(ids, start, len(ids) - drops_last)
+        drops_last = not sampling.skip_special_tokens and self.is_eos(ids[-1], sampling)
+        end = len(ids) - 1 if drops_last else len(ids)
+        text = self.decoder(sampling.skip_special_tokens).added_text(ids, start, end)
         return before_stop(text, sampling.stop)
 
 

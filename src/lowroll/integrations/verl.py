@@ -65,7 +65,7 @@ class _QuantizingMixin:
     def _layout(self) -> "Layout":
         from lowroll.checkpoint.writer.layout import Layout
 
-        return Layout.of(self._layout_path)
+        return Layout.load(self._layout_path)
 
     def _quantize(self, weights: _NamedTensors) -> _NamedTensors:
         """Turn the policy's tensors into those of the layout, one at a time."""

@@ -16,24 +16,24 @@ class StaticScale:
     Attributes:
         scheme: the scheme whose overall scale this is.
         value: the scale, once there is one.
-        largest: while calibration runs, the largest magnitude so far; else None.
+        amax: while calibration runs, the largest magnitude so far; else None.
     """
 
     scheme: Scheme
     value: float | None = None
-    largest: Tensor | None = None
+    amax: Tensor | None = None
 
     def observes(self, x: Tensor) -> bool:
         """Record the largest magnitude of `x` if calibration is running, and say whether it is."""
-        if self.largest is not None and x.numel():
-            self.largest = torch.maximum(self.largest, x.abs().max())
-        return self.largest is not None
+        if self.amax is not None and x.numel():
+            self.amax = torch.maximum(self.amax, x.abs().max())
+        return self.amax is not None
 
-    def settle(self) -> None:
+    def finish_calibration(self) -> None:
         """Set the scale from what calibration has seen."""
-        assert self.largest is not None
+        assert self.amax is not None
         # Some dialects store the reciprocal. A reciprocal's own reciprocal survives that.
-        self.value = float(1 / (1 / self.scheme.overall_scale(self.largest)))
+        self.value = float(1 / (1 / self.scheme.overall_scale(self.amax)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class ActivationQuantizer:
     @property
     def is_observing(self) -> bool:
         """Whether calibration is running, in which inputs pass through unquantized."""
-        return self.static is not None and self.static.largest is not None
+        return self.static is not None and self.static.amax is not None
 
     @property
     def static_scale(self) -> float | None:

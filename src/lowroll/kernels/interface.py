@@ -51,16 +51,16 @@ class PagedBatch:
 
     Attributes:
         positions: [T], each token's position in its sequence.
-        sequences: [T], each token's row of `tables`.
+        sequences: [T], each token's row of `block_tables`.
         slots: [T], where its key and value go: page × PAGE_SIZE + offset.
-        tables: [S, pages], the block tables: each sequence's pages, in order.
+        block_tables: [S, pages], each sequence's pages, in order.
         states: [S], each sequence's row of the recurrent states, if the model has any.
     """
 
     positions: Tensor
     sequences: Tensor
     slots: Tensor
-    tables: Tensor
+    block_tables: Tensor
     states: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))
 
 

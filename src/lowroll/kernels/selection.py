@@ -66,7 +66,7 @@ class Kernels:
     fused: FusedKernels | None = None
 
 
-def select_backend(name: str) -> Backend:
+def load_backend(name: str) -> Backend:
     """Import a built-in backend. That waits until it is chosen, as Numba takes a while."""
     return import_module(f"lowroll.kernels.{name}")
 
@@ -83,12 +83,12 @@ def backend_for(device: torch.device, *cases: KernelCase) -> Backend:
     """Choose the kernels for some operations outside any engine, by the device of their tensors."""
     if device.type == "cuda" and find_spec("triton"):
         _self_test_triton(cases, device)
-        return select_backend("triton")
-    return select_backend("cpu" if device.type == "cpu" else "reference")
+        return load_backend("triton")
+    return load_backend("cpu" if device.type == "cpu" else "reference")
 
 
 def _built_in(name: str, speed: float, **supports: Any) -> MoeBackend:
-    return MoeBackend(supports=Supports(**supports), load=lambda: select_backend(name), speed=speed)
+    return MoeBackend(supports=Supports(**supports), load=lambda: load_backend(name), speed=speed)
 
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -137,15 +137,15 @@ def _judge(name: str, backend: MoeBackend | str, needs: Requirements) -> Verdict
     return Verdict(name, _distinct(reasons), _distinct(map(supports.against_routing, needs.moes)))
 
 
-def verdicts(needs: Requirements) -> list[Verdict]:
+def judge_backends(needs: Requirements) -> list[Verdict]:
     """Judge every backend, the fastest first."""
     backends = sorted(_installed().items(), key=lambda item: -getattr(item[1], "speed", 0))
     return [_judge(name, backend, needs) for name, backend in backends]
 
 
-def decide(name: str, needs: Requirements) -> Verdict:
+def pick_backend(name: str, needs: Requirements) -> Verdict:
     """Pick a backend. A named one fits whole or is refused; `auto` may route outside its pick."""
-    judged = {verdict.backend: verdict for verdict in verdicts(needs)}
+    judged = {verdict.backend: verdict for verdict in judge_backends(needs)}
     check_choice("backend", name, ["auto", *judged])
     if name == "auto":
         if fitting := [verdict for verdict in judged.values() if not verdict.reasons]:
@@ -163,7 +163,7 @@ def decide(name: str, needs: Requirements) -> Verdict:
 
 def choose_kernels(name: str, needs: Requirements, device: str | torch.device = "cpu") -> Kernels:
     """Pick a backend for a model and load it. Triton's kernels must pass their self-test."""
-    verdict = decide(name, needs)
+    verdict = pick_backend(name, needs)
     device = resolve_device(device)
     if name == "auto" and verdict.backend == "reference":
         reasons = "; ".join(_judge("cpu", _BUILT_IN["cpu"], needs).reasons)
@@ -173,7 +173,7 @@ def choose_kernels(name: str, needs: Requirements, device: str | torch.device = 
     base_name = _base_of(verdict.backend, needs)
     if base_name == "triton":
         _self_test_triton(cases_for(needs), device)
-    base = select_backend(base_name)
+    base = load_backend(base_name)
     moe = backend.load()
     router = base if verdict.routing_reasons else moe
     fused = moe if verdict.backend == "cpu" else None

@@ -33,8 +33,12 @@ class InferenceModel:
         self.device = context.weights.kernels.device
         self.kv_shapes = {m.name: m.kv_shape for m in layers if isinstance(m, Attention)}
         self.state_shapes = {m.name: m.state_shapes for m in layers if isinstance(m, Recurrent)}
-        self.num_experts = {name: block.needs.experts for name, block in context.blocks.items()}
-        top_k = max((block.needs.routing.top_k for block in context.blocks.values()), default=0)
+        self.num_experts = {
+            name: block.requirements.experts for name, block in context.blocks.items()
+        }
+        top_k = max(
+            (block.requirements.routing.top_k for block in context.blocks.values()), default=0
+        )
         self.routing_shape = (len(context.blocks), top_k)
         self._context = context
         self._lm_head = lm_head
@@ -48,7 +52,7 @@ class InferenceModel:
             if can_fuse(module, weights):
                 self.decoder.set_submodule(name, FusedLayer(self._context, name, module, weights))
 
-    def reach(self, length: int) -> int:
+    def ensure_positions(self, length: int) -> int:
         """Grow the position tables to cover `length` tokens, and return how many they now cover."""
         if length > self._num_positions:
             self._num_positions = max(POSITION_CHUNK, 1 << (length - 1).bit_length())

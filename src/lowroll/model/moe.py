@@ -44,8 +44,8 @@ class Moe(Layer):
     def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
         super().__init__(context, name, hf_module)
         self.block = context.blocks[name]
-        self.activation = self.block.needs.function
-        self.weight_on_input = context.family.weights_inputs
+        self.activation = self.block.requirements.function
+        self.weight_on_input = context.family.weight_on_input
         self.router_name = self.block.router.name.removeprefix(f"{name}.").removesuffix(".weight")
         self.shared = next((m for m in hf_module.children() if isinstance(m, Mlp)), None)
         self.has_shared_gate = hasattr(hf_module, "shared_expert_gate")
@@ -59,7 +59,7 @@ class Moe(Layer):
         *gate, up = matrices[gate_up_entry.name]
         (down,) = matrices[down_entry.name]
         biases: tuple[Tensor | None, ...] = (None, None, None)
-        if self.block.needs.biased:
+        if self.block.requirements.biased:
             assert gate_up_entry.interleaved
             fused_bias = vectors[f"{gate_up_entry.name}_bias"]
             biases = fused_bias[:, 0::2], fused_bias[:, 1::2], vectors[f"{down_entry.name}_bias"]
@@ -69,7 +69,7 @@ class Moe(Layer):
         """Return the routing method, the router's matrix and the routing's correction bias."""
         (router,) = self.weights.matrices[self.block.router.name]
         bias = self.weights.vectors[self.block.bias] if self.block.bias else None
-        return self.block.needs.routing, router, bias
+        return self.block.requirements.routing, router, bias
 
     def _routed_experts(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """Route the tokens and run their experts. Return the result and the topk_ids."""

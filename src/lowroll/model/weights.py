@@ -9,7 +9,7 @@ from torch import Tensor
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.kernels import ActivationQuantizer, Kernels, StaticScale, Weight
 from lowroll.planning import Entry, Plan, Role
-from lowroll.planning.wrappers import renamed, renaming
+from lowroll.planning.multimodal import name_translator, rename_plan
 from lowroll.weights import CalibratedScales, WeightShard, quantize_weights
 
 Rearrangement = Callable[[Tensor], list[Tensor]]
@@ -92,8 +92,8 @@ class ModelWeights:
         They are for the model whose tensors have these names. That may be this model, its text
         part, or a multimodal model of which it is the text part.
         """
-        rename = renaming(names)
-        other = ModelWeights(renamed(self.plan, names), self.kernels, self.kv_format)
+        rename = name_translator(names)
+        other = ModelWeights(rename_plan(self.plan, names), self.kernels, self.kv_format)
         other.input_scales = {rename(name): scale for name, scale in self.input_scales.items()}
         other.kv_scales = {rename(name): pair for name, pair in self.kv_scales.items()}
         other.input_quantizers = {rename(name): q for name, q in self.input_quantizers.items()}
@@ -162,7 +162,7 @@ class ModelWeights:
                 if entry.name not in matrices:
                     parts = self._retired.get(entry.name) or self._allocate(entry)
                     matrices |= dict.fromkeys((entry.name, *entry.tied), parts)
-                matrices[entry.name][shard.half].write(shard.first, values)
+                matrices[entry.name][shard.part].write(shard.first_expert, values)
             elif entry.role is not Role.TOWER:
                 assert isinstance(values, Tensor)
                 vectors[entry.name] = values.to(torch.float32, copy=True).contiguous()

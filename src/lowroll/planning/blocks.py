@@ -20,7 +20,7 @@ class MoeBlock:
         router: its router's matrix.
         bias: the name of the bias that its routing adds to the scores, if it has one.
         stacks: gate and up (or only up), then down.
-        needs: what it asks of a kernel.
+        requirements: what it asks of a kernel.
         returns_pair: whether transformers' block returns its router's results beside its output.
     """
 
@@ -28,7 +28,7 @@ class MoeBlock:
     router: Entry
     bias: str | None
     stacks: tuple[Entry, ...]
-    needs: MoeRequirements
+    requirements: MoeRequirements
     returns_pair: bool
 
 
@@ -80,7 +80,7 @@ def moe_blocks(hf_model: PreTrainedModel, plan: Plan) -> dict[str, MoeBlock]:
 def requirements_of(plan: Plan, blocks: dict[str, MoeBlock], device: str) -> Requirements:
     """Collect what a planned model needs of its kernels on this type of device."""
     linears = [entry for entry in plan.entries if entry.role in (Role.LINEAR, Role.ROUTER)]
-    moes = dict.fromkeys(block.needs for block in blocks.values())
+    moes = dict.fromkeys(block.requirements for block in blocks.values())
     return Requirements(device, _distinct_precisions(linears), tuple(moes))
 
 

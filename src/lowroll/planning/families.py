@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from lowroll.errors import LowrollError
 from lowroll.kernels import ActivationFunction
-from lowroll.planning.wrappers import multimodal_type
+from lowroll.planning.multimodal import multimodal_type
 from lowroll.routing import Routing
 
 _ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
@@ -29,7 +29,7 @@ class Family:
         window: the sliding window of one of its attention modules; None for full attention.
         chunk: the size of the aligned runs of positions that it looks within, if it does.
         interleaved_rotary: whether it rotates neighbouring channels, or those half a head apart.
-        weights_inputs: whether a routing weight multiplies an expert's input, or its output.
+        weight_on_input: whether a routing weight multiplies an expert's input, not its output.
         activation_key: the setting that names the activation function.
         activation: the values of that setting that `function` is right for.
     """
@@ -39,7 +39,7 @@ class Family:
     window: Callable[[Any], int | None] = lambda module: getattr(module, "sliding_window", None)
     chunk: Callable[[Any], int | None] = lambda module: None
     interleaved_rotary: Callable[[Any], bool] = lambda config: False
-    weights_inputs: bool = False
+    weight_on_input: bool = False
     activation_key: str = "hidden_act"
     activation: tuple[str, ...] = ("silu", "swish")
 
@@ -114,7 +114,7 @@ FAMILIES = {
         function=lambda module: ActivationFunction("gpt_oss", module.limit, module.alpha),
     ),
     "llama4": Family(
-        _sigmoid, chunk=_llama4_chunk, interleaved_rotary=lambda config: True, weights_inputs=True
+        _sigmoid, chunk=_llama4_chunk, interleaved_rotary=lambda config: True, weight_on_input=True
     ),
     "granite": Family(),
     "llama": Family(),

@@ -13,7 +13,7 @@ from lowroll.errors import LowrollError, short_list, suggestion
 from lowroll.planning.plans import Entry
 
 
-def kept_by(patterns: str | Iterable[str] | None, entries: list[Entry]) -> dict[str, str]:
+def match_keep(patterns: str | Iterable[str] | None, entries: list[Entry]) -> dict[str, str]:
     """Find the first pattern that keeps each entry, by the entry's name.
 
     A pattern that matches nothing is refused, and so is keeping only some of a quantized entry.

@@ -10,8 +10,8 @@ from typing import Any
 from lowroll.errors import LowrollError, short_list
 from lowroll.formats import Scheme, activations_for, format_name, scheme_for
 from lowroll.formats.scheme import full_name
+from lowroll.planning.multimodal import multimodal_type, text_name
 from lowroll.planning.plans import Entry, Plan, Role
-from lowroll.planning.wrappers import multimodal_type, text_name
 from lowroll.utils.documents import DocumentFormat
 from lowroll.utils.files import translate_io_errors, write_text_atomically
 
@@ -131,7 +131,7 @@ def resolve_format(format: Format) -> str | PrecisionMap:
     return format_name(format)
 
 
-def given_name(format: str) -> str:
+def format_label(format: str) -> str:
     """Return a format's proper name, or the path of a plan file once that has been checked."""
     resolved = resolve_format(format)
     return resolved if isinstance(resolved, str) else format

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for, scheme_for
 from lowroll.planning.checkpoint_names import checkpoint_tensors
-from lowroll.planning.keep import kept_by
+from lowroll.planning.keep import match_keep
 from lowroll.planning.modules import fused_group
 from lowroll.planning.plan_file import Format, resolve_format
 from lowroll.planning.plans import Entry, Plan, Role
@@ -69,7 +69,7 @@ def _plan_in_format(hf_model: PreTrainedModel, format: str, precision: Precision
             entry = replace(entry, scheme=scheme, activations=activations, reason=reason)
         entries.append(entry)
 
-    kept = kept_by(precision.keep, entries)
+    kept = match_keep(precision.keep, entries)
     for index, entry in enumerate(entries):
         if entry.scheme and entry.name in kept:
             reason = f"matches the keep pattern {kept[entry.name]!r}"

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from lowroll.errors import LowrollError
 from lowroll.planning import expert_stacks, make_plan, meta_model, read_config
-from lowroll.planning.wrappers import text_name
+from lowroll.planning.multimodal import text_name
 from lowroll.rollout import Rollout
 from lowroll.weights.merging import hf_name
 

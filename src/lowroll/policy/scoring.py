@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lowroll.engine.sampler import log_softmax
 from lowroll.errors import LowrollError
 from lowroll.kernels import Backend
-from lowroll.kernels.reference.sampling import truncation
+from lowroll.kernels.reference.sampling import truncation_mask
 from lowroll.planning import unwrap_model
 from lowroll.policy.exact import ExactForward
 from lowroll.policy.exact.ste import straight_through
@@ -36,7 +36,7 @@ def score(policy: nn.Module, rollouts: Iterable[Rollout], *, replay: bool = Fals
     """
     if not isinstance(policy, nn.Module):
         raise LowrollError(f"The policy must be a transformers model, not {type(policy).__name__}.")
-    all_batches = list(batches(policy, rollouts))
+    all_batches = list(rollout_batches(policy, rollouts))
     forwards = (module.forward for module in policy.modules())
     if exact := next((each for each in forwards if isinstance(each, ExactForward)), None):
         if replay:
@@ -45,19 +45,19 @@ def score(policy: nn.Module, rollouts: Iterable[Rollout], *, replay: bool = Fals
     if replay:
         check_routes(unwrap_model(policy), [rollout for batch in all_batches for rollout in batch])
     return [
-        sampled(logprobs, rollout)
+        gather_sampled(logprobs, rollout)
         for batch in all_batches
-        for rollout, logprobs in zip(batch, distributions(policy, batch, replay), strict=True)
+        for rollout, logprobs in zip(batch, full_logprobs(policy, batch, replay), strict=True)
     ]
 
 
-def sampled(logprobs: Tensor, rollout: Rollout) -> Tensor:
+def gather_sampled(logprobs: Tensor, rollout: Rollout) -> Tensor:
     """Pick the logprob of each sampled token out of [tokens, V]."""
     tokens = torch.tensor(rollout.token_ids, device=logprobs.device)
     return logprobs.gather(1, tokens[:, None])[:, 0]
 
 
-def batches(policy: nn.Module, rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
+def rollout_batches(policy: nn.Module, rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
     """Check rollouts, and group them in order into forward passes of moderate size."""
     vocab_sizes = (m.num_embeddings for m in policy.modules() if isinstance(m, nn.Embedding))
     checked = check_rollouts(rollouts, max(vocab_sizes, default=2**31))
@@ -69,7 +69,7 @@ def _padded_ids(policy: nn.Module, batch: list[Rollout]) -> Tensor:
     return pad_sequence(rows, batch_first=True).to(next(policy.parameters()).device)
 
 
-def distributions(
+def full_logprobs(
     policy: nn.Module, batch: list[Rollout], replay: bool = False
 ) -> Iterator[Tensor]:
     """Run one forward pass, and yield each rollout's logprobs [sampled tokens, V]."""
@@ -103,7 +103,7 @@ def _log_softmax(logits: Tensor, rollout: Rollout, cut_off: Tensor | None = None
     tensor = partial(torch.tensor, device=logits.device)
     if cut_off is None:
         limits = tensor([top_k]), tensor([top_p], dtype=torch.float64)
-        cut_off = truncation(logits.detach(), *limits)
+        cut_off = truncation_mask(logits.detach(), *limits)
     cut_off.scatter_(1, tensor(rollout.token_ids)[:, None], False)
     return logits.masked_fill(cut_off, -torch.inf).log_softmax(-1)
 
@@ -123,7 +123,7 @@ def _exact_scores(policy: nn.Module, backend: Backend, batch: list[Rollout]) -> 
 
 def _kernel_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
     """Compute the sampled tokens' logprobs with the engine's kernel, and so with its bits."""
-    logprobs = sampled(log_softmax(backend, logits, [rollout.sampling]), rollout)
+    logprobs = gather_sampled(log_softmax(backend, logits, [rollout.sampling]), rollout)
     if (cut_off := logprobs == -torch.inf).any():  # the weights have moved since it was sampled
         return torch.where(cut_off, _torch_logprobs(backend, rollout, logits), logprobs)
     return logprobs
@@ -132,4 +132,4 @@ def _kernel_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tens
 def _torch_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
     """Compute the sampled tokens' logprobs in torch, over the tokens that the kernel keeps."""
     kept = log_softmax(backend, logits.detach(), [rollout.sampling])
-    return sampled(_log_softmax(logits, rollout, kept == -torch.inf), rollout)
+    return gather_sampled(_log_softmax(logits, rollout, kept == -torch.inf), rollout)

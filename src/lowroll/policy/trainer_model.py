@@ -10,13 +10,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lowroll.checkpoint.pretrained import load as load
 
 
-def multiplies_bf16(device: torch.device) -> bool:
+def has_bf16_matmul(device: torch.device) -> bool:
     """Say whether a device has BF16 matmuls. Without them, backward in BF16 is 100× slower."""
     features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return device.type != "cpu" or bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
-def layers_of(model: nn.Module) -> list[Any]:
+def decoder_layers(model: nn.Module) -> list[Any]:
     """List a model's decoder layers, which are what activation checkpointing runs again."""
     return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
 
@@ -66,5 +66,5 @@ def checkpoint_activations(model: PreTrainedModel) -> None:
     """
     enable = getattr(model, "activation_checkpointing_enable", None)
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    for layer in layers_of(model):
+    for layer in decoder_layers(model):
         layer.training = True

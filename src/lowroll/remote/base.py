@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowroll.chat import ChatOptions, Tool
-from lowroll.engine.prompts import plain, prompts_in
+from lowroll.engine.prompts import list_prompts, to_list
 from lowroll.errors import LowrollError, check_integer
-from lowroll.rollout import Rollout, Sampling, check_samples, sampling_for
+from lowroll.rollout import Rollout, Sampling, check_num_samples, make_sampling
 from lowroll.utils.isolation import isolated
 from lowroll.utils.progress import Advance, ignore_progress
 from lowroll.weights import Policy
@@ -38,7 +38,7 @@ class GenerateRequest:
     finished: Callable[[int, Rollout], object]
 
 
-class Remote(AbstractContextManager["Remote"]):
+class RemoteEngine(AbstractContextManager["RemoteEngine"]):
     """A `RolloutEngine` in another process, as `lowroll.connect` returns it for a URL."""
 
     @property
@@ -98,9 +98,9 @@ class Remote(AbstractContextManager["Remote"]):
 
         This may take several requests, and a sync may land between them.
         """
-        check_samples(n)
+        check_num_samples(n)
         check_integer("first_prompt_index", first_prompt_index, least=0)
-        sampling = sampling_for(
+        sampling = make_sampling(
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
@@ -115,7 +115,7 @@ class Remote(AbstractContextManager["Remote"]):
             chat_template_kwargs=chat_template_kwargs,
             continue_final_message=continue_final_message,
         )
-        prompts = [_to_json(prompt) for prompt in prompts_in(prompts, chat)]
+        prompts = [_to_json(prompt) for prompt in list_prompts(prompts, chat)]
         rollouts: dict[int, Rollout] = {}
 
         def collect(index: int, rollout: Rollout) -> None:
@@ -142,7 +142,7 @@ def chat_request(messages: list[Any], chat: ChatOptions) -> dict[str, Any]:
 
 def _to_json(prompt: Any) -> str | list[Any]:
     """Turn a prompt into the text or the list that a request holds."""
-    prompt = plain(prompt)
+    prompt = to_list(prompt)
     if not isinstance(prompt, str | list | tuple):
         raise LowrollError(f"A prompt is text, messages or token ids, not {type(prompt).__name__}.")
     return prompt if isinstance(prompt, str) else list(prompt)

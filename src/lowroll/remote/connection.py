@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from lowroll.errors import LowrollError
-from lowroll.remote.base import Remote
+from lowroll.remote.base import RemoteEngine
 from lowroll.remote.external import SyncOptions
 from lowroll.remote.http import HttpClient, is_url
 from lowroll.remote.lowroll_server import LowrollClient
@@ -28,7 +28,7 @@ def connect(
     model: _Path | None = ...,
     folder: _Path | None = ...,
     tolerance: float | None = ...,
-) -> Remote: ...
+) -> RemoteEngine: ...
 @overload
 def connect(target: os.PathLike[str]) -> Sender: ...
 def connect(
@@ -39,7 +39,7 @@ def connect(
     model: _Path | None = None,
     folder: _Path | None = None,
     tolerance: float | None = None,
-) -> Remote | Sender:
+) -> RemoteEngine | Sender:
     """Connect to an engine in another process, which has the same `generate` and `sync`.
 
     Args:
@@ -68,7 +68,7 @@ def connect(
     return ServerPool(servers) if len(servers) > 1 else servers[0]
 
 
-def _client_for(http: HttpClient, options: SyncOptions) -> Remote:
+def _client_for(http: HttpClient, options: SyncOptions) -> RemoteEngine:
     """Recognize a server by its model card, and return its client."""
     match http.fetch("/v1/models"):
         case {"data": [{"owned_by": "lowroll"} as card]}:

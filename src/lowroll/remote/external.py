@@ -24,17 +24,17 @@ from lowroll.checkpoint.dialects import modelopt
 from lowroll.checkpoint.writer.layout import Layout
 from lowroll.errors import LowrollError, Unreachable, check_choice, short_message
 from lowroll.planning import Plan, expert_stacks, fetch, make_plan, meta_model, read_config
-from lowroll.policy.trainer_model import layers_of
+from lowroll.policy.trainer_model import decoder_layers
 from lowroll.remote import sync_check
-from lowroll.remote.base import GenerateRequest, Remote, ServerInfo, chat_request
+from lowroll.remote.base import GenerateRequest, RemoteEngine, ServerInfo, chat_request
 from lowroll.remote.http import HttpClient, retry
-from lowroll.rollout import RUNNING, Rollout, Sampling
-from lowroll.sync import Spool, UpdateInfo, one_update_at_a_time
+from lowroll.rollout import RUNNING_MODES, Rollout, Sampling
+from lowroll.sync import DiskWeightStore, UpdateInfo, one_update_at_a_time
 from lowroll.utils.files import translate_io_errors
 from lowroll.utils.isolation import isolated
 from lowroll.weights import Policy, WeightShard, shards_of
-from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
-from lowroll.weights.policy import Named, send_once
+from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
+from lowroll.weights.policy import NamedTensors, send_once
 
 _MAX_OPEN_REQUESTS = 128
 
@@ -98,7 +98,7 @@ class _RequestGate:
                 self._changed.notify_all()
 
 
-class ExternalEngine(Remote):
+class ExternalEngine(RemoteEngine):
     """A client for another project's server. A subclass speaks that server's routes.
 
     Such a server loads weights in place and has no checks of its own. So a sync quantizes and
@@ -163,7 +163,7 @@ class ExternalEngine(Remote):
         """Have the paused server load a checkpoint from the shared folder."""
 
     @abstractmethod
-    def _push_weights(self, tensors: Named, running: str, delta: bool, version: int) -> Plan:
+    def _push_weights(self, tensors: NamedTensors, running: str, delta: bool, version: int) -> Plan:
         """Check all of an update, load it within `_paused`, and return its plan."""
 
     def _is_paused(self) -> bool:
@@ -249,7 +249,9 @@ class ExternalEngine(Remote):
         """A flag for each decoder layer, which says whether the plan has an MoE block in it."""
         model = meta_model(read_config(self._model_path))
         blocks = {model.get_submodule(name) for name in expert_stacks(make_plan(model))}
-        return [not blocks.isdisjoint(layer.modules()) for layer in layers_of(model.get_decoder())]
+        return [
+            not blocks.isdisjoint(layer.modules()) for layer in decoder_layers(model.get_decoder())
+        ]
 
     def _drop_dense_layers(self, experts: Tensor) -> Tensor:
         """Remove the rows of zeros that both servers leave in routed experts for dense layers.
@@ -271,13 +273,15 @@ class ExternalEngine(Remote):
     @isolated()
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
         """Replace the weights, in the server's own dialect, and then check its logprobs."""
-        check_choice("running", running, RUNNING)
+        check_choice("running", running, RUNNING_MODES)
         with one_update_at_a_time(self._sync_lock):
             expected = self._sync_check.policy_logprobs(policy)
             send = partial(self._send, running=running, delta=delta, expected=expected)
             return send_once(policy, send, self._rounding_loss)
 
-    def _send(self, tensors: Named, running: str, delta: bool, expected: Tensor | None) -> int:
+    def _send(
+        self, tensors: NamedTensors, running: str, delta: bool, expected: Tensor | None
+    ) -> int:
         """Load whole tensors into the server, from this rank alone, and verify the result."""
         version = self._fetch_version() + 1
         if not (self._sync_error or self._is_paused()):
@@ -295,7 +299,7 @@ class ExternalEngine(Remote):
             self._sync_error = str(error)
             raise
         self._sync_error = ""
-        self._rounding_loss.warn(plan, IN_AN_ENGINE)
+        self._rounding_loss.warn(plan, ENGINE_REMEDY)
         return version
 
     @cached_property
@@ -337,21 +341,21 @@ class ExternalEngine(Remote):
     @cached_property
     def _layout(self) -> Layout:
         try:
-            return Layout.of(self._model_path)
+            return Layout.load(self._model_path)
         except LowrollError as error:
             raise LowrollError(
                 f"An update is laid out like the checkpoint that {self._http.url} loaded. {error} "
                 "If it has another path here, connect with model=."
             ) from error
 
-    def _stage(self, tensors: Named) -> Iterator[WeightShard]:
+    def _stage(self, tensors: NamedTensors) -> Iterator[WeightShard]:
         """Quantize and check a whole model on disk, and only then return its shards."""
-        store = Spool(self._layout.plan)
+        store = DiskWeightStore(self._layout.plan)
         swap = store.stage(shards_of(store.plan, tensors))
         swap()
-        return store.parts()
+        return store.shards()
 
-    def _write_checkpoint(self, tensors: Named, shared: Path, version: int) -> Path:
+    def _write_checkpoint(self, tensors: NamedTensors, shared: Path, version: int) -> Path:
         """Write a checkpoint into `shared`. The one before it stays, as a server may go back."""
         shards = self._stage(tensors)
         configs = (fetch(self._model_path, name) for name in ("config.json", modelopt.FILE))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lowroll.chat import ChatOptions, is_chat
 from lowroll.errors import LowrollError, Unreachable
-from lowroll.remote.base import GenerateRequest, Remote, ServerInfo, chat_request
+from lowroll.remote.base import GenerateRequest, RemoteEngine, ServerInfo, chat_request
 from lowroll.remote.http import HttpClient, retry
 from lowroll.rollout import Rollout, Sampling
 from lowroll.sync import OutgoingUpdate, ReceiverState, Sender, Transport, UpdateInfo, frames
@@ -55,7 +55,7 @@ class HttpTransport(Transport):
             return state.version
 
 
-class LowrollClient(Remote):
+class LowrollClient(RemoteEngine):
     """A client for a lowroll server, whose rollouts have the bits of an `Engine`'s."""
 
     def __init__(self, http: HttpClient, card: dict[str, Any]) -> None:

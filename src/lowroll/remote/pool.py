@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from lowroll.chat import is_chat
 from lowroll.errors import LowrollError, Unreachable
-from lowroll.remote.base import GenerateRequest, Remote, ServerInfo
+from lowroll.remote.base import GenerateRequest, RemoteEngine, ServerInfo
 from lowroll.rollout import Rollout
 from lowroll.utils.batching import split_evenly
 from lowroll.utils.isolation import warn
@@ -29,7 +29,7 @@ class PoolMember(Protocol):
 Member = TypeVar("Member", bound=PoolMember)
 
 
-class EnginePool(Remote, Generic[Member]):
+class EnginePool(RemoteEngine, Generic[Member]):
     """A pool whose members each sample a run of the prompts. A subclass says how they are synced.
 
     Each prompt keeps the seed that it has in the whole list. A member that does not answer, or
@@ -86,7 +86,7 @@ class EnginePool(Remote, Generic[Member]):
         distribute(range(len(request.prompts)))
 
 
-class ServerPool(EnginePool[Remote]):
+class ServerPool(EnginePool[RemoteEngine]):
     """A pool of servers, as `lowroll.connect` returns it for several URLs."""
 
     @property
@@ -106,7 +106,7 @@ class ServerPool(EnginePool[Remote]):
         """Sync one server after the other. All are tried, and then the first refusal is raised."""
         policy = list(policy) if isinstance(policy, Iterator) else policy
         versions = []
-        failures: dict[Remote, LowrollError] = {}
+        failures: dict[RemoteEngine, LowrollError] = {}
         for member in self._members:
             try:
                 versions.append(member.sync(policy, running=running, delta=delta))

@@ -20,7 +20,7 @@ from lowroll.planning import Plan
 from lowroll.remote.broadcast import Broadcaster
 from lowroll.remote.external import ExternalEngine, derive_seed, logprobs_tensor, parse_version
 from lowroll.rollout import Rollout, Sampling
-from lowroll.weights.policy import Named
+from lowroll.weights.policy import NamedTensors
 
 _LAYER = re.compile(r"layers\.\d+\.")
 
@@ -127,7 +127,7 @@ class SglangClient(ExternalEngine):
         body = {"model_path": path, "flush_cache": True, "weight_version": str(version)}
         self._commit("/update_weights_from_disk", body, version)
 
-    def _push_weights(self, tensors: Named, running: str, delta: bool, version: int) -> Plan:
+    def _push_weights(self, tensors: NamedTensors, running: str, delta: bool, version: int) -> Plan:
         quantized = self._layout.tensors(self._stage(tensors))
         group = self._group = self._group or self._form_group()
         with self._paused(running, version):

@@ -105,7 +105,7 @@ class SyncCheck:
         """Return the largest gap that this sync may leave."""
         if self.tolerance:
             return self.tolerance
-        bits = min(entry.scheme.element.bits if entry.scheme else 16 for entry in plan.entries)
+        bits = min(entry.scheme.bits if entry.scheme else 16 for entry in plan.entries)
         if self.last_served is None:
             return _CEILING_BY_BITS[bits]
         reference = expected if self.last_expected is None else self.last_expected

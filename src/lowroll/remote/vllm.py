@@ -19,7 +19,7 @@ from lowroll.remote.lowroll_server import decode_experts
 from lowroll.rollout import Rollout, Sampling
 from lowroll.sync import OutgoingUpdate, ReceiverState, Sender, Transport, frames
 from lowroll.utils.files import translate_io_errors
-from lowroll.weights.policy import Named
+from lowroll.weights.policy import NamedTensors
 
 # A model's generation_config.json would otherwise fill these in.
 _NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
@@ -125,7 +125,7 @@ class VllmClient(ExternalEngine):
         self._http.post("/collective_rpc", reload)
         self._http.post("/update_weight_version", {"new_version": str(version)})
 
-    def _push_weights(self, tensors: Named, running: str, delta: bool, version: int) -> Plan:
+    def _push_weights(self, tensors: NamedTensors, running: str, delta: bool, version: int) -> Plan:
         self._sender.send(tensors, running, delta)
         with self._paused(running, version):
             self._commit("/finish_weight_update", {"weight_version": str(version)}, version)

@@ -18,8 +18,8 @@ T = TypeVar("T")
 Result = dict[str, Any]
 """One function's verdict on one sample: its `score`, and any other keys that it reported."""
 
-WORKERS = 8
-TIMEOUT_SECONDS = 300.0
+DEFAULT_WORKERS = 8
+DEFAULT_TIMEOUT_SECONDS = 300.0
 _BATCH_HINT = " (Plural names, such as `completions`, make it a function of a whole batch.)"
 
 
@@ -53,7 +53,7 @@ class Reward(Protocol):
 
 
 @dataclass(frozen=True)
-class BuiltIn:
+class BuiltInReward:
     """A built-in task's reward, which compares a sample's text with its answer."""
 
     is_right: Callable[[str, str], bool]
@@ -68,7 +68,7 @@ class BuiltIn:
         """Do nothing, as a built-in reward has no workers."""
 
 
-class Functions:
+class CustomReward:
     """The weighted sum of the user's reward functions. Each is imported at once, in a worker.
 
     Args:
@@ -86,8 +86,8 @@ class Functions:
         *,
         weights: Sequence[float] = (),
         options: Mapping[str, Any] | None = None,
-        workers: int = WORKERS,
-        timeout: float = TIMEOUT_SECONDS,
+        workers: int = DEFAULT_WORKERS,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
         on_timeout: float | None = None,
     ) -> None:
         if weights and len(weights) != len(names):
@@ -230,7 +230,7 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e30
 
 
-def numbers_of(scores: Sequence[Score]) -> dict[str, list[float]]:
+def collect_metrics(scores: Sequence[Score]) -> dict[str, list[float]]:
     """Collect the rewards, as `reward`, and each other key's numbers, for their means."""
     numbers: dict[str, list[float]] = {}
     for score in scores:
@@ -241,7 +241,7 @@ def numbers_of(scores: Sequence[Score]) -> dict[str, list[float]]:
     return numbers
 
 
-def by_source(pairs: Iterable[tuple[str | None, T]]) -> dict[str, list[T]]:
+def group_by_source(pairs: Iterable[tuple[str | None, T]]) -> dict[str, list[T]]:
     """Group values by their rows' `data_source`, leaving out those that have none."""
     groups: dict[str, list[T]] = {}
     for source, value in pairs:

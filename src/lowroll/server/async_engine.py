@@ -28,7 +28,7 @@ class AsyncEngine:
         self.config = config
         self.core = core_of(engine)
         self.metrics = ServerMetrics(self.core)
-        engine_limit = self.core.processor.longest
+        engine_limit = self.core.processor.max_model_len
         self.max_model_len = min(engine_limit, config.max_model_len or engine_limit)
         self._format = engine.plan.format
         self._created = int(time.time())

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from lowroll.engine.processor import PromptScores
-from lowroll.engine.sampler import Alternatives, Sample
+from lowroll.engine.processor import PromptLogprobs
+from lowroll.engine.sampler import SampleState, TopLogprobs
 from lowroll.engine.text import TextProcessor
 from lowroll.rollout import Rollout
 from lowroll.server.detokenizer import IncrementalDetokenizer, TextDelta
@@ -34,10 +34,10 @@ class ChoiceBuilder(ABC):
     """
 
     index: int
-    sample: Sample
+    sample: SampleState
     body: AnyCompletionRequest
     text: TextProcessor
-    prompt_scores: PromptScores | None
+    prompt_scores: PromptLogprobs | None
 
     def __post_init__(self) -> None:
         self._detokenizer = IncrementalDetokenizer(self.sample, self.body, self.text)
@@ -87,14 +87,14 @@ class ChoiceBuilder(ABC):
             top = [(text if id == chosen else self._spell(id), value) for id, value in top_ids]
             yield _TokenLogprobs(text, logprob, top)
 
-    def _logprobs_at(self, position: int) -> tuple[float | None, Alternatives]:
+    def _logprobs_at(self, position: int) -> tuple[float | None, TopLogprobs]:
         """Return the logprob at a position of the prompt or the sample, and the top ones there."""
         sample = self.sample
         if (index := position - sample.prompt_length) >= 0:
-            return sample.logprobs[index], sample.alternatives[index] if sample.top else []
+            return sample.logprobs[index], sample.top_logprobs[index] if sample.num_top else []
         scores = self.prompt_scores
         if scores and 0 < position <= len(scores.logprobs):  # An abort may cut the prefill short.
-            return scores.logprobs[position - 1], scores.alternatives[position - 1]
+            return scores.logprobs[position - 1], scores.top_logprobs[position - 1]
         return None, []
 
     def _spell(self, token: int, text: str | None = None) -> str:
@@ -102,7 +102,7 @@ class ChoiceBuilder(ABC):
         decoder = self._detokenizer.decoder
         if self.body.return_tokens_as_token_ids or decoder is None:
             return f"token_id:{token}"
-        return decoder.piece(token) if text is None or token in decoder.skipped else text
+        return decoder.token_text(token) if text is None or token in decoder.skipped else text
 
 
 class CompletionChoiceBuilder(ChoiceBuilder):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
-from lowroll.engine.sampler import Sample
+from lowroll.engine.sampler import SampleState
 from lowroll.engine.text import TextProcessor, before_stop
 from lowroll.server.protocol import AnyCompletionRequest
 
@@ -35,7 +35,7 @@ class TextDelta:
 class IncrementalDetokenizer:
     """A detokenizer of a sample that the engine's thread is still adding to."""
 
-    sample: Sample
+    sample: SampleState
     body: AnyCompletionRequest
     text: TextProcessor
 
@@ -62,10 +62,10 @@ class IncrementalDetokenizer:
             full_text = "" if echo_only else rollout.text
         else:
             if self.decoder:
-                del ids[self.decoder.settled(ids, start) :]
-            if len(ids) == start or self.text.ends_turn(ids[-1], sample.sampling):
+                del ids[self.decoder.stable_length(ids, start) :]
+            if len(ids) == start or self.text.is_eos(ids[-1], sample.sampling):
                 return None
-            self._stable_text += self.decoder.added(ids, start) if self.decoder else ""
+            self._stable_text += self.decoder.added_text(ids, start) if self.decoder else ""
             full_text = _hold_back_stops(self._stable_text, sample.sampling.stop)
         full_text = self._strip_first_space(full_text)
         text = full_text[self._num_sent_chars :]
@@ -91,12 +91,12 @@ class IncrementalDetokenizer:
         """Return the prompt's text, without a character that only the sample completes."""
         if self.decoder is None:
             return ""
-        return self.decoder.text(ids).removesuffix(self.decoder.added(ids, self._read_offset))
+        return self.decoder.text(ids).removesuffix(self.decoder.added_text(ids, self._read_offset))
 
     def _token_texts(self, ids: list[int], start: int) -> list[str]:
         if self.decoder is None:
             return [""] * (len(ids) - start)
-        texts = self.decoder.spellings(ids, start)
+        texts = self.decoder.token_texts(ids, start)
         first = next((index for index, text in enumerate(texts) if text), None)
         if first is not None and not self._has_started:
             texts[first] = self._strip_first_space(texts[first])

@@ -39,7 +39,7 @@ class ServerMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         scheduler = self._core.scheduler
         stats = scheduler.stats
-        usage = 1 - scheduler.pool.free / scheduler.pool.count
+        usage = 1 - scheduler.pool.num_free / scheduler.pool.num_pages
         for name, meaning, value in (
             ("num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
             ("num_requests_waiting", "Sequences that wait for them.", len(scheduler.waiting)),
@@ -48,7 +48,7 @@ class ServerMetrics(Collector):
         ):
             yield GaugeMetricFamily(f"lowroll:{name}", meaning, value)
         for name, meaning, value in (
-            ("generation_tokens", "Tokens sampled.", self._core.drawn_tokens),
+            ("generation_tokens", "Tokens sampled.", self._core.num_sampled_tokens),
             ("computed_tokens", "Tokens that went through the model.", stats.computed_tokens),
             ("prefix_cache_hits", "Tokens that the prefix cache served.", stats.cached_tokens),
             ("num_preemptions", "Sequences that were computed again.", stats.preemptions),

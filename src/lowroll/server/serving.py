@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 
 from lowroll.chat import NO_OPTIONS, is_chat
 from lowroll.engine.requests import SampleRequest
-from lowroll.rollout import sampling_for
+from lowroll.rollout import make_sampling
 from lowroll.server.async_engine import AsyncEngine
 from lowroll.server.choices import ChatChoiceBuilder, ChoiceBuilder, CompletionChoiceBuilder
 from lowroll.server.config import MAX_RESPONSE_ENTRIES
@@ -69,7 +69,7 @@ class OpenAIServing:
     def _prepare(self, body: AnyCompletionRequest) -> tuple[SampleRequest, list[ChoiceBuilder]]:
         """Build the engine's request, and a builder for each choice of the response."""
         prompts = self._encode_prompts(body)
-        sampling = sampling_for(
+        sampling = make_sampling(
             max_tokens=self._resolve_max_tokens(body, prompts),
             top_k=max(0, body.top_k),
             seed=None if body.seed is None else body.seed % 2**64,
@@ -77,7 +77,7 @@ class OpenAIServing:
         )
         processor = self._engine.core.processor
         first = body.first_prompt_index
-        request = processor.generation(prompts, body.n, sampling, first, body.top_logprobs)
+        request = processor.generation_request(prompts, body.n, sampling, first, body.top_logprobs)
         is_chat_route = isinstance(body, ChatCompletionRequest)
         builder = ChatChoiceBuilder if is_chat_route else CompletionChoiceBuilder
         choices: list[ChoiceBuilder] = []

@@ -4,9 +4,9 @@ A `Sender` quantizes the policy into a stream, a `Transport` carries it, and a `
 and swaps it in. Within one process, the policy goes straight to the receiver.
 """
 
-from lowroll.sync.folder import FolderTransport, Watcher
+from lowroll.sync.disk_store import DiskWeightStore
+from lowroll.sync.folder import FolderTransport, FolderWatcher
 from lowroll.sync.frames import OutgoingUpdate
 from lowroll.sync.receiver import Conflict, Receiver, ReceiverState, one_update_at_a_time
 from lowroll.sync.rollout_engine import RolloutEngine
 from lowroll.sync.sender import Sender, Transport, UpdateInfo
-from lowroll.sync.spool import Spool

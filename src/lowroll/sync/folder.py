@@ -44,7 +44,7 @@ def _read_json(path: Path, schema: type[Schema]) -> Schema:
         raise LowrollError(f"Cannot read {path} as JSON: {short_message(error)}") from error
 
 
-class Watcher(AbstractContextManager["Watcher"]):
+class FolderWatcher(AbstractContextManager["FolderWatcher"]):
     """The engine's end: a thread that applies the updates in a folder, until it is closed."""
 
     def __init__(self, receiver: Receiver, folder: str | os.PathLike[str]) -> None:

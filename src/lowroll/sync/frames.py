@@ -16,13 +16,13 @@ import zstandard
 
 from lowroll.errors import LowrollError, check_choice, short_list, short_message
 from lowroll.planning import Entry, Plan
-from lowroll.rollout import RUNNING
+from lowroll.rollout import RUNNING_MODES
 from lowroll.sync import slots
 from lowroll.sync.slots import ByteArray, Slot
 from lowroll.utils.batching import token_batches
 from lowroll.utils.documents import check_version
 from lowroll.weights import WeightShard, shards_of
-from lowroll.weights.policy import Named
+from lowroll.weights.policy import NamedTensors
 
 FORMAT_VERSION = 1
 MAGIC = b"lowroll\0"
@@ -91,7 +91,7 @@ class OutgoingUpdate:
 
     plan: Plan
     manifest: dict[str, Any]
-    tensors: Named
+    tensors: NamedTensors
     snapshot: dict[Slot, ByteArray] | None
     nbytes: int = 0
     digest: str | None = None
@@ -146,7 +146,7 @@ class IncomingUpdate:
             raise self._corrupt("it does not begin as lowroll's updates do")
         self.manifest = self._read_header()
         check_version("The update", self.manifest.get("format_version"), FORMAT_VERSION)
-        check_choice("running", self.manifest.get("running"), RUNNING)
+        check_choice("running", self.manifest.get("running"), RUNNING_MODES)
 
     def shards(self) -> Iterator[WeightShard]:
         """Yield a shard for each slot, and at the end check that the update is whole."""

@@ -15,12 +15,12 @@ from lowroll.errors import LowrollError, check_choice
 from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan
 from lowroll.planning.plan_document import to_document
-from lowroll.rollout import RUNNING
+from lowroll.rollout import RUNNING_MODES
 from lowroll.sync import frames, slots
 from lowroll.utils import memory
 from lowroll.utils.documents import validate
 from lowroll.weights import Policy, ShardSplitter, WeightShard, named_tensors
-from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
+from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
 
 BUSY = "Another update is in progress. Send this one again when that has ended."
 
@@ -46,7 +46,7 @@ def one_update_at_a_time(lock: threading.Lock) -> Iterator[None]:
 
 
 class WeightStore(Protocol):
-    """The place where an update lands: an engine's `ModelWeights`, or a `Spool`."""
+    """The place where an update lands: an engine's `ModelWeights`, or a `DiskWeightStore`."""
 
     plan: Plan
     device: torch.device
@@ -140,11 +140,11 @@ class Receiver:
 
     def sync(self, policy: Policy, running: str) -> int:
         """Take a policy from this process. Nothing travels, so nothing is checksummed."""
-        check_choice("running", running, RUNNING)
+        check_choice("running", running, RUNNING_MODES)
         with one_update_at_a_time(self._lock):
-            shards = self._splitter.parts(named_tensors(policy, self.rounding_loss))
+            shards = self._splitter.split(named_tensors(policy, self.rounding_loss))
             swap = self._stage(shards)
-            self.rounding_loss.warn(self._weights.plan, IN_AN_ENGINE)
+            self.rounding_loss.warn(self._weights.plan, ENGINE_REMEDY)
             return self._swap_in(swap, running, None)
 
     def receive(self, read: frames.Read) -> int:

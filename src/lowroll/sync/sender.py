@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Protocol
 from lowroll.errors import check_choice
 from lowroll.planning import Plan
 from lowroll.planning.plan_document import from_document
-from lowroll.rollout import RUNNING
+from lowroll.rollout import RUNNING_MODES
 from lowroll.sync import slots
 from lowroll.sync.frames import OutgoingUpdate
 from lowroll.sync.receiver import BUSY, Conflict, ReceiverState, one_update_at_a_time
 from lowroll.utils import memory
 from lowroll.utils.handles import Handle
 from lowroll.utils.isolation import isolated
-from lowroll.weights.merge_error import IN_AN_ENGINE, RoundingLoss
-from lowroll.weights.policy import Named, Policy, send_once
+from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
+from lowroll.weights.policy import NamedTensors, Policy, send_once
 
 NOT_COPYABLE = (
     "A connection cannot be pickled or copied. Call lowroll.connect again where it is needed."
@@ -92,12 +92,12 @@ class Sender(Handle):
         side keeps a quantized copy, and sends only what differs from it while the receiver still
         holds the same.
         """
-        check_choice("running", running, RUNNING)
+        check_choice("running", running, RUNNING_MODES)
         with one_update_at_a_time(self._lock):
             send = partial(self.send, running=running, delta=delta)
             return send_once(policy, send, self._rounding_loss)
 
-    def send(self, tensors: Named, running: str, delta: bool) -> int:
+    def send(self, tensors: NamedTensors, running: str, delta: bool) -> int:
         """Send whole tensors from this rank alone. The caller keeps other updates out."""
         patience = _GRACE_SECONDS if self._broke_off else self._transport.lag_seconds
         if (state := self._transport.wait_until_idle(patience)).busy:
@@ -123,5 +123,5 @@ class Sender(Handle):
             self._snapshot_digest = update.digest if delta else None
         self._broke_off = False
         self.last_update = UpdateInfo(version, is_delta, update.nbytes)
-        self._rounding_loss.warn(self.plan, IN_AN_ENGINE)
+        self._rounding_loss.warn(self.plan, ENGINE_REMEDY)
         return version

@@ -10,10 +10,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lowroll.checkpoint.decoding import scale_fault
+from lowroll.checkpoint.decoding import invalid_scale
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels import select_backend
+from lowroll.kernels import load_backend
 from lowroll.planning import Entry, Plan, Role
 from lowroll.weights import WeightShard, quantize_weights
 
@@ -85,11 +85,11 @@ def quantize_to_slots(
     plan: Plan, shards: Iterable[WeightShard]
 ) -> Iterator[tuple[Slot, ByteArray]]:
     """Quantize shards on the CPU by the plan, and yield the bytes of each of their slots."""
-    for shard in quantize_weights(plan, shards, select_backend("cpu")):
+    for shard in quantize_weights(plan, shards, load_backend("cpu")):
         entry = shard.entry
         for index in range(shard.values.shape[0] if entry.is_matrix else 1):
             values = shard.values[index : index + 1] if entry.is_matrix else shard.values
-            yield Slot(entry.name, shard.half, shard.first + index), to_bytes(entry, values)
+            yield Slot(entry.name, shard.part, shard.first_expert + index), to_bytes(entry, values)
 
 
 def to_shard(slot: Slot, entry: Entry, data: ByteArray) -> WeightShard:
@@ -110,7 +110,7 @@ def to_shard(slot: Slot, entry: Entry, data: ByteArray) -> WeightShard:
     scale, codes = tensors[-2:]
     values = QuantizedTensor(codes, scale, entry.scheme, global_scale)
     bad_global_scale = global_scale is not None and not 0 < global_scale.item() < math.inf
-    if bad_global_scale or scale_fault(values) or entry.scheme.element.holds_nan(codes):
+    if bad_global_scale or invalid_scale(values) or entry.scheme.element.holds_nan(codes):
         raise LowrollError(f"{name} holds NaN codes, or a scale that is not positive and finite.")
     return WeightShard(entry, name, values, slot.expert, slot.part)
 

@@ -9,12 +9,12 @@ from lowroll.tasks.readers.cells import TextOrChat
 from lowroll.tasks.readers.prompts import Row
 
 
-def as_turn(prompt: TextOrChat) -> TextOrChat:
+def as_chat(prompt: TextOrChat) -> TextOrChat:
     """Make text a user's turn in a chat."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
-class Encoder:
+class PromptEncoder:
     """A tokenizer of prompts that must leave room for `max_tokens` in the model's context.
 
     Text becomes a user's turn in the chat template, unless `raw` is set or the model has none.
@@ -31,7 +31,7 @@ class Encoder:
     def encode(self, row: Row, number: int, count: int) -> list[int]:
         """Return the token ids of a prompt, which errors call the `number`th of `count`."""
         what = (f"{row.where}: " if row.where else "") + f"Prompt {number} of {count}"
-        prompt = as_turn(row.prompt) if self._as_chat else row.prompt
+        prompt = as_chat(row.prompt) if self._as_chat else row.prompt
         return self._text.encode(prompt, self._max_tokens, what, row.chat)
 
 
@@ -39,6 +39,6 @@ def encode_prompts(
     model: Model, prompts: Sequence[Row | TextOrChat], max_tokens: int, raw: bool
 ) -> list[list[int]]:
     """Encode prompts that `max_tokens` will follow, or refuse the first that does not fit."""
-    encoder = Encoder(model, max_tokens, raw)
+    encoder = PromptEncoder(model, max_tokens, raw)
     rows = (prompt if isinstance(prompt, Row) else Row(prompt) for prompt in prompts)
     return [encoder.encode(row, number, len(prompts)) for number, row in enumerate(rows, start=1)]

@@ -24,14 +24,14 @@ _SUFFIXES = (".jsonl", ".parquet", ".json", ".csv", ".tsv")
 
 
 @dataclass(frozen=True)
-class Problem:
+class Example:
     """A question and its worked solution, which ends in `#### N`."""
 
     question: str
     answer: str
 
 
-def load(split: str, folder: Path | None) -> list[Problem]:
+def load(split: str, folder: Path | None) -> list[Example]:
     """Load a split from the Hub, or from the file in `folder` that is named after it."""
     path = _download(split) if folder is None else _find_file(split, folder.expanduser())
     table = read_table(path, "question")
@@ -42,7 +42,7 @@ def load(split: str, folder: Path | None) -> list[Problem]:
             raise LowrollError(
                 f"{path}: problem {number} needs text, and an answer that ends in '#### N'."
             )
-        problems.append(Problem(row.prompt, answer))
+        problems.append(Example(row.prompt, answer))
     return problems
 
 
@@ -67,7 +67,7 @@ def _find_file(split: str, folder: Path) -> Path:
     )
 
 
-def prompts(problems: list[Problem], train: list[Problem], fixed_shots: bool) -> list[str]:
+def few_shot_prompts(problems: list[Example], train: list[Example], fixed_shots: bool) -> list[str]:
     """Build 5-shot prompts. The shots are the first five of `train`, or drawn anew for each."""
     if len(train) < SHOTS:
         raise LowrollError(

@@ -15,7 +15,7 @@ from lowroll.errors import LowrollError
 from lowroll.rewards.binding import ANSWER
 from lowroll.rewards.forms import RewardInput
 from lowroll.rewards.scoring import Reward, RewardColumns
-from lowroll.tasks.encoding import Encoder
+from lowroll.tasks.encoding import PromptEncoder
 from lowroll.tasks.readers.prompts import Row, parse_rows, read_table
 
 ColumnReaders = dict[str, Callable[[], list[Any]]]
@@ -36,13 +36,13 @@ class Problem:
         source = self.values.get("data_source")
         return None if source is None else str(source)
 
-    def sample(self, text: str, token_ids: list[int]) -> RewardInput:
+    def reward_input(self, text: str, token_ids: list[int]) -> RewardInput:
         """Pair this problem with one completion, for the reward to score."""
         return RewardInput(self.row.prompt, text, token_ids, self.values, self.row.where)
 
 
 @dataclass(frozen=True)
-class DataSet:
+class Dataset:
     """The rows of one file or of a built-in task.
 
     Attributes:
@@ -76,9 +76,9 @@ class DataSet:
         ]
 
 
-def read_data_set(
+def read_dataset(
     path: Path, column: str | None, answer_column: str | None, chat: ChatOptions
-) -> DataSet:
+) -> Dataset:
     """Read a prompt file, with the columns that lowroll's, verl's and TRL's rewards ask for."""
     table = read_table(path, column)
     columns: ColumnReaders = {name: partial(table.column, name) for name in table.column_names}
@@ -92,33 +92,35 @@ def read_data_set(
         columns.setdefault("answer", answers.copy)
     elif table.has(_GROUND_TRUTH):
         columns["ground_truth"] = partial(table.column, _GROUND_TRUTH)
-    return DataSet(str(path), parse_rows(table, chat), columns, table.digest)
+    return Dataset(str(path), parse_rows(table, chat), columns, table.digest)
 
 
-def built_in(name: str, chat: ChatOptions, prompts: list[str], **columns: list[str]) -> DataSet:
+def built_in_dataset(
+    name: str, chat: ChatOptions, prompts: list[str], **columns: list[str]
+) -> Dataset:
     """Make a built-in task's data set. Its `answer_column` is `answer`."""
     digest = hashlib.sha256(repr((prompts, columns)).encode()).hexdigest()
     readers: ColumnReaders = {key: values.copy for key, values in columns.items()}
     readers[ANSWER] = readers["answer"]
-    return DataSet(name, [Row(prompt, chat) for prompt in prompts], readers, digest)
+    return Dataset(name, [Row(prompt, chat) for prompt in prompts], readers, digest)
 
 
-def problems_of(
-    data_sets: Sequence[DataSet], reward: Reward, answer_column: str | None
+def bind_problems(
+    datasets: Sequence[Dataset], reward: Reward, answer_column: str | None
 ) -> list[list[Problem]]:
     """Bind the reward, and list each data set's problems. A column that one lacks is None there."""
-    columns = dict.fromkeys(name for each in data_sets for name in each.columns)
+    columns = dict.fromkeys(name for each in datasets for name in each.columns)
     wanted = reward.bind(list(columns), answer_column)
-    for each in data_sets:
+    for each in datasets:
         if "ground_truth" in wanted.required and "ground_truth" in columns.keys() - each.columns:
             raise LowrollError(
                 f"{each.name} has no column {_GROUND_TRUTH}, which the reward takes."
             )
-    return [each.problems(wanted) for each in data_sets]
+    return [each.problems(wanted) for each in datasets]
 
 
-def encoded(
-    splits: Sequence[Sequence[Problem]], encoder: Encoder, filter_overlong: bool, setting: str
+def encode_problems(
+    splits: Sequence[Sequence[Problem]], encoder: PromptEncoder, filter_overlong: bool, setting: str
 ) -> list[list[Problem]]:
     """Tokenize every problem of each split. `setting` is the user's name for `filter_overlong`."""
     total = sum(map(len, splits))

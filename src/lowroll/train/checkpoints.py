@@ -86,17 +86,17 @@ def save(
     draft = run / "checkpoints/partial"
     with translate_io_errors(draft.parent):
         try:
-            if ranks.is_first:
+            if ranks.is_rank_zero:
                 shutil.rmtree(draft, ignore_errors=True)
                 (draft / "trainer").mkdir(parents=True)
-            ranks.wait()
+            ranks.barrier()
             save_policy(trainer.policy, draft, ranks)
             _save_trainer_tensors(trainer, draft / "trainer")
-            ranks.wait()
-            names = _tensor_files(draft)[ranks.index :: ranks.count]
+            ranks.barrier()
+            names = _tensor_files(draft)[ranks.rank :: ranks.world_size]
             checksums = [(name, _checksum(draft / name)) for name in names]
-            files = dict(sorted(ranks.gather(checksums)))
-            if ranks.is_first:
+            files = dict(sorted(ranks.all_gather(checksums)))
+            if ranks.is_rank_zero:
                 tokenizer.save_pretrained(draft)
                 updates = trainer.optimizer.steps
                 state = TrainerState(step=step, drawn=drawn, updates=updates, files=files)
@@ -105,9 +105,9 @@ def save(
                 for old in _published(run)[: -trainer.config.checkpoint.keep]:
                     shutil.rmtree(old.rename(draft))  # so that half of one is never taken for whole
         finally:
-            if ranks.is_first:
+            if ranks.is_rank_zero:
                 shutil.rmtree(draft, ignore_errors=True)
-    ranks.wait()
+    ranks.barrier()
 
 
 def _trainer_tensors(trainer: PolicyTrainer) -> dict[str, tuple[Tensor, int]]:
@@ -129,7 +129,7 @@ def _save_trainer_tensors(trainer: PolicyTrainer, folder: Path) -> None:
         for name, (rows, first_row) in _trainer_tensors(trainer).items()
         if len(rows)
     }
-    pattern = f"rank-{trainer.ranks.index}{{suffix}}.safetensors"
+    pattern = f"rank-{trainer.ranks.rank}{{suffix}}.safetensors"
     split = split_torch_state_dict_into_shards(
         tensors, filename_pattern=pattern, max_shard_size=SHARD_BYTES
     )

@@ -14,8 +14,8 @@ from lowroll.formats import activations_for, scheme_for
 from lowroll.kernels import KV_FORMATS
 from lowroll.offpolicy.correction import ImportanceSampling, RejectionSampling
 from lowroll.planning import Precision, resolve_format
-from lowroll.rewards.scoring import TIMEOUT_SECONDS, WORKERS
-from lowroll.rollout import MAX_SAMPLES, Sampling, sampling_for
+from lowroll.rewards.scoring import DEFAULT_TIMEOUT_SECONDS, DEFAULT_WORKERS
+from lowroll.rollout import MAX_SAMPLES, Sampling, make_sampling
 
 PositiveInt = Annotated[int, Field(ge=1, le=2**31)]
 NonNegativeInt = Annotated[int, Field(ge=0, le=2**31)]
@@ -56,8 +56,8 @@ class TaskConfig(ConfigSection):
     reward: StrOrList | None = None
     reward_weights: list[float] = []
     reward_kwargs: dict[str, JsonValue] = {}
-    reward_workers: Annotated[int, Field(ge=1, le=1024)] = WORKERS
-    reward_timeout: Annotated[float, Field(gt=0, le=86_400)] = TIMEOUT_SECONDS
+    reward_workers: Annotated[int, Field(ge=1, le=1024)] = DEFAULT_WORKERS
+    reward_timeout: Annotated[float, Field(gt=0, le=86_400)] = DEFAULT_TIMEOUT_SECONDS
     reward_on_timeout: float | None = None
 
     @property
@@ -117,7 +117,7 @@ class RolloutConfig(ConfigSection):
         if isinstance(format := resolve_format(self.format), str):
             activations_for(scheme_for(format), self.activations)
         check_choice("kv_format", self.kv_format, KV_FORMATS)
-        sampling_for(seed=0, **self.sampling)  # which validates them
+        make_sampling(seed=0, **self.sampling)  # which validates them
 
 
 class MismatchConfig(ConfigSection):

@@ -14,9 +14,9 @@ from lowroll.planning import Plan
 from lowroll.train import checkpoints, models
 from lowroll.train.config import Config
 from lowroll.train.ranks import Ranks, init_distributed
-from lowroll.train.records import STEP, RunFolder, input_digests, open_run_folder, read_metrics
 from lowroll.train.rollout_buffer import RolloutBuffer
-from lowroll.train.sampling import Group, Metrics
+from lowroll.train.run_folder import STEP, RunFolder, input_digests, open_run_folder, read_metrics
+from lowroll.train.sampling import Metrics, RolloutGroup
 from lowroll.train.task import Task, open_task
 from lowroll.train.trainer import PolicyTrainer
 from lowroll.utils.isolation import warn
@@ -47,9 +47,9 @@ def run_training(config: Config, logger: RunLogger) -> Metrics:
     with init_distributed(config.device) as ranks, ExitStack() as stack:
         plan = models.checked_plan(config, ranks)
         task = stack.enter_context(open_task(config))
-        folder = stack.enter_context(open_run_folder(config, writes=ranks.is_first))
+        folder = stack.enter_context(open_run_folder(config, writes=ranks.is_rank_zero))
         _use_deterministic_algorithms(stack)
-        ranks.wait()
+        ranks.barrier()
         run = Run(config, task, ranks, folder, logger)
         if run.global_step < config.steps:
             stack.enter_context(closing(run.load(plan)))
@@ -95,7 +95,7 @@ class Run:
         started = time.perf_counter()
 
         with self._timed(metrics, "gen", "Sampling", most_tokens):
-            groups, reward_metrics = self._rollouts.take(self.global_step)
+            groups, reward_metrics = self._rollouts.next_batch(self.global_step)
         self.folder.add_samples(step, groups)
         with self._timed(metrics, "old_log_prob", "Scoring"):
             mini_batches = self._trainer.score(groups)
@@ -187,7 +187,7 @@ class Run:
                     "tensors unquantized."
                 )
 
-    def _check_gradient(self, groups: list[Group], step: int) -> None:
+    def _check_gradient(self, groups: list[RolloutGroup], step: int) -> None:
         """Warn once for each stretch of steps in which every advantage was zero."""
         has_gradient = any(any(group.advantages) for group in groups)
         self._steps_without_gradient = 0 if has_gradient else self._steps_without_gradient + 1

@@ -16,7 +16,7 @@ from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, short_message
 from lowroll.planning import Entry, Plan, Role, read_config
-from lowroll.planning.keep import kept_by
+from lowroll.planning.keep import match_keep
 from lowroll.policy import make_exact, trainer_model
 from lowroll.remote import connect
 from lowroll.sync import RolloutEngine
@@ -33,7 +33,7 @@ _LAYER_ACTIVATIONS = 60  # the fp32 values that a token leaves in a layer, in hi
 
 def checked_plan(config: Config, ranks: Ranks) -> Plan:
     """Plan the rollouts' precision, and refuse a run that cannot work before anything is loaded."""
-    if config.is_exact and ranks.count > 1:
+    if config.is_exact and ranks.world_size > 1:
         raise LowrollError("Exact mode cannot shard the policy. Use one rank, or handling = 'tis'.")
     if config.lora.rank and not find_spec("peft"):
         raise LowrollError("LoRA needs peft: install lowroll's `lora` extra.")
@@ -47,7 +47,7 @@ def checked_plan(config: Config, ranks: Ranks) -> Plan:
     _lora_targets(plan, config.lora.targets)  # refuses a pattern that matches nothing
     first_remedy = "Lower" if config.lora.rank else "Train adapters instead (lora.rank=16), lower"
     remedy = f"{first_remedy} optimizer.micro_batch_tokens, or choose a smaller model."
-    needed = _peak_bytes(config, plan, ranks.count)
+    needed = _peak_bytes(config, plan, ranks.world_size)
     memory.require(needed, f"training {config.model}", remedy, resolve_device(config.device))
     return plan
 
@@ -124,7 +124,7 @@ def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Rollou
     from lowroll.train.ray.replicas import Replicas
 
     # The first rank holds the replicas. The others only help to gather each update.
-    return Replicas(config.cluster.replicas if ranks.is_first else 0, build, resources(config))
+    return Replicas(config.cluster.replicas if ranks.is_rank_zero else 0, build, resources(config))
 
 
 def build_policy(
@@ -150,8 +150,8 @@ def build_policy(
     if trained and config.checkpoints_activations:
         trainer_model.checkpoint_activations(model)
     policy = _with_lora(model, config, plan) if trained and config.lora.rank else model
-    computes_in_fp32 = dtype is torch.bfloat16 and not trainer_model.multiplies_bf16(device)
-    if ranks.count > 1:
+    computes_in_fp32 = dtype is torch.bfloat16 and not trainer_model.has_bf16_matmul(device)
+    if ranks.world_size > 1:
         ranks.shard(policy, device, torch.float32 if computes_in_fp32 else dtype)
         return policy
     policy.to(device)
@@ -177,7 +177,7 @@ def _with_lora(model: nn.Module, config: Config, plan: Plan) -> nn.Module:
         target_parameters=[e.name for e in entries if e.role is Role.EXPERTS] or None,
     )
     # Activation checkpointing needs its layers to stay in training mode, which `eval` would end.
-    modes = {layer: layer.training for layer in trainer_model.layers_of(model)}
+    modes = {layer: layer.training for layer in trainer_model.decoder_layers(model)}
     torch.manual_seed(config.seed)
     try:
         policy = peft.get_peft_model(model, lora_config).eval()
@@ -195,7 +195,7 @@ def _lora_targets(plan: Plan, patterns: list[str]) -> list[Entry]:
         return [entry for entry in plan.entries if entry.role is Role.LINEAR]
     entries = [entry for entry in plan.entries if entry.role in (Role.LINEAR, Role.EXPERTS)]
     try:
-        matched = kept_by(patterns, entries)
+        matched = match_keep(patterns, entries)
     except LowrollError as error:
         raise LowrollError(str(error).replace("keep pattern", "lora.targets pattern")) from None
     return [entry for entry in entries if entry.name in matched]

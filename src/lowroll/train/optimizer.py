@@ -76,7 +76,7 @@ class AdamW:
         """Compute the norm of all ranks' gradients, and refuse one that is not finite."""
         squares = [(name, _squared_norm(gradient)) for name, gradient in gradients.items()]
         total = 0.0
-        for name, square in self._ranks.gather(squares):
+        for name, square in self._ranks.all_gather(squares):
             if not math.isfinite(square):
                 raise LowrollError(
                     f"The gradient of {name} is not finite, so no weight was changed. Resume from "

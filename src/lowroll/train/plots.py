@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lowroll.errors import LowrollError, check_choice, short_list
-from lowroll.train.records import BOOKKEEPING_KEYS, STEP, is_unused, read_metrics, read_run_info
+from lowroll.train.run_folder import BOOKKEEPING_KEYS, STEP, is_unused, read_metrics, read_run_info
 from lowroll.train.sampling import Metrics
 from lowroll.utils import plotting
 from lowroll.utils.files import translate_io_errors

@@ -26,44 +26,44 @@ _TIMEOUT = timedelta(hours=6)  # the other ranks wait in a collective while rank
 class Ranks:
     """A process's rank among the trainer's processes, and the collectives between them."""
 
-    index: int = 0
-    count: int = 1
+    rank: int = 0
+    world_size: int = 1
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """True on rank 0, which writes the run's files and talks to remote engines."""
-        return self.index == 0
+        return self.rank == 0
 
-    def share(self, total: int) -> range:
+    def local_range(self, total: int) -> range:
         """Divide `total` items evenly among the ranks, and return the indices of this rank's."""
-        return split_evenly(total, self.count)[self.index]
+        return split_evenly(total, self.world_size)[self.rank]
 
-    def gather(self, values: Sequence[Value]) -> list[Value]:
+    def all_gather(self, values: Sequence[Value]) -> list[Value]:
         """Concatenate every rank's values in the order of the ranks. All must call this."""
-        if self.count == 1:
+        if self.world_size == 1:
             return list(values)
-        by_rank: list[Any] = [None] * self.count
+        by_rank: list[Any] = [None] * self.world_size
         distributed.all_gather_object(by_rank, list(values))
         return [value for rank_values in by_rank for value in rank_values]
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """Block until every rank has got here."""
-        self.gather([])
+        self.all_gather([])
 
     def first_row(self, parameter: Tensor) -> int:
         """Compute the row at which this rank's FSDP shard of a parameter begins."""
-        if self.is_first:  # a lone rank's parameter may be a scalar, which has no rows
+        if self.is_rank_zero:  # a lone rank's parameter may be a scalar, which has no rows
             return 0
-        return min(len(parameter), self.index * math.ceil(len(parameter) / self.count))
+        return min(len(parameter), self.rank * math.ceil(len(parameter) / self.world_size))
 
     def shard(self, policy: nn.Module, device: torch.device, compute_dtype: torch.dtype) -> None:
         """Shard a policy with FSDP2, which moves each layer to the device as it splits it."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh = init_device_mesh(device.type, (self.count,))
+        mesh = init_device_mesh(device.type, (self.world_size,))
         units = [(unit, torch.float32) for unit in _fp32_modules(unwrap_model(policy))]
-        units += [(unit, compute_dtype) for unit in (*trainer_model.layers_of(policy), policy)]
+        units += [(unit, compute_dtype) for unit in (*trainer_model.decoder_layers(policy), policy)]
         for unit, dtype in units:
             mp_policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
             fully_shard(unit, mesh=mesh, mp_policy=mp_policy, reshard_after_forward=True)

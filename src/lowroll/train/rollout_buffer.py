@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from torch import nn
 
-from lowroll.remote import Remote
+from lowroll.remote import RemoteEngine
 from lowroll.sync import RolloutEngine
 from lowroll.train.config import Config
 from lowroll.train.ranks import Ranks, Value
-from lowroll.train.sampling import Group, GroupSampler, Metrics
+from lowroll.train.sampling import GroupSampler, Metrics, RolloutGroup
 from lowroll.train.task import Task
 from lowroll.utils.progress import Advance, ignore_progress
 
@@ -20,7 +20,7 @@ from lowroll.utils.progress import Advance, ignore_progress
 class _RolloutBatch(NamedTuple):
     """One step's groups, with the syncs before its sampling and the prompts drawn by its end."""
 
-    groups: list[Group]
+    groups: list[RolloutGroup]
     metrics: Metrics
     syncs: int
     drawn: int
@@ -52,9 +52,9 @@ class RolloutBuffer:
         self._pending: deque[Future[_RolloutBatch]] = deque()
         self._thread = ThreadPoolExecutor(1, "lowroll-sampling")
 
-    def take(self, step: int) -> tuple[list[Group], Metrics]:
+    def next_batch(self, step: int) -> tuple[list[RolloutGroup], Metrics]:
         """Return the groups and the metrics of the batch that follows `step` steps."""
-        batch = self._on_sampling_ranks(self._next_batch, step)
+        batch = self._on_sampling_ranks(self._wait_for_batch, step)
         self.drawn = batch.drawn
         staleness = {"train/staleness": self._syncs - batch.syncs} if self._staleness else {}
         return batch.groups, batch.metrics | staleness
@@ -72,16 +72,16 @@ class RolloutBuffer:
     def close(self) -> None:
         """Stop sampling ahead, and close the engine if it is a connection."""
         self._thread.shutdown(wait=False, cancel_futures=True)
-        if isinstance(self.engine, Remote):
+        if isinstance(self.engine, RemoteEngine):
             self.engine.close()
 
     def _on_sampling_ranks(self, work: Callable[[int], Value], step: int) -> Value:
         """Run work on every rank, or for a shared engine on the first. All get the result."""
         if not self.config.samples_elsewhere:
             return work(step)
-        return self.ranks.gather([work(step)] if self.ranks.is_first else [])[0]
+        return self.ranks.all_gather([work(step)] if self.ranks.is_rank_zero else [])[0]
 
-    def _next_batch(self, step: int) -> _RolloutBatch:
+    def _wait_for_batch(self, step: int) -> _RolloutBatch:
         if not self._staleness:
             return self._sample(step)
         # A batch is submitted at most `staleness` syncs before it is taken.

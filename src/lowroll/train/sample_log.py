@@ -5,18 +5,18 @@ import math
 from collections.abc import Iterator
 from itertools import islice
 
-from lowroll.train.sampling import Group
+from lowroll.train.sampling import RolloutGroup
 
 FORMAT_VERSION = 1
 
 
-def format_samples(groups: list[Group], count: int) -> str:
+def format_samples(groups: list[RolloutGroup], count: int) -> str:
     """Format `count` samples as JSON Lines, preferring each group's best and worst."""
     picks = sorted(islice(_extremes_first(groups), count))
     return "".join(_line(groups[number], index) for number, index in picks)
 
 
-def _extremes_first(groups: list[Group]) -> Iterator[tuple[int, int]]:
+def _extremes_first(groups: list[RolloutGroup]) -> Iterator[tuple[int, int]]:
     """Yield (group, sample) indices: each group's best and worst, then its next two, and so on."""
     ranked = [sorted(range(len(g.rewards)), key=g.rewards.__getitem__) for g in groups]
     while any(ranked):
@@ -24,7 +24,7 @@ def _extremes_first(groups: list[Group]) -> Iterator[tuple[int, int]]:
             yield from ((number, indices.pop(end)) for end in (-1, 0) if indices)
 
 
-def _line(group: Group, index: int) -> str:
+def _line(group: RolloutGroup, index: int) -> str:
     record = {
         "format_version": FORMAT_VERSION,
         "where": group.problem.row.where,

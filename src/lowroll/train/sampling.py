@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lowroll.rewards.scoring import Score, by_source, numbers_of
+from lowroll.rewards.scoring import Score, collect_metrics, group_by_source
 from lowroll.rollout import Rollout
 from lowroll.sync import RolloutEngine
 from lowroll.tasks.problems import Problem
@@ -20,7 +20,7 @@ Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Group:
+class RolloutGroup:
     """One prompt's samples. `scores` are the task's rewards; `rewards` include any penalty."""
 
     problem: Problem
@@ -49,7 +49,7 @@ class GroupSampler:
     progress: Advance
     drawn: int
 
-    def sample(self, step: int) -> tuple[list[Group], Metrics]:
+    def sample(self, step: int) -> tuple[list[RolloutGroup], Metrics]:
         """Sample the batch that follows `step` steps.
 
         With `filter_groups`, groups with all scores equal are replaced while tries last.
@@ -76,40 +76,44 @@ class GroupSampler:
         """Return the engine's mean rewards on the held-out problems, always with the same seed."""
         config = self.config.eval
         groups = self._generate(self.task.held_out, step, config.n, temperature=config.temperature)
-        scored = self.ranks.gather(_scores_with_sources(groups))
+        scored = self.ranks.all_gather(_scores_with_sources(groups))
         overall = {self.task.name: [score for _, score in scored]}
         metrics = {}
-        for source, scores in (by_source(scored) | overall).items():
-            for key, values in numbers_of(scores).items():
+        for source, scores in (group_by_source(scored) | overall).items():
+            for key, values in collect_metrics(scores).items():
                 section = "val-core" if key in ("reward", "acc") else "val-aux"
                 metrics[f"{section}/{source}/{key}/mean@{config.n}"] = fmean(values)
         return metrics
 
-    def _next_groups(self, step: int) -> list[Group]:
+    def _next_groups(self, step: int) -> list[RolloutGroup]:
         """Draw the next prompts, and return every rank's groups for them."""
         problems = self.task.draw(self.drawn, self.config.rollout.prompts)
         seed = (self.config.seed << 32) + self.drawn
         groups = self._generate(problems, step, self.config.rollout.n, seed=seed)
         self.drawn += len(problems)
-        return self.ranks.gather(groups)
+        return self.ranks.all_gather(groups)
 
-    def _generate(self, problems: list[Problem], step: int, n: int, **settings: Any) -> list[Group]:
+    def _generate(
+        self, problems: list[Problem], step: int, n: int, **settings: Any
+    ) -> list[RolloutGroup]:
         """Sample and score this rank's share of the problems, as a single rank would have."""
-        share = self.ranks.share(len(problems))
+        share = self.ranks.local_range(len(problems))
         own = problems[share.start : share.stop]
         rollouts = self.engine.generate(
             [problem.ids for problem in own],
             n=n,
             first_prompt_index=share.start,
-            progress=lambda tokens: self.progress(tokens * self.ranks.count),
+            progress=lambda tokens: self.progress(tokens * self.ranks.world_size),
             **self.config.rollout.sampling | settings,
         )
-        samples = [own[i // n].sample(r.text, r.token_ids) for i, r in enumerate(rollouts)]
+        samples = [own[i // n].reward_input(r.text, r.token_ids) for i, r in enumerate(rollouts)]
         scores = self.task.reward.score(samples, step, self.config.steps)
         spans = (slice(start, start + n) for start in range(0, len(rollouts), n))
         return [self._group(p, rollouts[s], scores[s]) for p, s in zip(own, spans, strict=True)]
 
-    def _group(self, problem: Problem, rollouts: list[Rollout], scores: list[Score]) -> Group:
+    def _group(
+        self, problem: Problem, rollouts: list[Rollout], scores: list[Score]
+    ) -> RolloutGroup:
         """Add the length penalty to one prompt's scores, and compute their advantages."""
         max_tokens = self.config.rollout.max_tokens
         rewards = [
@@ -118,20 +122,20 @@ class GroupSampler:
         ]
         in_fp64 = torch.tensor(rewards, dtype=torch.float64)
         advantages = grpo.advantages(in_fp64, self.config.grpo.norm_adv_by_std_in_grpo)
-        return Group(problem, rollouts, scores, rewards, advantages.tolist())
+        return RolloutGroup(problem, rollouts, scores, rewards, advantages.tolist())
 
 
-def _scores_with_sources(groups: list[Group]) -> list[tuple[str | None, Score]]:
+def _scores_with_sources(groups: list[RolloutGroup]) -> list[tuple[str | None, Score]]:
     return [(group.problem.data_source, score) for group in groups for score in group.scores]
 
 
-def _score_metrics(groups: list[Group]) -> Metrics:
+def _score_metrics(groups: list[RolloutGroup]) -> Metrics:
     """Average the scores and their other keys, over all samples and for each data source."""
     scored = _scores_with_sources(groups)
-    subsets = {f"{source}/": scores for source, scores in by_source(scored).items()}
+    subsets = {f"{source}/": scores for source, scores in group_by_source(scored).items()}
     metrics = {}
     for prefix, scores in ({"": [score for _, score in scored]} | subsets).items():
-        for key, values in numbers_of(scores).items():
+        for key, values in collect_metrics(scores).items():
             name = f"critic/score/{prefix}" if key == "reward" else f"reward_extra/{prefix}{key}/"
             metrics[f"{name}mean"] = fmean(values)
     return metrics

@@ -39,15 +39,15 @@ def save_policy(policy: Any, folder: Path, ranks: Ranks) -> None:
     planner = WritePlanner(source.checkpoint, source.checkpoint.inventory(plan), OutputSpec(plan))
     jobs = list(planner.jobs(CalibratedScales()))
     files = ShardFiles(folder, (header for job in jobs for header in job.headers), SHARD_BYTES)
-    if ranks.is_first:
+    if ranks.is_rank_zero:
         files.create()
-    ranks.wait()
-    own_files = set(list(files.sizes)[ranks.index :: ranks.count])
+    ranks.barrier()
+    own_files = set(list(files.sizes)[ranks.rank :: ranks.world_size])
     chunks = (chunk for job in jobs for chunk in job.chunks)
     files.write_all(chunk for chunk in chunks if files.weight_map[chunk.name] in own_files)
     if has_adapters(policy):
         _save_adapter(policy, hf_model.config.dtype, folder / adapters.FOLDER, ranks)
-    if ranks.is_first:
+    if ranks.is_rank_zero:
         source.write_metadata(folder, {})
         source.warn_of_rounding(plan, _USE_THE_ADAPTER)
 
@@ -55,6 +55,6 @@ def save_policy(policy: Any, folder: Path, ranks: Ranks) -> None:
 def _save_adapter(policy: Any, dtype: torch.dtype, folder: Path, ranks: Ranks) -> None:
     state_dict = {name: full_tensor(p) for name, p in policy.named_parameters() if ".lora_" in name}
     digest = adapters.base_digest(policy)
-    if ranks.is_first:
+    if ranks.is_rank_zero:
         policy.save_pretrained(folder, state_dict=state_dict, save_embedding_layers=False)
         adapters.save_base_info(folder, dtype, digest)

@@ -8,11 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from lowroll.rewards.scoring import BuiltIn, Functions, Reward
-from lowroll.rollout import listed
+from lowroll.rewards.scoring import BuiltInReward, CustomReward, Reward
+from lowroll.rollout import as_iterable
 from lowroll.tasks import arithmetic, gsm8k
-from lowroll.tasks.encoding import Encoder
-from lowroll.tasks.problems import DataSet, Problem, built_in, encoded, problems_of, read_data_set
+from lowroll.tasks.encoding import PromptEncoder
+from lowroll.tasks.problems import (
+    Dataset,
+    Problem,
+    bind_problems,
+    built_in_dataset,
+    encode_problems,
+    read_dataset,
+)
 from lowroll.train.config import Config, TaskConfig
 
 _GSM8K_INSTRUCTION = " Work it out step by step, and end with the answer as a number."
@@ -38,13 +45,13 @@ class Task:
         self.reward = reward
         train_sets, eval_sets = _load_data_sets(task)
         answer_column = "answer" if task.name else task.answer_column
-        by_set = problems_of([*train_sets, *eval_sets], reward, answer_column)
+        by_set = bind_problems([*train_sets, *eval_sets], reward, answer_column)
         train = list(chain(*by_set[: len(train_sets)]))
         held_out = _interleave(by_set[len(train_sets) :], config.eval.limit)
         raw = task.raw or task.name == "arithmetic"
-        encoder = Encoder(config.model, config.rollout.max_tokens, raw)
+        encoder = PromptEncoder(config.model, config.rollout.max_tokens, raw)
         remedy = "task.filter_overlong_prompts = true"
-        splits = encoded([train, held_out], encoder, task.filter_overlong_prompts, remedy)
+        splits = encode_problems([train, held_out], encoder, task.filter_overlong_prompts, remedy)
         self.problems, self.held_out = splits
         self.digests = {data.name: data.digest for data in eval_sets}
         # Which prompts are skipped depends on max_tokens too.
@@ -67,9 +74,9 @@ def open_task(config: Config) -> Iterator[Task]:
 def _load_reward(task: TaskConfig) -> Reward:
     """Start the user's reward functions, or else take the built-in task's own reward."""
     if not task.reward:
-        return BuiltIn(gsm8k.is_right if task.name == "gsm8k" else arithmetic.is_right)
-    return Functions(
-        list(listed(task.reward)),
+        return BuiltInReward(gsm8k.is_right if task.name == "gsm8k" else arithmetic.is_right)
+    return CustomReward(
+        list(as_iterable(task.reward)),
         weights=task.reward_weights,
         options=task.reward_kwargs,
         workers=task.reward_workers,
@@ -89,18 +96,18 @@ def _interleave(files: list[list[Problem]], limit: int) -> list[Problem]:
     return [problem for problem in in_turn if problem is not None][:limit]
 
 
-def _load_data_sets(task: TaskConfig) -> tuple[list[DataSet], list[DataSet]]:
+def _load_data_sets(task: TaskConfig) -> tuple[list[Dataset], list[Dataset]]:
     """Load the data sets to train on, and those to evaluate on."""
 
-    def from_sums(split: str, pairs: list[tuple[str, str]]) -> DataSet:
+    def from_sums(split: str, pairs: list[tuple[str, str]]) -> Dataset:
         prompts = [prompt for prompt, _ in pairs]
         answers = [answer for _, answer in pairs]
         name = f"arithmetic's {split} split"
-        return built_in(name, task.chat, prompts, answer=answers, ground_truth=answers)
+        return built_in_dataset(name, task.chat, prompts, answer=answers, ground_truth=answers)
 
-    def from_gsm8k(split: str) -> DataSet:
+    def from_gsm8k(split: str) -> Dataset:
         problems = gsm8k.load(split, Path(task.data) if task.data else None)
-        return built_in(
+        return built_in_dataset(
             f"GSM8K's {split} split",
             task.chat,
             [problem.question + _GSM8K_INSTRUCTION for problem in problems],
@@ -109,9 +116,9 @@ def _load_data_sets(task: TaskConfig) -> tuple[list[DataSet], list[DataSet]]:
             data_source=[gsm8k.DATASET] * len(problems),
         )
 
-    def from_files(names: str | list[str] | None) -> list[DataSet]:
-        paths = (Path(name).expanduser() for name in listed(names or ()))
-        return [read_data_set(path, task.column, task.answer_column, task.chat) for path in paths]
+    def from_files(names: str | list[str] | None) -> list[Dataset]:
+        paths = (Path(name).expanduser() for name in as_iterable(names or ()))
+        return [read_dataset(path, task.column, task.answer_column, task.chat) for path in paths]
 
     if task.name == "arithmetic":
         train, held_out = arithmetic.problems(task.largest)

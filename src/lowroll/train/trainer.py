@@ -19,7 +19,7 @@ from lowroll.train.config import Config
 from lowroll.train.grpo import LossSums, PolicyLoss
 from lowroll.train.optimizer import AdamW
 from lowroll.train.ranks import Ranks
-from lowroll.train.sampling import Group, Metrics
+from lowroll.train.sampling import Metrics, RolloutGroup
 from lowroll.utils.batching import token_batches
 from lowroll.utils.progress import Advance
 
@@ -70,7 +70,7 @@ class PolicyTrainer:
         self._policy_loss = PolicyLoss(config.grpo, config.mismatch, config.rollout.max_tokens)
 
     @torch.no_grad()
-    def score(self, groups: list[Group]) -> list[Samples]:
+    def score(self, groups: list[RolloutGroup]) -> list[Samples]:
         """Make this rank's mini-batches, with the logprobs that are needed before a weight moves.
 
         The first mini-batch's own pass gives its old logprobs, and an exact policy's are the
@@ -105,15 +105,15 @@ class PolicyTrainer:
         history = []
         for index, mini_batch in enumerate(mini_batches):
             denominator, metrics = self._forward_backward(mini_batch, index == 0, mean_weight)
-            grad_norm = self.optimizer.step(lr, divisor=denominator / self.ranks.count)
+            grad_norm = self.optimizer.step(lr, divisor=denominator / self.ranks.world_size)
             history.append(metrics | {"actor/grad_norm": grad_norm})
         means = {name: fmean(metrics[name] for metrics in history) for name in history[0]}
         return means | {"actor/lr": lr} | self._mismatch(mini_batches)
 
-    def _local_samples(self, groups: list[Group]) -> Samples:
+    def _local_samples(self, groups: list[RolloutGroup]) -> Samples:
         """Deal the groups' samples out to the ranks in turn, and return this rank's."""
         samples = [s for g in groups for s in map(TrainingSample, g.rollouts, g.advantages)]
-        return samples[self.ranks.index :: self.ranks.count]
+        return samples[self.ranks.rank :: self.ranks.world_size]
 
     def _micro_batches(self, samples: Samples) -> list[Samples]:
         """Group samples by their padded size. One that is longer than the limit goes alone.
@@ -122,10 +122,10 @@ class PolicyTrainer:
         `score` takes in one, and a rank with fewer micro-batches than another gets empty ones.
         """
         limit = self.config.optimizer.micro_batch_tokens
-        if self.ranks.count > 1:
+        if self.ranks.world_size > 1:
             limit = min(limit, BATCH_TOKENS)
         batches = list(token_batches(samples, lambda s: len(s.rollout.fed_ids), limit, padded=True))
-        most = max(self.ranks.gather([len(batches)]))
+        most = max(self.ranks.all_gather([len(batches)]))
         return batches + [[] for _ in range(most - len(batches))]
 
     def _forward(self, model: nn.Module, micro_batch: Samples) -> list[Tensor]:
@@ -168,7 +168,7 @@ class PolicyTrainer:
                 sums.update(denominator=loss.denominator, tokens=loss.tokens)
                 self.progress(len(micro_batch))
         totals = Counter[str]()
-        for rank_sums in self.ranks.gather([sums]):
+        for rank_sums in self.ranks.all_gather([sums]):
             totals.update(rank_sums)
         denominator = max(1.0, totals.pop("denominator", 0))
         tokens = max(1, totals.pop("tokens", 0))
@@ -203,6 +203,6 @@ class PolicyTrainer:
         """Measure the mismatch on all ranks' samples that were scored before any weight moved."""
         pairs = ((sample.old_logprobs, sample.rollout.logprobs) for sample in chain(*mini_batches))
         scored = [(old.cpu(), rollout) for old, rollout in pairs if old is not None]
-        old, rollout = zip(*self.ranks.gather(scored), strict=True)
+        old, rollout = zip(*self.ranks.all_gather(scored), strict=True)
         _, _, metrics = correct(old, rollout, **self.config.mismatch.correct_kwargs)
         return mismatch(old, rollout) | metrics

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from lowroll.planning.wrappers import is_beside
+from lowroll.planning.multimodal import is_tower_tensor
 
 _LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
 _MTP_MODULE = re.compile(r"(^|\.)mtp\.")
@@ -14,31 +14,31 @@ _MTP_COUNT = re.compile(r"(nextn|mtp).*(layers|modules)$")
 
 def is_named_extra(model_type: str, name: str) -> bool:
     """Say whether the name alone shows an extra: a prediction module, or a text part's tower."""
-    return bool(_MTP_MODULE.search(name)) or is_beside(model_type, name)
+    return bool(_MTP_MODULE.search(name)) or is_tower_tensor(model_type, name)
 
 
-def declared_predictions(config: dict[str, Any]) -> int:
+def count_mtp_layers(config: dict[str, Any]) -> int:
     """Count the multi-token prediction layers that these settings declare."""
     counts = [n for key, n in config.items() if type(n) is int and _MTP_COUNT.search(key)]
     return max([0, *counts])
 
 
-class Extras:
+class ExtraKeys:
     """The names that a model's checkpoint may hold beside its own. Test a name with `in`."""
 
     def __init__(self, hf_model: PreTrainedModel) -> None:
         text_config = hf_model.config.get_text_config().to_dict()
-        count = max(map(declared_predictions, (text_config, hf_model.config.to_dict())))
+        count = max(map(count_mtp_layers, (text_config, hf_model.config.to_dict())))
         layers = text_config.get("num_hidden_layers") or 0
         self._mtp_layers = range(layers, layers + count)
         self._ignored = list(hf_model._keys_to_ignore_on_load_unexpected or ())
         self._model_type = hf_model.config.model_type
 
-    def predicts(self, name: str) -> bool:
+    def is_mtp(self, name: str) -> bool:
         """Say whether a tensor is in a prediction layer: named so, or numbered on from the last."""
         layer = _LAYER.search(name)
         return bool(_MTP_MODULE.search(name) or (layer and int(layer[1]) in self._mtp_layers))
 
     def __contains__(self, name: str) -> bool:
         ignored = any(re.search(pattern, name) for pattern in self._ignored)
-        return ignored or self.predicts(name) or is_beside(self._model_type, name)
+        return ignored or self.is_mtp(name) or is_tower_tensor(self._model_type, name)

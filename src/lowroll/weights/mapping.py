@@ -6,7 +6,7 @@ from functools import cached_property
 
 from lowroll.planning import CheckpointTensor, Entry, Plan, Role
 from lowroll.planning.modules import experts_module, module_of, parent_of
-from lowroll.planning.wrappers import text_name
+from lowroll.planning.multimodal import text_name
 
 
 @dataclass(frozen=True)
@@ -17,24 +17,24 @@ class WeightMapping:
     """
 
     entry: Entry
-    piece: CheckpointTensor
+    tensor: CheckpointTensor
     transposed: bool = False
 
     @property
     def is_stack(self) -> bool:
         """Whether the tensor holds a matrix for every expert."""
-        return self.entry.is_matrix and len(self.piece.shape) == 3
+        return self.entry.is_matrix and len(self.tensor.shape) == 3
 
     @property
     def experts(self) -> range:
         """The experts that the tensor holds. Whatever belongs to no expert counts as expert 0."""
-        first = self.piece.expert or 0
-        return range(first, first + (self.piece.shape[0] if self.is_stack else 1))
+        first = self.tensor.expert or 0
+        return range(first, first + (self.tensor.shape[0] if self.is_stack else 1))
 
     @property
-    def halves(self) -> range:
+    def parts(self) -> range:
         """The parts that the tensor holds: 0 is the gate or an unfused matrix, and 1 is up."""
-        part = self.piece.part
+        part = self.tensor.part
         return range(self.entry.parts) if part is None else range(part, part + 1)
 
 
@@ -79,7 +79,7 @@ class WeightMap:
                 in_memory = CheckpointTensor(name, entry.shape)
                 mappings.append(WeightMapping(entry, in_memory, entry.transposed))
             mappings += saved_mappings(entry)  # These come last, and win where names coincide.
-        self._by_name = {mapping.piece.name: mapping for mapping in mappings}
+        self._by_name = {mapping.tensor.name: mapping for mapping in mappings}
 
     @cached_property
     def _by_text_name(self) -> dict[str, WeightMapping]:

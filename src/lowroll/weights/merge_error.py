@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from lowroll.planning import Plan
-from lowroll.planning.wrappers import text_name
+from lowroll.planning.multimodal import text_name
 
 _WARNING_THRESHOLD = 0.1
 _SAMPLE_SIZE = 4096  # values of each tensor
-IN_AN_ENGINE = (
+ENGINE_REMEDY = (
     "The engine samples from what is left. A quantized format, with those tensors not kept, has "
     "no such pull towards the base weights; a larger learning rate also helps."
 )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowroll.errors import LowrollError, short_message
-from lowroll.planning.source import check_mergeable
+from lowroll.planning.hf_models import check_mergeable
 
 # What torch.compile, activation checkpointing, FSDP, DDP and PEFT add to a name.
 _INNER_WRAPPERS = re.compile(

@@ -12,8 +12,8 @@ from lowroll.errors import LowrollError, Unreachable
 from lowroll.weights.merge_error import RoundingLoss
 from lowroll.weights.merging import MergedParameter, full_tensor, hf_name, merged_parameters
 
-Named = Iterable[tuple[str, Tensor]]
-Policy = nn.Module | Named | Mapping[str, Tensor]
+NamedTensors = Iterable[tuple[str, Tensor]]
+Policy = nn.Module | NamedTensors | Mapping[str, Tensor]
 """A model in any of its usual wrappers, its state dict, or the items of that."""
 
 # The sending rank tells the others one of these in place of a version.
@@ -21,7 +21,7 @@ _REFUSED, _UNANSWERED = -2, -1
 
 
 @torch.no_grad()
-def merged(name: str, parameter: MergedParameter, loss: RoundingLoss | None) -> Tensor:
+def merge_adapters(name: str, parameter: MergedParameter, loss: RoundingLoss | None) -> Tensor:
     """Merge a parameter's adapters into it, and let `loss` sample the result."""
     if not parameter.adapters:
         return parameter.base
@@ -36,7 +36,7 @@ def _local_tensors(policy: Any, loss: RoundingLoss | None) -> Iterator[tuple[str
     """Yield a policy's tensors under transformers' names. They may still be sharded."""
     if isinstance(policy, nn.Module):
         for name, parameter in merged_parameters(policy, keep_vars=False).items():
-            yield name, merged(name, parameter, loss)
+            yield name, merge_adapters(name, parameter, loss)
         return
     if isinstance(policy, str | Tensor) or not isinstance(policy, Iterable):
         raise LowrollError(
@@ -48,13 +48,13 @@ def _local_tensors(policy: Any, loss: RoundingLoss | None) -> Iterator[tuple[str
         yield hf_name(item[0]), item[1]
 
 
-def named_tensors(policy: Policy, loss: RoundingLoss | None = None) -> Named:
+def named_tensors(policy: Policy, loss: RoundingLoss | None = None) -> NamedTensors:
     """Yield whole tensors one at a time. They are gathered, so every rank must consume this."""
     return ((name, full_tensor(tensor)) for name, tensor in _local_tensors(policy, loss))
 
 
 def send_once(
-    policy: Policy, send: Callable[[Named], int], loss: RoundingLoss | None = None
+    policy: Policy, send: Callable[[NamedTensors], int], loss: RoundingLoss | None = None
 ) -> int:
     """Send a policy from one rank, and return the new version on all of them.
 

@@ -43,7 +43,7 @@ def quantize_weights(
         else:
             if not (amax := backend.amax(shard.values)).isfinite().all():
                 _check_finite(shard)
-            key = entry.group, scheme, shard.first, len(shard.values)
+            key = entry.group, scheme, shard.first_expert, len(shard.values)
             if len(waiting[key]) + 1 < group_sizes[entry.group, scheme]:
                 # The sender may reuse its memory, unless the other part is in the same tensor.
                 if entry.parts == 1 or shard.origin is None or shard.origin.shape != entry.shape:

@@ -25,16 +25,16 @@ class WeightShard:
         entry: what the values belong to.
         name: the name of the tensor that they came in.
         values: for a matrix, [experts, N, K] of `entry.part_shape`; otherwise all of the entry.
-        first: the index of the first of those experts; 0 for a plain matrix.
-        half: 1 for the up projection of a fused entry, else 0.
+        first_expert: the index of the first of those experts; 0 for a plain matrix.
+        part: 1 for the up projection of a fused entry, else 0.
         origin: the tensor that they came in, so that an error can give a position in it.
     """
 
     entry: Entry
     name: str
     values: Tensor | QuantizedTensor
-    first: int = 0
-    half: int = 0
+    first_expert: int = 0
+    part: int = 0
     origin: Tensor | None = None
 
 
@@ -48,28 +48,28 @@ def split_parts(entry: Entry, stack: Tensor) -> tuple[Tensor, ...]:
 def split_into_shards(mapping: WeightMapping, tensor: Tensor, experts: range) -> list[WeightShard]:
     """Split these experts of an unquantized tensor into a shard for each part, without copying."""
     entry = mapping.entry
-    name = mapping.piece.name
-    if mapping.piece.rearranged and entry.role is Role.TOWER:  # The engine runs no tower.
+    name = mapping.tensor.name
+    if mapping.tensor.rearranged and entry.role is Role.TOWER:  # The engine runs no tower.
         return []
-    if mapping.piece.rearranged:
+    if mapping.tensor.rearranged:
         raise LowrollError(f"transformers rearranges {name} in a way that lowroll cannot follow.")
     if not entry.is_matrix:
         return [WeightShard(entry, name, tensor, origin=tensor)]
     stack = tensor[experts.start : experts.stop] if mapping.is_stack else tensor[None]
     stack = stack.mT if mapping.transposed else stack
-    views = split_parts(entry, stack) if mapping.piece.part is None else [stack]
+    views = split_parts(entry, stack) if mapping.tensor.part is None else [stack]
     return [
         WeightShard(entry, name, view, experts.start, part, tensor)
-        for part, view in zip(mapping.halves, views, strict=True)
+        for part, view in zip(mapping.parts, views, strict=True)
     ]
 
 
 def check_shape(mapping: WeightMapping, shape: Sequence[int]) -> None:
     """Refuse a tensor whose shape is not the planned one."""
-    if tuple(shape) != mapping.piece.shape:
+    if tuple(shape) != mapping.tensor.shape:
         raise LowrollError(
-            f"The tensor {mapping.piece.name} has the shape {list(shape)}, but the model's "
-            f"configuration calls for {list(mapping.piece.shape)}."
+            f"The tensor {mapping.tensor.name} has the shape {list(shape)}, but the model's "
+            f"configuration calls for {list(mapping.tensor.shape)}."
         )
 
 
@@ -84,7 +84,7 @@ def check_tied(first_name: str, first: Tensor, name: str, tensor: Tensor) -> Non
         )
 
 
-def unknown_tensor(plan: Plan, name: object) -> LowrollError:
+def unknown_tensor_error(plan: Plan, name: object) -> LowrollError:
     """Make the error for a tensor that the model lacks, with the nearest names that it has."""
     known = [*plan.quantized, *plan.kept, *(entry.name for entry in plan.entries)]
     return LowrollError(
@@ -106,17 +106,17 @@ class Coverage:
         }
 
     def _flags(self, mapping: WeightMapping) -> np.ndarray:
-        experts, parts = mapping.experts, mapping.halves
+        experts, parts = mapping.experts, mapping.parts
         flags = self._arrived[mapping.entry.name]
         return flags[experts.start : experts.stop, parts.start : parts.stop]
 
     def add(self, mapping: WeightMapping) -> None:
         """Record a tensor, and refuse it if any of its values has arrived before."""
-        self._names.add(mapping.piece.name)
-        if mapping.piece.rearranged:  # Where its values lie is unknown, but its name is enough.
+        self._names.add(mapping.tensor.name)
+        if mapping.tensor.rearranged:  # Where its values lie is unknown, but its name is enough.
             return
         if (flags := self._flags(mapping)).any():
-            raise LowrollError(f"The tensor {mapping.piece.name} was given twice.")
+            raise LowrollError(f"The tensor {mapping.tensor.name} was given twice.")
         flags[:] = True
 
     def missing(self) -> list[str]:
@@ -128,9 +128,11 @@ class Coverage:
             mappings = saved_mappings(entry)
             if entry.role is Role.EXPERTS and mappings[0].is_stack:
                 unstacked = list(unstacked_mappings(entry, experts_module(entry)))
-                if any(mapping.piece.name in self._names for mapping in unstacked):
+                if any(mapping.tensor.name in self._names for mapping in unstacked):
                     mappings = unstacked
-            absent += [mapping.piece.name for mapping in mappings if not self._flags(mapping).all()]
+            absent += [
+                mapping.tensor.name for mapping in mappings if not self._flags(mapping).all()
+            ]
         return [name for name in dict.fromkeys(absent) if name not in self._names]
 
     def check_complete(self) -> None:
@@ -149,7 +151,7 @@ class ShardSplitter:
     def _weight_map(self) -> WeightMap:
         return WeightMap(self._plan)
 
-    def parts(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[WeightShard]:
+    def split(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[WeightShard]:
         """Yield a model's shards as its tensors arrive, in any order. Towers may be left out."""
         needed = tuple(entry for entry in self._plan.entries if entry.role is not Role.TOWER)
         coverage = Coverage(replace(self._plan, entries=needed))
@@ -157,7 +159,7 @@ class ShardSplitter:
         for name, tensor in tensors:
             mapping = self._weight_map.get(name)
             if mapping is None and not is_named_extra(self._plan.model_type, name):
-                raise unknown_tensor(self._plan, name)
+                raise unknown_tensor_error(self._plan, name)
             if mapping is None or mapping.entry.role is Role.TOWER:
                 continue
             check_tensor(tensor, name)
@@ -175,4 +177,4 @@ class ShardSplitter:
 
 def shards_of(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[WeightShard]:
     """Split one whole unquantized model into shards."""
-    return ShardSplitter(plan).parts(tensors)
+    return ShardSplitter(plan).split(tensors)

@@ -33,9 +33,9 @@ from lowroll.engine import Engine
 from lowroll.errors import LowrollError, check_choice
 from lowroll.kernels import KV_FORMATS
 from lowroll.planning import Plan, Role, read_config, resolve_format
-from lowroll.planning.plan_file import given_name
-from lowroll.policy.scoring import sampled
-from lowroll.rollout import Rollout, Sampling, check_samples
+from lowroll.planning.plan_file import format_label
+from lowroll.policy.scoring import gather_sampled
+from lowroll.rollout import Rollout, Sampling, check_num_samples
 from lowroll.tasks import Row, encode_prompts
 from lowroll.utils import memory
 from lowroll.utils.progress import Progress
@@ -55,7 +55,7 @@ def run_audit(
 
     `folder` is where the report will go, which the recommended commands may name.
     """
-    formats = dict.fromkeys(["bf16", *map(given_name, settings.formats)])
+    formats = dict.fromkeys(["bf16", *map(format_label, settings.formats)])
     _check_settings(settings, calibration)
     prompt_ids = encode_prompts(settings.model, prompts, settings.max_tokens, settings.raw)
     # All are planned first, so that no variant is refused after others have run.
@@ -98,7 +98,7 @@ def run_audit(
 
 
 def _check_settings(settings: AuditSettings, calibration: list[list[int]] | None) -> None:
-    check_samples(settings.n)
+    check_num_samples(settings.n)
     Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=settings.seed)
     if settings.temperature == 0:
         raise LowrollError("An audit measures sampling, so its temperature must be above 0.")
@@ -236,10 +236,10 @@ def _run_trainer(
     for rollout, (logprobs, experts) in zip(common, trainer.evaluate(common), strict=True):
         for run in runs:
             run.compare_next(logprobs, experts)
-        scores[_tokens_of(rollout)] = sampled(logprobs, rollout)
+        scores[_tokens_of(rollout)] = gather_sampled(logprobs, rollout)
         progress.advance()
     for rollout, (logprobs, _) in zip(others, trainer.evaluate(others), strict=True):
-        scores[_tokens_of(rollout)] = sampled(logprobs, rollout)
+        scores[_tokens_of(rollout)] = gather_sampled(logprobs, rollout)
         progress.advance()
     for run in runs:
         run.trainer_logprobs = [scores[_tokens_of(rollout)] for rollout in run.rollouts]

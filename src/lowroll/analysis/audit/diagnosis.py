@@ -17,7 +17,7 @@ from lowroll.compat import plan
 from lowroll.engine import Engine
 from lowroll.offpolicy import mismatch
 from lowroll.offpolicy.metrics import as_json
-from lowroll.policy.scoring import sampled
+from lowroll.policy.scoring import gather_sampled
 from lowroll.rollout import Rollout, Sampling
 from lowroll.utils import memory
 from lowroll.utils.progress import Progress
@@ -142,7 +142,7 @@ def diagnose(model: str, format: str, rollouts: list[Rollout], progress: Progres
     for rollout, plain in zip(rollouts, untempered, strict=True):
         ((logits, _),) = engine.evaluate([plain])
         temperature, _, _ = rollout.sampling.distribution
-        our_logprobs.append(sampled((logits / temperature).log_softmax(1), rollout))
+        our_logprobs.append(gather_sampled((logits / temperature).log_softmax(1), rollout))
         progress.advance()
     del engine
 

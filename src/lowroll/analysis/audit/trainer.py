@@ -11,7 +11,7 @@ from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError
 from lowroll.planning import Plan, expert_stacks, read_config
 from lowroll.policy import trainer_model
-from lowroll.policy.scoring import batches, distributions
+from lowroll.policy.scoring import full_logprobs, rollout_batches
 from lowroll.rollout import Rollout
 
 Evaluation = tuple[Tensor, Tensor | None]
@@ -28,7 +28,7 @@ def check_unquantized(model: str) -> None:
 
 def trainer_dtype() -> torch.dtype:
     """Choose BF16, as in training, if this CPU is fast at it, and otherwise fp32."""
-    return torch.bfloat16 if trainer_model.multiplies_bf16(torch.device("cpu")) else torch.float32
+    return torch.bfloat16 if trainer_model.has_bf16_matmul(torch.device("cpu")) else torch.float32
 
 
 def trainer_bytes(plan: Plan) -> int:
@@ -59,9 +59,9 @@ class ReferenceTrainer:
     @torch.no_grad()
     def evaluate(self, rollouts: list[Rollout]) -> Iterator[Evaluation]:
         """Run rollouts through the model, and yield an evaluation for each."""
-        for batch in batches(self._hf_model, rollouts):
+        for batch in rollout_batches(self._hf_model, rollouts):
             self._topk_ids.clear()
-            for row, logprobs in enumerate(distributions(self._hf_model, batch)):
+            for row, logprobs in enumerate(full_logprobs(self._hf_model, batch)):
                 padded = [ids.view(len(batch), -1, ids.shape[-1]) for ids in self._topk_ids]
                 layers = [ids[row, : len(batch[row].fed_ids)] for ids in padded]
                 yield logprobs, torch.stack(layers, dim=1) if layers else None

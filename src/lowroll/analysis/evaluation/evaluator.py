@@ -14,9 +14,10 @@ from lowroll.engine import Engine
 from lowroll.engine.loading import fingerprint, is_quantized
 from lowroll.errors import LowrollError
 from lowroll.planning import Precision, family_of, read_config
-from lowroll.planning.plan_file import given_name
-from lowroll.remote import Remote, connect
+from lowroll.planning.plan_file import format_label
+from lowroll.remote import connect
 from lowroll.rollout import Rollout
+from lowroll.sync import RolloutEngine
 from lowroll.utils.progress import Advance, Progress
 
 
@@ -33,7 +34,7 @@ class EvalModel:
     format: str
     fingerprint: str
     version: int
-    start: Callable[[], Engine | Remote]
+    start: Callable[[], RolloutEngine]
 
 
 def local_model(
@@ -51,7 +52,7 @@ def local_model(
     config = read_config(model)
     family_of(config)  # refuses an unknown architecture
     if format is not None or not is_quantized(model, config):
-        format = given_name(format or "bf16")
+        format = format_label(format or "bf16")
         precision = Precision() if format == "bf16" else replace(precision, format=format)
         checked_plan(model, precision)  # so that no format is refused after others have run
     # These keywords go into the fingerprint, so one more would orphan all stored answers.

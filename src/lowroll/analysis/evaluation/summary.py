@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from lowroll.rewards.scoring import by_source
+from lowroll.rewards.scoring import group_by_source
 
 Scores = Mapping[str, float]
 """One answer's value under each metric."""
@@ -37,7 +37,7 @@ def summarize_sources(
     scores: list[Scores], baseline: list[Scores], sources: list[str | None]
 ) -> dict[str, Any]:
     """Summarize the questions of each data source by themselves."""
-    members = by_source((source, index) for index, source in enumerate(sources))
+    members = group_by_source((source, index) for index, source in enumerate(sources))
     summaries = {}
     for source, indices in members.items():
         own = [scores[index] for index in indices]

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 from lowroll.analysis.evaluation.answers import Answer
 from lowroll.analysis.evaluation.summary import Scores, summarize, summarize_sources
 from lowroll.chat import NO_OPTIONS, ChatOptions
-from lowroll.rewards.scoring import Reward, numbers_of
+from lowroll.rewards.scoring import Reward, collect_metrics
 from lowroll.rollout import Rollout
 from lowroll.tasks import gsm8k
-from lowroll.tasks.encoding import as_turn
+from lowroll.tasks.encoding import as_chat
 from lowroll.tasks.problems import Problem
 
 
@@ -57,7 +57,7 @@ class Gsm8kTask:
 
     name = "gsm8k"
 
-    def __init__(self, problems: list[gsm8k.Problem], prompts: list[str], max_tokens: int) -> None:
+    def __init__(self, problems: list[gsm8k.Example], prompts: list[str], max_tokens: int) -> None:
         self._problems = problems
         self.questions = [Question(prompt) for prompt in prompts]
         self.settings: dict[str, Any] = {"max_tokens": max_tokens}
@@ -93,8 +93,12 @@ class RewardTask:
 
     def score(self, answers: list[Answer]) -> list[Scores]:
         pairs = zip(self._problems, answers, strict=True)
-        scores = self._reward.score([problem.sample(a.text, a.token_ids) for problem, a in pairs])
-        return [{key: value for key, (value,) in numbers_of([each]).items()} for each in scores]
+        scores = self._reward.score(
+            [problem.reward_input(a.text, a.token_ids) for problem, a in pairs]
+        )
+        return [
+            {key: value for key, (value,) in collect_metrics([each]).items()} for each in scores
+        ]
 
     def summarize(self, scores: list[Scores], baseline: list[Scores]) -> dict[str, Any]:
         sources = [problem.data_source for problem in self._problems]
@@ -105,5 +109,5 @@ class RewardTask:
 def _question(problem: Problem, raw: bool) -> Question:
     if problem.ids:
         return Question(problem.ids)
-    prompt = problem.row.prompt if raw else as_turn(problem.row.prompt)
+    prompt = problem.row.prompt if raw else as_chat(problem.row.prompt)
     return Question(prompt, NO_OPTIONS if isinstance(prompt, str) else problem.row.chat)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lowroll.analysis.mixed_precision import BASELINE, Assignment, MixedPrecisionModel, fused_groups
 from lowroll.analysis.search.frontier import Frontier, GroupOption
-from lowroll.analysis.search.plot import PlanPoint, SearchResult
+from lowroll.analysis.search.result import PlanPoint, SearchResult
 from lowroll.analysis.sensitivity import estimate_sensitivity
 from lowroll.analysis.statistics import Estimate, ratio_of_sums, token_mean
 from lowroll.compat import checked_plan, shapes
@@ -69,8 +69,8 @@ class _SearchSpace:
 
         self.sizes: dict[str, dict[str, int]] = {group: {} for group in self._groups[BASELINE]}
         for name in [*candidates, BASELINE]:
-            misfits = shapes.misfits(self.plans[name], config, targets, tp_size)
-            unloadable = {module for misfit in misfits for module in misfit.modules}
+            problems = shapes.shape_problems(self.plans[name], config, targets, tp_size)
+            unloadable = {module for problem in problems for module in problem.modules}
             for group, module in self._groups[name].items():
                 is_allowed = group not in unloadable and all(e.scheme for e in module.entries)
                 if is_allowed or name == BASELINE:

@@ -16,13 +16,12 @@ from lowroll.checkpoint.dialects import Dialect, Suffixes, is_divisor, mxfp4
 from lowroll.checkpoint.inventory import parents_on_disk
 from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan, Role
-from lowroll.planning.modules import module_of
+from lowroll.planning.modules import experts_module, module_of
 from lowroll.weights import CalibratedScales, WeightShard
 from lowroll.weights.mapping import (
     WeightMapping,
-    experts_module,
     saved_mappings,
-    unstacked_mappings,
+    written_mappings,
 )
 
 Constants = dict[TensorHeader, float]
@@ -88,16 +87,14 @@ def output_weights(
     unstacked = unstacked_modules(plan, dialect)
     outputs = {}
     for entry in plan.entries:
-        mappings = saved_mappings(entry)
-        if entry.role is Role.EXPERTS and (module := experts_module(entry)) in unstacked:
-            mappings = list(unstacked_mappings(entry, module))
+        mappings = written_mappings(entry, unstacked)
         if entry.scheme:
             assert dialect
             outputs[entry.name] = [_quantized_output(m, dialect, scales) for m in mappings]
         else:
             dtype = kept_dtype(entry)
             outputs[entry.name] = [
-                OutputWeight(m, [TensorHeader(m.piece.name, dtype, m.piece.shape)])
+                OutputWeight(m, [TensorHeader(m.tensor.name, dtype, m.tensor.shape)])
                 for m in mappings
             ]
     return outputs
@@ -113,8 +110,8 @@ def unstacked_modules(plan: Plan, dialect: Dialect | None) -> set[str]:
     for entry in plan.entries:
         if entry.scheme and entry.role is Role.EXPERTS and dialect is not mxfp4:
             saved = saved_mappings(entry)[0]
-            is_one_projection = len(saved.halves) == 1 and not saved.transposed
-            if not (is_one_projection and saved.piece.name.endswith(".weight")):
+            is_one_projection = len(saved.parts) == 1 and not saved.transposed
+            if not (is_one_projection and saved.tensor.name.endswith(".weight")):
                 modules.add(experts_module(entry))
     return modules
 
@@ -125,7 +122,7 @@ def _quantized_output(
     entry = mapping.entry
     scheme = entry.scheme
     assert scheme
-    names = Suffixes(*(module_of(mapping.piece.name) + s for s in dialect.suffixes(scheme)))
+    names = Suffixes(*(module_of(mapping.tensor.name) + s for s in dialect.suffixes(scheme)))
     storage = WeightStorage.for_mapping(mapping, scheme, names.codes)
     overall_shape = storage.stack or _scalar_shape(dialect)
     scale_shape = overall_shape if scheme.is_per_tensor else storage.scale_shapes[0]
@@ -164,27 +161,27 @@ def encode_shards(
 ) -> Iterator[TensorChunk]:
     """Encode shards that are in the plan's formats. A part waits for any that it is fused with."""
     by_position = {
-        (output.mapping.entry.name, output.mapping.piece.expert, part): output
+        (output.mapping.entry.name, output.mapping.tensor.expert, part): output
         for output in outputs
-        for part in output.mapping.halves
+        for part in output.mapping.parts
     }
     pending: dict[tuple[str, int], dict[int, Tensor | QuantizedTensor]] = {}
     for shard in shards:
         name = shard.entry.name
-        if output := by_position.get((name, None, shard.half)):
-            routed = [(output, shard.first, shard.values)]
+        if output := by_position.get((name, None, shard.part)):
+            routed = [(output, shard.first_expert, shard.values)]
         else:  # each expert is a weight of its own
             routed = [
-                (by_position[name, shard.first + i, shard.half], 0, shard.values[i : i + 1])
+                (by_position[name, shard.first_expert + i, shard.part], 0, shard.values[i : i + 1])
                 for i in range(shard.values.shape[0])
             ]
         for output, start, values in routed:
-            key = output.mapping.piece.name, start
+            key = output.mapping.tensor.name, start
             parts = pending.setdefault(key, {})
-            parts[shard.half] = values
-            if len(parts) == len(output.mapping.halves):
+            parts[shard.part] = values
+            if len(parts) == len(output.mapping.parts):
                 del pending[key]
-                yield from output.encode(start, [parts[i] for i in output.mapping.halves])
+                yield from output.encode(start, [parts[i] for i in output.mapping.parts])
 
 
 def encode_constants(constants: Constants) -> Iterator[TensorChunk]:

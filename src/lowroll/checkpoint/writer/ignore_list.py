@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from lowroll.checkpoint import StoredWeight
 from lowroll.planning import Entry, Plan, Role
-from lowroll.planning.modules import module_of
-from lowroll.weights.mapping import experts_module, parent_of, unstacked_mappings
+from lowroll.planning.modules import experts_module, module_of, parent_of
+from lowroll.weights.mapping import unstacked_mappings
 
 _NEVER_QUANTIZED = (Role.EMBEDDING, Role.CONVOLUTION, Role.NORM, Role.BIAS)
 _EXPERTS = re.compile(r".*\.experts(?=\.)")
@@ -32,7 +32,7 @@ def module_names(entry: Entry) -> Iterator[str]:
         # Servers ask for the experts' module or its first expert; llm-compressor, for every expert.
         for module in dict.fromkeys((experts_module(entry), parent_of(entry.name))):
             yield module
-            yield from (module_of(m.piece.name) for m in unstacked_mappings(entry, module))
+            yield from (module_of(m.tensor.name) for m in unstacked_mappings(entry, module))
     elif entry.role in _NEVER_QUANTIZED or len(entry.shape) != 2:
         return
     weights = (*(piece.name for piece in entry.pieces), entry.name)

@@ -13,11 +13,11 @@ from lowroll.checkpoint.files import TensorHeader, TensorStore
 from lowroll.checkpoint.inventory import take_inventory
 from lowroll.errors import LowrollError
 from lowroll.planning import Plan, Role
-from lowroll.planning.wrappers import is_beside
-from lowroll.weights.extra_keys import Extras
+from lowroll.planning.multimodal import is_tower_tensor
+from lowroll.weights.extra_keys import ExtraKeys
 from lowroll.weights.merge_error import RoundingLoss
 from lowroll.weights.merging import MergedParameter, full_tensor, merged_parameters
-from lowroll.weights.policy import merged
+from lowroll.weights.policy import merge_adapters
 
 
 class InMemoryTensors:
@@ -88,7 +88,9 @@ class InMemoryTensors:
                     f"This process does not hold all of {name}: it is offloaded or sharded. Save "
                     "the model, and convert its folder."
                 )
-            self._last_read[name] = full_tensor(merged(name, param, self.merge_loss).detach()).cpu()
+            self._last_read[name] = full_tensor(
+                merge_adapters(name, param, self.merge_loss).detach()
+            ).cpu()
         return self._last_read[name]
 
 
@@ -96,10 +98,10 @@ def _skipped_keys(
     files: TensorStore, hf_model: PreTrainedModel, plan: Plan
 ) -> dict[str, TensorHeader]:
     """Find what transformers did not load, such as MTP layers. A text part needs no tower."""
-    extras = Extras(hf_model)
+    extras = ExtraKeys(hf_model)
     return {
         weight.name: weight.header
         for weight in take_inventory(plan, files.headers, None).unexpected
         if weight.name in extras and not weight.quantized
-        if not is_beside(plan.model_type, weight.name)
+        if not is_tower_tensor(plan.model_type, weight.name)
     }

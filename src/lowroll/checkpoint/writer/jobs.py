@@ -15,7 +15,7 @@ from lowroll.checkpoint.writer import encoding
 from lowroll.checkpoint.writer.encoding import OutputWeight, TensorChunk
 from lowroll.checkpoint.writer.spec import OutputSpec
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels import check_finite, select_backend
+from lowroll.kernels import check_finite, load_backend
 from lowroll.planning import Entry
 from lowroll.weights import CalibratedScales, WeightShard, quantize_weights
 
@@ -71,7 +71,7 @@ class WritePlanner:
 
     def _quantize(self, entries: list[Entry], outputs: list[OutputWeight]) -> Iterator[TensorChunk]:
         plan = replace(self.spec.plan, entries=tuple(entries))
-        shards = quantize_weights(plan, self._read_group(entries), select_backend("cpu"))
+        shards = quantize_weights(plan, self._read_group(entries), load_backend("cpu"))
         yield from encoding.encode_shards(outputs, shards)
 
     def _read_group(self, entries: list[Entry]) -> Iterator[WeightShard]:

@@ -45,7 +45,7 @@ class Layout:
     scales: CalibratedScales
 
     @classmethod
-    def of(cls, model: str | os.PathLike[str]) -> "Layout":
+    def load(cls, model: str | os.PathLike[str]) -> "Layout":
         """Read the layout of a checkpoint, or a file that `save` wrote. BF16 needs no weights."""
         if os.fspath(model).lower().endswith(".json"):
             return cls._read_file(Path(model).expanduser())
@@ -80,9 +80,9 @@ class Layout:
         entries = (entry for entry in self.plan.entries if entry.role is not Role.TOWER)
         outputs = [output for entry in entries for output in by_entry[entry.name]]
         for output in outputs:
-            if output.mapping.piece.rearranged:
+            if output.mapping.tensor.rearranged:
                 raise LowrollError(
-                    f"transformers rearranges {output.mapping.piece.name} in a way that lowroll "
+                    f"transformers rearranges {output.mapping.tensor.name} in a way that lowroll "
                     "cannot undo, so it cannot be sent to another engine."
                 )
         return outputs

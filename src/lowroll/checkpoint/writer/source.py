@@ -19,10 +19,10 @@ from lowroll.checkpoint.writer.companions import companions_in, copy_companions,
 from lowroll.checkpoint.writer.in_memory import InMemoryTensors
 from lowroll.errors import LowrollError, short_list
 from lowroll.planning import Model, Plan, unwrap_model
-from lowroll.planning.source import at_hand
+from lowroll.planning.hf_models import find_local
 from lowroll.planning.ties import is_tied
 from lowroll.utils.isolation import warn
-from lowroll.weights.extra_keys import Extras
+from lowroll.weights.extra_keys import ExtraKeys
 from lowroll.weights.merge_error import RoundingLoss
 
 _LAYER_OR_EXPERT_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -74,7 +74,7 @@ class ConversionSource:
         expected = inventory.expected
         matrices = {w.module: w.name for w in expected if w.mapping and w.mapping.entry.is_matrix}
         patterns = {_LAYER_OR_EXPERT_INDEX.sub("*", weight.name) for weight in expected}
-        extras = Extras(hf_model)
+        extras = ExtraKeys(hf_model)
         for weight in inventory.unexpected:
             self.checkpoint.check_headers(weight)
             name = weight.name
@@ -117,7 +117,7 @@ def _open_in_memory(
     model: nn.Module, hf_model: PreTrainedModel, plan: Plan, all_gather: bool
 ) -> ConversionSource:
     inner = unwrap_model(model)
-    config_path = at_hand(inner.name_or_path, "config.json") if inner.name_or_path else None
+    config_path = find_local(inner.name_or_path, "config.json") if inner.name_or_path else None
     origin = config_path.parent if config_path else None
     config = copy.deepcopy(hf_model.config)
     config.architectures = [type(hf_model).__name__]

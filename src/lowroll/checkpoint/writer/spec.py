@@ -48,7 +48,7 @@ class OutputSpec:
         """Whether the output holds calibrated scales, for inputs or for the KV cache."""
         return "static" in self.activations or self.kv_format == "fp8"
 
-    def declare(self, ignore: list[str]) -> dict[str, Any]:
+    def quantization_config(self, ignore: list[str]) -> dict[str, Any]:
         """Build the `quantization_config`, which is empty for `bf16`."""
         if self.dialect is None:
             return {}

@@ -39,14 +39,14 @@ class Misreading:
         mistake: its kind.
         key: where the reader looks for the list; None if it reads none.
         module: the reader's name for the module.
-        entry: the pattern of the list that is at fault, if one is.
+        pattern: the pattern of the list that is at fault, if one is.
         weights: the names in the plan of the module's matrices.
     """
 
     mistake: Mistake
     key: str | None
     module: str | None = None
-    entry: str | None = None
+    pattern: str | None = None
     weights: tuple[str, ...] = ()
 
 

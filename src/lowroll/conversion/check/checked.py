@@ -15,7 +15,7 @@ from lowroll.checkpoint.inventory import take_inventory
 from lowroll.checkpoint.reader import with_entries
 from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan, make_plan, meta_model, read_config
-from lowroll.weights.extra_keys import Extras
+from lowroll.weights.extra_keys import ExtraKeys
 from lowroll.weights.shards import split_into_shards
 
 Values = Tensor | QuantizedTensor
@@ -48,7 +48,7 @@ class CheckedCheckpoint:
         self.quant_config = self.reader.quant_config
         self.dialect = self.quant_config.dialect if self.quant_config else None
         self.hf_model = meta_model(self.config)
-        self.extras = Extras(self.hf_model)
+        self.extras = ExtraKeys(self.hf_model)
         self.bf16_plan = make_plan(self.hf_model)
         self.inventory = take_inventory(self.bf16_plan, self.tensors.headers, self.quant_config)
         self.weights = self.inventory.expected + self.inventory.unexpected
@@ -76,7 +76,7 @@ class CheckedCheckpoint:
             experts = range(WeightStorage.of(weight).num_experts if weight.quantized else 1)
         for expert in experts:
             parts = self._read_parts(weight, range(expert, expert + 1))
-            for part, values in zip(mapping.halves if mapping else [0], parts, strict=True):
+            for part, values in zip(mapping.parts if mapping else [0], parts, strict=True):
                 yield Matrix(expert, part, values)
 
     def _read_parts(self, weight: StoredWeight, experts: range) -> Sequence[Values]:
@@ -91,6 +91,6 @@ class CheckedCheckpoint:
 def without_opaque_mapping(weight: StoredWeight) -> StoredWeight:
     """Drop a weight's mapping, unless that says how the weight divides into matrices."""
     mapping = weight.mapping
-    if mapping and (mapping.piece.rearranged or not mapping.entry.is_matrix):
+    if mapping and (mapping.tensor.rearranged or not mapping.entry.is_matrix):
         return replace(weight, mapping=None)
     return weight

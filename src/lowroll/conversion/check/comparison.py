@@ -16,7 +16,7 @@ from lowroll.conversion.check.structure import ROUTING_ROLES, check_headers
 from lowroll.errors import LowrollError
 from lowroll.formats import E2M1, E4M3, QuantizedTensor
 from lowroll.planning import Role
-from lowroll.planning.wrappers import text_name
+from lowroll.planning.multimodal import text_name
 
 # The largest relative error of a matrix, and of any one row. Rounding gives a matrix about 0.027
 # in E4M3 and up to 0.12 in E2M1; a row under one outlier may reach 0.125 and 0.37.
@@ -74,14 +74,14 @@ class SourceComparison:
             for weight in reversed(source.weights)  # so that the first of any tied weights counts
             if (mapping := weight.mapping)
             for expert in mapping.experts
-            for part in mapping.halves
+            for part in mapping.parts
         }
 
     def check_prediction_layers(self) -> Iterator[Issue]:
         """Find what is gone of the source's prediction layers, however experts are stacked."""
         present = {_name_up_to_experts(weight.name) for weight in self._ckpt.inventory.unexpected}
         for name in (weight.name for weight in self._source.inventory.unexpected):
-            if self._source.extras.predicts(name) and _name_up_to_experts(name) not in present:
+            if self._source.extras.is_mtp(name) and _name_up_to_experts(name) not in present:
                 yield issues.DROPPED_PREDICTION.at(name)
 
     def compare(self, weight: StoredWeight) -> Iterator[Issue]:
@@ -108,7 +108,7 @@ class SourceComparison:
     def _pair_by_name(self, weight: StoredWeight) -> Iterator[tuple[Values, Values]]:
         """Yield each matrix with the source's of the same name and shape."""
         original = self._source_by_name.get(weight.name)
-        if original is None and weight.mapping and not weight.mapping.piece.rearranged:
+        if original is None and weight.mapping and not weight.mapping.tensor.rearranged:
             original = self._source_by_position.get((weight.mapping.entry.name, 0, 0))
         if original and original.codes and check_headers(self._source, original) is None:
             pairs = zip(self._ckpt.matrices(weight), self._source.matrices(original), strict=False)

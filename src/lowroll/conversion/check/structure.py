@@ -12,7 +12,7 @@ from lowroll.errors import LowrollError
 from lowroll.planning import Role
 from lowroll.planning.modules import served_modules
 from lowroll.planning.ties import is_tied
-from lowroll.weights.extra_keys import declared_predictions
+from lowroll.weights.extra_keys import count_mtp_layers
 from lowroll.weights.shards import Coverage, check_shape
 
 ROUTING_ROLES = (Role.ROUTER, Role.ROUTER_BIAS, Role.ROUTER_PART)
@@ -41,8 +41,8 @@ def check_model_config(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
     path = str(ckpt.config_path)
     raw = JsonSection.read(ckpt.config_path)
     sections = (raw.values, raw.section("text_config").values)
-    count = max(map(declared_predictions, sections))
-    if count and not any(ckpt.extras.predicts(weight.name) for weight in ckpt.inventory.unexpected):
+    count = max(map(count_mtp_layers, sections))
+    if count and not any(ckpt.extras.is_mtp(weight.name) for weight in ckpt.inventory.unexpected):
         yield issues.ABSENT_PREDICTION.at(path, f"{path} declares {count}.")
     if not is_tied(ckpt.config) and any(section.get("tie_word_embeddings") for section in sections):
         yield issues.UNTIED_HEAD.at(path)

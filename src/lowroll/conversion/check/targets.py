@@ -6,7 +6,7 @@ from itertools import product
 
 from lowroll.compat import shapes
 from lowroll.compat.ignore_lists import READERS, Misreading, Mistake, misreadings
-from lowroll.compat.loaders import gap_in
+from lowroll.compat.loaders import reported_fault
 from lowroll.conversion.check.checked import CheckedCheckpoint
 from lowroll.conversion.check.issues import Issue, IssueType
 
@@ -75,10 +75,10 @@ def check_ignore_lists(
 
 
 def _name_and_detail(misreading: Misreading) -> tuple[str, str]:
-    entry = misreading.entry
+    pattern = misreading.pattern
     if misreading.module is None:
-        return str(entry), repr(entry)
-    return misreading.module, "" if entry is None else f"{entry!r} matches {misreading.module}."
+        return str(pattern), repr(pattern)
+    return misreading.module, "" if pattern is None else f"{pattern!r} matches {misreading.module}."
 
 
 def check_loading(ckpt: CheckedCheckpoint, target: str | None, tp_size: int) -> Iterator[Issue]:
@@ -92,7 +92,7 @@ def check_loading(ckpt: CheckedCheckpoint, target: str | None, tp_size: int) -> 
     dialect = ckpt.dialect
     quantized = [weight for weight in ckpt.weights if weight.quantized]
     for name, weight in product(targets, quantized):
-        if dialect and (gap := gap_in(name, dialect, ckpt.plan.model_type, weight)):
-            yield IssueType("unsupported", gap.cause, gap.remedy, fails).at(weight.name)
-    for misfit in shapes.misfits(ckpt.plan, ckpt.config, targets, tp_size, dialect):
-        yield from map(IssueType("shape", misfit.cause, misfit.remedy, fails).at, misfit.modules)
+        if dialect and (fault := reported_fault(name, dialect, ckpt.plan.model_type, weight)):
+            yield IssueType("unsupported", fault.cause, fault.remedy, fails).at(weight.name)
+    for problem in shapes.shape_problems(ckpt.plan, ckpt.config, targets, tp_size, dialect):
+        yield from map(IssueType("shape", problem.cause, problem.remedy, fails).at, problem.modules)

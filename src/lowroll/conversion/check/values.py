@@ -13,7 +13,7 @@ from lowroll.conversion.check.checked import CheckedCheckpoint, without_opaque_m
 from lowroll.conversion.check.issues import Issue, IssueType
 from lowroll.errors import LowrollError
 from lowroll.planning import Role
-from lowroll.weights.mapping import parent_of
+from lowroll.planning.modules import parent_of
 
 
 def check_values(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Iterator[Issue]:

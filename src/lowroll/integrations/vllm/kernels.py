@@ -35,9 +35,9 @@ _CODES_DTYPE = torch.float8_e4m3fn
 
 
 def _backend() -> "Backend":
-    from lowroll.kernels import select_backend
+    from lowroll.kernels import load_backend
 
-    return select_backend("cpu")
+    return load_backend("cpu")
 
 
 def _pack(codes: Tensor, scales: Tensor, scheme: Scheme) -> "Weight":

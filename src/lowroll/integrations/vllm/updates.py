@@ -23,7 +23,7 @@ from vllm.model_executor.model_loader.reload import (
 )
 
 from lowroll.checkpoint.writer.layout import Layout
-from lowroll.sync import Receiver, Spool
+from lowroll.sync import DiskWeightStore, Receiver
 
 _SENDER_TIMEOUT_SECONDS = 120  # after which a silent sender is taken for dead
 
@@ -63,11 +63,11 @@ class PluginEngine(WeightTransferEngine):
 
     @cached_property
     def _layout(self) -> Layout:
-        return Layout.of(self._model_path)
+        return Layout.load(self._model_path)
 
     @cached_property
-    def _store(self) -> Spool:
-        return Spool(self._layout.plan)
+    def _store(self) -> DiskWeightStore:
+        return DiskWeightStore(self._layout.plan)
 
     @cached_property
     def _receiver(self) -> Receiver:
@@ -115,7 +115,7 @@ class PluginEngine(WeightTransferEngine):
     def finish_weight_update(self) -> None:
         if self._is_sealed:
             initialize_layerwise_reload(self.model)
-            self.model.load_weights(self._layout.tensors(self._store.parts()))
+            self.model.load_weights(self._layout.tensors(self._store.shards()))
             finalize_layerwise_reload(self.model, self.model_config)
             if self.device.type == "cpu":
                 self._repack_experts()

@@ -262,7 +262,7 @@ def attention(
     out = np.empty(queries.shape, np.float32)
     key_scale, value_scale = (s * (E4M3_DECODED if cache.is_fp8 else 1) for s in cache.scales)
     scales = scale * key_scale, value_scale
-    context = pages_of(cache), array(batch.tables), array(batch.sequences), array(batch.positions)
+    context = pages_of(cache), *map(array, (batch.block_tables, batch.sequences, batch.positions))
     starts = np.empty(0, np.int64) if window_start is None else array(window_start)
     items = num_items.py_func(queries, cache.pages)  # type: ignore[attr-defined]
     attend(items, array(queries), *context, scales, starts, optional(sinks), out)

@@ -139,8 +139,9 @@ def decoder_layer(layer: DecoderLayer) -> Callable[..., tuple[Tensor, Tensor]]:
         cos, sin = array(angles[0]), array(angles[1])
         assert values.shape == (len(cos), len(norms[0][0]))
         assert values.dtype == np.float32
-        indices = tuple(map(array, (batch.positions, batch.sequences, batch.slots, batch.tables)))
-        out, ids = _decoder_layer(values, (cos, sin), pages_of(cache), indices, *fixed)
+        indices = batch.positions, batch.sequences, batch.slots, batch.block_tables
+        arrays = tuple(map(array, indices))
+        out, ids = _decoder_layer(values, (cos, sin), pages_of(cache), arrays, *fixed)
         return torch.from_numpy(out[None]), torch.from_numpy(ids)
 
     return run

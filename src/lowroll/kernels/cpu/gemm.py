@@ -36,7 +36,7 @@ class WeightView(NamedTuple):
     """A packed weight as a kernel sees it. Panels are numbered through the whole stack.
 
     Attributes:
-        multiply: the address of the routine for its `WeightKind`.
+        multiply: the address of the routine for its `WeightKind`. It must come first.
         data: the address of [E, panels, K, PANEL]. 4-bit codes are [E, panels, K/2, PANEL], with
             two inputs in a byte. Outputs past N are zero.
         factors: the address of fp32 [E × panels, K / BLOCK_K], which a panel's outputs share.
@@ -157,8 +157,7 @@ def multiply_panel(
 
     Towards the end, `next_panel` is prefetched.
     """
-    address = weight.parts()[WeightView._fields.index("multiply")]
-    _call(address, weight, panel, next_panel, x, rows, count, sums)
+    _call(weight.parts()[0], weight, panel, next_panel, x, rows, count, sums)
 
 
 @operation(types.none)

@@ -35,7 +35,7 @@ def attention(
     for token, position in enumerate(batch.positions.tolist()):
         start = 0 if window_start is None else int(window_start[token])
         context = torch.arange(start, position + 1)
-        block_table = batch.tables[batch.sequences[token]]
+        block_table = batch.block_tables[batch.sequences[token]]
         cached = pages[block_table[context // PAGE_SIZE], context % PAGE_SIZE]
         cached = (E4M3.decode(cached) if cache.is_fp8 else cached).double() * _scales(cache)
         keys, values = cached.repeat_interleave(group, dim=2).unbind(1)

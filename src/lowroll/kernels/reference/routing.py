@@ -33,10 +33,10 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
         excluded = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(-1, kept, False)
         keys = groups.masked_fill(excluded[..., None], -torch.inf).flatten(-2)
     ids = _best(keys, routing.top_k)
-    return ids, weigh(logits, ids, routing)
+    return ids, weigh_experts(logits, ids, routing)
 
 
-def weigh(logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
+def weigh_experts(logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
     """Compute the weights of these experts, however they were chosen."""
     weights = _scores(logits, routing).gather(-1, ids).double()
     if routing.renormalize:

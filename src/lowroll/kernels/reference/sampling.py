@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def truncation(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+def truncation_mask(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Mark the tokens of [R, V] that top-k and top-p cut off.
 
     Top-k comes first (0 keeps all). Top-p then keeps the fewest of the most likely tokens that
@@ -23,7 +23,7 @@ def truncation(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 
 def log_softmax(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     tempered = (logits - logits.amax(-1, keepdim=True)) / temperature[:, None]
-    kept = tempered.masked_fill(truncation(tempered, top_k, top_p), -torch.inf)
+    kept = tempered.masked_fill(truncation_mask(tempered, top_k, top_p), -torch.inf)
     return kept.double().log_softmax(-1).float()
 
 

@@ -142,9 +142,9 @@ def attention(
     block = power_of_two(_BLOCK_BYTES // padded // max(2, cache.pages.element_size()), 16, 64)
     group = heads // kv_heads
     grid = tokens, kv_heads, ceil_div(group, _HEADS.value)
-    context = cache.pages, batch.tables, batch.sequences, batch.positions, window_start, sinks
-    tensors = (None if x is None else x.contiguous() for x in (queries, *context))
-    scalars = batch.tables.shape[1], float(scale * cache.scales[0]), float(cache.scales[1])
+    context = batch.block_tables, batch.sequences, batch.positions, window_start, sinks
+    tensors = (None if x is None else x.contiguous() for x in (queries, cache.pages, *context))
+    scalars = batch.block_tables.shape[1], float(scale * cache.scales[0]), float(cache.scales[1])
     sizes = kv_heads, group, size, padded, block
     warps, stages = (4, 2) if padded <= 256 else (8, 1)
     arguments = *tensors, *scalars, *sizes

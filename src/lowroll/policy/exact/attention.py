@@ -57,9 +57,9 @@ def tree_batch(
     model: InferenceModel, tree: PrefixTree, backend: Backend, dtype: torch.dtype
 ) -> TreeBatch:
     """Allocate a tree's batch with a KV cache of this type, and grow the position tables for it."""
-    model.reach(tree.paths.shape[1])
+    model.ensure_positions(tree.paths.shape[1])
     empty = partial(torch.empty, device=tree.ids.device)
-    num_pages = int(tree.batch.tables.max()) + 1
+    num_pages = int(tree.batch.block_tables.max()) + 1
     kv_shapes = set(model.kv_shapes.values())
     pages = {s: empty(num_pages, *backend.page_shape(*s), dtype=dtype) for s in kv_shapes}
     state_shapes = {shape for shapes in model.state_shapes.values() for shape in shapes}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lowroll.formats import Scheme
 from lowroll.kernels import ExpertWeights, Kernels, reference
-from lowroll.kernels.reference.routing import weigh
+from lowroll.kernels.reference.routing import weigh_experts
 from lowroll.policy.exact import linear
 from lowroll.policy.exact.linear import TrainedMatrix
 from lowroll.policy.exact.ste import straight_through
@@ -35,7 +35,7 @@ class DifferentiableBackend:
         bias = None if bias is None else bias.detach()
         topk_ids, topk_weights = self._router.route(logits.detach(), routing, bias)
         return topk_ids, straight_through(
-            lambda _: topk_weights.clone(), lambda x: weigh(x, topk_ids, routing), logits
+            lambda _: topk_weights.clone(), lambda x: weigh_experts(x, topk_ids, routing), logits
         )
 
     def round_inputs(self, x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:

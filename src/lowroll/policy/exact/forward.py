@@ -21,7 +21,7 @@ from lowroll.planning import Format, Precision, meta_model, read_config
 from lowroll.policy.exact.attention import tree_batch
 from lowroll.policy.exact.tree import build_prefix_tree
 from lowroll.policy.exact.weights import TrainedWeights
-from lowroll.policy.trainer_model import layers_of
+from lowroll.policy.trainer_model import decoder_layers
 from lowroll.utils.isolation import isolated
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -107,7 +107,7 @@ class ExactForward:
         hf_model = meta_model(read_config(self._policy))
         if {entry.name for entry in self._quantized.plan.entries} - hf_model.state_dict().keys():
             raise LowrollError("The engine holds another model than the policy.")
-        for layer in layers_of(hf_model):
+        for layer in decoder_layers(hf_model):
             layer.forward = partial(self._run_layer, layer.forward)
         return build_model(hf_model, self._weights)
 
@@ -133,7 +133,7 @@ class ExactForward:
             )
         model = self._model  # first, as its layers say how some weights are to be held
         self._restore = self._weights.refresh(self._policy)
-        layers = layers_of(self._policy) if torch.is_grad_enabled() else []
+        layers = decoder_layers(self._policy) if torch.is_grad_enabled() else []
         self._checkpointing = any(m.gradient_checkpointing and m.training for m in layers)
         return model
 
@@ -170,7 +170,7 @@ class ExactForward:
         sequences = _unpack(input_ids, mask, position_ids)
         tree = build_prefix_tree(sequences, share=not model.state_shapes, device=input_ids.device)
         batch = tree_batch(model, tree, self.backend, KV_FORMATS[self._quantized.kv_format])
-        logits_indices, inverse = tree.places[logits_mask[mask]].unique(return_inverse=True)
+        logits_indices, inverse = tree.indices[logits_mask[mask]].unique(return_inverse=True)
         logits, _ = model(tree.ids, batch, logits_indices)
         logits = logits.index_select(0, inverse)
         if logits_at is not None:

@@ -21,13 +21,13 @@ class PrefixTree:
 
     Attributes:
         ids: [T], the tokens.
-        places: the index among the T of each token of the given sequences, laid end to end.
+        indices: the index among the T of each token of the given sequences, laid end to end.
         paths: [S, longest], the index at each position of a branch's sequence; -1 past its end.
         batch: the T in a cache where each branch has pages of its own for its whole path.
     """
 
     ids: Tensor
-    places: Tensor
+    indices: Tensor
     paths: Tensor
     batch: PagedBatch
 
@@ -35,7 +35,7 @@ class PrefixTree:
     def kv_slots(self) -> tuple[Tensor, Tensor]:
         """The index of each token of each path, and the slot that its key and value go to."""
         rows, positions = (self.paths >= 0).nonzero(as_tuple=True)
-        return self.paths[rows, positions], slot_mapping(self.batch.tables, rows, positions)
+        return self.paths[rows, positions], slot_mapping(self.batch.block_tables, rows, positions)
 
     @cached_property
     def padding(self) -> tuple[Tensor, Tensor]:

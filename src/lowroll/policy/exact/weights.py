@@ -129,7 +129,7 @@ class TrainedWeights:
         self._snapshot = None
         with torch.no_grad():
             tensors = ((name, source()) for name, source in snapshot.sources.items())
-            self._quantized.overwrite(self._splitter.parts(tensors))
+            self._quantized.overwrite(self._splitter.split(tensors))
         self.vectors = _Vectors(snapshot.sources)
         self.matrices = {
             name: self._trained(entry, name, snapshot)

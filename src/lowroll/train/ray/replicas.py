@@ -23,7 +23,7 @@ from lowroll.weights import Policy
 _MAX_RESTARTS = 3  # of one replica, within one call
 
 
-def result(reference: Any) -> Any:
+def ray_get(reference: Any) -> Any:
     """Call `ray.get`, but raise a refusal as it was raised, not wrapped in a traceback."""
     try:
         return ray.get(reference)
@@ -95,8 +95,8 @@ class Replica:
             with self._restart_lock:
                 actor, setup = self.actor, self._setup
             try:
-                result(setup)
-                return result(getattr(actor, method).remote(*arguments))
+                ray_get(setup)
+                return ray_get(getattr(actor, method).remote(*arguments))
             except RayActorError as error:
                 if restarts == _MAX_RESTARTS:
                     message = f"A rollout replica keeps dying: {short_message(error)}"

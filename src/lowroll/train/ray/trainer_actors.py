@@ -14,7 +14,7 @@ from ray.exceptions import ActorUnschedulableError, RayActorError
 from lowroll.errors import LowrollError, short_message
 from lowroll.train import loop, models
 from lowroll.train.config import Config
-from lowroll.train.ray.replicas import result
+from lowroll.train.ray.replicas import ray_get
 from lowroll.train.sampling import Metrics
 
 _POLL_SECONDS = 0.25
@@ -76,7 +76,7 @@ def run_trainer_actors(config: Config, logger: loop.RunLogger) -> Metrics:
     actor_class = ray.remote(_TrainerActor).options(max_concurrency=2, **models.resources(config))
     actors = [actor_class.remote() for _ in range(config.cluster.ranks)]
     try:
-        environment = result(actors[0].rendezvous.remote())
+        environment = ray_get(actors[0].rendezvous.remote())
         environment |= {"WORLD_SIZE": str(len(actors)), "LOCAL_RANK": "0"}
         pending = runs = [
             actor.run.remote(config, Path.cwd(), environment | {"RANK": str(rank)})
@@ -85,11 +85,11 @@ def run_trainer_actors(config: Config, logger: loop.RunLogger) -> Metrics:
         while pending:
             ended, pending = ray.wait(pending, timeout=_POLL_SECONDS)
             with suppress(RayActorError):  # the run's own result reports that
-                for name, *arguments in result(actors[0].take_calls.remote()):
+                for name, *arguments in ray_get(actors[0].take_calls.remote()):
                     function = warnings.warn if name == "warn" else getattr(logger, name)
                     function(*arguments)
-            result(ended)
-        return result(runs[0])
+            ray_get(ended)
+        return ray_get(runs[0])
     except (RayActorError, ActorUnschedulableError) as error:
         raise LowrollError(
             f"A trainer rank died ({short_message(error)}). The same command resumes the run."

@@ -52,7 +52,7 @@ def fetch(model: str | os.PathLike[str], filename: str) -> Path | None:
         ) from error
 
 
-def at_hand(model: str | os.PathLike[str], filename: str) -> Path | None:
+def find_local(model: str | os.PathLike[str], filename: str) -> Path | None:
     """Find a model's file in its folder or in the Hub's cache, and download nothing."""
     if os.path.isdir(os.path.expanduser(model)):  # noqa: PTH111, PTH112 (Path raises on long names)
         return fetch(model, filename)
@@ -111,7 +111,7 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
             f"A model is a Hub name, a folder or a transformers model, not {type(model).__name__}."
         )
     path = fetch(model, "config.json")
-    if path is None and at_hand(model, "adapter_config.json"):
+    if path is None and find_local(model, "adapter_config.json"):
         raise LowrollError(
             f"{os.fspath(model)} holds an adapter, not a model. Name the model that it was trained "
             "on, and give this folder as adapter= or --adapter."
@@ -126,7 +126,7 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
         _check_model_type(values.get("model_type"), path)
         config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
         config.name_or_path = os.fspath(model)
-        find = partial(fetch if download else at_hand, model)
+        find = partial(fetch if download else find_local, model)
         if ties.is_tied(config) and ties.differs_on_disk(find):
             ties.untie(config)
         return config

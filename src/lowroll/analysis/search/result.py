@@ -63,7 +63,7 @@ class SearchResult:
         return figures | {"prompts_needed": self.prompts_needed}
 
 
-def plot(result: SearchResult, path: Path) -> None:
+def save_plot(result: SearchResult, path: Path) -> None:
     """Save a plot of each measured plan's KL against its size."""
     curve = sorted([*result.curve, result.chosen], key=lambda point: point.nbytes)
     with rc_context(plotting.STYLE):

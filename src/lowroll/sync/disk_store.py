@@ -17,7 +17,7 @@ from lowroll.utils.files import translate_io_errors
 from lowroll.weights import WeightShard
 
 
-class Spool:
+class DiskWeightStore:
     """A `WeightStore` that holds the slots in an unnamed file in TMPDIR.
 
     Another engine loads weights in place, so an update is checked whole here before it gets any.
@@ -54,7 +54,7 @@ class Spool:
     def trim(self) -> None:
         """Do nothing, as no memory is kept for the next update."""
 
-    def parts(self) -> Iterator[WeightShard]:
+    def shards(self) -> Iterator[WeightShard]:
         """Read the whole model back, layer by layer."""
         return map(self._read_shard, self._entries)
 

@@ -19,10 +19,10 @@ from lowroll.checkpoint.files import TensorFiles
 from lowroll.errors import LowrollError
 from lowroll.offpolicy.metrics import as_json
 from lowroll.planning import PrecisionMap, resolve_format
-from lowroll.rollout import listed
+from lowroll.rollout import as_iterable
 from lowroll.train.config import Config
 from lowroll.train.sample_log import format_samples
-from lowroll.train.sampling import Group, Metrics
+from lowroll.train.sampling import Metrics, RolloutGroup
 from lowroll.utils.documents import DocumentFormat, read_journal
 from lowroll.utils.files import fsync, is_draft, translate_io_errors, write_text_atomically
 from lowroll.utils.isolation import warn
@@ -103,7 +103,7 @@ def is_unused(folder: Path) -> bool:
 def input_digests(config: Config, prompt_digests: Mapping[str, str]) -> dict[str, str]:
     """Add hashes of the rewards' files, any plan file and the model to those of the prompts."""
     digests = dict(prompt_digests)
-    for source in (name.rpartition(":")[0] for name in listed(config.task.reward or ())):
+    for source in (name.rpartition(":")[0] for name in as_iterable(config.task.reward or ())):
         if source.endswith(".py"):
             digests[source] = _tail_digest([Path(source).expanduser()])
     if isinstance(format := resolve_format(config.rollout.format), PrecisionMap):
@@ -228,7 +228,7 @@ class RunFolder:
             with translate_io_errors(self.path):
                 write_text_atomically(self.path / _RUN_JSON, text)
 
-    def add_samples(self, step: int, groups: list[Group]) -> None:
+    def add_samples(self, step: int, groups: list[RolloutGroup]) -> None:
         """Write as many of a step's samples as the setting `samples` asks for."""
         if self._writes and self._config.samples:
             text = format_samples(groups, self._config.samples)

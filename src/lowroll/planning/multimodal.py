@@ -24,12 +24,12 @@ def multimodal_type(model_type: str) -> str:
     return model_type.removesuffix("_text")
 
 
-def is_beside(model_type: str, name: str) -> bool:
+def is_tower_tensor(model_type: str, name: str) -> bool:
     """Say whether a tensor belongs to a tower of the model that this one is the text part of."""
     return name.startswith(_TOWER_PREFIXES.get(model_type, ()))
 
 
-def renaming(names: Iterable[str]) -> Callable[[str], str]:
+def name_translator(names: Iterable[str]) -> Callable[[str], str]:
     """Make a function that gives a tensor or module its name in the model with these tensors."""
     by_text_name = {}
     for name in names:
@@ -39,9 +39,9 @@ def renaming(names: Iterable[str]) -> Callable[[str], str]:
     return lambda name: by_text_name.get(text_name(name), name)
 
 
-def renamed(plan: Plan, names: Collection[str]) -> Plan:
+def rename_plan(plan: Plan, names: Collection[str]) -> Plan:
     """Adapt a plan to the model with these tensors: take its names, and drop towers it lacks."""
-    rename = renaming(names)
+    rename = name_translator(names)
     entries = (
         replace(
             entry,

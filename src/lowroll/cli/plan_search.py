@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _GROWTH = re.compile(r"(\+?)(\d{1,6}(?:\.\d+)?) ?%")
 
 
-def budget_for(max_kl: float | None, max_bytes: str | None) -> "Budget":
+def parse_budget(max_kl: float | None, max_bytes: str | None) -> "Budget":
     """Read `--max-kl` or `--max-bytes`. The latter is a size, or a share such as +10% or 110%."""
     from lowroll.analysis.search import Budget
 
@@ -38,7 +38,7 @@ def _cell(estimate: "Estimate | None") -> str:
     return f"{estimate.value:.3g}{interval}"
 
 
-def say(result: "SearchResult") -> None:
+def print_result(result: "SearchResult") -> None:
     """Print how the chosen plan compares with the default and with keeping the last layers."""
     from lowroll.utils.memory import format_bytes
 
@@ -51,12 +51,12 @@ def say(result: "SearchResult") -> None:
         growth = f"{point.nbytes / result.default.nbytes - 1:+.1%}"
         rows.append([name, format_bytes(point.nbytes), growth, _cell(point.kl), _cell(ratio)])
     intervals = "" if result.default.kl.high is None else ", with 95% intervals"
-    terminal.say(
+    terminal.echo(
         f"\nOn {result.tokens:,} tokens of {result.prompts:,} held-out prompts{intervals}:\n"
     )
-    terminal.say_table(rows, numeric=range(1, 5))
+    terminal.echo_table(rows, numeric=range(1, 5))
     if result.prompts_needed:
-        terminal.say_wrapped(
+        terminal.echo_wrapped(
             "\nToo few prompts to compare these plans. Half are held out, so it would take about "
             f"{result.prompts_needed:,}; --limit and --prompts FILE give more."
         )
