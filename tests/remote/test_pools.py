@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 import lowroll
 from lowroll import Engine, LowrollError
@@ -24,6 +25,7 @@ SETTINGS = {"n": 2, "max_tokens": 5, "seed": 9}
 
 @pytest.fixture
 def sglang(saved, tmp_path):
+    """Yield a mock of SGLang in FP8, and a connection that syncs into it through a folder."""
     mock = MockSglang(folders.convert(saved("qwen3_moe"), tmp_path / "served", "fp8"))
     with running(mock) as mock.url, lowroll.connect(mock.url, folder=tmp_path / "up") as remote:
         yield mock, remote
@@ -33,8 +35,8 @@ def trained(seed=1, by=0.3):
     """Return the tiny policy, moved part of the way towards another."""
     policy = tiny.model("qwen3_moe")
     other = tiny.model("qwen3_moe", seed)
-    for own, step in zip(policy.parameters(), other.parameters(), strict=True):
-        own.data.lerp_(step.data, by)
+    for parameter, goal in zip(policy.parameters(), other.parameters(), strict=True):
+        parameter.data.lerp_(goal.data, by)
     return policy
 
 
@@ -108,6 +110,17 @@ def test_rollouts_after_a_sync_are_those_of_the_new_weights(sglang, tmp_path):
         remote.generate(PROMPTS, top_p=0.9)
 
 
+def test_routed_experts_come_back_for_a_model_that_cannot_be_planned(sglang, tmp_path):
+    """The mock answers for three layers, the second of them with zeros."""
+    mock, remote = sglang
+    (expected,) = remote.generate(PROMPTS[:1], max_tokens=3)
+    config = AutoConfig.for_model("dbrx", n_layers=3, attn_config={"rope_theta": 1e4})
+    config.save_pretrained(tmp_path / "dbrx")
+    with lowroll.connect(mock.url, model=tmp_path / "dbrx") as dbrx:
+        (rollout,) = dbrx.generate(PROMPTS[:1], max_tokens=3)
+    assert torch.equal(rollout.experts[:, [0, 2]], expected.experts)
+
+
 def test_a_faulty_update_never_reaches_the_server(sglang):
     mock, remote = sglang
     policy = trained()
@@ -161,10 +174,8 @@ def test_a_commit_is_never_repeated_and_a_failed_one_leaves_the_server_paused(sg
     mock.before = fail_once("/update_weights_from_disk", ValueError("no such file"))
     with pytest.raises(LowrollError, match="400: no such file"):
         remote.sync(trained())
-    assert (
-        mock.calls.count("/update_weights_from_disk"),
-        mock.calls.count("/continue_generation"),
-    ) == (3, 1)
+    assert mock.calls.count("/update_weights_from_disk") == 3
+    assert mock.calls.count("/continue_generation") == 1
 
 
 def test_audit_and_train_take_a_url(sglang, saved, command):
@@ -185,8 +196,6 @@ def test_audit_and_train_take_a_url(sglang, saved, command):
     result = command("train", "run.toml", "rollout.staleness=1", "optimizer.lr=1e-4")
     assert result.returncode == 0, result.stderr
     assert {row["train/staleness"] for row in run_folder.read_metrics(Path("runs/run"))} == {0, 1}
-    assert mock.label == "5"
-    assert (
-        "needs `lowroll serve`"
-        in command("train", "run.toml", "mismatch.handling=exact", "--out", "x").stderr
-    )
+    assert mock.weight_version == "5"
+    refused = command("train", "run.toml", "mismatch.handling=exact", "--out", "x")
+    assert "needs `lowroll serve`" in refused.stderr

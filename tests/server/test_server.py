@@ -54,11 +54,12 @@ def client(url, http):
 
 
 def metrics(http):
+    """Scrape /metrics into a dict, with underscores for the colons in the names."""
     families = text_string_to_metric_families(http.get("/metrics").text)
     return {s.name.replace(":", "_"): s.value for family in families for s in family.samples}
 
 
-def test_completions_are_the_engines(client, engine):
+def test_completions_match_the_engine(client, engine):
     settings = {"n": 2, "max_tokens": 9, "seed": 5, "temperature": 0.7, "top_p": 0.9}
     expected = engine.generate(["ab", "cd"], **settings)
     reply = client.completions.create(model=NAME, prompt=["ab", "cd"], logprobs=3, **settings)
@@ -69,15 +70,12 @@ def test_completions_are_the_engines(client, engine):
         assert (choice.text, choice.finish_reason) == (rollout.text, rollout.finish_reason)
         assert choice.logprobs.token_logprobs == rollout.logprobs.tolist()
         assert [max(top.values()) for top in choice.logprobs.top_logprobs] == full.amax(1).tolist()
-    usage = reply.usage
-    assert (usage.prompt_tokens, usage.completion_tokens) == (
-        3,
-        sum(len(r.token_ids) for r in expected),
-    )
+    assert reply.usage.prompt_tokens == 3
+    assert reply.usage.completion_tokens == sum(len(rollout.token_ids) for rollout in expected)
     assert [model.id for model in client.models.list()] == [NAME]
 
 
-def test_a_chat_whole_and_streamed(client, engine):
+def test_a_chat_matches_the_engine_whole_and_streamed(client, engine):
     (expected,) = engine.generate([CHAT], max_tokens=20, seed=1)
     params = {"model": NAME, "messages": CHAT, "seed": 1, "logprobs": True, "top_logprobs": 2}
     (choice,) = client.chat.completions.create(**params, max_completion_tokens=20).choices
@@ -87,14 +85,12 @@ def test_a_chat_whole_and_streamed(client, engine):
 
     params |= {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 20}
     *chunks, last = client.chat.completions.create(**params)
-    pieces = [chunk.choices[0] for chunk in chunks]
-    assert "".join(piece.delta.content for piece in pieces) == expected.text
-    assert [
-        token for piece in pieces for token in piece.logprobs.content
-    ] == choice.logprobs.content
-    assert [piece.finish_reason for piece in pieces if piece.finish_reason] == [
-        expected.finish_reason
-    ]
+    streamed = [chunk.choices[0] for chunk in chunks]
+    assert "".join(each.delta.content for each in streamed) == expected.text
+    logprobs = [token for each in streamed for token in each.logprobs.content]
+    assert logprobs == choice.logprobs.content
+    reasons = [each.finish_reason for each in streamed if each.finish_reason]
+    assert reasons == [expected.finish_reason]
     assert last.usage.completion_tokens == len(expected.token_ids)
 
 
@@ -123,23 +119,19 @@ def test_remote_rollouts_have_the_engines_bits_texts_and_experts(url, engine):
     prompts = ["abc", CHAT, torch.tensor([4, 5]), *([t] for t in range(20))]
     stops = ["a", "B\ufffd", "%$#"]
     settings = {"n": 8, "max_tokens": 25, "top_k": 200, "seed": 3, "stop": stops}
-    settled = []
-    ended = {}
+    progress = []
+    finished = {}
     with lowroll.connect(url + "/v1/") as remote:
-        ours = remote.generate(
-            prompts, **settings, progress=settled.append, finished=ended.__setitem__
+        rollouts = remote.generate(
+            prompts, **settings, progress=progress.append, finished=finished.__setitem__
         )
     expected = engine.generate(prompts, **settings)
-    assert same_rollouts(ours, expected)
-    for a, b in zip(ours, expected, strict=True):
-        assert (a.text, a.finish_reason, a.prompt_ids, a.sampling) == (
-            b.text,
-            b.finish_reason,
-            b.prompt_ids,
-            b.sampling,
-        )
-    assert {rollout.finish_reason for rollout in ours} == {"stop", "length"}
-    assert (sum(settled), ended) == (23 * 8 * 25, dict(enumerate(ours)))
+    assert same_rollouts(rollouts, expected)
+    for field in ("text", "finish_reason", "prompt_ids", "sampling"):
+        assert [getattr(r, field) for r in rollouts] == [getattr(r, field) for r in expected]
+    assert {rollout.finish_reason for rollout in rollouts} == {"stop", "length"}
+    assert sum(progress) == 23 * 8 * 25
+    assert finished == dict(enumerate(rollouts))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -155,15 +147,15 @@ def test_a_and_b_stay_two_tokens_though_ab_is_one(stream):
         params = {"prompt": "b", "max_tokens": 2, "logprobs": 0, "return_token_ids": True}
         text = http.post("/v1/completions", json={**params, "stream": stream}).text
     lines = [line[6:] for line in text.split("\n\n")[:-2]] if stream else [text]
-    pieces = [json.loads(line)["choices"][0] for line in lines]
-    assert "".join(piece["text"] for piece in pieces) == "ab"
-    assert [token for piece in pieces for token in piece["token_ids"]] == [a, b]
-    assert sum(len(piece["logprobs"]["token_logprobs"]) for piece in pieces) == 2
+    deltas = [json.loads(line)["choices"][0] for line in lines]
+    assert "".join(delta["text"] for delta in deltas) == "ab"
+    assert [token for delta in deltas for token in delta["token_ids"]] == [a, b]
+    assert sum(len(delta["logprobs"]["token_logprobs"]) for delta in deltas) == 2
 
 
-def test_clients_at_once_share_steps_and_keep_their_bits(url, engine):
-    def sample(which, seed):
-        return which.generate([[seed, 7]], seed=seed, max_tokens=12)
+def test_concurrent_clients_share_steps_and_keep_their_bits(url, engine):
+    def sample(client, seed):
+        return client.generate([[seed, 7]], seed=seed, max_tokens=12)
 
     remote = lowroll.connect(url)
     with ThreadPoolExecutor(32) as pool:
@@ -188,8 +180,9 @@ def test_clients_at_once_share_steps_and_keep_their_bits(url, engine):
         ({"temperature": float("nan")}, 400, None, "temperature must be"),
         ({"prompt": []}, 400, None, "is empty"),
         ({"prompt": [1, 999]}, 400, None, "holds 999"),
-        ({"prompt": [1, 1.5]}, 400, None, "holds 1.5"),
-        ({"prompt": [[1], [True]]}, 400, None, "Prompt 1 holds True"),
+        ({"prompt": [1, 1.5]}, 400, "prompt", "a string or a list of token ids"),
+        ({"prompt": [[1], [True]]}, 400, "prompt", "a string or a list of token ids"),
+        ({"prompt": [1, 999], "max_tokens": 512}, 400, None, "holds 999"),
         ({"prompt": CHAT}, 400, "prompt", "a string or a list of token ids"),
         ({"prompt": "\ud800"}, 400, None, "nicode"),
         ({"prompt": "x" * 60_000}, 413, None, "larger than 50,000 bytes"),
@@ -200,11 +193,8 @@ def test_refusals_have_openais_shape(http, body, status, param, message):
     headers = {"Content-Type": "application/json"}
     response = http.post("/v1/completions", content=content, headers=headers)
     error = response.json()["error"]
-    assert (response.status_code, error["param"], error["type"]) == (
-        status,
-        param,
-        "invalid_request_error",
-    )
+    assert (response.status_code, error["param"]) == (status, param)
+    assert error["type"] == "invalid_request_error"
     assert message in error["message"]
 
 
@@ -227,12 +217,12 @@ def test_refusals_have_openais_shape(http, body, status, param, message):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_other_bad_requests(http, path, content, status):
+def test_malformed_bodies_and_unknown_or_disabled_routes_are_refused(http, path, content, status):
     response = http.post(path, content=content, headers={"Content-Type": "application/json"})
     assert (response.status_code, response.json()["error"]["code"]) == (status, status)
 
 
-def test_what_changes_nothing_is_taken(http):
+def test_unsupported_parameters_are_accepted_at_their_neutral_values(http):
     body = {"prompt": "a", "presence_penalty": 0.0, "logit_bias": None, "best_of": 1, "top_k": -1}
     assert http.post("/v1/completions", json=body).status_code == 200
 
@@ -243,7 +233,7 @@ def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_it(http, engine
     before = metrics(http)
     with socket.create_connection(("127.0.0.1", http.base_url.port)) as connection:
         connection.sendall(
-            serving.head("/v1/completions", "application/json", len(body)) + body.encode()
+            serving.post_head("/v1/completions", "application/json", len(body)) + body.encode()
         )
         eventually(lambda: metrics(http)["lowroll_num_requests_running"] == 100)
         refused = http.post("/v1/completions", json=ENDLESS)
@@ -264,9 +254,8 @@ def test_the_key_guards_every_route_but_health(engine):
                 {"Authorization": "Bearer secre"},
                 {"Authorization": "Basic secret"},
             ):
-                assert {
-                    http.request(m, path, headers=headers).status_code for m in ("GET", "POST")
-                } == {401}
+                for method in ("GET", "POST"):
+                    assert http.request(method, path, headers=headers).status_code == 401
         with pytest.raises(LowrollError, match="401: This server needs its key"):
             lowroll.connect(url)
         assert lowroll.connect(url, api_key="secret").version == 0
@@ -275,11 +264,13 @@ def test_the_key_guards_every_route_but_health(engine):
 
 
 def test_a_step_that_fails_ends_its_requests_and_the_server_goes_on():
-    sound, broken = tiny.model("llama"), tiny.model("llama")
+    sound = tiny.model("llama")
+    broken = tiny.model("llama")
     for parameter in broken.parameters():
         parameter.data.mul_(1e30)
     with serving.served(Engine(sound)) as url, http_client(url) as http:
-        (remote := lowroll.connect(url)).sync(broken)
+        remote = lowroll.connect(url)
+        remote.sync(broken)
         assert http.post("/v1/completions", json={"prompt": [1]}).status_code == 500
         with pytest.raises(LowrollError, match="not finite"):
             remote.generate([[1]])

@@ -20,7 +20,7 @@ class MockSglang:
     """The server's state and its answers.
 
     Attributes:
-        label: its weight version.
+        weight_version: the version of its weights, which may be any text.
         calls: the paths that were posted to.
         before, after: hooks, which see each POST's path and body, and may raise.
     """
@@ -28,36 +28,34 @@ class MockSglang:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.engine = Engine(folder)
-        self.label = "default"
+        self.weight_version = "default"
         self.tokenizer = self.engine.tokenizer
         self.calls = []
         self.before = self.after = lambda path, body: None
 
     def answer(self, path, body):
+        """Return the JSON that SGLang would answer a request with."""
         match path:
             case "/v1/models":
                 return {"data": [{"id": "tiny", "owned_by": "sglang", "max_model_len": 100}]}
             case "/server_info":
                 return {"tp_size": 1, "device": "cpu", "enable_return_routed_experts": True}
             case "/model_info":
-                return {"model_path": str(self.folder), "weight_version": self.label}
+                return {"model_path": str(self.folder), "weight_version": self.weight_version}
             case "/tokenize" if "messages" in body:
                 return {"tokens": self.chat_ids(body)}
             case "/tokenize":
-                return {
-                    "tokens": self.tokenizer.encode(
-                        body["prompt"], add_special_tokens=body["add_special_tokens"]
-                    )
-                }
+                special = body["add_special_tokens"]
+                return {"tokens": self.tokenizer.encode(body["prompt"], add_special_tokens=special)}
             case "/generate" if "logprob_start_len" in body:
                 return self.prompt_logprobs(body["input_ids"])
             case "/generate":
                 return list(map(self.sample, body["input_ids"], body["sampling_params"]))
             case "/update_weights_from_disk":
                 self.load(body["model_path"])
-                self.label = body["weight_version"]
+                self.weight_version = body["weight_version"]
             case "/update_weight_version":
-                self.label = body["new_version"]
+                self.weight_version = body["new_version"]
         return {"success": True}
 
     def chat_ids(self, body):
@@ -74,15 +72,11 @@ class MockSglang:
         self.engine = Engine(folder, tokenizer=self.tokenizer)
 
     def prompt_logprobs(self, ids):
-        ((rows, _),) = self.engine.evaluate(
-            [Rollout(prompt_ids=ids[:1], token_ids=ids[1:], logprobs=None)]
-        )
-        values = [None, *rows[range(len(rows)), ids[1:]].tolist()]
-        return {
-            "meta_info": {
-                "input_token_logprobs": [[v, i, None] for v, i in zip(values, ids, strict=True)]
-            }
-        }
+        rollout = Rollout(prompt_ids=ids[:1], token_ids=ids[1:], logprobs=None)
+        ((rows, _),) = self.engine.evaluate([rollout])
+        logprobs = [None, *rows[range(len(rows)), ids[1:]].tolist()]
+        scored = [[logprob, token, None] for logprob, token in zip(logprobs, ids, strict=True)]
+        return {"meta_info": {"input_token_logprobs": scored}}
 
     def sample(self, ids, settings):
         (rollout,) = self.engine.generate(

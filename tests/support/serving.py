@@ -67,22 +67,23 @@ def eventually(condition):
         time.sleep(0.002)
 
 
-def head(path, kind, size):
+def post_head(path, content_type, size):
     """Return the head of a POST that a test writes to a socket itself."""
-    lines = f"POST {path} HTTP/1.1", "Host: x", f"Content-Type: {kind}", f"Content-Length: {size}"
+    lines = [f"POST {path} HTTP/1.1", "Host: x"]
+    lines += [f"Content-Type: {content_type}", f"Content-Length: {size}"]
     return "\r\n".join([*lines, "", ""]).encode()
 
 
 def choices_of(http, path, body):
-    """Return each choice's text and the lists in its logprobs, joined over a stream's pieces."""
+    """Return each choice's text and the lists in its logprobs, joined over a stream's chunks."""
     response = http.post(path, json=body)
     assert response.status_code == 200, response.text
     events = response.text.split("\n\n")[:-2] if body.get("stream") else [response.text]
     choices = {}
     for event in events:
-        for piece in json.loads(event.removeprefix("data: "))["choices"]:
-            message = piece.get("message") or piece.get("delta") or {"content": piece["text"]}
-            choice = choices.setdefault(piece["index"], {})
-            for name, more in {"text": message["content"], **(piece["logprobs"] or {})}.items():
+        for chunk in json.loads(event.removeprefix("data: "))["choices"]:
+            message = chunk.get("message") or chunk.get("delta") or {"content": chunk["text"]}
+            choice = choices.setdefault(chunk["index"], {})
+            for name, more in {"text": message["content"], **(chunk["logprobs"] or {})}.items():
                 choice[name] = choice[name] + more if name in choice else more
     return [choices[index] for index in sorted(choices)]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import random
 import socket
 import struct
@@ -45,14 +46,14 @@ def nudged(model, seed):
     """Change one weight in 200, as a small step would."""
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
-        chosen = (torch.rand(parameter.shape, generator=generator) < 0.005) & (
-            parameter.abs() < 0.1
-        )
+        chosen = torch.rand(parameter.shape, generator=generator) < 0.005
+        chosen &= parameter.abs() < 0.1
         parameter[chosen] *= 0.5
     return model
 
 
-def serves(engine, model, format="fp8"):
+def matches_a_fresh_load(engine, model, format="fp8"):
+    """Say whether an engine samples the same bits as a new one that loads `model`."""
     return same_rollouts(folders.sample(engine), folders.sample(Engine(model, format)))
 
 
@@ -83,7 +84,7 @@ def test_after_any_updates_the_engine_equals_a_fresh_load(expose, format):
         for version in (1, 2, 3):
             assert remote.sync(nudged(model, version)) == version
             sent.append(remote.last_update)
-        assert serves(engine, model, format)
+        assert matches_a_fresh_load(engine, model, format)
     assert [update.delta for update in sent] == [False, True, True]
     assert sent[0].nbytes > engine.plan.bytes_after > 10 * sent[2].nbytes
 
@@ -93,22 +94,35 @@ def test_every_family_takes_a_delta(model_type):
     model = families.model(model_type, seed=1)
     engine = Engine(families.model(model_type), "fp8")
     assert from_document(json.loads(json.dumps(to_document(engine.plan)))) == engine.plan
-    direct = Sender(RecordingTransport(engine, delivers=True))
+    sender = Sender(RecordingTransport(engine, delivers=True))
     for seed in (1, 2):
-        direct.sync(nudged(model, seed))
-    assert direct.last_update.delta
-    assert serves(engine, model)
+        sender.sync(nudged(model, seed))
+    assert sender.last_update.delta
+    assert matches_a_fresh_load(engine, model)
+
+
+def test_a_connection_offers_only_its_documented_names_and_is_not_pickled(engine, expose):
+    with expose(engine) as target:
+        remote = lowroll.connect(target)
+        remote.sync(policy(1))
+    expected = {"sync", "last_update"}
+    if isinstance(target, str):
+        expected |= {"about", "close", "generate", "version"}
+    assert {name for name in dir(remote) if not name.startswith("_")} == expected
+    with pytest.raises(LowrollError, match=r"cannot be pickled or copied\. Call lowroll\.connect"):
+        pickle.dumps(remote)
 
 
 def test_a_receiver_that_holds_other_weights_gets_a_full_update(engine, expose):
     with expose(engine) as target:
-        first, second = lowroll.connect(target), lowroll.connect(target)
+        first = lowroll.connect(target)
+        second = lowroll.connect(target)
         first.sync(policy(1))
         second.sync(policy(2), delta=False)
         first.sync(nudged(policy(1), 0))
     assert not first.last_update.delta
-    assert getattr(second, "_sender", second)._snapshot == {}
-    assert serves(engine, nudged(policy(1), 0))
+    assert second._sender._snapshot == {}
+    assert matches_a_fresh_load(engine, nudged(policy(1), 0))
 
 
 @pytest.mark.parametrize(
@@ -128,11 +142,11 @@ def test_a_fault_that_the_sender_meets_midway_changes_nothing(
         (remote := lowroll.connect(target)).sync(policy(1))
         with pytest.raises(LowrollError, match=message):
             remote.sync(tensors)
-        assert serves(engine, policy(1))
+        assert matches_a_fresh_load(engine, policy(1))
         with pytest.raises(LowrollError, match=message):
             remote.sync(tensors)
         assert remote.sync(policy(2)) == 2
-    assert serves(engine, policy(2))
+    assert matches_a_fresh_load(engine, policy(2))
 
 
 def test_of_two_senders_at_once_one_is_refused(engine, expose, monkeypatch):
@@ -149,7 +163,7 @@ def test_of_two_senders_at_once_one_is_refused(engine, expose, monkeypatch):
             yield last
 
         assert lowroll.connect(target).sync(tensors()) == 1
-    assert serves(engine, policy(1))
+    assert matches_a_fresh_load(engine, policy(1))
 
 
 class RecordingTransport(Transport):
@@ -184,8 +198,8 @@ def test_a_sender_writes_the_bytes_that_the_first_release_wrote():
     assert stream == (RELEASED / "whole.update").read_bytes()
 
 
-head_of_post = partial(serving.head, "/weights", frames.MEDIA_TYPE)
-KILLED = """
+update_head = partial(serving.post_head, "/weights", frames.MEDIA_TYPE)
+SEND_AND_DIE = """
 import os, socket, sys
 connection = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
 connection.sendall(sys.stdin.buffer.read())
@@ -198,12 +212,16 @@ def test_200_updates_that_break_each_change_nothing_and_the_next_one_lands(engin
     transport = RecordingTransport(engine, delivers=True)
     sender = Sender(transport)
     expected = [folders.sample(Engine(model, "fp8")) for model in models]
-    streams = {}
-    for delta, index in ((False, 0), (False, 1), (None, 1), (True, 0), (True, 1)):
-        sender.sync(models[index], delta=delta is not False)
-        streams[delta, index] = transport.stream
-    draws = random.Random(0)
-    held = 1
+    streams = {}  # by whether they are deltas, and by the index of their model
+    for index in (0, 1):
+        sender.sync(models[index], delta=False)
+        streams[False, index] = transport.stream
+    sender.sync(models[1])  # gives the sender the copy that deltas are taken from
+    for index in (0, 1):
+        sender.sync(models[index])
+        streams[True, index] = transport.stream
+    rng = random.Random(0)
+    held = 1  # the index of the model that the engine holds
 
     with serving.served(engine) as url, httpx2.Client(base_url=url, trust_env=False) as client:
 
@@ -217,24 +235,24 @@ def test_200_updates_that_break_each_change_nothing_and_the_next_one_lands(engin
             return sum(float(x.split()[1]) for x in lines if '_total{result="refused"}' in x)
 
         for attempt in range(200):
-            stream = streams[draws.random() < 0.5, 1 - held]
+            stream = streams[rng.random() < 0.5, 1 - held]
             version = engine.version
             # Headers are a small part of the bytes, so the two ends get points of their own.
-            at = draws.choice(
-                [draws.randrange(len(stream))] * 3
-                + [draws.randrange(300), len(stream) - draws.randint(1, 60)]
-            )
-            part = head_of_post(len(stream)) + stream[:at]
+            anywhere = rng.randrange(len(stream))
+            near_the_ends = [rng.randrange(300), len(stream) - rng.randint(1, 60)]
+            at = rng.choice([anywhere] * 3 + near_the_ends)
+            part = update_head(len(stream)) + stream[:at]
             if attempt % 3 == 0:
                 corrupted = bytearray(stream)
-                corrupted[at] ^= draws.randrange(1, 256)
+                corrupted[at] ^= rng.randrange(1, 256)
                 assert post(corrupted).status_code == 400, (attempt, at)
             elif attempt % 3 == 1:
                 with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
                     connection.sendall(part)
             else:
                 subprocess.run(
-                    [sys.executable, "-S", "-c", KILLED, str(client.base_url.port)], input=part
+                    [sys.executable, "-S", "-c", SEND_AND_DIE, str(client.base_url.port)],
+                    input=part,
                 )
             serving.eventually(lambda attempt=attempt: refusals() > attempt)
             assert engine.version == version
@@ -243,8 +261,8 @@ def test_200_updates_that_break_each_change_nothing_and_the_next_one_lands(engin
             held = 1 - held
 
 
-def reframed(stream, edit):
-    """Let `edit` change an update's list of [header, payload], and then mend its checksums."""
+def edit_update(stream, edit):
+    """Let `edit` change the manifest and the [header, payload] items, and redo the checksums."""
     file = io.BytesIO(stream[len(frames.MAGIC) :])
 
     def read_header():
@@ -256,22 +274,17 @@ def reframed(stream, edit):
     while "digest" not in (header := read_header()):
         items.append([header, np.frombuffer(file.read(header["size"]), np.uint8).copy()])
     edit(manifest, items)
-    sums = {slots.Slot(h["name"], h["half"], h["expert"]): slots.checksum(p) for h, p in items}
-    body = (
-        frames.encode_header(**h | {"checksum": slots.checksum(p), "size": len(p)}) + p.tobytes()
-        for h, p in items
-    )
-    return b"".join(
-        [
-            frames.MAGIC,
-            frames.encode_header(**manifest),
-            *body,
-            frames.encode_header(digest=slots.digest(sums)),
-        ]
-    )
+    parts = [frames.MAGIC, frames.encode_header(**manifest)]
+    checksums = {}
+    for header, payload in items:
+        header |= {"checksum": slots.checksum(payload), "size": len(payload)}
+        checksums[slots.Slot(header["name"], header["half"], header["expert"])] = header["checksum"]
+        parts += [frames.encode_header(**header), payload.tobytes()]
+    return b"".join([*parts, frames.encode_header(digest=slots.digest(checksums))])
 
 
 def expert(items):
+    """Find the [header, payload] of the one expert that the edits below change."""
     return next(item for item in items if (item[0]["name"], item[0]["expert"]) == (DOWN, 3))
 
 
@@ -297,7 +310,7 @@ def expert(items):
     ],
 )
 def test_the_receiver_trusts_no_sender(engine, edit, message):
-    stream = reframed(recorded_update(engine, policy(1)), edit)
+    stream = edit_update(recorded_update(engine, policy(1)), edit)
     with pytest.raises(LowrollError, match=message):
         core_of(engine).receiver.receive(io.BytesIO(stream).read)
     assert engine.version == 0
@@ -314,8 +327,8 @@ def test_a_sender_that_stalls_blocks_no_rollout_and_is_dropped(engine):
     with serving.served(engine, stall_seconds=1.5) as url:
         remote = lowroll.connect(url)
         with socket.create_connection(("127.0.0.1", httpx2.URL(url).port)) as connection:
-            connection.sendall(head_of_post(1000) + frames.MAGIC)
-            assert serves(remote, policy())
+            connection.sendall(update_head(1000) + frames.MAGIC)
+            assert matches_a_fresh_load(remote, policy())
             assert connection.recv(12) == b"HTTP/1.1 408"
         assert remote.sync(policy(1)) == 1
 

@@ -1,6 +1,7 @@
 """TRL's GRPO on lowroll's rollouts, with their mismatch corrected or removed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from lowroll.errors import LowrollError, short_list
 from lowroll.offpolicy import correct, mismatch
 from lowroll.planning import Format, unwrap_model
 from lowroll.policy import make_exact, score
+from lowroll.remote import RemoteEngine
 from lowroll.rollout import Rollout, Sampling
-from lowroll.sync import RolloutEngine
 
 __all__ = ["GRPOTrainer"]
 
@@ -39,7 +40,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     def __init__(
         self,
         *arguments: Any,
-        engine: Format | RolloutEngine = "fp8_block",
+        engine: Format | Engine | RemoteEngine = "fp8_block",
         correction: Mapping[str, Any] | None = None,
         exact: bool = False,
         **options: Any,
@@ -51,28 +52,28 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._is_exact = exact
         self._synced_step = -1
         self._calls_in_step = 0
-        is_format = not (hasattr(engine, "generate") and hasattr(engine, "sync"))
-        self._is_shared = not (is_format or isinstance(engine, Engine))  # by all ranks
-        self._check_settings()
+        self._check_settings(is_remote=isinstance(engine, RemoteEngine))
         self._sampling = Sampling(
             max_tokens=self.args.max_completion_length,
             temperature=self.args.temperature,
             top_p=self.args.top_p,
             top_k=self.args.top_k or 0,
         )
-        self.engine = self._set_up_engine(engine, is_format)
+        self.engine = self._set_up_engine(engine)
 
-    def _set_up_engine(self, engine: Any, is_format: bool) -> RolloutEngine:
+    def _set_up_engine(self, engine: Format | Engine | RemoteEngine) -> Engine | RemoteEngine:
         """Build an engine for a format, and in exact mode put the policy on its kernels."""
+        if isinstance(engine, RemoteEngine):
+            return engine
         model = unwrap_model(self.model)
-        if is_format:
+        if not isinstance(engine, Engine):
             device = self.accelerator.device
             engine = Engine(model, engine, tokenizer=self._tokenizer, device=device)
         if self._is_exact:
             make_exact(model, engine)
         return engine
 
-    def _check_settings(self) -> None:
+    def _check_settings(self, is_remote: bool) -> None:
         """Refuse the settings that would be ignored or wrong, before an engine is built."""
         args = self.args
         correct([torch.zeros(1)], [torch.zeros(1)], **self._correction)  # checks its keywords
@@ -87,7 +88,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         }
         if self._is_exact:
             unsupported |= {
-                "exact with a remote engine": self._is_shared,
+                "exact with a remote engine": is_remote,
                 "exact with autocast (set bf16=False)": self.accelerator.native_amp,
                 "exact with router_aux_loss_coef above 0": self.aux_loss_enabled,
                 "exact with a loss that uses entropies": self._entropy_bonus_enabled
@@ -105,15 +106,17 @@ class GRPOTrainer(trl.GRPOTrainer):
             raise LowrollError("lowroll samples from text alone, and these prompts hold images.")
         self._calls_in_step += 1
         if (step := self.state.global_step) != self._synced_step:
-            # One rank is enough to sync a shared engine, unless all must gather the weights.
-            if not self._is_shared or self.is_fsdp_enabled or self.is_world_process_zero():
+            # One rank is enough to sync a remote engine, unless all must gather the weights.
+            is_local = isinstance(self.engine, Engine)
+            if is_local or self.is_fsdp_enabled or self.is_world_process_zero():
                 self.engine.sync(self.model)
             self.accelerator.wait_for_everyone()
             self._synced_step = step
             self._calls_in_step = 0
         rank = self.accelerator.process_index
         seed = hash((self.args.seed, rank, step, self._calls_in_step)) % 2**63
-        rollouts = self.engine.generate(prompt_ids, **self._sampling.document() | {"seed": seed})
+        sampling = replace(self._sampling, seed=seed)
+        rollouts = self.engine.generate(prompt_ids, **sampling.document())
         return [r.token_ids for r in rollouts], [r.logprobs.tolist() for r in rollouts], None
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:

@@ -70,9 +70,6 @@ class RemoteEngine(AbstractContextManager["RemoteEngine"]):
         """The version of the weights that the engine holds."""
         return self.about.version
 
-    def trim(self) -> None:
-        """Do nothing, as the weights that a sync replaced are not in this process."""
-
     @isolated()
     def generate(
         self,

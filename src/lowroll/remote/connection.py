@@ -14,7 +14,7 @@ from lowroll.remote.lowroll_server import LowrollClient
 from lowroll.remote.pool import ServerPool
 from lowroll.remote.sglang import SglangClient
 from lowroll.remote.vllm import VllmClient
-from lowroll.sync import FolderTransport, Sender
+from lowroll.sync import FolderClient
 
 _Path = str | os.PathLike[str]
 
@@ -30,7 +30,7 @@ def connect(
     tolerance: float | None = ...,
 ) -> RemoteEngine: ...
 @overload
-def connect(target: os.PathLike[str]) -> Sender: ...
+def connect(target: os.PathLike[str]) -> FolderClient: ...
 def connect(
     target: Any,
     *,
@@ -39,7 +39,7 @@ def connect(
     model: _Path | None = None,
     folder: _Path | None = None,
     tolerance: float | None = None,
-) -> RemoteEngine | Sender:
+) -> RemoteEngine | FolderClient:
     """Connect to an engine in another process, which has the same `generate` and `sync`.
 
     Args:
@@ -57,7 +57,7 @@ def connect(
     urls = re.split(r"(?i),\s*(?=https?://)", target) if is_url(target) else target
     if not isinstance(urls, list | tuple):
         if isinstance(target, str | os.PathLike):
-            return Sender(FolderTransport(target))
+            return FolderClient(target)
         raise LowrollError(f"Expected a URL or a folder, not {type(target).__name__}.")
     if not (urls and all(map(is_url, urls))):
         raise LowrollError("Each server's address begins with http:// or https://.")

@@ -23,7 +23,7 @@ from lowroll.chat import ChatOptions, is_chat
 from lowroll.checkpoint.dialects import modelopt
 from lowroll.checkpoint.writer.layout import Layout
 from lowroll.errors import LowrollError, Unreachable, check_choice, short_message
-from lowroll.planning import Plan, expert_stacks, fetch, make_plan, meta_model, read_config
+from lowroll.planning import Plan, fetch, meta_model, read_config
 from lowroll.policy.trainer_model import decoder_layers
 from lowroll.remote import sync_check
 from lowroll.remote.base import GenerateRequest, RemoteEngine, ServerInfo, chat_request
@@ -41,7 +41,7 @@ _MAX_OPEN_REQUESTS = 128
 
 @dataclass(frozen=True)
 class SyncOptions:
-    """The arguments of `connect` that only vLLM and SGLang need. It describes them."""
+    """The arguments of `connect` that only vLLM and SGLang need, as described there."""
 
     model: str | os.PathLike[str] | None
     folder: Path | None
@@ -117,7 +117,7 @@ class ExternalEngine(RemoteEngine):
         self._options = options
         self._gate = _RequestGate()
         self._sync_lock = threading.Lock()
-        self._plan_lock = threading.Lock()
+        self._meta_model_lock = threading.Lock()
         self._known_version = 0
         self._sync_error = ""  # why the server's weights cannot be trusted, until a sync succeeds
         self._checkpoints: list[Path] = []
@@ -246,11 +246,14 @@ class ExternalEngine(RemoteEngine):
 
     @cached_property
     def _is_moe_layer(self) -> list[bool]:
-        """A flag for each decoder layer, which says whether the plan has an MoE block in it."""
+        """A flag for each decoder layer, which says whether it holds a module named `experts`.
+
+        A plan is not asked, as that takes seconds, and these servers run models that have none.
+        """
         model = meta_model(read_config(self._model_path))
-        blocks = {model.get_submodule(name) for name in expert_stacks(make_plan(model))}
         return [
-            not blocks.isdisjoint(layer.modules()) for layer in decoder_layers(model.get_decoder())
+            any(name.split(".")[-1] == "experts" for name, _ in layer.named_modules())
+            for layer in decoder_layers(model.get_decoder())
         ]
 
     def _drop_dense_layers(self, experts: Tensor) -> Tensor:
@@ -258,11 +261,13 @@ class ExternalEngine(RemoteEngine):
 
         vLLM's come as [tokens, layers, top_k], and SGLang's as [tokens, layers * top_k].
         """
-        with self._plan_lock:  # or each of the first requests' threads would plan the model
+        with self._meta_model_lock:  # or each of the first requests' threads would build one
             is_moe = self._is_moe_layer
         if experts.ndim == 2:
             experts = experts.unflatten(1, (len(is_moe), -1))
-        return (experts[:, is_moe] if experts.shape[1] == len(is_moe) else experts).to(torch.int16)
+        if experts.shape[1] == len(is_moe):
+            experts = experts[:, is_moe]
+        return experts.to(torch.int16)
 
     def _warn_no_experts(self, remedy: str) -> None:
         problem = f"{self._http.url} gives no routed experts, so its rollouts cannot be replayed."
@@ -304,12 +309,13 @@ class ExternalEngine(RemoteEngine):
 
     @cached_property
     def _sync_check(self) -> sync_check.SyncCheck:
-        @self._translate_parse_errors()
         def fetch_logprobs(ids: list[int]) -> Tensor:
-            return retry(partial(self._prompt_logprobs, ids))
+            with self._translate_parse_errors():
+                return retry(partial(self._prompt_logprobs, ids))
 
         # A few tokens are left for the sample that a server insists on drawing.
-        max_tokens = min(sync_check.MAX_TOKENS, (self._card.get("max_model_len") or 2**31) - 8)
+        max_model_len = self._card.get("max_model_len") or 2**31
+        max_tokens = min(sync_check.MAX_TOKENS, max_model_len - 8)
         with self._translate_parse_errors():
             ids = self._tokenize({"prompt": sync_check.TEXT})[:max_tokens]
         return sync_check.SyncCheck(self._http.url, ids, fetch_logprobs, self._options.tolerance)

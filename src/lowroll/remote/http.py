@@ -5,13 +5,11 @@ import re
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import httpx2
 
-from lowroll.errors import LowrollError, Unreachable, short_message
-from lowroll.sync.sender import NOT_COPYABLE
-from lowroll.utils.handles import Handle
+from lowroll.errors import LowrollError, NotCopyable, Unreachable, short_message
 
 _CONNECT_SECONDS = 10
 _BACKOFF_SECONDS = (0.25, 1.0)  # before the second try and the third
@@ -67,7 +65,7 @@ def _json_options(body: dict[str, Any]) -> dict[str, Any]:
     return {"content": content, "headers": {"Content-Type": "application/json"}}
 
 
-class HttpClient(Handle):
+class HttpClient:
     """A client for one server.
 
     Attributes:
@@ -75,8 +73,6 @@ class HttpClient(Handle):
         host: the host in that address.
         timeout: seconds to wait for the server's next byte.
     """
-
-    _not_copyable = NOT_COPYABLE
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         if api_key is not None and not re.fullmatch("[!-~]+", api_key):
@@ -96,6 +92,12 @@ class HttpClient(Handle):
             # A kept connection may have been closed, and a commit sent on it could not be repeated.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=base.host not in ("127.0.0.1", "::1", "localhost"),  # no proxy reaches these
+        )
+
+    def __getstate__(self) -> NoReturn:
+        raise NotCopyable(
+            f"A connection cannot be pickled or copied. Call lowroll.connect({self.url!r}) again "
+            "where it is needed."
         )
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ from lowroll.weights import Policy
 # One request holds at most this many samples, and this many tokens or characters of prompts.
 _MAX_SEQUENCES = 1024
 _MAX_ITEMS = 2**20
-_RETURNED = ("token_ids", "tokens_as_token_ids", "routed_experts", "weight_version")
+_EXTRA_OUTPUTS = ("token_ids", "tokens_as_token_ids", "routed_experts", "weight_version")
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,14 @@ class LowrollClient(RemoteEngine):
 
     def _generate(self, request: GenerateRequest) -> None:
         prompts = (self._render_chat(prompt, request.chat) for prompt in request.prompts)
-        # One budget keeps both limits, as a prompt counts for at least its samples' share of it.
-        least = _MAX_ITEMS // max(1, self._max_sequences // request.n)
+        max_prompts = max(1, self._max_sequences // request.n)
+
+        def cost(prompt: Any) -> int:
+            """Count a short prompt as so long that at most `max_prompts` fit in the budget."""
+            return max(len(prompt), _MAX_ITEMS // max_prompts)
+
         first = 0
-        for batch in token_batches(prompts, lambda p: max(len(p), least), _MAX_ITEMS, padded=False):
+        for batch in token_batches(prompts, cost, _MAX_ITEMS, padded=False):
             retry(partial(self._sample_batch, request, first, batch, set()), self._http.timeout)
             first += len(batch)
 
@@ -105,7 +109,7 @@ class LowrollClient(RemoteEngine):
 
         A batch that is tried again draws the same samples, so each is passed on only once.
         """
-        body = request.sampling.document() | {f"return_{name}": True for name in _RETURNED}
+        body = request.sampling.document() | {f"return_{name}": True for name in _EXTRA_OUTPUTS}
         body |= {"prompt": batch, "first_prompt_index": request.first_index + first}
         body |= {"n": request.n, "logprobs": 0, "stream": True}
         if request.sampling.skip_special_tokens:  # the default, which an older server may not know

@@ -30,7 +30,7 @@ Member = TypeVar("Member", bound=PoolMember)
 
 
 class EnginePool(RemoteEngine, Generic[Member]):
-    """A pool whose members each sample a run of the prompts. A subclass says how they are synced.
+    """A pool whose members each sample a slice of the prompts. A subclass says how to sync them.
 
     Each prompt keeps the seed that it has in the whole list. A member that does not answer, or
     that missed an update, is left out until a sync reaches it.
@@ -54,8 +54,10 @@ class EnginePool(RemoteEngine, Generic[Member]):
         done: set[int] = set()
 
         def sample(member: Member, indices: range) -> None:
+            """Have one member sample some prompts, or hand them on if it does not answer."""
+
             def finished(index: int, rollout: Rollout) -> None:
-                with lock:  # a run that is sampled again repeats the rollouts that had finished
+                with lock:  # a slice that is sampled again repeats the rollouts that had finished
                     if (index := indices.start * request.n + index) not in done:
                         done.add(index)
                         request.finished(index, rollout)
@@ -77,10 +79,14 @@ class EnginePool(RemoteEngine, Generic[Member]):
 
         def distribute(indices: range) -> None:
             members = self._usable_members()
-            runs = (indices[s.start : s.stop] for s in split_evenly(len(indices), len(members)))
+            shares = split_evenly(len(indices), len(members))
             with ThreadPoolExecutor(len(members)) as threads:
-                pairs = zip(members, runs, strict=True)
-                for job in [threads.submit(sample, member, run) for member, run in pairs if run]:
+                jobs = [
+                    threads.submit(sample, member, indices[share.start : share.stop])
+                    for member, share in zip(members, shares, strict=True)
+                    if share
+                ]
+                for job in jobs:
                     job.result()
 
         distribute(range(len(request.prompts)))

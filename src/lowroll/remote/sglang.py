@@ -22,6 +22,7 @@ from lowroll.remote.external import ExternalEngine, derive_seed, logprobs_tensor
 from lowroll.rollout import Rollout, Sampling
 from lowroll.weights.policy import NamedTensors
 
+# Tensors whose names have the same matches belong to one layer, and are sent together.
 _LAYER = re.compile(r"layers\.\d+\.")
 
 
@@ -159,7 +160,7 @@ class SglangClient(ExternalEngine):
         return group
 
     def _broadcast_layer(self, group: Broadcaster, layer: dict[str, Tensor]) -> None:
-        """Send a layer's tensors as one run of bytes."""
+        """Send a layer's tensors as one flat buffer."""
         # The widest types come first, so that every tensor is aligned to its own.
         names = sorted(layer, key=lambda name: -layer[name].itemsize)
         body = {

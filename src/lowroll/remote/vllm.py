@@ -53,7 +53,7 @@ class VllmClient(ExternalEngine):
 
     def _check_sampling(self, sampling: Sampling) -> None:
         mode = self._config.get("model_config", {}).get("logprobs_mode")
-        samples_raw_logits = sampling.distribution == (1, 0, 1)
+        samples_raw_logits = sampling.distribution == (1, 0, 1)  # temperature, top-k and top-p
         if mode == "processed_logprobs" or (samples_raw_logits and mode in (None, "raw_logprobs")):
             return
         remedy = "--logprobs-mode processed_logprobs"
@@ -152,7 +152,7 @@ class VllmPluginTransport(Transport):
     """
 
     http: HttpClient
-    has_open_update: bool = False
+    has_open_update: bool = False  # as of the last call of `state`
 
     def state(self) -> ReceiverState:
         workers = self._collective_rpc("lowroll_state")

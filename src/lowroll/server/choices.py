@@ -80,11 +80,15 @@ class ChoiceBuilder(ABC):
         return fields
 
     def _token_logprobs(self, delta: TextDelta) -> Iterator[_TokenLogprobs]:
+        """Yield the text, the logprob and the top logprobs of each of a delta's tokens."""
         for position, token_text in zip(delta.positions, delta.token_texts, strict=True):
             chosen = delta.ids[position]
             logprob, top_ids = self._logprobs_at(position)
-            text = self._spell(chosen, token_text)
-            top = [(text if id == chosen else self._spell(id), value) for id, value in top_ids]
+            text = self._display_text(chosen, token_text)
+            top = [
+                (text if token == chosen else self._display_text(token), value)
+                for token, value in top_ids
+            ]
             yield _TokenLogprobs(text, logprob, top)
 
     def _logprobs_at(self, position: int) -> tuple[float | None, TopLogprobs]:
@@ -97,8 +101,8 @@ class ChoiceBuilder(ABC):
             return scores.logprobs[position - 1], scores.top_logprobs[position - 1]
         return None, []
 
-    def _spell(self, token: int, text: str | None = None) -> str:
-        """Spell a token as the `text` that it added. A skipped special token keeps its name."""
+    def _display_text(self, token: int, text: str | None = None) -> str:
+        """Show a token as the `text` that it added. A skipped special token keeps its name."""
         decoder = self._detokenizer.decoder
         if self.body.return_tokens_as_token_ids or decoder is None:
             return f"token_id:{token}"
@@ -142,7 +146,7 @@ def _top_by_text(token: _TokenLogprobs) -> dict[str, float] | None:
         return None
     top: dict[str, float] = {}
     for text, logprob in (*token.top, (token.text, token.logprob)):
-        top.setdefault(text, logprob)  # Parts of characters are spelled alike, and the best wins.
+        top.setdefault(text, logprob)  # Parts of characters look alike, and the likeliest wins.
     return top
 
 

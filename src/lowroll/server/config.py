@@ -8,7 +8,7 @@ MAX_TOOLS = 256
 MAX_JSON_VALUES = 2**16
 MAX_JSON_DEPTH = 64
 MAX_RESPONSE_ENTRIES = 2**22
-"""The most echoed tokens and top logprobs in all choices of a response."""
+"""The limit on echoed tokens and top logprobs, over all choices of a response."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,10 +42,12 @@ class IncrementalDetokenizer:
     def __post_init__(self) -> None:
         skip_special = self.sample.sampling.skip_special_tokens
         self.decoder = None if self.text.tokenizer is None else self.text.decoder(skip_special)
-        self._read_offset = self.sample.prompt_length
+        self._read_offset = self.sample.prompt_length  # The first token that is in no delta yet.
         self._stable_text = ""
-        self._num_sent_chars = self._text_offset = 0
-        self._has_started = self._has_ended = False
+        self._num_sent_chars = 0
+        self._text_offset = 0
+        self._has_started = False
+        self._has_ended = False
 
     def next_delta(self) -> TextDelta | None:
         """Return what has become stable since the last call, if anything has."""
@@ -94,6 +96,7 @@ class IncrementalDetokenizer:
         return self.decoder.text(ids).removesuffix(self.decoder.added_text(ids, self._read_offset))
 
     def _token_texts(self, ids: list[int], start: int) -> list[str]:
+        """Return what each token from `start` on adds to the text."""
         if self.decoder is None:
             return [""] * (len(ids) - start)
         texts = self.decoder.token_texts(ids, start)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from lowroll.chat import ChatOptions
+from lowroll.chat import NO_OPTIONS, ChatOptions
 from lowroll.rollout import MAX_STOPS
 from lowroll.server.config import MAX_MESSAGES, MAX_N, MAX_TOOLS
 from lowroll.server.errors import APIError
@@ -138,7 +138,7 @@ class CompletionRequest(SamplingFields):
     echo: bool = False
 
     top_logprobs_param: ClassVar[str] = "logprobs"
-    starts_text: ClassVar[bool] = False
+    starts_text: ClassVar[bool] = False  # A completion continues its prompt.
 
     @property
     def prompts(self) -> list[Any]:
@@ -147,6 +147,14 @@ class CompletionRequest(SamplingFields):
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             return prompt
         return [prompt]
+
+    def named_prompts(self) -> tuple[dict[str, Any], ChatOptions]:
+        """Return the prompts by their names in errors, and the chat template's options."""
+        for prompt in self.prompts:
+            if isinstance(prompt, list) and not all(type(token) is int for token in prompt):
+                raise APIError(400, "A prompt is a string or a list of token ids.", "prompt")
+        numbered = enumerate(self.prompts, self.first_prompt_index)
+        return {f"Prompt {index}": prompt for index, prompt in numbered}, NO_OPTIONS
 
     @property
     def wants_logprobs(self) -> bool:
@@ -184,6 +192,11 @@ class ChatCompletionRequest(SamplingFields, ChatTemplateFields):
         """The one prompt, as its list of messages."""
         return [self.messages]
 
+    def named_prompts(self) -> tuple[dict[str, Any], ChatOptions]:
+        """Return the prompts by their names in errors, and the chat template's options."""
+        chat = [message.for_template() for message in self.messages]
+        return {"The chat": chat}, self.chat_options(self.messages)
+
     @property
     def wants_logprobs(self) -> bool:
         return self.logprobs
@@ -207,6 +220,7 @@ class ChatCompletionRequest(SamplingFields, ChatTemplateFields):
 
 
 AnyCompletionRequest = CompletionRequest | ChatCompletionRequest
+"""Either body. Both have the same properties and methods, so that one handler serves them."""
 
 
 class TokenizeRequest(ChatTemplateFields):

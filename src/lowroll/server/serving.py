@@ -7,7 +7,6 @@ from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from lowroll.chat import NO_OPTIONS, is_chat
 from lowroll.engine.requests import SampleRequest
 from lowroll.rollout import make_sampling
 from lowroll.server.async_engine import AsyncEngine
@@ -93,18 +92,10 @@ class OpenAIServing:
         """Return each prompt's ids, refusing at the first that leaves no room for its sample."""
         limit = self._engine.max_model_len
         num_new = body.max_new_tokens or 1
+        named_prompts, chat = body.named_prompts()
         prompts = []
-        for index, prompt in enumerate(body.prompts, body.first_prompt_index):
-            if isinstance(body, ChatCompletionRequest):
-                chat = [message.for_template() for message in prompt]
-                ids = self._text.encode(chat, 0, "The chat", body.chat_options(prompt), limit)
-            elif is_chat(prompt):
-                raise APIError(400, "A prompt is a string or a list of token ids.", "prompt")
-            elif isinstance(prompt, list):
-                ids = prompt  # The engine validates them as it builds the request.
-                self._text.check_length(len(ids), 0, f"Prompt {index}")
-            else:
-                ids = self._text.encode(prompt, 0, f"Prompt {index}", NO_OPTIONS, limit)
+        for name, prompt in named_prompts.items():
+            ids = self._text.encode(prompt, 0, name, chat, limit)
             if len(ids) + num_new > limit:
                 message = (
                     f"A prompt of {len(ids):,} tokens and {num_new:,} new ones is too long: this "
@@ -115,7 +106,7 @@ class OpenAIServing:
         return prompts
 
     def _resolve_max_tokens(self, body: AnyCompletionRequest, prompts: list[list[int]]) -> int:
-        """Return a sample's most tokens. A chat that sets none gets as many as the limits allow."""
+        """Return the limit on new tokens. A chat that sets none gets all that there is room for."""
         top = body.top_logprobs
         max_tokens = body.max_new_tokens
         if max_tokens is None:

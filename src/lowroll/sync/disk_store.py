@@ -49,6 +49,7 @@ class DiskWeightStore:
         return swap
 
     def read(self, entry: Entry, part: int, expert: int) -> Tensor | QuantizedTensor:
+        """Read one matrix [1, N, K], or a small tensor."""
         return self._read_shard(slots.Slot(entry.name, part, expert)).values
 
     def trim(self) -> None:

@@ -21,9 +21,10 @@ from filelock import FileLock, Timeout
 from lowroll.errors import LowrollError, short_message
 from lowroll.sync.frames import OutgoingUpdate
 from lowroll.sync.receiver import BUSY, Conflict, Receiver, ReceiverState
-from lowroll.sync.sender import Transport
+from lowroll.sync.sender import Sender, Transport, UpdateInfo
 from lowroll.utils.documents import Schema, validate
 from lowroll.utils.files import write_text_atomically
+from lowroll.weights import Policy
 
 _POLL_SECONDS = 0.05
 _MARKER = "lowroll-updates"  # an empty file, which shows that a folder is ours
@@ -169,3 +170,19 @@ class FolderTransport(Transport):
         if type(result.get("version")) is not int:
             raise LowrollError(result.get("error") or f"{path} lacks a valid version.")
         return result["version"]
+
+
+class FolderClient:
+    """A connection to the engine that watches a folder, as `lowroll.connect` returns it."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._sender = Sender(FolderTransport(folder))
+
+    @property
+    def last_update(self) -> UpdateInfo | None:
+        """The latest update from this connection that landed, if one has."""
+        return self._sender.last_update
+
+    def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
+        """Replace the engine's weights, as `Sender.sync` describes, and return their version."""
+        return self._sender.sync(policy, running=running, delta=delta)

@@ -1,7 +1,7 @@
 """An update as a stream of bytes: a manifest, a header and a payload for each slot, and a digest.
 
 The stream is the same in a request and in a file, and nothing in it is code. docs/sync.md gives the
-format. The headers' keys are stored in files, so they never change.
+format. The headers' keys are stored in files, so they never change: `half` is a slot's `part`.
 """
 
 import json
@@ -103,6 +103,7 @@ class OutgoingUpdate:
             yield b"".join(batch)
 
     def _frames(self) -> Iterator[bytes | memoryview]:
+        """Yield the headers and the payloads. A delta is sent only where it is the smaller."""
         yield MAGIC
         yield encode_header(format_version=FORMAT_VERSION, **self.manifest)
         checksums = {}
@@ -168,19 +169,20 @@ class IncomingUpdate:
             checksums[slot] = header["checksum"]
             self.position = f"after {name}"
             yield slots.to_shard(slot, entry, data)
-        if missing := [slots.describe(s, e) for s, e in self.entries.items() if s not in checksums]:
-            raise LowrollError(f"The weights are incomplete; missing: {short_list(missing)}.")
+        if missing := [slot for slot in self.entries if slot not in checksums]:
+            names = [slots.describe(slot, self.entries[slot]) for slot in missing]
+            raise LowrollError(f"The weights are incomplete; missing: {short_list(names)}.")
         self.digest = slots.digest(checksums)
         if header["digest"] != self.digest:
             raise self._corrupt("the tensors are not those that the sender sealed")
 
-    def _read_payload(self, header: dict[str, Any], slot: Slot, whole: int) -> ByteArray | None:
-        """Return a slot's `whole` new bytes, or None if its delta is damaged."""
+    def _read_payload(self, header: dict[str, Any], slot: Slot, expected: int) -> ByteArray | None:
+        """Return a slot's new bytes, of the `expected` size, or None if its delta is damaged."""
         size = header["size"]
         is_delta = header.get("delta") is not None
-        fits_a_delta = self.manifest.get("base") is not None and 0 <= size < whole
-        if not (fits_a_delta if is_delta else size == whole):
-            raise self._corrupt(f"it has {size:,} bytes, where the plan calls for {whole:,}")
+        is_valid_delta = self.manifest.get("base") is not None and 0 <= size < expected
+        if not (is_valid_delta if is_delta else size == expected):
+            raise self._corrupt(f"it has {size:,} bytes, where the plan calls for {expected:,}")
         payload = self._read_exactly(size)
         if not is_delta:
             return np.frombuffer(payload, np.uint8).copy()

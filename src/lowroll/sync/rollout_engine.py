@@ -18,6 +18,3 @@ class RolloutEngine(Protocol):
 
     def sync(self, policy: Policy, *, running: str = "wait") -> int:
         """Replace the weights with the policy's, and return their version."""
-
-    def trim(self) -> None:
-        """Free the weights that the last sync replaced, if this process holds them."""

@@ -19,9 +19,6 @@ from lowroll.utils.isolation import isolated
 from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
 from lowroll.weights.policy import NamedTensors, Policy, send_once
 
-NOT_COPYABLE = (
-    "A connection cannot be pickled or copied. Call lowroll.connect again where it is needed."
-)
 _GRACE_SECONDS = 10  # for a receiver to notice that an update broke off
 
 
@@ -64,14 +61,14 @@ class UpdateInfo:
 class Sender(Handle):
     """The trainer's end of a sync. It quantizes by the receiver's plan, and uses a transport.
 
-    It is also what `lowroll.connect` returns for a folder.
-
     Attributes:
         last_update: the latest update that landed, if one has.
         plan: the receiver's plan, which is there from the first update on.
     """
 
-    _not_copyable = NOT_COPYABLE
+    _not_copyable = (
+        "A connection cannot be pickled or copied. Call lowroll.connect again where it is needed."
+    )
     plan: Plan
 
     def __init__(self, transport: Transport) -> None:
@@ -80,7 +77,7 @@ class Sender(Handle):
         self._plan_checksum: str | None = None
         self._snapshot: dict[slots.Slot, slots.ByteArray] = {}  # what deltas are taken from
         self._snapshot_digest: str | None = None
-        self._broke_off = False
+        self._broke_off = False  # whether the last update failed on its way
         self._lock = threading.Lock()
         self._rounding_loss = RoundingLoss()
 
@@ -99,8 +96,8 @@ class Sender(Handle):
 
     def send(self, tensors: NamedTensors, running: str, delta: bool) -> int:
         """Send whole tensors from this rank alone. The caller keeps other updates out."""
-        patience = _GRACE_SECONDS if self._broke_off else self._transport.lag_seconds
-        if (state := self._transport.wait_until_idle(patience)).busy:
+        wait_seconds = _GRACE_SECONDS if self._broke_off else self._transport.lag_seconds
+        if (state := self._transport.wait_until_idle(wait_seconds)).busy:
             raise Conflict(BUSY)
         if state.plan != self._plan_checksum:
             self.plan = from_document(self._transport.plan_document())

@@ -116,6 +116,7 @@ def to_shard(slot: Slot, entry: Entry, data: ByteArray) -> WeightShard:
 
 
 def checksum(data: bytes | ByteArray) -> str:
+    """Return the XXH3-128 of some bytes, in hexadecimal."""
     return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else data.data)
 
 

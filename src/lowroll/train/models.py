@@ -72,6 +72,7 @@ def _peak_bytes(config: Config, plan: Plan, world_size: int) -> int:
     else:
         saved = _LAYER_ACTIVATIONS
         per_parameter += 4 if dtype.itemsize == 2 else 0  # the weights' fp32 copies are kept too
+    # To those come one whole layer and two rows of logits, all in fp32.
     hidden_sizes = saved * text.num_hidden_layers + _LAYER_ACTIVATIONS
     per_token = 4 * (hidden_sizes * text.hidden_size + 2 * text.vocab_size)
     activations = per_token * config.optimizer.micro_batch_tokens + 8 * max(sizes)
@@ -84,7 +85,7 @@ def _peak_bytes(config: Config, plan: Plan, world_size: int) -> int:
 def _kv_cache_tokens(config: Config, task: Task) -> int:
     """Size the KV cache for the samples that run at once. Memory beyond that is the trainer's."""
     longest_prompt = max(len(problem.ids) for problem in (*task.problems, *task.held_out))
-    samples = min(128, config.rollout.prompts * config.rollout.n)
+    samples = min(128, config.rollout.prompts * config.rollout.n)  # the engine's max_sequences
     prompts = samples // config.rollout.n + 1
     return max(4096, prompts * longest_prompt + samples * (config.rollout.max_tokens + 32))
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from lowroll.engine import Engine
 from lowroll.remote import RemoteEngine
 from lowroll.sync import RolloutEngine
 from lowroll.train.config import Config
@@ -67,7 +68,8 @@ class RolloutBuffer:
         """Give the engine the policy's weights. Every rank must call this."""
         self.engine.sync(policy)
         self._syncs += 1
-        self.engine.trim()  # the gradients need that memory
+        if isinstance(self.engine, Engine):
+            self.engine.trim()  # frees the replaced weights, as the gradients need that memory
 
     def close(self) -> None:
         """Stop sampling ahead, and close the engine if it is a connection."""
@@ -91,4 +93,5 @@ class RolloutBuffer:
 
     def _sample(self, step: int) -> _RolloutBatch:
         syncs = self._syncs  # read first, as a sync may land during the sampling
-        return _RolloutBatch(*self._sampler.sample(step), syncs, self._sampler.drawn)
+        groups, metrics = self._sampler.sample(step)
+        return _RolloutBatch(groups, metrics, syncs, self._sampler.drawn)

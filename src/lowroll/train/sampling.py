@@ -98,20 +98,25 @@ class GroupSampler:
     ) -> list[RolloutGroup]:
         """Sample and score this rank's share of the problems, as a single rank would have."""
         share = self.ranks.local_range(len(problems))
-        own = problems[share.start : share.stop]
+        local = problems[share.start : share.stop]
         rollouts = self.engine.generate(
-            [problem.ids for problem in own],
+            [problem.ids for problem in local],
             n=n,
             first_prompt_index=share.start,
             progress=lambda tokens: self.progress(tokens * self.ranks.world_size),
             **self.config.rollout.sampling | settings,
         )
-        samples = [own[i // n].reward_input(r.text, r.token_ids) for i, r in enumerate(rollouts)]
+        samples = [
+            local[index // n].reward_input(rollout.text, rollout.token_ids)
+            for index, rollout in enumerate(rollouts)
+        ]
         scores = self.task.reward.score(samples, step, self.config.steps)
-        spans = (slice(start, start + n) for start in range(0, len(rollouts), n))
-        return [self._group(p, rollouts[s], scores[s]) for p, s in zip(own, spans, strict=True)]
+        return [
+            self._make_group(problem, rollouts[start : start + n], scores[start : start + n])
+            for problem, start in zip(local, range(0, len(rollouts), n), strict=True)
+        ]
 
-    def _group(
+    def _make_group(
         self, problem: Problem, rollouts: list[Rollout], scores: list[Score]
     ) -> RolloutGroup:
         """Add the length penalty to one prompt's scores, and compute their advantages."""
