@@ -1,4 +1,4 @@
-"""Real vLLM and SGLang servers read prompts, and spell samples, as lowroll's engine does."""
+"""Real vLLM and SGLang servers tokenize prompts, and decode samples, as lowroll's engine does."""
 
 import pytest
 from transformers.utils import get_json_schema
@@ -34,7 +34,7 @@ def start(kind, model):
 
 @pytest.mark.filterwarnings("ignore:.*continue_final_message")
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
-def test_prompts_and_texts_are_the_engines(model, kind):
+def test_prompts_and_texts_match_the_engine(model, kind):
     def results(engine):
         rollouts = [
             *engine.generate("a", temperature=0),
@@ -48,17 +48,19 @@ def test_prompts_and_texts_are_the_engines(model, kind):
             )
             for rollout in engine.generate([ASKED, BEGUN], max_tokens=1, **options)
         ]
-        spelled = [local.tokenizer.decode(rollout.prompt_ids) for rollout in rollouts + chats]
-        return [rollout.text for rollout in rollouts], spelled
+        decoded_prompts = [
+            local.tokenizer.decode(rollout.prompt_ids) for rollout in rollouts + chats
+        ]
+        return [rollout.text for rollout in rollouts], decoded_prompts
 
     local = lowroll.Engine(model)
     tool = get_json_schema(add)
     if kind == "sglang":
         del tool["function"]["return"]
     with start(kind, model) as ready, lowroll.connect(ready()) as remote:
-        theirs = results(remote)
+        served = results(remote)
     texts, prompts = results(local)
     if kind == "sglang":  # it tokenizes a continued message apart, which here adds a space
         prompts[-1] = prompts[-1].replace("It is", " It is")
-    assert theirs == (texts, prompts)
+    assert served == (texts, prompts)
     assert texts == [" bc", " b<x><s>c", " b<x><s>c"]

@@ -41,20 +41,19 @@ def urls(model):
 
 
 def logprobs(url):
+    """Return a server's logprobs for fixed tokens, which tell its weights apart."""
     return lowroll.connect(url)._prompt_logprobs(IDS)
 
 
 def test_vllm_runs_block_fp8_on_our_kernels_and_reports_logprobs_as_sampled(urls, model):
     remote = lowroll.connect(urls["fp8_block"])
     settings = {"n": 3, "max_tokens": 12, "temperature": 0.7, "top_p": 0.95, "ignore_eos": True}
+    prompts = ["text", [{"role": "user", "content": "Hi"}], IDS]
     with pytest.warns(UserWarning, match="no routed experts"):
-        rollouts = remote.generate(["text", [{"role": "user", "content": "Hi"}], IDS], **settings)
+        rollouts = remote.generate(prompts, **settings)
     engine = Engine(model, "fp8_block")
-    prompts = [
-        r.prompt_ids
-        for r in engine.generate(["text", [{"role": "user", "content": "Hi"}], IDS], max_tokens=1)
-    ]
-    assert [rollout.prompt_ids for rollout in rollouts[::3]] == prompts
+    prompt_ids = [rollout.prompt_ids for rollout in engine.generate(prompts, max_tokens=1)]
+    assert [rollout.prompt_ids for rollout in rollouts[::3]] == prompt_ids
     assert len({tuple(rollout.token_ids) for rollout in rollouts}) == 9
     gaps = [
         (rows[range(12), rollout.token_ids] - rollout.logprobs).abs()

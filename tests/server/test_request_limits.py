@@ -36,13 +36,13 @@ def http(engine):
 
 @pytest.fixture
 def spy(monkeypatch):
-    """Give `spy(owner, name, look)`, which shows `look` the arguments of a function's calls."""
+    """Return `spy(owner, name, observe)`, which passes each call's arguments to `observe` too."""
 
-    def spy(owner, name, look):
+    def spy(owner, name, observe):
         original = getattr(owner, name)
 
         def wrapper(*arguments, **options):
-            look(*arguments)
+            observe(*arguments)
             return original(*arguments, **options)
 
         monkeypatch.setattr(owner, name, wrapper)
@@ -52,13 +52,13 @@ def spy(monkeypatch):
 
 @pytest.mark.parametrize("route", [None, "/v1/completions", "/v1/chat/completions", "/tokenize"])
 def test_megabytes_of_text_are_refused_after_tokenizing_a_little(engine, http, spy, route):
-    def look(_, text):
+    def observe(_, text):
         lengths.append(len(text))
         assert sum(lengths) < 2**17
 
     text = "a b " * 2_000_000
     lengths = []
-    spy(type(engine.tokenizer), "__call__", look)
+    spy(type(engine.tokenizer), "__call__", observe)
     if route is None:
         with pytest.raises(LowrollError, match="too long: 8,000,000 characters"):
             engine.generate(text)
@@ -106,7 +106,7 @@ def nested(depth):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_passes_a_limit_is_refused_before_any_work(engine, http, route, body, message):
+def test_a_request_beyond_a_limit_is_refused_before_any_work(engine, http, route, body, message):
     before = engine.stats.computed_tokens
     response = http.post(route, json=body)
     assert (response.status_code, engine.stats.computed_tokens) == (400, before)
@@ -136,15 +136,15 @@ def test_a_chat_that_would_be_misread_is_refused(http, options, message):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_event_loop_neither_decodes_nor_handles_long_json(engine, http, spy, stream):
-    def look(*arguments):
+    def observe(*arguments):
         with suppress(RuntimeError):
             asyncio.get_running_loop()
             on_the_loop.extend(len(repr(argument)) for argument in arguments[-1:])
 
     on_the_loop = []
-    spy(type(engine.tokenizer), "decode", lambda *_: look("text" * 200))
-    spy(json.JSONEncoder, "iterencode", lambda _, document, *rest: look(document))
-    spy(json, "loads", look)
+    spy(type(engine.tokenizer), "decode", lambda *_: observe("text" * 200))
+    spy(json.JSONEncoder, "iterencode", lambda _, document, *rest: observe(document))
+    spy(json, "loads", observe)
     body = {"prompt": "a" * 300, "n": 4, "echo": True, "logprobs": 20, "max_tokens": 2}
     choices = choices_of(http, "/v1/completions", body | {"stream": stream, "ignore_eos": True})
     assert [len(choice["top_logprobs"]) for choice in choices] == [302] * 4
@@ -155,18 +155,20 @@ def test_ctrl_c_during_a_sync_reaches_the_thread_that_drives_the_engine(engine):
     def swap():
         raise KeyboardInterrupt
 
-    core_of(engine).submit(job := ControlRequest(action=swap))
+    core_of(engine).submit(request := ControlRequest(action=swap))
     with pytest.raises(KeyboardInterrupt):
         core_of(engine).step()
-    assert isinstance(job.error, LowrollError)
+    assert isinstance(request.error, LowrollError)
 
 
 @contextmanager
 def serve_command(model):
+    """Run `lowroll serve` on a free port, and yield its process and its URL."""
     arguments = [sys.executable, "-m", "lowroll", "serve", model, "--port", "0"]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield server, next(t for t in server.stderr if t.startswith("Serving")).split()[-1]
+            announcement = next(line for line in server.stderr if line.startswith("Serving"))
+            yield server, announcement.split()[-1]
         finally:
             server.kill()
 

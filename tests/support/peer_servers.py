@@ -28,8 +28,10 @@ def start_vllm(model, format):
     # This build's `vllm serve` does not start, and on a CPU it cannot return experts.
     arguments = ["-m", "vllm.entrypoints.launchers.api_server.entry", "--enforce-eager", "--model"]
     arguments += [w for w in words[words.index("serve") + 1 :] if "routed-experts" not in w]
-    arguments += ["--quantization", "lowroll"] * (format != "bf16")
-    variables = VLLM_VARIABLES | dict([words[1].split("=")])
+    if format != "bf16":
+        arguments += ["--quantization", "lowroll"]
+    name, value = words[1].split("=")  # the variable that the command sets
+    variables = VLLM_VARIABLES | {name: value}
     return peer_server(
         VLLM, arguments, "startup complete", model.with_name(f"{format}.log"), variables
     )

@@ -106,9 +106,8 @@ def test_a_calibrated_kv_scale_outlasts_a_sync(saved, tmp_path):
     before = sample(engine)
     engine.sync(tiny.model("qwen3_moe"))
     assert same_rollouts(sample(engine), before)
-    assert [keys for keys, _ in core_of(engine).weights.scales.kv.values()] == [
-        pytest.approx(0.02)
-    ] * 3
+    key_scales = [k_scale for k_scale, _ in core_of(engine).weights.scales.kv.values()]
+    assert key_scales == [pytest.approx(0.02)] * 3
 
 
 def test_a_policy_may_leave_out_its_vision_tower():
@@ -205,7 +204,7 @@ def test_a_wrapper_and_its_text_part_are_interchangeable(family, tmp_path):
 
 
 @pytest.mark.slow
-def test_ddp_and_shards_on_two_ranks(engine, saved, tmp_path):
+def test_ddp_and_sharded_policies_sync_from_two_ranks(engine, saved, tmp_path):
     program = PEER_PROGRAMS / "ranks.py"
     with serving.served(engine) as url:
         arguments = url, saved("qwen3_moe"), tmp_path / "store"

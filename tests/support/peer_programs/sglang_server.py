@@ -1,4 +1,4 @@
-"""SGLang's own server on a CPU, with its PyTorch fallbacks. Takes its launcher's options.
+"""Run SGLang's own server on a CPU, with its PyTorch fallbacks and its launcher's options.
 
 It imports packages that exist only for CUDA builds of torch, and that text on a CPU never calls.
 SGLang alone is given stand-ins for them, and for the compiled hash that seeded sampling uses.
@@ -14,11 +14,15 @@ import transformers.processing_utils  # noqa: F401 (it must first see that torch
 
 
 class MissingKernel(MagicMock):
+    """A stand-in for a CUDA kernel, which may be imported but fails if it is called."""
+
     def __call__(self, *arguments, **options):
         raise NotImplementedError(f"SGLang called {self!r}")
 
 
 class StandIns(MetaPathFinder, Loader):
+    """An import hook that gives SGLang, and no other package, mocks of what is absent."""
+
     def find_spec(self, name, path, target=None):
         frame = sys._getframe(1)
         while "importlib" in frame.f_code.co_filename:

@@ -23,7 +23,8 @@ class Shifted(lowroll.Engine):
         return [replace(rollout, logprobs=rollout.logprobs + 1) for rollout in rollouts]
 
 
-def logs(**options):
+def train(**options):
+    """Take two steps, and return the log of each with the engine's final version."""
     args = trl.GRPOConfig(
         "out",
         use_cpu=True,
@@ -53,11 +54,11 @@ def logs(**options):
 
 
 results = {
-    "plain": logs(correction={}),
-    "tis": logs(),
-    "shifted": logs(engine=Shifted(sys.argv[1], "fp8_block")),
-    "shifted, plain": logs(engine=Shifted(sys.argv[1], "fp8_block"), correction={}),
-    "exact": logs(exact=True),
-    "exact, LoRA": logs(exact=True, peft_config=LoraConfig(target_modules=["q_proj", "o_proj"])),
+    "plain": train(correction={}),
+    "tis": train(),
+    "shifted": train(engine=Shifted(sys.argv[1], "fp8_block")),
+    "shifted, plain": train(engine=Shifted(sys.argv[1], "fp8_block"), correction={}),
+    "exact": train(exact=True),
+    "exact, LoRA": train(exact=True, peft_config=LoraConfig(target_modules=["q_proj", "o_proj"])),
 }
 print("RESULT", json.dumps(results))

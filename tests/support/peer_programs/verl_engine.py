@@ -1,4 +1,4 @@
-"""verl finds the plugin by itself, and its own classes carry an update. Saves what arrives.
+"""Send an update through verl's own classes and the plugin that it finds, and save what arrives.
 
 python verl_engine.py MODEL LAYOUT OUT
 """

@@ -1,4 +1,4 @@
-"""vLLM's logprobs for some tokens, from a fresh load of each checkpoint.
+"""Print vLLM's logprobs for some tokens, from a fresh load of each checkpoint.
 
 python vllm_fresh.py TOKENS FOLDER...
 """
@@ -16,7 +16,7 @@ ids = json.loads(sys.argv[1])
 results = []
 
 
-def load(folder):
+def fresh_logprobs(folder):
     is_fp8 = "quantization_config" in Path(folder, "config.json").read_text()
     engine = LLM(folder, enforce_eager=True, quantization="lowroll" if is_fp8 else None)
     (output,) = engine.generate([ids], SamplingParams(max_tokens=1, prompt_logprobs=0))
@@ -26,5 +26,5 @@ def load(folder):
 
 for folder in sys.argv[2:]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        results.append(process.submit(load, folder).result())
+        results.append(process.submit(fresh_logprobs, folder).result())
 print("RESULT", json.dumps(results))
