@@ -1,4 +1,4 @@
-"""GSM8K: its scoring, resuming, and agreement with lm-eval."""
+"""`lowroll eval` on GSM8K: its scoring, its stored answers, and its agreement with lm-eval."""
 
 import json
 import math
@@ -35,7 +35,9 @@ GOLD = ["42", "1,000", "-7"]
         ("No idea", "42", False, False),
     ],
 )
-def test_scoring(text, gold, flexible, strict):
+def test_flexible_takes_the_last_number_and_strict_the_first_marked_one(
+    text, gold, flexible, strict
+):
     assert gsm8k.score(text, f"2 + 2 = 4\n#### {gold}") == {"flexible": flexible, "strict": strict}
 
 
@@ -46,6 +48,20 @@ def test_the_real_files_are_read_unchanged_and_each_solution_scores_1(shared):
         problems = gsm8k.load(split, folder)
         assert list(map(vars, problems)) == list(map(json.loads, lines))
         assert all(all(gsm8k.score(p.answer, p.answer).values()) for p in problems)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ("\ud83d #### 4", "line 1: the prompt holds half a character"),
+        ("4", "problem 1 needs text, and an answer that ends in '#### N'"),
+    ],
+    ids=["half a character", "no final number"],
+)
+def test_a_bad_solution_is_refused(tmp_path, answer, message):
+    (tmp_path / "train.jsonl").write_text(json.dumps({"question": "2 + 2?", "answer": answer}))
+    with pytest.raises(LowrollError, match=message):
+        gsm8k.load("train", tmp_path)
 
 
 def test_the_difference_is_paired():

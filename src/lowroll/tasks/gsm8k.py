@@ -10,7 +10,7 @@ from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
 
 from lowroll.errors import LowrollError, short_message
-from lowroll.tasks.readers.prompts import parse_rows, read_table
+from lowroll.tasks.readers.prompts import read_rows
 
 DATASET = "openai/gsm8k"
 SHOTS = 5
@@ -34,15 +34,16 @@ class Example:
 def load(split: str, folder: Path | None) -> list[Example]:
     """Load a split from the Hub, or from the file in `folder` that is named after it."""
     path = _download(split) if folder is None else _find_file(split, folder.expanduser())
-    table = read_table(path, "question")
-    pairs = zip(parse_rows(table), table.raw_column("answer"), strict=True)
+    questions = [row.prompt for row in read_rows(path, "question")]
+    # Solutions are checked as prompts are, since a few-shot prompt holds them.
+    answers = [row.prompt for row in read_rows(path, "answer")]
     problems = []
-    for number, (row, answer) in enumerate(pairs, start=1):
-        if not (isinstance(row.prompt, str) and isinstance(answer, str) and "#### " in answer):
+    for number, (question, answer) in enumerate(zip(questions, answers, strict=True), start=1):
+        if not (isinstance(question, str) and isinstance(answer, str) and "#### " in answer):
             raise LowrollError(
                 f"{path}: problem {number} needs text, and an answer that ends in '#### N'."
             )
-        problems.append(Example(row.prompt, answer))
+        problems.append(Example(question, answer))
     return problems
 
 
@@ -93,9 +94,12 @@ def score(text: str, answer: str) -> dict[str, bool]:
     The flexible one takes the last thing like a number, and the strict one the first `#### N`.
     """
     expected = final_number(answer)
-    flexible = map(final_number, _NUMBER_LIKE.findall(text)[-1:])
-    strict = map(final_number, _STRICT.findall(text)[:1])
-    return {"flexible": expected in flexible, "strict": expected in strict}
+    numbers = _NUMBER_LIKE.findall(text)
+    marked = _STRICT.findall(text)
+    return {
+        "flexible": bool(numbers) and final_number(numbers[-1]) == expected,
+        "strict": bool(marked) and final_number(marked[0]) == expected,
+    }
 
 
 def is_right(text: str, answer: str) -> bool:
