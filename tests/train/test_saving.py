@@ -81,7 +81,7 @@ def test_the_adapter_loads_the_bits_that_were_trained(train, monkeypatch, dtype,
 
 def test_a_merged_checkpoint_says_what_it_loses(train, monkeypatch):
     # Without BF16 matmuls, the trainer holds the model in fp32.
-    monkeypatch.setattr(trainer_model, "multiplies_bf16", lambda device: False)
+    monkeypatch.setattr(trainer_model, "has_bf16_matmul", lambda device: False)
     lora = "lora.rank=2", "lora.targets=['self_attn', 'experts']"
     stderr = " ".join(train(*lora, "optimizer.lr=1e-6").stderr.split())
     assert float(re.search(r"to BF16 loses (\S+)% .*--adapter", stderr)[1]) > 90
