@@ -36,6 +36,8 @@ def _in_fp32_and_without_plots(monkeypatch):
 
 @pytest.fixture
 def audit(command):
+    """A function that runs an audit into the folder `a`, and returns its JSON."""
+
     def document(*arguments):
         result = command("audit", *arguments, "--json", "--out=a", "--overwrite")
         assert result.returncode == 0, result.stderr
@@ -52,7 +54,7 @@ def plant_kl(monkeypatch, floor, quantized):
         kl = floor if self.variant.format == "bf16" else quantized
         return lengths * np.array(kl), np.zeros(len(lengths))
 
-    monkeypatch.setattr(VariantRun, "_by_prompt", by_prompt)
+    monkeypatch.setattr(VariantRun, "sums_by_prompt", by_prompt)
 
 
 def test_one_token_of_a_formats_own_samples_changes_no_advice(audit, saved, monkeypatch):
@@ -138,7 +140,7 @@ def test_without_room_for_two_engines_speeds_are_not_compared(audit, saved, monk
     assert [len(each["speed"]["timings"]) for each in found["variants"]] == [6, 6]
 
 
-def recommended(formats, floor=1e-4, **changes):
+def recommend_among(formats, floor=1e-4, **changes):
     """Recommend among formats, each with its bytes and its KL: one, or one for each prompt."""
 
     def variant(format, nbytes, kl):
@@ -172,8 +174,8 @@ def recommended(formats, floor=1e-4, **changes):
         ({"mxfp8": (103, [0.01, 0.022] * 6), "fp8_block": (100, 0.015)}, {}, "mxfp8 plan"),
     ],
 )
-def test_the_rule(formats, options, expected):
-    found = recommended(formats, **options)
+def test_the_format_and_the_handling_follow_the_rule(formats, options, expected):
+    found = recommend_among(formats, **options)
     assert f"{found.format} {found.handling}" == expected
 
 
@@ -221,7 +223,7 @@ def test_without_a_file_the_command_trains_on_gsm8k(command, audit, saved):
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_a_shell_hands_over_any_name_as_it_is():
     name = "a\x1b[2J 'b' \"c\" \\ $(d) \x9b\né"
-    found = recommended({"fp8_block": (100, 0.02)}, model=name, keep=(name,))
+    found = recommend_among({"fp8_block": (100, 0.02)}, model=name, keep=(name,))
     assert all(line.isprintable() for line in found.commands)
     program = "lowroll() { printf '%s\\0' \"$@\"; }\n" + "\n".join(found.commands)
     words = subprocess.check_output(["bash", "-c", program]).decode().split("\0")

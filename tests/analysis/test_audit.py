@@ -91,7 +91,7 @@ def test_the_verdict_claims_only_what_the_intervals_support(ratio, words):
     assert lines[-1].startswith("Too few prompts") == ("needs more" in words)
 
 
-def test_a_dense_model_and_too_few_prompts(command, saved):
+def test_a_dense_model_with_too_few_prompts_gets_the_safe_advice(command, saved):
     result = command("audit", saved("llama"), "--limit", 2, "--max-tokens", 4)
     assert "router" not in result.stdout
     assert "Intervals need at least 5 prompts; this audit had 2." in result.stdout

@@ -14,8 +14,8 @@ import tiny
 PROMPTS = [[3 * n, 3 * n + 1, 7] for n in range(12)]
 
 
-def peaked(noise=0.0):
-    """A model whose distributions are about as sharp as a real one's, and as steady under FP8."""
+def peaked_model(noise=0.0):
+    """Build a model about as sharp in its distributions as a real one, and as steady under FP8."""
     hf_model = tiny.model("qwen3_moe")
     hf_model.model.embed_tokens.weight.data.mul_(4)
     hf_model.lm_head.weight.data.mul_(4)
@@ -27,10 +27,11 @@ def peaked(noise=0.0):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return tiny.save(peaked(), tmp_path_factory.mktemp("peaked"))
+    return tiny.save(peaked_model(), tmp_path_factory.mktemp("peaked"))
 
 
 def sample(model, format="fp8", **settings):
+    """Return an engine, and its rollouts as the records of a file."""
     engine = Engine(model, format)
     rollouts = engine.generate(PROMPTS, max_tokens=30, ignore_eos=True, **settings)
     return engine, [
@@ -40,26 +41,29 @@ def sample(model, format="fp8", **settings):
 
 
 def with_raw_logprobs(engine, records):
-    rollouts = read_rollouts(written(records), tiny.VOCABULARY, {})
+    """Replace the records' logprobs with those before temperature and truncation."""
+    rollouts = read_rollouts(write_rollouts(records), tiny.VOCABULARY, {})
     pairs = zip(records, engine.evaluate(rollouts), strict=True)
     return [r | {"logprobs": rows[range(30), r["token_ids"]].tolist()} for r, (rows, _) in pairs]
 
 
-def written(records):
+def write_rollouts(records):
     Path("rollouts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     return Path("rollouts.jsonl")
 
 
 @pytest.fixture
 def causes(command, model):
-    def of(records, *options):
-        result = command("audit", model, "--rollouts", written(records), "--json", *options)
+    """A function that audits some rollouts, and returns the causes that were found."""
+
+    def diagnose(records, *options):
+        result = command("audit", model, "--rollouts", write_rollouts(records), "--json", *options)
         assert result.returncode == 0, result.stderr
         return [
             f"{each['name']}: {each['message']}" for each in json.loads(result.stdout)["causes"]
         ]
 
-    return of
+    return diagnose
 
 
 def assert_only(found, *words):
@@ -76,13 +80,13 @@ def test_clean_files_raise_nothing(causes, model, command):
     assert "None of the usual faults" in command("audit", model, "--rollouts", "ours.json").stdout
 
 
-def test_logprobs_taken_before_temperature(causes, model):
+def test_logprobs_at_another_temperature_are_named(causes, model):
     records = with_raw_logprobs(*sample(model, temperature=0.6))
     assert_only(causes(records, "--temperature", 0.6), "temperature:", "taken before")
     assert_only(causes(sample(model, temperature=0.6)[1]), "temperature:", "about 0.6")
 
 
-def test_truncated_sampling(causes, model):
+def test_truncated_sampling_is_named(causes, model):
     assert_only(causes(sample(model, "bf16", top_k=5)[1]), "truncation:", "top-k 5")
     records = with_raw_logprobs(*sample(model, "bf16", top_p=0.8))
     assert_only(causes(records, "--top-p", 0.8), "truncation:", "taken before")
@@ -90,15 +94,15 @@ def test_truncated_sampling(causes, model):
 
 
 @pytest.mark.parametrize(("step", "word"), [(1, "before"), (-1, "after")])
-def test_a_shift_by_one(causes, model, step, word):
+def test_logprobs_shifted_by_one_token_are_named(causes, model, step, word):
     records = [
         r | {"logprobs": torch.tensor(r["logprobs"]).roll(step).tolist()} for r in sample(model)[1]
     ]
     assert_only(causes(records), "shift:", f"token {word}")
 
 
-def test_other_weights(causes):
-    assert_only(causes(sample(peaked(noise=0.3))[1]), "weights:", "fp8_block explains")
+def test_an_engine_with_other_weights_is_named(causes):
+    assert_only(causes(sample(peaked_model(noise=0.3))[1]), "weights:", "fp8_block explains")
 
 
 def test_other_engines_names_and_layouts_read_alike(tmp_path):
@@ -135,7 +139,7 @@ def test_other_engines_names_and_layouts_read_alike(tmp_path):
 def test_one_token_or_a_few_settle_nothing(causes, model, command):
     records = sample(model)[1][:4]
     few = [records[0] | {key: records[0][key][:8] for key in ("token_ids", "logprobs")}]
-    shown = command("audit", model, "--rollouts", written(few)).stdout
+    shown = command("audit", model, "--rollouts", write_rollouts(few)).stdout
     assert "Too few tokens to rule them out: it would take about 100." in shown
     records[0]["logprobs"][5] = -40
     assert causes(records) == []
@@ -144,4 +148,6 @@ def test_one_token_or_a_few_settle_nothing(causes, model, command):
 def test_a_kl_that_overflows_is_not_shown_as_zero(model, command):
     records = sample(model)[1][:1]
     records[0]["logprobs"][5] = -1000
-    assert "k3_kl not finite" in command("audit", model, "--rollouts", written(records)).stdout
+    assert (
+        "k3_kl not finite" in command("audit", model, "--rollouts", write_rollouts(records)).stdout
+    )

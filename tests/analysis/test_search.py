@@ -24,19 +24,19 @@ import tiny
 from checks import assert_exact, same_rollouts
 
 PROMPTS = [[(11 * i + 5 * j) % 250 for i in range(4 + j)] for j in range(8)]
-FRAIL = "model.layers.1.self_attn.o_proj"
+SENSITIVE = "model.layers.1.self_attn.o_proj"
 SHORT = ["--limit", 10, "--max-tokens", 8, "-n", 1]
 
 
 @pytest.fixture(scope="module")
-def frail(tmp_path_factory):
+def model(tmp_path_factory):
     """A tiny MoE in which one small matrix matters far more than any other."""
     hf_model = tiny.model("qwen3_moe", **tiny.GROUPED)
     with torch.no_grad():
         for name, weight in hf_model.named_parameters():
             if "o_proj" in name or "down_proj" in name:
-                weight.mul_(2 if FRAIL in name else 0.125)
-    return tiny.save(hf_model, tmp_path_factory.mktemp("frail"))
+                weight.mul_(2 if SENSITIVE in name else 0.125)
+    return tiny.save(hf_model, tmp_path_factory.mktemp("sensitive"))
 
 
 def mixed_model_of(folder, format):
@@ -91,9 +91,11 @@ def test_an_assignment_keeps_to_its_bytes_and_leaves_no_upgrade_that_fits(groups
     assert sum(sizes(frontier.last_layers(budget)).values()) >= budget
 
 
-def test_a_search_finds_the_frail_matrix_and_its_plan_works_wherever_a_format_does(frail, command):
+def test_a_search_finds_the_sensitive_matrix_and_its_plan_works_wherever_a_format_does(
+    model, command
+):
     options = ["--format", "nvfp4", "--max-bytes", "+7%", "--out", "p.json", "--json"]
-    result = command("plan", frail, *options, *SHORT)
+    result = command("plan", model, *options, *SHORT)
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout)["measured"]
     document = json.loads(Path("p.json").read_text())
@@ -105,33 +107,33 @@ def test_a_search_finds_the_frail_matrix_and_its_plan_works_wherever_a_format_do
     )
     assert found["to_default"]["high"] < 0.8
     formats = {name: each["format"] for name, each in document["tensors"].items()}
-    assert formats[f"{FRAIL}.weight"] != "nvfp4_mse"
+    assert formats[f"{SENSITIVE}.weight"] != "nvfp4_mse"
     assert {"nvfp4_mse", "fp8_block"} <= set(formats.values())
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
 
-    engine = Engine(frail, "p.json")
+    engine = Engine(model, "p.json")
     assert engine.plan.bytes_after == found["chosen"]["nbytes"]
     expected = folders.sample(engine)
-    assert same_rollouts(folders.sample(Engine(frail, engine.plan)), expected)
-    assert command("convert", frail, "out", "--format", "p.json").returncode == 0
-    assert command("check", "out", "--against", frail).returncode == 0
+    assert same_rollouts(folders.sample(Engine(model, engine.plan)), expected)
+    assert command("convert", model, "out", "--format", "p.json").returncode == 0
+    assert command("check", "out", "--against", model).returncode == 0
     assert same_rollouts(folders.sample(Engine("out")), expected)
-    policy = lowroll.policy.trainer_model.load(frail, torch.bfloat16)
+    policy = lowroll.policy.trainer_model.load(model, torch.bfloat16)
     assert_exact(make_exact(policy, Path("p.json")), expected)
     Path("t.toml").write_text(
-        f"model = '{frail}'\nsteps = 1\ntask.name = 'arithmetic'\ntask.largest = 3"
+        f"model = '{model}'\nsteps = 1\ntask.name = 'arithmetic'\ntask.largest = 3"
     )
     for arguments in (
         ["train", "t.toml", "mismatch.handling=exact", "rollout.max_tokens=2"],
-        ["generate", frail, "Hi", "--max-tokens", 2],
-        ["backends", frail],
-        ["audit", frail, *SHORT],
+        ["generate", model, "Hi", "--max-tokens", 2],
+        ["backends", model],
+        ["audit", model, *SHORT],
     ):
         assert command(*arguments, "--format", "p.json").returncode == 0, arguments
 
 
-def test_a_budget_of_kl_is_met_and_a_target_gets_one_format(frail, command):
-    options = ["plan", frail, "--format", "nvfp4", "--out", "p.json", "--overwrite", *SHORT]
+def test_a_budget_of_kl_is_met_and_a_target_gets_one_format(model, command):
+    options = ["plan", model, "--format", "nvfp4", "--out", "p.json", "--overwrite", *SHORT]
     refusal = command(*options, "--max-kl", 1e-12)
     assert refusal.returncode == 2
     floor = float(refusal.stderr.rpartition("--max-kl ")[2].rstrip(").\n"))
@@ -146,12 +148,12 @@ def test_a_budget_of_kl_is_met_and_a_target_gets_one_format(frail, command):
     )
 
 
-def test_an_explanation_adds_up_and_names_the_costliest_group(frail, command):
+def test_an_explanation_adds_up_and_names_the_costliest_group(model, command):
     Path("prompts.txt").write_text(
         "".join(f"<script>alert({n})</script> $x^{n}$\n" for n in range(6))
     )
     options = ["--prompts", "prompts.txt", "--raw", "--max-tokens", 12, "--kv-format", "fp8"]
-    result = command("audit", frail, "--explain", *options, "--out", "out")
+    result = command("audit", model, "--explain", *options, "--out", "out")
     assert result.returncode == 0, result.stderr
     audit = json.loads(Path("out/audit.json").read_text())
     assert json.loads(json.dumps(AUDIT_FORMAT.read(Path("out/audit.json")).document())) == audit
@@ -163,7 +165,7 @@ def test_an_explanation_adds_up_and_names_the_costliest_group(frail, command):
     assert all(found["sources"][name] > 0 for name in ("weights", "activations", "kv_cache"))
     top = max(found["groups"], key=lambda group: group["kl"])
     assert top == max(found["groups"], key=lambda group: group["ablated"] or 0)
-    # What comes before the frail matrix is magnified by it, and what comes after is not.
+    # What comes before the sensitive matrix is magnified by it, and what comes after is not.
     assert all(group["kl"] < top["kl"] / 20 for group in found["groups"] if group["layer"] > 1)
     assert 1 / 2 < top["kl"] / top["ablated"] < 2
     for buckets in (found["by_position"], found["by_probability"]):
@@ -175,8 +177,8 @@ def test_an_explanation_adds_up_and_names_the_costliest_group(frail, command):
     assert "<image" not in page
 
 
-def test_an_explanation_is_of_the_kl_at_the_audits_temperature(frail, command):
-    result = command("audit", frail, *SHORT, "--explain", "--temperature", 0.4, "--json")
+def test_an_explanation_is_of_the_kl_at_the_audits_temperature(model, command):
+    result = command("audit", model, *SHORT, "--explain", "--temperature", 0.4, "--json")
     audit = json.loads(result.stdout)
     (found,) = audit["explanations"]
     assert found["full_kl"]["value"] == pytest.approx(
@@ -194,23 +196,23 @@ def test_a_search_says_when_it_had_too_few_prompts(saved, command):
     assert json.loads(Path("p.json").read_text())["measured"]["prompts_needed"] == 48
 
 
-def test_a_plan_is_saved_whole_and_refused_for_another_model(frail, saved, tmp_path):
+def test_a_plan_is_saved_whole_and_refused_for_another_model(model, saved, tmp_path):
     plan = lowroll.plan(
-        frail, "fp8_channel", activations="static", keep=["layers.0"], quantize_router=True
+        model, "fp8_channel", activations="static", keep=["layers.0"], quantize_router=True
     )
     plan_file.save(plan, "the/model", path := tmp_path / "p.json")
-    assert plan_file.PrecisionMap.of(lowroll.plan(frail, path)) == plan_file.PrecisionMap.of(plan)
+    assert plan_file.PrecisionMap.of(lowroll.plan(model, path)) == plan_file.PrecisionMap.of(plan)
     document = json.loads(path.read_text())
     path.write_text(json.dumps(document, indent=1), encoding="utf-16", newline="\r\n")
-    assert lowroll.plan(frail, str(path)).quantized.keys() == plan.quantized.keys()
+    assert lowroll.plan(model, str(path)).quantized.keys() == plan.quantized.keys()
     with pytest.raises(
         LowrollError, match=r"made for the/model \(qwen3_moe\), not for .*tiny.*differ in"
     ):
         Engine(saved("qwen3_moe"), path)
     with pytest.raises(LowrollError, match="settles what is kept"):
-        Engine(frail, path, keep=["o_proj"])
+        Engine(model, path, keep=["o_proj"])
     typo = copy.deepcopy(document)
-    typo["tensors"][f"{FRAIL}.weight"]["format"] = "nvpf4"
+    typo["tensors"][f"{SENSITIVE}.weight"]["format"] = "nvpf4"
     for text, message in [
         (json.dumps(typo), "o_proj.weight: Unknown format 'nvpf4'"),
         (json.dumps(document | {"format_version": 2}), "later release"),
@@ -219,7 +221,7 @@ def test_a_plan_is_saved_whole_and_refused_for_another_model(frail, saved, tmp_p
     ]:
         path.write_text(text)
         with pytest.raises(LowrollError, match=message):
-            lowroll.plan(frail, path)
+            lowroll.plan(model, path)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +236,7 @@ def test_a_plan_is_saved_whole_and_refused_for_another_model(frail, saved, tmp_p
         (["--max-kl", 1, "--out", "p.json", "--format", "bf16"], "a quantized --format"),
     ],
 )
-def test_bad_budgets(frail, command, options, message):
-    result = command("plan", frail, *options)
+def test_a_bad_budget_is_refused_before_anything_is_written(model, command, options, message):
+    result = command("plan", model, *options)
     assert (result.returncode, list(Path().iterdir())) == (2, [])
     assert message in result.stderr

@@ -150,7 +150,7 @@ def test_five_unit_losses_with_three_rejected(count_rejected, expected):
     assert loss.total.item() / loss.denominator == pytest.approx(expected)
 
 
-def test_everything_rejected():
+def test_rejecting_every_token_gives_no_gradient_and_finite_metrics():
     loss, gradient = loss_of_unit_losses([1.0] * 5)
     assert (loss.total.item(), loss.denominator, gradient.tolist()) == (0, 0, [[0] * 5])
     weights, mask, metrics = correct(
@@ -206,6 +206,6 @@ def test_the_overlong_penalty_grows_over_the_buffer():
         ({"rollout_rs": "token_k2", "rollout_rs_threshold": "1,2"}, "one for each"),
     ],
 )
-def test_bad_input(options, message):
+def test_bad_input_is_refused(options, message):
     with pytest.raises(LowrollError, match=message):
         correct(torch.zeros(1, 2), torch.zeros(1, 2), **options)

@@ -60,6 +60,6 @@ def test_a_gap_that_fp32_would_lose_is_seen():
         ((torch.zeros(1, 2), torch.tensor([[0, math.nan]])), r"rollout_logprobs at \[0, 1\]"),
     ],
 )
-def test_bad_input(arguments, message):
+def test_bad_input_is_refused(arguments, message):
     with pytest.raises(LowrollError, match=message):
         mismatch(*arguments)

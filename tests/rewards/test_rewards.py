@@ -132,8 +132,8 @@ def test_a_signature_that_fits_no_form_is_refused(signature, message):
 
 
 @pytest.fixture
-def functions(tmp_path, monkeypatch):
-    """Load `f` from some source, and give a function that scores texts with it."""
+def load_reward(tmp_path, monkeypatch):
+    """A function that loads rewards from source code, and returns a scorer of texts."""
     monkeypatch.chdir(tmp_path)
     loaded = []
 
@@ -152,7 +152,7 @@ def values(scores):
     return [score.value for score in scores]
 
 
-def test_several_rewards_add_up_with_their_weights_and_keep_their_keys(functions):
+def test_several_rewards_add_up_with_their_weights_and_keep_their_keys(load_reward):
     source = """
         import numpy
         def f(completions, log_metric, log_extra, **kwargs):
@@ -164,13 +164,13 @@ def test_several_rewards_add_up_with_their_weights_and_keep_their_keys(functions
         def make(bonus, a=1, b=2, c=3):
             return lambda completions, **kwargs: numpy.full(len(completions), bonus)
     """
-    score = functions(source, ["f", "g", "make"], weights=[1, 10, 100], options={"bonus": 2})
+    score = load_reward(source, ["f", "g", "make"], weights=[1, 10, 100], options={"bonus": 2})
     first, second = score("aaa", "b")
     assert (first.value, second.value) == (223, 220)
     assert first.extras == {"f": 3, "f/batch": 2, "f/first": "a", "g": 2, "g/acc": True, "make": 2}
 
 
-def test_calls_run_side_by_side(functions):
+def test_calls_run_side_by_side(load_reward):
     """No call returns before all have begun, and the first waits until there are more workers."""
     source = """
         import asyncio, pathlib, time
@@ -184,8 +184,8 @@ def test_calls_run_side_by_side(functions):
             await everyone.wait()
             return int(text)
     """
-    assert values(functions(source, timeout=60)("0", "1", "2")) == [0, 1, 2]
-    assert values(functions(source, ["g"], timeout=60)(*map(str, range(40)))) == list(range(40))
+    assert values(load_reward(source, timeout=60)("0", "1", "2")) == [0, 1, 2]
+    assert values(load_reward(source, ["g"], timeout=60)(*map(str, range(40)))) == list(range(40))
 
 
 SLOW = """
@@ -202,25 +202,27 @@ SLOW = """
 """
 
 
-def test_a_slow_call_is_an_error_and_leaves_no_process(functions):
+def test_a_slow_call_is_an_error_and_leaves_no_process(load_reward):
     with pytest.raises(
         LowrollError, match=r"'mine\.py:f' took more than 1 s.*'slow'.*reward_timeout"
     ):
-        functions(SLOW, timeout=1, workers=1)("quick", "slow")
+        load_reward(SLOW, timeout=1, workers=1)("quick", "slow")
     with suppress(psutil.NoSuchProcess):
         child = psutil.Process(int(Path("child").read_text()))
         eventually(lambda: child.status() == psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.parametrize("name", ["f", "g"])
-def test_a_slow_call_can_score_something_instead(functions, name):
-    score = functions(SLOW, [name], timeout=1, on_timeout=-1, workers=1)
+def test_a_slow_call_can_score_something_instead(load_reward, name):
+    score = load_reward(SLOW, [name], timeout=1, on_timeout=-1, workers=1)
     with pytest.warns(UserWarning, match="so samples score -1"):
         scores = score("quick", "slow", "quick")
     assert [(s.value, s.extras["timed_out"]) for s in scores] == [(1, 0), (-1, 1), (1, 0)]
 
 
-def test_a_reward_may_print_read_and_use_signals_processes_and_a_loop_of_its_own(functions, capfd):
+def test_a_reward_may_print_read_and_use_signals_processes_and_a_loop_of_its_own(
+    load_reward, capfd
+):
     source = """
         import asyncio, multiprocessing, os, signal, sys
         if not multiprocessing.parent_process():
@@ -234,7 +236,7 @@ def test_a_reward_may_print_read_and_use_signals_processes_and_a_loop_of_its_own
             signal.signal(signal.SIGALRM, signal.SIG_IGN)
             return asyncio.run(asyncio.sleep(0, 1 + len(sys.stdin.read())))
     """
-    assert values(functions(source)("a")) == [1]
+    assert values(load_reward(source)("a")) == [1]
     assert capfd.readouterr() == ("", "importing\nscoring")
 
 
@@ -255,13 +257,13 @@ def test_a_reward_may_print_read_and_use_signals_processes_and_a_loop_of_its_own
         ("def f(completions): return [1]", "a list with a score for each sample, not [1]"),
     ],
 )
-def test_a_failure_names_the_reward(functions, source, message):
+def test_a_failure_names_the_reward(load_reward, source, message):
     with pytest.raises(LowrollError, match=r"'mine\.py:f'") as caught:
-        functions(source)("a", "b")
+        load_reward(source)("a", "b")
     assert message in str(caught.value)
 
 
-def test_a_class_makes_the_reward(functions):
+def test_a_class_makes_the_reward(load_reward):
     source = """
         class f:
             def __init__(self, a=1, b=2, c=3):
@@ -269,7 +271,7 @@ def test_a_class_makes_the_reward(functions):
             def __call__(self, prompt, text, answer):
                 return self.a
     """
-    assert values(functions(source)("a")) == [1]
+    assert values(load_reward(source)("a")) == [1]
 
 
 def test_a_busy_worker_ends_when_its_parent_is_killed(tmp_path):
@@ -321,8 +323,8 @@ def exits(prompt, text, answer):
 
 
 @pytest.fixture
-def verl(train):
-    """Train for a step on a file in verl's layout."""
+def train_on_verl(train):
+    """A function that trains for a step on a file in verl's layout, with the reward named."""
     rows = [
         {
             "data_source": "odd" if index % 2 else "even",
@@ -340,19 +342,19 @@ def verl(train):
     return lambda name, *more, **k: train("steps=1", f"task.reward=verl.py:{name}", *more, **k)
 
 
-def test_verls_data_and_reward_work_unchanged(verl):
-    assert verl("compute_score")[-1]["critic/score/mean"] == 1
+def test_verls_data_and_reward_work_unchanged(train_on_verl):
+    assert train_on_verl("compute_score")[-1]["critic/score/mean"] == 1
 
 
-def test_a_nested_column_is_the_answer(verl):
+def test_a_nested_column_is_the_answer(train_on_verl):
     named = "task.answer_column=reward_model.ground_truth"
-    assert verl("answered", named)[-1]["critic/score/mean"] == 1
-    misspelt = verl("answered", named[:-1], out="other", fails=True)
+    assert train_on_verl("answered", named)[-1]["critic/score/mean"] == 1
+    misspelt = train_on_verl("answered", named[:-1], out="other", fails=True)
     assert "Did you mean 'reward_model.ground_truth'" in misspelt
 
 
-def test_a_dictionary_of_scores_is_logged_for_each_data_source(verl):
-    row = verl("with_keys")[-1]
+def test_a_dictionary_of_scores_is_logged_for_each_data_source(train_on_verl):
+    row = train_on_verl("with_keys")[-1]
     assert row["critic/score/odd/mean"] <= 1 < 2 <= row["critic/score/even/mean"]
     assert [row[f"reward_extra/{s}acc/mean"] for s in ("", "even/", "odd/")] == [0.5, 1, 0]
     assert [row[f"val-core/{s}/acc/mean@1"] for s in ("prompts", "even", "odd")] == [0.5, 1, 0]
@@ -364,21 +366,21 @@ def test_a_dictionary_of_scores_is_logged_for_each_data_source(verl):
         assert sample["score"] == 2 * (sample["data_source"] == "even") + len(sample["text"]) % 2
 
 
-def test_a_reward_in_trls_form_trains(verl):
-    row = verl("batch", "samples=99")[-1]
+def test_a_reward_in_trls_form_trains(train_on_verl):
+    row = train_on_verl("batch", "samples=99")[-1]
     lengths = [len(sample["text"]) for sample in read_lines("out/samples/step-000001.jsonl")]
     assert row["critic/score/mean"] == sum(lengths) / 16
     assert row["actor/grad_norm"] > 0
 
 
-def test_a_reward_that_exits_is_an_error_that_names_it(verl):
-    assert "The reward 'verl.py:exits' called sys.exit(None) at verl.py" in verl(
+def test_a_reward_that_exits_is_an_error_that_names_it(train_on_verl):
+    assert "The reward 'verl.py:exits' called sys.exit(None) at verl.py" in train_on_verl(
         "exits", fails=True
     )
 
 
-def test_eval_takes_the_same_prompts_and_reward(verl, command, saved, monkeypatch):
-    held_out = verl("with_keys", "rollout.format=fp8")[0]
+def test_eval_takes_the_same_prompts_and_reward(train_on_verl, command, saved, monkeypatch):
+    held_out = train_on_verl("with_keys", "rollout.format=fp8")[0]
     arguments = ["eval", saved("granitemoe"), "--prompts", "train.parquet", "--max-tokens", 5]
     arguments += ["--format", "fp8", "--format", "bf16", "--reward"]
     first, second = json.loads(command(*arguments, "verl.py:with_keys", "--json").stdout)["results"]

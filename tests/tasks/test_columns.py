@@ -78,7 +78,7 @@ def as_strings(record):
     }
 
 
-SAVINGS = {
+WRITERS = {
     "lines.jsonl": lambda path: path.write_text("\n".join(map(json.dumps, RECORDS))),
     "records.json": lambda path: as_json(path, RECORDS),
     "wrapped.json": lambda path: as_json(path, {"data": RECORDS}),
@@ -100,9 +100,9 @@ SAVINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SAVINGS)
+@pytest.mark.parametrize("name", WRITERS)
 def test_columns_read_alike_however_the_file_was_saved(tmp_path, name):
-    SAVINGS[name](path := tmp_path / name)
+    WRITERS[name](path := tmp_path / name)
     data = read_dataset(path, None, "reward_model.ground_truth", NO_OPTIONS)
     for problem, record in zip(
         data.problems(RewardColumns(set(data.columns))), RECORDS, strict=True

@@ -62,7 +62,7 @@ FILES = TABLES | {
     "records.jsonl": json_lines(*RECORDS),
     "no-ending": json_lines(*RECORDS),
 }
-SAVINGS = {
+ENCODERS = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -100,10 +100,10 @@ def refusal(read):
     return message
 
 
-@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("encoder", ENCODERS)
 @pytest.mark.parametrize("name", FILES)
-def test_how_a_file_was_saved_changes_nothing(read, name, saving):
-    assert read(name, SAVINGS[saving](FILES[name])) == PROMPTS
+def test_how_a_file_was_saved_changes_nothing(read, name, encoder):
+    assert read(name, ENCODERS[encoder](FILES[name])) == PROMPTS
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_files_joined_end_to_end(read, name):
         ("a.jsonl", '{"id": null, "prompt": ""}\n{"question": "A", "Prompt": "B"}', ["B"]),
     ],
 )
-def test_layouts(read, name, text, prompts):
+def test_each_layout_gives_its_prompts(read, name, text, prompts):
     assert read(name, text) == prompts
 
 
@@ -170,7 +170,7 @@ def test_layouts(read, name, text, prompts):
         pytest.param("a.parquet", parquet_file(prompt=["x"], body=["Why?"]), id="parquet"),
     ],
 )
-def test_a_named_column(read, name, content):
+def test_a_named_column_is_found_in_every_layout(read, name, content):
     assert read(name, content, "body") == ["Why?"]
 
 
@@ -187,12 +187,12 @@ def test_a_named_column(read, name, content):
     ids=["alone", "in a list", "with an answer", "JSON cell", "Python cell", "NumPy cell"],
 )
 @pytest.mark.filterwarnings("ignore:.*fine-tuning file's answer")
-def test_chats(read, name, text):
+def test_a_chat_is_read_in_every_layout(read, name, text):
     assert read(name, text) == [[SYSTEM, USER]]
 
 
 @pytest.mark.parametrize("name", ["train.parquet", "no-ending"])
-def test_verl_parquet(read, name):
+def test_verls_parquet_files_are_read_without_their_padding(read, name):
     chats = [[SYSTEM, USER], [USER | {"name": "Kim"}]]
     data = parquet_file(
         data_source=["gsm8k", None, "gsm8k"],
@@ -270,7 +270,7 @@ def test_a_refusal_names_the_file_the_place_and_the_cause(refusal, name, text, c
         "gap in Parquet",
     ],
 )
-def test_refusals_of_bytes(refusal, name, data, cause):
+def test_bytes_that_cannot_be_read_are_refused_with_the_cause(refusal, name, data, cause):
     assert name + cause in refusal(name, data)
 
 
@@ -402,7 +402,7 @@ def test_what_the_json_module_writes_is_read_back(read, prompts, encoding):
     assert read("a.jsonl", text.encode(encoding)) == prompts
 
 
-def test_gsm8k(shared):
+def test_gsm8ks_questions_are_read_unchanged(shared):
     path = shared / "data" / "gsm8k" / "test.jsonl"
     questions = [json.loads(line)["question"] for line in path.read_bytes().splitlines()]
     assert len(questions) == 1319

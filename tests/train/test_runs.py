@@ -10,7 +10,7 @@ import torch
 
 from lowroll.cli.train_settings import SETTINGS
 from lowroll.tasks import gsm8k
-from lowroll.train import config_loader, trainer
+from lowroll.train import config_loader, run_folder, trainer
 
 import tiny
 from training import read_lines
@@ -72,6 +72,14 @@ def test_a_damaged_or_later_record_is_refused_by_name(train):
     with Path("out/metrics.jsonl").open("a") as file:
         file.write('{"actor/lr": 1}\n')
     assert "metrics.jsonl, line 3 is damaged" in train(fails=True)
+
+
+@pytest.mark.parametrize("torn", ["", '{"training/global_st', '{"actor/lr": 1}'])
+def test_metrics_that_are_not_finite_are_read_and_a_torn_last_line_is_left_out(tmp_path, torn):
+    line = '{"training/global_step": 1, "a": null, "b": NaN, "c": -Infinity, "d": 2.0}'
+    (tmp_path / "metrics.jsonl").write_text(f"{line}\r\n\n{torn}")
+    (row,) = run_folder.read_metrics(tmp_path)
+    assert list(map(repr, row.values())) == ["1", "nan", "nan", "-inf", "2.0"]
 
 
 def test_resuming_names_each_file_that_was_rewritten(train, saved):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from lowroll.model import InferenceModel, ModelWeights, WeightSource, build_mode
 from lowroll.planning import Plan, Role, meta_model, read_config
 from lowroll.planning.modules import ServedModule, served_modules
 from lowroll.policy.exact.attention import tree_batch
+from lowroll.policy.exact.backend import DifferentiableBackend
 from lowroll.policy.exact.tree import PrefixTree, build_prefix_tree
 from lowroll.rollout import Rollout
 from lowroll.routing import Routing
@@ -73,17 +74,23 @@ class _ReplayRouter:
 class SelectedWeights:
     """A `WeightSource` that takes each matrix from one of several weight sets.
 
-    `backend` and `router` replace the baseline's kernels, and need only the operations that a
-    forward pass calls.
+    `backend` and `router` replace the baseline's kernels. They stand in for a `Backend`, though
+    they have only the operations that the layers call.
     """
 
-    def __init__(self, weight_sets: dict[str, ModelWeights], backend: Any, router: Any) -> None:
+    def __init__(
+        self,
+        weight_sets: dict[str, ModelWeights],
+        backend: Backend | DifferentiableBackend,
+        router: _ReplayRouter | DifferentiableBackend,
+    ) -> None:
         self._weight_sets = weight_sets
         self._sources: dict[str, ModelWeights] = {}
         baseline = weight_sets[BASELINE]
         self.plan = baseline.plan
+        base = cast(Backend, backend)
         self.kernels = replace(
-            baseline.kernels, base=backend, moe=backend, router=router, fused=None
+            baseline.kernels, base=base, moe=base, router=cast(Backend, router), fused=None
         )
         self.cache_scales = baseline.cache_scales
         self.matrices: dict[str, Any] = {}
@@ -189,7 +196,16 @@ class MixedPrecisionModel:
         logits, experts = self._model(batch.tree.ids, forward_batch, batch.logits_indices)
         return (logits / batch.temperature).log_softmax(-1), experts
 
-    def kl(self, batches: list[ReferenceBatch], assignment: Assignment, **options: Any) -> Tensor:
-        """Compute KL(assignment ‖ baseline) at each sampled token. `options` go to `forward`."""
-        kls = [full_kl(self.forward(b, assignment, **options)[0], b.logprobs) for b in batches]
+    def kl(
+        self,
+        batches: list[ReferenceBatch],
+        assignment: Assignment,
+        kv_format: str | None = None,
+        replay: bool = False,
+    ) -> Tensor:
+        """Compute KL(assignment ‖ baseline) at each sampled token, as `forward` runs it."""
+        kls = []
+        for batch in batches:
+            logprobs, _ = self.forward(batch, assignment, kv_format, replay)
+            kls.append(full_kl(logprobs, batch.logprobs))
         return torch.cat(kls)

@@ -113,7 +113,7 @@ def evaluate(
         eval_task: evaluation.EvalTask
         if prompts and rewards:
             chat = options.chat_options(chat_template_kwargs, continue_final_message)
-            data_set = read_dataset(prompts, column, answer_column, chat)
+            dataset = read_dataset(prompts, column, answer_column, chat)
             reward = CustomReward(
                 rewards,
                 weights=reward_weights or (),
@@ -123,7 +123,7 @@ def evaluate(
                 on_timeout=reward_on_timeout,
             )
             stack.enter_context(closing(reward))
-            problems = bind_problems([data_set], reward, answer_column)[0][:limit]
+            problems = bind_problems([dataset], reward, answer_column)[0][:limit]
             if is_url(model):
                 _only_with("a local model", filter_overlong_prompts=filter_overlong_prompts)
             else:

@@ -1,4 +1,4 @@
-"""The command `lowroll generate`, which calibration_ids from a model."""
+"""The command `lowroll generate`, which samples from a model."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 

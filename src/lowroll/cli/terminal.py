@@ -121,7 +121,7 @@ def progress_bars() -> Progress:
 
 
 class StageBars:
-    """The `Progress` of utils/progress.py, drawn as a bar for each stage."""
+    """A `lowroll.utils.progress.Progress` that draws one of rich's bars for each stage."""
 
     def __init__(self, bars: Progress) -> None:
         self._bars = bars

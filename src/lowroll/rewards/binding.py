@@ -118,7 +118,10 @@ def bind(
 
 
 def _accepted(signature: RewardSignature, offer: Mapping[str, str]) -> dict[str, str]:
-    """Return the part of an offer that a function takes. No column replaces a setting."""
+    """Return the part of an offer that a function takes.
+
+    A parameter whose default is not None keeps it, even if a column has its name.
+    """
     settings = set(signature.settings) - forms.KNOWN_PARAMS
     return {k: value for k, value in offer.items() if signature.accepts(k) and k not in settings}
 

@@ -123,7 +123,8 @@ class CustomReward:
             self._bindings.append(binding)
             wanted.required.update(binding.positional)
             for key, value in binding.keywords.items():
-                (wanted.required if key in pool.signature.named else wanted.optional).add(value)
+                names = wanted.required if key in pool.signature.named else wanted.optional
+                names.add(value)
         return wanted
 
     def score(self, samples: Sequence[RewardInput], step: int = 0, steps: int = 0) -> list[Score]:

@@ -1,4 +1,4 @@
-"""Tasks: the built-in prompts and data sets, and the user's files of prompts."""
+"""Tasks: the built-in prompts and datasets, and the user's files of prompts."""
 
 from lowroll.tasks.builtin import BUILT_IN_PROMPTS
 from lowroll.tasks.encoding import encode_prompts

@@ -98,7 +98,7 @@ def read_dataset(
 def built_in_dataset(
     name: str, chat: ChatOptions, prompts: list[str], **columns: list[str]
 ) -> Dataset:
-    """Make a built-in task's data set. Its `answer_column` is `answer`."""
+    """Make a built-in task's dataset. Its `answer_column` is `answer`."""
     digest = hashlib.sha256(repr((prompts, columns)).encode()).hexdigest()
     readers: ColumnReaders = {key: values.copy for key, values in columns.items()}
     readers[ANSWER] = readers["answer"]
@@ -108,7 +108,7 @@ def built_in_dataset(
 def bind_problems(
     datasets: Sequence[Dataset], reward: Reward, answer_column: str | None
 ) -> list[list[Problem]]:
-    """Bind the reward, and list each data set's problems. A column that one lacks is None there."""
+    """Bind the reward, and list each dataset's problems. A column that one lacks is None there."""
     columns = dict.fromkeys(name for each in datasets for name in each.columns)
     wanted = reward.bind(list(columns), answer_column)
     for each in datasets:

@@ -116,14 +116,18 @@ def _trainer_tensors(trainer: PolicyTrainer) -> dict[str, tuple[Tensor, int]]:
     tensors = dict(trainer.optimizer.state)
     if has_adapters(trainer.policy):
         tensors |= {f"value.{name}": local_tensor(value) for name, value in parameters.items()}
-    return {
-        key: (rows, trainer.ranks.first_row(parameters[key.partition(".")[2]]))
-        for key, rows in tensors.items()
-    }
+    with_first_row = {}
+    for key, rows in tensors.items():
+        _, _, name = key.partition(".")  # The key is such as `mean.NAME`.
+        with_first_row[key] = rows, trainer.ranks.first_row(parameters[name])
+    return with_first_row
 
 
 def _save_trainer_tensors(trainer: PolicyTrainer, folder: Path) -> None:
-    """Write this rank's rows. Those from row 128 on are `name@128`, so any world size can read."""
+    """Write this rank's rows of the optimizer's state and of any adapters.
+
+    A shard that begins at row 128 is stored as `name@128`, so that any world size can read it.
+    """
     tensors = {
         f"{name}@{first_row}" if first_row else name: rows
         for name, (rows, first_row) in _trainer_tensors(trainer).items()
@@ -160,11 +164,14 @@ def _unreadable(checkpoint: Path, name: str, error: BaseException) -> LowrollErr
 
 
 def read_state(checkpoint: Path) -> TrainerState:
-    """Read a checkpoint's state and verify its files. Without checksums, only headers can tell."""
+    """Read a checkpoint's state and verify its files.
+
+    Version 1 has no checksums, so there only the files' headers can show damage.
+    """
     try:
         state = _STATE_FORMAT.read(checkpoint / _STATE_JSON)
     except LowrollError as error:
-        if error.__cause__ is None:  # it is no damage: a later release wrote it
+        if error.__cause__ is None:  # Nothing failed to parse: a later release wrote it.
             raise
         raise _unreadable(checkpoint, _STATE_JSON, error.__cause__) from error
     names = _tensor_files(checkpoint)

@@ -80,5 +80,6 @@ def _error_message(detail: Mapping[str, Any]) -> str:
         hints = {"model": " Give model=NAME.", "task": " Give task.name=gsm8k, or task.prompts."}
         return f"The setting {key} is missing.{hints.get(key, '')}"
     rule = "should be a section" if detail["type"] == "model_type" else detail["msg"]
-    rule = rule.split(" ", 1)[1] if rule[0].isupper() else rule  # pydantic's "Input should be"
+    if rule[0].isupper():  # The key replaces the subject of pydantic's "Input should be ...".
+        rule = rule.split(" ", 1)[1]
     return f"{key} {rule}, not {detail['input']!r:.60}."

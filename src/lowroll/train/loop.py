@@ -91,10 +91,10 @@ class Run:
         config = self.config
         step = self.global_step + 1
         metrics: Metrics = {STEP: step}
-        most_tokens = config.rollout.prompts * config.rollout.n * config.rollout.max_tokens
+        total_tokens = config.rollout.prompts * config.rollout.n * config.rollout.max_tokens
         started = time.perf_counter()
 
-        with self._timed(metrics, "gen", "Sampling", most_tokens):
+        with self._timed(metrics, "gen", "Sampling", total_tokens):
             groups, reward_metrics = self._rollouts.next_batch(self.global_step)
         self.folder.add_samples(step, groups)
         with self._timed(metrics, "old_log_prob", "Scoring"):
@@ -135,7 +135,7 @@ class Run:
         self.logger.begin(f"Loading step {step}" if checkpoint else "Loading")
         engine = models.build_engine(config, self.task, plan, self.ranks)
         build = partial(models.build_policy, config, engine, plan, self.ranks)
-        # LoRA never changes the first model's weights, so it is its own reference model.
+        # LoRA never changes the base weights, so the policy is its own reference model.
         is_lora = config.lora.rank > 0
         policy = build(checkpoint if checkpoint and not is_lora else config.model, trained=True)
         needs_reference = config.grpo.kl_coef > 0 and not is_lora
@@ -159,8 +159,8 @@ class Run:
     def _evaluate(self, step: int) -> Metrics:
         """Sample the held-out prompts, and return their rewards and the time taken."""
         metrics = Metrics()
-        most_tokens = len(self.task.held_out) * self.config.eval.n * self.config.rollout.max_tokens
-        with self._timed(metrics, "testing", "Evaluating", most_tokens):
+        total_tokens = len(self.task.held_out) * self.config.eval.n * self.config.rollout.max_tokens
+        with self._timed(metrics, "testing", "Evaluating", total_tokens):
             metrics |= self._rollouts.evaluate(step)
         return metrics
 

@@ -18,6 +18,7 @@ from lowroll.train.ranks import Ranks, local_tensor
 
 _CHUNK = 2**17  # the values worked on at a time, which then stay in a CPU's cache
 _GOLDEN = 40503  # 2¹⁶ / φ: its multiples spread evenly over 16 bits
+_STRIDE = 25717  # odd, so that 2¹⁶ neighbouring values all get different dithers
 _TO_NEAREST = 0x8000
 
 
@@ -107,7 +108,8 @@ class AdamW:
             master.addcdiv_(m, torch.sqrt(v, out=g).add_(eps), value=-step_size)
             if low:
                 if dither is None:
-                    dither = torch.arange(len(g), device=g.device) * 25717 + self.steps * _GOLDEN
+                    # This is stochastic rounding without an RNG, so a resumed run repeats it.
+                    dither = torch.arange(len(g), device=g.device) * _STRIDE + self.steps * _GOLDEN
                     dither = (dither & 0xFFFF).int()
                 _round_into(mean, m, dither[: len(g)])
                 _round_into(square, v, dither[: len(g)])

@@ -93,6 +93,8 @@ def _draw(axes: Axes, metric: str, runs: list[list[Metrics]], color: str) -> Non
     for row in (row for rows in runs for row in rows if metric in row):
         by_step[row[STEP]].append(row[metric])
     steps = sorted(by_step)
-    low, mean, high = ([f(by_step[step]) for step in steps] for f in (np.min, np.mean, np.max))
+    low = [np.min(by_step[step]) for step in steps]
+    mean = [np.mean(by_step[step]) for step in steps]
+    high = [np.max(by_step[step]) for step in steps]
     axes.plot(steps, mean, color=color, linewidth=1.3, marker="." if len(steps) < 20 else "")
     axes.fill_between(steps, low, high, color=color, alpha=0.12, linewidth=0)

@@ -34,7 +34,7 @@ _METRICS = "metrics.jsonl"
 _SAMPLES = "samples"
 _LOCK = ".lock"
 _TAIL_BYTES = 2**20
-# A checkpoint's tensors and its place in the prompts mean nothing under other values of these.
+# These cannot change on resuming: a checkpoint's tensors and place in the prompts depend on them.
 _FIXED_KEYS = ("model", "seed", "task.", "lora.", "optimizer.dtype")
 BOOKKEEPING_KEYS = (
     *("out", "steps", "tensorboard", "samples", "eval.", "checkpoint.", "cluster."),
@@ -203,8 +203,9 @@ class RunFolder:
 
     def _may_diverge_after(self, step: int) -> bool:
         """Say whether the steps after this one may come out otherwise than they are recorded."""
-        is_lost = self._previous and (step == 0 or self._previous.saved_step > step)
-        return bool(is_lost or self._changed_settings() or self.changed_inputs(self._digests))
+        lost_checkpoint = self._previous and (step == 0 or self._previous.saved_step > step)
+        has_changed = self._changed_settings() or self.changed_inputs(self._digests)
+        return bool(lost_checkpoint or has_changed)
 
     def _archive(self) -> None:
         """Copy the records to `earlier/N`, with the first N that is free."""

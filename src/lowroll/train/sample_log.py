@@ -18,10 +18,12 @@ def format_samples(groups: list[RolloutGroup], count: int) -> str:
 
 def _extremes_first(groups: list[RolloutGroup]) -> Iterator[tuple[int, int]]:
     """Yield (group, sample) indices: each group's best and worst, then its next two, and so on."""
-    ranked = [sorted(range(len(g.rewards)), key=g.rewards.__getitem__) for g in groups]
-    while any(ranked):
-        for number, indices in enumerate(ranked):
-            yield from ((number, indices.pop(end)) for end in (-1, 0) if indices)
+    worst_to_best = [sorted(range(len(g.rewards)), key=g.rewards.__getitem__) for g in groups]
+    while any(worst_to_best):
+        for number, indices in enumerate(worst_to_best):
+            for end in (-1, 0):
+                if indices:
+                    yield number, indices.pop(end)
 
 
 def _line(group: RolloutGroup, index: int) -> str:

@@ -43,7 +43,7 @@ class Task:
         self._seed = config.seed
         self.name = task.name or "prompts"
         self.reward = reward
-        train_sets, eval_sets = _load_data_sets(task)
+        train_sets, eval_sets = _load_datasets(task)
         answer_column = "answer" if task.name else task.answer_column
         by_set = bind_problems([*train_sets, *eval_sets], reward, answer_column)
         train = list(chain(*by_set[: len(train_sets)]))
@@ -60,8 +60,11 @@ class Task:
     def draw(self, first: int, count: int) -> list[Problem]:
         """Take problems from an endless series of shuffled epochs, which the seed alone decides."""
         size = len(self.problems)
-        positions = (divmod(number, size) for number in range(first, first + count))
-        return [self.problems[_shuffle(self._seed, epoch, size)[i]] for epoch, i in positions]
+        drawn = []
+        for number in range(first, first + count):
+            epoch, position = divmod(number, size)
+            drawn.append(self.problems[_shuffle(self._seed, epoch, size)[position]])
+        return drawn
 
 
 @contextmanager
@@ -96,8 +99,8 @@ def _interleave(files: list[list[Problem]], limit: int) -> list[Problem]:
     return [problem for problem in in_turn if problem is not None][:limit]
 
 
-def _load_data_sets(task: TaskConfig) -> tuple[list[Dataset], list[Dataset]]:
-    """Load the data sets to train on, and those to evaluate on."""
+def _load_datasets(task: TaskConfig) -> tuple[list[Dataset], list[Dataset]]:
+    """Load the datasets to train on, and those to evaluate on."""
 
     def from_sums(split: str, pairs: list[tuple[str, str]]) -> Dataset:
         prompts = [prompt for prompt, _ in pairs]

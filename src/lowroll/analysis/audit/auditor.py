@@ -70,13 +70,13 @@ def run_audit(
     results = [run.result(common) for run in runs]
     kept = {run.variant.format: run for run in runs[1:] if run.variant.router != "quantized"}
     comparisons = [run.ratios_to(runs[0], common) for run in runs[1:]]
-    for run in runs:
+    for run in runs:  # A quantized router is also compared with its format's kept one.
         if run.variant.router == "quantized":
             comparisons.append(run.ratios_to(kept[run.variant.format], common))
     tokenizer = load_tokenizer(settings.model)
     assert tokenizer is not None
     explained = kept.values() if explains else []
-    compared = len(set(common.prompt_indices))
+    common_prompts = len(set(common.prompt_indices))
     return AuditResult(
         settings=settings,
         prompts=len(prompts),
@@ -91,9 +91,9 @@ def run_audit(
         variants=results,
         comparisons=comparisons,
         explanations=[explain(settings, run, common, tokenizer, progress) for run in explained],
-        verdict=verdict(results, comparisons, compared),
-        prompts_needed=prompts_needed(results, comparisons, compared),
-        recommendation=recommend(settings, results, compared, folder),
+        verdict=verdict(results, comparisons, common_prompts),
+        prompts_needed=prompts_needed(results, comparisons, common_prompts),
+        recommendation=recommend(settings, results, common_prompts, folder),
     )
 
 

@@ -54,7 +54,7 @@ class VariantRun:
         rollouts: the variant's own samples.
         seconds: how long they took.
         speed: its repeated timings, if it had any.
-        evaluations: its engine's of each common rollout, until that meets the trainer's.
+        evaluations: the engine's evaluation of each common rollout that is not yet compared.
         trainer_logprobs: the trainer's logprobs for each of `rollouts`.
         kl_sums: the full-vocabulary KL, summed over each common rollout.
         changed_counts: for each common rollout and layer, the tokens whose set of experts differs.
@@ -87,7 +87,7 @@ class VariantRun:
         metrics = mismatch(self.trainer_logprobs, engine_logprobs)
         gaps = torch.cat(self.trainer_logprobs) - torch.cat(engine_logprobs)
         tokens = common.sum_by_prompt(common.lengths)
-        kl, changed = self._by_prompt(common)
+        kl, changed = self.sums_by_prompt(common)
         by_layer = [float(sum(n) / tokens.sum()) for n in zip(*self.changed_counts, strict=True)]
         return VariantResult(
             name=self.variant.name,
@@ -112,8 +112,8 @@ class VariantRun:
 
     def ratios_to(self, baseline: "VariantRun", common: CommonRollouts) -> VariantRatios:
         """Compare this variant with another, paired by prompt."""
-        kl, changed = self._by_prompt(common)
-        baseline_kl, baseline_changed = baseline._by_prompt(common)
+        kl, changed = self.sums_by_prompt(common)
+        baseline_kl, baseline_changed = baseline.sums_by_prompt(common)
         return VariantRatios(
             variant=self.variant.name,
             baseline=baseline.variant.name,
@@ -121,7 +121,7 @@ class VariantRun:
             changed_expert_sets_ratio=ratio_of_sums(changed, baseline_changed),
         )
 
-    def _by_prompt(self, common: CommonRollouts) -> tuple[np.ndarray, np.ndarray]:
+    def sums_by_prompt(self, common: CommonRollouts) -> tuple[np.ndarray, np.ndarray]:
         """Sum the KL and the changed expert sets over each prompt."""
         changed = list(map(sum, self.changed_counts)) or [0] * len(common.rollouts)
         return common.sum_by_prompt(self.kl_sums), common.sum_by_prompt(changed)

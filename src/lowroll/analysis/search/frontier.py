@@ -28,16 +28,18 @@ class Frontier:
         """Take the upgrade that removes the most KL for each byte, until no more fit."""
         chosen = {group: own[0] for group, own in self._options.items()}
         spare = nbytes - self.min_bytes
-        while gains := {
-            (group, option): (current.kl - option.kl) / (option.nbytes - current.nbytes)
-            for group, current in chosen.items()
-            for option in self._options[group]
-            if 0 < option.nbytes - current.nbytes <= spare and option.kl <= current.kl
-        }:
-            group, option = max(gains, key=gains.__getitem__)
+        while True:
+            gain_per_byte = {
+                (group, option): (current.kl - option.kl) / (option.nbytes - current.nbytes)
+                for group, current in chosen.items()
+                for option in self._options[group]
+                if 0 < option.nbytes - current.nbytes <= spare and option.kl <= current.kl
+            }
+            if not gain_per_byte:
+                return {group: option.weight_set for group, option in chosen.items()}
+            group, option = max(gain_per_byte, key=gain_per_byte.__getitem__)
             spare -= option.nbytes - chosen[group].nbytes
             chosen[group] = option
-        return {group: option.weight_set for group, option in chosen.items()}
 
     def last_layers(self, nbytes: int) -> dict[str, str]:
         """Follow the usual rule instead: keep groups from the end, until `nbytes` are reached."""

@@ -173,26 +173,23 @@ def search_plan(
 
     progress.begin("loading")
     mixed = MixedPrecisionModel(model, space.plans, "bf16")
-    searched = _Split(mixed, rollouts[:held_out_start], n, progress.advance)
-    progress.begin("estimating", len(searched.batches))
-    costs = estimate_sensitivity(mixed, searched.batches, space.candidates, progress.advance)
+    search_split = _Split(mixed, rollouts[:held_out_start], n, progress.advance)
+    progress.begin("estimating", len(search_split.batches))
+    costs = estimate_sensitivity(mixed, search_split.batches, space.candidates, progress.advance)
 
-    def option(group: str, name: str, nbytes: int) -> GroupOption:
-        return GroupOption(name, nbytes, 0.0 if name == BASELINE else costs[group][name].joint)
-
-    frontier = Frontier(
-        {
-            group: [option(group, *each) for each in own.items()]
-            for group, own in space.sizes.items()
-        }
-    )
+    options: dict[str, list[GroupOption]] = {group: [] for group in space.sizes}
+    for group, sizes in space.sizes.items():
+        for weight_set, nbytes in sizes.items():
+            kl = 0.0 if weight_set == BASELINE else costs[group][weight_set].joint
+            options[group].append(GroupOption(weight_set, nbytes, kl))
+    frontier = Frontier(options)
     if byte_limit is None:
         assert budget.max_kl is not None
         progress.begin("choosing", _BISECTIONS + 2)
-        chosen = _smallest_within_kl(frontier, searched, budget.max_kl)
+        chosen = _smallest_within_kl(frontier, search_split, budget.max_kl)
     else:
         chosen = frontier.within(byte_limit)
-    del searched  # frees its distributions before the other half's are computed
+    del search_split  # frees its distributions before the other half's are computed
 
     progress.begin("measuring", len(_CURVE) + 3)
     held_out = _Split(mixed, rollouts[held_out_start:], n, progress.advance)
@@ -218,7 +215,10 @@ def _smallest_within_kl(frontier: Frontier, split: _Split, max_kl: float) -> Ass
         # The first bytes gain the most, so the root of the bytes spent is what is bisected.
         root = (np.sqrt(low - frontier.min_bytes) + np.sqrt(high - frontier.min_bytes)) / 2
         middle = frontier.min_bytes + int(root**2)
-        low, high = (low, middle) if kl_bound(middle) <= max_kl else (middle, high)
+        if kl_bound(middle) <= max_kl:
+            high = middle
+        else:
+            low = middle
     return frontier.within(high)
 
 
