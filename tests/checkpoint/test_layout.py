@@ -17,7 +17,7 @@ from checks import assert_same_tensors
 
 
 def assert_layout_matches(policy, folder):
-    """Compare a checkpoint with what its saved layout gives: streamed, spooled and as files."""
+    """Compare a checkpoint with what its saved layout gives: streamed, stored and as files."""
     Layout.load(folder).save(folder / "layout.json")
     layout = Layout.load(folder / "layout.json")
     written = folders.tensors(folder)
@@ -45,8 +45,13 @@ def test_every_dialect(dialect, format, activations, tmp_path):
 @pytest.mark.parametrize(
     ("family", "format"),
     [
-        *(("granitemoe", "bf16"), ("granitemoe", "fp8"), ("gpt_oss", "mxfp4"), ("llama4", "bf16")),
-        *(("deepseek_v3", "fp8"), ("mixtral", "fp8"), ("nemotron_h", "nvfp4")),
+        ("granitemoe", "bf16"),
+        ("granitemoe", "fp8"),
+        ("gpt_oss", "mxfp4"),
+        ("llama4", "bf16"),
+        ("deepseek_v3", "fp8"),
+        ("mixtral", "fp8"),
+        ("nemotron_h", "nvfp4"),
     ],
 )
 def test_each_way_of_storing_experts(family, format, tmp_path):
@@ -82,6 +87,6 @@ def test_the_launch_commands_write_the_checkpoint_that_they_describe(command, tm
     assert (launch["tensor_parallel"], launch["expert_parallel"]) == ([1], [1, 2])
     assert {"model.layers.0.self_attn.o_proj", "model.layers.0.mlp.gate"} < set(launch["kept"])
     assert command(*launch["convert"][1:]).returncode == 0
-    assert folders.declared(tmp_path / launch["folder"]) == launch["quantization_config"]
+    assert folders.quant_config(tmp_path / launch["folder"]) == launch["quantization_config"]
     assert {launch["folder"], "processed_logprobs"} < set(launch["serve"])
     assert "--model-path 'my model-fp8_block'" in command(*arguments, "sglang").stdout

@@ -30,6 +30,7 @@ BIAS = f"{ROUTER}.e_score_correction_bias"
 GATE, UP, DOWN = (f"{LAYER}.mlp.experts.2.{leaf}_proj" for leaf in ("gate", "up", "down"))
 QUERY, KEY = (f"{LAYER}.self_attn.{leaf}_proj" for leaf in "qk")
 
+# Each spec is a dialect and a format.
 FP8, PER_TENSOR = ("fp8", "fp8_block"), ("fp8", "fp8_tensor")
 NVFP4, CT_NVFP4 = ("modelopt", "nvfp4"), ("compressed-tensors", "nvfp4")
 CT_FP8, CT_MXFP8 = ("compressed-tensors", "fp8_block"), ("compressed-tensors", "mxfp8")
@@ -52,7 +53,7 @@ def source(tmp_path_factory):
             sizes = {"hidden_size": 128, "intermediate_size": 128, **SIZES[model_type]}
             folders[model_type] = tmp_path_factory.mktemp(model_type)
             moe_types.model(model_type, **sizes).bfloat16().save_pretrained(folders[model_type])
-            with tensors_of(folders[model_type]) as tensors:
+            with edit_tensors(folders[model_type]) as tensors:
                 if BIAS in tensors:
                     tensors[BIAS] = torch.tensor([7.0, 7.01, 6.99, 7.02])
         return folders[model_type]
@@ -67,11 +68,11 @@ def originals(tmp_path_factory):
 
 @pytest.fixture
 def converted(source, originals, tmp_path):
-    """A function from (dialect, format) and a model type to a checkpoint that may be corrupted."""
+    """A function from a spec and a model type to a checkpoint that may be corrupted."""
 
-    def copy(how=FP8, model_type="qwen3_moe", keep=None):
-        dialect, format = how
-        name = "-".join([*how, model_type, *(keep or ())])
+    def copy(spec=FP8, model_type="qwen3_moe", keep=None):
+        dialect, format = spec
+        name = "-".join([*spec, model_type, *(keep or ())])
         if not (originals / name).exists():
             with warnings.catch_warnings(action="ignore"):  # about readers, as tested below
                 model = source(model_type)
@@ -82,7 +83,7 @@ def converted(source, originals, tmp_path):
 
 
 @contextmanager
-def tensors_of(folder):
+def edit_tensors(folder):
     """Yield the folder's tensors, and write them back as one file."""
     tensors = {}
     for path in folder.glob("*.safetensors"):
@@ -94,7 +95,7 @@ def tensors_of(folder):
 
 
 @contextmanager
-def config_of(folder):
+def edit_quant_config(folder):
     """Yield the folder's `quantization_config`, and write it back as its only one."""
     config = json.loads((folder / "config.json").read_text())
     yield config["quantization_config"]
@@ -102,10 +103,10 @@ def config_of(folder):
     (folder / "hf_quant_config.json").unlink(missing_ok=True)
 
 
-def set_ignore(folder, entries):
-    with config_of(folder) as config:
+def set_ignore(folder, patterns):
+    with edit_quant_config(folder) as config:
         for key in config.keys() & {"ignore", "ignored_layers", "modules_to_not_convert"}:
-            config[key] = entries
+            config[key] = patterns
 
 
 def quantize(tensors, module):
@@ -121,7 +122,7 @@ def restore(tensors, original, within):
     tensors |= {n: t for n, t in load_file(original / "model.safetensors").items() if within in n}
 
 
-def found(folder, **options):
+def findings(folder, **options):
     """Check a folder, and map each kind of finding to the names that it was found in."""
     kinds = {}
     for finding in check(folder, **options).findings:
@@ -129,7 +130,7 @@ def found(folder, **options):
     return kinds
 
 
-def noted(folder, **options):
+def note_kinds(folder, **options):
     """Check a folder that must pass, and return the kinds of its notes."""
     report = check(folder, **options)
     assert report.findings == ()
@@ -139,28 +140,28 @@ def noted(folder, **options):
 # Valid checkpoints
 
 
-@pytest.mark.parametrize("how", UNCALIBRATED, ids="-".join)
-def test_what_convert_writes_passes_and_has_its_formats_error(source, converted, how):
-    model_type = "gpt_oss" if how == GPT_OSS else "qwen3_moe"
-    report = check(converted(how, model_type), against=source(model_type))
-    assert (report.dialect, report.format, report.findings) == (*how, ())
+@pytest.mark.parametrize("spec", UNCALIBRATED, ids="-".join)
+def test_what_convert_writes_passes_and_has_its_formats_error(source, converted, spec):
+    model_type = "gpt_oss" if spec == GPT_OSS else "qwen3_moe"
+    report = check(converted(spec, model_type), against=source(model_type))
+    assert (report.dialect, report.format, report.findings) == (*spec, ())
     assert len(report.errors) == report.weights
-    least, most = (0.09, 0.125) if "fp4" in how[1] else (0.02, 0.03)
+    least, most = (0.09, 0.125) if "fp4" in spec[1] else (0.02, 0.03)
     for name, error in report.errors.items():
-        linear = name.endswith("proj.weight") and how != GPT_OSS
+        linear = name.endswith("proj.weight") and spec != GPT_OSS
         assert least < error < most if linear or name.endswith("_proj") else error == 0, name
 
 
 @pytest.mark.parametrize("model_type", list(SIZES))
 def test_every_layout_passes(source, converted, model_type):
-    assert found(source(model_type)) == {}
+    assert findings(source(model_type)) == {}
     folder = converted(FP8, model_type)
-    assert found(folder) == found(folder, against=source(model_type)) == {}
+    assert findings(folder) == findings(folder, against=source(model_type)) == {}
 
 
-@pytest.mark.parametrize("how", [FP8, NVFP4, CT_FP8], ids="-".join)
-def test_experts_kept_on_purpose_are_only_noted(converted, how):
-    assert "kept-experts" in noted(converted(how, keep=["layers.0"]))
+@pytest.mark.parametrize("spec", [FP8, NVFP4, CT_FP8], ids="-".join)
+def test_experts_kept_on_purpose_are_only_noted(converted, spec):
+    assert "kept-experts" in note_kinds(converted(spec, keep=["layers.0"]))
 
 
 def test_a_quantized_source_serves_too(converted, tmp_path):
@@ -177,51 +178,55 @@ def test_a_quantized_source_serves_too(converted, tmp_path):
 def test_a_quantized_router_and_shared_gate(converted):
     folder = converted(FP8, "qwen2_moe")
     gate = f"{LAYER}.mlp.shared_expert_gate"
-    with tensors_of(folder) as tensors:
+    with edit_tensors(folder) as tensors:
         quantize(tensors, ROUTER)
         quantize(tensors, gate)
-    assert found(folder) == {
+    assert findings(folder) == {
         "quantized-router": [f"{ROUTER}.weight"],
         "quantized-shared-gate": [f"{gate}.weight"],
     }
 
 
-@pytest.mark.parametrize("how", [FP8, NVFP4, CT_NVFP4], ids="-".join)
+@pytest.mark.parametrize("spec", [FP8, NVFP4, CT_NVFP4], ids="-".join)
 @pytest.mark.parametrize(
     ("within", "count"), [(f"{LAYER}.mlp.experts.2.", 3), (f"{LAYER}.mlp.experts.", 12)]
 )
-def test_skipped_experts(source, converted, how, within, count):
-    with tensors_of(folder := converted(how)) as tensors:
+def test_skipped_experts(source, converted, spec, within, count):
+    with edit_tensors(folder := converted(spec)) as tensors:
         restore(tensors, source(), within)
-    ((kind, names),) = found(folder).items()
+    ((kind, names),) = findings(folder).items()
     assert (kind, len(names)) == ("skipped-experts", count)
     assert all(name.startswith(within) for name in names)
 
 
 def test_a_model_without_any_quantized_expert_has_skipped_them_listed_or_not(converted):
-    assert list(found(converted(FP8, "granitemoe", keep=["experts"]))) == ["skipped-experts"]
+    assert list(findings(converted(FP8, "granitemoe", keep=["experts"]))) == ["skipped-experts"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_routing_bias_in_16_bits(source, converted, dtype):
-    with tensors_of(folder := converted(FP8, "deepseek_v3")) as tensors:
+    with edit_tensors(folder := converted(FP8, "deepseek_v3")) as tensors:
         tensors[BIAS] = tensors[BIAS].to(dtype)
-    assert found(folder) == found(folder, against=source("deepseek_v3")) == {"rounded-bias": [BIAS]}
-    assert found(folder, against=folder) == {}  # it never had more bits
+    assert (
+        findings(folder)
+        == findings(folder, against=source("deepseek_v3"))
+        == {"rounded-bias": [BIAS]}
+    )
+    assert findings(folder, against=folder) == {}  # it never had more bits
 
 
 def test_a_bias_that_went_through_bf16_is_suspected_and_the_source_proves_it(source, converted):
-    with tensors_of(folder := converted(FP8, "deepseek_v3")) as tensors:
+    with edit_tensors(folder := converted(FP8, "deepseek_v3")) as tensors:
         tensors[BIAS] = tensors[BIAS].bfloat16().float()
-    assert "rounded-bias" in noted(folder)
-    assert found(folder, against=source("deepseek_v3")) == {"rounded-bias": [BIAS]}
+    assert "rounded-bias" in note_kinds(folder)
+    assert findings(folder, against=source("deepseek_v3")) == {"rounded-bias": [BIAS]}
 
 
 # Scales and codes
 
 
 @pytest.mark.parametrize(
-    ("how", "suffix"),
+    ("spec", "suffix"),
     [
         (FP8, "weight_scale_inv"),
         (PER_TENSOR, "weight_scale"),
@@ -231,14 +236,14 @@ def test_a_bias_that_went_through_bf16_is_suspected_and_the_source_proves_it(sou
         (CT_MXFP8, "weight_scale"),
     ],
 )
-def test_a_missing_scale(converted, how, suffix):
-    with tensors_of(folder := converted(how)) as tensors:
+def test_a_missing_scale(converted, spec, suffix):
+    with edit_tensors(folder := converted(spec)) as tensors:
         del tensors[f"{DOWN}.{suffix}"]
-    assert found(folder) == {"missing-scale": [f"{DOWN}.weight"]}
+    assert findings(folder) == {"missing-scale": [f"{DOWN}.weight"]}
 
 
 @pytest.mark.parametrize(
-    ("how", "suffix", "value"),
+    ("spec", "suffix", "value"),
     [
         *((FP8, "weight_scale_inv", value) for value in (0.0, -1.0, torch.inf, torch.nan)),
         (PER_TENSOR, "weight_scale", 0.0),
@@ -249,65 +254,78 @@ def test_a_missing_scale(converted, how, suffix):
         (CT_MXFP8, "weight_scale", 255),
     ],
 )
-def test_a_bad_scale(source, converted, how, suffix, value):
-    with tensors_of(folder := converted(how)) as tensors:
+def test_a_bad_scale(source, converted, spec, suffix, value):
+    with edit_tensors(folder := converted(spec)) as tensors:
         scale = tensors[f"{UP}.{suffix}"].view(-1)
         (scale.view(torch.uint8) if isinstance(value, int) else scale)[-1] = value
-    assert found(folder, against=source()) == {"bad-scale": [f"{UP}.{suffix}"]}
+    assert findings(folder, against=source()) == {"bad-scale": [f"{UP}.{suffix}"]}
 
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
 def test_a_nan_code(converted, code):
-    with tensors_of(folder := converted()) as tensors:
+    with edit_tensors(folder := converted()) as tensors:
         tensors[f"{UP}.weight"].view(torch.uint8)[200, 5] = code
-    assert found(folder) == {"nan-codes": [f"{UP}.weight"]}
+    assert findings(folder) == {"nan-codes": [f"{UP}.weight"]}
 
 
 def test_one_bad_scale_in_a_stack_of_experts(converted):
     name = f"{LAYER}.mlp.experts.gate_up_proj_scales"
-    with tensors_of(folder := converted(GPT_OSS, "gpt_oss")) as tensors:
+    with edit_tensors(folder := converted(GPT_OSS, "gpt_oss")) as tensors:
         tensors[name][3, 255, 3] = 255
-    assert found(folder) == {"bad-scale": [name]}
+    assert findings(folder) == {"bad-scale": [name]}
 
 
-@pytest.mark.parametrize(("how", "suffix"), [(FP8, "weight_scale_inv"), (NVFP4, "weight_scale")])
-def test_transposed_scales(converted, how, suffix):
-    with tensors_of(folder := converted(how)) as tensors:
+@pytest.mark.parametrize(("spec", "suffix"), [(FP8, "weight_scale_inv"), (NVFP4, "weight_scale")])
+def test_transposed_scales(converted, spec, suffix):
+    with edit_tensors(folder := converted(spec)) as tensors:
         tensors[f"{UP}.{suffix}"] = tensors[f"{UP}.{suffix}"].T.contiguous()
-    assert found(folder) == {"scale-shape": [f"{UP}.weight"]}
+    assert findings(folder) == {"scale-shape": [f"{UP}.weight"]}
+
+
+def test_a_weight_with_several_faults_in_its_headers_is_reported_for_the_first_cause(converted):
+    with edit_tensors(folder := converted(NVFP4)) as tensors:
+        for module in (GATE, UP, DOWN):
+            tensors[f"{module}.weight_scale"] = tensors[f"{module}.weight_scale"][:-1]
+        del tensors[f"{UP}.weight_scale_2"], tensors[f"{DOWN}.weight_scale_2"]
+        tensors[f"{DOWN}.weight"] = tensors[f"{DOWN}.weight"][:-1]
+    assert findings(folder) == {
+        "scale-shape": [f"{GATE}.weight"],
+        "missing-scale": [f"{UP}.weight"],
+        "contradiction": [f"{DOWN}.weight"],
+    }
 
 
 @pytest.mark.parametrize("module", [UP, KEY])
 @pytest.mark.parametrize(
-    ("how", "suffix"),
+    ("spec", "suffix"),
     [(NVFP4, "weight_scale_2"), (CT_NVFP4, "weight_global_scale"), (PER_TENSOR, "weight_scale")],
 )
-def test_unequal_fused_scales(converted, how, suffix, module):
-    with tensors_of(folder := converted(how)) as tensors:
+def test_unequal_fused_scales(converted, spec, suffix, module):
+    with edit_tensors(folder := converted(spec)) as tensors:
         tensors[f"{module}.{suffix}"] *= 1.01
-    assert found(folder) == {"unequal-fused-scales": [f"{module}.{suffix}"]}
-    assert "unequal-fused-scales" not in found(folder, target="transformers")  # it fuses nothing
+    assert findings(folder) == {"unequal-fused-scales": [f"{module}.{suffix}"]}
+    assert "unequal-fused-scales" not in findings(folder, target="transformers")  # it fuses nothing
 
 
 def test_input_and_kv_scales(converted):
     folder = converted(PER_TENSOR)
     attention = f"{LAYER}.self_attn"
-    with config_of(folder) as config:
+    with edit_quant_config(folder) as config:
         config |= {"activation_scheme": "static", "kv_cache_scheme": "static"}
-    with tensors_of(folder) as tensors:
+    with edit_tensors(folder) as tensors:
         for name in [name for name in tensors if name.endswith(".weight_scale")]:
             tensors[name.replace("weight_scale", "input_scale")] = torch.tensor(0.5)
         for name in (f"model.layers.{n}.self_attn.{side}_scale" for n in (0, 1) for side in "kv"):
             tensors[name] = torch.tensor(0.02)
         tensors[f"{DOWN}.input_scale"] *= 2  # experts need not agree with each other
-    assert found(folder) == {}
+    assert findings(folder) == {}
 
-    with tensors_of(folder) as tensors:
+    with edit_tensors(folder) as tensors:
         del tensors[f"{GATE}.input_scale"], tensors[f"{attention}.v_scale"]
         tensors[f"{DOWN}.input_scale"] *= 0
         tensors[f"{attention}.k_scale"] *= torch.inf
         tensors[f"{KEY}.input_scale"] *= 2
-    assert found(folder) == {
+    assert findings(folder) == {
         "missing-scale": [f"{GATE}.weight", attention],
         "bad-scale": [f"{DOWN}.input_scale", f"{attention}.k_scale"],
         "unequal-fused-scales": [f"{KEY}.input_scale"],
@@ -318,12 +336,12 @@ def test_input_and_kv_scales(converted):
 
 
 def test_missing_unknown_and_non_finite_tensors_are_all_reported(converted):
-    with tensors_of(folder := converted()) as tensors:
+    with edit_tensors(folder := converted()) as tensors:
         del tensors[f"{UP}.weight"], tensors[f"{DOWN}.weight"], tensors[f"{DOWN}.weight_scale_inv"]
         tensors["model.layers.2.input_layernorm.weight"] = torch.ones(128)
         tensors["model.norm.weight"][7] = torch.nan
         tensors["lm_head.weight"] = tensors["lm_head.weight"][:-1]
-    assert found(folder) == {
+    assert findings(folder) == {
         "missing-weight": [f"{UP}.weight", f"{DOWN}.weight"],
         "unknown-tensor": ["model.layers.2.input_layernorm.weight"],
         "non-finite-weight": ["model.norm.weight"],
@@ -331,33 +349,33 @@ def test_missing_unknown_and_non_finite_tensors_are_all_reported(converted):
     }
 
 
-def test_a_prediction_layer_is_noted_and_its_scales_are_checked(converted):
+def test_an_mtp_layer_is_noted_and_its_scales_are_checked(converted):
     extra = "mtp.layers.0.self_attn.o_proj"
-    with tensors_of(folder := converted()) as tensors:
+    with edit_tensors(folder := converted()) as tensors:
         tensors[f"{extra}.weight"] = torch.randn(130, 128)
         quantize(tensors, extra)
-    assert "extra-layer" in noted(folder)
-    with tensors_of(folder) as tensors:
+    assert "extra-layer" in note_kinds(folder)
+    with edit_tensors(folder) as tensors:
         tensors[f"{extra}.weight_scale_inv"][1] = 0
-    assert found(folder) == {"bad-scale": [f"{extra}.weight_scale_inv"]}
+    assert findings(folder) == {"bad-scale": [f"{extra}.weight_scale_inv"]}
 
 
 def test_experts_stored_both_stacked_and_apart(converted):
     stack = f"{LAYER}.mlp.experts.down_proj"
-    with tensors_of(folder := converted()) as tensors:
+    with edit_tensors(folder := converted()) as tensors:
         quantized = lowroll.quantize(torch.randn(4, 128, 384))
         tensors[stack] = quantized.codes.view(torch.float8_e4m3fn)
         tensors[f"{stack}_scale_inv"] = quantized.scale
-    assert list(found(folder)) == ["repeated-weight"]
+    assert list(findings(folder)) == ["repeated-weight"]
 
 
-def test_a_declaration_without_its_tensors_and_the_reverse(source, converted, tmp_path):
+def test_a_quant_config_without_its_tensors_and_the_reverse(source, converted, tmp_path):
     folder = converted()
     plain = shutil.copytree(source(), tmp_path / "plain")
     shutil.copy(folder / "config.json", plain)
     shutil.copy(source() / "config.json", folder)
-    assert found(plain) == {"contradiction": [str(plain / "config.json")]}
-    assert {kind: len(names) for kind, names in found(folder).items()} == {"contradiction": 32}
+    assert findings(plain) == {"contradiction": [str(plain / "config.json")]}
+    assert {kind: len(names) for kind, names in findings(folder).items()} == {"contradiction": 32}
 
 
 # Targets
@@ -366,11 +384,11 @@ def test_a_declaration_without_its_tensors_and_the_reverse(source, converted, tm
 def test_an_ignore_list_is_checked_against_the_target_or_else_against_all(converted):
     set_ignore(folder := converted(), ["lm_head", "gate"])
     routers = ["model.layers.0.mlp.gate", ROUTER]
-    assert found(folder) == found(folder, target="vllm") == {"ignore-list": routers}
-    assert found(folder, target="sglang") == found(folder, target="transformers") == {}
+    assert findings(folder) == findings(folder, target="vllm") == {"ignore-list": routers}
+    assert findings(folder, target="sglang") == findings(folder, target="transformers") == {}
 
 
-def test_targets_that_err_alike_share_a_finding_that_names_the_entry(converted):
+def test_targets_that_err_alike_share_a_finding_that_names_the_pattern(converted):
     set_ignore(folder := converted(), ["lm_head", "model.layers.0.mlp.gate", ROUTER, UP])
     (finding,) = check(folder).findings
     assert finding.cause.startswith("For vLLM and SGLang, `ignored_layers` exempts modules")
@@ -379,18 +397,18 @@ def test_targets_that_err_alike_share_a_finding_that_names_the_entry(converted):
 
 def test_modelopts_own_file_is_read_where_config_json_is_silent(source, converted):
     shutil.copy(source() / "config.json", folder := converted(NVFP4))
-    assert found(folder) == {}
+    assert findings(folder) == {}
     path = folder / "hf_quant_config.json"
     path.write_text(path.read_text().replace('"lm_head"', '"embed_tokens"'))
-    assert found(folder) == {"ignore-list": ["lm_head"]}
+    assert findings(folder) == {"ignore-list": ["lm_head"]}
 
 
 def test_shapes_fail_only_where_a_target_or_ranks_are_asked_for(converted):
     folder = converted(FP8, "granitemoe")  # two KV heads of 32 make half a block
     attention = [f"model.layers.{n}.self_attn.qkv_proj" for n in (0, 1)]
-    assert noted(folder) == {"shape", "unsupported"}
-    assert found(folder, target="vllm") == {"shape": attention}
-    assert list(found(folder, target="transformers")) == ["unsupported"]
+    assert note_kinds(folder) == {"shape", "unsupported"}
+    assert findings(folder, target="vllm") == {"shape": attention}
+    assert list(findings(folder, target="transformers")) == ["unsupported"]
 
 
 def test_check_gives_the_advice_that_plan_gives(source, converted):
@@ -401,7 +419,7 @@ def test_check_gives_the_advice_that_plan_gives(source, converted):
 
 
 @pytest.mark.parametrize(
-    ("how", "cause"),
+    ("spec", "cause"),
     [
         (NVFP4, "no loader for modelopt"),
         (PER_TENSOR, "drops scales named weight_scale"),
@@ -410,28 +428,28 @@ def test_check_gives_the_advice_that_plan_gives(source, converted):
         (CT_NVFP4, "leaves out the global scale"),
     ],
 )
-def test_what_transformers_cannot_load_suits_the_servers(converted, how, cause):
-    (finding,) = check(folder := converted(how), target="transformers").findings
+def test_what_transformers_cannot_load_suits_the_servers(converted, spec, cause):
+    (finding,) = check(folder := converted(spec), target="transformers").findings
     assert (finding.kind, cause in finding.cause) == ("unsupported", True)
-    assert found(folder, target="vllm") == found(folder, target="sglang") == {}
+    assert findings(folder, target="vllm") == findings(folder, target="sglang") == {}
 
 
 @pytest.mark.parametrize("target", ["vllm", "sglang"])
 def test_servers_take_gpt_oss_only_in_its_own_dialect_and_whole(converted, target):
-    assert found(converted(GPT_OSS, "gpt_oss"), target=target, tensor_parallel=4) == {}
-    assert list(found(converted(CT_NVFP4, "gpt_oss"), target=target)) == ["unsupported"]
+    assert findings(converted(GPT_OSS, "gpt_oss"), target=target, tensor_parallel=4) == {}
+    assert list(findings(converted(CT_NVFP4, "gpt_oss"), target=target)) == ["unsupported"]
     partly = converted(GPT_OSS, "gpt_oss", keep=["layers.0"])
-    assert found(partly, target=target) == {"unsupported": ["model.layers.0.mlp.experts"]}
-    assert found(partly) == {}
+    assert findings(partly, target=target) == {"unsupported": ["model.layers.0.mlp.experts"]}
+    assert findings(partly) == {}
 
 
 def test_servers_cannot_name_the_scales_of_granites_stacks(source, converted):
-    with tensors_of(folder := converted(FP8, "granitemoe", keep=["self_attn"])) as tensors:
+    with edit_tensors(folder := converted(FP8, "granitemoe", keep=["self_attn"])) as tensors:
         restore(tensors, source("granitemoe"), "block_sparse_moe")
         for name in [name for name in tensors if name.endswith("put_linear.weight")]:
             quantize(tensors, name.removesuffix(".weight"))
-    assert found(folder, against=source("granitemoe")) == {}
-    assert list(found(folder, target="vllm")) == ["unsupported"]
+    assert findings(folder, against=source("granitemoe")) == {}
+    assert list(findings(folder, target="vllm")) == ["unsupported"]
 
 
 # Against the source
@@ -446,13 +464,12 @@ def test_the_error_is_the_relative_frobenius_norm(source, converted, monkeypatch
 
 
 def swap_gate_and_up(tensors):
-    tensors[f"{GATE}.weight"], tensors[f"{UP}.weight"] = (
-        tensors[f"{m}.weight"] for m in (UP, GATE)
-    )
+    gate, up = f"{GATE}.weight", f"{UP}.weight"
+    tensors[gate], tensors[up] = tensors[up], tensors[gate]
 
 
 @pytest.mark.parametrize(
-    ("how", "corrupt", "modules"),
+    ("spec", "corrupt", "modules"),
     [
         (FP8, swap_gate_and_up, [GATE, UP]),
         (FP8, lambda t: t[f"{UP}.weight_scale_inv"].mul_(1.1), [UP]),
@@ -463,11 +480,11 @@ def swap_gate_and_up(tensors):
     ids=["swapped", "a tenth too large", "overflowing", "one row lost", "inverted"],
 )
 def test_errors_far_beyond_the_formats_show_only_against_the_source(
-    source, converted, command, how, corrupt, modules
+    source, converted, command, spec, corrupt, modules
 ):
-    with tensors_of(folder := converted(how)) as tensors:
+    with edit_tensors(folder := converted(spec)) as tensors:
         corrupt(tensors)
-    assert found(folder) == {}
+    assert findings(folder) == {}
     result = command("check", folder, "--against", source(), "--json")
     (finding,) = json.loads(result.stdout)["findings"]
     assert (finding["kind"], finding["names"]) == ("large-error", [f"{m}.weight" for m in modules])
@@ -475,13 +492,13 @@ def test_errors_far_beyond_the_formats_show_only_against_the_source(
 
 def test_a_kept_tensor_may_be_cast_but_not_changed_and_a_router_not_even_cast(source, tmp_path):
     wide, narrow = (shutil.copytree(source(), tmp_path / name) for name in ("wide", "narrow"))
-    with tensors_of(wide) as tensors:
+    with edit_tensors(wide) as tensors:
         for name in ("lm_head.weight", f"{ROUTER}.weight"):
             tensors[name] = tensors[name].float() * (1 + 2**-12)
-    with tensors_of(narrow) as tensors:
+    with edit_tensors(narrow) as tensors:
         tensors["model.norm.weight"].view(torch.int16)[0] += 1
     changed = [f"{ROUTER}.weight", "model.norm.weight"]
-    assert found(narrow, against=wide) == {"changed-weight": changed}
+    assert findings(narrow, against=wide) == {"changed-weight": changed}
 
 
 # The command
@@ -492,7 +509,7 @@ def test_findings_alike_are_one_entry_with_a_count_examples_and_a_remedy(convert
     assert (result.returncode, "checking" in result.stderr) == (0, True)
     assert result.stdout == "Checked 45 weights (fp8_block, fp8 dialect): no findings.\n"
 
-    with tensors_of(folder) as tensors:
+    with edit_tensors(folder) as tensors:
         for name in [name for name in tensors if ".experts." in name and "scale" in name]:
             tensors[name].zero_()
     result = command("check", folder)
@@ -545,8 +562,8 @@ def truncate(folder):
     path.write_bytes(path.read_bytes()[:-100])
 
 
-def redeclare(folder):
-    with config_of(folder) as config:
+def declare_awq(folder):
+    with edit_quant_config(folder) as config:
         config["quant_method"] = "awq"
 
 
@@ -556,14 +573,14 @@ def redeclare(folder):
         (lambda folder: index_with(folder, "second.safetensors"), r"second\.safetensors.* missing"),
         (lambda folder: index_with(folder, "../x.safetensors"), r"index\.json names '\.\./x"),
         (truncate, r"model\.safetensors is truncated"),
-        (redeclare, r'config\.json, .*quant_method is "awq"'),
+        (declare_awq, r'config\.json, .*quant_method is "awq"'),
         (lambda folder: set_ignore(folder, "lm_head"), r"config\.json, .* must be a list"),
         (lambda folder: (folder / "config.json").unlink(), r"no config\.json"),
     ],
     ids=["missing shard", "shard outside", "truncated", "dialect", "no list", "no config"],
 )
 def test_unreadable_files_end_with_status_2(converted, command, corrupt, message):
-    with tensors_of(folder := converted()):
+    with edit_tensors(folder := converted()):
         pass
     corrupt(folder)
     result = command("check", folder, "--json")
@@ -574,9 +591,9 @@ def test_unreadable_files_end_with_status_2(converted, command, corrupt, message
 def test_a_wrong_source_or_option_ends_with_status_2(source, converted, command, tmp_path):
     folder = converted()
     moe_types.model("qwen3_moe").save_pretrained(smaller := tmp_path / "smaller")
-    with tensors_of(incomplete := shutil.copytree(source(), tmp_path / "incomplete")) as tensors:
+    with edit_tensors(incomplete := shutil.copytree(source(), tmp_path / "incomplete")) as tensors:
         del tensors[f"{UP}.weight"]
-    with tensors_of(broken := shutil.copytree(source(), tmp_path / "broken")) as tensors:
+    with edit_tensors(broken := shutil.copytree(source(), tmp_path / "broken")) as tensors:
         tensors[f"{UP}.weight"][0, 0] = torch.inf
     for options, message in [
         (["--against", source("gpt_oss")], r"config\.json describes another .* a gpt_oss model"),

@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -78,9 +79,16 @@ def test_routers_are_kept_bit_for_bit_with_no_scale_and_listed_in_full(source, o
     router = "model.layers.0.mlp.gate"
     assert [name for name in stored if name.startswith(router)] == [f"{router}.weight"]
     assert same_bits(stored[f"{router}.weight"], folders.tensors(source)[f"{router}.weight"])
-    declared = folders.declared(out)
+    declared = folders.quant_config(out)
     assert declared["ignored_layers"] == declared["modules_to_not_convert"]
     assert set(declared["ignored_layers"]) == {router, "model.layers.2.mlp.gate", "lm_head"}
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_tensor"])
+def test_of_several_faults_in_transformers_the_warning_names_random_experts(out, format):
+    model = tiny.model("granitemoe", hidden_size=192)  # Its attention has partial blocks too.
+    with pytest.warns(UserWarning, match="granitemoe experts, makes random ones"):
+        assert len(lowroll.convert(model, out, format, dialect="fp8").caveats) == 1
 
 
 def test_a_fused_gate_and_up_of_192_rows_each_decode_as_they_do_alone(out, tmp_path):
@@ -189,6 +197,23 @@ def test_a_damaged_or_later_record_is_not_resumed(source, out, state):
         assert lowroll.convert(source, out, **SMALL_SHARDS).bytes_resumed == 0
 
 
+def test_a_record_that_cannot_be_opened_is_an_error_and_costs_no_work(source, out, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        interrupt(source, out)
+    real_open = Path.open
+
+    def failing_open(path, *args, **kwargs):
+        if path.name == "state.json":
+            raise OSError(errno.EIO, "Input/output error")
+        return real_open(path, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", failing_open)
+        with pytest.raises(LowrollError, match="Input/output error"):
+            lowroll.convert(source, out, **SMALL_SHARDS)
+    assert lowroll.convert(source, out, **SMALL_SHARDS).bytes_resumed
+
+
 def test_a_full_disk_is_foreseen_or_else_named_and_the_old_output_stays(source, out, monkeypatch):
     before = folders.contents(folders.convert(source, out, "nvfp4"))
     with monkeypatch.context() as patch:
@@ -246,8 +271,11 @@ def widen(folder):
         (truncate, "model-00002.*truncated"),
         (point_outside, "'../a.safetensors', which is not a file beside it"),
         (widen, r"experts.0.gate_proj.weight is float8_e4m3fn \[96, 192\].*should be"),
-        (lambda f: folders.edit_declared(f, weight_block_size=[64, 128]), "weight_scale_inv is"),
-        (lambda f: folders.edit_declared(f, quant_method="awq"), 'quant_method is "awq"'),
+        (
+            lambda f: folders.edit_quant_config(f, weight_block_size=[64, 128]),
+            "weight_scale_inv is",
+        ),
+        (lambda f: folders.edit_quant_config(f, quant_method="awq"), 'quant_method is "awq"'),
     ],
 )
 def test_a_broken_source_is_named_and_nothing_is_left(source, out, tmp_path, corrupt, message):

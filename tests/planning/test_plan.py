@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 import lowroll
 from lowroll import LowrollError
 from lowroll.planning import Precision, Role, expert_stacks, make_plan, meta_model
+from lowroll.planning.plan_document import from_document, to_document
 
 import moe_types
 import tiny
@@ -23,7 +24,7 @@ SHARED_GATE = Role.SHARED_GATE.value
 ROUTING = (ROUTER, BIAS, Role.ROUTER_PART.value, SHARED_GATE)
 
 
-def known(*rows):
+def available(*rows):
     """Keep the rows whose model type, which comes first, this release of transformers has."""
     return [pytest.param(*row, id=row[0]) for row in rows if row[0] in CONFIG_MAPPING]
 
@@ -69,7 +70,7 @@ QWEN_SHARED = {"mlp.gate.weight": ROUTER, "mlp.shared_expert_gate.weight": SHARE
 
 @pytest.mark.parametrize(
     ("model_type", "expected"),
-    known(
+    available(
         ("deepseek_v3", DEEPSEEK),
         ("glm4_moe", DEEPSEEK),
         (
@@ -139,12 +140,14 @@ def test_a_router_is_found_whatever_it_is_called():
     assert quantized["mlp.gate.weight"] == quantized["mlp.router.weight"] == "linear layer"
 
 
-def test_experts_and_routers_know_the_block_that_they_were_traced_in():
+def test_expert_stacks_are_listed_by_block_even_in_a_plan_from_a_document():
     plan = plan_with_block(Misleading)
+    found = expert_stacks(plan)
     block = "model.layers.1.mlp"
-    assert list(expert_stacks(plan)) == ["model.layers.0.mlp", block]
-    members = {e.name.removeprefix(f"{block}.") for e in plan.entries if e.moe_block == block}
-    assert members == {"experts.gate_up_proj", "experts.down_proj", "up_proj.weight", "norm"}
+    assert list(found) == ["model.layers.0.mlp", block]
+    names = [entry.name.removeprefix(f"{block}.") for entry in found[block]]
+    assert names == ["experts.gate_up_proj", "experts.down_proj"]
+    assert expert_stacks(from_document(to_document(plan))) == found
 
 
 def test_a_bias_of_two_dimensions_is_not_quantized_with_its_router():
@@ -204,7 +207,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 @pytest.mark.parametrize(
     ("model_type", "expected"),
-    known(
+    available(
         *(
             (name, each_expert("mlp", *PROJECTIONS))
             for name in (
@@ -259,7 +262,7 @@ def test_all_that_is_kept_has_its_reason(folder):
 
 @pytest.mark.parametrize(
     ("model_type", "towers"),
-    known(
+    available(
         ("qwen3_5_moe", ("model.visual.",)),
         ("llama4", ("vision_model.", "multi_modal_projector.")),
         ("step3p7", ("vision_model.", "vit_large_projector.")),
@@ -275,7 +278,7 @@ def test_vision_towers_are_listed_and_kept(folder, model_type, towers):
 @pytest.mark.parametrize("inner", [INNER, HIDDEN, HIDDEN // 2, HIDDEN * 2])
 @pytest.mark.parametrize(
     ("model_type", "parts", "transposed", "interleaved"),
-    known(
+    available(
         ("granitemoe", 2, False, False),
         ("gpt_oss", 2, True, True),
         ("llama4", 2, True, False),
@@ -341,7 +344,7 @@ def test_gpt2s_conv1d_is_a_transposed_linear_layer(folder):
 
 @pytest.mark.parametrize(
     ("model_type", "values", "router"),
-    known(
+    available(
         ("dbrx", {"n_layers": 1, "attn_config": {"rope_theta": 1e4}}, "ffn.router.layer.weight"),
         ("doge", {"num_hidden_layers": 1, "is_moe": True}, "mlp.router_gate.weight"),
     ),
@@ -396,7 +399,7 @@ def test_a_tensor_that_loading_splits_has_one_decision(folder):
 
 @pytest.mark.parametrize(
     ("model_type", "values", "matrices"),
-    known(
+    available(
         ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, 58 * 256 * 3),
         ("step3p7", {}, 42 * 3),
     ),

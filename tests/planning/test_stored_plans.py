@@ -39,7 +39,7 @@ def test_a_plan_file_is_refused_with_the_key_that_it_lacks(plan, tmp_path):
         ({"role": "ORACLE"}, "The plan is damaged: 'ORACLE'"),
         ({"dtype": "float7"}, "The plan is damaged: 'float7'"),
         ({"scheme": {"element": "E4M3"}}, "The plan is damaged"),
-        ({"shape": None}, r"The plan is not valid: entries\.0\.shape"),
+        ({"shape": None}, r"The plan is not as lowroll writes it: entries\.0\.shape"),
     ],
 )
 def test_a_damaged_plan_document_is_refused(plan, change, message):

@@ -47,7 +47,7 @@ def contents(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-def declared(folder):
+def quant_config(folder):
     """Read a checkpoint's `quantization_config`."""
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
@@ -58,7 +58,7 @@ def edit_json(path, edit):
     path.write_text(json.dumps(document))
 
 
-def edit_declared(folder, **changes):
+def edit_quant_config(folder, **changes):
     edit_json(folder / "config.json", lambda config: config["quantization_config"].update(changes))
 
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from enum import IntEnum, auto
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,14 +27,31 @@ STORAGE_DTYPES = {
 }
 
 
-def header_errors(weight: StoredWeight, config: QuantConfig | None) -> Iterator[str]:
-    """Yield a sentence for each thing that the headers show to be wrong with a quantized weight."""
+class HeaderFault(IntEnum):
+    """The kinds of error in a weight's headers. An earlier one may be the cause of later ones."""
+
+    CODES_SHAPE = auto()
+    MISSING_SCALE = auto()
+    SCALE_SHAPE = auto()
+    OTHER = auto()
+
+
+class HeaderError(NamedTuple):
+    """One thing that is wrong with a weight's headers, as a sentence and as a kind."""
+
+    message: str
+    fault: HeaderFault = HeaderFault.OTHER
+
+
+def header_errors(weight: StoredWeight, config: QuantConfig | None) -> Iterator[HeaderError]:
+    """Yield each thing that the headers show to be wrong with a quantized weight."""
     if weight.codes is None:
-        yield f"The weights are incomplete; missing: {weight.name}."
+        yield HeaderError(f"The weights are incomplete; missing: {weight.name}.")
         return
+    module = weight.module
     if config is None or weight.rule is None:
         path = config.path if config else "config.json"
-        yield f"{weight.module} is stored quantized, but {path} declares no format for it."
+        yield HeaderError(f"{module} is stored quantized, but {path} declares no format for it.")
         return
     storage = WeightStorage.of(weight)
     scheme = storage.scheme
@@ -46,22 +65,27 @@ def header_errors(weight: StoredWeight, config: QuantConfig | None) -> Iterator[
     ):
         if header is None:
             if is_needed:
-                yield f"The {what} of {weight.module} is missing; {declared}, which needs one."
-        elif not is_needed:
+                message = f"The {what} of {module} is missing; {declared}, which needs one."
+                yield HeaderError(message, HeaderFault.MISSING_SCALE)
+            continue
+        subject = f"The tensor {header.name}"
+        fault = HeaderFault.OTHER
+        if header.shape not in shapes:
+            fault = HeaderFault.CODES_SHAPE if header is weight.codes else HeaderFault.SCALE_SHAPE
+        if not is_needed:
             if header is weight.global_scale:
-                yield f"The tensor {header.name} is a global scale, but {declared}, which has none."
-        elif header.name.removeprefix(weight.module) not in _suffixes_of(config.dialect):
-            yield (
-                f"The tensor {header.name} is not named as in the {config.dialect} dialect, "
-                f"which {config.path} declares."
-            )
+                yield HeaderError(f"{subject} is a global scale, but {declared}, which has none.")
+        elif header.name.removeprefix(module) not in _suffixes_of(config.dialect):
+            dialect = f"the {config.dialect} dialect, which {config.path} declares"
+            yield HeaderError(f"{subject} is not named as in {dialect}.", fault)
         elif header.dtype not in dtypes or header.shape not in shapes:
             expected = TensorHeader(header.name, dtypes[0], shapes[0])
-            yield f"The tensor {header.name} is {header}, but {declared}: it should be {expected}."
+            message = f"{subject} is {header}, but {declared}: it should be {expected}."
+            yield HeaderError(message, fault)
     if scheme.is_grouped and storage.columns % (scheme.block[1] or 1):
-        yield f"The width of {weight.module} is {storage.columns}, but {declared}."
+        yield HeaderError(f"The width of {module} is {storage.columns}, but {declared}.")
     if _parts_may_share_blocks(storage):
-        yield (
+        yield HeaderError(
             f"In {weight.codes.name}, gate and up ({storage.rows} rows each) may share blocks of "
             f"{scheme.block[0]} rows, and nothing says whether they do. Quantize them apart."
         )

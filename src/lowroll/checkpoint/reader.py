@@ -12,6 +12,7 @@ from lowroll.checkpoint.inventory import Inventory, StoredWeight, take_inventory
 from lowroll.errors import LowrollError
 from lowroll.kernels import check_tensor
 from lowroll.planning import Entry, Plan, meta_model, read_config
+from lowroll.planning.plan_file import with_entries
 from lowroll.weights import CalibratedScales, WeightShard
 from lowroll.weights.extra_keys import ExtraKeys
 from lowroll.weights.shards import (
@@ -74,8 +75,8 @@ class Checkpoint:
         """Refuse a weight whose names, dtypes or shapes contradict the config."""
         config = self.quant_config
         if weight.quantized:
-            if message := next(header_errors(weight, config), None):
-                raise LowrollError(message)
+            if error := next(header_errors(weight, config), None):
+                raise LowrollError(error.message)
             assert config
             for key, modules in config.ignore_sets.items():
                 if weight.module in modules:
@@ -169,12 +170,6 @@ def fused_groups(plan: Plan) -> list[list[Entry]]:
     for entry in plan.entries:
         groups.setdefault(entry.group, []).append(entry)
     return list(groups.values())
-
-
-def with_entries(plan: Plan, entries: list[Entry]) -> Plan:
-    """Replace a plan's entries, and name its format after their schemes."""
-    formats = sorted({entry.scheme.name for entry in entries if entry.scheme})
-    return replace(plan, format="+".join(formats) or "bf16", entries=tuple(entries))
 
 
 def _expert_ranges(weights: Iterable[StoredWeight]) -> list[tuple[StoredWeight, range]]:

@@ -41,7 +41,7 @@ class WeightStorage:
             return cls.for_mapping(weight.mapping, scheme, weight.codes.name)
         # The plan has no such matrix, so only the codes tell its shape.
         shape = weight.codes.shape
-        rows, width = (1, 1, *shape)[-2:]
+        rows, width = (1, 1, *shape)[-2:]  # The ones pad a scalar or a vector.
         stack = shape[:1] if len(shape) > 2 else ()
         return cls(scheme, stack, rows, width * 8 // scheme.bits)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from lowroll.cli import options, terminal
-from lowroll.cli.plan import Target, TensorParallel, fold_indices
+from lowroll.cli.plan import Target, TensorParallel
 
 if TYPE_CHECKING:
     from lowroll.conversion.check import CheckReport, Finding
@@ -62,6 +62,8 @@ def _print_report(report: "CheckReport", show_all: bool) -> None:
 
 def _print_errors(errors: dict[str, float], show_all: bool) -> None:
     """Print a table of the errors, with a row for each tensor or for each kind of tensor."""
+    from lowroll.planning.modules import fold_indices
+
     groups: dict[str, list[float]] = {}
     for name, error in errors.items():
         groups.setdefault(name if show_all else fold_indices(name), []).append(error)

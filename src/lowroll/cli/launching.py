@@ -3,7 +3,6 @@
 import json
 import shlex
 import warnings
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,10 +51,11 @@ def precision_flags(format: str, activations: str | None, keep: list[str] | None
     return flags
 
 
-def print_launch(document: dict[str, Any], fold: Callable[[str], str]) -> None:
-    """Print what `launch_document` gave. `fold` makes one name of those of all layers."""
+def print_launch(document: dict[str, Any]) -> None:
+    """Print what `launch_document` gave."""
     from lowroll.compat.launch import API_KEY
     from lowroll.compat.shapes import format_sizes
+    from lowroll.planning.modules import fold_indices
 
     terminal.echo("\nTo serve it for RL:\n")
     for command in filter(None, (document["convert"], document["serve"])):
@@ -65,7 +65,8 @@ def print_launch(document: dict[str, Any], fold: Callable[[str], str]) -> None:
     if config := document["quantization_config"]:
         brief = {key: "..." if key in _IGNORE_KEYS else value for key, value in config.items()}
         terminal.echo(f"Quantization config (whole with --json): {json.dumps(brief):.600}")
-        terminal.echo(f"Kept: {', '.join(dict.fromkeys(map(fold, document['kept'])))}")
+        kept = dict.fromkeys(map(fold_indices, document["kept"]))
+        terminal.echo(f"Kept: {', '.join(kept)}")
     terminal.echo(f"Tensor-parallel sizes that work: {format_sizes(document['tensor_parallel'])}")
     if sizes := document["expert_parallel"]:
         terminal.echo(f"With experts whole on each rank: {format_sizes(sizes)}")

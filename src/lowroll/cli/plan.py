@@ -1,6 +1,5 @@
 """The command `lowroll plan`."""
 
-import re
 from collections import defaultdict
 from math import prod
 from pathlib import Path
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
     from lowroll.planning import Plan
 
 FORMAT_VERSION = 1
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 _MISSED_BUDGET = "Warning: on the held-out prompts it misses the budget. Give more prompts."
 
 Target = Annotated[
@@ -54,7 +52,7 @@ def plan(
     temperature: options.Temperature = 1.0,
     seed: options.Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file at --out.")] = False,
-    every: Annotated[bool, Option("--all", help="Give each layer and expert a row.")] = False,
+    show_all: Annotated[bool, Option("--all", help="Give each layer and expert a row.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """List which tensors are quantized or kept, and why; or search for the best mix of formats."""
@@ -108,12 +106,12 @@ def plan(
         document |= {"bytes_before": result.bytes_before, "bytes_after": result.bytes_after}
         terminal.echo_json(document | {"tensors": _tensor_records(result)})
         return
-    _print_table(result, every)
+    _print_table(result, show_all)
     terminal.echo(f"\n{plan_summary(result, result.bytes_before, result.bytes_after)}")
     if found:
         plan_search.print_result(found)
     if launch:
-        launching.print_launch(launch, fold_indices)
+        launching.print_launch(launch)
 
 
 def plan_summary(plan: "Plan", before: int, after: int) -> str:
@@ -126,18 +124,14 @@ def plan_summary(plan: "Plan", before: int, after: int) -> str:
     )
 
 
-def fold_indices(name: str) -> str:
-    """Replace the index of each layer and expert in a name with a star."""
-    return _INDEX.sub("*", name)
-
-
-def _print_table(plan: "Plan", every: bool) -> None:
-    """Print a row for each kind of tensor, or for `every` one."""
+def _print_table(plan: "Plan", show_all: bool) -> None:
+    """Print a row for each kind of tensor, or with `show_all` for each tensor."""
+    from lowroll.planning.modules import fold_indices
     from lowroll.utils.memory import format_bytes
 
     groups = defaultdict(list)
     for tensor in _tensor_records(plan):
-        name = tensor["name"] if every else fold_indices(tensor["name"])
+        name = tensor["name"] if show_all else fold_indices(tensor["name"])
         decision = f"{tensor['format'] if tensor['quantized'] else 'kept'}: {tensor['reason']}"
         groups[name, "×".join(map(str, tensor["shape"])), decision].append(tensor)
     rows = [["tensor", "count", "shape", "before", "after", "decision"]]

@@ -28,13 +28,16 @@ def caveats(
         if entry.scheme
     ]
     for target in ("transformers", "vllm"):  # SGLang's faults are those of vLLM.
-        warnings = (
-            fault.warning
-            for tensor in written
-            for fault in loader_faults(target, dialect.NAME, plan.model_type, *tensor)
-        )
-        if warning := next(filter(None, warnings), None):
-            yield warning
+        faults = [
+            fault
+            for mapping, scheme, suffix in written
+            for fault in loader_faults(
+                target, dialect.NAME, plan.model_type, mapping, scheme, suffix
+            )
+            if fault.warning
+        ]
+        if faults:
+            yield max(faults, key=lambda fault: fault.drops_weight).warning
     for reader in READERS:
         found = misreadings(reader, dialect.NAME, quantization_config, hf_model, plan)
         if modules := [misreading.module or str(misreading.pattern) for misreading in found]:

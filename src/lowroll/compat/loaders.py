@@ -24,11 +24,13 @@ class LoaderFault:
         cause: what `check` reports. It is empty where the rules for shapes report the fault.
         remedy: what `check` advises.
         warning: what `convert` says when it writes such a weight; empty if it says nothing.
+        drops_weight: whether the weight is not loaded at all. `convert` warns of that first.
     """
 
     cause: str
     remedy: str = "Load the output of `lowroll convert --format bf16` instead."
     warning: str = ""
+    drops_weight: bool = False
 
 
 def reported_fault(
@@ -84,6 +86,7 @@ def loader_faults(
             "transformers dequantizes experts only if they are stored one by one, in a model that "
             "it saves that way itself. Others it may silently load unscaled, or leave random.",
             warning="" if mapping.is_stack else _silently(effect),
+            drops_weight=True,
         )
     if is_experts and dialect == "compressed-tensors":
         if scheme.has_global_scale:

@@ -1,7 +1,7 @@
 """The MoE blocks that vLLM's `flashinfer_trtllm` backend takes. Read from the sources, not run."""
 
 from lowroll.kernels import MoeRequirements, Requirements, Supports, Verdict
-from lowroll.routing import RoutingMethod
+from lowroll.routing import RoutingMethod as Method
 
 VERSIONS = "vLLM 0.32.0 with FlashInfer 0.7.8, on SM10x GPUs"
 
@@ -14,17 +14,23 @@ _ACTIVATIONS = {
     "mxfp4": ["none"],
     "mxfp8": ["dynamic"],
 }
-# Routing methods go by their values in FlashInfer, which are those of `RoutingMethod`.
-_ALL_METHODS = (1, 2, 3, 4, 6, 7, 8)
-_BLOCK_METHODS = (1, 2, 4, 6, 7, 8)
-_METHODS = {**dict.fromkeys(("bf16", "fp8_tensor", "nvfp4"), _ALL_METHODS), "mxfp4": (1, 2, 4)}
+_MXFP4_METHODS = (Method.Renormalize, Method.DeepSeekV3, Method.RenormalizeNaive)
+_BLOCK_METHODS = (*_MXFP4_METHODS, Method.SigmoidRenorm, Method.MiniMax2, Method.Sigmoid)
+_ALL_METHODS = sorted([*_BLOCK_METHODS, Method.Llama4])
+_METHODS = {**dict.fromkeys(("bf16", "fp8_tensor", "nvfp4"), _ALL_METHODS), "mxfp4": _MXFP4_METHODS}
 _ALL_FUNCTIONS = ("silu", "relu2", "clamped_silu", "gpt_oss")
 _FUNCTIONS = {
     **dict.fromkeys(("bf16", "fp8_tensor"), ("silu", "relu2")),
     "mxfp4": ("silu", "gpt_oss"),
 }
 # The most experts and the largest top-k, by routing method.
-_LIMITS = {1: (2048, 32), 2: (1024, 22), 3: (128, 1), 4: (2048, 32), 7: (1024, 32)}
+_LIMITS = {
+    Method.Renormalize: (2048, 32),
+    Method.DeepSeekV3: (1024, 22),
+    Method.Llama4: (128, 1),
+    Method.RenormalizeNaive: (2048, 32),
+    Method.MiniMax2: (1024, 32),
+}
 
 
 def judge(requirements: Requirements) -> Verdict:
@@ -40,7 +46,7 @@ def judge(requirements: Requirements) -> Verdict:
         supports = Supports(
             formats=_ACTIVATIONS,
             functions=_FUNCTIONS.get(format, _ALL_FUNCTIONS),
-            routing_methods=list(map(RoutingMethod, _METHODS.get(format, _BLOCK_METHODS))),
+            routing_methods=list(_METHODS.get(format, _BLOCK_METHODS)),
             max_experts=max_experts,
             max_top_k=max_top_k,
         )
@@ -57,7 +63,7 @@ def judge(requirements: Requirements) -> Verdict:
 def _against_deepseek_routing(moe: MoeRequirements, format: str) -> list[str]:
     """List the limits of the DeepSeekV3 routing kernel that a block exceeds."""
     routing = moe.routing
-    if routing.method is not RoutingMethod.DeepSeekV3:
+    if routing.method is not Method.DeepSeekV3:
         return []
     reasons = []
     if routing.num_groups > 1:
@@ -76,9 +82,9 @@ def cautions(requirements: Requirements) -> list[str]:
     """List the ways in which the backend runs a model, but not quite as the model does."""
     lines = []
     for routing in dict.fromkeys(moe.routing for moe in requirements.moes):
-        if routing.method is RoutingMethod.DeepSeekV3 and routing.num_groups > 1:
+        if routing.method is Method.DeepSeekV3 and routing.num_groups > 1:
             lines.append("Its grouped routing rounds the bias to BF16, which can change experts.")
-        if routing.method is RoutingMethod.MiniMax2 and routing.scale != 1:
+        if routing.method is Method.MiniMax2 and routing.scale != 1:
             lines.append(
                 f"FlashInfer 0.7.8 applies the routing's scale of {routing.scale:g}. Releases "
                 "before its PR 3499 fix that at 1, and vLLM 0.32.0 does not check."

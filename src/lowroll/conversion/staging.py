@@ -130,6 +130,7 @@ class Staging:
                     shutil.rmtree(self._root, ignore_errors=True)
 
     def _load_record(self) -> ResumeRecord | None:
+        """Read the record of an interrupted run. Warn of one that is damaged or another's."""
         if not self._state_path.exists():
             return None
         try:
@@ -138,6 +139,8 @@ class Staging:
                 return state.record
             reason = "had another source, other settings or another release of lowroll."
         except LowrollError as error:
+            if isinstance(error.__cause__, OSError):  # It may pass, so the staged work must stay.
+                raise
             reason = f"left a record that cannot be used. {error}"
         warn(f"Starting afresh: the interrupted conversion {reason}")
         return None

@@ -37,16 +37,16 @@ def expert_stacks(plan: Plan) -> dict[str, list[Entry]]:
     stacks: dict[str, list[Entry]] = {}
     for entry in plan.entries:
         if entry.role is Role.EXPERTS:
-            assert entry.moe_block, "a plan from a document does not know its MoE blocks"
-            stacks.setdefault(entry.moe_block, []).append(entry)
+            # `find_moe_blocks` takes only the parameters of a block's own children for stacks.
+            block, _child, _parameter = entry.name.rsplit(".", 2)
+            stacks.setdefault(block, []).append(entry)
     return stacks
 
 
 def moe_blocks(hf_model: PreTrainedModel, plan: Plan) -> dict[str, MoeBlock]:
     """Describe each MoE block, having checked its family's routing against the model's code."""
     family = family_of(hf_model.config)
-    routers = {entry.moe_block: entry for entry in plan.entries if entry.role is Role.ROUTER}
-    biases = [entry for entry in plan.entries if entry.role is Role.ROUTER_BIAS]
+    routers = [e for e in plan.entries if e.role in (Role.ROUTER, Role.ROUTER_BIAS)]
 
     blocks = {}
     returns_pair = {}  # Each kind of block is checked once.
@@ -54,16 +54,22 @@ def moe_blocks(hf_model: PreTrainedModel, plan: Plan) -> dict[str, MoeBlock]:
         assert family.routing
         routing = family.routing(hf_model.config.get_text_config())
         module = hf_model.get_submodule(name)
-        router = routers[name]
-        linear_bias = router.name.removesuffix("weight") + "bias"
-        bias = next((e.name for e in biases if e.moe_block == name and e.name != linear_bias), None)
+
+        # A key is a name within the block. A router may have two biases: that of its linear layer,
+        # and one that the routing adds to the scores.
+        prefix = f"{name}."
+        members = {e.name.removeprefix(prefix): e for e in routers if e.name.startswith(prefix)}
+        (weight_key,) = (key for key, entry in members.items() if entry.role is Role.ROUTER)
+        router = members[weight_key]
+        linear_bias_key = weight_key.removesuffix("weight") + "bias"
+        bias_key = next((key for key in members if key not in (weight_key, linear_bias_key)), None)
+
         experts, inner, hidden = stacks[0].part_shape
         check_integer("The number of experts", experts, least=1, most=2**15)
         routing.check_experts(experts)
         if (kind := (type(module), router.shape)) not in returns_pair:
-            names = (router.name, linear_bias, bias)
-            local_names = (each and each.removeprefix(f"{name}.") for each in names)
-            returns_pair[kind] = check_routing(module, routing, *local_names)
+            keys = weight_key, linear_bias_key, bias_key
+            returns_pair[kind] = check_routing(module, routing, *keys)
         requirements = MoeRequirements(
             routing=routing,
             function=family.function(module.experts),
@@ -73,6 +79,7 @@ def moe_blocks(hf_model: PreTrainedModel, plan: Plan) -> dict[str, MoeBlock]:
             inner=inner,
             biased=len(list(module.experts.parameters())) > len(stacks),
         )
+        bias = prefix + bias_key if bias_key else None
         blocks[name] = MoeBlock(name, router, bias, tuple(stacks), requirements, returns_pair[kind])
     return blocks
 

@@ -3,6 +3,7 @@
 Servers fuse and split each layer by hand, model by model, so its name is all there is to go by.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -85,6 +86,11 @@ def module_of(weight_name: str) -> str:
 def parent_of(weight_name: str) -> str:
     """Name the module that holds the layer that has this weight."""
     return module_of(weight_name).rpartition(".")[0]
+
+
+def fold_indices(name: str) -> str:
+    """Replace the index of each layer and expert in a name with a star."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
 
 
 def experts_module(entry: Entry) -> str:

@@ -48,7 +48,6 @@ def rename_plan(plan: Plan, names: Collection[str]) -> Plan:
             name=rename(entry.name),
             group=rename(entry.group),
             tied=tuple(map(rename, entry.tied)),
-            moe_block=entry.moe_block and rename(entry.moe_block),
         )
         for entry in plan.entries
         if entry.role is not Role.TOWER or entry.name in names

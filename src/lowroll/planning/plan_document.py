@@ -39,7 +39,7 @@ class _PlanRecord:
     entries: list[_EntryRecord]
 
 
-_PLAN_DOCUMENT = DocumentFormat("valid", _PlanRecord)
+_PLAN_DOCUMENT = DocumentFormat("as lowroll writes it", _PlanRecord)
 
 
 def to_document(plan: Plan) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def _unquantized_entries(hf_model: PreTrainedModel, uses: dict[Tensor, TensorUse
 
     entries = []
     for name, tensor in tensors.items():
-        role, layout, moe_block = uses[tensor]
+        role, layout = uses[tensor]
         entry = Entry(
             name=name,
             shape=tuple(tensor.shape),
@@ -110,7 +110,6 @@ def _unquantized_entries(hf_model: PreTrainedModel, uses: dict[Tensor, TensorUse
             parts=layout.parts if on_disk[name][0].part is None else 2,
             transposed=layout.transposed,
             interleaved=layout.interleaved,
-            moe_block=moe_block,
         )
         entries.append(entry)
     return entries

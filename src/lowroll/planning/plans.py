@@ -1,7 +1,7 @@
 """The plan: what happens to each tensor, and why."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
@@ -69,8 +69,6 @@ class Entry:
         parts: 2 where gate and up are fused. They never share a block.
         transposed: whether its matrices are stored [K, N] rather than [N, K].
         interleaved: whether gate and up alternate along N, gate even. If not, gate comes first.
-        moe_block: for experts and routers, the block that the planner traced them in. It is not
-            stored, so a plan that was read from a document lacks it.
     """
 
     name: str
@@ -86,7 +84,6 @@ class Entry:
     parts: int = 1
     transposed: bool = False
     interleaved: bool = False
-    moe_block: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_matrix(self) -> bool:

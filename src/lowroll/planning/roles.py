@@ -12,11 +12,10 @@ from lowroll.planning.routers import CONVOLUTIONS, find_moe_blocks
 
 
 class TensorUse(NamedTuple):
-    """A tensor's role, its layout if it is a matrix, and the MoE block that routes with it."""
+    """A tensor's role, and its layout if it is a matrix."""
 
     role: Role
     layout: MatrixLayout = MatrixLayout()
-    moe_block: str | None = None
 
 
 def tensor_uses(hf_model: PreTrainedModel) -> dict[Tensor, TensorUse]:
@@ -34,9 +33,9 @@ def tensor_uses(hf_model: PreTrainedModel) -> dict[Tensor, TensorUse]:
     uses = {}
     for block, traced in find_moe_blocks(decoder, prefix, hidden).items():
         for name, layout in traced.stacks.items():
-            uses[tensors[f"{block}.{name}"]] = TensorUse(Role.EXPERTS, layout, block)
+            uses[tensors[f"{block}.{name}"]] = TensorUse(Role.EXPERTS, layout)
         for name, role in traced.router.items():
-            uses[tensors[f"{block}.{name}"]] = TensorUse(role, moe_block=block)
+            uses[tensors[f"{block}.{name}"]] = TensorUse(role)
         for module in hf_model.get_submodule(block).modules():
             # One number a token, inside an MoE block, can only weight a shared expert.
             if isinstance(module, nn.Linear) and module.out_features == 1:

@@ -40,7 +40,7 @@ class _ZeroOutput(nn.Module):
 
 @torch.no_grad()
 def check_routing(
-    block: nn.Module, routing: Routing, router: Any, linear_bias: Any, bias: str | None
+    block: nn.Module, routing: Routing, router: str, linear_bias: str, bias: str | None
 ) -> bool:
     """Refuse a block that routes otherwise than declared. Say whether the block returns a tuple.
 
@@ -57,7 +57,9 @@ def check_routing(
     x = randn(_TOKENS, hidden)
     experts = _DiagonalExperts(randn(num_experts, hidden))
     tensors = {router: randn(num_experts, hidden) * hidden**-0.5}
-    tensors |= {name: randn(num_experts) * 0.2 for name in (linear_bias, bias) if name in state}
+    for name in (linear_bias, bias):
+        if name and name in state:
+            tensors[name] = randn(num_experts) * 0.2
 
     # The stand-ins go into a shallow copy that has its own dictionary of children.
     block = copy.copy(block)
@@ -78,7 +80,7 @@ def check_routing(
         raise LowrollError(f"{refusal}: {short_message(error)}") from error
     actual = (output[0] if isinstance(output, tuple) else output).view_as(x)
     logits = nn.functional.linear(x, tensors[router], tensors.get(linear_bias))
-    expected = experts(x, *reference.route(logits, routing, tensors.get(bias)))
+    expected = experts(x, *reference.route(logits, routing, tensors[bias] if bias else None))
     is_close = (actual - expected).norm(dim=1) <= 1e-4 * expected.norm(dim=1)
     wrong = _TOKENS - int(is_close.sum())
     if wrong > _TOLERATED_TOKENS or (bias is None) != (routing.bias_space is None):

@@ -52,6 +52,7 @@ def companions_in(folder: Path) -> list[Path]:
 
 
 def copy_companions(folder: Path, out: Path) -> None:
+    """Copy a model's companion files into the folder of a new checkpoint."""
     for path in companions_in(folder):
         destination = out / path.relative_to(folder)
         destination.parent.mkdir(exist_ok=True)

@@ -18,11 +18,7 @@ from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.modules import experts_module, module_of
 from lowroll.weights import CalibratedScales, WeightShard
-from lowroll.weights.mapping import (
-    WeightMapping,
-    saved_mappings,
-    written_mappings,
-)
+from lowroll.weights.mapping import WeightMapping, saved_mappings, written_mappings
 
 Constants = dict[TensorHeader, float]
 """Tensors that are filled with one calibrated scale each, which is given as a multiplier."""
@@ -119,6 +115,7 @@ def unstacked_modules(plan: Plan, dialect: Dialect | None) -> set[str]:
 def _quantized_output(
     mapping: WeightMapping, dialect: Dialect, scales: CalibratedScales
 ) -> OutputWeight:
+    """Decide the names, dtypes and shapes of a quantized weight's codes and scales."""
     entry = mapping.entry
     scheme = entry.scheme
     assert scheme

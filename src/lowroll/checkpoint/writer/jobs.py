@@ -75,6 +75,7 @@ class WritePlanner:
         yield from encoding.encode_shards(outputs, shards)
 
     def _read_group(self, entries: list[Entry]) -> Iterator[WeightShard]:
+        """Stream a fused group from the source, dequantized if its codes cannot be kept."""
         must_requantize = self._lacks_shared_scale(entries)
         for entry in entries:
             for shard in self.checkpoint.read(self.inventory.by_entry[entry.name]):

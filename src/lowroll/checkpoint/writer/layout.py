@@ -68,6 +68,7 @@ class Layout:
         return layout
 
     def save(self, path: Path) -> None:
+        """Write a layout file, which `load` can read without building the model."""
         dialect = self.dialect.NAME if self.dialect else None
         fields = {"dialect": dialect, "scales": asdict(self.scales), "plan": to_document(self.plan)}
         with translate_io_errors(path):

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,12 +19,11 @@ from lowroll.checkpoint.writer.in_memory import InMemoryTensors
 from lowroll.errors import LowrollError, short_list
 from lowroll.planning import Model, Plan, unwrap_model
 from lowroll.planning.hf_models import find_local
+from lowroll.planning.modules import fold_indices
 from lowroll.planning.ties import is_tied
 from lowroll.utils.isolation import warn
 from lowroll.weights.extra_keys import ExtraKeys
 from lowroll.weights.merge_error import RoundingLoss
-
-_LAYER_OR_EXPERT_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ class ConversionSource:
             return
         expected = inventory.expected
         matrices = {w.module: w.name for w in expected if w.mapping and w.mapping.entry.is_matrix}
-        patterns = {_LAYER_OR_EXPERT_INDEX.sub("*", weight.name) for weight in expected}
+        patterns = {fold_indices(weight.name) for weight in expected}
         extras = ExtraKeys(hf_model)
         for weight in inventory.unexpected:
             self.checkpoint.check_headers(weight)
@@ -83,7 +81,7 @@ class ConversionSource:
                     f"The tensor {name} belongs with {matrix}, but neither the model's "
                     "configuration nor its dialect says what it is."
                 )
-            if _LAYER_OR_EXPERT_INDEX.sub("*", name) in patterns and name not in extras:
+            if fold_indices(name) in patterns and name not in extras:
                 raise LowrollError(
                     f"The tensor {name} lies beyond the layers or experts that config.json gives "
                     "the model."

@@ -87,6 +87,7 @@ def output_spec(hf_model: PreTrainedModel, precision: Precision, dialect: str | 
 
 
 def _choose_dialect(name: str | None, rules: tuple[QuantRule, ...], model_type: str) -> Dialect:
+    """Return the named dialect if it suits the model, or without a name the usual one."""
     if len(rules) > 1:
         if name not in (None, compressed_tensors.NAME):
             raise LowrollError(f"A mix of formats is written as compressed-tensors, not {name}.")
@@ -133,6 +134,7 @@ def _check_dialect(dialect: Dialect, format: str, activations: str, kv_format: s
 
 
 def _experts_only(plan: Plan) -> Plan:
+    """Leave the linear layers unquantized, as the mxfp4 dialect cannot hold them."""
     reason = "the mxfp4 dialect quantizes only experts"
     entries = (
         replace(entry, scheme=None, reason=reason) if entry.role is Role.LINEAR else entry

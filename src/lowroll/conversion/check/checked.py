@@ -12,9 +12,9 @@ from lowroll.checkpoint import Checkpoint, StoredWeight, WeightStorage
 from lowroll.checkpoint.decoding import decode
 from lowroll.checkpoint.files import config_path
 from lowroll.checkpoint.inventory import take_inventory
-from lowroll.checkpoint.reader import with_entries
 from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan, make_plan, meta_model, read_config
+from lowroll.planning.plan_file import with_entries
 from lowroll.weights.extra_keys import ExtraKeys
 from lowroll.weights.shards import split_into_shards
 

@@ -43,7 +43,7 @@ def check(
     found += structure.check_quantized_layers(ckpt)
     found += structure.check_model_config(ckpt)
     if comparison:
-        found += comparison.check_prediction_layers()
+        found += comparison.check_mtp_layers()
 
     valid_weights = []
     done = 0

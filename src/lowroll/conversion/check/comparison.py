@@ -77,12 +77,12 @@ class SourceComparison:
             for part in mapping.parts
         }
 
-    def check_prediction_layers(self) -> Iterator[Issue]:
-        """Find what is gone of the source's prediction layers, however experts are stacked."""
+    def check_mtp_layers(self) -> Iterator[Issue]:
+        """Find what is gone of the source's MTP layers, however experts are stacked."""
         present = {_name_up_to_experts(weight.name) for weight in self._ckpt.inventory.unexpected}
         for name in (weight.name for weight in self._source.inventory.unexpected):
             if self._source.extras.is_mtp(name) and _name_up_to_experts(name) not in present:
-                yield issues.DROPPED_PREDICTION.at(name)
+                yield issues.DROPPED_MTP_LAYER.at(name)
 
     def compare(self, weight: StoredWeight) -> Iterator[Issue]:
         """Compare a weight that can be decoded. An unexpected one that the source lacks passes."""

@@ -60,7 +60,7 @@ EXTRA_LAYER = IssueType(
     "None is needed if they serve speculative decoding.",
     fails=False,
 )
-ABSENT_PREDICTION = IssueType(
+ABSENT_MTP_LAYER = IssueType(
     "absent-prediction-layer",
     "The configuration declares multi-token prediction layers, but no file holds any.",
     "None is needed without speculative decoding. With it, convert again from a source that has "
@@ -162,7 +162,7 @@ CHANGED_WEIGHT = IssueType(
     "Weights that are not quantized differ from the source.",
     _CHECK_SOURCE,
 )
-DROPPED_PREDICTION = IssueType(
+DROPPED_MTP_LAYER = IssueType(
     "dropped-prediction-layer",
     "The source has multi-token prediction layers, and these of their tensors are absent.",
     "Convert again from the source; lowroll carries them over.",

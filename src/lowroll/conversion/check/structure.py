@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from lowroll.checkpoint import JsonSection, StoredWeight, WeightStorage
-from lowroll.checkpoint.decoding import header_errors
+from lowroll.checkpoint import JsonSection, StoredWeight
+from lowroll.checkpoint.decoding import HeaderFault, header_errors
 from lowroll.compat.ignore_lists import declared_kept
 from lowroll.conversion.check import issues
 from lowroll.conversion.check.checked import CheckedCheckpoint, without_opaque_mapping
-from lowroll.conversion.check.issues import Issue, IssueType
+from lowroll.conversion.check.issues import Issue
 from lowroll.errors import LowrollError
 from lowroll.planning import Role
 from lowroll.planning.modules import served_modules
@@ -16,6 +16,11 @@ from lowroll.weights.extra_keys import count_mtp_layers
 from lowroll.weights.shards import Coverage, check_shape
 
 ROUTING_ROLES = (Role.ROUTER, Role.ROUTER_BIAS, Role.ROUTER_PART)
+# Any other fault in a weight's headers is blamed on the config.
+_SCALE_ISSUES = {
+    HeaderFault.MISSING_SCALE: issues.MISSING_SCALE,
+    HeaderFault.SCALE_SHAPE: issues.SCALE_SHAPE,
+}
 
 
 def check_coverage(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
@@ -37,13 +42,13 @@ def check_coverage(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
 
 
 def check_model_config(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
-    """Find prediction layers or a tied head that config.json declares and the files contradict."""
+    """Find MTP layers or a tied head that config.json declares and the files contradict."""
     path = str(ckpt.config_path)
     raw = JsonSection.read(ckpt.config_path)
     sections = (raw.values, raw.section("text_config").values)
     count = max(map(count_mtp_layers, sections))
     if count and not any(ckpt.extras.is_mtp(weight.name) for weight in ckpt.inventory.unexpected):
-        yield issues.ABSENT_PREDICTION.at(path, f"{path} declares {count}.")
+        yield issues.ABSENT_MTP_LAYER.at(path, f"{path} declares {count}.")
     if not is_tied(ckpt.config) and any(section.get("tie_word_embeddings") for section in sections):
         yield issues.UNTIED_HEAD.at(path)
 
@@ -53,9 +58,11 @@ def check_headers(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Issue | None
     assert weight.codes
     name = weight.name
     if weight.quantized:
-        quantized = without_opaque_mapping(weight)
-        errors = " ".join(header_errors(quantized, ckpt.quant_config))
-        return _classify_header_errors(quantized).at(name, errors) if errors else None
+        errors = list(header_errors(without_opaque_mapping(weight), ckpt.quant_config))
+        if not errors:
+            return None
+        issue_type = _SCALE_ISSUES.get(min(error.fault for error in errors), issues.CONTRADICTION)
+        return issue_type.at(name, " ".join(error.message for error in errors))
     if weight.mapping is None:
         return None
     if weight.mapping.entry.dtype.is_floating_point and not weight.codes.dtype.is_floating_point:
@@ -65,24 +72,6 @@ def check_headers(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Issue | None
     except LowrollError as error:
         return issues.CONTRADICTION.at(name, str(error))
     return None
-
-
-def _classify_header_errors(weight: StoredWeight) -> IssueType:
-    """Blame the scales if one is missing or misshapen, and the config for anything else."""
-    if weight.rule is None:
-        return issues.CONTRADICTION
-    storage = WeightStorage.of(weight)
-    if weight.header.shape != storage.codes_shape:
-        return issues.CONTRADICTION
-    needed = [(weight.scale, storage.scale_shapes)]
-    if storage.scheme.has_global_scale:
-        needed.append((weight.global_scale, storage.overall_shapes))
-    if weight.has_static_inputs:
-        needed.append((weight.input_scale, storage.overall_shapes))
-    if any(header is None for header, _ in needed):
-        return issues.MISSING_SCALE
-    shapes_fit = all(header and header.shape in shapes for header, shapes in needed)
-    return issues.CONTRADICTION if shapes_fit else issues.SCALE_SHAPE
 
 
 def check_quantized_layers(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
