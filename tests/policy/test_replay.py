@@ -7,6 +7,7 @@ from dataclasses import replace
 import peft
 import pytest
 import torch
+import transformers
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -29,10 +30,12 @@ def family(request):
     engine = Engine(hf_model, kv_format="fp32")
     rollouts = engine.generate(PROMPTS, n=2, max_tokens=5, ignore_eos=True)
     routers = [entry.name for entry in engine.plan.entries if entry.role is Role.ROUTER]
-    moved = copy.deepcopy(hf_model)
+    perturbed = copy.deepcopy(hf_model)
     for name in routers:
-        moved.get_parameter(name).data.add_(torch.randn_like(moved.get_parameter(name)) * 0.05)
-    return hf_model, rollouts, routers, moved
+        perturbed.get_parameter(name).data.add_(
+            torch.randn_like(perturbed.get_parameter(name)) * 0.05
+        )
+    return hf_model, rollouts, routers, perturbed
 
 
 def experts_used(model, rollout, **options):
@@ -55,11 +58,11 @@ def experts_used(model, rollout, **options):
 
 
 def test_a_perturbed_trainer_takes_the_recorded_experts(family):
-    _, rollouts, routers, moved = family
+    _, rollouts, routers, perturbed = family
     recorded = rollouts[0].experts.long().sort().values
-    assert torch.equal(experts_used(moved, rollouts[0], replay=True), recorded)
-    assert not torch.equal(experts_used(moved, rollouts[0]), recorded)
-    found = gradients(moved, rollouts, replay=True)
+    assert torch.equal(experts_used(perturbed, rollouts[0], replay=True), recorded)
+    assert not torch.equal(experts_used(perturbed, rollouts[0]), recorded)
+    found = gradients(perturbed, rollouts, replay=True)
     assert all(found[name].any() for name in routers)
 
 
@@ -74,8 +77,8 @@ def test_replaying_its_own_routes_changes_nothing(family):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_replays_each_pass_with_its_own_routes(family, reentrant):
-    _, rollouts, _, moved = family
-    policy = copy.deepcopy(moved).train()
+    _, rollouts, _, perturbed = family
+    policy = copy.deepcopy(perturbed).train()
     policy.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     def of_two_passes(model):
@@ -83,7 +86,7 @@ def test_checkpointing_replays_each_pass_with_its_own_routes(family, reentrant):
         sum(score(model, [each], replay=True)[0].sum() for each in rollouts[1:3]).backward()
         return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
-    assert_gradients_match(of_two_passes(policy), of_two_passes(moved), 1e-4)
+    assert_gradients_match(of_two_passes(policy), of_two_passes(perturbed), 1e-4)
 
 
 @pytest.fixture
@@ -123,6 +126,29 @@ def test_a_wrapped_policy_replays_as_the_bare_one_does(wrapper):
         assert_close(torch.cat(score(policy, rollouts, replay=True)), expected)
     found = gradients(policy, rollouts, replay=True)
     assert any(gradient.any() for name, gradient in found.items() if ".experts." in name)
+
+
+class CustomConfig(transformers.MixtralConfig):
+    model_type = "custom"
+
+
+class CustomModel(transformers.MixtralForCausalLM):
+    """A model that transformers' auto classes do not know."""
+
+    config_class = CustomConfig
+
+
+def test_a_custom_model_class_replays_even_on_the_transformers_that_verl_needs(monkeypatch):
+    hf_model = families.model("mixtral")
+    rollouts = Engine(hf_model).generate(PROMPTS, max_tokens=5, ignore_eos=True)
+    rollouts = [replace(r, experts=(r.experts + 1) % 4) for r in rollouts]
+    expected = score(hf_model, rollouts, replay=True)
+    settings = hf_model.config.to_dict()
+    del settings["model_type"]
+    policy = CustomModel(CustomConfig(**settings)).eval()
+    policy.load_state_dict(hf_model.state_dict())
+    monkeypatch.setattr("transformers.__version__", "5.10.4")
+    assert_close(score(policy, rollouts, replay=True), expected)
 
 
 def test_a_model_stored_in_bf16_can_compute_in_fp32(family):

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lowroll.errors import LowrollError
-from lowroll.planning import expert_stacks, make_plan, meta_model, read_config
-from lowroll.planning.multimodal import text_name
+from lowroll.planning import expert_stacks, make_plan, read_config
 from lowroll.rollout import Rollout
 from lowroll.weights.merging import hf_name
 
@@ -53,10 +52,12 @@ class _Replayer(TorchFunctionMode):
     _routes: _Routes | None = None
 
     def before_layer(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Take the routes out of the layer's keywords."""
         self._routes = kwargs.get(_ROUTES_KWARG)
         return args, {key: value for key, value in kwargs.items() if key != _ROUTES_KWARG}
 
     def after_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
+        """Have the routes restored when the backward pass reaches this layer."""
         hidden_states = output[0] if isinstance(output, tuple) else output
         if hidden_states.requires_grad:
             hidden_states.register_hook(partial(self._restore, self._routes))
@@ -94,13 +95,16 @@ def _replayers(model: Any) -> list[_Replayer]:
     if hasattr(model, "_lowroll_replayers"):
         return model._lowroll_replayers
     top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
-    plan = make_plan(meta_model(read_config(model)))
-    blocks = {text_name(name): stacks for name, stacks in expert_stacks(plan).items()}
+    # `meta_model` would refuse a class of the caller's own, and the transformers that verl needs.
+    config = read_config(model)
+    with torch.device("meta"):
+        hf_model = type(model)(config).eval()
+    blocks = expert_stacks(make_plan(hf_model))
     replayers: list[_Replayer] = []
     for prefix, layer in model.named_modules():
         for key, block in layer.named_children():
             # A wrapped block has the same name as its wrapper, which comes first and is hooked.
-            name = text_name(hf_name(f"{prefix}.{key}.")).removesuffix(".")
+            name = hf_name(f"{prefix}.{key}.").removesuffix(".")
             if stacks := blocks.pop(name, None):
                 replayer = _Replayer(len(replayers), stacks[0].part_shape[0], top_k)
                 replayers.append(replayer)
