@@ -83,7 +83,7 @@ def test_the_reference_backend_agrees(saved):
 
 @pytest.mark.parametrize("format", ["bf16", "fp8_block"])
 @pytest.mark.parametrize("model_type", ["granitemoe", "qwen3_moe", "qwen2"])
-class TestTheBitsStayTheSame:
+class TestBatchInvariance:
     @pytest.fixture
     def run(self, saved, model_type, format):
         def run(prompts=PROMPTS, n=3, **options):
@@ -146,7 +146,7 @@ def test_a_dense_model_has_no_experts(saved):
     assert sample(Engine(saved("llama")))[0].experts is None
 
 
-def test_seeds(engine):
+def test_a_sample_follows_from_its_seed_and_its_two_indices(engine):
     def tokens(**options):
         return [tuple(r.token_ids) for r in sample(engine, [[1, 2], [1, 2]], **options)]
 
@@ -184,13 +184,13 @@ def test_no_prompts_give_no_rollouts(engine):
     assert engine.generate([]) == []
 
 
-def speaking(script):
+def scripted_engine(script):
     """Build an engine that, after each token of the script, says the next."""
     return Engine(scripted.model(script), tokenizer=tiny.tokenizer())
 
 
 def test_a_sample_ends_at_its_end_token_unless_told_to_go_on():
-    engine = speaking([10, 11, tiny.END, 12, 13])
+    engine = scripted_engine([10, 11, tiny.END, 12, 13])
     (ended,) = engine.generate([[10]], max_tokens=4)
     assert (ended.token_ids, ended.finish_reason, ended.text) == ([11, tiny.END], "stop", ",")
     (on,) = engine.generate([[10]], max_tokens=4, ignore_eos=True)
@@ -203,7 +203,7 @@ def test_a_sample_ends_at_its_end_token_unless_told_to_go_on():
 )
 def test_stop_strings_span_tokens_and_leave_the_text(stop, text, count):
     script = tiny.tokenizer().encode("wxyé!<|turn|>z")
-    (rollout,) = speaking(script).generate([script[:1]], max_tokens=7, stop=stop)
+    (rollout,) = scripted_engine(script).generate([script[:1]], max_tokens=7, stop=stop)
     assert (rollout.text, rollout.token_ids) == (text, script[1 : count + 1])
     assert len(rollout.logprobs) == count
     assert rollout.finish_reason == ("stop" if count < 7 else "length")
@@ -211,18 +211,18 @@ def test_stop_strings_span_tokens_and_leave_the_text(stop, text, count):
 
 def test_sampled_tokens_are_never_merged():
     a, b = map(tiny.tokenizer().convert_tokens_to_ids, "ab")
-    (rollout,) = speaking([10, a, b]).generate([[10]], max_tokens=2)
+    (rollout,) = scripted_engine([10, a, b]).generate([[10]], max_tokens=2)
     assert tiny.tokenizer().encode(rollout.text) == [tiny.MERGED]
     assert (rollout.token_ids, len(rollout.logprobs)) == ([a, b], 2)
 
 
 def test_progress_adds_up_even_when_samples_end_early():
     steps = []
-    speaking([10, 11, tiny.END]).generate([[10]], n=3, max_tokens=9, progress=steps.append)
+    scripted_engine([10, 11, tiny.END]).generate([[10]], n=3, max_tokens=9, progress=steps.append)
     assert steps == [3, 24]
 
 
-def test_an_interrupted_call_leaves_the_engine_sound(saved):
+def test_an_engine_still_works_after_an_interrupted_call(saved):
     def interrupt(_):
         raise KeyboardInterrupt
 

@@ -29,12 +29,12 @@ def sample(engine):
     return engine.generate(CALIBRATION[:2], n=2, max_tokens=8, ignore_eos=True)
 
 
-def rounded(x, format, amax=None):
+def fake_quantize(x, format, amax=None):
     return lowroll.quantize(x, format, amax=amax).dequantize()
 
 
-def by_token(x, format, amax=None):
-    return rounded(x[..., None, :], format, amax)[..., 0, :]
+def fake_quantize_tokens(x, format, amax=None):
+    return fake_quantize(x[..., None, :], format, amax)[..., 0, :]
 
 
 @torch.no_grad()
@@ -53,7 +53,7 @@ def quantize_weights(hf_model, format):
         for group in groups:
             amax = max(w.abs().max() for w in group) if format in ("fp8_tensor", "nvfp4") else None
             for weight in group:
-                weight.copy_(rounded(weight, format, amax))
+                weight.copy_(fake_quantize(weight, format, amax))
     return simulation.with_bf16_cache(hf_model)
 
 
@@ -71,12 +71,12 @@ def test_weights_and_dynamic_activations_are_the_simulated_ones(format):
     plain, dynamic = (Engine(hf_model, format, activations=a) for a in ("none", "dynamic"))
     assert typical_gap(plain, quantize_weights(hf_model, format)) < 2e-5
     assert typical_gap(dynamic, hf_model) > 5e-3
-    simulation.quantize_activations(hf_model, partial(by_token, format=format))
+    simulation.quantize_activations(hf_model, partial(fake_quantize_tokens, format=format))
     assert typical_gap(dynamic, hf_model) < 2e-5
 
 
 @pytest.mark.parametrize("format", QUANTIZED)
-def test_defaults_round_the_inputs_of_fp8_and_not_of_4_bits(format):
+def test_by_default_fp8_quantizes_activations_and_fp4_does_not(format):
     used = {entry.activations for entry in lowroll.plan(model(), format).entries if entry.scheme}
     assert used == {"none" if "fp4" in format else "dynamic"}
 
@@ -101,7 +101,9 @@ def test_static_scales_cover_the_largest_input_and_are_applied(format):
         hook.remove()
         amax = engine.calibration.scales.inputs[groups[names[module]]] * limit
         assert amax == pytest.approx(largest[module].item(), rel=1e-3)
-        module.register_forward_pre_hook(lambda _, args, a=amax: by_token(args[0], input_format, a))
+        module.register_forward_pre_hook(
+            lambda _, args, a=amax: fake_quantize_tokens(args[0], input_format, a)
+        )
     assert typical_gap(engine, hf_model) < 2e-5
 
 

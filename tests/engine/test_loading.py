@@ -196,7 +196,7 @@ def test_a_head_that_differs_is_audited(saved, command):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "step3p7"])
-def test_a_prediction_layer_past_the_last_is_passed_over(family, tmp_path):
+def test_a_multi_token_prediction_layer_is_skipped(family, tmp_path):
     def add_layer(number):
         def edit(tensors):
             last = {name: t for name, t in tensors.items() if name.startswith("model.layers.1.")}

@@ -67,7 +67,7 @@ def test_what_sglang_would_drop_from_a_tool_is_warned_of(engines):
         prompt_ids(engines["sglang"], [ASKED], tools=[add])
 
 
-def test_a_begun_answer_is_continued_or_warned_of(engine):
+def test_a_final_assistant_message_is_continued_or_warned_of(engine):
     assert prompt_ids(engine, [BEGUN, ASKED], continue_final_message=True) == [
         templated(BEGUN, continue_final_message=True),
         templated(ASKED, add_generation_prompt=True),

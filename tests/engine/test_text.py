@@ -1,4 +1,4 @@
-"""Text is what decoding the whole sequence gives, and ends and limits are transformers' own."""
+"""Detokenizing, stop strings, end-of-sequence tokens and the context length."""
 
 import random
 
@@ -27,36 +27,36 @@ def ids(*pieces):
 
 
 @pytest.fixture(scope="module")
-def speaker():
+def scripted_engine():
     script = ids("▁a", "▁b", "▁c", "</s>", "<0xC3>", "<0xA9>", "c")
     return Engine(scripted.model(script, **SHAPE), tokenizer=LLAMA)
 
 
 @pytest.fixture(scope="module")
-def http(speaker):
-    with served(speaker) as url, httpx2.Client(base_url=url, trust_env=False) as client:
+def http(scripted_engine):
+    with served(scripted_engine) as url, httpx2.Client(base_url=url, trust_env=False) as client:
         yield client
 
 
-def test_a_sample_keeps_the_space_that_joins_it_to_its_prompt(speaker):
-    assert speaker.generate("a")[0].text == " b c"
-    assert speaker.generate("a", skip_special_tokens=False)[0].text == " b c"
-    assert speaker.generate([ids("▁a", "<0xC3>")], max_tokens=2)[0].text == "éc"
+def test_a_sample_keeps_the_space_that_joins_it_to_its_prompt(scripted_engine):
+    assert scripted_engine.generate("a")[0].text == " b c"
+    assert scripted_engine.generate("a", skip_special_tokens=False)[0].text == " b c"
+    assert scripted_engine.generate([ids("▁a", "<0xC3>")], max_tokens=2)[0].text == "éc"
 
 
 @pytest.mark.parametrize(("stop", "text", "count"), [(" b", "", 1), ("a b", " b c", 3)])
-def test_a_stop_string_is_sought_in_the_samples_own_text(speaker, stop, text, count):
-    (rollout,) = speaker.generate("a", stop=stop)
+def test_a_stop_string_is_sought_in_the_samples_own_text(scripted_engine, stop, text, count):
+    (rollout,) = scripted_engine.generate("a", stop=stop)
     assert (rollout.text, len(rollout.token_ids)) == (text, count)
 
 
-def test_a_stop_string_spans_a_special_token_that_the_text_leaves_out(speaker):
-    (rollout,) = speaker.generate("a", stop="cé", ignore_eos=True, max_tokens=6)
+def test_a_stop_string_spans_a_special_token_that_the_text_leaves_out(scripted_engine):
+    (rollout,) = scripted_engine.generate("a", stop="cé", ignore_eos=True, max_tokens=6)
     assert (rollout.text, rollout.finish_reason, len(rollout.token_ids)) == (" b ", "stop", 5)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_echo_and_logprobs_spell_the_whole(http, stream):
+def test_echoed_tokens_add_up_to_the_whole_text(http, stream):
     body = {"prompt": "a", "echo": True, "logprobs": 1, "max_tokens": 6, "ignore_eos": True}
     (choice,) = choices_of(http, "/v1/completions", body | {"stream": stream})
     assert choice["text"] == "a b céc"
@@ -79,7 +79,7 @@ def test_a_new_message_begins_a_text_and_a_continued_one_does_not(http, stream):
 
 @pytest.mark.parametrize("skip", [True, False])
 @pytest.mark.parametrize("tokenizer", [LLAMA, tiny.tokenizer()], ids=["fallback", "byte-level"])
-def test_any_tokens_spell_what_decoding_the_whole_does(tokenizer, skip):
+def test_any_tokens_decode_as_the_whole_sequence_does(tokenizer, skip):
     """The model says whole characters, broken ones, words and special tokens in any order."""
     often = [*tokenizer.encode("a b é\n🙂", add_special_tokens=False), *tokenizer.all_special_ids]
     often += [SHAPE["vocab_size"] - 1]
@@ -119,7 +119,7 @@ def test_an_external_engine_begins_text_with_one_bos_token(saved):
     mock = MockSglang(saved("qwen3_moe"))
     mock.tokenizer = LLAMA
     with running(mock) as url, lowroll.connect(url) as remote:
-        mock.sample = lambda _, settings: MockSglang.sample(mock, [1] * len(_), settings)
+        mock.sample = lambda ids, settings: MockSglang.sample(mock, [1] * len(ids), settings)
         rollouts = remote.generate(["a", "<s>a"], max_tokens=1)
     assert [r.prompt_ids for r in rollouts] == [LLAMA.encode("a"), LLAMA.encode("<s>a")[1:]]
 

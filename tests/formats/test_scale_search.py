@@ -14,7 +14,7 @@ import families
 import folders
 from checks import same_bits, same_rollouts
 
-EACH = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+EACH_FP4_FORMAT = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 
 
 def squared_errors(x, format):
@@ -24,7 +24,7 @@ def squared_errors(x, format):
     )
 
 
-@EACH
+@EACH_FP4_FORMAT
 @given(
     groups=st.integers(1, 40),
     exponent=st.sampled_from([-135, -20, 0, 0, 0, 120]),
@@ -33,13 +33,14 @@ def squared_errors(x, format):
 def test_the_kernel_gives_the_bytes_of_the_reference(format, groups, exponent, dtype):
     torch.manual_seed(groups)
     x = torch.randn(2, 5, 32 * groups) * torch.logspace(-6, 0, 5)[:, None] * 2.0**exponent
-    x[0, 1, :32], scheme = 0, scheme_for(f"{format}_mse")
+    x[0, 1, :32] = 0
+    scheme = scheme_for(f"{format}_mse")
     ours, theirs = (backend.quantize(x.to(dtype), scheme) for backend in (cpu, reference))
     assert same_bits(ours.scale, theirs.scale)
     assert same_bits(ours.codes, theirs.codes)
 
 
-@EACH
+@EACH_FP4_FORMAT
 def test_no_group_is_worse_and_a_fault_is_still_found(format):
     x = torch.randn(64, 256)
     plain, searched = (squared_errors(x, name) for name in (format, f"{format}_mse"))
@@ -70,6 +71,6 @@ def test_the_files_are_standard_and_a_sync_searches_too(tmp_path):
     assert not same_rollouts(folders.sample(engine), folders.sample(Engine(usual)))
 
 
-def test_it_is_for_four_bits():
+def test_the_search_is_refused_for_8_bit_formats():
     with pytest.raises(LowrollError, match="for the 4-bit formats"):
         quantize(torch.ones(1, 32), "mxfp8", scale_rule="mse")

@@ -31,7 +31,8 @@ SMALL = {
 
 
 @pytest.fixture(autouse=True)
-def _checked_elsewhere(monkeypatch):
+def _skip_the_self_test(monkeypatch):
+    """Spare the interpreter the self-test, whose cases test_operations.py runs."""
     if not ON_A_GPU:
         monkeypatch.setattr(selection, "cases_for", lambda needs: [])
 
@@ -78,7 +79,7 @@ def test_gradients_pass_through_biases_and_scaled_logits(device, name):
     assert_gradients_match(found, expected, 0.05)
 
 
-class Rerun:
+class FakeGraphCapturer:
     """A stand-in for CUDA's graphs where there is no GPU: a replay runs the step again."""
 
     def __init__(self, device):
@@ -93,28 +94,31 @@ def test_padded_replays_have_the_same_bits_and_a_sync_keeps_their_memory(device,
     first, second = (families.model("gpt_oss", seed, **SMALL["gpt_oss"]) for seed in (0, 1))
     engine = Engine(first, "nvfp4", device=device, backend="triton")
     plain = Engine(second, "nvfp4", device=device, backend="triton")
-    core_of(plain).runner.graphs, weights = None, core_of(engine).weights
+    core_of(plain).runner.graphs = None
+    core = core_of(engine)
+    weights = core.weights
     if not ON_A_GPU:
-        monkeypatch.setattr(graphs, "GraphCapturer", Rerun)
-        core_of(engine).runner.graphs = graphs.CudaGraphRunner(
-            core_of(engine).runner._forward, core_of(engine).scheduler.kv_cache
-        )
+        monkeypatch.setattr(graphs, "GraphCapturer", FakeGraphCapturer)
+        core.runner.graphs = graphs.CudaGraphRunner(core.runner._forward, core.scheduler.kv_cache)
         weights.is_pinned = True
 
     def addresses():
         tensors = [x for m in weights.matrices.values() for w in m for x in w.operand.memory[:3]]
         return [tensor.data_ptr() for tensor in (*tensors, *weights.vectors.values())]
 
-    settings, before = {"n": 3, "max_tokens": 2, "top_p": 0.9, "ignore_eos": True}, addresses()
+    settings = {"n": 3, "max_tokens": 2, "top_p": 0.9, "ignore_eos": True}
+    before = addresses()
     if ON_A_GPU:
         engine.generate(PROMPTS[1:], **settings)
     engine.sync(second.to(device))
     assert addresses() == before
     assert same_rollouts(*(each.generate(PROMPTS[1:], **settings) for each in (engine, plain)))
-    assert 4 in core_of(engine).runner.graphs._graphs
+    assert 4 in core.runner.graphs._graphs
 
 
 class OnlyOnTheDevice(TorchDispatchMode):
+    """A mode in which any operation on a host tensor that has values fails."""
+
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
         for x in tree_leaves((args, kwargs, result)):
@@ -130,7 +134,9 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monke
         assert all(x.is_meta for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
         launched.add(kernel.__name__)
 
-    meta, hf_model, launched = torch.device("meta"), families.model(name), set()
+    meta = torch.device("meta")
+    hf_model = families.model(name)
+    launched = set()
     monkeypatch.setattr(runtime, "launch", launch)
     monkeypatch.setattr(quantizing, "_check_finite", lambda part: None)
     monkeypatch.setattr(Element, "holds_nan", lambda *_: False)
@@ -141,14 +147,10 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monke
     model = build_model(empty, weights)
     weights.stage(shards_of(plan, hf_model.state_dict().items()))()
     model.ensure_positions(1)
-    memory = cache.KVCache(model, triton, torch.uint8, pages=4, states=4)
-    step = functools.partial(runner.forward, model, memory)
-    inputs = graphs.ModelInputs(
-        *(
-            torch.zeros(2, *[4] * (field == "block_tables"), dtype=torch.int64, device=meta)
-            for field in graphs.ModelInputs._fields
-        )
-    )
+    kv_cache = cache.KVCache(model, triton, torch.uint8, pages=4, states=4)
+    zeros = functools.partial(torch.zeros, dtype=torch.int64, device=meta)
+    inputs = graphs.ModelInputs._make(zeros(2) for _ in graphs.ModelInputs._fields)
+    inputs = inputs._replace(block_tables=zeros(2, 4))
     with torch.no_grad(), OnlyOnTheDevice():
-        assert step(inputs).shape == (2, 259)
+        assert runner.forward(model, kv_cache, inputs).shape == (2, 259)
     assert {"_matmul", "_attention", "_route", "_dispatch", "_combine"} <= launched

@@ -21,8 +21,11 @@ MINIMAX2 = [RoutingMethod.MiniMax2]
 @pytest.fixture
 def register(tmp_path, monkeypatch):
     """A function that installs a backend as pip would, and returns the names of its calls."""
-    site, module, lines = tmp_path / "site", SimpleNamespace(), ["[lowroll.backends]"]
-    (metadata := site / "other-1.0.dist-info").mkdir(parents=True)
+    site = tmp_path / "site"
+    module = SimpleNamespace()
+    lines = ["[lowroll.backends]"]
+    metadata = site / "other-1.0.dist-info"
+    metadata.mkdir(parents=True)
     (metadata / "METADATA").write_text("Name: other\nVersion: 1.0\n")
     monkeypatch.syspath_prepend(site)
     monkeypatch.setitem(sys.modules, "other", module)
@@ -92,7 +95,7 @@ def test_a_named_backend_refuses_with_every_reason(register):
     ]
 
 
-def test_a_broken_plugin_spoils_nothing_and_is_named(register):
+def test_a_broken_plugin_is_named_and_the_other_backends_still_work(register):
     register("broken", target="no_such_module:backend")
     assert Engine(families.model("olmoe")).backend == "cpu"
     with pytest.raises(LowrollError, match="no_such_module:backend cannot be loaded"):
@@ -145,7 +148,7 @@ def test_the_command_needs_only_a_configuration(verdict, name, options, method, 
     assert [caution in line for line in document["target"]["cautions"]] == [True] * bool(caution)
 
 
-def test_the_command_blames_what_is_to_blame_and_names_the_versions(verdict):
+def test_the_command_gives_the_reason_for_a_refusal_and_names_the_versions(verdict):
     text = verdict("Nemotron-3-Nano", "--format", "fp8_tensor")
     assert "cpu: runs (chosen by auto)" in text
     assert "vLLM 0.32.0 with FlashInfer 0.7.8" in text

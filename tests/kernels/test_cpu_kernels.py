@@ -40,7 +40,7 @@ EACH_CACHE = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torc
 EACH_PRECISION = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
 
 
-def stored(backend, stack, precision):
+def make_weight(backend, stack, precision):
     """Allocate a weight in this precision, and write the stack into it."""
     storage, activations = precision
     quantizer = None
@@ -59,7 +59,7 @@ def whole_groups(size, precision):
     return size + -size % (group or 1)
 
 
-def matrices(*shape):
+def random_matrices(*shape):
     return torch.randn(shape) * shape[-1] ** -0.5
 
 
@@ -68,15 +68,18 @@ def matrices(*shape):
 def test_linear(precision, rows, outputs, inputs):
     torch.manual_seed(rows)
     inputs = whole_groups(inputs, precision)
-    x, w = torch.randn(rows, inputs), matrices(1, outputs, inputs)
-    ours, theirs = (b.linear(x, stored(b, w, precision)) for b in (cpu, reference))
+    x, w = torch.randn(rows, inputs), random_matrices(1, outputs, inputs)
+    ours, theirs = (b.linear(x, make_weight(b, w, precision)) for b in (cpu, reference))
     assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
 @EACH_PRECISION
 def test_linear_is_batch_invariant(precision):
     inputs = whole_groups(300, precision)
-    x, weight = torch.randn(101, inputs), stored(cpu, matrices(1, 200, inputs), precision)
+    x, weight = (
+        torch.randn(101, inputs),
+        make_weight(cpu, random_matrices(1, 200, inputs), precision),
+    )
     assert_invariant(lambda rows: cpu.linear(x[rows], weight), len(x))
 
 
@@ -90,7 +93,7 @@ def test_codes_times_codes_are_added_one_by_one_in_fp32(rows, inputs):
     expected = torch.zeros(rows, 70)
     for k in range(inputs):
         expected += x[:, k, None] * w[:, k]  # each product is exact
-    weight = stored(cpu, w[None], PRECISIONS["fp8_block, inputs too"])
+    weight = make_weight(cpu, w[None], PRECISIONS["fp8_block, inputs too"])
     assert same_bits(cpu.linear(x, weight), expected)
     assert not same_bits((x.double() @ w.double().T).float(), expected)
 
@@ -98,8 +101,8 @@ def test_codes_times_codes_are_added_one_by_one_in_fp32(rows, inputs):
 @EACH_PRECISION
 @given(outputs=st.integers(1, 200), inputs=st.integers(1, 300))
 def test_a_packed_weight_reads_back_as_it_was_written(precision, outputs, inputs):
-    stack = matrices(2, outputs, whole_groups(inputs, precision))
-    ours, theirs = (stored(backend, stack, precision).read(1) for backend in (cpu, reference))
+    stack = random_matrices(2, outputs, whole_groups(inputs, precision))
+    ours, theirs = (make_weight(backend, stack, precision).read(1) for backend in (cpu, reference))
     if isinstance(theirs, torch.Tensor):
         assert same_bits(ours, theirs)
     else:
@@ -108,34 +111,37 @@ def test_a_packed_weight_reads_back_as_it_was_written(precision, outputs, inputs
 
 
 def test_each_matrix_of_a_stack_takes_its_own_part_of_the_input():
-    x, stack = torch.randn(9, 3, 40), matrices(3, 70, 40)
+    x, stack = torch.randn(9, 3, 40), random_matrices(3, 70, 40)
     expected = torch.einsum("tek,enk->ten", x, stack).flatten(1)
     for backend in (cpu, reference):
-        weight = stored(backend, stack, PRECISIONS["fp32"])
+        weight = make_weight(backend, stack, PRECISIONS["fp32"])
         assert_close(backend.linear(x.flatten(1), weight), expected)
     fp8 = PRECISIONS["fp8_block, inputs too"]
-    assert_close(*(b.linear(x.flatten(1), stored(b, stack, fp8)) for b in (cpu, reference)))
+    assert_close(*(b.linear(x.flatten(1), make_weight(b, stack, fp8)) for b in (cpu, reference)))
 
 
 @pytest.mark.parametrize("format", ["fp8_block", "mxfp8", "nvfp4"])
 def test_a_matmul_does_not_hide_an_overflow_in_an_input_that_it_rounds(format):
-    x, weight = torch.ones(2, 160), stored(cpu, matrices(1, 9, 160), (SCHEMES[format], "dynamic"))
+    x, weight = (
+        torch.ones(2, 160),
+        make_weight(cpu, random_matrices(1, 9, 160), (SCHEMES[format], "dynamic")),
+    )
     x[1, 131] = torch.inf
     assert cpu.linear(x, weight).isfinite().sum(1).tolist() == [9, 0]
 
 
 def experts_case(precision, function=SILU, biased=False):
-    """Expert 0 gets no token, expert 1 one, and expert 2 all 63."""
+    """Make `run(backend, rows)` for a block in which expert 0 gets no token, 1 one and 2 all 63."""
     hidden, inner = whole_groups(150, precision), whole_groups(200, precision)
     x, topk_weights = torch.randn(63, hidden), torch.rand(63, 2)
     ids = torch.stack([torch.full((63,), 2), torch.randint(3, 6, (63,))], dim=1)
     ids[40, 1] = 1
-    stacks = *matrices(2, 6, inner, hidden), matrices(6, hidden, inner)
+    stacks = *random_matrices(2, 6, inner, hidden), random_matrices(6, hidden, inner)
     biases = tuple(torch.randn(stack.shape[:2]) if biased else None for stack in stacks)
 
     @cache
     def block(backend):
-        gate, up, down = (stored(backend, stack, precision) for stack in stacks)
+        gate, up, down = (make_weight(backend, stack, precision) for stack in stacks)
         return ExpertWeights(None if function.name == "relu2" else gate, up, down, function, biases)
 
     def run(backend, rows):
@@ -201,7 +207,7 @@ def test_rounding_does_not_hide_an_overflow(backend, format):
 
 
 def test_an_expert_that_does_not_exist_is_never_read():
-    weight = stored(cpu, matrices(2, 8, 8), PRECISIONS["bf16"])
+    weight = make_weight(cpu, random_matrices(2, 8, 8), PRECISIONS["bf16"])
     with pytest.raises(IndexError):
         cpu.experts(
             torch.ones(1, 8), torch.tensor([[2]]), torch.ones(1, 1), ExpertWeights(*[weight] * 3)
@@ -233,8 +239,8 @@ def test_norm_is_batch_invariant():
     assert_invariant(lambda rows: cpu.rms_norm(x[rows], weight, 1e-6), len(x))
 
 
-def attention_case(backend, heads, kv_heads, dim, window, dtype, sunk=False):
-    """Two sequences of 37 and 50 tokens on scattered pages, in a cache otherwise full of NaN."""
+def attention_case(backend, heads, kv_heads, dim, window, dtype, has_sinks=False):
+    """Make `run(rows)` for sequences of 37 and 50 tokens, on scattered pages among NaN."""
     torch.manual_seed(dim)
     tables = torch.tensor([[5, 0, 3, 0], [1, 7, 2, 6]])
     positions = torch.cat([torch.arange(37), torch.arange(50)])
@@ -246,7 +252,7 @@ def attention_case(backend, heads, kv_heads, dim, window, dtype, sunk=False):
         pages = LayerCache(torch.full(shape, 0x7F, dtype=dtype), (0.007, 0.02))
     else:
         pages = LayerCache(torch.full(shape, torch.nan, dtype=dtype))
-    sinks = torch.randn(heads) * 3 if sunk else None
+    sinks = torch.randn(heads) * 3 if has_sinks else None
     backend.write_kv(pages, k, v, slots)
 
     def run(rows):
@@ -260,9 +266,11 @@ def attention_case(backend, heads, kv_heads, dim, window, dtype, sunk=False):
 @pytest.mark.parametrize("window", [None, 1, 5, 16, 21])
 @pytest.mark.parametrize("heads", [(4, 2, 64), (3, 1, 24), (2, 2, 130), (5, 5, 2)], ids=str)
 @EACH_CACHE
-@pytest.mark.parametrize("sunk", [False, True])
-def test_attention(heads, window, dtype, sunk):
-    runs = (attention_case(backend, *heads, window, dtype, sunk) for backend in (cpu, reference))
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_attention(heads, window, dtype, has_sinks):
+    runs = (
+        attention_case(backend, *heads, window, dtype, has_sinks) for backend in (cpu, reference)
+    )
     ours, theirs = (run(slice(None)) for run in runs)
     assert_close(ours, theirs)
 
@@ -270,7 +278,7 @@ def test_attention(heads, window, dtype, sunk):
 @pytest.mark.parametrize("window", [None, 21])
 @EACH_CACHE
 def test_attention_is_batch_invariant(window, dtype):
-    assert_invariant(attention_case(cpu, 6, 2, 40, window, dtype, sunk=True), 87)
+    assert_invariant(attention_case(cpu, 6, 2, 40, window, dtype, has_sinks=True), 87)
 
 
 @given(st.integers(0, 70), st.integers(1, 9), st.sampled_from([1, 2, 3, 20]), st.integers(0, 50))
@@ -311,6 +319,7 @@ def in_chunks(run, state_shape, size):
 
 
 def assert_recurrent(run, state_shape):
+    """Check a recurrent kernel against the reference, and against itself in any chunks."""
     whole = in_chunks(partial(run, cpu), state_shape, 11)
     assert_close(whole, in_chunks(partial(run, reference), state_shape, 11))
     for size in (1, 2, 3):
@@ -326,7 +335,7 @@ def test_convolve(biased):
 
 @pytest.mark.parametrize("delta", [False, True])
 def test_scan(delta):
-    (q, k), v, gates = matrices(2, 22, 2, 9), torch.randn(22, 6, 37), torch.rand(2, 22, 6)
+    (q, k), v, gates = random_matrices(2, 22, 2, 9), torch.randn(22, 6, 37), torch.rand(2, 22, 6)
 
     def run(backend, rows, *rest):
         return backend.scan(q[rows], k[rows], v[rows], tuple(gates[:, rows]), delta, *rest)

@@ -40,7 +40,7 @@ def test_each_item_is_done_once(visit, items, threads):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_thread_that_runs_out_of_memory_is_heard(visit, threads):
+def test_a_thread_that_runs_out_of_memory_raises_in_the_caller(visit, threads):
     with pytest.raises(MemoryError):
         visit(np.array([1, 1, 1, 2**60]), threads)
 

@@ -31,14 +31,14 @@ def test_a_block_matches_the_reference(name, format):
         gate = backend.allocate(router.shape, torch.float32)
         gate.write(0, router)
         topk_ids, topk_weights = backend.route(backend.linear(x, gate), needs.routing, bias)
-        quantizer = scheme.for_inputs(block.stacks[0].activations)
-        quantizer = quantizer and ActivationQuantizer(backend.round_inputs, quantizer)
+        input_scheme = scheme.for_inputs(block.stacks[0].activations)
+        quantizer = input_scheme and ActivationQuantizer(backend.round_inputs, input_scheme)
         stacks = [backend.allocate((needs.experts, *m.shape), scheme, quantizer) for m in matrices]
         # Experts that no token chooses stay unwritten, and so take no memory.
         for expert in topk_ids.unique().tolist():
             for stack, matrix in zip(stacks, matrices, strict=True):
                 stack.write(expert, quantize(matrix.roll(expert, 0)[None], format))
-        experts = ExpertWeights(*[None, *stacks][-3:], needs.function)
+        experts = ExpertWeights(*[None, *stacks][-3:], needs.function)  # ungated: no gate
         results.append((topk_ids, backend.experts(x, topk_ids, topk_weights, experts)))
 
     (topk_ids, ours), (expected_ids, expected) = results

@@ -87,7 +87,7 @@ def test_gradients_pass_straight_through_rounded_activations_and_cache():
         assert_gradients_match(ours, unrounded, 1e-2)
 
 
-MOVES = """_to_copy _unsafe_view alias cat clone detach empty expand full index index_select
+DATA_MOVEMENT = """_to_copy _unsafe_view alias cat clone detach empty expand full index index_select
     lift_fresh new_zeros ones select slice split split_with_sizes stack t transpose permute unbind
     unsqueeze squeeze view gather new_ones new_full"""
 ROUNDED_ONCE = "add add_ mul div div_ neg clamp eq"  # IEEE 754 fixes each element's result
@@ -104,7 +104,9 @@ class UnknownOps(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
         name = operation.overloadpacket.__name__
-        is_known = name in f"{MOVES} {ROUNDED_ONCE}".split() and "alpha" not in (kwargs or {})
+        is_known = name in f"{DATA_MOVEMENT} {ROUNDED_ONCE}".split() and "alpha" not in (
+            kwargs or {}
+        )
         if any(x.is_floating_point() for x in tensors) and not is_known:
             self.names.add(name)
         return result
@@ -227,7 +229,7 @@ def test_a_reference_pass_before_backward_leaves_the_gradient_as_it_is(name, che
 
 
 @pytest.mark.parametrize("wrap_first", [True, False])
-def test_lora(wrap_first):
+def test_a_lora_policy_is_exact_and_trains_only_its_adapters(wrap_first):
     hf_model = tiny.model("granitemoe")
     engine = Engine(hf_model, "fp8", activations="none", kv_format="fp32")
     base = sample(engine)

@@ -29,6 +29,7 @@ BLOCKS = [
 
 
 def every_case():
+    """Return the cases by name."""
     sizes = {"precisions": (FP8,), "experts": 18, "hidden": 1, "inner": 1}
     moes = (
         MoeRequirements(routing=r, function=f, biased=f.name == "gpt_oss", **sizes)

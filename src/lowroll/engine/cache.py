@@ -82,8 +82,10 @@ def allocate_kv_cache(
     """Size an engine's KV cache, and allocate it once it is clear that the weights fit too."""
     dtype = KV_FORMATS[weights.kv_format]
     kv_size = sum(math.prod(model.backend.page_shape(*shape)) for shape in model.kv_shapes.values())
-    page_bytes = kv_size * dtype.itemsize + 2 * PAGE_SIZE * math.prod(model.routing_shape)
-    state_bytes = 4 * sum(math.prod(s) for shapes in model.state_shapes.values() for s in shapes)
+    topk_ids_bytes = PAGE_SIZE * math.prod(model.routing_shape) * torch.int16.itemsize
+    page_bytes = kv_size * dtype.itemsize + topk_ids_bytes
+    state_size = sum(math.prod(shape) for layer in model.state_shapes.values() for shape in layer)
+    state_bytes = state_size * torch.float32.itemsize
     fixed_bytes = weights.plan.bytes_after + _WORKSPACE_BYTES
     budget = (memory.available_on(model.device) - fixed_bytes) // 3  # for pages; as much for states
     if tokens is None:

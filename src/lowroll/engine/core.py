@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.02
 
 
 class EngineCore:
-    """The engine without its public face: one batch that serves every thread's requests.
+    """The engine's step loop, which serves every thread's requests in one continuous batch.
 
     It has no thread of its own. Whoever waits for a request runs the steps, for everyone's
     requests. They begin in their order of arrival, so all that follows a control request waits
@@ -135,6 +135,7 @@ class EngineCore:
                 self.scheduler.add(sample for sample in request.samples if sample.index[1] == 0)
 
     def _run_control(self, control: ControlRequest) -> None:
+        """Run a control request's action with nothing cached, and hand any error to its caller."""
         if control.running == "abort":
             for request in list(self._active):
                 self._abort(request)
@@ -150,12 +151,14 @@ class EngineCore:
             control.end()
 
     def _abort(self, request: SampleRequest) -> None:
+        """End a request, with the tokens that its unfinished samples have so far."""
         for sample in request.samples:
             if sample.rollout is None:
                 self._finish(sample, "abort")
         self._notify(request)
 
     def _fail_all(self, error: BaseException) -> None:
+        """End every running request with the error of a step."""
         # An interrupted step leaves pages that are listed as cached but were not written.
         self.scheduler.clear()
         for request in self._active:
@@ -178,9 +181,11 @@ class EngineCore:
             start, end = end, end + len(positions)
             is_computed = sample.num_computed_tokens == len(sample.ids)
             needs_token = is_computed and sample.generates
-            if sample.on_prompt_logits and (scored := positions[:-1] if needs_token else positions):
-                sample.on_prompt_logits(scored, logits[start : start + len(scored)])
-                sample.logits_from = scored.stop
+            if sample.on_prompt_logits:
+                scored = positions[:-1] if needs_token else positions
+                if scored:
+                    sample.on_prompt_logits(scored, logits[start : start + len(scored)])
+                    sample.logits_from = scored.stop
             if is_computed:
                 updated[self._request_of[sample]] = None
             if needs_token:

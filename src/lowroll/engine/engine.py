@@ -54,8 +54,8 @@ class Engine(Handle):
         quantize_router: quantize the routers too, for comparison.
         tokenizer: by default, the one stored with the model.
         device: `cpu`, `cuda` or `cuda:N`.
-        backend: `auto` for the fastest kernels that fit, or `cpu`, `triton`, `reference` (their
-            slow PyTorch twins) or a third party's. A named one runs, or refuses with every reason.
+        backend: `auto` for the fastest kernels that fit, or `cpu`, `triton`, `reference` (slow,
+            in plain PyTorch) or a third party's. A named one runs, or refuses with every reason.
         kv_format: `bf16`, `fp32`, or `fp8` with stored or calibrated scales.
         kv_cache_tokens: the KV cache's size, which also bounds a sequence's length. By default as
             many as fit in 1 GiB, or in a third of what is free on a GPU, and at least 4,096.
@@ -237,8 +237,9 @@ class Engine(Handle):
                     progress(new_tokens)
                 if finished:
                     for sample in newly_finished:
-                        prompt_index, i = sample.index
-                        finished((prompt_index - first_prompt_index) * n + i, sample.result)
+                        prompt_index, sample_index = sample.index
+                        index = (prompt_index - first_prompt_index) * n + sample_index
+                        finished(index, sample.result)
         return [sample.result for sample in request.samples]
 
     @isolated()
@@ -296,6 +297,7 @@ class Engine(Handle):
         return FolderWatcher(self._core.receiver, folder)
 
     def _calibration_ids(self, prompts: Iterable[Prompt]) -> list[list[int]]:
+        """Encode calibration's prompts, and refuse if there is no scale to find or no prompt."""
         if not self._core.weights.static_scales:
             raise LowrollError(
                 "There is nothing to calibrate: that needs static activations or an FP8 KV cache."

@@ -31,6 +31,14 @@ def padded_size(batch_size: int) -> int:
     return 1 << (batch_size - 1).bit_length() if batch_size <= 16 else -(-batch_size // 16) * 16
 
 
+class _CapturedGraph(NamedTuple):
+    """A graph's inputs on the device, its replay function, and the logits that it fills."""
+
+    buffer: Tensor
+    replay: Callable[[], Any]
+    logits: Tensor
+
+
 class GraphCapturer:
     """Captures graphs into one memory pool, which they can share as only one runs at a time."""
 
@@ -59,7 +67,7 @@ class CudaGraphRunner:
         self._forward = forward
         self._kv_cache = kv_cache
         self._max_pages = 0
-        self._graphs: dict[int, tuple[Tensor, Callable[[], Any], Tensor]] = {}
+        self._graphs: dict[int, _CapturedGraph] = {}
 
     def clear(self) -> None:
         """Drop the graphs. They hold static scales by value, and position tables by address."""
@@ -73,29 +81,32 @@ class CudaGraphRunner:
         size = padded_size(len(inputs.input_ids))
         if size not in self._graphs:
             self._capture(size)
-        device_buffer, replay, logits = self._graphs[size]
+        graph = self._graphs[size]
         host_buffer = self._padding(size)
         for view, tensor in zip(self._views(host_buffer, size), inputs, strict=True):
-            view[tuple(map(slice, tensor.shape))] = tensor
-        device_buffer.copy_(host_buffer)
-        replay()
-        return logits[: len(inputs.input_ids)]
+            view[tuple(map(slice, tensor.shape))] = tensor  # the rest of it stays padding
+        graph.buffer.copy_(host_buffer)
+        graph.replay()
+        return graph.logits[: len(inputs.input_ids)]
 
     def _capture(self, size: int) -> None:
+        """Capture the graph for a padded batch size, on inputs that are all padding."""
         if not self._graphs:  # a memory pool is freed with its last graph
             self._capturer = GraphCapturer(self._kv_cache.device)
         buffer = self._padding(size).to(self._kv_cache.device)
         inputs = self._views(buffer, size)
-        self._graphs[size] = (buffer, *self._capturer(lambda: self._forward(inputs)))
+        replay, logits = self._capturer(lambda: self._forward(inputs))
+        self._graphs[size] = _CapturedGraph(buffer, replay, logits)
 
     def _views(self, buffer: Tensor, size: int) -> ModelInputs:
         """Cut a buffer into six vectors [size], followed by the block tables [size, max_pages]."""
         stride = size + size % 2  # which keeps each on a 16-byte boundary
         *vectors, states = buffer[: 6 * stride].view(6, stride)[:, :size]
-        return ModelInputs._make([*vectors, buffer[6 * stride :].view(size, -1), states])
+        block_tables = buffer[6 * stride :].view(size, -1)
+        return ModelInputs._make([*vectors, block_tables, states])
 
     def _padding(self, size: int) -> Tensor:
-        """Make a host buffer in which every token is padding."""
+        """Make a host buffer in which every token writes to the spare page and the spare state."""
         buffer = torch.zeros(6 * (size + size % 2) + size * self._max_pages, dtype=torch.int64)
         inputs = self._views(buffer, size)
         inputs.logits_indices[:] = inputs.sequences[:] = torch.arange(size)

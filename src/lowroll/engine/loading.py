@@ -7,9 +7,9 @@ from dataclasses import replace
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from lowroll import planning
 from lowroll.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
 Folder = str | PathLike[str]
 
 
-def is_quantized(model: Model, config: Any) -> bool:
+def is_quantized(model: Model, config: PreTrainedConfig) -> bool:
     """Say whether a model's files declare it quantized. No weights are downloaded to find out."""
     if isinstance(model, nn.Module):
         return False

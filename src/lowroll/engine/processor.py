@@ -86,11 +86,14 @@ class InputProcessor:
             ids, sampling = rollout.fed_ids, rollout.sampling
             sample = SampleState(ids, num_prompt - 1, index=(index, 0), sampling=sampling)
             sample.generates = False
-            sample.on_prompt_logits = partial(self._fill, logprobs[-1], rollout)
+            sample.on_prompt_logits = partial(self._write_logprobs, logprobs[-1], rollout)
             samples.append(sample)
         return SampleRequest(samples=samples), logprobs
 
-    def _fill(self, out: Tensor, rollout: Rollout, positions: range, logits: Tensor) -> None:
+    def _write_logprobs(
+        self, out: Tensor, rollout: Rollout, positions: range, logits: Tensor
+    ) -> None:
+        """Write the logprobs at these positions of a rollout into their rows of `out`."""
         start = positions.start + 1 - len(rollout.prompt_ids)
         out[start : start + len(logits)] = log_softmax(self.backend, logits, [rollout.sampling])
 

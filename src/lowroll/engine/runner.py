@@ -53,6 +53,7 @@ class ModelRunner:
         """Compute the chunks. Return the logits that they need, valid until the next call."""
         inputs = _prepare_inputs(chunks)
         max_length = self._model.ensure_positions(max(chunk.positions.stop for chunk in chunks))
+        # A decode step has one token for each sequence, and needs the logits of them all.
         if self.graphs and len(inputs.input_ids) == len(inputs.logits_indices) == len(chunks):
             logits = self.graphs.run(inputs, pages_for(max_length))
         else:

@@ -40,8 +40,9 @@ class Scheduler:
         self.pool = PagePool(kv_cache.num_pages)
         self.state_pool = PagePool(kv_cache.num_states)
         self.max_batch_tokens = max_batch_tokens
-        # One state is left for the forks that are not yet scheduled.
-        self.max_sequences = min(max_sequences, (kv_cache.num_states or max_sequences + 1) - 1)
+        self.max_sequences = max_sequences
+        if kv_cache.num_states:  # one state is left for the forks that are not yet scheduled
+            self.max_sequences = min(max_sequences, kv_cache.num_states - 1)
         self.stats = Stats()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -157,6 +158,7 @@ class Scheduler:
         return hashes[index]
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Free a sequence's pages, and put it first in line to be recomputed."""
         self._release(sequence)
         self.waiting.appendleft(sequence)
         self.stats.preemptions += 1

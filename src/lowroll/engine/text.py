@@ -43,6 +43,7 @@ def context_length(config: PreTrainedConfig) -> int:
 
 
 def _scaled_length(rope: Mapping[str, Any], stated: int) -> int:
+    """Return the context length that one set of rotary parameters extends `stated` to."""
     factor: Any = rope.get("factor")
     is_scaled = isinstance(factor, int | float) and math.isfinite(factor)
     if not is_scaled or rope["rope_type"] not in ("yarn", "linear"):

@@ -83,5 +83,6 @@ def _replace_children(context: LayerContext, parent_name: str, parent: nn.Module
         if not hasattr(child, "conv1d"):  # a recurrent layer applies its gated norm itself
             _replace_children(context, name, child)
         matches = (layer_type for layer_type, test in LAYER_TYPES.items() if test(child))
-        if layer_type := Moe if name in context.blocks else next(matches, None):
+        layer_type = Moe if name in context.blocks else next(matches, None)
+        if layer_type:
             setattr(parent, key, layer_type(context, name, child))

@@ -34,12 +34,12 @@ def can_fuse(hf_module: Any, weights: ModelWeights) -> bool:
     if not (isinstance(attention, GroupedAttention) and attention.is_plain):
         return False
     quantizers = (weights.input_quantizers.get(f"{attention.name}.{p}_proj.weight") for p in "qkv")
+    qkv_schemes = {quantizer.scheme if quantizer else None for quantizer in quantizers}
     norms = (norm for norm in hf_module.modules() if isinstance(norm, RMSNorm))
-    return (
-        (isinstance(mlp, Mlp) or (isinstance(mlp, Moe) and bool(mlp.fused) and not mlp.shared))
-        and len({quantizer and quantizer.scheme for quantizer in quantizers}) == 1
-        and all(norm.width and not norm.zero_centered for norm in norms)
-    )
+    has_plain_norms = all(norm.width and not norm.zero_centered for norm in norms)
+    is_plain_moe = isinstance(mlp, Moe) and bool(mlp.fused) and not mlp.shared
+    # The call quantizes the input of q, k and v once for all three.
+    return (isinstance(mlp, Mlp) or is_plain_moe) and len(qkv_schemes) == 1 and has_plain_norms
 
 
 class FusedLayer(Layer):

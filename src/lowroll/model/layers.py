@@ -34,13 +34,20 @@ class ForwardBatch:
     states: dict[str, list[Tensor]]
 
     def attend(
-        self, cache: LayerCache, scale: float, window_start: Tensor | None, *inputs: Any
+        self,
+        cache: LayerCache,
+        scale: float,
+        window_start: Tensor | None,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sinks: Tensor | None,
+        /,
     ) -> Tensor:
         """Cache keys and values, and attend. Each token looks back to its `window_start` [T].
 
-        The inputs are queries, keys and values [T, heads, D], and sinks [heads] or None.
+        Queries, keys and values are [T, heads, D], and sinks are [heads].
         """
-        queries, keys, values, sinks = inputs
         self.write_kv(cache, keys, values)
         return self.backend.attention(queries, cache, self.paged, scale, window_start, sinks)
 
@@ -52,8 +59,11 @@ class ForwardBatch:
         """Run the causal convolution of the layer `name`, and advance its state."""
         return self.backend.convolve(x, taps, bias, self.states[name][0], self.paged)
 
-    def scan(self, name: str, delta: bool, *inputs: Tensor) -> Tensor:
-        """Run the linear recurrence of the layer `name`, and advance its state."""
+    def scan(self, name: str, *inputs: Tensor, delta: bool) -> Tensor:
+        """Run the linear recurrence of the layer `name`, and advance its state.
+
+        `Backend.scan` defines the inputs, and what the `delta` rule changes.
+        """
         queries, keys, values, decays, rates = inputs
         states = self.states[name][1]
         return self.backend.scan(queries, keys, values, (decays, rates), delta, states, self.paged)

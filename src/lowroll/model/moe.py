@@ -89,7 +89,8 @@ class Moe(Layer):
         return reduce(torch.add, y.unflatten(0, topk_ids.shape).unbind(1))[None], topk_ids
 
     def forward(self, hidden_states: Tensor) -> Tensor | tuple[Tensor, None]:
-        y, self.context.topk_ids[self.name] = self._routed_experts(hidden_states)
+        y, topk_ids = self._routed_experts(hidden_states)
+        self.context.topk_ids[self.name] = topk_ids
         if self.shared:
             shared = self.shared(hidden_states)
             if self.has_shared_gate:

@@ -54,7 +54,7 @@ class Mamba2(Recurrent):
         x = x.unflatten(1, (self.num_heads, -1))
         b, c = (each.unflatten(1, (self.num_groups, -1)) for each in (b, c))
         dt = self.time_steps(dt).clamp(*self.dt_limits)
-        y = batch.scan(self.name, False, c, b, x, self.decays(dt), dt)
+        y = batch.scan(self.name, c, b, x, self.decays(dt), dt, delta=False)
         y = (y + self.vector("D")[:, None] * x).flatten(1) * self.backend.pointwise(gate, "silu")
         groups = y.unflatten(1, (self.num_groups, -1))
         y = self.backend.rms_norm(groups, y.new_ones(groups.shape[-1]), self.epsilon).flatten(1)
@@ -82,6 +82,7 @@ class GatedDeltaNet(Recurrent):
         q, k = self._l2_norm(q, self.k_dim**-0.5), self._l2_norm(k, 1.0)
         v = v.unflatten(1, (-1, self.v_dim))
         decays = self.decays(self.time_steps(a))
-        y = batch.scan(self.name, True, q, k, v, decays, self.backend.pointwise(b, "sigmoid"))
+        beta = self.backend.pointwise(b, "sigmoid")
+        y = batch.scan(self.name, q, k, v, decays, beta, delta=True)
         y = self.backend.rms_norm(y, self.vector("norm.weight"), self.epsilon).flatten(1)
         return self.linear(y * self.backend.pointwise(gate, "silu"), "out_proj")[None]

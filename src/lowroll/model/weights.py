@@ -21,8 +21,8 @@ _FP8_KV_SCHEME = Scheme(block=(None, None))
 class WeightSource(Protocol):
     """The table in which layers look up their weights, by name, at every call.
 
-    The engine's is `ModelWeights`. Exact mode's adds gradients, and the analysis's picks each
-    matrix from one of several formats.
+    The engine uses `ModelWeights`. Exact mode's `TrainedWeights` adds gradients, and the analysis
+    has a source that picks each matrix from one of several formats.
     """
 
     plan: Plan
@@ -56,8 +56,8 @@ class ModelWeights:
         vectors: norms and biases, in fp32.
         is_pinned: whether new weights must be copied into the memory of the old, which CUDA
             graphs read.
-        input_scales: the static activation scales, by fused group. They outlast any sync.
-        kv_scales: the scales of an FP8 cache's keys and values, by attention module. So do they.
+        input_scales: the static activation scales, by fused group. A sync keeps them.
+        kv_scales: the scales of an FP8 cache's keys and values, by attention module, also kept.
         input_quantizers: the quantizer of each matrix whose activations are quantized.
         rearranged: the function that cuts up each matrix that is held as other stacks.
         fused_calls: the calls that fused layers have bound to these weights. A swap drops them.
@@ -182,6 +182,7 @@ class ModelWeights:
         return swap
 
     def _copy_in(self, matrices: dict[str, list[Weight]], vectors: dict[str, Tensor]) -> None:
+        """Copy staged weights into those in use, whose addresses CUDA graphs hold."""
         for name, parts in matrices.items():
             for in_use, staged in zip(self.matrices[name], parts, strict=True):
                 in_use.assign(staged)
@@ -191,7 +192,8 @@ class ModelWeights:
     def overwrite(self, shards: Iterable[WeightShard]) -> None:
         """Quantize a whole model into the memory of the one in use. An error leaves it broken."""
         self._retired = self.matrices
-        self.stage(shards)()
+        swap = self.stage(shards)
+        swap()
         self.trim()
 
     def trim(self) -> None:
@@ -225,6 +227,7 @@ class ModelWeights:
             return [owner.allocate(entry.part_shape, dtype, quantizer) for _ in range(entry.parts)]
 
     def _pack_unquantized(self, stack: Tensor, dtype: torch.dtype) -> Weight:
+        """Hold a stack [E, N, K] as plain floats in the backend's layout."""
         count, rows, columns = stack.shape
         with self.device:
             weight = self.kernels.base.allocate((count, rows, columns), dtype)

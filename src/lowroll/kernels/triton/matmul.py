@@ -63,6 +63,7 @@ def _tile_matmul(
 ) -> tl.tensor:
     """Compute a tile [outputs, tokens] from `args`, which are a weight, an input and a bias.
 
+    `at` is the matrix within the stack, the tile's rows of that matrix, and its rows of the input.
     With QUANT, the input is quantized to the weight's own ELEMENT and SCALE.
     """
     weight, x, bias = args
@@ -179,7 +180,7 @@ def _matmul(
 
 @dataclass(frozen=True)
 class MatmulArgs:
-    """A weight with its input, from `DeviceWeight.prepared`, and any bias [E, N]."""
+    """A weight with its input, from `DeviceWeight.prepare_input`, and any bias [E, N]."""
 
     weight: DeviceWeight
     x: Operand

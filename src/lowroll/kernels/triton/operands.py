@@ -30,8 +30,9 @@ class Operand:
     """A stack [E, N, K], contiguous, as kernels are given it.
 
     Attributes:
-        memory: its values or codes; fine scales; coarse ones; the coarse scales' block, as rows and
-            columns; and their grid, down and across.
+        memory: the tuple that kernels index. [0] is the values or codes, [1] the fine scales and
+            [2] the coarse ones. [3] and [4] are the rows and columns that share a coarse scale,
+            and [5] and [6] count those blocks down and across a matrix.
         element: how its values are stored.
         scale: how its finest scales are stored.
         shape: the shape of the values.
@@ -140,6 +141,7 @@ def _decode_rows(operand: Operand, first: int, count: int) -> Tensor:
 
 
 def _quantize_tokens(x: Tensor, scheme: Scheme, overall: float | None) -> Operand:
+    """Quantize each token of [T, K] as a matrix of its own, with any static overall scale."""
     static = None if overall is None else x.new_full((len(x), 1), overall)
     return Operand.of(quantize(x[:, None], scheme, static))
 

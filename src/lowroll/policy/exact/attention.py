@@ -48,8 +48,8 @@ class TreeBatch(ForwardBatch):
         kernel = partial(super().convolve, name)
         return straight_through(kernel, partial(_convolve, self.paged.positions), x, taps, bias)
 
-    def scan(self, name: str, delta: bool, *inputs: Tensor) -> Tensor:
-        kernel = partial(super().scan, name, delta)
+    def scan(self, name: str, *inputs: Tensor, delta: bool) -> Tensor:
+        kernel = partial(super().scan, name, delta=delta)
         return straight_through(kernel, partial(_scan, self.tree, delta), *inputs)
 
 

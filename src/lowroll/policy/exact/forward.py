@@ -89,6 +89,9 @@ class ExactForward:
         self._policy = policy
         self._quantized = quantized
         self._weights = TrainedWeights(quantized)
+        # `refresh` sets these two for each forward pass.
+        self._restore_weights: Callable[[], None] = lambda: None
+        self._checkpointing = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExactForward":
         names = {entry.name for entry in self._quantized.plan.entries}
@@ -115,7 +118,7 @@ class ExactForward:
         """Run a decoder layer, under activation checkpointing if the policy asks for that."""
         if not self._checkpointing:
             return forward(*args, **kwargs)
-        restore = self._restore
+        restore = self._restore_weights
 
         @isolated()
         def run(*args: Any) -> Any:
@@ -132,7 +135,7 @@ class ExactForward:
                 "Move it to the engine's device before calling make_exact."
             )
         model = self._model  # first, as its layers say how some weights are to be held
-        self._restore = self._weights.refresh(self._policy)
+        self._restore_weights = self._weights.refresh(self._policy)
         layers = decoder_layers(self._policy) if torch.is_grad_enabled() else []
         self._checkpointing = any(m.gradient_checkpointing and m.training for m in layers)
         return model

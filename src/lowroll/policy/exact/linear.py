@@ -55,21 +55,27 @@ class _WeightGrads:
     def __init__(self, weights: list[TrainedMatrix]) -> None:
         self._weights = weights
         self._sources = list(dict.fromkeys(weight.parameter for weight in weights))
+        # Each parameter's shape and type, or None if it needs no gradient.
+        self._layouts: list[tuple[torch.Size, torch.dtype] | None] = []
 
     def parameters(self) -> list[Tensor]:
-        """Return the parameters to tie into the graph. None is made if no graph is recorded."""
+        """Return the parameters to tie into the graph. None is merged without a graph."""
         parameters = [source() for source in self._sources] if torch.is_grad_enabled() else []
         self._layouts = [(p.shape, p.dtype) if p.requires_grad else None for p in parameters]
         return parameters
 
     def allocate(self, device: torch.device) -> tuple[list[Any], dict[TrainedMatrix, Tensor]]:
         """Return zeros for each parameter that needs a gradient, and each weight's view of them."""
-        grads = [x and torch.zeros(x[0], dtype=x[1], device=device) for x in self._layouts]
+        grads = [
+            torch.zeros(layout[0], dtype=layout[1], device=device) if layout else None
+            for layout in self._layouts
+        ]
         pairs = ((weight, grads[self._sources.index(weight.parameter)]) for weight in self._weights)
         return grads, {weight: weight.view(grad) for weight, grad in pairs if grad is not None}
 
 
 def _matmul_into(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """Write a @ b into `out`, without a temporary where its layout allows."""
     if out.dtype == a.dtype and out.is_contiguous():
         torch.mm(a, b, out=out)
     else:
@@ -224,7 +230,9 @@ def _expert_backward(
     for projection, d_output, x in zip(gate_up, d_outputs, xs, strict=True):
         projection.write_grads(expert, d_output, x)
     dx = d_outputs[0] @ matrices[0]
-    return dx.addmm_(d_outputs[1], matrices[1]) if block.gate else dx, d_topk_weights
+    if block.gate:
+        dx.addmm_(d_outputs[1], matrices[1])
+    return dx, d_topk_weights
 
 
 def experts(

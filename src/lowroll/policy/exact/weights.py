@@ -114,6 +114,7 @@ class TrainedWeights:
         return self._snapshot is not None and self._snapshot.signature == snapshot.signature
 
     def _restore(self, snapshot: _Snapshot) -> None:
+        """Bring back the weights of an earlier forward pass, or refuse if they have changed."""
         if self._holds(snapshot):
             return
         if not snapshot.is_intact:
