@@ -70,6 +70,7 @@ def test_a_damaged_layout_or_another_json_file_is_refused(saved, command, tmp_pa
         ({"dialect": None}, "damaged"),
         ({"dialect": "gguf"}, "damaged"),
         ({"scales": []}, "is not a layout .*: scales: "),
+        ({"scales": {"inputs": {}}}, r"it lacks 'scales\.kv'"),
     ):
         (tmp_path / "bad.json").write_text(json.dumps(document | change))
         with pytest.raises(LowrollError, match=message):

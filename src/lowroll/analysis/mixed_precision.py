@@ -148,7 +148,7 @@ class MixedPrecisionModel:
         self._selected = SelectedWeights(self.weight_sets, self.kernels.base, self._router)
         self._model = self.build_on(self._selected)
         for name, weights in self.weight_sets.items():
-            weights.scales = scales or CalibratedScales()
+            weights.scales = scales or CalibratedScales.empty()
             commit = weights.stage(Checkpoint(model).shards(plans[name]))
             commit()
 

@@ -141,7 +141,7 @@ class Checkpoint:
 
     def scales(self, plan: Plan) -> CalibratedScales:
         """Read the stored input and KV scales. Where several must be one, take the largest."""
-        scales = CalibratedScales()
+        scales = CalibratedScales.empty()
         if self.quant_config is None:
             return scales
         inventory = self.inventory(plan)

@@ -30,14 +30,14 @@ def check(
     """Find what is wrong with anyone's quantized checkpoint. Exits with 1 if anything is."""
     from lowroll.conversion.check import check as run_check
 
-    with terminal.progress_bars() as progress:
-        task = progress.add_task("checking", total=None)
+    with terminal.stage_bars() as progress:
+        progress.begin("checking")
         report = run_check(
             checkpoint,
             against=against,
             target=target,
             tensor_parallel=tensor_parallel,
-            progress=lambda done, total: progress.update(task, completed=done, total=total),
+            progress=progress.update,
         )
     if as_json:
         settings = {"against": against, "target": target, "tensor_parallel": tensor_parallel}

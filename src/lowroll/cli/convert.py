@@ -40,17 +40,14 @@ def convert(
     from lowroll.utils.memory import format_bytes
 
     prompts = calibration_prompts(model, calibration, column, activations, kv_format)
-    with terminal.progress_bars() as bars:
-        task = bars.add_task("reading", total=None)
-        current_stage = None
+    with terminal.stage_bars() as progress:
+        progress.begin("reading")
 
         def advance(stage: str, amount: int, total: int | None) -> None:
-            nonlocal current_stage
-            if stage != current_stage:
-                current_stage = stage
+            if stage != progress.stage:
                 # Calibration gives no total, and counts the prompts' tokens.
-                bars.reset(task, description=stage, total=total or sum(map(len, prompts or ())))
-            bars.advance(task, amount)
+                progress.begin(stage, total or sum(map(len, prompts or ())))
+            progress.advance(amount)
 
         result = conversion.convert(
             model,

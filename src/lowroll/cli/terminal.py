@@ -104,7 +104,11 @@ def echo_columns(rows: Sequence[Sequence[str]]) -> None:
 
 
 def progress_bars() -> Progress:
-    """Create rich's display of bars on standard error. Library code gets `stage_bars` instead."""
+    """Create rich's display of bars on standard error.
+
+    Commands use it through `stage_bars`. Only `lowroll train`, whose stages repeat at every step,
+    lays out bars of its own.
+    """
     from transformers.utils.logging import set_tqdm_hook
 
     # transformers' own bars would draw over ours. The Hub's, for downloads, stay.
@@ -126,19 +130,25 @@ class StageBars:
     def __init__(self, bars: Progress) -> None:
         self._bars = bars
         self._task: TaskID | None = None
+        self.stage: str | None = None
 
     def begin(self, stage: str, total: int | None = None) -> None:
         self.end()
+        self.stage = stage
         self._task = self._bars.add_task(stage, total=total)
 
     def advance(self, amount: int = 1) -> None:
         assert self._task is not None
         self._bars.advance(self._task, amount)
 
+    def update(self, completed: int, total: int) -> None:
+        """Set how far the present stage is, for work that learns its total as it goes."""
+        if self._task is not None:
+            self._bars.update(self._task, completed=completed, total=total)
+
     def end(self) -> None:
         """Show the present stage as complete."""
-        if self._task is not None:
-            self._bars.update(self._task, total=1, completed=1)
+        self.update(1, 1)
 
 
 @contextmanager

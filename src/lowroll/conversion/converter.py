@@ -136,7 +136,7 @@ def convert(
 
     identity = _identity(source_files, spec, quantization_config, calibration, shard_size)
     with staging.lock(identity) as record:
-        if spec.needs_scales and record.scales == CalibratedScales():
+        if spec.needs_scales and record.scales == CalibratedScales.empty():
             if calibration is None:
                 record.scales = _stored_scales(checkpoint, inventory, spec)
             else:

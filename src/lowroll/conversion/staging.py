@@ -124,7 +124,7 @@ class Staging:
                 raise LowrollError(f"Another conversion is writing {self.out}.") from error
             try:
                 with lock:
-                    yield self._load_record() or ResumeRecord(0, CalibratedScales(), [])
+                    yield self._load_record() or ResumeRecord(0, CalibratedScales.empty(), [])
             finally:
                 if not self._state_path.exists():
                     shutil.rmtree(self._root, ignore_errors=True)

@@ -72,12 +72,12 @@ class ModelLoader:
         self.hf_model = planning.meta_model(self.config)
 
         self._checkpoint: Checkpoint | None = None
-        self.scales = CalibratedScales()
+        self.scales = CalibratedScales.empty()
         if stored := self._stored_plan(precision, as_stored):
             self.plan = _with_activations(stored, precision.activations)
         else:
             # Stored input scales belong to the stored format, but those of the KV cache still hold.
-            self.scales = CalibratedScales(kv=self.scales.kv)
+            self.scales = CalibratedScales(inputs={}, kv=self.scales.kv)
             self.plan = planning.make_plan(self.hf_model, precision)
             warn_if_unlike_converted(self.plan, precision.format)
 

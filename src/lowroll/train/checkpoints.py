@@ -25,7 +25,7 @@ from lowroll.errors import LowrollError, short_list, short_message
 from lowroll.train.ranks import local_tensor
 from lowroll.train.saving import SHARD_BYTES, has_adapters, save_policy
 from lowroll.train.trainer import PolicyTrainer
-from lowroll.utils.documents import DocumentFormat
+from lowroll.utils.documents import DocumentFormat, LaterVersion
 from lowroll.utils.files import fsync, publish, translate_io_errors
 
 
@@ -170,10 +170,10 @@ def read_state(checkpoint: Path) -> TrainerState:
     """
     try:
         state = _STATE_FORMAT.read(checkpoint / _STATE_JSON)
+    except LaterVersion:
+        raise
     except LowrollError as error:
-        if error.__cause__ is None:  # Nothing failed to parse: a later release wrote it.
-            raise
-        raise _unreadable(checkpoint, _STATE_JSON, error.__cause__) from error
+        raise _unreadable(checkpoint, _STATE_JSON, error.__cause__ or error) from error
     names = _tensor_files(checkpoint)
     for name, expected in state.files.items():
         if name not in names:

@@ -37,7 +37,7 @@ def save_policy(policy: Any, folder: Path, ranks: Ranks) -> None:
     plan = make_plan(hf_model)
     source = open_source(policy, hf_model, plan, all_gather=True)
     planner = WritePlanner(source.checkpoint, source.checkpoint.inventory(plan), OutputSpec(plan))
-    jobs = list(planner.jobs(CalibratedScales()))
+    jobs = list(planner.jobs(CalibratedScales.empty()))
     files = ShardFiles(folder, (header for job in jobs for header in job.headers), SHARD_BYTES)
     if ranks.is_rank_zero:
         files.create()

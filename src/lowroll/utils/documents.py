@@ -17,6 +17,10 @@ from lowroll.errors import LowrollError, short_message
 Schema = TypeVar("Schema")
 
 
+class LaterVersion(LowrollError):
+    """A refusal of something that a later release wrote. It is not damaged."""
+
+
 class ConflictingKey(ValueError):
     """A key that one JSON object holds twice, with different values."""
 
@@ -58,7 +62,7 @@ def validate(schema: type[Schema], value: object) -> Schema:
 def check_version(source: object, found: object, latest: int) -> None:
     """Refuse a format version that this release does not know. It reads 1 to `latest`."""
     if found not in range(1, latest + 1):
-        raise LowrollError(
+        raise LaterVersion(
             f"{source} is from a later release of lowroll: it has the format version "
             f"{found!r:.20}, and this release reads up to {latest}. Upgrade lowroll."
         )

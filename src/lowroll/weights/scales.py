@@ -1,6 +1,6 @@
 """The scales that come from calibration rather than from weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -9,12 +9,18 @@ class CalibratedScales:
 
     All are multipliers that fp32 holds exactly. A dialect that stores a divisor stores 1/x.
 
-    Layouts and unfinished conversions store the fields under these names.
+    Layouts and unfinished conversions store the fields under these names. They have no defaults,
+    so that a file that lacks one is refused.
 
     Attributes:
         inputs: static activation scales, by `Entry.group`. A layer's experts share theirs.
         kv: the FP8 KV cache's key and value scales, by the attention module's name in memory.
     """
 
-    inputs: dict[str, float] = field(default_factory=dict)
-    kv: dict[str, tuple[float, float]] = field(default_factory=dict)
+    inputs: dict[str, float]
+    kv: dict[str, tuple[float, float]]
+
+    @classmethod
+    def empty(cls) -> "CalibratedScales":
+        """Make the scales of a model that has none."""
+        return cls({}, {})

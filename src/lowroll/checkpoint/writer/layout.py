@@ -51,7 +51,7 @@ class Layout:
             return cls._read_file(Path(model).expanduser())
         bf16_plan = make_plan(meta_model(read_config(model)))
         if (quant_config := read_quant_config(model)) is None:
-            return cls(bf16_plan, None, CalibratedScales())
+            return cls(bf16_plan, None, CalibratedScales.empty())
         checkpoint = Checkpoint(model)
         plan = checkpoint.stored_plan(bf16_plan) or bf16_plan
         return cls(plan, DIALECTS[quant_config.dialect], checkpoint.scales(plan))
