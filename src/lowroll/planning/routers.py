@@ -69,7 +69,7 @@ def find_moe_blocks(decoder: nn.Module, prefix: str, hidden: int) -> dict[str, T
     blocks = {}
     by_signature: dict[Hashable, TracedBlock] = {}
     for name, module in decoder.named_modules(prefix=prefix):
-        if not (expert_sets := _expert_sets(module)):
+        if not (expert_sets := find_expert_sets(module)):
             continue
         if (signature := _signature(module)) not in by_signature:
             stacks = [stack for names in expert_sets for stack in names]
@@ -82,7 +82,7 @@ def find_moe_blocks(decoder: nn.Module, prefix: str, hidden: int) -> dict[str, T
     return blocks
 
 
-def _expert_sets(block: nn.Module) -> list[list[str]]:
+def find_expert_sets(block: nn.Module) -> list[list[str]]:
     """Name the 3-D weights of a module's children, grouped by the set of experts that they form."""
     declared = []
     others = []

@@ -24,6 +24,7 @@ from lowroll.checkpoint.dialects import modelopt
 from lowroll.checkpoint.writer.layout import Layout
 from lowroll.errors import LowrollError, Unreachable, check_choice, short_message
 from lowroll.planning import Plan, fetch, meta_model, read_config
+from lowroll.planning.routers import find_expert_sets
 from lowroll.policy.trainer_model import decoder_layers
 from lowroll.remote import sync_check
 from lowroll.remote.base import GenerateRequest, RemoteEngine, ServerInfo, chat_request
@@ -246,15 +247,15 @@ class ExternalEngine(RemoteEngine):
 
     @cached_property
     def _is_moe_layer(self) -> list[bool]:
-        """A flag for each decoder layer, which says whether it holds a module named `experts`.
+        """A flag for each decoder layer, which says whether it has routed experts.
 
-        A plan is not asked, as that takes seconds, and these servers run models that have none.
+        This asks only the planner's test of shapes, as a whole plan takes seconds. A model whose
+        experts are not stacks, such as DBRX, is taken to have no dense layer.
         """
         model = meta_model(read_config(self._model_path))
-        return [
-            any(name.split(".")[-1] == "experts" for name, _ in layer.named_modules())
-            for layer in decoder_layers(model.get_decoder())
-        ]
+        layers = decoder_layers(model.get_decoder())
+        flags = [any(map(find_expert_sets, layer.modules())) for layer in layers]
+        return flags if any(flags) else [True] * len(flags)
 
     def _drop_dense_layers(self, experts: Tensor) -> Tensor:
         """Remove the rows of zeros that both servers leave in routed experts for dense layers.
