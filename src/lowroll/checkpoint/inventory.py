@@ -128,7 +128,8 @@ def take_inventory(
         elif not name.endswith(_IGNORED_SUFFIXES):
             owner, field = _find_owner(name, headers, weight_map)
             if field in grouped.get(owner, ()):  # a second name for the same thing is unexpected
-                owner, field = name, "codes"
+                owner = name
+                field = "codes"
             grouped.setdefault(owner, {})[field] = header
 
     for name, tensors in grouped.items():

@@ -176,7 +176,8 @@ class EngineCore:
         updated: dict[SampleRequest, None] = {}
         end = 0
         for chunk in chunks:
-            sample, positions = chunk.sequence, chunk.logits_positions
+            sample = chunk.sequence
+            positions = chunk.logits_positions
             assert isinstance(sample, SampleState)
             start, end = end, end + len(positions)
             is_computed = sample.num_computed_tokens == len(sample.ids)

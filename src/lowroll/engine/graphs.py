@@ -50,7 +50,8 @@ class GraphCapturer:
         """Capture a step. Return the function that replays it, and the tensor that this fills."""
         with torch.cuda.device(self._device):
             step()  # Triton compiles and loads a kernel at its first launch, which no graph holds
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            graph = torch.cuda.CUDAGraph()
+            stream = torch.cuda.Stream()
             # Other threads may be staging a sync.
             with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                 result = step()

@@ -83,7 +83,8 @@ class InputProcessor:
             self.text.check_length(num_prompt, num_sampled, f"Rollout {index}")
             self._check_fits_cache(num_prompt + num_sampled, f"Rollout {index}")
             logprobs.append(torch.empty(num_sampled, self.text.vocab_size, dtype=torch.float32))
-            ids, sampling = rollout.fed_ids, rollout.sampling
+            ids = rollout.fed_ids
+            sampling = rollout.sampling
             sample = SampleState(ids, num_prompt - 1, index=(index, 0), sampling=sampling)
             sample.generates = False
             sample.on_prompt_logits = partial(self._write_logprobs, logprobs[-1], rollout)

@@ -129,13 +129,15 @@ def _experts(
     gate, up, down = (ctx.weight(shape, storage, activations) for shape in shapes)
     biases = tuple(ctx.normal(*shape[:2]) if biased else None for shape in shapes)
     block = ExpertWeights(None if function.name == "relu2" else gate, up, down, function, biases)
-    x, weights = ctx.normal(67, hidden), ctx.normal(67, 2)
+    x = ctx.normal(67, hidden)
+    weights = ctx.normal(67, 2)
     ids = ctx.tensor([[3, 2]] * 66 + [[2, 1]])
     return _twice(lambda rows: ctx.backend.experts(x[rows], ids[rows], weights[rows], block))
 
 
 def _route(routing: Routing, experts: int, ctx: CaseContext) -> _Results:
-    logits, bias = ctx.normal(5, experts), ctx.normal(experts, scale=0.2)
+    logits = ctx.normal(5, experts)
+    bias = ctx.normal(experts, scale=0.2)
     logits[0] = 0
     used_bias = bias if routing.bias_space else None
     whole, part = (ctx.backend.route(rows, routing, used_bias) for rows in (logits, logits[-3:]))
@@ -148,7 +150,8 @@ def _rms_norm(ctx: CaseContext) -> _Results:
 
 
 def _rotary(ctx: CaseContext) -> _Results:
-    x, (cos, sin) = ctx.normal(7, 3, 42), ctx.normal(2, 7, 19)
+    x = ctx.normal(7, 3, 42)
+    cos, sin = ctx.normal(2, 7, 19)
     return _twice(lambda rows: ctx.backend.rotary(x[rows], cos[rows], sin[rows]))
 
 
@@ -160,7 +163,8 @@ def _pointwise(function: str, ctx: CaseContext) -> _Results:
 def _attention(dtype: torch.dtype, windowed: bool, ctx: CaseContext) -> _Results:
     """Attend from a few tokens of two sequences; if `windowed`, with a window and sinks."""
     tables = ctx.tensor([[5, 0, 3, 0, 0], [1, 7, 2, 6, 4]])
-    positions, sequences = ctx.tensor([*range(37), *range(70)]), ctx.tensor([0] * 37 + [1] * 70)
+    positions = ctx.tensor([*range(37), *range(70)])
+    sequences = ctx.tensor([0] * 37 + [1] * 70)
     slots = tables[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     nan = 0x7F if dtype is torch.uint8 else torch.nan
     pages = torch.full((8, *ctx.backend.page_shape(2, 24)), nan, dtype=dtype, device=ctx.device)
@@ -203,7 +207,8 @@ def _convolve(ctx: CaseContext) -> _Results:
 
 
 def _scan(delta: bool, ctx: CaseContext) -> _Results:
-    (q, k), v = ctx.normal(2, 10, 1, 9, scale=0.3), ctx.normal(10, 2, 37)
+    q, k = ctx.normal(2, 10, 1, 9, scale=0.3)
+    v = ctx.normal(10, 2, 37)
     gates = ctx.normal(2, 10, 2, scale=0.4).abs()
 
     def run(t: Tensor, *rest: Any) -> Tensor:

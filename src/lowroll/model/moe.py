@@ -29,7 +29,8 @@ class Mlp(Layer):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         x = hidden_states[0]
-        topk_ids, topk_weights = x.new_zeros(len(x), 1, dtype=torch.int64), x.new_ones(len(x), 1)
+        topk_ids = x.new_zeros(len(x), 1, dtype=torch.int64)
+        topk_weights = x.new_ones(len(x), 1)
         return self.backend.experts(x, topk_ids, topk_weights, self.expert_weights())[None]
 
 

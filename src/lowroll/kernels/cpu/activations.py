@@ -91,7 +91,8 @@ def _row_scales(row: int, x: Array, inputs: InputRecipe) -> Array:
 def _quantize_row(row: int, x: Array, inputs: InputRecipe, out: Array) -> None:
     """Write one token's codes and scales. Its groups begin at multiples of LANES."""
     scales = _row_scales(row, x, inputs)
-    side, width = inputs.group, x.shape[1]
+    side = inputs.group
+    width = x.shape[1]
     for group in range(len(scales)):
         scale = simd.splat(scales[group])
         for k in range(group * side, min(width, (group + 1) * side), LANES):
@@ -116,7 +117,8 @@ def quantize_input(x: Array, inputs: InputRecipe) -> Array:
 def _round_row(row: int, x: Array, inputs: InputRecipe, out: Array) -> None:
     """Quantize one token, and write the values that its codes stand for."""
     scales = _row_scales(row, x, inputs)
-    side, width = inputs.group, x.shape[1]
+    side = inputs.group
+    width = x.shape[1]
     for group in range(len(scales)):
         scale = simd.splat(scales[group])
         end = row * width + min(width, (group + 1) * side)

@@ -57,7 +57,8 @@ def _emit_tile(rows: int, vectors: int, accumulate: bool, *arguments: Value) -> 
             [tile.sums.at(tile.sums_stride * r + (first + v) * LANES, F32) for v in range(vectors)]
             for r in range(rows)
         ]
-        zero, origin = pages.constant(F32, 0), tile.step.like(0)
+        zero = pages.constant(F32, 0)
+        origin = tile.step.like(0)
         chains = [
             [(simd.load_as(FP32, at, origin) if accumulate else zero).variable() for at in row]
             for row in pointers
@@ -145,7 +146,8 @@ def _compute_scores(visits: Array, queries: Array, pages: Array, head: int, scor
     """
     dim, width = queries.shape[1], scores.shape[1]
     size = pages.shape[3]
-    pitch, keys = pages.shape[1] * 2 * size, head * 2 * size
+    pitch = pages.shape[1] * 2 * size
+    keys = head * 2 * size
     for i in range(len(visits)):
         row, count = visits[i, 0], visits[i, 1] - visits[i, 0]
         top = visits[i, 2] // PAIR * PAIR
@@ -160,7 +162,8 @@ def _sum_values(visits: Array, scores: Array, pages: Array, head: int, sums: Arr
     """Sum the values of one KV head, weighted by each row's unnormalized probabilities."""
     dim, width = sums.shape[1], scores.shape[1]
     size = pages.shape[3]
-    pitch, values = pages.shape[1] * 2 * size, (head * 2 + 1) * size
+    pitch = pages.shape[1] * 2 * size
+    values = (head * 2 + 1) * size
     for i in range(len(visits)):
         row, count = visits[i, 0], visits[i, 1] - visits[i, 0]
         upcoming = min(i + 1, len(visits) - 1)
@@ -185,7 +188,8 @@ def _exponentiate(scores: Array, first: int, end: int, scale: float, sink: np.fl
         masked = simd.keep_lanes(scaled, first - t, end - t, -np.inf)
         simd.store(scores, t, masked, LANES)
         largest = simd.maximum(largest, masked)
-    largest, total = simd.splat(simd.max_lane(largest)), simd.splat(0.0)
+    largest = simd.splat(simd.max_lane(largest))
+    total = simd.splat(0.0)
     for t in range(start, end, PAGE_SIZE):
         weights = simd.exp(simd.load(scores, t, LANES) - largest)
         simd.store(scores, t, weights, LANES)
@@ -216,12 +220,14 @@ def attend(
     """Run attention for some rows of one KV head. `window_start` and `sinks` may be empty."""
     tokens, heads, dim = queries.shape
     _, kv_heads, _, size = pages.shape
-    group, padded = heads // kv_heads, size // PAGE_SIZE
+    group = heads // kv_heads
+    padded = size // PAGE_SIZE
     kv_head, part = divmod(item, (tokens * group + _ROWS - 1) // _ROWS)
     rows = min(_ROWS, tokens * group - part * _ROWS)
     longest = 0
     # A row's sequence, first position, end, and its place among all queries.
-    spans, own = np.empty((rows, 4), np.int64), np.empty((rows, dim), np.float32)
+    spans = np.empty((rows, 4), np.int64)
+    own = np.empty((rows, dim), np.float32)
     sums = np.empty((rows, padded), np.float32)
     for row in range(rows):
         token, member = divmod(part * _ROWS + row, group)

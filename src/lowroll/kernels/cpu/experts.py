@@ -67,7 +67,8 @@ def _sort_pairs(ids: Array, experts: int) -> tuple[Array, Array]:
     """
     tokens, top_k = ids.shape
     cursors = np.empty(experts, np.int64)
-    pairs, chunks = np.empty((3, ids.size), np.int64), np.empty((ids.size, 3), np.int64)
+    pairs = np.empty((3, ids.size), np.int64)
+    chunks = np.empty((ids.size, 3), np.int64)
     for expert in range(experts):
         cursors[expert] = 0
     for expert in ids.flat:
@@ -80,7 +81,9 @@ def _sort_pairs(ids: Array, experts: int) -> tuple[Array, Array]:
         for left in range(num_chunks(rows), 0, -1):
             size = rows // left
             chunks[count, 0], chunks[count, 1], chunks[count, 2] = expert, first, first + size
-            count, first, rows = count + 1, first + size, rows - size
+            count = count + 1
+            first = first + size
+            rows = rows - size
     for token in range(tokens):
         for rank in range(top_k):
             pair = cursors[ids[token, rank]]

@@ -76,7 +76,8 @@ def _block(kind: WeightKind, weight: Any, panel: Value, k: Value) -> WeightBlock
     scales = k.stack(F32, BLOCK_K // kind.group * PANEL)
     with ((depth + (kind.group - 1)) / kind.group).times() as g:
         for left in range(0, PANEL, LANES):
-            at, scale = g * PANEL + left, factor
+            at = g * PANEL + left
+            scale = factor
             if kind.scale_type is not None:
                 scale *= simd.load_as(kind.scale_type, _scales_at(kind, weight, panel, k), at)
             scales.at(at, F32).write(scale)

@@ -23,11 +23,13 @@ def num_chunks(rows: int) -> int:
 @helper
 def _multiply(item: int, x: Array, indices: Array, weight: WeightView, out: Array) -> None:
     """Multiply one chunk of rows by one panel."""
-    rows, outputs = len(out), weight.outputs
+    rows = len(out)
+    outputs = weight.outputs
     sums = alloc_sums(item)
     chunk, panel = divmod(item, weight.matrices * weight.panels)
     first, end = chunk * rows // num_chunks(rows), (chunk + 1) * rows // num_chunks(rows)
-    matrix, left = panel // weight.panels, panel % weight.panels * PANEL
+    matrix = panel // weight.panels
+    left = panel % weight.panels * PANEL
     multiply_panel(weight, panel, panel + 1, x[matrix:], indices[first:], end - first, sums)
     for row in range(first, end):
         origin = (row * weight.matrices + matrix) * outputs + left

@@ -63,18 +63,23 @@ class PackedWeight:
         # The scales that `_factors` are made from.
         self._shared = torch.ones(count, 1, dtype=torch.float32)
         panels = -(-outputs // PANEL)
-        scale_dtype, groups = torch.uint8, 0  # unless each output has scales of its own
+        scale_dtype = torch.uint8
+        groups = 0  # unless each output has scales of its own
         if isinstance(storage, Scheme):
-            kind, dtype = WeightKind(CODED[storage.element]), torch.uint8
+            kind = WeightKind(CODED[storage.element])
+            dtype = torch.uint8
             length = storage.codes_shape(shape)[-1]
             if storage.block[0] == 1:
                 group = storage.block[1] or BLOCK_K
                 kind = WeightKind(kind.encoding, CODED[storage.scale_type], group)
-                scale_dtype, groups = storage.scale_type.dtype, storage.grid_shape(shape)[-1]
+                scale_dtype = storage.scale_type.dtype
+                groups = storage.grid_shape(shape)[-1]
             else:
                 self._shared = torch.ones(storage.scale_shape(shape), dtype=torch.float32)
         else:
-            kind, dtype, length = WeightKind(PLAIN[storage]), storage, inputs
+            kind = WeightKind(PLAIN[storage])
+            dtype = storage
+            length = inputs
         self._kind = kind
         self._sizes = inputs, outputs, panels, count
         self._data = _zeros((count, panels, length, PANEL), dtype)
@@ -150,7 +155,8 @@ class PackedWeight:
 
     def _make_operand(self) -> Operand:
         quantizer = self.quantizer
-        view, inputs = self.view, UNQUANTIZED
+        view = self.view
+        inputs = UNQUANTIZED
         if quantizer and quantizer.is_observing:
             view = view._replace(multiply=gemm_routine(self._kind).address)
         elif quantizer:

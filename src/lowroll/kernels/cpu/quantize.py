@@ -139,7 +139,8 @@ def _quantize_groups(
     scales = np.empty(groups + LANES, np.float32)
     bits = 4 if recipe.element == E2M1 else 8
     for row in range(band * _BAND, min(rows, (band + 1) * _BAND)):
-        at, number = origins[matrix] + row * row_stride, matrix * rows + row
+        at = origins[matrix] + row * row_stride
+        number = matrix * rows + row
         loops.group_maxima(encoding, data, at, columns, stride, side, copy, scales)
         find_scales(scales, groups, recipe, overall[matrix])
         if steps is not None:

@@ -80,7 +80,8 @@ def _scan(
     zero = simd.splat(0.0)
     count = width - c
     for token in range(tokens):
-        origin, own = (rows[token] * heads + head) * depth * width + c, token * heads + head
+        origin = (rows[token] * heads + head) * depth * width + c
+        own = token * heads + head
         key = (token * key_heads + head // (heads // key_heads)) * depth
         decay = simd.splat_at(decays, own)
         update = simd.load(values, own * width + c, count)

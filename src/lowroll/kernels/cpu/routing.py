@@ -21,7 +21,8 @@ def softplus(x: float) -> float:
 
 @helper
 def _score(logits: Array, scoring: int, scores: Array) -> None:
-    largest, total = -np.inf, 0.0
+    largest = -np.inf
+    total = 0.0
     if scoring == _SOFTMAX:
         for logit in logits:
             largest = max(largest, logit)
@@ -56,7 +57,8 @@ def _mask_groups(keys: Array, groups: int, kept: int) -> None:
     """Set the keys outside the `kept` best groups to -inf. Each is ranked by its two best."""
     size = len(keys) // groups
     group_scores = np.empty(groups, np.float32)
-    pair, order = np.empty(2, np.int64), np.empty(groups, np.int64)
+    pair = np.empty(2, np.int64)
+    order = np.empty(groups, np.int64)
     for group in range(groups):
         members = keys[group * size : (group + 1) * size]
         _top_k(members, pair)
@@ -74,7 +76,8 @@ def _route(
     """Route one token."""
     _, scoring, by_score, groups, kept, renormalize, scale = method
     count = logits.shape[1]
-    row, best = logits[token], ids[token]
+    row = logits[token]
+    best = ids[token]
     scores, keys = np.empty(count, np.float32), np.empty(count, np.float32)
     _score(row, scoring, scores)
     for expert in range(count):

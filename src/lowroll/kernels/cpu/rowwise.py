@@ -43,9 +43,11 @@ def rotate(token: int, x: Array, cos: Array, sin: Array, out: Array) -> None:
     _, heads, dim = x.shape
     half = cos.shape[1]
     for row in range(token * heads, (token + 1) * heads):
-        origin, angles = row * dim, token * half
+        origin = row * dim
+        angles = token * half
         for i in range(0, half, LANES):
-            count, at = half - i, origin + i
+            count = half - i
+            at = origin + i
             c, s = simd.load(cos, angles + i, count), simd.load(sin, angles + i, count)
             first, second = simd.load(x, at, count), simd.load(x, at + half, count)
             simd.store(out, at, first * c - second * s, count)

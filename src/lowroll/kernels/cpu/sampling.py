@@ -107,7 +107,8 @@ def _sample(r: int, logprobs: Array, uniforms: Array, tokens: Array) -> None:
     token = 0
     for i in range(count):
         if mass[i] > 0:
-            token, remaining = i, remaining - mass[i]
+            token = i
+            remaining = remaining - mass[i]
             if remaining < 0:
                 break
     tokens[r] = token

@@ -54,7 +54,8 @@ def _transpose_squares(
     rows, columns = shape
     across = (shape[0] + PANEL - 1) // PANEL
     matrix, panel = divmod(item, across)
-    height, top = min(PANEL, rows - panel * PANEL), (matrix * rows + panel * PANEL) * columns
+    height = min(PANEL, rows - panel * PANEL)
+    top = (matrix * rows + panel * PANEL) * columns
     own = panels[(matrix * across + panel) * columns * PANEL * size :]
     if packs:
         for k in range(0, columns, _RUN):

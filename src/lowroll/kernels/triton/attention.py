@@ -42,8 +42,10 @@ def _write_kv(
     width: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    token, columns = pid64(0), arange64(pid64(1) * RUN, RUN)
-    source, mask = token * width + columns, columns < width
+    token = pid64(0)
+    columns = arange64(pid64(1) * RUN, RUN)
+    source = token * width + columns
+    mask = columns < width
     target = pages + tl.load(slots + token) * (2 * width) + columns
     _store(target, tl.load(keys + source, mask, 0.0), key_scale, mask)
     _store(target + width, tl.load(values + source, mask, 0.0), value_scale, mask)
@@ -96,7 +98,8 @@ def _attention(
 ) -> None:
     """Run online-softmax attention for up to 16 of one token's heads that share a KV head."""
     token, kv_head = pid64(0), tl.program_id(1)
-    members, channels = tl.program_id(2) * _HEADS + tl.arange(0, _HEADS), tl.arange(0, SIZE)
+    members = tl.program_id(2) * _HEADS + tl.arange(0, _HEADS)
+    channels = tl.arange(0, SIZE)
     heads = kv_head * group + members
     own = (token * (kv_heads * group) + heads[:, None]) * size + channels
     q_mask = (members < group)[:, None] & (channels < size)
@@ -106,7 +109,8 @@ def _attention(
     end = tl.load(positions + token).to(tl.int32) + 1
 
     if sinks is None:
-        largest, total = tl.full((_HEADS,), -INFINITY, tl.float32), tl.zeros((_HEADS,), tl.float32)
+        largest = tl.full((_HEADS,), -INFINITY, tl.float32)
+        total = tl.zeros((_HEADS,), tl.float32)
     else:
         largest = tl.load(sinks + heads, members < group, 0.0)
         total = tl.full((_HEADS,), 1, tl.float32)
@@ -120,10 +124,12 @@ def _attention(
         scores = dot(q, tl.trans(_load(keys, mask)), tl.zeros((_HEADS, BLOCK), tl.float32))
         scores = tl.where(visible[None, :], scores * key_scale, -INFINITY)
         new_largest = tl.maximum(largest, tl.max(scores, 1))
-        probs, rescale = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
+        probs = tl.exp(scores - new_largest[:, None])
+        rescale = tl.exp(largest - new_largest)
         values = _load(keys + kv_heads * size, mask)
         acc = dot(_like_cache(probs, pages), values, acc * rescale[:, None])
-        largest, total = new_largest, total * rescale + tl.sum(probs, 1)
+        largest = new_largest
+        total = total * rescale + tl.sum(probs, 1)
     tl.store(out + own, acc * (value_scale / total)[:, None], q_mask)
 
 

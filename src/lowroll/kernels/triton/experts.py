@@ -44,7 +44,8 @@ def _combine(
     RUN: tl.constexpr,
 ) -> None:
     """Sum a token's weighted experts, in the order of their ranks."""
-    token, columns = pid64(0), arange64(pid64(1) * RUN, RUN)
+    token = pid64(0)
+    columns = arange64(pid64(1) * RUN, RUN)
     total = tl.zeros((RUN,), tl.float32)
     for rank in tl.static_range(TOP_K):
         pair = token * TOP_K + rank

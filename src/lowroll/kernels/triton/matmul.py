@@ -146,7 +146,8 @@ def _matmul(
     Without `order`, pairs take the matrices in turn.
     """
     across = tl.cdiv(height, OUTPUTS)
-    tile, outputs = pid64(0) // across, arange64(pid64(0) % across * OUTPUTS, OUTPUTS)
+    tile = pid64(0) // across
+    outputs = arange64(pid64(0) % across * OUTPUTS, OUTPUTS)
     if order is None:
         matrix = tile % count
         first, end = tile // count * TOKENS, pairs // count
@@ -163,7 +164,8 @@ def _matmul(
     if first < end:
         # Lanes past an edge repeat the last row, so that the inner loop needs no mask for them.
         offsets = arange64(first, TOKENS)
-        own, rows = tl.minimum(offsets, end - 1), tl.minimum(outputs, height - 1)
+        own = tl.minimum(offsets, end - 1)
+        rows = tl.minimum(outputs, height - 1)
         own = own * count + matrix if order is None else tl.load(order + own).to(tl.int64)
         at = (matrix, rows, own // TOP_K)
         result = _tile_matmul(main, at, height, width, ELEMENT, SCALE, QUANT, HAS_FP8, BIASED)

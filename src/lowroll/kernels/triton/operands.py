@@ -117,7 +117,8 @@ def _decode(
     SCALE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    offsets, k = arange64(pid64(0) * ROWS, ROWS), tl.program_id(1) * BLOCK_K
+    offsets = arange64(pid64(0) * ROWS, ROWS)
+    k = tl.program_id(1) * BLOCK_K
     rows, columns = first + tl.minimum(offsets, count - 1), k + tl.arange(0, BLOCK_K)
     if SCALE == FP32:
         scales = load_coarse(operand, rows // height, rows % height, k)[:, None]

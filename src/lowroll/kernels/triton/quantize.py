@@ -29,7 +29,8 @@ def _scales(
     RULE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Compute the stored scales, and the divisors, from the bits of blocks' largest magnitudes."""
-    finite, maxima = largest < 0x7F800000, float_of(largest)
+    finite = largest < 0x7F800000
+    maxima = float_of(largest)
     top = tl.full(largest.shape, 448.0 if ELEMENT == E4M3 else 6.0, tl.float32)
     if SCALE == E8M0:
         if RULE == _POWER_ABOVE:
@@ -108,7 +109,8 @@ def _quantize_groups(
     """Quantize in groups within a row. A tile is ROWS × GROUPS, and its rows span matrices."""
     COLUMNS: tl.constexpr = GROUPS * GROUP
     across, per_row = tl.cdiv(width, COLUMNS), tl.cdiv(width, GROUP)
-    rows, left = arange64(pid64(0) // across * ROWS, ROWS), pid64(0) % across
+    rows = arange64(pid64(0) // across * ROWS, ROWS)
+    left = pid64(0) % across
     columns, groups = arange64(left * COLUMNS, COLUMNS), arange64(left * GROUPS, GROUPS)
     matrices = rows // height[1]
     valid = (rows < height[0] * height[1])[:, None]
@@ -227,7 +229,8 @@ def amax(tensor: Tensor) -> Tensor:
 
 def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> QuantizedTensor:
     stack = _as_stack(tensor)
-    shape, rule = tensor.shape, _RULES[scheme.scale_rule]
+    shape = tensor.shape
+    rule = _RULES[scheme.scale_rule]
     rows, group = scheme.block_of(shape)
     if overall is None and (scheme.has_global_scale or (scheme.is_per_tensor and rows > 1)):
         overall = scheme.overall_scale(amax(tensor))

@@ -53,13 +53,15 @@ def _convolve(
     CHANNELS: tl.constexpr,
 ) -> None:
     """Convolve some channels of one sequence, and bring its state up to date."""
-    sequence, channels = pid64(0), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    sequence = pid64(0)
+    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     first, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
     taps = tl.arange(0, TAPS)[:, None]
     valid = channels < width
     weights = tl.load(all_taps + taps * width + channels, (taps < count) & valid, 0.0)
     state_end = states + (tl.load(rows + sequence) + 1) * ((count - 1) * width) + channels
-    origin, back = first - tl.load(positions + first), taps - (count - 1)
+    origin = first - tl.load(positions + first)
+    back = taps - (count - 1)
     for token in range(first, end):
         span = (origin, first, token + 1)
         window = _window(x + channels, state_end, token + back, span, valid, width)

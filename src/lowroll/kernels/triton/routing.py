@@ -60,7 +60,8 @@ def _route(
 ) -> None:
     token = pid64(0)
     group, member = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
-    experts, exists = group * members + member, (group < groups) & (member < members)
+    experts = group * members + member
+    exists = (group < groups) & (member < members)
     logits = tl.load(all_logits + token * (groups * members) + experts, exists, -INFINITY)
     scores = _scores(logits, SCORING)
     keys = scores if BY_SCORE else logits
@@ -71,7 +72,8 @@ def _route(
         keys = tl.where(_best_groups(keys, KEPT)[:, None], keys, -INFINITY)
 
     ranks = tl.arange(0, RANKS)
-    chosen, topk_weights = tl.zeros((RANKS,), tl.int32), tl.zeros((RANKS,), tl.float64)
+    chosen = tl.zeros((RANKS,), tl.int32)
+    topk_weights = tl.zeros((RANKS,), tl.float64)
     for rank in range(TOP_K):
         # If the logits are NaN nothing equals their maximum, and the last expert is taken.
         best = tl.min(tl.where(exists & (keys == tl.max(keys)), experts, groups * members - 1))

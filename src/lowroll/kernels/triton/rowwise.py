@@ -31,7 +31,8 @@ def _rms_norm(
     WIDTH: tl.constexpr,
 ) -> None:
     rows, columns = arange64(pid64(0) * ROWS, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    offsets, mask = rows * width + columns, (rows < count) & (columns < width)
+    offsets = rows * width + columns
+    mask = (rows < count) & (columns < width)
     values = tl.load(x + offsets, mask, 0.0)
     factors = 1.0 / tl.sqrt_rn(tl.sum(values * values, 1, keep_dims=True) / width + epsilon)
     tl.store(out + offsets, values * factors * tl.load(weight + columns, columns < width), mask)
@@ -40,7 +41,8 @@ def _rms_norm(
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     out = x.new_empty(x.shape)
     width = x.shape[-1]
-    count, padded = x.numel() // width, power_of_two(width)
+    count = x.numel() // width
+    padded = power_of_two(width)
     rows = max(1, _TILE // padded)
     arguments = aligned(x), aligned(weight), count, float(epsilon), width, rows, padded
     runtime.launch(_rms_norm, (ceil_div(count, rows),), out, *arguments)
@@ -60,8 +62,10 @@ def _rotary(
     TILE: tl.constexpr,
 ) -> None:
     offsets = arange64(pid64(0) * TILE, TILE)
-    channels, mask = offsets % size, offsets < count
-    rotated, is_first = mask & (channels < 2 * half), channels < half
+    channels = offsets % size
+    mask = offsets < count
+    rotated = mask & (channels < 2 * half)
+    is_first = channels < half
     angles = offsets // (heads * size) * half + channels % half
     own = tl.load(x + offsets, mask)
     other = tl.load(x + offsets + tl.where(is_first, half, -half), rotated)

@@ -35,7 +35,8 @@ class TreeBatch(ForwardBatch):
         self, cache: LayerCache, scale: float, window_start: Tensor | None, *inputs: Any
     ) -> Tensor:
         kernel = partial(super().attend, cache, scale, window_start)
-        dtype, kv_scales = cache.pages.dtype, cache.scales
+        dtype = cache.pages.dtype
+        kv_scales = cache.scales
         reference = partial(_attention, self.tree, dtype, kv_scales, scale, window_start)
         return straight_through(kernel, reference, *inputs)
 

@@ -109,7 +109,8 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, backend: Backend, weight: TrainedMatrix, grads: _WeightGrads, x: Tensor, *_: Any
     ) -> Tensor:
-        ctx.weight, ctx.grads = weight, grads
+        ctx.weight = weight
+        ctx.grads = grads
         ctx.save_for_backward(x)
         return backend.linear(x.detach(), weight.packed)
 
@@ -147,7 +148,8 @@ class _RoutedExperts(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: MoeKernels, block: ExpertWeights, grads: _WeightGrads, *tensors: Any
     ) -> Tensor:
-        ctx.block, ctx.grads = replace(block, biases=()), grads
+        ctx.block = replace(block, biases=())
+        ctx.grads = grads
         ctx.save_for_backward(*tensors[:6])
         x, topk_ids, topk_weights, *biases = detached(*tensors[:6])
         gate, up, down = (each and each.packed for each in (block.gate, block.up, block.down))

@@ -68,7 +68,8 @@ def build_prefix_tree(sequences: list[list[int]], share: bool, device: torch.dev
             branches.append(path)
             num_new.append(len(tokens) - shared)
 
-    lengths, counts = torch.tensor(list(map(len, branches))), torch.tensor(num_new)
+    lengths = torch.tensor(list(map(len, branches)))
+    counts = torch.tensor(num_new)
     rows = torch.arange(len(branches)).repeat_interleave(counts)
     positions = torch.arange(len(ids)) + (lengths - counts.cumsum(0))[rows]
     # Each branch gets consecutive pages. A short block table repeats its last page.
