@@ -229,6 +229,11 @@ def test_verls_parquet_files_are_read_without_their_padding(read, name):
         ("a.tsv", 'id\tprompt\n1\t"a ""b"""\n2\t"Wh', ", line 3: a quoted cell does not end"),
         ("a.csv", "prompt\n[{'role': 'user', 'cont", ", line 2: the prompt starts as a list"),
         ("a.jsonl", '"a"\n{"prompt": "b\n{"prompt": "c"}', ", line 2: the value that starts here"),
+        (
+            "a.jsonl",
+            '{"answer": 1}\n{"prompt": "b", "answer": 2}',
+            ", line 1: no column is named 'prompt'",
+        ),
         ("a.jsonl", '{"prompt": "a"}\n{"text": "b"}', ", line 2: no column is named 'prompt'"),
         ("a.jsonl", '{"prompt": "a"}\n"b"', ", line 2: this is not an object"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', ", line 1: an object has two values for"),

@@ -12,7 +12,12 @@ from lowroll.chat import is_chat
 from lowroll.errors import LowrollError
 from lowroll.tasks.readers import limits
 from lowroll.tasks.readers.cells import is_blank
-from lowroll.tasks.readers.columns import find_column, nested_keys, require_column
+from lowroll.tasks.readers.columns import (
+    find_column,
+    missing_column_error,
+    nested_keys,
+    require_column,
+)
 from lowroll.tasks.readers.table import ABSENT, Table
 from lowroll.utils.documents import ConflictingKey, refuse_conflicts
 
@@ -196,6 +201,14 @@ def _table_from_records(records: list[Located], wanted: str | None, path: Path) 
         return [_get_ignoring_case(record, header) for record in objects]
 
     headers = tuple(dict.fromkeys(key for record in objects for key in record))
+    # A lone key of any name passes for the prompts, unless other records show that it is not them.
+    if (
+        prompt_column
+        and not wanted
+        and not find_column([prompt_column], None)
+        and (usual := find_column(headers, None))
+    ):
+        raise missing_column_error([prompt_column], usual, locations[0])
     return Table(path, locations, prompts, prompt_column, headers, read)
 
 
