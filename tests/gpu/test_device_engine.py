@@ -147,7 +147,7 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monke
     model = build_model(empty, weights)
     weights.stage(shards_of(plan, hf_model.state_dict().items()))()
     model.ensure_positions(1)
-    kv_cache = cache.KVCache(model, triton, torch.uint8, pages=4, states=4)
+    kv_cache = cache.KVCache(model, torch.uint8, pages=4, states=4)
     zeros = functools.partial(torch.zeros, dtype=torch.int64, device=meta)
     inputs = graphs.ModelInputs._make(zeros(2) for _ in graphs.ModelInputs._fields)
     inputs = inputs._replace(block_tables=zeros(2, 4))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowroll.engine.sequence import Sequence
-from lowroll.kernels import KV_FORMATS, PAGE_SIZE, Backend
+from lowroll.kernels import KV_FORMATS, PAGE_SIZE
 from lowroll.model import InferenceModel, ModelWeights
 from lowroll.utils import memory
 
@@ -40,15 +40,13 @@ class KVCache:
             keys and values, so that a cached prefix has them too.
     """
 
-    def __init__(
-        self, model: InferenceModel, backend: Backend, dtype: torch.dtype, pages: int, states: int
-    ) -> None:
+    def __init__(self, model: InferenceModel, dtype: torch.dtype, pages: int, states: int) -> None:
         self.num_pages = pages
         self.num_states = states if model.state_shapes else 0
         self.device = model.device
         empty = partial(torch.empty, device=model.device)
         self.pages = {
-            name: empty(pages + 1, *backend.page_shape(*shape), dtype=dtype)
+            name: empty(pages + 1, *model.backend.page_shape(*shape), dtype=dtype)
             for name, shape in model.kv_shapes.items()
         }
         self.states = {
@@ -99,4 +97,4 @@ def allocate_kv_cache(
         "Choose a smaller model, format or KV cache.",
         model.device,
     )
-    return KVCache(model, model.backend, dtype, pages_for(tokens), num_states)
+    return KVCache(model, dtype, pages_for(tokens), num_states)

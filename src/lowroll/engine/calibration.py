@@ -69,7 +69,7 @@ def calibrate(
     the scales before, nor on the order of the prompts. If it is interrupted, those scales stay.
     """
     pages = pages_for(max(map(len, prompts)) + 2 * _MAX_BATCH_TOKENS)
-    kv_cache = KVCache(model, model.backend, torch.bfloat16, pages, states=_MAX_SEQUENCES + 1)
+    kv_cache = KVCache(model, torch.bfloat16, pages, states=_MAX_SEQUENCES + 1)
     runner = ModelRunner(model, kv_cache)
     scheduler = Scheduler(kv_cache, _MAX_BATCH_TOKENS, _MAX_SEQUENCES)
     scheduler.add(Sequence(list(ids), logits_from=len(ids) - 1) for ids in prompts)
