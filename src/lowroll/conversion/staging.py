@@ -18,7 +18,7 @@ from lowroll.checkpoint.writer.jobs import WriteJob
 from lowroll.checkpoint.writer.shard_files import ShardFiles
 from lowroll.errors import LowrollError
 from lowroll.utils.documents import DocumentFormat
-from lowroll.utils.files import fsync, is_draft, publish, translate_io_errors, write_text_atomically
+from lowroll.utils.files import fsync, is_draft, translate_io_errors, write_text_atomically
 from lowroll.utils.isolation import warn
 from lowroll.utils.memory import format_bytes
 from lowroll.weights import CalibratedScales
@@ -207,7 +207,7 @@ class Staging:
             shutil.rmtree(replaced, ignore_errors=True)
             self.out.rename(replaced)
         try:
-            publish(self.folder, self.out)
+            self.folder.replace(self.out)
         except OSError:
             if replaced.exists():
                 replaced.rename(self.out)
