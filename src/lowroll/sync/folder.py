@@ -18,11 +18,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from lowroll.checkpoint.json_section import JsonSection
 from lowroll.errors import LowrollError, short_message
 from lowroll.sync.frames import OutgoingUpdate
 from lowroll.sync.receiver import BUSY, Conflict, Receiver, ReceiverState
 from lowroll.sync.sender import Sender, Transport, UpdateInfo
-from lowroll.utils.documents import Schema, validate
 from lowroll.utils.files import write_text_atomically
 from lowroll.weights import Policy
 
@@ -36,13 +36,6 @@ def _translate_os_errors(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise LowrollError(f"Cannot use {folder} for updates: {short_message(error)}") from error
-
-
-def _read_json(path: Path, schema: type[Schema]) -> Schema:
-    try:
-        return validate(schema, json.loads(path.read_bytes()))
-    except (OSError, ValueError, RecursionError) as error:
-        raise LowrollError(f"Cannot read {path} as JSON: {short_message(error)}") from error
 
 
 class FolderWatcher(AbstractContextManager["FolderWatcher"]):
@@ -123,10 +116,10 @@ class FolderTransport(Transport):
                     f"No engine watches the folder {self._folder}. Start one with --watch-folder "
                     "or Engine.watch. A server's address begins with http://."
                 )
-        return _read_json(self._folder / "state.json", ReceiverState)
+        return ReceiverState.from_document(JsonSection.read(self._folder / "state.json").values)
 
     def plan_document(self) -> dict[str, Any]:
-        return _read_json(self._folder / "plan.json", dict)
+        return JsonSection.read(self._folder / "plan.json").values
 
     def send(self, update: OutgoingUpdate) -> int:
         with _translate_os_errors(self._folder):
@@ -164,12 +157,12 @@ class FolderTransport(Transport):
             if not self._is_watched() and not path.exists():
                 update.unlink(missing_ok=True)
                 raise LowrollError(f"The engine that watched {self._folder} stopped in the update.")
-        result = _read_json(path, dict)
+        result = JsonSection.read(path)
         for each in self._folder.glob("*.result"):  # also those whose senders have died
             each.unlink()
-        if type(result.get("version")) is not int:
-            raise LowrollError(result.get("error") or f"{path} lacks a valid version.")
-        return result["version"]
+        if error := result.get("error", str):
+            raise LowrollError(error)
+        return result.require("version", int)
 
 
 class FolderClient:
