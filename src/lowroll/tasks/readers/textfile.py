@@ -38,7 +38,7 @@ def decode(data: bytes, path: Path) -> str:
     if match.encoding == "cp1252":
         # No Western word has five accented letters in a row, as other scripts do when misread.
         _refuse_any("\0|[À-ÿ]{5}", text, path, f"this is not {encodings[0].upper()} text.")
-        example = re.findall(r"[^\0-\x7f].{0,20}", text)[0]
+        example = next(re.finditer(r"[^\0-\x7f].{0,20}", text))[0]
         message = f"{path} is not UTF-8; reading it as Windows-1252, as in {example!r}."
         warnings.warn(message, stacklevel=1)
     _refuse_any("\0", text, path, "a NUL byte is not text. Remove it.")
