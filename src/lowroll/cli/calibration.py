@@ -16,7 +16,7 @@ def calibration_prompts(
     unquantized and so stores none.
     """
     from lowroll.engine.loading import is_quantized
-    from lowroll.planning import read_config
+    from lowroll.planning import needs_calibration, read_config
     from lowroll.tasks import BUILT_IN_PROMPTS, encode_prompts, read_rows
 
     if file is not None:
@@ -26,8 +26,7 @@ def calibration_prompts(
                 f"Calibrating on the first {MAX_PROMPTS} of {len(prompts):,} prompts."
             )
         return encode_prompts(model, prompts[:MAX_PROMPTS], max_tokens=0, raw=False)
-    needs_scales = activations == "static" or kv_format == "fp8"
-    if not needs_scales or is_quantized(model, read_config(model)):
+    if not needs_calibration(activations, kv_format) or is_quantized(model, read_config(model)):
         return None
     terminal.echo_err("Calibrating on the built-in prompts; --calibration FILE gives your own.")
     return encode_prompts(model, BUILT_IN_PROMPTS, max_tokens=0, raw=False)

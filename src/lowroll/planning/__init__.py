@@ -6,4 +6,4 @@ from lowroll.planning.hf_models import Model, fetch, meta_model, read_config, un
 from lowroll.planning.plan_file import Format, PrecisionMap, resolve_format
 from lowroll.planning.planner import make_plan
 from lowroll.planning.plans import CheckpointTensor, Entry, Plan, Role
-from lowroll.planning.precision import Precision
+from lowroll.planning.precision import Precision, needs_calibration

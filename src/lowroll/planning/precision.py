@@ -34,3 +34,8 @@ class Precision:
     def keywords(self) -> dict[str, Any]:
         """The settings as `Engine` and `make_exact` take them."""
         return dict(vars(self))
+
+
+def needs_calibration(activations: str | None, kv_format: str) -> bool:
+    """Say whether these settings use static scales, which must be stored or calibrated."""
+    return activations == "static" or kv_format == "fp8"

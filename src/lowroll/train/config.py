@@ -13,7 +13,7 @@ from lowroll.errors import LowrollError, check_choice
 from lowroll.formats import activations_for, scheme_for
 from lowroll.kernels import KV_FORMATS
 from lowroll.offpolicy.correction import ImportanceSampling, RejectionSampling
-from lowroll.planning import Precision, resolve_format
+from lowroll.planning import Precision, needs_calibration, resolve_format
 from lowroll.rewards.scoring import DEFAULT_TIMEOUT_SECONDS, DEFAULT_WORKERS
 from lowroll.rollout import MAX_SAMPLES, Sampling, make_sampling
 
@@ -282,6 +282,6 @@ class Config(ConfigSection):
                 raise LowrollError(f"grpo.{key} is {value}, more than rollout.{bound}, {limit}.")
         if self.rollout.staleness and (self.is_exact or not self.samples_elsewhere):
             raise LowrollError("rollout.staleness needs rollout.url or --ray, and is never exact.")
-        calibrates = self.rollout.activations == "static" or self.rollout.kv_format == "fp8"
+        calibrates = needs_calibration(self.rollout.activations, self.rollout.kv_format)
         if self.is_exact and self.samples_elsewhere and calibrates:
             raise LowrollError("Exact mode with calibrated scales needs the engine in the trainer.")

@@ -15,7 +15,7 @@ from lowroll.checkpoint.writer.companions import download_companions
 from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, short_message
-from lowroll.planning import Entry, Plan, Role, read_config
+from lowroll.planning import Entry, Plan, Role, needs_calibration, read_config
 from lowroll.planning.keep import match_keep
 from lowroll.policy import make_exact, trainer_model
 from lowroll.remote import connect
@@ -111,7 +111,7 @@ def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Rollou
         if config.is_exact and server.about.format != plan.format:
             raise LowrollError(f"Exact mode needs `lowroll serve` with the format {plan.format}.")
         return server
-    calibrates = rollout.activations == "static" or rollout.kv_format == "fp8"
+    calibrates = needs_calibration(rollout.activations, rollout.kv_format)
     build = partial(
         Engine,
         config.model,

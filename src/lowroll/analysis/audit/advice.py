@@ -10,7 +10,7 @@ from pathlib import Path
 from lowroll.analysis.audit import commands
 from lowroll.analysis.audit.results import AuditSettings, Recommendation, VariantResult
 from lowroll.analysis.statistics import Estimate, ratio_of_sums
-from lowroll.planning import resolve_format
+from lowroll.planning import needs_calibration, resolve_format
 
 TIS_KL = 0.01
 """The largest KL per token for which truncated importance sampling is enough."""
@@ -93,7 +93,7 @@ def _obstacle(
         return "bf16 alone leaves too much of it"
     if not isinstance(resolve_format(variant.format), str):
         return "a search cannot start from a plan"
-    if settings.activations == "static" or settings.kv_format == "fp8":
+    if needs_calibration(settings.activations, settings.kv_format):
         return "a search takes neither static activations nor an FP8 KV cache"
     return None
 

@@ -32,7 +32,7 @@ from lowroll.compat import checked_plan
 from lowroll.engine import Engine
 from lowroll.errors import LowrollError, check_choice
 from lowroll.kernels import KV_FORMATS
-from lowroll.planning import Plan, Role, read_config, resolve_format
+from lowroll.planning import Plan, Role, needs_calibration, read_config, resolve_format
 from lowroll.planning.plan_file import format_label
 from lowroll.policy.scoring import gather_sampled
 from lowroll.rollout import Rollout, Sampling, check_num_samples
@@ -103,7 +103,7 @@ def _check_settings(settings: AuditSettings, calibration: list[list[int]] | None
     if settings.temperature == 0:
         raise LowrollError("An audit measures sampling, so its temperature must be above 0.")
     check_choice("kv_format", settings.kv_format, KV_FORMATS)
-    if calibration and settings.activations != "static" and settings.kv_format != "fp8":
+    if calibration and not needs_calibration(settings.activations, settings.kv_format):
         raise LowrollError("Calibration is for --activations static or --kv-format fp8.")
     check_unquantized(settings.model)
 
