@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from lowroll.errors import LowrollError, short_message, suggestion
 from lowroll.tasks.readers import textfile
 from lowroll.train.config import Config, ConfigSection
+from lowroll.utils.files import read_limited
 
 MAX_BYTES = 2**20
 
@@ -32,14 +33,9 @@ def load_config(path: Path | None, overrides: Iterable[str] = ()) -> Config:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    data = read_limited(path.expanduser(), MAX_BYTES)
     try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise LowrollError(f"{path} holds more than the limit of {MAX_BYTES:,} bytes.")
         return tomllib.loads(textfile.decode(data, path))
-    except OSError as error:
-        raise LowrollError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise LowrollError(f"{path} is not TOML: {short_message(error)}.") from error
 

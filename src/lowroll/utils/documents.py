@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from lowroll.errors import LowrollError, short_message
+from lowroll.utils.files import read_limited
 
 Schema = TypeVar("Schema")
 
@@ -100,13 +101,7 @@ class DocumentFormat(Generic[Schema]):
 
     def read(self, path: Path) -> Schema:
         """Read and check a file."""
-        try:
-            with path.open("rb") as file:
-                data = file.read(self.max_bytes + 1)
-        except OSError as error:
-            raise LowrollError(f"Cannot read {path}: {error.strerror}.") from error
-        if len(data) > self.max_bytes:
-            raise LowrollError(f"{path} holds more than the limit of {self.max_bytes:,} bytes.")
+        data = read_limited(path, self.max_bytes)
         with self._damage_in(path):
             return self.parse(json.loads(data, object_pairs_hook=refuse_conflicts), path)
 

@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the old ones whole."""
+"""Reading files of limited size, and writing them so that a crash leaves the old ones whole."""
 
 import errno
 import os
@@ -11,6 +11,18 @@ from safetensors import SafetensorError
 from lowroll.errors import LowrollError, short_message
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+def read_limited(path: Path, max_bytes: int) -> bytes:
+    """Read a whole file, or refuse one that is larger than `max_bytes`."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise LowrollError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > max_bytes:
+        raise LowrollError(f"{path} holds more than the limit of {max_bytes:,} bytes.")
+    return data
 
 
 @contextmanager
