@@ -14,14 +14,13 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from lowroll.errors import LowrollError, short_message, suggestion
-from lowroll.planning import ties
+from lowroll.planning import old_transformers, ties
 from lowroll.utils.isolation import isolated
 
 Model = str | os.PathLike[str] | nn.Module
 """A Hub name, a folder, or a transformers model in any of its usual wrappers."""
 
 MAX_LAYERS = 2048
-OLDEST_TRANSFORMERS = (5, 19)
 
 
 def fetch(model: str | os.PathLike[str], filename: str) -> Path | None:
@@ -149,11 +148,7 @@ def _check_model_type(model_type: object, path: Path) -> None:
 @isolated()
 def meta_model(config: PreTrainedConfig) -> PreTrainedModel:
     """Build transformers' model on the meta device: every module and shape, and no memory."""
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
-        raise LowrollError(
-            f"This needs transformers 5.19 or later, not {transformers.__version__}. Beside verl, "
-            "use a file that `lowroll layout` wrote elsewhere."
-        )
+    old_transformers.check_model_type(config.model_type)
     causal_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     # As a causal LM, a multimodal model may be just its text part; a checkpoint holds all of it.
@@ -171,9 +166,11 @@ def meta_model(config: PreTrainedConfig) -> PreTrainedModel:
     try:
         with torch.device("meta"):
             dtype = config.dtype or torch.bfloat16
-            return factory.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+            hf_model = factory.from_config(config, dtype=dtype, trust_remote_code=False)
     except Exception as error:
         raise LowrollError(
             f"transformers cannot build a {config.model_type} model from this configuration: "
             f"{short_message(error)}"
         ) from error
+    old_transformers.widen_routers(hf_model)
+    return hf_model.eval()
