@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lowroll
-from lowroll.compat.launch import API_KEY, launch_settings
+from lowroll.compat.launch import API_KEY, Deployment, launch_settings
 
 import tiny
 from peer_servers import start_sglang
@@ -25,7 +25,9 @@ def policy(seed=0):
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     model = tiny.save(policy(), tmp_path_factory.mktemp("sglang") / "model")
-    words = launch_settings(str(model), lowroll.plan(model, "bf16"), "sglang", 1, "").serve[3:]
+    words = launch_settings(
+        str(model), lowroll.plan(model, "bf16"), Deployment("sglang"), ""
+    ).serve[3:]
     arguments = [word.replace(API_KEY, SECRET) for word in words if "routed-experts" not in word]
     with start_sglang(arguments, model.with_name("log")) as ready:
         yield ready()

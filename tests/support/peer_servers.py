@@ -1,7 +1,7 @@
 """Starting real vLLM and SGLang servers on a CPU, on loopback."""
 
 import lowroll
-from lowroll.compat.launch import launch_settings
+from lowroll.compat.launch import Deployment, launch_settings
 
 import folders
 from outside import PEER_PROGRAMS
@@ -24,7 +24,9 @@ _SGLANG_VARIABLES = {
 def start_vllm(model, format):
     """Convert a model, and serve it by the command that `lowroll plan --target vllm` gives."""
     served = folders.convert(model, model.with_name(format), format)
-    words = launch_settings(str(served), lowroll.plan(model, format), "vllm", 1, str(served)).serve
+    words = launch_settings(
+        str(served), lowroll.plan(model, format), Deployment("vllm"), str(served)
+    ).serve
     # This build's `vllm serve` does not start, and on a CPU it cannot return experts.
     arguments = ["-m", "vllm.entrypoints.launchers.api_server.entry", "--enforce-eager", "--model"]
     arguments += [w for w in words[words.index("serve") + 1 :] if "routed-experts" not in w]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from lowroll.cli import options, terminal
-from lowroll.cli.plan import Target, TensorParallel
+from lowroll.cli.plan import ExpertParallel, Target, TensorParallel
 
 if TYPE_CHECKING:
     from lowroll.conversion.check import CheckReport, Finding
@@ -22,6 +22,7 @@ def check(
     ] = None,
     target: Target = None,
     tensor_parallel: TensorParallel = 1,
+    expert_parallel: ExpertParallel = False,
     show_all: Annotated[
         bool, Option("--all", help="Give the error of each layer and expert a row.")
     ] = False,
@@ -37,10 +38,12 @@ def check(
             against=against,
             target=target,
             tensor_parallel=tensor_parallel,
+            expert_parallel=expert_parallel,
             progress=progress.update,
         )
     if as_json:
         settings = {"against": against, "target": target, "tensor_parallel": tensor_parallel}
+        settings |= {"expert_parallel": True} if expert_parallel else {}
         header = {"format_version": FORMAT_VERSION, "checkpoint": checkpoint}
         terminal.echo_json({**header, **settings, **report.document()})
     else:

@@ -3,7 +3,9 @@
 import json
 import shlex
 import warnings
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +13,30 @@ from lowroll.cli import terminal
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
-    from lowroll.planning import Plan
+    from lowroll.compat.launch import Deployment
+    from lowroll.planning import Plan, Precision
 
 _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 
 
+def plan_to_launch(model: str, precision: "Precision", deployment: "Deployment") -> "Plan":
+    """Plan for a deployment. A server's experts stay whole if they do not split over its ranks."""
+    from lowroll.compat import checked_plan
+    from lowroll.compat.shapes import SERVERS, ShapeError
+
+    target = deployment.target
+    plan = partial(checked_plan, model, precision, target, deployment.tp_size)
+    try:
+        return plan(deployment.expert_parallel)
+    except ShapeError:
+        if target in SERVERS:
+            with suppress(ShapeError):
+                return plan(expert_parallel=True)
+        raise
+
+
 def launch_document(
-    model: str, plan: "Plan", target: str | None, tp_size: int, convert_flags: list[str]
+    model: str, plan: "Plan", deployment: "Deployment", convert_flags: list[str]
 ) -> dict[str, Any] | None:
     """Describe how to convert and serve a plan. Return None if no server is to, or can, load it.
 
@@ -27,11 +46,12 @@ def launch_document(
     from lowroll.compat.shapes import SERVERS
     from lowroll.planning import Role
 
-    if target not in SERVERS or any(e.scheme and e.role is Role.ROUTER for e in plan.entries):
+    quantizes_router = any(e.scheme and e.role is Role.ROUTER for e in plan.entries)
+    if deployment.target not in SERVERS or quantizes_router:
         return None
     folder = f"{Path(model).name}-{plan.format}"
     try:
-        settings = launch_settings(model, plan, target, tp_size, folder)
+        settings = launch_settings(model, plan, deployment, folder)
     except LowrollError as error:
         warnings.warn(str(error), stacklevel=1)
         return None

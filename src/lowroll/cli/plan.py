@@ -23,6 +23,9 @@ TensorParallel = Annotated[
     int,
     Option("--tp", "--tensor-parallel-size", help="The shapes must split over this many ranks."),
 ]
+ExpertParallel = Annotated[
+    bool, Option("--expert-parallel", help="Each of those ranks holds whole experts.")
+]
 
 
 def plan(
@@ -33,6 +36,10 @@ def plan(
     quantize_router: options.QuantizeRouter = False,
     target: Target = None,
     tensor_parallel: TensorParallel = 1,
+    expert_parallel: ExpertParallel = False,
+    colocate: Annotated[
+        bool, Option("--colocate", help="The server is to share its GPUs with the trainer.")
+    ] = False,
     out: Annotated[
         Path | None, Option(metavar="FILE.json", help="Save the plan, to be given as a --format.")
     ] = None,
@@ -56,7 +63,7 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """List which tensors are quantized or kept, and why; or search for the best mix of formats."""
-    from lowroll import compat
+    from lowroll.compat.launch import Deployment
     from lowroll.planning import Precision, plan_file
 
     has_budget = max_kl is not None or max_bytes is not None
@@ -68,6 +75,7 @@ def plan(
         format, activations=activations, keep=keep, quantize_router=quantize_router
     )
     settings: dict[str, Any] = {"target": target, "tensor_parallel": tensor_parallel}
+    deployment = Deployment(target, tensor_parallel, expert_parallel, colocate)
     found = None
     if has_budget:
         from lowroll.analysis.search import search_plan
@@ -83,7 +91,7 @@ def plan(
             found = search_plan(model, precision, budget, encoded, progress, **settings)
         result = found.plan
     else:
-        result = compat.checked_plan(model, precision, **settings)
+        result = launching.plan_to_launch(model, precision, deployment)
 
     measured = found.document() if found else None
     flags = launching.precision_flags(format, activations, keep)
@@ -98,7 +106,7 @@ def plan(
         terminal.echo_err(f"Plot: {out.with_suffix('.png')}")
         if max_kl and found.chosen.kl.value > max_kl:
             terminal.echo_err(_MISSED_BUDGET)
-    launch = launching.launch_document(model, result, target, tensor_parallel, flags)
+    launch = launching.launch_document(model, result, deployment, flags)
     if as_json:
         document = {"format_version": FORMAT_VERSION, "model": model, "format": result.format}
         document |= {"measured": measured} if measured else {}

@@ -1,15 +1,16 @@
-"""The warnings of `convert`, about readers that would load its output wrongly and not fail."""
+"""What other programs would make of a checkpoint that is yet to be written."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from lowroll.checkpoint.dialects.base import QuantRule
 from lowroll.checkpoint.writer.encoding import unstacked_modules
 from lowroll.checkpoint.writer.spec import OutputSpec
 from lowroll.compat.ignore_lists import READERS, misreadings
-from lowroll.compat.loaders import loader_faults
-from lowroll.errors import short_list
+from lowroll.compat.loaders import LoaderFault, loader_faults
+from lowroll.errors import LowrollError, short_list
 from lowroll.weights.mapping import written_mappings
 
 
@@ -20,25 +21,33 @@ def caveats(
     plan = spec.plan
     if (dialect := spec.dialect) is None:
         return
-    unstacked = unstacked_modules(plan, dialect)
-    # An entry's tensors are all written alike, so the first stands for the rest.
-    written = [
-        (written_mappings(entry, unstacked)[0], entry.scheme, dialect.suffixes(entry.scheme).scale)
-        for entry in plan.entries
-        if entry.scheme
-    ]
-    for target in ("transformers", "vllm"):  # SGLang's faults are those of vLLM.
-        faults = [
-            fault
-            for mapping, scheme, suffix in written
-            for fault in loader_faults(
-                target, dialect.NAME, plan.model_type, mapping, scheme, suffix
-            )
-            if fault.warning
-        ]
-        if faults:
+    for target in ("transformers", "vllm"):  # SGLang's silent faults are those of vLLM.
+        if faults := [fault for fault in _faults(spec, target) if fault.warning]:
             yield max(faults, key=lambda fault: fault.drops_weight).warning
     for reader in READERS:
         found = misreadings(reader, dialect.NAME, quantization_config, hf_model, plan)
         if modules := [misreading.module or str(misreading.pattern) for misreading in found]:
             yield f"No ignore list can tell {reader} the truth about {short_list(modules)}."
+
+
+def check_schemes(spec: OutputSpec, target: str) -> None:
+    """Refuse an output that a server's loader would fail on."""
+    for fault in _faults(spec, target):
+        if fault.cause:
+            raise LowrollError(f"{fault.cause} {fault.remedy}")
+
+
+def _faults(spec: OutputSpec, target: str) -> Iterator[LoaderFault]:
+    """Yield the faults of a target's loader on an output."""
+    if (dialect := spec.dialect) is None:
+        return
+    unstacked = unstacked_modules(spec.plan, dialect)
+    for entry in spec.plan.entries:
+        if entry.scheme:
+            # An entry's tensors are all written alike, so the first stands for the rest.
+            mapping = written_mappings(entry, unstacked)[0]
+            scale = dialect.suffixes(entry.scheme).scale
+            rule = QuantRule(entry.scheme, entry.activations)
+            yield from loader_faults(
+                target, dialect.NAME, spec.plan.model_type, mapping, rule, scale
+            )

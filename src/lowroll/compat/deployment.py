@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from lowroll import planning
 from lowroll.compat import shapes
-from lowroll.errors import LowrollError, short_list
 from lowroll.planning import Format, Model, Plan, Precision
 from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.utils.isolation import isolated
@@ -20,6 +19,7 @@ def plan(
     quantize_router: bool = False,
     target: str | None = None,
     tensor_parallel: int = 1,
+    expert_parallel: bool = False,
 ) -> Plan:
     """Decide which tensors are quantized. No weights are downloaded or loaded.
 
@@ -34,17 +34,23 @@ def plan(
         quantize_router: quantize the routers' matrices too. This is for comparison only.
         target: `vllm`, `sglang` or `transformers`: refuse shapes that it refuses or misreads.
         tensor_parallel: refuse shapes that do not split over this many ranks of the target or,
-            without one, of both servers. Neither argument changes any decision.
+            without one, of both servers.
+        expert_parallel: each of those ranks holds whole experts. None of the last three arguments
+            changes any decision.
     """
     precision = Precision(
         format, activations=activations, keep=keep, quantize_router=quantize_router
     )
-    return checked_plan(model, precision, target, tensor_parallel)
+    return checked_plan(model, precision, target, tensor_parallel, expert_parallel)
 
 
 @isolated()
 def checked_plan(
-    model: Model, precision: Precision, target: str | None = None, tensor_parallel: int = 1
+    model: Model,
+    precision: Precision,
+    target: str | None = None,
+    tensor_parallel: int = 1,
+    expert_parallel: bool = False,
 ) -> Plan:
     """Plan a model, and refuse shapes that the target would not load. `plan` has the details."""
     precision = replace(precision, format=planning.resolve_format(precision.format))
@@ -52,12 +58,6 @@ def checked_plan(
     config = planning.read_config(model)
     result = planning.make_plan(planning.meta_model(config), precision)
     targets = shapes.required_targets(target, tensor_parallel)
-    if targets and (problems := shapes.shape_problems(result, config, targets, tensor_parallel)):
-        lines = "".join(f"- {short_list(p.modules, 1)}: {p.cause} {p.remedy}\n" for p in problems)
-        working = shapes.format_sizes(shapes.working_tp_sizes(result, config, targets))
-        raise LowrollError(
-            f"This {result.model_type} model in {result.format} would not load as it should.\n"
-            f"{lines}Rank counts that work for the whole model: {working}."
-        )
+    shapes.check_shapes(result, config, targets, tensor_parallel, expert_parallel=expert_parallel)
     warn_if_unlike_converted(result, precision.format)
     return result

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lowroll.formats import Scheme
+from lowroll.compat.schemes import missing_scheme
 from lowroll.planning import Role
 
 if TYPE_CHECKING:  # `plan` needs only `partial_blocks`, and should not wait for these.
+    from lowroll.checkpoint.dialects.base import QuantRule
     from lowroll.checkpoint.inventory import StoredWeight
     from lowroll.weights.mapping import WeightMapping
 
@@ -40,7 +41,7 @@ def reported_fault(
     if weight.mapping is None or weight.rule is None:
         return None
     scale = weight.scale.name if weight.scale else ""
-    faults = loader_faults(target, dialect, model_type, weight.mapping, weight.rule.scheme, scale)
+    faults = loader_faults(target, dialect, model_type, weight.mapping, weight.rule, scale)
     return next((fault for fault in faults if fault.cause), None)
 
 
@@ -49,11 +50,15 @@ def loader_faults(
     dialect: str,
     model_type: str,
     mapping: "WeightMapping",
-    scheme: Scheme,
+    rule: "QuantRule",
     scale_name: str,
 ) -> Iterator[LoaderFault]:
     """Yield each fault of a target's loader on a quantized tensor whose scales have this name."""
+    entry = mapping.entry
+    scheme = rule.scheme
     if target != "transformers":
+        if gap := missing_scheme(target, dialect, entry.role, scheme.name, rule.activations):
+            yield LoaderFault(gap.cause, gap.remedy)
         if mapping.tensor.name.endswith(("moe.input_linear.weight", "moe.output_linear.weight")):
             yield LoaderFault(
                 "vLLM and SGLang know no name for the scales of Granite's stacked experts.",
@@ -67,7 +72,6 @@ def loader_faults(
             )
         return
 
-    entry = mapping.entry
     if dialect == "modelopt":
         yield LoaderFault(
             "transformers has no loader for modelopt: it fails, or takes codes for weights.",

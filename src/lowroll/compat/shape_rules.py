@@ -27,6 +27,7 @@ class ModuleShape:
         mixed: whether its matrices differ in format.
         heads: for attention, the heads in each matrix, queries first.
         padded: whether servers pad each rank's share to whole groups, as they do for gpt-oss.
+        whole_experts: under expert parallelism, the number of experts that the ranks divide.
     """
 
     name: str
@@ -37,6 +38,7 @@ class ModuleShape:
     mixed: bool = False
     heads: tuple[int, ...] = ()
     padded: bool = False
+    whole_experts: int = 0
 
     @property
     def block(self) -> tuple[int, int]:
@@ -68,7 +70,10 @@ def shape_fault(shape: ModuleShape, target: str, tp_size: int, dialect: str) -> 
         return fault
     if not is_server and tp_size == 1:
         return None
+    if shape.whole_experts % tp_size:
+        return ShapeFault(f"{shape.whole_experts} experts do not divide among {tp_size} ranks")
     if is_experts:
+        tp_size = 1 if shape.whole_experts else tp_size
         return _experts_fault(shape, tp_size, is_deepseek_fp8 and _refines(shape, target, tp_size))
     is_strict = target == "sglang" and dialect == "fp8"
     return _split_fault(shape, tp_size) or _fusion_fault(shape, is_strict)

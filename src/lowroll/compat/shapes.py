@@ -10,13 +10,17 @@ from dataclasses import dataclass
 from transformers import PreTrainedConfig
 
 from lowroll.compat.shape_rules import ModuleShape, ShapeFault, shape_fault
-from lowroll.errors import check_choice, check_integer
+from lowroll.errors import LowrollError, check_choice, check_integer, short_list
 from lowroll.planning import Plan, Role
 from lowroll.planning.modules import FUSED_NAMES, SPLITS, ServedModule, TensorSplit, served_modules
 
 TARGETS = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers"}
 SERVERS = ("vllm", "sglang")
 _TP_SIZES = range(1, 129)
+
+
+class ShapeError(LowrollError):
+    """A target would not load the model's shapes on this many ranks."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +58,41 @@ def shape_problems(
     targets: Sequence[str],
     tp_size: int,
     dialect: str | None = None,
+    expert_parallel: bool = False,
 ) -> list[ShapeProblem]:
-    """Find the shapes that any of the targets refuses or misreads. The default dialect is `fp8`."""
+    """Find the shapes that any of the targets refuses or misreads. The default dialect is `fp8`.
+
+    With `expert_parallel`, each rank holds whole experts, so only the other layers have to split.
+    """
     found = []
-    for shape, modules in _modules_by_shape(plan, config).items():
+    for shape, modules in _modules_by_shape(plan, config, expert_parallel).items():
         if faults := _faults(shape, targets, tp_size, dialect):
             working = [size for size in _TP_SIZES if not _faults(shape, targets, size, dialect)]
             remedies = dict.fromkeys(fault.remedy for fault in faults.values() if fault.remedy)
             remedy = " ".join([f"Rank counts that work: {format_sizes(working)}.", *remedies])
             found.append(ShapeProblem(tuple(modules), " ".join(_describe(faults)), remedy))
     return found
+
+
+def check_shapes(
+    plan: Plan,
+    config: PreTrainedConfig,
+    targets: Sequence[str],
+    tp_size: int,
+    dialect: str | None = None,
+    expert_parallel: bool = False,
+) -> None:
+    """Refuse a plan that has any of `shape_problems`, and name the rank counts that work."""
+    if not targets:
+        return
+    if not (problems := shape_problems(plan, config, targets, tp_size, dialect, expert_parallel)):
+        return
+    lines = "".join(f"- {short_list(p.modules, 1)}: {p.cause} {p.remedy}\n" for p in problems)
+    working = format_sizes(working_tp_sizes(plan, config, targets, dialect, expert_parallel))
+    raise ShapeError(
+        f"This {plan.model_type} model in {plan.format} would not load as it should.\n"
+        f"{lines}Rank counts that work for the whole model: {working}."
+    )
 
 
 def working_tp_sizes(
@@ -73,14 +102,10 @@ def working_tp_sizes(
     dialect: str | None = None,
     expert_parallel: bool = False,
 ) -> list[int]:
-    """List the tensor-parallel sizes at which the whole model suits all of these targets.
-
-    With `expert_parallel`, each rank holds whole experts, so only the other layers have to split.
-    """
+    """List the tensor-parallel sizes at which the whole model suits all of these targets."""
     sizes = list(_TP_SIZES)
-    for shape in _modules_by_shape(plan, config):
-        is_whole = expert_parallel and shape.split is TensorSplit.EXPERTS
-        sizes = [n for n in sizes if not _faults(shape, targets, 1 if is_whole else n, dialect)]
+    for shape in _modules_by_shape(plan, config, expert_parallel):
+        sizes = [size for size in sizes if not _faults(shape, targets, size, dialect)]
     return sizes
 
 
@@ -106,14 +131,16 @@ def _describe(faults: dict[str, ShapeFault]) -> Iterator[str]:
         yield from (f"In {' and '.join(names)}, {outcome}." for outcome, names in outcomes.items())
 
 
-def _modules_by_shape(plan: Plan, config: PreTrainedConfig) -> dict[ModuleShape, list[str]]:
+def _modules_by_shape(
+    plan: Plan, config: PreTrainedConfig, expert_parallel: bool
+) -> dict[ModuleShape, list[str]]:
     """Group the names of a plan's experts and linear layers by their shapes, experts first."""
     heads = _integer_setting(config.get_text_config(), "num_attention_heads") or 1
     kv_heads = _integer_setting(config.get_text_config(), "num_key_value_heads") or heads
     shapes = defaultdict(list)
     for module in sorted(served_modules(plan), key=lambda module: module.role is not Role.EXPERTS):
         if module.role is Role.EXPERTS:
-            shapes[_experts_shape(module, plan.model_type)].append(module.name)
+            shapes[_experts_shape(module, plan.model_type, expert_parallel)].append(module.name)
         elif module.role is Role.LINEAR:
             shapes[_linear_shape(module, heads, kv_heads)].append(module.name)
     return shapes
@@ -125,12 +152,19 @@ def _integer_setting(config: PreTrainedConfig, key: str) -> int | None:
     return value if isinstance(value, int) else None
 
 
-def _experts_shape(module: ServedModule, model_type: str) -> ModuleShape:
+def _experts_shape(module: ServedModule, model_type: str, expert_parallel: bool) -> ModuleShape:
     down = module.entries[-1]
-    _, hidden, inner = down.part_shape
+    count, hidden, inner = down.part_shape
     padded = model_type == "gpt_oss" and down.scheme is not None and down.scheme.name == "mxfp4"
     return ModuleShape(
-        "experts", TensorSplit.EXPERTS, (inner,), hidden, down.scheme, module.mixed, padded=padded
+        "experts",
+        TensorSplit.EXPERTS,
+        (inner,),
+        hidden,
+        down.scheme,
+        module.mixed,
+        padded=padded,
+        whole_experts=count if expert_parallel else 0,
     )
 
 

@@ -25,6 +25,7 @@ def check(
     against: str | os.PathLike[str] | None = None,
     target: str | None = None,
     tensor_parallel: int = 1,
+    expert_parallel: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> CheckReport:
     """Examine a checkpoint. Only files that cannot be read at all raise.
@@ -34,6 +35,7 @@ def check(
         against: the checkpoint that it was made from.
         target: `vllm`, `sglang` or `transformers`.
         tensor_parallel: the number of ranks that the shapes must split over.
+        expert_parallel: whether each of those ranks holds whole experts.
         progress: called with the bytes examined so far, and their total.
     """
     check_deployment(target, tensor_parallel)
@@ -64,7 +66,7 @@ def check(
     found += values.check_fused_scales(ckpt, valid_weights, fails=target != "transformers")
 
     found += targets.check_ignore_lists(ckpt, target, _entries_in_wrong_precision(ckpt, found))
-    found += targets.check_loading(ckpt, target, tensor_parallel)
+    found += targets.check_loading(ckpt, target, tensor_parallel, expert_parallel)
     return CheckReport(
         dialect=ckpt.dialect,
         format=ckpt.plan.format,

@@ -81,7 +81,9 @@ def _name_and_detail(misreading: Misreading) -> tuple[str, str]:
     return misreading.module, "" if pattern is None else f"{pattern!r} matches {misreading.module}."
 
 
-def check_loading(ckpt: CheckedCheckpoint, target: str | None, tp_size: int) -> Iterator[Issue]:
+def check_loading(
+    ckpt: CheckedCheckpoint, target: str | None, tp_size: int, expert_parallel: bool
+) -> Iterator[Issue]:
     """Find the weights and shapes that a target's loader fails on or gets wrong.
 
     Few checkpoints suit every target, so unless one is asked for these are only noted.
@@ -94,5 +96,7 @@ def check_loading(ckpt: CheckedCheckpoint, target: str | None, tp_size: int) -> 
     for name, weight in product(targets, quantized):
         if dialect and (fault := reported_fault(name, dialect, ckpt.plan.model_type, weight)):
             yield IssueType("unsupported", fault.cause, fault.remedy, fails).at(weight.name)
-    for problem in shapes.shape_problems(ckpt.plan, ckpt.config, targets, tp_size, dialect):
+    for problem in shapes.shape_problems(
+        ckpt.plan, ckpt.config, targets, tp_size, dialect, expert_parallel
+    ):
         yield from map(IssueType("shape", problem.cause, problem.remedy, fails).at, problem.modules)
