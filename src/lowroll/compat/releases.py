@@ -57,9 +57,13 @@ class VllmRelease(Release):
         return self.numbers >= (0, 32)
 
     @property
-    def packs_by_group(self) -> bool:
-        """Whether packing is agreed on when NCCL's group is formed, rather than in each request."""
-        return self.numbers >= (0, 28)
+    def packed_alignment(self) -> int:
+        """The multiple of bytes at which each tensor of a packed buffer begins."""
+        return 16 if self.numbers >= (0, 35) else 1
+
+    def packs_by_group(self, backend: str) -> bool:
+        """Say whether a backend learns of packing when it is set up, not in each request."""
+        return self.numbers >= ((0, 28) if backend == "nccl" else (0, 27))
 
     @property
     def worker_reloads(self) -> bool:

@@ -62,6 +62,13 @@ class RemoteEngine(AbstractContextManager["RemoteEngine"]):
     def _generate(self, request: GenerateRequest) -> None:
         """Pass each rollout to `request.finished`, once, with its index in the result."""
 
+    def sleep(self) -> None:
+        """Free the server's GPU memory for a trainer, until `wake`, `generate` or `sync`."""
+        raise LowrollError("Only vLLM and SGLang can sleep.")
+
+    def wake(self) -> None:
+        """Give the server its GPU memory back, if it is asleep."""
+
     def __exit__(self, *error: object) -> None:
         self.close()
 

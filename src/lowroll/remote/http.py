@@ -14,6 +14,8 @@ from lowroll.errors import LowrollError, NotCopyable, Unreachable, short_message
 _CONNECT_SECONDS = 10
 _BACKOFF_SECONDS = (0.25, 1.0)  # before the second try and the third
 _OVERLOADED_SECONDS = 0.5
+_UNAVAILABLE_SECONDS = 120  # the longest that a server may answer 503
+_LONGEST_PAUSE_SECONDS = 5
 
 Value = TypeVar("Value")
 
@@ -22,11 +24,21 @@ class Overloaded(LowrollError):
     """The server did nothing, and may take the same request later."""
 
 
+class Unavailable(LowrollError):
+    """The server did nothing, as it is paused, full or about to stop."""
+
+
 class NotFound(LowrollError):
     """The server has no such route."""
 
 
-_ERRORS_BY_STATUS = {404: NotFound, 429: Overloaded, 502: Unreachable, 504: Unreachable}
+_ERRORS_BY_STATUS = {
+    404: NotFound,
+    429: Overloaded,
+    502: Unreachable,
+    503: Unavailable,
+    504: Unreachable,
+}
 
 
 def retry(request: Callable[[], Value], queue_seconds: float = 0) -> Value:
@@ -72,6 +84,8 @@ class HttpClient:
         url: the server's address without any credentials, for messages.
         host: the host in that address.
         timeout: seconds to wait for the server's next byte.
+        waits_for_server: whether `fetch` and `post` try again after a 429 or a 503. They do so for
+            `timeout` seconds, but for two minutes at most after a 503.
     """
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
@@ -85,6 +99,7 @@ class HttpClient:
         self.url = str(base.copy_with(userinfo=b""))
         self.host = base.host
         self.timeout = timeout
+        self.waits_for_server = False
         self._client = httpx2.Client(
             base_url=base,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -105,17 +120,19 @@ class HttpClient:
 
     def fetch(self, path: str, method: str = "GET", **options: Any) -> dict[str, Any]:
         """Make a request whose answer must be a JSON object. The `options` are httpx's."""
-        with self._request(method, path, **options) as response:
-            return self._parse(response.read())
+        return self._parse(self._read(method, path, **options))
 
-    def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def post(
+        self, path: str, body: dict[str, Any] | None = None, headers: dict[str, str] | None = None
+    ) -> Any:
         """Post JSON, and return the parsed answer, or None if the answer is not JSON."""
-        options = {} if body is None else _json_options(body)
-        with self._request("POST", path, **options) as response:
-            try:
-                return json.loads(response.read())
-            except (ValueError, RecursionError):
-                return None
+        options: dict[str, Any] = {"headers": {}} if body is None else _json_options(body)
+        options["headers"] |= headers or {}
+        answer = self._read("POST", path, **options)
+        try:
+            return json.loads(answer)
+        except (ValueError, RecursionError):
+            return None
 
     def events(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
         """Post JSON, and yield the server-sent events that answer it."""
@@ -126,6 +143,25 @@ class HttpClient:
                 if line.startswith("data: "):
                     yield self._parse(line.removeprefix("data: "))
         raise Unreachable(f"{self.url} broke off its answer.")
+
+    def _read(self, method: str, path: str, **options: Any) -> bytes:
+        """Return the answer to a request, which is made again while the server asks for that."""
+        started = time.monotonic()
+        pause = _BACKOFF_SECONDS[0]
+        while True:
+            try:
+                with self._request(method, path, **options) as response:
+                    return response.read()
+            except (Overloaded, Unavailable) as error:
+                if not self.waits_for_server:
+                    raise
+                limit = self.timeout
+                if isinstance(error, Unavailable):
+                    limit = min(limit, _UNAVAILABLE_SECONDS)
+                if time.monotonic() + pause > started + limit:
+                    raise type(error)(f"{error} It did so for {limit:g} seconds.") from error
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     @contextmanager
     def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx2.Response]:

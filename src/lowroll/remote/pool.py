@@ -108,6 +108,14 @@ class ServerPool(EnginePool[RemoteEngine]):
         fingerprint = "+".join(sorted({f"{info.fingerprint}@{info.version}" for info in infos}))
         return replace(first, fingerprint=fingerprint, version=max(info.version for info in infos))
 
+    def sleep(self) -> None:
+        for member in self._usable_members():
+            member.sleep()
+
+    def wake(self) -> None:
+        for member in self._usable_members():
+            member.wake()
+
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
         """Sync one server after the other. All are tried, and then the first refusal is raised."""
         policy = list(policy) if isinstance(policy, Iterator) else policy

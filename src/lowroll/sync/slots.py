@@ -13,9 +13,8 @@ from torch import Tensor
 from lowroll.checkpoint.decoding import invalid_scale
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels import load_backend
 from lowroll.planning import Entry, Plan, Role
-from lowroll.weights import WeightShard, quantize_weights
+from lowroll.weights import WeightShard, quantize_on_own_device
 
 ByteArray = npt.NDArray[np.uint8]
 
@@ -84,8 +83,8 @@ def to_bytes(entry: Entry, values: Tensor | QuantizedTensor) -> ByteArray:
 def quantize_to_slots(
     plan: Plan, shards: Iterable[WeightShard]
 ) -> Iterator[tuple[Slot, ByteArray]]:
-    """Quantize shards on the CPU by the plan, and yield the bytes of each of their slots."""
-    for shard in quantize_weights(plan, shards, load_backend("cpu")):
+    """Quantize shards by the plan, and yield the bytes of each of their slots."""
+    for shard in quantize_on_own_device(plan, shards):
         entry = shard.entry
         for index in range(shard.values.shape[0] if entry.is_matrix else 1):
             values = shard.values[index : index + 1] if entry.is_matrix else shard.values

@@ -98,6 +98,8 @@ class RolloutConfig(ConfigSection):
     url: StrList = []
     served_model: NonEmptyStr | None = None
     sync_folder: NonEmptyStr | None = None
+    transport: Literal["broadcast", "ipc", "http"] | None = None
+    colocate: bool = False
     tolerance: PositiveFloat | None = None
     staleness: Annotated[int, Field(ge=0, le=64)] = 0
 
@@ -282,6 +284,8 @@ class Config(ConfigSection):
                 raise LowrollError(f"grpo.{key} is {value}, more than rollout.{bound}, {limit}.")
         if self.rollout.staleness and (self.is_exact or not self.samples_elsewhere):
             raise LowrollError("rollout.staleness needs rollout.url or --ray, and is never exact.")
+        if self.rollout.colocate and (self.rollout.staleness or not self.rollout.url):
+            raise LowrollError("rollout.colocate needs rollout.url, and no rollout.staleness.")
         calibrates = needs_calibration(self.rollout.activations, self.rollout.kv_format)
         if self.is_exact and self.samples_elsewhere and calibrates:
             raise LowrollError("Exact mode with calibrated scales needs the engine in the trainer.")

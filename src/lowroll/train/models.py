@@ -102,14 +102,18 @@ def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Rollou
     """
     rollout = config.rollout
     if rollout.url:
+        shares_memory = rollout.colocate and not rollout.sync_folder
         server = connect(
             ",".join(rollout.url),
             model=rollout.served_model,
             folder=rollout.sync_folder,
             tolerance=rollout.tolerance,
+            transport=rollout.transport or ("ipc" if shares_memory else None),
         )
         if config.is_exact and server.about.format != plan.format:
             raise LowrollError(f"Exact mode needs `lowroll serve` with the format {plan.format}.")
+        if rollout.colocate and ranks.is_rank_zero:
+            server.sleep()  # until the first sync
         return server
     calibrates = needs_calibration(rollout.activations, rollout.kv_format)
     build = partial(

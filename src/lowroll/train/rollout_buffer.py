@@ -85,7 +85,10 @@ class RolloutBuffer:
 
     def _wait_for_batch(self, step: int) -> _RolloutBatch:
         if not self._staleness:
-            return self._sample(step)
+            batch = self._sample(step)
+            if self.config.rollout.colocate and isinstance(self.engine, RemoteEngine):
+                self.engine.sleep()  # until the sync that ends this step
+            return batch
         # A batch is submitted at most `staleness` syncs before it is taken.
         while len(self._pending) < min(self.config.steps - step, self._staleness + 1):
             self._pending.append(self._thread.submit(self._sample, step + len(self._pending)))

@@ -1,5 +1,6 @@
 """Quantizing a stream of shards as the plan says. Loading, sync and conversion all use this."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -9,9 +10,19 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels import Backend, check_finite
+from lowroll.kernels import Backend, check_finite, quantizing_backend
 from lowroll.planning import Plan
 from lowroll.weights.shards import WeightShard
+
+
+def quantize_on_own_device(plan: Plan, shards: Iterable[WeightShard]) -> Iterator[WeightShard]:
+    """Quantize shards on the GPU that holds the first of them, or else on the CPU."""
+    shards = iter(shards)
+    first = next(shards)
+    values = first.values if isinstance(first.values, Tensor) else first.values.codes
+    device = values.device if values.is_cuda else torch.device("cpu")
+    backend = quantizing_backend(device, (entry.scheme for entry in plan.entries))
+    yield from quantize_weights(plan, itertools.chain([first], shards), backend, device)
 
 
 def quantize_weights(
@@ -36,13 +47,13 @@ def quantize_weights(
             shard = replace(shard, values=shard.values.dequantize(), origin=None)
         assert isinstance(shard.values, Tensor)
         if scheme is None:
-            _check_finite(shard)
+            check_finite_shard(shard)
             yield shard
         elif not scheme.has_overall_scale:
             yield _quantize(shard, backend, None)
         else:
             if not (amax := backend.amax(shard.values)).isfinite().all():
-                _check_finite(shard)
+                check_finite_shard(shard)
             key = entry.group, scheme, shard.first_expert, len(shard.values)
             if len(waiting[key]) + 1 < group_sizes[entry.group, scheme]:
                 # The sender may reuse its memory, unless the other part is in the same tensor.
@@ -68,11 +79,12 @@ def _quantize(shard: WeightShard, backend: Backend, overall_scale: Tensor | None
     quantized = backend.quantize(shard.values, scheme, overall_scale)
     # Any value that is not finite shows in its block's scale, which is far cheaper to look at.
     if scheme.scale_type.holds_nan(quantized.scale):
-        _check_finite(shard)
+        check_finite_shard(shard)
     return replace(shard, values=quantized, origin=None)
 
 
-def _check_finite(shard: WeightShard) -> None:
+def check_finite_shard(shard: WeightShard) -> None:
+    """Refuse an unquantized shard that holds NaN or inf, with its position in its tensor."""
     assert isinstance(shard.values, Tensor)
     try:
         check_finite(shard.values.squeeze(0), shard.name)

@@ -21,7 +21,8 @@ from lowroll.planning import Entry, Plan, Role, make_plan, meta_model, read_conf
 from lowroll.planning.plan_document import from_document, to_document
 from lowroll.utils.documents import DocumentFormat
 from lowroll.utils.files import translate_io_errors, write_text_atomically
-from lowroll.weights import CalibratedScales, WeightShard
+from lowroll.weights import CalibratedScales, ShardSplitter, WeightShard, quantize_on_own_device
+from lowroll.weights.policy import NamedTensors
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,15 @@ class Layout:
         """The header of every tensor that is sent, by its name."""
         headers = [h for output in self._outputs for h in (*output.headers, *output.input_scale)]
         return {header.name: header for header in (*headers, *self._kv_scales)}
+
+    @cached_property
+    def splitter(self) -> ShardSplitter:
+        """The splitter of a policy into the plan's shards."""
+        return ShardSplitter(self.plan)
+
+    def quantize(self, tensors: NamedTensors) -> Iterator[WeightShard]:
+        """Turn a policy's tensors into shards in the plan's formats, on the policy's device."""
+        return quantize_on_own_device(self.plan, self.splitter.split(tensors))
 
     def _encode(self, shards: Iterable[WeightShard]) -> Iterator[encoding.TensorChunk]:
         yield from encoding.encode_shards(self._outputs, shards)

@@ -1,6 +1,7 @@
 """The plugin that vLLM loads. It changes no behaviour until an option names `lowroll`."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 
@@ -32,6 +33,15 @@ class Worker:
     """
 
     weight_transfer_engine: Any
+
+    def lowroll_health(self) -> dict[str, Any]:
+        return self.weight_transfer_engine.health()
+
+    def lowroll_reset(self: Any) -> None:
+        """End an update that broke off, whether or not this worker is still in it."""
+        self.weight_transfer_engine.abandon()
+        with suppress(RuntimeError):  # which says that no update is open
+            self.finish_weight_update()
 
     def lowroll_state(self) -> dict[str, Any]:
         return self.weight_transfer_engine.state()

@@ -8,6 +8,7 @@ so the kernels are imported only where they are used.
 from typing import TYPE_CHECKING, Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import (
@@ -54,9 +55,11 @@ def _pack(codes: Tensor, scales: Tensor, scheme: Scheme) -> "Weight":
 
 
 def _release(layer: nn.Module, *names: str) -> None:
-    """Free parameters that have been packed, leaving empty ones in their place."""
+    """Free parameters that have been packed. Their checksums stay, for vLLM's own to cover."""
     for name in names:
-        setattr(layer, name, nn.Parameter(torch.empty(0), requires_grad=False))
+        data = getattr(layer, name).detach().contiguous().view(torch.uint8).numpy()
+        checksum = torch.tensor(list(xxhash.xxh3_64_digest(data)), dtype=torch.uint8)
+        setattr(layer, name, nn.Parameter(checksum, requires_grad=False))
 
 
 @register_quantization_config("lowroll")

@@ -39,47 +39,46 @@ def _gap(first: Tensor, second: Tensor) -> float:
     return float((first - second).abs().mean().nan_to_num(torch.inf, torch.inf))
 
 
+@torch.no_grad()
+def policy_logprobs(policy: Policy, ids: list[int], url: str) -> Tensor | None:
+    """Score the text's tokens with the policy. Every rank of a sharded policy must call this."""
+    if not isinstance(policy, nn.Module):
+        warn(
+            f"Tensors cannot be run, so a sync into {url} is only checked for finite "
+            "logprobs. Pass the model to have them compared with its own."
+        )
+        return None
+    rollout = Rollout(prompt_ids=ids[:1], token_ids=ids[1:], logprobs=Tensor())
+    return score(policy, [rollout])[0].cpu()
+
+
 @dataclass
 class SyncCheck:
     """A comparison of a server's logprobs for a fixed text with the policy's, after each sync.
 
     Attributes:
-        url: the server's address, for messages.
-        ids: the text's tokens.
-        fetch_logprobs: returns the server's logprob for each of the tokens but the first.
+        name: the server's address or name, for messages.
+        fetch_logprobs: returns the server's logprob for each of the text's tokens but the first.
         tolerance: the largest gap that is accepted, if the user gave one.
         last_served: the server's logprobs at the last accepted sync, or before the first.
         last_expected: the policy's logprobs at that sync.
     """
 
-    url: str
-    ids: list[int]
-    fetch_logprobs: Callable[[list[int]], Tensor]
+    name: str
+    fetch_logprobs: Callable[[], Tensor]
     tolerance: float | None
     last_served: Tensor | None = None
     last_expected: Tensor | None = None
 
-    @torch.no_grad()
-    def policy_logprobs(self, policy: Policy) -> Tensor | None:
-        """Score the text with the policy. Every rank of a sharded policy must call this."""
-        if not isinstance(policy, nn.Module):
-            warn(
-                f"Tensors cannot be run, so a sync into {self.url} is only checked for finite "
-                "logprobs. Pass the model to have them compared with its own."
-            )
-            return None
-        rollout = Rollout(prompt_ids=self.ids[:1], token_ids=self.ids[1:], logprobs=Tensor())
-        return score(policy, [rollout])[0].cpu()
-
     def record_baseline(self) -> None:
         """Fetch the logprobs from before the first update, which bound how far off it may be."""
         if self.last_served is None:
-            self.last_served = self.fetch_logprobs(self.ids)
+            self.last_served = self.fetch_logprobs()
 
     def verify(self, expected: Tensor | None, plan: Plan) -> None:
         """Raise `WrongWeights` unless the server's logprobs are finite, new and near enough."""
-        served = self.fetch_logprobs(self.ids)
-        prefix = f"{self.url} reported success, but its logprobs"
+        served = self.fetch_logprobs()
+        prefix = f"{self.name} reported success, but its logprobs"
         if not served.isfinite().all():
             raise WrongWeights(f"{prefix} are not finite.")
         if expected is not None:
@@ -89,10 +88,17 @@ class SyncCheck:
                 raise WrongWeights(
                     f"{prefix} lie {gap:.3g} from the policy's on average, where at most "
                     f"{limit:.3g} was expected. Its weights are wrong; or, if {plan.format} "
-                    "really costs this model so much, connect with a larger tolerance."
+                    "really costs this model so much, set a larger tolerance."
                 )
         self.last_served = served
         self.last_expected = expected
+
+    @property
+    def last_gap(self) -> float:
+        """The gap at the last accepted sync."""
+        assert self.last_served is not None
+        assert self.last_expected is not None
+        return _gap(self.last_served, self.last_expected)
 
     def _is_stale(self, served: Tensor, expected: Tensor) -> bool:
         """Say whether the server's logprobs stayed the same although the policy's changed."""

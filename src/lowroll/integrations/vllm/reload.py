@@ -1,0 +1,55 @@
+"""Loading a checkpoint's tensors into a running vLLM model, whose kernels have repacked it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+from vllm.model_executor.model_loader import reload
+
+
+@dataclass
+class ModelReload:
+    """One reload of a model by vLLM's own means, which keep the addresses in its CUDA graphs.
+
+    Between `start` and `finish` the model cannot run. It keeps the tensors that its `load_weights`
+    is given until their layer is whole, so their memory must not be reused.
+    """
+
+    model: Any
+    model_config: Any
+    device: torch.device
+    is_open: bool = False
+
+    def start(self) -> None:
+        """Give the parameters the form that a checkpoint has, unless that has been done."""
+        if self.is_open:
+            return
+        self.is_open = True
+        with torch.device(self.device):
+            getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self.model)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Repack what has been loaded, if a reload has been started."""
+        if not self.is_open:
+            return
+        with torch.device(self.device):
+            if hasattr(reload, "finish_reload"):
+                reload.finish_reload(self.model, self.model_config, self.device)
+            else:
+                reload.finalize_layerwise_reload(self.model, self.model_config)
+        self.is_open = False
+        if self.device.type == "cpu":
+            repack_cpu_experts(self.model)
+
+
+@torch.no_grad()
+def repack_cpu_experts(model: Any) -> None:
+    """Pack unquantized experts for vLLM's CPU kernels, which it does only on the first load."""
+    for layer in model.modules():
+        method = getattr(layer, "quant_method", None)
+        if isinstance(method, UnquantizedFusedMoEMethod) and method.moe_kernel:
+            method.moe_kernel.fused_experts.process_weights_after_loading(layer)

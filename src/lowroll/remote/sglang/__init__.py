@@ -1,0 +1,3 @@
+"""The client for an SGLang server."""
+
+from lowroll.remote.sglang.client import SglangClient

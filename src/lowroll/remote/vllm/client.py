@@ -1,0 +1,95 @@
+"""Sampling from a vLLM server."""
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from lowroll.errors import LowrollError
+from lowroll.remote.external.client import ExternalEngine, logprobs_tensor
+from lowroll.remote.lowroll_server import decode_experts
+from lowroll.remote.vllm.updater import VllmUpdater
+from lowroll.rollout import Rollout, Sampling
+
+# A model's generation_config.json would otherwise fill these in.
+_NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
+
+
+class VllmClient(ExternalEngine):
+    """A client for vLLM."""
+
+    @cached_property
+    def _updater(self) -> VllmUpdater:
+        return VllmUpdater(self._http, self._served, self._options)
+
+    @property
+    def _config(self) -> dict[str, Any]:
+        return self._updater.config
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        model_config = self._config.get("model_config", {})
+        dtype = str(model_config.get("dtype", "as stored")).split(".")[-1]
+        return {
+            "model": self._card.get("root") or self._card["id"],
+            "format": f"{model_config.get('quantization') or dtype} in vLLM",
+            "kv": self._config.get("cache_config", {}).get("cache_dtype"),
+        }
+
+    def _check_sampling(self, sampling: Sampling) -> None:
+        mode = self._config.get("model_config", {}).get("logprobs_mode")
+        samples_raw_logits = sampling.distribution == (1, 0, 1)  # temperature, top-k and top-p
+        if mode == "processed_logprobs" or (samples_raw_logits and mode in (None, "raw_logprobs")):
+            return
+        remedy = "--logprobs-mode processed_logprobs"
+        if mode is not None:
+            raise LowrollError(
+                f"{self._http.url} reports {mode}, which are not the logprobs that these settings "
+                f"sample from. Start it with {remedy}."
+            )
+        warnings.warn(
+            f"{self._http.url} does not tell its settings. Its logprobs are those that were "
+            f"sampled from only if it was started with {remedy}.",
+            stacklevel=1,
+        )
+
+    def _adapt_chat(self, body: dict[str, Any]) -> dict[str, Any]:
+        # vLLM rewrites the schemas in `tools`, but hands a template's variables on untouched.
+        if "tools" not in body:
+            return body
+        variables = body.get("chat_template_kwargs", {}) | {"tools": body["tools"]}
+        return body | {"tools": None, "chat_template_kwargs": variables}
+
+    def _complete(
+        self, ids: list[int], headers: dict[str, str] | None, **settings: Any
+    ) -> list[dict[str, Any]]:
+        """Post one prompt to /v1/completions, and return its choices in order."""
+        body = {"model": self._card["id"], "prompt": ids, "return_token_ids": True}
+        choices = self._http.post("/v1/completions", body | _NEUTRAL | settings, headers)["choices"]
+        return sorted(choices, key=lambda choice: choice["index"])
+
+    def _sample(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]:
+        settings = sampling.document() | {"seed": seed, "spaces_between_special_tokens": False}
+        choices = self._complete(ids, None, **settings, n=n, logprobs=0)
+        if not choices[0].get("routed_experts"):
+            remedy = "For an MoE on GPUs, start it with --enable-return-routed-experts."
+            self._warn_no_experts(remedy)
+        return [self._to_rollout(ids, choice) for choice in choices]
+
+    def _to_rollout(self, ids: list[int], choice: dict[str, Any]) -> Rollout:
+        experts = decode_experts(choice.get("routed_experts"))
+        return Rollout(
+            prompt_ids=list(ids),
+            token_ids=choice["token_ids"],
+            logprobs=logprobs_tensor(choice["logprobs"]["token_logprobs"]),
+            text=choice["text"],
+            finish_reason=choice["finish_reason"],
+            experts=None if experts is None else self._drop_dense_layers(experts),
+        )
+
+    def _prompt_logprobs(self, ids: list[int], replica: int = 0) -> Tensor:
+        headers = {"X-data-parallel-rank": str(replica)} if self._updater.replicas > 1 else None
+        (choice,) = self._complete(ids, headers, max_tokens=1, temperature=0, prompt_logprobs=0)
+        rows = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
+        return logprobs_tensor(row[str(token)]["logprob"] for token, row in rows)
