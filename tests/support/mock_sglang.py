@@ -22,6 +22,7 @@ class MockSglang:
     Attributes:
         weight_version: the version of its weights, which may be any text.
         calls: the paths that were posted to.
+        info: its answer to /server_info.
         before, after: hooks, which see each POST's path and body, and may raise.
     """
 
@@ -31,6 +32,8 @@ class MockSglang:
         self.weight_version = "default"
         self.tokenizer = self.engine.tokenizer
         self.calls = []
+        self.info = {"version": "1.0.1", "tp_size": 1, "device": "cpu"}
+        self.info["enable_return_routed_experts"] = True
         self.before = self.after = lambda path, body: None
 
     def answer(self, path, body):
@@ -39,7 +42,7 @@ class MockSglang:
             case "/v1/models":
                 return {"data": [{"id": "tiny", "owned_by": "sglang", "max_model_len": 100}]}
             case "/server_info":
-                return {"tp_size": 1, "device": "cpu", "enable_return_routed_experts": True}
+                return self.info
             case "/model_info":
                 return {"model_path": str(self.folder), "weight_version": self.weight_version}
             case "/tokenize" if "messages" in body:

@@ -21,22 +21,27 @@ _SGLANG_VARIABLES = {
 }
 
 
-def start_vllm(model, format):
-    """Convert a model, and serve it by the command that `lowroll plan --target vllm` gives."""
-    served = folders.convert(model, model.with_name(format), format)
-    words = launch_settings(
-        str(served), lowroll.plan(model, format), Deployment("vllm"), str(served)
-    ).serve
+def start_vllm(model, format, *options, tp_size=1, plugin=True, name=None):
+    """Convert a model, and serve it by the command that `lowroll plan --target vllm` gives.
+
+    Without the `plugin`, vLLM's own `nccl` backend is asked for, and its gloo twin stands in.
+    """
+    name = name or format
+    served = folders.convert(model, model.with_name(name), format)
+    deployment = Deployment("vllm", tp_size)
+    words = launch_settings(str(served), lowroll.plan(model, format), deployment, str(served)).serve
     # This build's `vllm serve` does not start, and on a CPU it cannot return experts.
-    arguments = ["-m", "vllm.entrypoints.launchers.api_server.entry", "--enforce-eager", "--model"]
+    arguments = ["-m", "vllm.entrypoints.openai.api_server", "--enforce-eager", "--model"]
     arguments += [w for w in words[words.index("serve") + 1 :] if "routed-experts" not in w]
     if format != "bf16":
         arguments += ["--quantization", "lowroll"]
-    name, value = words[1].split("=")  # the variable that the command sets
-    variables = VLLM_VARIABLES | {name: value}
-    return peer_server(
-        VLLM, arguments, "startup complete", model.with_name(f"{format}.log"), variables
-    )
+    if not plugin:
+        arguments += ["--weight-transfer-config", '{"backend": "nccl"}']
+        arguments += ["--worker-extension-cls", "gloo_for_nccl.NoExtension"]
+    variable, value = words[1].split("=")  # the one that the command sets
+    variables = VLLM_VARIABLES | {variable: value, "PYTHONPATH": str(PEER_PROGRAMS)}
+    log = model.with_name(f"{name}.log")
+    return peer_server(VLLM, [*arguments, *options], "startup complete", log, variables)
 
 
 def start_sglang(arguments, log):

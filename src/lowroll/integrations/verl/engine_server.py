@@ -123,9 +123,9 @@ class EngineServer:
         for key, value in params.items():
             if key not in _SAMPLING_KEYS and value != _NEUTRAL.get(key):
                 raise LowrollError(f"lowroll's engine cannot sample with {key}={value!r}.")
-        settings = {key: params[key] for key in _SAMPLING_KEYS if key in params}
-        settings["top_k"] = max(settings.get("top_k", 0), 0)  # verl's -1 means all tokens
-        settings.setdefault("ignore_eos", config.ignore_eos)
+        settings = {"stop": None, "ignore_eos": config.ignore_eos}
+        settings |= {key: params[key] for key in _SAMPLING_KEYS if key in params}
+        settings["top_k"] = max(params.get("top_k", 0), 0)  # verl's -1 means all tokens
         max_tokens = max(1, min(max_tokens, room - prompt_length))
         return make_sampling(max_tokens=max_tokens, seed=self._seed, **settings)
 

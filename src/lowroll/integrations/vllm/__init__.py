@@ -32,19 +32,21 @@ class Worker:
     vLLM's own update routes return nothing, while /collective_rpc returns what these methods do.
     """
 
-    weight_transfer_engine: Any
+    def _lowroll_engine(self: Any) -> Any:
+        self.weight_transfer_engine.configure(self.model_config)
+        return self.weight_transfer_engine
 
     def lowroll_health(self) -> dict[str, Any]:
-        return self.weight_transfer_engine.health()
+        return self._lowroll_engine().health()
 
     def lowroll_reset(self: Any) -> None:
         """End an update that broke off, whether or not this worker is still in it."""
-        self.weight_transfer_engine.abandon()
+        self._lowroll_engine().abandon()
         with suppress(RuntimeError):  # which says that no update is open
             self.finish_weight_update()
 
     def lowroll_state(self) -> dict[str, Any]:
-        return self.weight_transfer_engine.state()
+        return self._lowroll_engine().state()
 
     def lowroll_plan(self) -> dict[str, Any]:
-        return self.weight_transfer_engine.plan_document()
+        return self._lowroll_engine().plan_document()

@@ -5,6 +5,8 @@ kernels and dropped, at the first load and at every reload. Every vLLM process i
 so the kernels are imported only where they are used.
 """
 
+import importlib
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,6 +35,21 @@ if TYPE_CHECKING:
     from lowroll.kernels import Backend, Weight
 
 _CODES_DTYPE = torch.float8_e4m3fn
+_MOE = "vllm.model_executor.layers.fused_moe"
+# Older releases have no router for a CPU, and leave it to the method to call one of these modules.
+_HAS_ROUTER = find_spec(f"{_MOE}.router.cpu_router") is not None
+_ROUTING_MODULE = (
+    f"{_MOE}.cpu_fused_moe" if find_spec(f"{_MOE}.cpu_fused_moe") else f"{_MOE}.experts.cpu_moe"
+)
+_ROUTING_SETTINGS = (
+    *("top_k", "use_grouped_topk", "renormalize", "topk_group", "num_expert_group"),
+    *(
+        "custom_routing_function",
+        "scoring_func",
+        "routed_scaling_factor",
+        "e_score_correction_bias",
+    ),
+)
 
 
 def _backend() -> "Backend":
@@ -93,11 +110,10 @@ class LowrollFp8Config(Fp8Config):
             return super().get_quant_method(layer, prefix)
         if not get_current_vllm_config().model_config.enforce_eager:
             raise LowrollError("--quantization lowroll needs --enforce-eager.")
+        mode = getattr(self, "ignored_layers_match_mode", None)  # which older releases lack
+        options = {"match_mode": mode} if mode else {}
         is_kept = is_layer_skipped(
-            prefix,
-            self.ignored_layers,
-            self.packed_modules_mapping,
-            match_mode=self.ignored_layers_match_mode,
+            prefix, self.ignored_layers, self.packed_modules_mapping, **options
         )
         scheme = Scheme(block=tuple(self.weight_block_size))
         if isinstance(layer, LinearBase):
@@ -200,3 +216,15 @@ class LowrollMoEMethod(FusedMoEMethodBase):
     ) -> Tensor:
         inputs = x.float().contiguous(), topk_ids.long(), topk_weights.float()
         return _backend().experts(*inputs, self._block).to(x.dtype)
+
+    @property
+    def is_monolithic(self) -> bool:
+        """Whether vLLM is to call `apply_monolithic`, and leave the routing to it."""
+        return not _HAS_ROUTER
+
+    def apply_monolithic(
+        self, layer: Any, x: Tensor, router_logits: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
+        settings = {name: getattr(layer, name) for name in _ROUTING_SETTINGS}
+        select_experts = importlib.import_module(_ROUTING_MODULE).select_experts
+        return self.apply(layer, x, *select_experts(x, router_logits, **settings))

@@ -17,7 +17,6 @@ from functools import cached_property
 from typing import IO, Any
 
 import torch
-from vllm.config import get_current_vllm_config
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
     WeightTransferInitInfo,
@@ -75,16 +74,21 @@ class PluginEngine(WeightTransferEngine):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._arguments = arguments, options
-        config = getattr(self, "vllm_config", None) or get_current_vllm_config()
-        self._model_path: str = config.model_config.model  # a reload from a folder would change it
-        device = next(self.model.parameters()).device
-        self._reload = ModelReload(self.model, config.model_config, device)
+        if hasattr(self, "model_config"):
+            self.configure(self.model_config)
         self._backend: Any = None
         self._is_backend_open = False
         self._stream: IO[bytes] | None = None
         self._loads_at_finish = False
         self._error = ""
         self._last_message_at = 0.0
+
+    def configure(self, model_config: Any) -> None:
+        """Take the model's configuration, once. The oldest release leaves that to our `Worker`."""
+        if not hasattr(self, "_reload"):
+            self._model_path: str = model_config.model  # a reload from a folder would change it
+            device = next(self.model.parameters()).device
+            self._reload = ModelReload(self.model, model_config, device)
 
     # What a sender asks for.
 

@@ -39,7 +39,6 @@ def _gap(first: Tensor, second: Tensor) -> float:
     return float((first - second).abs().mean().nan_to_num(torch.inf, torch.inf))
 
 
-@torch.no_grad()
 def policy_logprobs(policy: Policy, ids: list[int], url: str) -> Tensor | None:
     """Score the text's tokens with the policy. Every rank of a sharded policy must call this."""
     if not isinstance(policy, nn.Module):
@@ -49,7 +48,8 @@ def policy_logprobs(policy: Policy, ids: list[int], url: str) -> Tensor | None:
         )
         return None
     rollout = Rollout(prompt_ids=ids[:1], token_ids=ids[1:], logprobs=Tensor())
-    return score(policy, [rollout])[0].cpu()
+    with torch.no_grad():
+        return score(policy, [rollout])[0].cpu()
 
 
 @dataclass

@@ -72,7 +72,7 @@ class VllmUpdater(WeightUpdater):
 
     @property
     def _is_on_cpu(self) -> bool:
-        return self.config.get("device_config", {}).get("device_type") == "cpu"
+        return self.config.get("device_config", {}).get("device") == "cpu"
 
     @cached_property
     def _session(self) -> UpdateSession:

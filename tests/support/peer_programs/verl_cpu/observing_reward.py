@@ -1,6 +1,6 @@
 """A reward for verl, which also records what the first rollout server holds at each step.
 
-It writes served-STEP.json, with the logprobs of lowroll's engine or the checksums of vLLM's tensors.
+It writes served-STEP.json: logprobs for lowroll's engine, and for vLLM its tensors' checksums.
 """
 
 import json

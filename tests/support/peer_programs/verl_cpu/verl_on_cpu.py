@@ -22,6 +22,8 @@ class HostModule:
     set_rng_state = staticmethod(torch.set_rng_state)
 
     def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
         return lambda *arguments, **options: 0
 
     def is_available(self):

@@ -1,4 +1,4 @@
-"""Checksums of a vLLM model's parameters. Run alone, it prints those of a fresh load of each folder.
+"""Checksums of a vLLM model's parameters. As a program, it prints those of fresh loads.
 
 python vllm_checksums.py FOLDER...
 """
