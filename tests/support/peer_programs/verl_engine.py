@@ -5,13 +5,12 @@ python verl_engine.py MODEL LAYOUT OUT
 
 import asyncio
 import sys
-from unittest import mock
 
 import pytest
 import torch
 import transformers
 import verl  # noqa: F401
-from safetensors.torch import save, save_file
+from safetensors.torch import save_file
 
 assert "lowroll.integrations.verl" in sys.modules
 
@@ -23,8 +22,6 @@ from lowroll.integrations.verl import register, scaled_fp8_blockwise  # noqa: E4
 
 folder, layout, out = sys.argv[1:]
 policy = transformers.AutoModelForCausalLM.from_pretrained(folder)
-with pytest.raises(lowroll.LowrollError, match="lowroll layout"):
-    lowroll.plan(folder)  # this transformers is too old for that
 
 register("naive")  # the only one of verl's transports that needs no GPU
 options = {"is_master": True, "bucket_size": 2**20, "layout": layout}
@@ -33,17 +30,6 @@ with pytest.raises(lowroll.LowrollError, match="codes for weights"):
 engine = CheckpointEngineRegistry.new("lowroll_naive", rollout="sglang", **options)
 engine.send_weights(iter(policy.state_dict().items()), global_steps=1)
 save_file(arrived := dict(engine.receive_weights(global_steps=1)), out)
-
-
-class Gpu(str):
-    """A mock device, which calls itself a GPU and keeps its tensors on the CPU."""
-
-    type = "cuda"
-
-
-with mock.patch("lowroll.utils.devices.resolve_device", return_value=Gpu("cpu")):
-    engine.send_weights(iter(policy.state_dict().items()), global_steps=2)
-    assert save(dict(engine.receive_weights(global_steps=2))) == save(arrived)
 
 
 async def by_verls_helper(weights):

@@ -49,6 +49,8 @@ def configure_servers(config: Any, settings: Settings) -> Layout:
         arguments |= {"hf_overrides": overrides, "worker_extension_cls": _VLLM_WORKER}
     else:
         arguments["json_model_override_args"] = json.dumps(overrides)
+        if declared.get("quant_method") == "fp8":
+            arguments["quantization"] = "fp8"
     OmegaConf.update(rollout.engine_kwargs, server, arguments, merge=False, force_add=True)
     OmegaConf.update(rollout, "quantization", None, force_add=True)  # or verl would quantize again
     log_plan(spec.plan, server)
