@@ -87,11 +87,17 @@ def test_the_default_trainer_samples_from_vllm_by_our_plan(tmp_path):
 
 
 @pytest.mark.long
-def test_without_our_settings_vllm_holds_no_quantized_weights(tmp_path):
-    stock = VLLM_ON_A_CPU.replace("+@rollout.engine_kwargs.vllm.quantization=lowroll", "")
-    run = train(tmp_path, "mixtral", stock, SAVING, observed="vllm_server_0_0", **MIXTRAL)
-    assert served(tmp_path)[0] != fresh_checksums(tmp_path)[0]
-    assert "lowroll: rollouts" not in run.log
+def test_without_the_format_the_engine_holds_other_weights(tmp_path):
+    train(tmp_path, "gpt_oss", "@rollout.name=lowroll", observed="lowroll_server_0")
+    assert served(tmp_path)[0] != fresh_logprobs(tmp_path / "model", "fp8")
+
+
+@pytest.mark.long
+def test_without_our_trainer_verl_refuses_the_format(tmp_path):
+    save_model("mixtral", tmp_path / "model", **MIXTRAL)
+    run = run_verl(python_of(VERL), tmp_path, VLLM_ON_A_CPU, FP8)
+    assert run.returncode != 0
+    assert "quantization, got: fp8_block" in run.log
 
 
 @pytest.mark.long

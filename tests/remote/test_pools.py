@@ -16,7 +16,7 @@ from lowroll.train import run_folder
 import folders
 import tiny
 from checks import same_rollouts
-from mock_sglang import HangUp, MockSglang, running
+from mock_sglang import HangUp, MockSglang, fail_once, running
 from serving import served
 
 PROMPTS = [[3 * i + j for j in range(2 + i)] for i in range(5)]
@@ -38,17 +38,6 @@ def trained(seed=1, by=0.3):
     for parameter, goal in zip(policy.parameters(), other.parameters(), strict=True):
         parameter.data.lerp_(goal.data, by)
     return policy
-
-
-def fail_once(path, error):
-    """Make a hook for the mock, which raises `error` at the first request to `path`."""
-    errors = [error]
-
-    def hook(called, body):
-        if called == path and errors:
-            raise errors.pop()
-
-    return hook
 
 
 def test_a_pool_gives_the_bits_of_one_engine_and_outlives_a_member(saved):

@@ -7,6 +7,7 @@ import torch
 
 import lowroll
 from lowroll.compat.launch import API_KEY, Deployment, launch_settings
+from lowroll.remote.external import buckets
 
 import tiny
 from peer_servers import start_sglang
@@ -33,13 +34,13 @@ def url(tmp_path_factory):
         yield ready()
 
 
-@pytest.mark.parametrize("by_folder", [False, True])
-def test_after_each_sync_it_samples_from_the_new_weights(url, by_folder, tmp_path):
+@pytest.mark.parametrize("way", ["broadcast", "ipc", "folder"])
+def test_after_each_sync_it_samples_from_the_new_weights(url, way, tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 500_000)
+    options = {"folder": tmp_path} if way == "folder" else {"transport": way}
     engine = lowroll.Engine(policy(), tokenizer=tiny.tokenizer())
     prompts = [rollout.prompt_ids for rollout in engine.generate(PROMPTS, max_tokens=1)]
-    with lowroll.connect(
-        url, api_key=SECRET, folder=tmp_path if by_folder else None, timeout=120
-    ) as remote:
+    with lowroll.connect(url, api_key=SECRET, timeout=120, **options) as remote:
         for version in (remote.version + 1, remote.version + 2):
             trained = policy(version)
             assert remote.sync(trained) == remote.version == version
@@ -48,3 +49,15 @@ def test_after_each_sync_it_samples_from_the_new_weights(url, by_folder, tmp_pat
             assert len({tuple(rollout.token_ids) for rollout in rollouts}) == 6
             reported = torch.cat([rollout.logprobs for rollout in rollouts])
             assert (torch.cat(lowroll.score(trained, rollouts)) - reported).abs().median() < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:Tensors cannot be run")
+def test_after_an_update_that_broke_off_a_new_trainers_lands(url, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 500_000)
+    remote = lowroll.connect(url, api_key=SECRET, timeout=120)
+    remote.sync(policy())
+    expected = remote._prompt_logprobs(PROMPTS[2])
+    with pytest.raises(lowroll.LowrollError, match="left paused"):
+        remote.sync(iter(list(policy(1).state_dict().items())[:-1]))
+    lowroll.connect(url, api_key=SECRET, timeout=120).sync(policy())
+    assert torch.equal(remote._prompt_logprobs(PROMPTS[2]), expected)

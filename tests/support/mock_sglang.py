@@ -2,18 +2,36 @@
 
 import base64
 import json
+import pickle
+import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 from lowroll import Engine, Rollout
 
 
 class HangUp(Exception):
     """An error by which a hook closes the connection without an answer."""
+
+
+class Busy(Exception):
+    """An error by which a hook answers with the status that is its argument."""
+
+
+def fail_once(path, error):
+    """Make a hook, which raises `error` at the first request to `path`."""
+    errors = [error]
+
+    def hook(called, body):
+        if called == path and errors:
+            raise errors.pop()
+
+    return hook
 
 
 class MockSglang:
@@ -23,6 +41,8 @@ class MockSglang:
         weight_version: the version of its weights, which may be any text.
         calls: the paths that were posted to.
         info: its answer to /server_info.
+        received: the tensors that have come in buckets.
+        asleep: the parts of its memory that have been released.
         before, after: hooks, which see each POST's path and body, and may raise.
     """
 
@@ -32,12 +52,18 @@ class MockSglang:
         self.weight_version = "default"
         self.tokenizer = self.engine.tokenizer
         self.calls = []
+        self.received = {}
+        self.asleep = set()
+        self.is_paused = self.is_updating = False
         self.info = {"version": "1.0.1", "tp_size": 1, "device": "cpu"}
         self.info["enable_return_routed_experts"] = True
         self.before = self.after = lambda path, body: None
 
     def answer(self, path, body):
         """Return the JSON that SGLang would answer a request with."""
+        needs = {"/generate": {"weights", "kv_cache"}, "/update_weights_from_tensor": {"weights"}}
+        if self.asleep & needs.get(path, set()):
+            raise ValueError("its memory is released")
         match path:
             case "/v1/models":
                 return {"data": [{"id": "tiny", "owned_by": "sglang", "max_model_len": 100}]}
@@ -57,6 +83,20 @@ class MockSglang:
             case "/update_weights_from_disk":
                 self.load(body["model_path"])
                 self.weight_version = body["weight_version"]
+            case "/pause_generation" | "/continue_generation":
+                self.is_paused = path == "/pause_generation"
+            case "/begin_weight_update" | "/end_weight_update":
+                if self.is_updating == (path == "/begin_weight_update"):
+                    raise ValueError("an update is open, or none is")
+                self.is_updating = not self.is_updating
+            case "/update_weights_from_tensor":
+                self.receive(body["serialized_named_tensors"][0])
+            case "/flush_cache":
+                self.load_received()
+            case "/release_memory_occupation":
+                self.asleep |= set(body["tags"])
+            case "/resume_memory_occupation":
+                self.asleep -= set(body["tags"])
             case "/update_weight_version":
                 self.weight_version = body["new_version"]
         return {"success": True}
@@ -73,6 +113,19 @@ class MockSglang:
 
     def load(self, folder):
         self.engine = Engine(folder, tokenizer=self.tokenizer)
+
+    def receive(self, handle):
+        bucket = pickle.loads(base64.b64decode(handle))  # which this test's own process wrote
+        for meta in bucket["metadata"]:
+            data = bucket["flattened_tensor"][meta.start_idx : meta.end_idx]
+            self.received[meta.name] = data.view(meta.dtype).view(meta.shape).clone()
+
+    def load_received(self):
+        folder = self.folder.with_name("received")
+        folder.mkdir(exist_ok=True)
+        shutil.copy(self.folder / "config.json", folder)
+        save_file(self.received, folder / "model.safetensors")
+        self.load(folder)
 
     def prompt_logprobs(self, ids):
         rollout = Rollout(prompt_ids=ids[:1], token_ids=ids[1:], logprobs=None)
@@ -117,6 +170,9 @@ def running(mock):
                 answer = mock.answer(self.path, body)
                 mock.after(self.path, body)
             except HangUp:
+                return
+            except Busy as busy:
+                self.reply({"message": "busy"}, *busy.args)
                 return
             except ValueError as error:
                 self.reply({"success": False, "message": str(error)}, 400)

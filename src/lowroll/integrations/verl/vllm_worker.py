@@ -1,5 +1,6 @@
 """The extension of verl's vLLM workers that loads tensors which are quantized already."""
 
+import traceback
 from typing import Any, Self
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedW
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 from vllm.config import set_current_vllm_config
 
+from lowroll.errors import LowrollError
 from lowroll.integrations.vllm.reload import ModelReload
 
 
@@ -22,20 +24,20 @@ class WorkerExtension(vLLMColocateWorkerExtension):
         model = self.model_runner.get_model()
         reload = ModelReload(model, self.vllm_config.model_config, self.device)
 
-        failures: list[Exception] = []
+        failures: list[str] = []  # as text, since a traceback would keep the bucket mapped
 
         def load(bucket: list[tuple[str, Tensor]], is_last: bool) -> None:
             # verl reuses the bucket's memory, and vLLM keeps each tensor until its layer is whole.
             try:
                 if not failures:
                     model.load_weights((name, tensor.clone()) for name, tensor in bucket)
-            except Exception as error:  # The sender would wait for ever for this bucket's receipt.
-                failures.append(error)
+            except Exception:  # The sender would wait for ever for this bucket's receipt.
+                failures.append(traceback.format_exc())
 
         receiver = BucketedWeightReceiver(self._get_zmq_handle(), self.device, use_shm)
         with set_current_vllm_config(self.vllm_config):
             reload.start()
             receiver.receive_weights(on_bucket_received=load)
             if failures:
-                raise failures[0]
+                raise LowrollError(f"vLLM could not load the update. {failures[0]}")
             reload.finish()
