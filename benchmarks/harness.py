@@ -64,10 +64,10 @@ def measure_apart(
 
 
 @contextmanager
-def server(*options: str) -> Iterator[tuple[str, psutil.Process]]:
+def server(*options: str, **variables: str) -> Iterator[tuple[str, psutil.Process]]:
     """Serve Granite in block FP8 on a free loopback port, and yield the URL and the process."""
     command = [sys.executable, "-m", "lowroll", "serve", GRANITE, "--format", "fp8", "--port", "0"]
-    environment = os.environ | {"OMP_NUM_THREADS": str(THREADS)}
+    environment = os.environ | {"OMP_NUM_THREADS": str(THREADS)} | variables
     with subprocess.Popen(
         [*command, *options], env=environment, stderr=subprocess.PIPE, text=True
     ) as process:

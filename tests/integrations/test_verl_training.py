@@ -139,7 +139,7 @@ def test_two_ranks_feed_two_tensor_parallel_ranks_of_vllm_with_merged_adapters(t
     ranks = "trainer.n_gpus_per_node=2 @rollout.tensor_model_parallel_size=2"
     lora = "@model.lora_rank=8 @model.target_modules=[q_proj,v_proj] @model.lora.merge=true"
     settings = VLLM_ON_A_CPU, "trainer.v1.trainer_mode=lowroll_sync", FP8, ranks, lora
-    run = train(tmp_path, "qwen3_moe", *settings, moe_intermediate_size=256, head_dim=128)
+    run = train(tmp_path, "mixtral", *settings, intermediate_size=256, head_dim=128)
     assert max(run.metric("rollout_corr/k3_kl")) < MAX_KL
 
 
