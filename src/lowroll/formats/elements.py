@@ -63,7 +63,14 @@ class Element(Enum):
             return not math.isfinite(stored.sum(dtype=torch.float64))
         if self is E2M1 or stored.numel() == 0:
             return False
-        return bool(stored.max() == 255 or (self is E4M3 and stored.view(torch.int8).max() == 127))
+        return _largest(stored) == 255 or (
+            self is E4M3 and _largest(stored.view(torch.int8)) == 127
+        )
+
+
+def _largest(values: Tensor) -> int:
+    """Find the largest of some bytes, which on a CPU NumPy does many times faster than torch."""
+    return int(values.numpy().max() if values.is_cpu else values.max())
 
 
 FP32, E4M3, E2M1, E8M0 = Element

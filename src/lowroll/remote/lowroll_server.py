@@ -22,6 +22,7 @@ from lowroll.weights import Policy
 
 # One request holds at most this many samples, and this many tokens or characters of prompts.
 _MAX_SEQUENCES = 1024
+_CHUNK_BYTES = 2**20  # small enough that its copies on the way to the socket stay in the cache
 _MAX_ITEMS = 2**20
 _EXTRA_OUTPUTS = ("token_ids", "tokens_as_token_ids", "routed_experts", "weight_version")
 
@@ -39,7 +40,10 @@ class HttpTransport(Transport):
         return self.http.fetch("/weights/plan")
 
     def send(self, update: OutgoingUpdate) -> int:
-        options = {"content": update.buckets(), "headers": {"Content-Type": frames.MEDIA_TYPE}}
+        options = {
+            "content": update.buckets(_CHUNK_BYTES),
+            "headers": {"Content-Type": frames.MEDIA_TYPE},
+        }
         try:
             return self.http.fetch("/weights", "POST", **options)["version"]
         except Unreachable as error:

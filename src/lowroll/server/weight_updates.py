@@ -1,5 +1,6 @@
 """The routes that replace the weights. An update is one request, so it ends with its connection."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from anyio import from_thread
@@ -9,7 +10,9 @@ from starlette.requests import ClientDisconnect
 from lowroll.errors import LowrollError
 from lowroll.server.async_engine import AsyncEngine
 from lowroll.server.errors import APIError
-from lowroll.sync.frames import MEDIA_TYPE
+from lowroll.sync.frames import MEDIA_TYPE, read_from
+
+_READ_AHEAD_BYTES = 2**21
 
 
 def build_router(engine: AsyncEngine) -> APIRouter:
@@ -37,7 +40,7 @@ def build_router(engine: AsyncEngine) -> APIRouter:
         if raw_request.headers.get("content-type") != MEDIA_TYPE:
             raise APIError(415, f"An update has the type {MEDIA_TYPE}. lowroll.connect sends one.")
         try:
-            version = receiver.receive(_BodyReader(raw_request).read)
+            version = receiver.receive(read_from(_body_chunks(raw_request)))
         except LowrollError:
             engine.metrics.weight_updates.labels("refused").inc()
             raise
@@ -47,22 +50,19 @@ def build_router(engine: AsyncEngine) -> APIRouter:
     return router
 
 
-class _BodyReader:
-    """A blocking reader of a request's body, for a worker thread."""
+def _body_chunks(request: Request) -> Iterator[bytes]:
+    """Yield a request's body on a worker thread. A body that breaks off simply ends."""
+    stream = request.stream()
 
-    def __init__(self, request: Request) -> None:
-        self._chunks = request.stream()
-        self._buffer = bytearray()
-
-    def read(self, size: int) -> bytes:
-        """Read `size` bytes, or fewer if the body or its connection ends."""
-        if len(self._buffer) < size:
-            from_thread.run(self._fill, size)
-        data = bytes(self._buffer[:size])
-        del self._buffer[:size]
-        return data
-
-    async def _fill(self, size: int) -> None:
+    async def read_ahead() -> list[bytes]:
+        """Gather many chunks, as each passage between the threads costs as much as a chunk."""
+        chunks = []
+        size = 0
         with suppress(StopAsyncIteration, ClientDisconnect):
-            while len(self._buffer) < size:
-                self._buffer += await anext(self._chunks)
+            while size < _READ_AHEAD_BYTES:
+                chunks.append(await anext(stream))
+                size += len(chunks[-1])
+        return chunks
+
+    while chunks := from_thread.run(read_ahead):
+        yield from chunks

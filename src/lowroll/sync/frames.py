@@ -32,7 +32,7 @@ _PREFIX = struct.Struct("<IQ")  # a header's length, and its checksum
 _MAX_HEADER_BYTES = 2**14
 _SLOT_HEADER_TYPES = {"name": str, "half": int, "expert": int, "size": int}
 
-Read = Callable[[int], bytes]
+Read = Callable[[int], bytes | bytearray]
 """A function that returns the given number of bytes, or fewer if the stream has ended."""
 
 
@@ -48,7 +48,7 @@ def encode_delta(new: ByteArray, old: ByteArray) -> bytes:
     return zstandard.compress(changes.data, level=1) if changes.any() else b""
 
 
-def apply_delta(old: ByteArray, delta: bytes) -> ByteArray | None:
+def apply_delta(old: ByteArray, delta: bytes | bytearray) -> ByteArray | None:
     """Invert `encode_delta`. Return None if the delta is malformed."""
     if not delta:
         return old
@@ -63,14 +63,18 @@ def apply_delta(old: ByteArray, delta: bytes) -> ByteArray | None:
 def read_from(buckets: Iterable[bytes]) -> Read:
     """Make a `Read` that fetches each bucket only when its bytes are needed."""
     remaining = iter(buckets)
-    buffer = bytearray()
+    unread = memoryview(b"")
 
-    def read(size: int) -> bytes:
-        while len(buffer) < size and (bucket := next(remaining, None)) is not None:
-            buffer.extend(bucket)
-        data = bytes(buffer[:size])
-        del buffer[:size]
-        return data
+    def read(size: int) -> bytearray:
+        nonlocal unread
+        pieces = []
+        while size > len(unread) and (bucket := next(remaining, None)) is not None:
+            pieces.append(unread)
+            size -= len(unread)
+            unread = memoryview(bucket)
+        pieces.append(unread[:size])
+        unread = unread[size:]
+        return bytearray().join(pieces)
 
     return read
 
@@ -96,9 +100,9 @@ class OutgoingUpdate:
     nbytes: int = 0
     digest: str | None = None
 
-    def buckets(self) -> Iterator[bytes]:
-        """Yield the stream, once, in pieces of at most `BUCKET_BYTES` or of one larger slot."""
-        for batch in token_batches(self._frames(), len, BUCKET_BYTES, padded=False):
+    def buckets(self, max_bytes: int = BUCKET_BYTES) -> Iterator[bytes]:
+        """Yield the stream, once, in pieces of at most `max_bytes` or of one larger slot."""
+        for batch in token_batches(self._frames(), len, max_bytes, padded=False):
             self.nbytes += sum(map(len, batch))
             yield b"".join(batch)
 
@@ -185,7 +189,7 @@ class IncomingUpdate:
             raise self._corrupt(f"it has {size:,} bytes, where the plan calls for {expected:,}")
         payload = self._read_exactly(size)
         if not is_delta:
-            return np.frombuffer(payload, np.uint8).copy()
+            return np.require(np.frombuffer(payload, np.uint8), requirements="W")
         if slots.checksum(payload) != header["delta"]:
             return None
         return apply_delta(self.read_base(slot), payload)
@@ -203,7 +207,7 @@ class IncomingUpdate:
             raise self._corrupt("a header is not an object")
         return header
 
-    def _read_exactly(self, size: int) -> bytes:
+    def _read_exactly(self, size: int) -> bytes | bytearray:
         if len(data := self.read(size)) < size:
             raise LowrollError(f"The update was cut off {self.position}.")
         return data

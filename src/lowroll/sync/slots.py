@@ -114,9 +114,9 @@ def to_shard(slot: Slot, entry: Entry, data: ByteArray) -> WeightShard:
     return WeightShard(entry, name, values, slot.expert, slot.part)
 
 
-def checksum(data: bytes | ByteArray) -> str:
+def checksum(data: bytes | bytearray | ByteArray) -> str:
     """Return the XXH3-128 of some bytes, in hexadecimal."""
-    return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else data.data)
+    return xxhash.xxh3_128_hexdigest(data.data if isinstance(data, np.ndarray) else data)
 
 
 def digest(checksums: Mapping[Slot, str]) -> str:
