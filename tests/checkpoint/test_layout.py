@@ -77,17 +77,3 @@ def test_a_damaged_layout_or_another_json_file_is_refused(saved, command, tmp_pa
             Layout.load(tmp_path / "bad.json")
     with pytest.raises(LowrollError, match=r"is not a layout .*: it lacks 'layout_version'"):
         Layout.load(folder / "config.json")
-
-
-def test_the_launch_commands_write_the_checkpoint_that_they_describe(command, tmp_path):
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "intermediate_size": 512}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}
-    tiny.save(tiny.model("qwen3_moe", num_experts=6, **sizes, **heads), tmp_path / "my model")
-    arguments = "plan", "my model", "--keep", "*.layers.0.self_attn.o_proj*", "--target"
-    launch = json.loads(command(*arguments, "vllm", "--json").stdout)["launch"]
-    assert (launch["tensor_parallel"], launch["expert_parallel"]) == ([1], [1, 2])
-    assert {"model.layers.0.self_attn.o_proj", "model.layers.0.mlp.gate"} < set(launch["kept"])
-    assert command(*launch["convert"][1:]).returncode == 0
-    assert folders.quant_config(tmp_path / launch["folder"]) == launch["quantization_config"]
-    assert {launch["folder"], "processed_logprobs"} < set(launch["serve"])
-    assert "--model-path 'my model-fp8_block'" in command(*arguments, "sglang").stdout

@@ -411,6 +411,26 @@ def test_shapes_fail_only_where_a_target_or_ranks_are_asked_for(converted):
     assert list(findings(folder, target="transformers")) == ["unsupported"]
 
 
+def test_experts_that_do_not_split_pass_with_expert_parallelism(converted):
+    options = {"target": "vllm", "tensor_parallel": 2}
+    assert list(findings(folder := converted(), **options)) == ["shape"]
+    assert findings(folder, **options, expert_parallel=True) == {}
+
+
+@pytest.mark.parametrize(
+    ("spec", "causes"),
+    [
+        (CT_MXFP8, {"sglang": "no scheme for MXFP8", "transformers": "to load experts in MXFP8"}),
+        (("modelopt", "fp8_channel"), {"sglang": "each channel", "transformers": "no loader"}),
+    ],
+)
+def test_a_scheme_that_only_vllm_has_is_unsupported_elsewhere(converted, spec, causes):
+    assert findings(folder := converted(spec), target="vllm") == {}
+    for target, cause in causes.items():
+        (finding,) = check(folder, target=target).findings
+        assert (finding.kind, cause in finding.cause) == ("unsupported", True)
+
+
 def test_check_gives_the_advice_that_plan_gives(source, converted):
     (finding,) = check(converted(), tensor_parallel=2).findings
     assert (finding.kind, finding.remedy[:28]) == ("shape", "Rank counts that work: 1, 3.")
@@ -424,7 +444,6 @@ def test_check_gives_the_advice_that_plan_gives(source, converted):
         (NVFP4, "no loader for modelopt"),
         (PER_TENSOR, "drops scales named weight_scale"),
         (CT_FP8, "fails to load experts in block FP8"),
-        (CT_MXFP8, "fails to load experts in MXFP8"),
         (CT_NVFP4, "leaves out the global scale"),
     ],
 )
