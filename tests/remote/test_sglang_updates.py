@@ -70,7 +70,9 @@ def test_a_policy_that_can_be_read_twice_is_checked_before_the_pause(mock):
     assert steps(mock) == []
 
 
-def test_after_a_fault_at_any_request_a_new_trainers_update_lands(mock):
+@pytest.mark.parametrize("release", ["0.5.12", "1.0.1"])
+def test_after_a_fault_at_any_request_a_new_trainers_update_lands(mock, release):
+    mock.info["version"] = release
     policy = tiny.model("qwen3_moe")
     lowroll.connect(mock.url, transport="ipc").sync(policy)
     for path in steps(mock):

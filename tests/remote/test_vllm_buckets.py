@@ -98,7 +98,7 @@ def test_after_a_fault_at_any_request_the_next_update_lands(servers, server):
     other, original = policy(1), policy(0)
     with losing_request(-1, False) as paths:
         connect(url).sync(other)
-    assert paths.count("/update_weights") > 2
+    assert paths.count("/update_weights") >= 2  # so that one is lost between two buckets
     for index, after_it_arrives in itertools.product(range(len(paths)), (False, True)):
         remote = connect(url)
         with losing_request(index, after_it_arrives):

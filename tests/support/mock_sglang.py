@@ -64,6 +64,8 @@ class MockSglang:
         needs = {"/generate": {"weights", "kv_cache"}, "/update_weights_from_tensor": {"weights"}}
         if self.asleep & needs.get(path, set()):
             raise ValueError("its memory is released")
+        if self.is_paused and path == "/generate":
+            raise ValueError("it is paused, and would never answer")
         match path:
             case "/v1/models":
                 return {"data": [{"id": "tiny", "owned_by": "sglang", "max_model_len": 100}]}
@@ -160,7 +162,12 @@ def running(mock):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(mock.answer(self.path, None))
+            if self.path != "/ready":
+                self.reply(mock.answer(self.path, None))
+            elif mock.info["version"] == "0.5.12":
+                self.reply({}, 404)
+            else:
+                self.reply({}, 503 if mock.is_paused else 200)
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")

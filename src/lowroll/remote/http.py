@@ -134,6 +134,12 @@ class HttpClient:
         except (ValueError, RecursionError):
             return None
 
+    def is_ok(self, path: str) -> bool:
+        """Say whether a route exists and answers 200 at once."""
+        with suppress(NotFound, Unavailable), self._request("GET", path):
+            return True
+        return False
+
     def events(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
         """Post JSON, and yield the server-sent events that answer it."""
         with self._request("POST", path, **_json_options(body)) as response:

@@ -117,6 +117,10 @@ class WeightUpdater(ABC):
         """Connect to the server's ranks, which go on serving."""
 
     @abstractmethod
+    def _is_paused(self) -> bool:
+        """Say whether the server may be paused, in which case it would answer no request."""
+
+    @abstractmethod
     def _pause(self, running: str) -> None:
         """Stop generation, and treat running requests as told."""
 
@@ -151,10 +155,6 @@ class WeightUpdater(ABC):
     @abstractmethod
     def _resume_memory(self, tags: Sequence[str]) -> None:
         """Have the server take these parts of its memory back."""
-
-    def _is_paused(self) -> bool:
-        """Say whether the server is known to be paused, so that it would answer no request."""
-        return False
 
     @property
     def _uses_buckets(self) -> bool:

@@ -65,6 +65,9 @@ class SglangUpdater(WeightUpdater):
             raise LowrollError(f"For ipc, this process must see every GPU of {self._http.url}.")
         return TensorTransport(self._http, device, [torch.device("cuda", gpu) for gpu in gpus])
 
+    def _is_paused(self) -> bool:
+        return not self._http.is_ok("/ready")  # The oldest releases cannot tell.
+
     def _pause(self, running: str) -> None:
         self._http.post("/pause_generation", {"mode": "abort" if running == "abort" else "retract"})
 
