@@ -101,9 +101,11 @@ def test_after_a_fault_at_any_request_the_next_update_lands(servers, server):
     assert paths.count("/update_weights") >= 2  # so that one is lost between two buckets
     for index, after_it_arrives in itertools.product(range(len(paths)), (False, True)):
         remote = connect(url)
+        asks_if_it_arrived = after_it_arrives and paths[index] == "/update_weight_version"
+        starts_again = server == "no plugin" and paths[index] == "/start_weight_update"
         with losing_request(index, after_it_arrives):
-            if after_it_arrives and paths[index] == "/update_weight_version":
-                remote.sync(other)  # which asks whether it arrived
+            if asks_if_it_arrived or starts_again:
+                remote.sync(other)
             else:
                 with pytest.raises(LowrollError, match="Lost"):
                     remote.sync(other)
