@@ -7,6 +7,7 @@ from peer_programs.plan_types import plans
 
 import lowroll
 from lowroll import LowrollError
+from lowroll.planning import old_transformers
 
 from outside import PEER_PROGRAMS, run_beside
 from peers import VERL
@@ -32,6 +33,6 @@ def test_each_type_that_is_planned_there_has_its_plan_of_the_newest_release(tmp_
 )
 def test_any_other_is_refused(saved, monkeypatch, version, model_type, message):
     folder = saved(model_type)
-    monkeypatch.setattr("transformers.__version__", version)
+    monkeypatch.setattr(old_transformers.transformers, "__version__", version)
     with pytest.raises(LowrollError, match=message):
         lowroll.plan(folder)

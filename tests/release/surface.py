@@ -111,9 +111,10 @@ def _members(name, thing):
 
 def _beside_stand_ins(module):
     """Import a module whose peer is not installed here."""
-    verl = mock.Mock(**{"CheckpointEngineRegistry.get.side_effect": ValueError})
+    verl = mock.MagicMock(**{"CheckpointEngineRegistry.get.side_effect": ValueError})
     trl = mock.Mock(GRPOTrainer=type("GRPOTrainer", (), {}))
-    stand_ins = {"trl": trl, "verl": verl, "verl.checkpoint_engine": verl}
+    parts = ("", ".checkpoint_engine", ".workers.rollout", ".workers.rollout.replica")
+    stand_ins = {"trl": trl} | {f"verl{part}": verl for part in parts}
     sys.modules.update(stand_ins)
     try:
         return importlib.import_module(module)

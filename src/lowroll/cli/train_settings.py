@@ -17,7 +17,7 @@ SETTINGS = {
     "rollout": (
         "format=fp8_block activations keep quantize_router=false kv_format=bf16 prompts=8 n=8 "
         "max_tokens=128 temperature=1 top_p=1 top_k=0 stop skip_special_tokens=true url "
-        "served_model sync_folder tolerance staleness=0"
+        "served_model sync_folder transport colocate=false tolerance staleness=0"
     ),
     "mismatch": (
         "handling=tis bypass=false loss_type=ppo_clip rollout_is=token rollout_is_threshold=2 "
