@@ -30,7 +30,7 @@ SERVERS = {"two ranks": {"tp_size": 2}, "no plugin": {"plugin": False}}
 
 def policy(seed=0):
     sizes = tiny.BLOCKS | {"moe_intermediate_size": 256, "head_dim": 128}
-    return tiny.model("qwen3_moe", seed, **sizes)
+    return tiny.model("qwen3_moe", seed, tie_word_embeddings=True, **sizes)
 
 
 def held(url):
@@ -118,11 +118,11 @@ def test_after_a_fault_at_any_request_the_next_update_lands(servers, server):
 def test_a_source_that_breaks_off_leaves_the_server_paused_until_a_whole_update(servers, server):
     url, fresh = servers[server]
     remote = connect(url)
-    tensors = list(policy(1).state_dict().items())[:-1]
-    with pytest.raises(LowrollError, match=r"missing: lm_head.weight\.$"):
+    tensors = list(policy(1).state_dict().items())[:-2]
+    with pytest.raises(LowrollError, match=r"missing: model.norm.weight\.$"):
         remote.sync(tensors)  # which can be read twice
     assert not remote._updater._is_paused()
-    with pytest.raises(LowrollError, match=r"missing: lm_head.*left paused"):
+    with pytest.raises(LowrollError, match=r"missing: model.norm.*left paused"):
         remote.sync(iter(tensors))
     assert remote._updater._is_paused()
     with pytest.raises(LowrollError, match="Sync again"):

@@ -7,7 +7,7 @@ import torch
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
 from vllm.distributed.weight_transfer.packed_tensor import unpack_tensor
 
-from lowroll.integrations.vllm.reload import repack_cpu_experts
+from lowroll.integrations.vllm.reload import repack_for_cpu
 from lowroll.utils.broadcast import BroadcastGroup
 
 _TIMEOUT_SECONDS = 120
@@ -26,7 +26,7 @@ class GlooEngine(NCCLWeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         super().finish_weight_update()
-        repack_cpu_experts(self.model)
+        repack_for_cpu(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))

@@ -7,6 +7,10 @@ import torch
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
 from vllm.model_executor.model_loader import reload
 
 
@@ -43,13 +47,15 @@ class ModelReload:
                 reload.finalize_layerwise_reload(self.model, self.model_config)
         self.is_open = False
         if self.device.type == "cpu":
-            repack_cpu_experts(self.model)
+            repack_for_cpu(self.model)
 
 
 @torch.no_grad()
-def repack_cpu_experts(model: Any) -> None:
-    """Pack unquantized experts for vLLM's CPU kernels, which it does only on the first load."""
+def repack_for_cpu(model: Any) -> None:
+    """Pack what vLLM packs for its CPU kernels only at first: plain experts, and a tied head."""
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
         if isinstance(method, UnquantizedFusedMoEMethod) and method.moe_kernel:
             method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+        elif isinstance(layer, ParallelLMHead) and isinstance(method, UnquantizedEmbeddingMethod):
+            method.process_weights_after_loading(layer)
