@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from lowroll import LowrollError
 from lowroll.checkpoint.writer.layout import Layout
@@ -57,6 +58,17 @@ def test_every_dialect(dialect, format, activations, tmp_path):
 def test_each_way_of_storing_experts(family, format, tmp_path):
     policy = families.model(family)
     assert_layout_matches(policy, folders.convert(policy, tmp_path / "out", format))
+
+
+def test_vllm_is_also_sent_the_input_scales_that_its_reload_waits_for(tmp_path):
+    policy = tiny.model("qwen3_moe", **tiny.GROUPED)
+    written = folders.tensors(folder := folders.convert(policy, tmp_path / "out", "nvfp4"))
+    layout = Layout.load(folder).for_vllm_reload()
+    quantized = [name for name in written if name.endswith("weight_scale_2")]
+    ones = {name.replace("weight_scale_2", "input_scale"): torch.ones(()) for name in quantized}
+    assert ones
+    sent = dict(layout.tensors(layout.quantize(named_tensors(policy))))
+    assert_same_tensors(sent, written | ones)
 
 
 def test_a_damaged_layout_or_another_json_file_is_refused(saved, command, tmp_path):

@@ -87,6 +87,15 @@ def test_the_default_trainer_samples_from_vllm_by_our_plan(tmp_path):
 
 
 @pytest.mark.long
+def test_vllm_loads_nvfp4_one_layer_at_a_time(tmp_path):
+    """Its kernels are those of marlin_on_cpu.py, which fail on a layer that is loaded late."""
+    kernels = "+@rollout.engine_kwargs.vllm.quantization=null"
+    settings = VLLM_ON_A_CPU, kernels, "trainer.v1.trainer_mode=lowroll_sync"
+    run = train(tmp_path, "mixtral", *settings, "+@rollout.quantization=nvfp4", **MIXTRAL)
+    assert max(run.metric("rollout_corr/k3_kl")) < MAX_KL
+
+
+@pytest.mark.long
 def test_without_the_format_the_engine_holds_other_weights(tmp_path):
     train(tmp_path, "gpt_oss", "@rollout.name=lowroll", observed="lowroll_server_0")
     assert served(tmp_path)[0] != fresh_logprobs(tmp_path / "model", "fp8")

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,24 @@ class Layout:
         fields = {"dialect": dialect, "scales": asdict(self.scales), "plan": to_document(self.plan)}
         with translate_io_errors(path):
             write_text_atomically(path, json.dumps(_FORMAT.stamp(fields), separators=(",", ":")))
+
+    def for_vllm_reload(self) -> "Layout":
+        """Add an input scale of 1 to each of modelopt's weights in NVFP4 with BF16 inputs.
+
+        vLLM ignores those scales, but its reload waits for them. Without them, every rank would
+        hold all of an update, unsharded, until its end.
+        """
+        if self.dialect is not DIALECTS["modelopt"]:
+            return self
+        entries = []
+        inputs = dict(self.scales.inputs)
+        for entry in self.plan.entries:
+            is_weight_only = entry.scheme and entry.activations == "none"
+            entries.append(replace(entry, activations="static") if is_weight_only else entry)
+            if is_weight_only:
+                inputs[entry.group] = 1.0
+        plan = replace(self.plan, entries=tuple(entries))
+        return Layout(plan, self.dialect, replace(self.scales, inputs=inputs))
 
     @cached_property
     def _outputs(self) -> list[encoding.OutputWeight]:

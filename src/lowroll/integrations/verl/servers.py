@@ -54,7 +54,7 @@ def configure_servers(config: Any, settings: Settings) -> Layout:
     OmegaConf.update(rollout.engine_kwargs, server, arguments, merge=False, force_add=True)
     OmegaConf.update(rollout, "quantization", None, force_add=True)  # or verl would quantize again
     log_plan(spec.plan, server)
-    return layout
+    return layout.for_vllm_reload() if server == "vllm" else layout
 
 
 def _overrides(arguments: dict[str, Any], server: str) -> dict[str, Any]:

@@ -200,9 +200,10 @@ class PluginEngine(WeightTransferEngine):
         """Complete the model: from its buckets if any have come, or else from the last stream."""
         self._loads_at_finish = False
         if not (self._is_backend_open or self._reload.is_open):
+            layout = self._layout.for_vllm_reload()
             self._reload.start()
             with torch.no_grad():
-                self.model.load_weights(self._layout.tensors(self._store.shards()))
+                self.model.load_weights(layout.tensors(self._store.shards()))
         self._finish_reload()
 
     # Streams. The checked copy stays on disk, as the base of the next delta.

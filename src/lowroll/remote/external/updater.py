@@ -161,6 +161,11 @@ class WeightUpdater(ABC):
         """Whether updates go by `_open_transport`. If not, `_load` checks them whole itself."""
         return self._folder is None
 
+    @property
+    def _bucket_layout(self) -> Layout:
+        """The tensors that the server expects in buckets."""
+        return self._layout
+
     # Sharing devices.
 
     def sleep(self) -> None:
@@ -231,13 +236,13 @@ class WeightUpdater(ABC):
 
     def _load(self, tensors: NamedTensors, running: str, delta: bool, version: int) -> Plan:
         """Load an update within `_paused`, and return its plan."""
-        layout = self._layout
         if self._folder:
-            path = self._folder.write(tensors, layout, self._served.path(), version)
+            path = self._folder.write(tensors, self._layout, self._served.path(), version)
             with self._paused(running, version):
                 self._load_checkpoint(str(path), version)
-            return layout.plan
+            return self._layout.plan
 
+        layout = self._bucket_layout
         transport = self._transport = self._transport or self._open_transport()
         quantized = layout.tensors(layout.quantize(tensors))
         buckets = fill_buckets(quantized, layout.headers, transport.device, transport.alignment)
@@ -251,7 +256,7 @@ class WeightUpdater(ABC):
                 raise
             self._set_version(version)
         self.last_update = UpdateInfo(version, False, nbytes)
-        return layout.plan
+        return self._layout.plan
 
     @contextmanager
     def _paused(self, running: str, version: int) -> Iterator[None]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lowroll.checkpoint.writer.layout import Layout
 from lowroll.compat.launch import VLLM_BACKEND, VLLM_WORKER
 from lowroll.compat.releases import VllmRelease
 from lowroll.errors import LowrollError
@@ -119,6 +120,10 @@ class VllmUpdater(WeightUpdater):
     @property
     def _uses_buckets(self) -> bool:
         return self._folder is None and self._transport_name != "http"
+
+    @cached_property
+    def _bucket_layout(self) -> Layout:
+        return self._layout.for_vllm_reload()
 
     def _open_transport(self) -> BucketTransport:
         if self._transport_name == "ipc":

@@ -1,9 +1,11 @@
 """What verl lacks on a machine without GPUs, added through its registries.
 
-That is a platform, and a checkpoint engine that needs no NCCL. Nothing here knows of lowroll.
+That is a platform, a checkpoint engine that needs no NCCL, and vLLM's kernels for NVFP4. Nothing
+here knows of lowroll.
 """
 
 import asyncio
+import importlib
 import os
 from collections import deque
 from contextlib import nullcontext
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import wrapt
 from verl.plugin.platform.platform_base import PlatformBase
 from verl.plugin.platform.platform_manager import PlatformRegistry
 
@@ -61,6 +64,10 @@ _members = {
 _members |= {"device_name": "cpu", "vendor_name": "cpu", "device_module": HostModule()}
 _members |= {"set_device": HostModule.set_device, "manual_seed": staticmethod(torch.manual_seed)}
 PlatformRegistry.register(platform="cpu")(type("CpuPlatform", (PlatformBase,), _members))
+wrapt.register_post_import_hook(
+    lambda _: importlib.import_module("marlin_on_cpu"),
+    "vllm.model_executor.layers.quantization.modelopt",
+)
 
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry  # noqa: E402
 
