@@ -425,7 +425,8 @@ def test_experts_that_do_not_split_pass_with_expert_parallelism(converted):
     ],
 )
 def test_a_scheme_that_only_vllm_has_is_unsupported_elsewhere(converted, spec, causes):
-    assert findings(folder := converted(spec), target="vllm") == {}
+    folder = converted(spec)
+    assert findings(folder, target="vllm") == {}
     for target, cause in causes.items():
         (finding,) = check(folder, target=target).findings
         assert (finding.kind, cause in finding.cause) == ("unsupported", True)
