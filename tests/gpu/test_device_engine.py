@@ -138,7 +138,7 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monke
     hf_model = families.model(name)
     launched = set()
     monkeypatch.setattr(runtime, "launch", launch)
-    monkeypatch.setattr(quantizing, "_check_finite", lambda part: None)
+    monkeypatch.setattr(quantizing, "check_finite_shard", lambda part: None)
     monkeypatch.setattr(Element, "holds_nan", lambda *_: False)
     config = read_config(hf_model)
     empty = meta_model(config)
