@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -104,4 +105,15 @@ def init_distributed(device: str) -> Iterator[Ranks]:
         backend = "cpu:gloo,cuda:nccl"
     distributed.init_process_group(backend, timeout=_TIMEOUT)
     yield Ranks(distributed.get_rank(), distributed.get_world_size())
+    leave_process_group()
+
+
+def leave_process_group() -> None:
+    """Destroy the process group, so that the process may exit at once.
+
+    A device mesh keeps Gloo's threads alive after that, and they need the GIL to free the last
+    collective's tensors. One that still waits for it when Python exits aborts the process
+    (pytorch#179291). They cannot be joined, so they are given time.
+    """
     distributed.destroy_process_group()
+    time.sleep(0.25)

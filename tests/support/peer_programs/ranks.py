@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
 import lowroll
+from lowroll.train.ranks import leave_process_group
 
 rank, url, folder, store = sys.argv[1:]
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -40,4 +41,4 @@ first, *rest = policy.state_dict().items()
 with pytest.raises(lowroll.LowrollError, match="Unknown tensor" if rank == "0" else "first rank"):
     remote.sync([("nothing", first[1]), *rest])
 assert remote.sync(policy) == 1
-distributed.destroy_process_group()
+leave_process_group()
