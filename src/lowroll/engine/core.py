@@ -48,7 +48,7 @@ class EngineCore:
         self.weights = weights
         self.scheduler = scheduler
         self.text = text
-        use_graphs = weights.kernels.name == "triton" and model.device.type == "cuda"
+        use_graphs = weights.kernels.name == "triton" and model.device.type != "cpu"
         self.runner = ModelRunner(model, scheduler.kv_cache, use_graphs)
         self.processor = InputProcessor(text, model.backend, scheduler.pool.num_pages * PAGE_SIZE)
         self.receiver = Receiver(weights, self._commit)

@@ -54,14 +54,18 @@ def _combine(
     tl.store(out + token * width + columns, total, columns < width)
 
 
+def sort_pairs(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """List the pairs of `ids` [T, top_k] by expert. Return them, and where each expert's begin."""
+    order = ids.new_empty(ids.numel(), dtype=torch.int32)
+    bounds = ids.new_empty(count + 1, dtype=torch.int32)
+    runtime.launch(_dispatch, (count,), order, bounds, ids.contiguous(), len(order), _RUN)
+    return order, bounds
+
+
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
     count, _, width = block.up.operand.shape
-    dispatch = None
-    if count > 1 or ids.shape[1] > 1:  # a dense MLP has nothing to sort
-        order = ids.new_empty(ids.numel(), dtype=torch.int32)
-        bounds = ids.new_empty(count + 1, dtype=torch.int32)
-        runtime.launch(_dispatch, (count,), order, bounds, ids.contiguous(), len(order), _RUN)
-        dispatch = order, bounds
+    is_dense = count == ids.shape[1] == 1
+    dispatch = None if is_dense else sort_pairs(ids, count)
     gate_bias, up_bias, down_bias = block.biases
     up = MatmulArgs(block.up, block.up.prepare_input(x), up_bias)
     gate = None

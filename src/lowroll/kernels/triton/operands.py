@@ -127,14 +127,18 @@ def _decode(
         if SCALE == E4M3:
             scales *= load_coarse(operand, rows // height, rows % height, k)[:, None]
     values = decode(load_values(operand, rows, k, width, ELEMENT, BLOCK_K), ELEMENT) * scales
+    if out.dtype.element_ty == tl.bfloat16:
+        values = numerics.to_bf16(values)
     mask = (offsets < count)[:, None] & (columns < width)
     tl.store(out + offsets[:, None] * width + columns, values, mask)
 
 
-def _decode_rows(operand: Operand, first: int, count: int) -> Tensor:
-    """Decode rows of a quantized stack to fp32."""
+def _decode_rows(
+    operand: Operand, first: int, count: int, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Decode rows of a quantized stack, to fp32 or BF16."""
     _, height, width = operand.shape
-    out = operand.memory[0].new_empty(count, width, dtype=torch.float32)
+    out = operand.memory[0].new_empty(count, width, dtype=dtype)
     grid = ceil_div(count, 32), ceil_div(width, BLOCK_K.value)
     kinds = operand.element, operand.scale
     runtime.launch(_decode, grid, out, operand.memory, first, count, height, width, *kinds, 32)
@@ -205,6 +209,13 @@ class DeviceWeight:
             return self._stack[index].float()
         height = self._stack.shape[1]
         return _decode_rows(self.operand, index * height, height)
+
+    def as_floats(self) -> Tensor:
+        """Return the whole stack [E, N, K]: plain floats as they are held, and codes in BF16."""
+        if isinstance(self._stack, Tensor):
+            return self._stack
+        count, height, _ = shape = self._stack.shape
+        return _decode_rows(self.operand, 0, count * height, torch.bfloat16).view(shape)
 
     def rows(self, indices: Tensor) -> Tensor:
         assert isinstance(self._stack, Tensor)
