@@ -103,7 +103,7 @@ def test_padded_replays_have_the_same_bits_and_a_sync_keeps_their_memory(device,
         weights.is_pinned = True
 
     def addresses():
-        tensors = [x for m in weights.matrices.values() for w in m for x in w.operand.memory[:3]]
+        tensors = [x for m in weights.matrices.values() for w in m for x in w.operand[:3]]
         return [tensor.data_ptr() for tensor in (*tensors, *weights.vectors.values())]
 
     settings = {"n": 3, "max_tokens": 2, "top_p": 0.9, "ignore_eos": True}

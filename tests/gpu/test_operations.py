@@ -12,6 +12,7 @@ from lowroll.formats import E2M1, E4M3, FORMATS, Scheme, scheme_for
 from lowroll.kernels import reference, triton
 from lowroll.kernels.ops import _variant
 from lowroll.kernels.triton import matmul, selftest
+from lowroll.kernels.triton.experts import dispatch_pairs
 
 import triton_cases
 from checks import same_bits
@@ -108,18 +109,15 @@ def test_views_types_extremes_and_faults(device, scheme):
 
 def test_offsets_past_two_to_the_31(device):
     """Of these gigabytes, only a few matrices are ever touched."""
-    # The kernel has a lane for each expert, so many small ones would take minutes to compile.
-    count, size, scheme = 2**11 + 2, 2**10, Scheme()
+    count, size, scheme = 2**9 + 2, 2**11, Scheme()
     matrix, x = torch.randn(1, size, size) / 8, torch.randn(2, size).bfloat16().float()
     quantized = reference.quantize(matrix, scheme)
     with device:
         weight = triton.allocate((count, size, size), scheme)
     weight.write(count - 1, quantized)
     assert same_bits(weight.decoded(count - 1).cpu(), quantized.dequantize()[0])
-    bounds = torch.zeros(count + 1, dtype=torch.int32, device=device)
-    bounds[-1] = 2
-    args = matmul.MatmulArgs(weight, weight.prepare_input(x.to(device)))
-    result = matmul.multiply(args, (bounds.new_tensor([0, 1]), bounds))
+    dispatch = dispatch_pairs(torch.full((2, 1), count - 1, device=device), count, 16)
+    (result,) = matmul.multiply(x.to(device), [weight], dispatch=dispatch)
     assert_close(result.cpu(), x @ quantized.dequantize()[0].T, rtol=1e-4, atol=1e-4)
 
     far = torch.empty_strided((3, 128, 128), (2**30, 128, 1), dtype=torch.bfloat16, device=device)

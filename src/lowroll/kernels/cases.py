@@ -30,6 +30,8 @@ from lowroll.routing import Routing
 _Results = list[tuple[Tensor, Tensor]]
 """Each result of a case, paired with its last rows as a smaller batch computes them."""
 
+_ATTENTIONS = {"": (False, 0), ", window and sinks": (True, 0), ", latent": (False, 16)}
+
 
 class CaseContext:
     """A backend on a device, with random inputs that are the same for every backend."""
@@ -116,8 +118,11 @@ def _linear(storage: Storage, activations: str, ctx: CaseContext) -> _Results:
     width = _width(150, storage)
     x = ctx.normal(70, width)
     weight = ctx.weight((1, 131, width), storage, activations)
+    narrow = ctx.weight((1, 9, width), storage, activations)
+    first, second = ctx.backend.linears(x, [weight, narrow])
     decoded = weight.decoded(0)
-    return [*_twice(lambda rows: ctx.backend.linear(x[rows], weight)), (decoded, decoded)]
+    alone = ctx.backend.linear(x[-3:], weight)
+    return [(first, alone), (second, second), (decoded, decoded)]
 
 
 def _experts(
@@ -160,27 +165,34 @@ def _pointwise(function: str, ctx: CaseContext) -> _Results:
     return _twice(lambda rows: ctx.backend.pointwise(x[rows], function))
 
 
-def _attention(dtype: torch.dtype, windowed: bool, ctx: CaseContext) -> _Results:
-    """Attend from a few tokens of two sequences; if `windowed`, with a window and sinks."""
-    tables = ctx.tensor([[5, 0, 3, 0, 0], [1, 7, 2, 6, 4]])
-    positions = ctx.tensor([*range(37), *range(70)])
-    sequences = ctx.tensor([0] * 37 + [1] * 70)
+def _attention(dtype: torch.dtype, windowed: bool, latent: int, ctx: CaseContext) -> _Results:
+    """Attend from some tokens of two sequences; if `windowed`, with a window and sinks.
+
+    The second runs past position 1,024. The last token of each is then decoded on its own.
+    """
+    pages = torch.randperm(69, generator=torch.Generator().manual_seed(0), device="cpu").tolist()
+    tables = ctx.tensor([pages[:3] + [0] * 62, pages[3:68]])
+    positions = ctx.tensor([*range(37), *range(1030)])
+    sequences = ctx.tensor([0] * 37 + [1] * 1030)
     slots = tables[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     nan = 0x7F if dtype is torch.uint8 else torch.nan
-    pages = torch.full((8, *ctx.backend.page_shape(2, 24)), nan, dtype=dtype, device=ctx.device)
-    cache = LayerCache(pages, (0.007, 0.02) if dtype is torch.uint8 else (1.0, 1.0))
-    keys, values = ctx.normal(2, 107, 2, 24) * 1.01
-    ctx.backend.write_kv(cache, keys, values, slots)
-    queried = ctx.tensor([0, 36, 37 + 16, 37 + 64, 37 + 69])
-    queries = ctx.normal(5, 6, 24)
+    shape = ctx.backend.page_shape(2, 24, latent)
+    scales = (0.007, 0.007 if latent else 0.02) if dtype is torch.uint8 else (1.0, 1.0)
+    cache = LayerCache(
+        torch.full((69, *shape), nan, dtype=dtype, device=ctx.device), scales, latent
+    )
+    keys, values = ctx.normal(2, 1067, 2, 24) * 1.01
+    ctx.backend.write_kv(cache, keys, keys[..., :latent] if latent else values, slots)
+    queried = ctx.tensor([0, 36, 37 + 16, 37 + 64, 37 + 1023, 37 + 1026])
+    queries = ctx.normal(6, 6, 24)
     sinks = ctx.normal(6, scale=3) if windowed else None
 
-    def run(rows: slice) -> Tensor:
+    def run(rows: list[int]) -> Tensor:
         batch = PagedBatch(positions[queried[rows]], sequences[queried[rows]], slots[:0], tables)
         window_start = (batch.positions - 4).clamp(min=0) if windowed else None
         return ctx.backend.attention(queries[rows], cache, batch, 0.2, window_start, sinks)
 
-    return _twice(run)
+    return [(run([0, 1, 2, 3, 4, 5])[[0, 2, 3, 4, 1, 5]], run([1, 5]))]
 
 
 def _recurrent(
@@ -190,11 +202,12 @@ def _recurrent(
 
     def in_chunks(size: int) -> Tensor:
         states = torch.full((3, *state), torch.nan, dtype=torch.float32, device=ctx.device)
+        rows = ctx.tensor([2, 0])
         results = []
         for chunk in ctx.tensor(range(5)).split(size):
             sequences = ctx.tensor([0, 1]).repeat_interleave(len(chunk))
             positions = chunk.repeat(2)
-            batch = PagedBatch(positions, sequences, positions, positions, ctx.tensor([2, 0]))
+            batch = PagedBatch(positions, sequences, positions, rows[:, None], rows)
             results.append(run(sequences * 5 + positions, states, batch).unflatten(0, (2, -1)))
         return torch.cat(results, dim=1)
 
@@ -252,8 +265,8 @@ def cases_for(needs: Requirements) -> Iterator[KernelCase]:
         yield KernelCase(f"scan (delta rule: {delta})", partial(_scan, delta), 1e-6)
     for name, dtype in KV_FORMATS.items():
         tolerance = 1e-5 if name == "fp32" else 2**-9  # probabilities are rounded to BF16
-        for windowed, extras in ((False, ""), (True, ", window and sinks")):
-            run = partial(_attention, dtype, windowed)
+        for extras, options in _ATTENTIONS.items():
+            run = partial(_attention, dtype, *options)
             yield KernelCase(f"write_kv and attention ({name} cache{extras})", run, tolerance)
     for dtype in (torch.float32, torch.bfloat16):
         yield KernelCase(f"linear ({dtype})", partial(_linear, dtype, "none"), 1e-5)

@@ -5,8 +5,9 @@ on the other rows, on their number or on the number of threads.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -35,10 +36,13 @@ class LayerCache:
     Attributes:
         pages: [pages, ...] in BF16 or fp32, or E4M3 codes as uint8.
         scales: what the stored keys, and the stored values, are multiplied by.
+        latent: if it is not 0, a value is the first so many channels of its key, as in MLA. Both
+            scales are then equal.
     """
 
     pages: Tensor
     scales: tuple[float, float] = (1.0, 1.0)
+    latent: int = 0
 
     @property
     def is_fp8(self) -> bool:
@@ -48,6 +52,8 @@ class LayerCache:
 @dataclass(frozen=True)
 class PagedBatch:
     """The place of one step's T tokens in their sequences and in the KV cache. All is int64.
+
+    The tokens are in the order of their sequences, and within one in that of their positions.
 
     Attributes:
         positions: [T], each token's position in its sequence.
@@ -62,6 +68,12 @@ class PagedBatch:
     slots: Tensor
     block_tables: Tensor
     states: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """[S + 1]: the index of each sequence's first token, and then T."""
+        rows = torch.arange(len(self.block_tables) + 1, device=self.sequences.device)
+        return torch.searchsorted(self.sequences.contiguous(), rows)
 
 
 class Weight(Protocol):
@@ -168,6 +180,9 @@ class Backend(MoeKernels, Protocol):
     def linear(self, x: Tensor, weight: Any) -> Tensor:
         """Multiply [T, K] to [T, N]. A stack's matrices each take a slice: [T, E×K] to [T, E×N]."""
 
+    def linears(self, x: Tensor, weights: Sequence[Any]) -> list[Tensor]:
+        """Multiply [T, K] by several plain matrices, each with the bits that `linear` gives."""
+
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """Choose experts from [T, E]: ids (int64) and weights, both [T, top_k], best first."""
 
@@ -205,8 +220,8 @@ class Backend(MoeKernels, Protocol):
         keys are [T, fewer heads, K].
         """
 
-    def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        """Return the shape of one layer's page of keys and values."""
+    def page_shape(self, kv_heads: int, head_dim: int, latent: int = 0) -> tuple[int, ...]:
+        """Return the shape of one layer's page of keys and values. `latent` is `LayerCache`'s."""
 
     def write_kv(self, cache: LayerCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         """Store keys and values [T, kv_heads, D] at their KV slots, in the cache's type."""
@@ -222,7 +237,7 @@ class Backend(MoeKernels, Protocol):
     ) -> Tensor:
         """Run causal attention of [T, heads, D], each token from its `window_start` or from 0.
 
-        A sink [heads] is one more score, whose value is zero.
+        A sink [heads] is one more score, whose value is zero. The result is as wide as a value.
         """
 
     def log_softmax(

@@ -17,12 +17,12 @@ class Attention(Layer):
     """The base of attention layers: rotary embedding, windows and the KV cache.
 
     Attributes:
-        kv_shape: what is cached of a token, as the number of KV heads and their size.
+        kv_shape: what is cached of a token, as the arguments of `Backend.page_shape`.
         window: how far back a token looks; None for all the way.
         chunk: the size of the aligned runs of positions that a token looks within, if it does.
     """
 
-    kv_shape: tuple[int, int]
+    kv_shape: tuple[int, ...]
 
     def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
         super().__init__(context, name, hf_module)
@@ -97,7 +97,7 @@ class GroupedAttention(Attention):
     ) -> tuple[Tensor, None]:
         x = hidden_states[0]
         shape = (len(x), -1, self.kv_shape[1])
-        q, k, v = (self.linear(x, name).view(shape) for name in ("q_proj", "k_proj", "v_proj"))
+        q, k, v = (y.view(shape) for y in self.linears(x, "q_proj", "k_proj", "v_proj"))
         gate = None
         if self.gate_in_q_proj:
             q, gate = q[:, 0::2], q[:, 1::2]
@@ -136,11 +136,16 @@ class LatentAttention(Attention):
         self.num_heads = hf_module.num_heads
         self.rank = hf_module.kv_lora_rank
         self.nope_dim, self.rope_dim = hf_module.qk_nope_head_dim, hf_module.qk_rope_head_dim
-        self.kv_shape = (1, self.rank + self.rope_dim)
+        self.kv_shape = (1, self.rank + self.rope_dim, self.rank)
         self.q_norm = getattr(hf_module, "q_a_layernorm", None)
         self.kv_norm = hf_module.kv_a_layernorm
         self.kv_b_name = f"{name}.kv_b_proj.weight"
         self.weights.rearrange(self.kv_b_name, self._split_kv_b)
+
+    def _cache(self, pages: Tensor, k: Tensor, v: Tensor) -> LayerCache:
+        """Give the values the keys' scale, since they are a part of the keys."""
+        key_scale, _ = super()._cache(pages, k, k).scales
+        return LayerCache(pages, (key_scale, key_scale), self.rank)
 
     def _split_kv_b(self, weight: Tensor) -> list[Tensor]:
         """Split `kv_b_proj` into W_UK [heads, rank, nope_dim] and W_UV [heads, v_dim, rank]."""
@@ -152,17 +157,16 @@ class LatentAttention(Attention):
     ) -> tuple[Tensor, None]:
         x = hidden_states[0]
         shape = (len(x), self.num_heads, -1)
+        q, kv = self.linears(x, "q_a_proj" if self.q_norm else "q_proj", "kv_a_proj_with_mqa")
         if self.q_norm:
-            q = self.linear(self.q_norm(self.linear(x, "q_a_proj")), "q_b_proj")
-        else:
-            q = self.linear(x, "q_proj")
+            q = self.linear(self.q_norm(q), "q_b_proj")
         q_nope, q_pe = q.view(shape).split([self.nope_dim, self.rope_dim], dim=-1)
-        latent, k_pe = self.linear(x, "kv_a_proj_with_mqa").split([self.rank, self.rope_dim], -1)
+        latent, k_pe = kv.split([self.rank, self.rope_dim], dim=-1)
         latent = self.weights.round_input(self.kv_b_name, self.kv_norm(latent))
 
         w_uk, w_uv = self.weights.matrices[self.kv_b_name]
         q_latent = self.backend.linear(q_nope.flatten(1), w_uk).view(shape)
         q = torch.cat([q_latent, self.rotate(q_pe, position_embeddings)], dim=-1)
         k = torch.cat([latent[:, None], self.rotate(k_pe[:, None], position_embeddings)], dim=-1)
-        output = self.attend(q, k, k, batch)[..., : self.rank]
+        output = self.attend(q, k, k[..., : self.rank], batch)
         return self.linear(self.backend.linear(output.flatten(1), w_uv), "o_proj")[None], None

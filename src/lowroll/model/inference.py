@@ -20,7 +20,7 @@ class InferenceModel:
 
     Attributes:
         decoder: the model's text part, without its LM head.
-        kv_shapes: each attention layer's number of KV heads and their size, by the layer's name.
+        kv_shapes: each attention layer's arguments for `Backend.page_shape`, by the layer's name.
         state_shapes: the shapes of each recurrent layer's states for one sequence.
         num_experts: how many experts each MoE block has.
         routing_shape: the number of MoE blocks, and top_k; (0, 0) for a dense model.

@@ -110,9 +110,17 @@ class Layer(nn.Module):
         """Apply the linear layer of that name within this module, with its bias, to [T, K]."""
         prefix = f"{name}." if name else ""
         (matrix,) = self.weights.matrices[f"{self.name}.{prefix}weight"]
-        y = self.backend.linear(x, matrix)
-        bias = self.vector(f"{prefix}bias")
-        return y if bias is None else y.add_(bias)
+        return _add_bias(self.backend.linear(x, matrix), self.vector(f"{prefix}bias"))
+
+    def linears(self, x: Tensor, *names: str) -> list[Tensor]:
+        """Apply several linear layers to one input, which a backend may do in one pass."""
+        matrices = [self.weights.matrices[f"{self.name}.{name}.weight"][0] for name in names]
+        outputs = zip(self.backend.linears(x, matrices), names, strict=True)
+        return [_add_bias(y, self.vector(f"{name}.bias")) for y, name in outputs]
+
+
+def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y.add_(bias)
 
 
 class Embedding(Layer):

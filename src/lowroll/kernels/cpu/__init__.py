@@ -5,7 +5,7 @@ from lowroll.kernels.cpu.attention import attention
 from lowroll.kernels.cpu.experts import experts
 from lowroll.kernels.cpu.fused import decoder_layer, routed_experts
 from lowroll.kernels.cpu.kv_cache import page_shape, write_kv
-from lowroll.kernels.cpu.linear import linear
+from lowroll.kernels.cpu.linear import linear, linears
 from lowroll.kernels.cpu.packing import allocate
 from lowroll.kernels.cpu.quantize import amax, quantize
 from lowroll.kernels.cpu.recurrent import convolve, scan

@@ -272,4 +272,4 @@ def attention(
     starts = np.empty(0, np.int64) if window_start is None else array(window_start)
     items = num_items.py_func(queries, cache.pages)  # type: ignore[attr-defined]
     attend(items, array(queries), *context, scales, starts, optional(sinks), out)
-    return torch.from_numpy(out)
+    return torch.from_numpy(out[..., : cache.latent].copy() if cache.latent else out)

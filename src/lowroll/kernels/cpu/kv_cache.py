@@ -20,7 +20,8 @@ PAIR = 2 * LANES
 """Attention takes two vectors at a time: two pages of keys, or so many channels. D is padded."""
 
 
-def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
+def page_shape(kv_heads: int, head_dim: int, latent: int = 0) -> tuple[int, ...]:
+    """Return a page's shape. Keys are transposed and values are not, so a latent is held twice."""
     return (kv_heads, 2, PAGE_SIZE * -(-head_dim // PAIR) * PAIR)
 
 
@@ -61,4 +62,5 @@ def store_token(
 
 
 def write_kv(cache: LayerCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    values = keys if cache.latent else values
     store_token(len(keys), pages_of(cache), cache.scales, array(keys), array(values), array(slots))

@@ -1,5 +1,7 @@
 """The matmul of activations with a packed weight."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -64,3 +66,7 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     weight.observe(values)
     parts = values.reshape(len(values) * weight.view.matrices, weight.view.inputs)
     return torch.from_numpy(project(parts, weight.operand))
+
+
+def linears(x: Tensor, weights: Sequence[PackedWeight]) -> list[Tensor]:
+    return [linear(x, weight) for weight in weights]

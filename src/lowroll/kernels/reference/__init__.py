@@ -5,7 +5,7 @@ eight digits below what fp32 can show.
 """
 
 from lowroll.kernels.reference.attention import attention, page_shape, write_kv
-from lowroll.kernels.reference.linear import allocate, experts, linear
+from lowroll.kernels.reference.linear import allocate, experts, linear, linears
 from lowroll.kernels.reference.quantize import amax, quantize, round_inputs
 from lowroll.kernels.reference.recurrent import convolve, scan
 from lowroll.kernels.reference.routing import route

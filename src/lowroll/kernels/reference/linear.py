@@ -1,5 +1,7 @@
 """Matmuls: with one matrix, or with a token's experts."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -55,6 +57,10 @@ allocate = PlainWeight
 def linear(x: Tensor, weight: PlainWeight) -> Tensor:
     slices = x.tensor_split(len(weight.matrices), dim=1)
     return torch.cat([weight.multiply(part, index) for index, part in enumerate(slices)], dim=1)
+
+
+def linears(x: Tensor, weights: Sequence[PlainWeight]) -> list[Tensor]:
+    return [linear(x, weight) for weight in weights]
 
 
 def activate(

@@ -1,136 +1,334 @@
 """Causal attention over a paged KV cache. A page is [PAGE_SIZE, key or value, kv_heads, D].
 
-Each token walks its own context in blocks that begin at fixed positions, in prefill as in decode.
-Against a BF16 or FP8 cache, queries and probabilities are rounded to BF16 for the tensor cores.
+A row is one head of one token, and a tile has the rows of neighbouring tokens that share a KV head.
+Keys are cut into splits at fixed positions. Each split has an online softmax of its own, and the
+splits are merged in their order. A key or a split that a row cannot see changes no bit of it. So a
+row's result is the same whether one program walks all its splits, as in prefill, or each split has
+a program and a second kernel merges them, which lets a few long sequences fill the GPU.
+
+Queries and probabilities are rounded for the tensor cores: to BF16 for a BF16 cache, and to FP16
+for an FP8 cache, whose codes the hardware converts to that two at a time.
 """
 
+import math
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
-from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numerics import E4M3, INFINITY, decode, dot, encode, to_bf16
-from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
+from lowroll.kernels.triton import runtime, tiles
+from lowroll.kernels.triton.numerics import E4M3, INFINITY, INTERPRETED, decode, dot, narrow
+from lowroll.kernels.triton.runtime import ceil_div, pid64, power_of_two
+
+SPLIT = 1024
+"""The positions in a split."""
 
 _PAGE = tl.constexpr(PAGE_SIZE)
-_HEADS = tl.constexpr(16)  # the fewest rows that a tensor core takes
-_BLOCK_BYTES = 2**14
-_RUN = 1024
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_LOWEST = tl.constexpr(-1e30)  # the largest score before any is seen; -inf would give NaN
+_SCRATCH_BYTES = 2**28
+
+
+class _Heads(NamedTuple):
+    """The shape of a layer's heads, all in constants.
+
+    Attributes:
+        kv_heads: how many heads the cache has.
+        group: how many heads of queries share each.
+        key_size: the channels of a query or a key.
+        value_size: those of a value. If they are fewer, a value is the start of its key.
+        padded: `value_size`, as a power of two.
+        padded_rest: a key's further channels, likewise; 0 if it has none.
+    """
+
+    kv_heads: Any
+    group: Any
+    key_size: Any
+    value_size: Any
+    padded: Any
+    padded_rest: Any
+
+
+class _Rows(NamedTuple):
+    """A tile's queries, and what they see.
+
+    Attributes:
+        queries: [rows, padded].
+        rest: [rows, padded_rest], or None.
+        firsts: [rows], the first position that each sees.
+        lasts: [rows], the last.
+        first: the first that any sees.
+        last: the last that any sees.
+        table: their sequence's block table.
+        pages: the cache, from their KV head on.
+        scale: what turns a product into a score, in powers of two.
+    """
+
+    queries: Any
+    rest: Any
+    firsts: Any
+    lasts: Any
+    first: Any
+    last: Any
+    table: Any
+    pages: Any
+    scale: Any
 
 
 @triton.jit
-def _store(target: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
-    """Divide by the cache's scale, and store in its type."""
-    values = tl.div_rn(values, tl.zeros_like(values) + scale)
-    if target.dtype.element_ty == tl.uint8:
-        tl.store(target, encode(values, E4M3), mask)
-    elif target.dtype.element_ty == tl.bfloat16:
-        tl.store(target, to_bf16(values), mask)
+def _load(
+    starts: tl.tensor, valid: tl.tensor, size: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    """Load `size` channels from each start, or zeros where `valid` is given and is false."""
+    channels = tl.arange(0, PADDED)[None, :]
+    if valid is None and size == PADDED:
+        return tl.load(starts[:, None] + channels)
+    elif valid is None:
+        return tl.load(starts[:, None] + channels, channels < size, 0.0)
+    elif size == PADDED:
+        return tl.load(starts[:, None] + channels, valid[:, None], 0.0)
     else:
-        tl.store(target, values, mask)
+        return tl.load(starts[:, None] + channels, valid[:, None] & (channels < size), 0.0)
 
 
 @triton.jit
-def _write_kv(
-    pages: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    slots: tl.tensor,
-    key_scale: tl.tensor,
-    value_scale: tl.tensor,
-    width: tl.constexpr,
-    RUN: tl.constexpr,
-) -> None:
-    token = pid64(0)
-    columns = arange64(pid64(1) * RUN, RUN)
-    source = token * width + columns
-    mask = columns < width
-    target = pages + tl.load(slots + token) * (2 * width) + columns
-    _store(target, tl.load(keys + source, mask, 0.0), key_scale, mask)
-    _store(target + width, tl.load(values + source, mask, 0.0), value_scale, mask)
-
-
-def write_kv(cache: LayerCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    width = keys.shape[1] * keys.shape[2]
-    inputs = (x.contiguous() for x in (keys, values, slots))
-    grid = len(keys), ceil_div(width, _RUN)
-    runtime.launch(_write_kv, grid, cache.pages, *inputs, *map(float, cache.scales), width, _RUN)
-
-
-@triton.jit
-def _load(source: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load keys or values. FP8 is decoded to BF16."""
-    stored = tl.load(source, mask, 0)
+def _as_floats(stored: tl.tensor) -> tl.tensor:
+    """Decode an FP8 cache's keys or values to FP16. Others stay as they are."""
     if stored.dtype == tl.uint8:
-        return decode(stored, E4M3).to(tl.bfloat16)
+        return decode(stored, E4M3).to(tl.float16)
+    elif stored.dtype == tl.float8e4nv:
+        return stored.to(tl.float16)
     else:
         return stored
 
 
 @triton.jit
-def _like_cache(values: tl.tensor, pages: tl.tensor) -> tl.tensor:
-    """Round to BF16, unless the cache is fp32."""
-    if pages.dtype.element_ty == tl.float32:
-        return values
-    else:
-        return to_bf16(values)
+def _attend(
+    state: tl.tuple,
+    rows: _Rows,
+    heads: _Heads,
+    start: tl.tensor,
+    end: tl.tensor,
+    BLOCK: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Carry an online softmax over the blocks from `start` to `end`.
+
+    Its state is each row's largest score, its sum of weights and its weighted sum of values. Unless
+    the blocks are MASKED, every row sees all of them.
+    """
+    largest, total, acc = state
+    IS_LATENT: tl.constexpr = heads.padded_rest > 0
+    HALF: tl.constexpr = heads.kv_heads * heads.key_size
+    STRIDE: tl.constexpr = HALF if IS_LATENT else 2 * HALF
+    lanes = tl.arange(0, BLOCK)
+    entries = rows.table + lanes // _PAGE
+    page = tl.load(entries + start // _PAGE, start + lanes < end, 0)
+    for block in range(start, end, BLOCK):
+        offsets = block + lanes
+        slots = rows.pages + lanes % _PAGE * STRIDE + page * (_PAGE * STRIDE)
+        # The pages are looked up a block ahead, so that the loads of keys wait for nothing.
+        page = tl.load(entries + (block + BLOCK) // _PAGE, offsets < end - BLOCK, 0)
+        # What no row sees may be memory that nothing has written.
+        written = (rows.first <= offsets) & (offsets <= rows.last) if MASKED else None
+        keys = _as_floats(_load(slots, written, heads.value_size, heads.padded))
+        scores = dot(rows.queries, tl.trans(keys), tl.zeros((acc.shape[0], BLOCK), tl.float32))
+        if IS_LATENT:
+            REST: tl.constexpr = heads.key_size - heads.value_size
+            rest = _as_floats(_load(slots + heads.value_size, written, REST, heads.padded_rest))
+            scores = dot(rows.rest, tl.trans(rest), scores)
+            values = keys
+        else:
+            values = _as_floats(_load(slots + HALF, written, heads.value_size, heads.padded))
+        if MASKED:
+            visible = (rows.firsts[:, None] <= offsets) & (offsets <= rows.lasts[:, None])
+            scores = tl.where(visible, scores, -INFINITY)
+        new_largest = tl.maximum(largest, tl.max(scores, 1) * rows.scale)
+        weights = tl.exp2(_fma(scores, rows.scale, -new_largest[:, None]))
+        rescale = tl.exp2(largest - new_largest)
+        acc = dot(narrow(weights, values.dtype), values, acc * rescale[:, None])
+        total = tl.fma(total, rescale, tl.sum(weights, 1))
+        largest = new_largest
+    return largest, total, acc
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.fma(a, tl.broadcast_to(b, a.shape), tl.broadcast_to(c, a.shape))
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the state of a softmax that has seen no key."""
+    total = tl.zeros((ROWS,), tl.float32)
+    return total + _LOWEST, total, tl.zeros((ROWS, PADDED), tl.float32)
+
+
+@triton.jit
+def _merge(a: tl.tuple, b: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Merge the states of two softmaxes. With an empty one, the other keeps its bits."""
+    largest = tl.maximum(a[0], b[0])
+    of_a, of_b = tl.exp2(a[0] - largest), tl.exp2(b[0] - largest)
+    total = tl.fma(b[1], of_b, a[1] * of_a)
+    return largest, total, _fma(b[2], of_b[:, None], a[2] * of_a[:, None])
+
+
+@triton.jit
+def _result(state: tl.tuple, sinks: tl.tensor, head: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Normalize the sums, counting each head's sink."""
+    if sinks is not None:
+        sink = tl.load(sinks + head) * _LOG2_E
+        state = _merge(state, (sink, tl.full(sink.shape, 1, tl.float32), tl.zeros_like(state[2])))
+    return state[2] * tl.div_rn(tl.full(state[1].shape, scale, tl.float32), state[1])[:, None]
+
+
+@triton.jit(do_not_specialize=["count", "table_width", "splits"])
 def _attention(
     out: tl.tensor,
+    sums: tl.tensor,
     queries: tl.tensor,
     pages: tl.tensor,
     tables: tl.tensor,
+    starts: tl.tensor,
     sequences: tl.tensor,
     positions: tl.tensor,
     window_start: tl.tensor,
     sinks: tl.tensor,
+    count: tl.tensor,
     table_width: tl.tensor,
+    splits: tl.tensor,
     key_scale: tl.tensor,
     value_scale: tl.tensor,
-    kv_heads: tl.constexpr,
-    group: tl.constexpr,
-    size: tl.constexpr,
-    SIZE: tl.constexpr,
+    heads: _Heads,
+    TYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    MEMBERS: tl.constexpr,
     BLOCK: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
-    """Run online-softmax attention for up to 16 of one token's heads that share a KV head."""
-    token, kv_head = pid64(0), tl.program_id(1)
-    members = tl.program_id(2) * _HEADS + tl.arange(0, _HEADS)
-    channels = tl.arange(0, SIZE)
-    heads = kv_head * group + members
-    own = (token * (kv_heads * group) + heads[:, None]) * size + channels
-    q_mask = (members < group)[:, None] & (channels < size)
-    q = _like_cache(tl.load(queries + own, q_mask, 0.0), pages)
-    table = tables + tl.load(sequences + token) * table_width
-    first = 0 if window_start is None else tl.load(window_start + token).to(tl.int32)
-    end = tl.load(positions + token).to(tl.int32) + 1
+    """Attend from a tile: MEMBERS of a KV head's group, for tokens of one sequence.
 
-    if sinks is None:
-        largest = tl.full((_HEADS,), -INFINITY, tl.float32)
-        total = tl.zeros((_HEADS,), tl.float32)
+    A tile begins at every so many tokens, and at each sequence's first. With `sums` it takes only
+    some splits, and leaves their states for `_merge_splits`: in `out` [T, splits, heads, D] and in
+    `sums` [T, splits, heads, 2].
+    """
+    TOKENS: tl.constexpr = ROWS // MEMBERS
+    PARTS: tl.constexpr = (heads.group + MEMBERS - 1) // MEMBERS
+    PER_TILE: tl.constexpr = heads.kv_heads * PARTS
+    kv_head, part = tl.program_id(0) % PER_TILE // PARTS, tl.program_id(0) % PARTS
+    tile, aligned = tl.program_id(0) // PER_TILE, tl.cdiv(count, TOKENS)
+    if tile < aligned:  # the last tokens of a prompt see the most, so they go first
+        leader = (aligned - 1 - tile) * TOKENS
     else:
-        largest = tl.load(sinks + heads, members < group, 0.0)
-        total = tl.full((_HEADS,), 1, tl.float32)
-    acc = tl.zeros((_HEADS, SIZE), tl.float32)
-    for start in range(first // BLOCK * BLOCK, end, BLOCK):
-        offsets = start + tl.arange(0, BLOCK)
-        visible = (first <= offsets) & (offsets < end)
-        slots = tl.load(table + offsets // _PAGE, visible, 0) * _PAGE + offsets % _PAGE
-        keys = pages + (slots[:, None] * (2 * kv_heads) + kv_head) * size + channels
-        mask = visible[:, None] & (channels < size)
-        scores = dot(q, tl.trans(_load(keys, mask)), tl.zeros((_HEADS, BLOCK), tl.float32))
-        scores = tl.where(visible[None, :], scores * key_scale, -INFINITY)
-        new_largest = tl.maximum(largest, tl.max(scores, 1))
-        probs = tl.exp(scores - new_largest[:, None])
-        rescale = tl.exp(largest - new_largest)
-        values = _load(keys + kv_heads * size, mask)
-        acc = dot(_like_cache(probs, pages), values, acc * rescale[:, None])
-        largest = new_largest
-        total = total * rescale + tl.sum(probs, 1)
-    tl.store(out + own, acc * (value_scale / total)[:, None], q_mask)
+        leader = tl.load(starts + tile - aligned).to(tl.int32)
+        is_own = (leader < tl.load(starts + tile - aligned + 1)) & (leader % TOKENS != 0)
+        leader = tl.where(is_own, leader, count)
+    if leader >= count:
+        return
+
+    sequence = tl.load(sequences + leader)
+    stop = tl.minimum(tl.load(starts + sequence + 1), (leader // TOKENS + 1) * TOKENS)
+    token = leader + tl.arange(0, ROWS) // MEMBERS
+    member = part * MEMBERS + tl.arange(0, ROWS) % MEMBERS
+    valid = (token < stop) & (member < heads.group)
+    token = tl.minimum(token, stop - 1)
+    head = kv_head * heads.group + tl.minimum(member, heads.group - 1)
+    lasts = tl.load(positions + token).to(tl.int32)
+    last, common_last = tl.load(positions + stop - 1).to(tl.int32), tl.load(positions + leader)
+    if window_start is None:
+        firsts, first = tl.zeros_like(lasts), 0
+    else:
+        firsts = tl.load(window_start + token).to(tl.int32)
+        first = tl.load(window_start + leader).to(tl.int32)
+    first_split = first // SPLIT + tl.program_id(1)
+    if first_split > last // SPLIT:
+        return
+
+    ALL_HEADS: tl.constexpr = heads.kv_heads * heads.group
+    own = queries + (token * ALL_HEADS + head) * heads.key_size
+    main = narrow(_load(own, valid, heads.value_size, heads.padded), TYPE)
+    rest = None
+    if heads.padded_rest > 0:
+        REST: tl.constexpr = heads.key_size - heads.value_size
+        rest = narrow(_load(own + heads.value_size, valid, REST, heads.padded_rest), TYPE)
+    scale = tl.cast(key_scale * _LOG2_E, tl.float32)
+    table, base = tables + sequence * table_width, pages + kv_head * heads.key_size
+    rows = _Rows(main, rest, firsts, lasts, first, last, table, base, scale)
+    channels = tl.arange(0, heads.padded)[None, :]
+    mask = valid[:, None] & (channels < heads.value_size)
+    largest, total, _ = _empty(ROWS, heads.padded)
+    for split in tl.range(first_split, last // SPLIT + 1, tl.num_programs(1), disable_licm=True):
+        start = tl.maximum(split * SPLIT, first // BLOCK * BLOCK)
+        end = tl.minimum(split * SPLIT + SPLIT, last + 1)
+        state = _empty(ROWS, heads.padded)
+        if window_start is None and sums is None:
+            seen = tl.minimum(tl.maximum(common_last.to(tl.int32) + 1, start), end) // BLOCK * BLOCK
+            state = _attend(state, rows, heads, start, seen, BLOCK, False)
+            start = seen
+        state = _attend(state, rows, heads, start, end, BLOCK, True)
+        if sums is None:
+            # The earlier splits' values wait in `out`, which spares a second set of registers.
+            target = out + ((token * ALL_HEADS + head) * heads.value_size)[:, None] + channels
+            if split > first_split:
+                state = _merge((largest, total, tl.load(target, mask, 0.0)), state)
+            largest, total, acc = state
+            if split == last // SPLIT:
+                acc = _result(state, sinks, head, value_scale)
+            tl.store(target, acc, mask)
+            tl.debug_barrier()
+        else:
+            index = (token * splits + split) * ALL_HEADS + head
+            tl.store(out + index[:, None] * heads.value_size + channels, state[2], mask)
+            tl.store(sums + 2 * index, state[0], valid)
+            tl.store(sums + 2 * index + 1, state[1], valid)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    out: tl.tensor,
+    partial: tl.tensor,
+    sums: tl.tensor,
+    positions: tl.tensor,
+    window_start: tl.tensor,
+    sinks: tl.tensor,
+    splits: tl.tensor,
+    value_scale: tl.tensor,
+    heads: _Heads,
+    ROWS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """Merge the splits that some heads of one token see."""
+    ALL_HEADS: tl.constexpr = heads.kv_heads * heads.group
+    AT_ONCE: tl.constexpr = 8  # their loads are in flight together
+    token = pid64(0)
+    head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), ALL_HEADS - 1)
+    channels = tl.arange(0, heads.padded)[None, :]
+    mask = channels < heads.value_size
+    first = 0 if window_start is None else tl.load(window_start + token).to(tl.int32) // SPLIT
+    last = tl.load(positions + token).to(tl.int32) // SPLIT
+    state = _empty(ROWS, heads.padded)
+    for start in range(first, last + 1, AT_ONCE):
+        for offset in tl.static_range(AT_ONCE):
+            is_seen = tl.full((ROWS,), start + offset, tl.int32) <= last
+            index = (token * splits + start + offset) * ALL_HEADS + head
+            largest = tl.load(sums + 2 * index, is_seen, _LOWEST)
+            total = tl.load(sums + 2 * index + 1, is_seen, 0.0)
+            acc = _load(partial + index * heads.value_size, is_seen, heads.value_size, heads.padded)
+            state = _merge(state, (largest, total, acc))
+    target = out + (token * ALL_HEADS + head[:, None]) * heads.value_size + channels
+    tl.store(target, _result(state, sinks, head, value_scale), mask)
+
+
+def _heads_of(queries: Tensor, cache: LayerCache) -> _Heads:
+    _, count, key_size = queries.shape
+    kv_heads = cache.pages.shape[3]
+    value_size = cache.latent or key_size
+    rest = power_of_two(key_size - value_size, least=16) if cache.latent else 0
+    sizes = kv_heads, count // kv_heads, key_size, value_size, power_of_two(value_size, 16), rest
+    return _Heads._make(map(tl.constexpr, sizes))
 
 
 def attention(
@@ -141,18 +339,38 @@ def attention(
     window_start: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    out = queries.new_empty(queries.shape)
-    tokens, heads, size = queries.shape
-    kv_heads = cache.pages.shape[3]
-    padded = power_of_two(size, least=16)
-    block = power_of_two(_BLOCK_BYTES // padded // max(2, cache.pages.element_size()), 16, 64)
-    group = heads // kv_heads
-    grid = tokens, kv_heads, ceil_div(group, _HEADS.value)
-    context = batch.block_tables, batch.sequences, batch.positions, window_start, sinks
-    tensors = (None if x is None else x.contiguous() for x in (queries, cache.pages, *context))
-    scalars = batch.block_tables.shape[1], float(scale * cache.scales[0]), float(cache.scales[1])
-    sizes = kv_heads, group, size, padded, block
-    warps, stages = (4, 2) if padded <= 256 else (8, 1)
-    arguments = *tensors, *scalars, *sizes
-    runtime.launch(_attention, grid, out, *arguments, num_warps=warps, num_stages=stages)
+    tokens, count, _ = queries.shape
+    heads = _heads_of(queries, cache)
+    out = queries.new_empty(tokens, count, heads.value_size.value, dtype=torch.float32)
+    pages = cache.pages
+    if cache.is_fp8 and runtime.has_fp8(pages.device) and not INTERPRETED:
+        pages = pages.view(torch.float8_e4m3fn)
+    dtype = {1: tl.float16, 2: tl.bfloat16, 4: tl.float32}[pages.element_size()]
+    sequences, table_width = batch.block_tables.shape
+    splits = ceil_div(table_width * PAGE_SIZE, SPLIT)
+    is_decode = tokens <= sequences
+    is_split = is_decode and splits > 1 and splits * out.nbytes <= _SCRATCH_BYTES
+    tile = tiles.attention_tile(heads.padded.value, pages, is_decode)
+    members = min(heads.group.value, tile.rows)
+    num_tiles = ceil_div(tokens, tile.rows // members) + sequences
+    programs = num_tiles * heads.kv_heads.value * ceil_div(heads.group.value, members)
+    partial, sums, ways = out, None, 1
+    if is_split:
+        partial = out.new_empty(tokens, splits, *out.shape[1:])
+        sums = out.new_empty(tokens, splits, count, 2)
+        ways = min(splits, tiles.ways_to_split(programs))
+
+    window_start, sinks = (None if x is None else x.contiguous() for x in (window_start, sinks))
+    positions = batch.positions.contiguous()
+    layout = batch.block_tables.contiguous(), batch.starts, batch.sequences.contiguous(), positions
+    inputs = queries.contiguous(), pages, *layout, window_start, sinks, tokens, table_width, splits
+    key_scale, value_scale = float(scale * cache.scales[0]), float(cache.scales[1])
+    constants = heads, dtype, tile.rows, members, tile.keys, SPLIT
+    arguments = partial, sums, *inputs, key_scale, value_scale, *constants
+    runtime.launch(_attention, (programs, ways), *arguments, **tile.options)
+    if is_split:
+        rows = max(1, 512 // heads.padded.value)
+        inputs = partial, sums, positions, window_start, sinks, splits, value_scale
+        grid = tokens, ceil_div(count, rows)
+        runtime.launch(_merge_splits, grid, out, *inputs, heads, rows, SPLIT)
     return out

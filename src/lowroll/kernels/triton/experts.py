@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.kernels.interface import ExpertWeights
-from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.matmul import MatmulArgs, multiply
+from lowroll.kernels.triton import runtime, tiles
+from lowroll.kernels.triton.matmul import Dispatch, Projection, multiply
 from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64
 
 _RUN = 1024
@@ -15,7 +15,13 @@ _RUN = 1024
 
 @triton.jit(do_not_specialize=["pairs"])
 def _dispatch(
-    order: tl.tensor, bounds: tl.tensor, ids: tl.tensor, pairs: tl.tensor, RUN: tl.constexpr
+    order: tl.tensor,
+    bounds: tl.tensor,
+    spans: tl.tensor,
+    ids: tl.tensor,
+    pairs: tl.tensor,
+    TOKENS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """Sort the pairs by expert. Each program lists one expert's, after those of all lower ones."""
     expert = tl.program_id(0)
@@ -23,15 +29,23 @@ def _dispatch(
     for start in range(0, pairs, RUN):
         offsets = start + tl.arange(0, RUN)
         lower += (tl.load(ids + offsets, offsets < pairs, expert) < expert).to(tl.int32)
-    cursor = tl.sum(lower, 0)
-    if expert == 0:
-        tl.store(bounds, 0)
+    first = tl.sum(lower, 0)
+    end = first
     for start in range(0, pairs, RUN):
         offsets = start + tl.arange(0, RUN)
         matches = (tl.load(ids + offsets, offsets < pairs, -1) == expert).to(tl.int32)
-        tl.store(order + cursor + tl.cumsum(matches, 0) - 1, offsets, matches > 0)
-        cursor += tl.sum(matches, 0)
-    tl.store(bounds + expert + 1, cursor)
+        tl.store(order + end + tl.cumsum(matches, 0) - 1, offsets, matches > 0)
+        end += tl.sum(matches, 0)
+    if expert == 0:
+        tl.store(bounds, 0)
+    tl.store(bounds + expert + 1, end)
+
+    # Each earlier expert may end in a partial tile, unless there were too few pairs for that.
+    first_tile = first // TOKENS + tl.minimum(expert, first)
+    for tile in range(first_tile, end // TOKENS + tl.minimum(expert + 1, end)):
+        tl.store(spans + 3 * tile, expert)
+        tl.store(spans + 3 * tile + 1, first + (tile - first_tile) * TOKENS)
+        tl.store(spans + 3 * tile + 2, end)
 
 
 @triton.jit
@@ -54,28 +68,39 @@ def _combine(
     tl.store(out + token * width + columns, total, columns < width)
 
 
+def dispatch_pairs(ids: Tensor, count: int, tokens: int) -> Dispatch:
+    """Sort the pairs of `ids` [T, top_k] among so many experts, in tiles of so many tokens."""
+    pairs = ids.numel()
+    order = ids.new_empty(pairs, dtype=torch.int32)
+    bounds = ids.new_empty(count + 1, dtype=torch.int32)
+    spans = ids.new_empty(pairs // tokens + min(count, pairs), 3, dtype=torch.int32)
+    run, warps = (_RUN, 4) if pairs <= 2 * _RUN else (8 * _RUN, 16)
+    arguments = order, bounds, spans, ids.contiguous(), pairs, tokens, run
+    runtime.launch(_dispatch, (count,), *arguments, num_warps=warps)
+    return Dispatch(order, bounds, spans, tokens)
+
+
 def sort_pairs(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """List the pairs of `ids` [T, top_k] by expert. Return them, and where each expert's begin."""
-    order = ids.new_empty(ids.numel(), dtype=torch.int32)
-    bounds = ids.new_empty(count + 1, dtype=torch.int32)
-    runtime.launch(_dispatch, (count,), order, bounds, ids.contiguous(), len(order), _RUN)
-    return order, bounds
+    return dispatch_pairs(ids, count, 128)[:2]
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
-    count, _, width = block.up.operand.shape
-    is_dense = count == ids.shape[1] == 1
-    dispatch = None if is_dense else sort_pairs(ids, count)
+    count, _, width = block.up.shape
+    dispatch = None
+    if count > 1 or ids.shape[1] > 1:  # a dense MLP has nothing to sort
+        dispatch = dispatch_pairs(ids, count, tiles.tokens_for_experts(ids.numel(), count))
     gate_bias, up_bias, down_bias = block.biases
-    up = MatmulArgs(block.up, block.up.prepare_input(x), up_bias)
-    gate = None
-    if block.gate:
-        shares_input = block.gate.quantizer is block.up.quantizer
-        gate_x = up.x if shares_input else block.gate.prepare_input(x)
-        gate = MatmulArgs(block.gate, gate_x, gate_bias)
-    hidden = multiply(up, dispatch, gate, block.function)
-    down = MatmulArgs(block.down, block.down.prepare_input(hidden), down_bias)
-    results = multiply(down, dispatch)
+    (hidden,) = multiply(
+        x,
+        [block.up],
+        bias=up_bias,
+        dispatch=dispatch,
+        gate=block.gate and Projection(block.gate, gate_bias),
+        function=block.function,
+        dtype=block.down.input_dtype,
+    )
+    (results,) = multiply(hidden, [block.down], bias=down_bias, dispatch=dispatch)
     out = x.new_empty(x.shape)
     grid = len(x), ceil_div(width, _RUN)
     runtime.launch(_combine, grid, out, results, weights.contiguous(), width, ids.shape[1], _RUN)

@@ -1,12 +1,11 @@
 """One kernel for every matmul: dense or grouped by expert, plain or with an activation.
 
-Weights are the left operand and tokens the right. A tile always has as many weights, so the same
-tensor-core instruction sums each output, along K in the same order. Only the number of tokens in
-a tile follows the batch, and no token's sum can tell.
+K is walked in one order and never split, and the tensor cores sum each output alike in a tile of
+any shape. So the tile may follow the batch, and no token's sum can tell.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,88 +13,125 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.kernels.interface import ActivationFunction
-from lowroll.kernels.triton import operands, runtime
-from lowroll.kernels.triton.numerics import E4M3, FP32, PLAIN, decode, dot, sigmoid
-from lowroll.kernels.triton.operands import BLOCK_K, DeviceWeight, Operand
-from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
+from lowroll.kernels.triton import fp4, numerics, operands, runtime, tiles
+from lowroll.kernels.triton.numerics import E2M1, E4M3, PLAIN, dot, sigmoid
+from lowroll.kernels.triton.operands import BLOCK_K, Operand, load_coarse, load_rows
+from lowroll.kernels.triton.runtime import ceil_div
+from lowroll.kernels.triton.weights import DeviceWeight
 
-OUTPUTS = 128
-TOKEN_TILES = (16, 64)
 _NONE, _SILU, _GPT_OSS, _RELU2 = map(tl.constexpr, range(4))
 _FUNCTIONS = {"silu": 1, "clamped_silu": 1, "gpt_oss": 2, "relu2": 3}
+_BAND = tl.constexpr(8)  # so many tiles of tokens meet a dense weight while it is in the L2 cache
 
 
-@triton.jit
-def _load_tile(
-    operand: tl.tuple,
-    rows: tl.tensor,
-    k: tl.tensor,
-    width: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    SCALE: tl.constexpr,
-    STEP: tl.constexpr,
-    IN_FP8: tl.constexpr,
-) -> tl.tensor:
-    """Load a tile for the tensor cores: floats as they are, codes in FP8 or decoded to BF16."""
-    values = operands.load_values(operand, rows, k, width, ELEMENT, STEP)
-    if ELEMENT == PLAIN:
-        return values
-    elif IN_FP8:
-        return values.to(tl.float8e4nv, bitcast=True)
-    elif SCALE == FP32:
-        return decode(values, ELEMENT).to(tl.bfloat16)
-    else:
-        fine = operands.load_fine(operand, rows, k, width, SCALE, STEP)
-        return (decode(values, ELEMENT) * fine).to(tl.bfloat16)
+class _Place(NamedTuple):
+    """What one program computes. Its sums are [outputs, tokens], or the other way round.
 
-
-@triton.jit
-def _tile_matmul(
-    args: tl.tuple,
-    at: tl.tuple,
-    height: tl.constexpr,
-    width: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    SCALE: tl.constexpr,
-    QUANT: tl.constexpr,
-    HAS_FP8: tl.constexpr,
-    BIASED: tl.constexpr,
-) -> tl.tensor:
-    """Compute a tile [outputs, tokens] from `args`, which are a weight, an input and a bias.
-
-    `at` is the matrix within the stack, the tile's rows of that matrix, and its rows of the input.
-    With QUANT, the input is quantized to the weight's own ELEMENT and SCALE.
+    Attributes:
+        matrix: its matrix within the stack.
+        first_output: the first of its rows of that matrix.
+        outputs: all of those.
+        tokens: its rows of the input.
+        output_axis: the axis of the sums along which the outputs lie. It is a constant.
     """
-    weight, x, bias = args
-    matrix, outputs, tokens = at
-    IN_FP8: tl.constexpr = HAS_FP8 and QUANT and SCALE == FP32
+
+    matrix: Any
+    first_output: Any
+    outputs: Any
+    tokens: Any
+    output_axis: Any
+
+
+@triton.jit
+def _by_output(values: tl.tensor, at: _Place) -> tl.tensor:
+    return tl.expand_dims(values, 1 - at.output_axis)
+
+
+@triton.jit
+def _by_token(values: tl.tensor, at: _Place) -> tl.tensor:
+    return tl.expand_dims(values, at.output_axis)
+
+
+@triton.jit
+def _load_weights(
+    weight: Operand, at: _Place, k: tl.tensor, STEP: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    """Load a step [outputs, STEP] of a weight in its input's type, with any fine scales."""
+    rows = at.matrix * weight.height + at.outputs
+    if weight.element == PLAIN or tl.float8e4nv == TYPE:
+        return load_rows(weight.data.to(tl.pointer_type(TYPE)), rows, k, weight.width, STEP)
+    elif weight.element == E2M1:
+        return fp4.load_step(weight, rows, k)
+    else:
+        values = operands.load_codes(weight, rows, k)
+        if weight.scale != PLAIN:
+            values *= operands.spread(operands.load_fine(weight, rows, k), STEP)
+        return numerics.to_bf16(values)
+
+
+@triton.jit
+def _times_coarse(total: tl.tensor, weight: Operand, x: Operand, at: _Place, k: tl.tensor) -> Any:
+    """Return the product of both operands' coarse scales at input k, in the shape of the sums."""
+    if weight.block_rows % at.outputs.shape[0] == 0:
+        scales = load_coarse(weight, at.matrix, at.first_output, k)
+    else:
+        scales = _by_output(load_coarse(weight, at.matrix, at.outputs, k), at)
+    if x.block_rows > 0:
+        scales = scales * _by_token(load_coarse(x, at.tokens, 0, k), at)
+    return tl.broadcast_to(scales, total.shape)
+
+
+@triton.jit
+def _step(
+    total: tl.tensor, weight: Operand, x: Operand, inputs: tl.tensor, at: _Place, k: tl.tensor
+) -> tl.tensor:
+    """Add one step's products to the sums. `inputs` are that step of `x`."""
+    weights = _load_weights(weight, at, k, inputs.shape[1], inputs.dtype)
+    if at.output_axis == 0:
+        a, b = weights, tl.trans(inputs)
+    else:
+        a, b = inputs, tl.trans(weights)
+    if weight.element == PLAIN:
+        return dot(a, b, total)
+    elif (
+        weight.scale == PLAIN
+    ):  # which also takes each step out of the FP8 units' short accumulators
+        scales = _times_coarse(total, weight, x, at, k)
+        return tl.fma(dot(a, b, tl.zeros_like(total)), scales, total)
+    else:
+        return numerics.wait_for(dot(a, b, total))
+
+
+@triton.jit
+def _finish(total: tl.tensor, weight: Operand, x: Operand, at: _Place) -> tl.tensor:
+    """Apply the global scales of NVFP4, the one format whose coarse scales wait for the end."""
+    if weight.scale == E4M3:
+        total = total * fp4.NVFP4_FACTOR * _times_coarse(total, weight, x, at, 0)
+    return total
+
+
+@triton.jit
+def _sums(weight: Operand, gate: Operand, x: Operand, at: _Place) -> tuple[tl.tensor, tl.tensor]:
+    """Multiply a tile by a weight, and in the same pass over K by its gate, unless that is None."""
     # A step of plain floats is 128 bytes: it has to fit into shared memory several times over.
-    BITS: tl.constexpr = weight[0].dtype.element_ty.primitive_bitwidth
-    STEP: tl.constexpr = BLOCK_K if ELEMENT != PLAIN else 1024 // BITS
-    rows = matrix * height + outputs
-    zeros = tl.zeros((outputs.shape[0], tokens.shape[0]), tl.float32)
-    total = zeros
-    for k in range(0, width, STEP):
-        a = _load_tile(weight, rows, k, width, ELEMENT, SCALE, STEP, IN_FP8)
-        b = _load_tile(x, tokens, k, width, ELEMENT if QUANT else PLAIN, SCALE, STEP, IN_FP8)
-        if SCALE == FP32:  # which also takes each step out of the FP8 units' short accumulators
-            scales = operands.load_coarse(weight, matrix, outputs, k)[:, None]
-            if QUANT:
-                scales = scales * operands.load_coarse(x, tokens, 0, k)[None, :]
-            total = tl.fma(dot(a, tl.trans(b), zeros), tl.broadcast_to(scales, zeros.shape), total)
-        elif ELEMENT != PLAIN:
-            # Decoded weights lie in registers. If a sum ran on through the tensor cores, Triton 3.6
-            # would decode the next step into them while this one's wgmmas still read them. It folds
-            # a plain addition back into the dot, but not this.
-            total = tl.fma(dot(a, tl.trans(b), zeros), tl.full(zeros.shape, 1, tl.float32), total)
-        else:
-            total = dot(a, tl.trans(b), total)
-    if SCALE == E4M3:
-        total *= operands.load_coarse(weight, matrix, outputs, 0)[:, None]
-        if QUANT:
-            total *= operands.load_coarse(x, tokens, 0, 0)[None, :]
-    if BIASED:
-        total += tl.load(bias + rows)[:, None]
+    BITS: tl.constexpr = weight.data.dtype.element_ty.primitive_bitwidth
+    STEP: tl.constexpr = 1024 // BITS if weight.element == PLAIN else BLOCK_K
+    total = tl.zeros((_by_output(at.outputs, at) + _by_token(at.tokens, at)).shape, tl.float32)
+    gates = total
+    for k in range(0, weight.width, STEP):
+        inputs = load_rows(x.data, at.tokens, k, x.width, STEP)
+        total = _step(total, weight, x, inputs, at, k)
+        if gate is not None:
+            gates = _step(gates, gate, x, inputs, at, k)
+    if gate is not None:
+        gates = _finish(gates, gate, x, at)
+    return _finish(total, weight, x, at), gates
+
+
+@triton.jit
+def _add_bias(total: tl.tensor, bias: tl.tensor, height: tl.tensor, at: _Place) -> tl.tensor:
+    if bias is not None:
+        total += _by_output(tl.load(bias + at.matrix * height + at.outputs), at)
     return total
 
 
@@ -103,136 +139,190 @@ def _tile_matmul(
 def _activate(
     gate: tl.tensor, up: tl.tensor, limit: tl.tensor, alpha: tl.tensor, FUNCTION: tl.constexpr
 ) -> tl.tensor:
-    """Apply a gated activation function. It clamps with `where`, which lets NaN through."""
-    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    if FUNCTION == _GPT_OSS:
-        gate = tl.where(gate > limit, limit, gate)
-        return gate * sigmoid(alpha * gate) * (up + 1.0)
+    """Apply an activation function. It clamps with `where`, which lets NaN through."""
+    if FUNCTION == _RELU2:
+        return tl.where(up < 0, 0.0, up * up)
     else:
-        gate = gate * sigmoid(gate)
-        return tl.where(gate > limit, limit, gate) * up
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+        if FUNCTION == _GPT_OSS:
+            gate = tl.where(gate > limit, limit, gate)
+            return gate * sigmoid(alpha * gate) * (up + 1.0)
+        else:
+            gate = gate * sigmoid(gate)
+            return tl.where(gate > limit, limit, gate) * up
 
 
-@triton.jit(do_not_specialize=["pairs"])
-def _matmul(
-    out: tl.tensor,
-    main: tl.tuple,
-    gate: tl.tuple,
-    order: tl.tensor,
-    bounds: tl.tensor,
-    pairs: tl.tensor,
+@triton.jit
+def _tile(
+    weight: Operand,
+    x: Operand,
+    bias: tl.tensor,
+    gate: Operand,
+    gate_x: Operand,
+    gate_bias: tl.tensor,
+    at: _Place,
     limit: tl.tensor,
     alpha: tl.tensor,
-    count: tl.constexpr,
-    height: tl.constexpr,
-    width: tl.constexpr,
-    TOP_K: tl.constexpr,
     FUNCTION: tl.constexpr,
-    HAS_FP8: tl.constexpr,
+) -> tl.tensor:
+    """Compute a tile, with its biases and its activation function."""
+    if gate_x is None:
+        result, gates = _sums(weight, gate, x, at)
+    else:
+        result, _ = _sums(weight, None, x, at)
+        gates, _ = _sums(gate, None, gate_x, at)
+    result = _add_bias(result, bias, weight.height, at)
+    if FUNCTION != _NONE:
+        gates = _add_bias(gates, gate_bias, weight.height, at)
+        result = _activate(gates, result, limit, alpha, FUNCTION)
+    return result
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    outs: tl.tuple,
+    weights: tl.tuple,
+    x: Operand,
+    bias: tl.tensor,
+    gate: Operand,
+    gate_x: Operand,
+    gate_bias: tl.tensor,
+    order: tl.tensor,
+    spans: tl.tensor,
+    rows: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    FUNCTION: tl.constexpr,
+    COUNT: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ACROSS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    SCALE: tl.constexpr,
-    QUANT: tl.constexpr,
-    BIASED: tl.constexpr,
-    GATE_ELEMENT: tl.constexpr,
-    GATE_SCALE: tl.constexpr,
-    GATE_QUANT: tl.constexpr,
-    GATE_BIASED: tl.constexpr,
+    OUTPUT_AXIS: tl.constexpr,
 ) -> None:
-    """Compute out[pair] = its matrix @ x[pair // TOP_K].
+    """Compute out[pair] = its matrix @ x[pair // TOP_K], for each of some weights and their outs.
 
-    Without `order`, pairs take the matrices in turn.
+    Their outputs together fill ACROSS tiles. Without `order`, the pairs take the COUNT matrices in
+    turn, so each gets as many `rows`. Without `gate_x`, the gate reads `x`.
     """
-    across = tl.cdiv(height, OUTPUTS)
-    tile = pid64(0) // across
-    outputs = arange64(pid64(0) % across * OUTPUTS, OUTPUTS)
     if order is None:
-        matrix = tile % count
-        first, end = tile // count * TOKENS, pairs // count
+        band = tl.program_id(0) // (_BAND * ACROSS) * _BAND
+        within = tl.program_id(0) % (_BAND * ACROSS)
+        size = tl.minimum(tl.num_programs(0) // ACROSS - band, _BAND)
+        tile, first_output = band + within % size, within // size * OUTPUTS
+        matrix, first, end = tile % COUNT, tile // COUNT * TOKENS, rows
     else:
-        experts = tl.arange(0, EXPERTS)
-        starts = tl.load(bounds + experts, experts < count, 0)
-        ends = tl.load(bounds + experts + 1, experts < count, 0)
-        tiles = (ends - starts + (TOKENS - 1)) // TOKENS
-        before = tl.cumsum(tiles, 0) - tiles
-        matches = (before <= tile) & (tile < before + tiles)
-        matrix = tl.sum(tl.where(matches, experts, 0), 0).to(tl.int64)
-        first = tl.sum(tl.where(matches, starts + (tile - before) * TOKENS, 0), 0)
-        end = tl.sum(tl.where(matches, ends, 0), 0)
+        span = spans + tl.program_id(0) // ACROSS * 3
+        first_output = tl.program_id(0) % ACROSS * OUTPUTS
+        matrix, first, end = tl.load(span), tl.load(span + 1), tl.load(span + 2)
+    out, values, height = outs[0], weights[0].data, weights[0].height
+    fine, coarse = weights[0].fine, weights[0].coarse
+    for index in tl.static_range(1, len(outs)):
+        passed = first_output >= height
+        first_output -= tl.where(passed, tl.cdiv(height, OUTPUTS) * OUTPUTS, 0)
+        out = tl.where(passed, outs[index], out)
+        values = tl.where(passed, weights[index].data, values)
+        height = tl.where(passed, weights[index].height, height)
+        fine = tl.where(passed, weights[index].fine, fine)
+        coarse = tl.where(passed, weights[index].coarse, coarse)
     if first < end:
         # Lanes past an edge repeat the last row, so that the inner loop needs no mask for them.
-        offsets = arange64(first, TOKENS)
+        offsets = first + tl.arange(0, TOKENS)
+        outputs = tl.multiple_of(first_output, OUTPUTS) + tl.arange(0, OUTPUTS)
         own = tl.minimum(offsets, end - 1)
-        rows = tl.minimum(outputs, height - 1)
-        own = own * count + matrix if order is None else tl.load(order + own).to(tl.int64)
-        at = (matrix, rows, own // TOP_K)
-        result = _tile_matmul(main, at, height, width, ELEMENT, SCALE, QUANT, HAS_FP8, BIASED)
-        if FUNCTION == _RELU2:
-            result = tl.where(result < 0, 0.0, result * result)
-        elif FUNCTION != _NONE:
-            gates = _tile_matmul(
-                gate, at, height, width, GATE_ELEMENT, GATE_SCALE, GATE_QUANT, HAS_FP8, GATE_BIASED
-            )
-            result = _activate(gates, result, limit, alpha, FUNCTION)
-        mask = (outputs < height)[:, None] & (offsets < end)
-        tl.store(out + own[None, :] * height + outputs[:, None], result, mask)
+        own = own * COUNT + matrix if order is None else tl.load(order + own)
+        tokens, clamped = (own // TOP_K).to(tl.int64), tl.minimum(outputs, height - 1)
+        # An assignment would turn these tuples' constants into tensors.
+        result = _tile(
+            Operand(values, fine, coarse, height, *weights[0][4:]),
+            x,
+            bias,
+            gate,
+            gate_x,
+            gate_bias,
+            _Place(matrix.to(tl.int64), first_output, clamped, tokens, OUTPUT_AXIS),
+            limit,
+            alpha,
+            FUNCTION,
+        )
+        if OUTPUT_AXIS == 0:
+            result = tl.trans(result)
+        target = out + own.to(tl.int64)[:, None] * height + outputs
+        mask = (offsets < end)[:, None] & (outputs < height)
+        tl.store(target, numerics.narrow(result, out.dtype.element_ty), mask)
 
 
-@dataclass(frozen=True)
-class MatmulArgs:
-    """A weight with its input, from `DeviceWeight.prepare_input`, and any bias [E, N]."""
+class Dispatch(NamedTuple):
+    """The pairs of a token and an expert, sorted by expert and cut into tiles.
+
+    Attributes:
+        order: [pairs], their indices.
+        bounds: [E + 1], where each expert's begin in `order`.
+        spans: [tiles, 3], each tile's expert, where it begins, and where that expert's pairs end.
+        tokens: the pairs in a tile.
+    """
+
+    order: Tensor
+    bounds: Tensor
+    spans: Tensor
+    tokens: int
+
+
+class Projection(NamedTuple):
+    """A weight with its bias [E, N], if it has one."""
 
     weight: DeviceWeight
-    x: Operand
     bias: Tensor | None = None
-
-    @property
-    def memory(self) -> tuple[Any, ...]:
-        """The kernel's runtime arguments. Without a bias, another tensor stands in for it."""
-        bias = self.x.memory[0] if self.bias is None else self.bias.contiguous()
-        return self.weight.operand.memory, self.x.memory, bias
-
-    @property
-    def kinds(self) -> tuple[int, int, bool, bool]:
-        """The kernel's constants ELEMENT, SCALE, QUANT and BIASED."""
-        own = self.weight.operand
-        return own.element, own.scale, self.x.element != PLAIN.value, self.bias is not None
 
 
 def multiply(
-    main: MatmulArgs,
-    dispatch: tuple[Tensor, Tensor] | None = None,
-    gate: MatmulArgs | None = None,
+    x: Tensor,
+    weights: Sequence[DeviceWeight],
+    *,
+    bias: Tensor | None = None,
+    dispatch: Dispatch | None = None,
+    gate: Projection | None = None,
     function: ActivationFunction | None = None,
-) -> Tensor:
-    """Launch a matmul to [pairs, N]. `dispatch` has the pairs by expert, and each one's start."""
-    count, height, width = main.weight.operand.shape
-    source = main.x.memory[0]
-    pairs = len(dispatch[0]) if dispatch else len(source)
-    out = source.new_empty(pairs, height, dtype=torch.float32)
-    tokens = next((size for size in TOKEN_TILES if pairs <= size * count), TOKEN_TILES[-1])
-    if dispatch:
-        tiles = pairs // tokens + min(count, pairs)  # each expert may end in a partial tile
-    else:
-        tiles = ceil_div(pairs // count, tokens) * count
-    grid = (tiles * ceil_div(height, OUTPUTS),)
-    gate = gate or main  # the kernel takes a gate even where it reads none
-    sm = runtime.capability(out.device)
-    inputs = main.memory, gate.memory, *(dispatch or (None, None)), pairs
-    limit_and_alpha = (float(function.limit), float(function.alpha)) if function else (0.0, 0.0)
-    sizes = count, height, width, pairs // max(1, len(source))
-    function_id = _FUNCTIONS[function.name] if function else _NONE.value
-    constants = function_id, sm >= 89, OUTPUTS, tokens, power_of_two(count)
-    arguments = *inputs, *limit_and_alpha, *sizes, *constants, *main.kinds, *gate.kinds
-    stages = 4 if sm in (90, 100) else 2
-    runtime.launch(_matmul, grid, out, *arguments, num_warps=8, num_stages=stages)
-    return out
+    dtype: torch.dtype = torch.float32,
+) -> list[Tensor]:
+    """Multiply [T, K] by some weights that read alike, to [pairs, N] each, in one launch."""
+    main = weights[0]
+    count = main.shape[0]
+    inputs = main.prepare_input(x)
+    gating: tuple[Any, ...] = None, None, None
+    if gate:
+        gate_x = None if gate.weight.reads_like(main) else gate.weight.prepare_input(x)
+        gating = gate.weight.operand, gate_x, _contiguous(gate.bias)
+    pairs = len(dispatch.order) if dispatch else len(x)
+    heights = [weight.shape[1] for weight in weights]
+    outs = tuple(x.new_empty(pairs, height, dtype=dtype) for height in heights)
+    tokens = dispatch.tokens if dispatch else tiles.tokens_for(pairs // count, sum(heights) * count)
+    tile = tiles.matmul_tile(main.operand, inputs, tokens, is_gated=gate is not None)
+    down = len(dispatch.spans) if dispatch else ceil_div(pairs // count, tile.tokens) * count
+    across = sum(ceil_div(height, tile.outputs) for height in heights)
+    operation = tuple(weight.operand for weight in weights), inputs, _contiguous(bias), *gating
+    layout = (dispatch.order, dispatch.spans, 0) if dispatch else (None, None, pairs // count)
+    activation = (0.0, 0.0, _NONE.value)
+    if function:
+        activation = float(function.limit), float(function.alpha), _FUNCTIONS[function.name]
+    sizes = count, pairs // max(1, len(x)), across, tile.outputs, tile.tokens, tile.output_axis
+    arguments = *operation, *layout, *activation, *sizes
+    runtime.launch(_matmul, (down * across,), outs, *arguments, **tile.options)
+    return list(outs)
+
+
+def _contiguous(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.contiguous()
 
 
 def linear(x: Tensor, weight: DeviceWeight) -> Tensor:
-    count, height, width = weight.operand.shape
-    args = MatmulArgs(weight, weight.prepare_input(x.reshape(len(x) * count, width)))
+    count, height, width = weight.shape
+    (out,) = multiply(x.reshape(len(x) * count, width), [weight])
     # Not a view: layers add their bias in place, which autograd forbids on a Function's view.
-    return multiply(args).resize_(len(x), count * height)
+    return out.resize_(len(x), count * height)
+
+
+def linears(x: Tensor, weights: Sequence[DeviceWeight]) -> list[Tensor]:
+    if all(weight.reads_like(weights[0]) for weight in weights):
+        return multiply(x, weights)
+    return [linear(x, weight) for weight in weights]

@@ -13,7 +13,7 @@ from lowroll.kernels.triton.runtime import INTERPRETED
 
 PLAIN, FP32, E4M3, E2M1, E8M0 = map(tl.constexpr, range(5))
 """How values or scales are stored. PLAIN values are floats, and have no scales."""
-KINDS = {Element.FP32: 1, Element.E4M3: 2, Element.E2M1: 3, Element.E8M0: 4}
+KINDS = {Element.FP32: FP32, Element.E4M3: E4M3, Element.E2M1: E2M1, Element.E8M0: E8M0}
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -38,6 +38,8 @@ def widen(values: tl.tensor) -> tl.tensor:
     """Convert to fp32."""
     if values.dtype == tl.bfloat16:
         return float_of(values.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+    elif values.dtype == tl.float8e4nv:
+        return decode(values.to(tl.uint8, bitcast=True), E4M3)
     else:
         return values.to(tl.float32)
 
@@ -45,9 +47,45 @@ def widen(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_bf16(values: tl.tensor) -> tl.tensor:
     """Round to the nearest even BF16."""
-    bits = bits_of(values)
-    nearest_even = tl.where(values == values, bits + ((bits >> 16) & 1) + 0x7FFF, 0x7FC00000)
-    return (nearest_even >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    if INTERPRETED:
+        bits = bits_of(values)
+        nearest_even = tl.where(values == values, bits + ((bits >> 16) & 1) + 0x7FFF, 0x7FC00000)
+        return (nearest_even >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(tl.bfloat16)
+
+
+@triton.jit
+def narrow(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """Round fp32 to the nearest even value of a type of floats."""
+    if values.dtype == TYPE:
+        return values
+    elif tl.bfloat16 == TYPE:
+        return to_bf16(values)
+    else:
+        return values.to(TYPE)
+
+
+@triton.jit
+def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiply in BF16."""
+    if INTERPRETED:
+        return to_bf16(widen(a) * widen(b))
+    else:
+        return a * b
+
+
+@triton.jit
+def wait_for(total: tl.tensor) -> tl.tensor:
+    """Return a matmul's result, once the tensor cores are done with its operands' registers.
+
+    Left to run on, Triton 3.6 would decode the next step's weights into registers that Hopper's
+    wgmmas still read. Any use of the result prevents that, and this one costs no instruction.
+    """
+    if INTERPRETED:
+        return total
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
 
 
 @triton.jit
@@ -87,10 +125,11 @@ def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Compute total + a @ b on tensor cores. fp32 takes three TF32 matmuls, which loses little."""
-    if a.dtype == tl.float32:
+    if INTERPRETED:  # NumPy orders a sum by the shape of a tile, which float64 keeps from showing
+        wide = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
+        return (wide + total.to(tl.float64)).to(tl.float32)
+    elif a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="tf32x3")
-    elif INTERPRETED and a.dtype == tl.bfloat16:  # it would multiply their bits as integers
-        return tl.dot(widen(a), widen(b), total)
     else:
         return tl.dot(a, b, total)
 

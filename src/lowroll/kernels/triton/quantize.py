@@ -236,9 +236,11 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
         overall = scheme.overall_scale(amax(tensor))
     overalls = None if overall is None else overall.contiguous()
     codes = tensor.new_empty(scheme.codes_shape(shape), dtype=torch.uint8)
+    # Each of a layer's input tokens is a matrix of one row.
+    is_rowwise = scheme.block[0] == 1 or (shape[-2] == 1 and not scheme.is_per_tensor)
     if not tensor.numel():
         scales = tensor.new_ones(scheme.scale_shape(shape), dtype=scheme.scale_type.dtype)
-    elif scheme.block[0] == 1 and group == power_of_two(group, most=128):
+    elif is_rowwise and group == power_of_two(group, most=128):
         scales = tensor.new_empty(scheme.scale_shape(shape), dtype=scheme.scale_type.dtype)
         columns = power_of_two(shape[-1], least=group, most=512)
         height = _GROUP_TILE // columns
@@ -246,7 +248,7 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
         tensors = codes, scales, stack, overalls
         sizes = stack.stride(), tuple(stack.shape[:2]), shape[-1]
         steps = SEARCH_STEPS[scheme.scale_type] if scheme.scale_rule == "mse" else (0,)
-        kinds = numerics.KINDS[scheme.element], numerics.KINDS[scheme.scale_type], rule
+        kinds = numerics.KINDS[scheme.element].value, numerics.KINDS[scheme.scale_type].value, rule
         tile = height, columns // group, group
         runtime.launch(_quantize_groups, grid, *tensors, *sizes, steps, *kinds, *tile)
     elif scheme.is_per_tensor:

@@ -1,6 +1,5 @@
 """Layers that carry a state along each sequence. A program takes one sequence, token by token."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,9 +15,7 @@ _CHANNELS, _VALUES = 256, 32
 
 def _spans(batch: PagedBatch) -> tuple[Tensor, Tensor, Tensor]:
     """Return each sequence's first token, the tokens' positions, and the rows of the states."""
-    sequences = torch.arange(len(batch.states) + 1, device=batch.states.device)
-    bounds = torch.searchsorted(batch.sequences.contiguous(), sequences)
-    return bounds, aligned(batch.positions), aligned(batch.states)
+    return batch.starts, aligned(batch.positions), aligned(batch.states)
 
 
 @triton.jit

@@ -19,16 +19,26 @@ def capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def has_fp8(device: torch.device) -> bool:
+    """Say whether a device's tensor cores and casts take FP8."""
+    return capability(device) >= 89
+
+
 def launch(
-    kernel: Any, grid: tuple[int, ...], out: Tensor, *arguments: Any, **options: Any
+    kernel: Any,
+    grid: tuple[int, ...],
+    out: Tensor | tuple[Tensor, ...],
+    *arguments: Any,
+    **options: Any,
 ) -> None:
-    """Launch a kernel on the device of `out`, its first argument, unless its grid is empty.
+    """Launch a kernel on the device of its output or outputs, unless its grid is empty.
 
     The compiler may not fuse a multiplication with an addition: whether it did could depend on the
     shape of a tile, and so on the batch.
     """
     if all(grid):
-        with torch.cuda.device(out.device) if out.is_cuda else nullcontext():
+        device = (out if isinstance(out, Tensor) else out[0]).device
+        with torch.cuda.device(device.index) if device.type == "cuda" else nullcontext():
             kernel[grid](out, *arguments, **options, enable_fp_fusion=False)
 
 

@@ -28,6 +28,9 @@ class DifferentiableBackend:
     def linear(self, x: Tensor, weight: TrainedMatrix) -> Tensor:
         return linear.linear(self._base, x, weight)
 
+    def linears(self, x: Tensor, weights: list[TrainedMatrix]) -> list[Tensor]:
+        return [self.linear(x, weight) for weight in weights]
+
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
         return linear.experts(self._experts, x, ids, weights, block)
 
