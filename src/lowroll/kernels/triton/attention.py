@@ -23,7 +23,7 @@ from lowroll.kernels.triton import runtime, tiles
 from lowroll.kernels.triton.numerics import E4M3, INFINITY, INTERPRETED, decode, dot, narrow
 from lowroll.kernels.triton.runtime import ceil_div, pid64, power_of_two
 
-SPLIT = 1024
+SPLIT = 512
 """The positions in a split."""
 
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -58,10 +58,9 @@ class _Rows(NamedTuple):
     Attributes:
         queries: [rows, padded].
         rest: [rows, padded_rest], or None.
-        firsts: [rows], the first position that each sees.
+        firsts: [rows], the first position that each sees; None if there is no window.
         lasts: [rows], the last.
-        first: the first that any sees.
-        last: the last that any sees.
+        common: the first and the last that all see.
         table: their sequence's block table.
         pages: the cache, from their KV head on.
         scale: what turns a product into a score, in powers of two.
@@ -71,27 +70,27 @@ class _Rows(NamedTuple):
     rest: Any
     firsts: Any
     lasts: Any
-    first: Any
-    last: Any
+    common: Any
     table: Any
     pages: Any
     scale: Any
 
 
 @triton.jit
-def _load(
-    starts: tl.tensor, valid: tl.tensor, size: tl.constexpr, PADDED: tl.constexpr
-) -> tl.tensor:
-    """Load `size` channels from each start, or zeros where `valid` is given and is false."""
+def _load(starts: tl.tensor, size: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    """Load `size` channels from each start, padded with zeros."""
     channels = tl.arange(0, PADDED)[None, :]
-    if valid is None and size == PADDED:
+    if size == PADDED:
         return tl.load(starts[:, None] + channels)
-    elif valid is None:
-        return tl.load(starts[:, None] + channels, channels < size, 0.0)
-    elif size == PADDED:
-        return tl.load(starts[:, None] + channels, valid[:, None], 0.0)
     else:
-        return tl.load(starts[:, None] + channels, valid[:, None] & (channels < size), 0.0)
+        return tl.load(starts[:, None] + channels, channels < size, 0.0)
+
+
+@triton.jit
+def _look_up(rows: _Rows, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Find the slots of some positions. Those from `end` on may be unwritten, so get the last's."""
+    written = tl.minimum(positions, end - 1).to(tl.uint32)
+    return tl.load(rows.table + written // _PAGE).to(tl.uint32) * _PAGE + written % _PAGE
 
 
 @triton.jit
@@ -107,52 +106,58 @@ def _as_floats(stored: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _attend(
-    state: tl.tuple,
     rows: _Rows,
     heads: _Heads,
     start: tl.tensor,
     end: tl.tensor,
     BLOCK: tl.constexpr,
-    MASKED: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Carry an online softmax over the blocks from `start` to `end`.
+    """Run an online softmax over the blocks from `start` to `end`, and return its state.
 
-    Its state is each row's largest score, its sum of weights and its weighted sum of values. Unless
-    the blocks are MASKED, every row sees all of them.
+    That is each row's largest score, its sum of weights and its weighted sum of values. SPLIT is
+    None if the blocks lie within one split.
     """
-    largest, total, acc = state
+    ROWS: tl.constexpr = rows.queries.shape[0]
     IS_LATENT: tl.constexpr = heads.padded_rest > 0
     HALF: tl.constexpr = heads.kv_heads * heads.key_size
     STRIDE: tl.constexpr = HALF if IS_LATENT else 2 * HALF
+    earlier = _empty(ROWS, heads.padded)
+    largest, total, acc = earlier
     lanes = tl.arange(0, BLOCK)
-    entries = rows.table + lanes // _PAGE
-    page = tl.load(entries + start // _PAGE, start + lanes < end, 0)
+    ahead = _look_up(rows, start + lanes, end)
     for block in range(start, end, BLOCK):
-        offsets = block + lanes
-        slots = rows.pages + lanes % _PAGE * STRIDE + page * (_PAGE * STRIDE)
-        # The pages are looked up a block ahead, so that the loads of keys wait for nothing.
-        page = tl.load(entries + (block + BLOCK) // _PAGE, offsets < end - BLOCK, 0)
-        # What no row sees may be memory that nothing has written.
-        written = (rows.first <= offsets) & (offsets <= rows.last) if MASKED else None
-        keys = _as_floats(_load(slots, written, heads.value_size, heads.padded))
-        scores = dot(rows.queries, tl.trans(keys), tl.zeros((acc.shape[0], BLOCK), tl.float32))
+        slots = rows.pages + ahead.to(tl.int64) * STRIDE
+        # Slots are looked up a block ahead, so that the loads of keys wait for nothing.
+        ahead = _look_up(rows, block + BLOCK + lanes, end)
+        keys = _as_floats(_load(slots, heads.value_size, heads.padded))
+        scores = dot(rows.queries, tl.trans(keys), tl.zeros((ROWS, BLOCK), tl.float32))
         if IS_LATENT:
             REST: tl.constexpr = heads.key_size - heads.value_size
-            rest = _as_floats(_load(slots + heads.value_size, written, REST, heads.padded_rest))
+            rest = _as_floats(_load(slots + heads.value_size, REST, heads.padded_rest))
             scores = dot(rows.rest, tl.trans(rest), scores)
             values = keys
         else:
-            values = _as_floats(_load(slots + HALF, written, heads.value_size, heads.padded))
-        if MASKED:
-            visible = (rows.firsts[:, None] <= offsets) & (offsets <= rows.lasts[:, None])
+            values = _as_floats(_load(slots + HALF, heads.value_size, heads.padded))
+        if (block < rows.common[0]) | (block + BLOCK - 1 > rows.common[1]):
+            visible = lanes <= (rows.lasts - block)[:, None]
+            if rows.firsts is not None:
+                visible &= lanes >= (rows.firsts - block)[:, None]
             scores = tl.where(visible, scores, -INFINITY)
+        if SPLIT is not None and block % SPLIT == 0:
+            earlier = _merge(earlier, (largest, total, acc))
+            # The next key that a row sees now rescales its sums by zero.
+            largest = tl.full((ROWS,), _LOWEST, tl.float32)
         new_largest = tl.maximum(largest, tl.max(scores, 1) * rows.scale)
         weights = tl.exp2(_fma(scores, rows.scale, -new_largest[:, None]))
         rescale = tl.exp2(largest - new_largest)
         acc = dot(narrow(weights, values.dtype), values, acc * rescale[:, None])
         total = tl.fma(total, rescale, tl.sum(weights, 1))
         largest = new_largest
-    return largest, total, acc
+    if SPLIT is None:
+        return largest, total, acc
+    else:
+        return _merge(earlier, (largest, total, acc))
 
 
 @triton.jit
@@ -237,53 +242,43 @@ def _attention(
     token = tl.minimum(token, stop - 1)
     head = kv_head * heads.group + tl.minimum(member, heads.group - 1)
     lasts = tl.load(positions + token).to(tl.int32)
-    last, common_last = tl.load(positions + stop - 1).to(tl.int32), tl.load(positions + leader)
-    if window_start is None:
-        firsts, first = tl.zeros_like(lasts), 0
-    else:
+    end = tl.load(positions + stop - 1).to(tl.int32) + 1
+    firsts = None
+    first, common_first = 0, 0
+    if window_start is not None:
         firsts = tl.load(window_start + token).to(tl.int32)
         first = tl.load(window_start + leader).to(tl.int32)
+        common_first = tl.load(window_start + stop - 1).to(tl.int32)
+    common = common_first, tl.load(positions + leader).to(tl.int32)
     first_split = first // SPLIT + tl.program_id(1)
-    if first_split > last // SPLIT:
+    if first_split * SPLIT >= end:
         return
 
     ALL_HEADS: tl.constexpr = heads.kv_heads * heads.group
     own = queries + (token * ALL_HEADS + head) * heads.key_size
-    main = narrow(_load(own, valid, heads.value_size, heads.padded), TYPE)
+    main = narrow(_load(own, heads.value_size, heads.padded), TYPE)
     rest = None
     if heads.padded_rest > 0:
         REST: tl.constexpr = heads.key_size - heads.value_size
-        rest = narrow(_load(own + heads.value_size, valid, REST, heads.padded_rest), TYPE)
+        rest = narrow(_load(own + heads.value_size, REST, heads.padded_rest), TYPE)
     scale = tl.cast(key_scale * _LOG2_E, tl.float32)
     table, base = tables + sequence * table_width, pages + kv_head * heads.key_size
-    rows = _Rows(main, rest, firsts, lasts, first, last, table, base, scale)
+    rows = _Rows(main, rest, firsts, lasts, common, table, base, scale)
     channels = tl.arange(0, heads.padded)[None, :]
     mask = valid[:, None] & (channels < heads.value_size)
-    largest, total, _ = _empty(ROWS, heads.padded)
-    for split in tl.range(first_split, last // SPLIT + 1, tl.num_programs(1), disable_licm=True):
-        start = tl.maximum(split * SPLIT, first // BLOCK * BLOCK)
-        end = tl.minimum(split * SPLIT + SPLIT, last + 1)
-        state = _empty(ROWS, heads.padded)
-        if window_start is None and sums is None:
-            seen = tl.minimum(tl.maximum(common_last.to(tl.int32) + 1, start), end) // BLOCK * BLOCK
-            state = _attend(state, rows, heads, start, seen, BLOCK, False)
-            start = seen
-        state = _attend(state, rows, heads, start, end, BLOCK, True)
-        if sums is None:
-            # The earlier splits' values wait in `out`, which spares a second set of registers.
-            target = out + ((token * ALL_HEADS + head) * heads.value_size)[:, None] + channels
-            if split > first_split:
-                state = _merge((largest, total, tl.load(target, mask, 0.0)), state)
-            largest, total, acc = state
-            if split == last // SPLIT:
-                acc = _result(state, sinks, head, value_scale)
-            tl.store(target, acc, mask)
-            tl.debug_barrier()
-        else:
+    start = first // BLOCK * BLOCK
+    if sums is None:
+        result = _result(_attend(rows, heads, start, end, BLOCK, SPLIT), sinks, head, value_scale)
+        index = token * ALL_HEADS + head
+        tl.store(out + index[:, None] * heads.value_size + channels, result, mask)
+    else:
+        for split in range(first_split, tl.cdiv(end, SPLIT), tl.num_programs(1)):
+            low, high = tl.maximum(split * SPLIT, start), tl.minimum(split * SPLIT + SPLIT, end)
+            largest, total, acc = _attend(rows, heads, low, high, BLOCK, None)
             index = (token * splits + split) * ALL_HEADS + head
-            tl.store(out + index[:, None] * heads.value_size + channels, state[2], mask)
-            tl.store(sums + 2 * index, state[0], valid)
-            tl.store(sums + 2 * index + 1, state[1], valid)
+            tl.store(out + index[:, None] * heads.value_size + channels, acc, mask)
+            tl.store(sums + 2 * index, largest, valid)
+            tl.store(sums + 2 * index + 1, total, valid)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -302,7 +297,7 @@ def _merge_splits(
 ) -> None:
     """Merge the splits that some heads of one token see."""
     ALL_HEADS: tl.constexpr = heads.kv_heads * heads.group
-    AT_ONCE: tl.constexpr = 8  # their loads are in flight together
+    AT_ONCE: tl.constexpr = 16  # their loads are in flight together
     token = pid64(0)
     head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), ALL_HEADS - 1)
     channels = tl.arange(0, heads.padded)[None, :]
@@ -312,11 +307,11 @@ def _merge_splits(
     state = _empty(ROWS, heads.padded)
     for start in range(first, last + 1, AT_ONCE):
         for offset in tl.static_range(AT_ONCE):
-            is_seen = tl.full((ROWS,), start + offset, tl.int32) <= last
-            index = (token * splits + start + offset) * ALL_HEADS + head
-            largest = tl.load(sums + 2 * index, is_seen, _LOWEST)
-            total = tl.load(sums + 2 * index + 1, is_seen, 0.0)
-            acc = _load(partial + index * heads.value_size, is_seen, heads.value_size, heads.padded)
+            index = (token * splits + tl.minimum(start + offset, last)) * ALL_HEADS + head
+            # A split past the last repeats that, as if its scores were too low to count.
+            largest = tl.where(start + offset <= last, tl.load(sums + 2 * index), _LOWEST)
+            total = tl.load(sums + 2 * index + 1)
+            acc = _load(partial + index * heads.value_size, heads.value_size, heads.padded)
             state = _merge(state, (largest, total, acc))
     target = out + (token * ALL_HEADS + head[:, None]) * heads.value_size + channels
     tl.store(target, _result(state, sinks, head, value_scale), mask)
@@ -369,8 +364,8 @@ def attention(
     arguments = partial, sums, *inputs, key_scale, value_scale, *constants
     runtime.launch(_attention, (programs, ways), *arguments, **tile.options)
     if is_split:
-        rows = max(1, 512 // heads.padded.value)
+        rows = max(1, 256 // heads.padded.value)
         inputs = partial, sums, positions, window_start, sinks, splits, value_scale
         grid = tokens, ceil_div(count, rows)
-        runtime.launch(_merge_splits, grid, out, *inputs, heads, rows, SPLIT)
+        runtime.launch(_merge_splits, grid, out, *inputs, heads, rows, SPLIT, num_warps=2)
     return out
