@@ -9,6 +9,13 @@ from lowroll.engine.pages import PagePool, hash_page
 from lowroll.engine.sequence import Chunk, Sequence
 from lowroll.kernels import PAGE_SIZE
 
+_MAX_SCORED_TOKENS = 512
+
+
+def max_logits(max_batch_tokens: int, max_sequences: int) -> int:
+    """Return the most rows of logits in a step. Scoring a long prompt would need one a token."""
+    return min(max_batch_tokens, max(max_sequences, _MAX_SCORED_TOKENS))
+
 
 @dataclass
 class Stats:
@@ -68,17 +75,20 @@ class Scheduler:
         """Choose the next step's chunks, which the caller must then run; none when all are done."""
         chunks: list[Chunk] = []
         token_budget = self.max_batch_tokens
+        logits_budget = max_logits(self.max_batch_tokens, self.max_sequences)
         preempted = False
-        while token_budget and len(chunks) < self.max_sequences:
+        while token_budget and logits_budget and len(chunks) < self.max_sequences:
             # Running sequences come first. No other is admitted in a step that has preempted one.
             if len(chunks) == len(self.running) and (preempted or not self._admit()):
                 break
             sequence = self.running[len(chunks)]
             start = sequence.num_computed_tokens
-            positions = range(start, min(len(sequence.ids), start + token_budget))
+            logits_stop = max(start, sequence.logits_from) + logits_budget
+            positions = range(start, min(len(sequence.ids), start + token_budget, logits_stop))
             if self._allocate_slots(sequence, positions):
                 chunks.append(Chunk(sequence, positions))
                 token_budget -= len(positions)
+                logits_budget -= len(chunks[-1].logits_positions)
             else:
                 self._preempt(self.running.pop())
                 preempted = True
