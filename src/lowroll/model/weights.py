@@ -1,19 +1,25 @@
 """The weights that the kernels read: staged from a stream of shards, and swapped in whole."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.kernels import ActivationQuantizer, Kernels, StaticScale, Weight
 from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.multimodal import name_translator, rename_plan
+from lowroll.utils import memory
+from lowroll.utils.memory import HOST
 from lowroll.weights import CalibratedScales, WeightShard, quantize_weights
 
 Rearrangement = Callable[[Tensor], list[Tensor]]
 """A function that cuts a matrix [N, K] into the stacks that a layer multiplies by."""
+
+_Matrices = dict[str, list[Weight]]
 
 _FP8_KV_SCHEME = Scheme(block=(None, None))
 
@@ -56,6 +62,8 @@ class ModelWeights:
         vectors: norms and biases, in fp32.
         is_pinned: whether new weights must be copied into the memory of the old, which CUDA
             graphs read.
+        location: where the weights are: on `device`, or on the host while they are offloaded.
+        reserve_bytes: what a second copy of the weights must leave free on a GPU.
         input_scales: the static activation scales, by fused group. A sync keeps them.
         kv_scales: the scales of an FP8 cache's keys and values, by attention module, also kept.
         input_quantizers: the quantizer of each matrix whose activations are quantized.
@@ -68,15 +76,18 @@ class ModelWeights:
         self.kernels = kernels
         self.kv_format = kv_format
         self.device = kernels.device
-        self.matrices: dict[str, list[Weight]] = {}
+        self.matrices: _Matrices = {}
         self.vectors: dict[str, Tensor] = {}
         self.is_pinned = False
+        self.location = self.device
+        self.reserve_bytes = 0
         self.input_scales: dict[str, StaticScale] = {}
         self.kv_scales: dict[str, tuple[StaticScale, StaticScale]] = {}
         self.input_quantizers: dict[str, ActivationQuantizer] = {}
         self.rearranged: dict[str, Rearrangement] = {}
         self.fused_calls: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {}
-        self._retired: dict[str, list[Weight]] = {}
+        self._retired: _Matrices = {}  # always on the host
+        self._allocators: dict[tuple[str, ...], list[Callable[[], Weight]]] = {}  # by tied names
         self._originals: dict[str, Tensor | QuantizedTensor] = {}  # of rearranged matrices
         for entry in plan.entries:
             if entry.scheme and (scheme := entry.scheme.for_inputs(entry.activations)):
@@ -144,55 +155,88 @@ class ModelWeights:
     def stage(self, shards: Iterable[WeightShard]) -> Callable[[], None]:
         """Quantize a whole model beside the one in use. Return the function that swaps it in.
 
-        The matrices that a swap retires are filled by the next call: fresh memory would cost a
-        third of a sync's time.
+        It is quantized on the device, and staged there if it fits, or else on the host. Matrices
+        that a swap retires on the host are filled by the next call: fresh memory would cost a third
+        of a sync's time. A GPU's are freed at once.
         """
-        matrices: dict[str, list[Weight]] = {}
+        if not self.matrices:
+            return self._stage(shards, self.device, {})
+        needed = self.plan.bytes_after
+        what, remedy = "staging the new weights", "Free some, or use a smaller format."
+        if self.location != HOST:
+            fits = needed + self.reserve_bytes <= memory.available_on(self.device)
+            if fits or not self._is_movable:
+                memory.require(needed, what, "Lower kv_cache_tokens.", self.device)
+                return self._stage(shards, self.device, {})
+        memory.require(0 if self._retired else needed, f"{what} on the host", remedy)
+        return self._stage(shards, HOST, self._retired)
+
+    def _stage(
+        self, shards: Iterable[WeightShard], where: torch.device, spare: _Matrices
+    ) -> Callable[[], None]:
+        """Stage a model on a device, in the `spare` matrices there as far as they go."""
+        matrices: _Matrices = {}
         vectors = {}
         originals = {}
         for shard in quantize_weights(self.plan, shards, self.kernels.base, self.device):
             entry, values = shard.entry, shard.values
             if entry.name in self.rearranged:
-                originals[entry.name] = values.clone() if isinstance(values, Tensor) else values
+                original = values.clone() if isinstance(values, Tensor) else values
+                originals[entry.name] = original.to(where)
                 dequantized = values if isinstance(values, Tensor) else values.dequantize()
                 dtype = torch.float32 if entry.scheme else entry.kept_as
                 stacks = self.rearranged[entry.name](dequantized[0])
-                matrices[entry.name] = [self._pack_unquantized(stack, dtype) for stack in stacks]
+                matrices[entry.name] = self._pack_unquantized(entry.name, stacks, dtype, where)
             elif entry.is_matrix:
                 if entry.name not in matrices:
-                    parts = self._retired.get(entry.name) or self._allocate(entry)
+                    parts = spare.get(entry.name) or self._allocate(entry, where)
                     matrices |= dict.fromkeys((entry.name, *entry.tied), parts)
                 matrices[entry.name][shard.part].write(shard.first_expert, values)
             elif entry.role is not Role.TOWER:
                 assert isinstance(values, Tensor)
-                vectors[entry.name] = values.to(torch.float32, copy=True).contiguous()
+                vectors[entry.name] = values.to(where, torch.float32, copy=True).contiguous()
                 if entry.role is Role.SHARED_GATE:
-                    matrices[entry.name] = [self._pack_unquantized(values[None], torch.float32)]
+                    gate = self._pack_unquantized(entry.name, [values[None]], torch.float32, where)
+                    matrices[entry.name] = gate
 
         def swap() -> None:
             self._originals = originals
-            self.fused_calls.clear()
-            if self.is_pinned:
+            if where != self.location or (self.is_pinned and where == self.device):
                 self._copy_in(matrices, vectors)
-                self._retired = matrices
+                if where == HOST:
+                    self._retired = matrices
             else:
-                self._retired = self.matrices
-                self.matrices, self.vectors = matrices, vectors
+                self._replace(matrices, vectors, where)
 
         return swap
 
-    def _copy_in(self, matrices: dict[str, list[Weight]], vectors: dict[str, Tensor]) -> None:
-        """Copy staged weights into those in use, whose addresses CUDA graphs hold."""
-        for name, parts in matrices.items():
-            for in_use, staged in zip(self.matrices[name], parts, strict=True):
-                in_use.assign(staged)
+    def _copy_in(self, matrices: _Matrices, vectors: dict[str, Tensor]) -> None:
+        """Copy staged weights into those in use, whose addresses stay the same."""
+        self.fused_calls.clear()
+        self._assign(self.matrices, matrices)
         for name, vector in vectors.items():
             self.vectors[name].copy_(vector)
 
+    def _assign(self, targets: _Matrices, sources: _Matrices) -> None:
+        """Copy each matrix into its like, on any device. A tied one is copied once."""
+        for name, *_ in self._allocators:
+            for target, source in zip(targets[name], sources[name], strict=True):
+                target.assign(source)
+
+    def _replace(
+        self, matrices: _Matrices, vectors: dict[str, Tensor], where: torch.device
+    ) -> None:
+        """Put other weights, which are on the device `where`, in the place of those in use."""
+        self.fused_calls.clear()
+        if self.location == HOST:
+            self._retired = self.matrices
+        elif where == HOST:
+            self._retired = {}  # they have been filled, and are now in use
+        self.matrices, self.vectors, self.location = matrices, vectors, where
+
     def overwrite(self, shards: Iterable[WeightShard]) -> None:
         """Quantize a whole model into the memory of the one in use. An error leaves it broken."""
-        self._retired = self.matrices
-        swap = self.stage(shards)
+        swap = self._stage(shards, self.device, self.matrices)
         swap()
         self.trim()
 
@@ -200,10 +244,39 @@ class ModelWeights:
         """Free the retired matrices, which are kept for the next update."""
         self._retired = {}
 
+    def offload(self) -> None:
+        """Move the weights to the host, unless they are there. An error changes nothing."""
+        if self.location == HOST:
+            return
+        if not self._is_movable:
+            raise LowrollError(
+                f"The backend {self.kernels.name} cannot move its weights to the host, as they "
+                "have no `assign` method."
+            )
+        needed = 0 if self._retired else self.nbytes
+        memory.require(needed, "moving the weights to the host", "Free some of its memory.")
+        self._move(HOST, self._retired)
+
+    def restore(self) -> None:
+        """Move offloaded weights back to the device. An error changes nothing."""
+        if self.location != self.device:
+            self._move(self.device, {})
+
+    def _move(self, where: torch.device, spare: _Matrices) -> None:
+        """Copy the weights to a device, into the `spare` matrices there, and use the copies."""
+        matrices: _Matrices = {}
+        for names in self._allocators:
+            matrices |= dict.fromkeys(names, spare.get(names[0]) or self._empty(names, where))
+        self._assign(matrices, self.matrices)
+        vectors = {name: vector.to(where) for name, vector in self.vectors.items()}
+        # Only `read` needs these, and it takes them from anywhere.
+        self._originals = {name: values.to(HOST) for name, values in self._originals.items()}
+        self._replace(matrices, vectors, where)
+
     @property
-    def staging_bytes(self) -> int:
-        """The further memory that `stage` will take."""
-        return 0 if self._retired else self.plan.bytes_after
+    def _is_movable(self) -> bool:
+        """Whether weights can be copied between devices. A third party's need not support it."""
+        return all(hasattr(matrix[0], "assign") for matrix in self.matrices.values())
 
     @property
     def is_readable(self) -> bool:
@@ -218,18 +291,28 @@ class ModelWeights:
             return self._originals[entry.name]
         return self.matrices[entry.name][part].read(expert)
 
-    def _allocate(self, entry: Entry) -> list[Weight]:
+    def _allocate(self, entry: Entry, where: torch.device) -> list[Weight]:
         """Allocate each part of an entry, in the layout of the kernels that will read it."""
         owner = self.kernels.moe if entry.role is Role.EXPERTS else self.kernels.base
         dtype = entry.scheme or entry.kept_as
         quantizer = self.input_quantizers.get(entry.name)
-        with self.device:
-            return [owner.allocate(entry.part_shape, dtype, quantizer) for _ in range(entry.parts)]
+        names = (entry.name, *entry.tied)
+        allocate = partial(owner.allocate, entry.part_shape, dtype, quantizer)
+        self._allocators[names] = [allocate] * entry.parts
+        return self._empty(names, where)
 
-    def _pack_unquantized(self, stack: Tensor, dtype: torch.dtype) -> Weight:
-        """Hold a stack [E, N, K] as plain floats in the backend's layout."""
-        count, rows, columns = stack.shape
-        with self.device:
-            weight = self.kernels.base.allocate((count, rows, columns), dtype)
-        weight.write(0, stack)
-        return weight
+    def _pack_unquantized(
+        self, name: str, stacks: list[Tensor], dtype: torch.dtype, where: torch.device
+    ) -> list[Weight]:
+        """Hold stacks [E, N, K] as plain floats in the backend's layout."""
+        shapes = [(count, rows, columns) for count, rows, columns in (s.shape for s in stacks)]
+        self._allocators[(name,)] = [partial(self.kernels.base.allocate, s, dtype) for s in shapes]
+        parts = self._empty((name,), where)
+        for part, stack in zip(parts, stacks, strict=True):
+            part.write(0, stack)
+        return parts
+
+    def _empty(self, names: tuple[str, ...], where: torch.device) -> list[Weight]:
+        """Allocate the parts of the matrix that has these names, on a device."""
+        with where:
+            return [allocate() for allocate in self._allocators[names]]

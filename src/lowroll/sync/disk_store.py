@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lowroll.formats import QuantizedTensor
@@ -24,8 +23,6 @@ class DiskWeightStore:
     """
 
     is_readable = True
-    staging_bytes = 0
-    device = torch.device("cpu")
     _file: IO[bytes]  # there from the first swap on
 
     def __init__(self, plan: Plan) -> None:

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Protocol, Self
 
-import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError, check_choice
@@ -49,11 +48,6 @@ class WeightStore(Protocol):
     """The place where an update lands: an engine's `ModelWeights`, or a `DiskWeightStore`."""
 
     plan: Plan
-    device: torch.device
-
-    @property
-    def staging_bytes(self) -> int:
-        """The further memory that `stage` will take."""
 
     @property
     def is_readable(self) -> bool:
@@ -102,6 +96,10 @@ class Receiver:
     Args:
         weights: where updates are staged.
         commit: runs a swap when the engine is ready for it. By default that is at once.
+
+    Attributes:
+        weights_lock: is held throughout an update. Whoever else moves or frees the weights holds it
+            too, and an update waits for them.
     """
 
     def __init__(self, weights: WeightStore, commit: Commit = lambda swap, _: swap()) -> None:
@@ -109,6 +107,7 @@ class Receiver:
         self._commit = commit
         self._splitter = ShardSplitter(weights.plan)
         self._lock = threading.Lock()
+        self.weights_lock = threading.Lock()
         # The version and the digest are one value, so that no thread sees only one of them change.
         self._current: tuple[int, str | None] = (0, None)
         self.rounding_loss = RoundingLoss()
@@ -141,7 +140,7 @@ class Receiver:
     def sync(self, policy: Policy, running: str) -> int:
         """Take a policy from this process. Nothing travels, so nothing is checksummed."""
         check_choice("running", running, RUNNING_MODES)
-        with one_update_at_a_time(self._lock):
+        with one_update_at_a_time(self._lock), self.weights_lock:
             shards = self._splitter.split(named_tensors(policy, self.rounding_loss))
             swap = self._stage(shards)
             self.rounding_loss.warn(self._weights.plan, ENGINE_REMEDY)
@@ -149,7 +148,7 @@ class Receiver:
 
     def receive(self, read: frames.Read) -> int:
         """Take an update from the stream that a `Sender` made."""
-        with one_update_at_a_time(self._lock):
+        with one_update_at_a_time(self._lock), self.weights_lock:
             update = frames.IncomingUpdate(read, self._entries, self._read_slot)
             if update.manifest.get("plan") != self._plan_checksum:
                 raise Conflict("The update was quantized by another plan than this engine's.")
@@ -160,15 +159,14 @@ class Receiver:
 
     def trim(self) -> None:
         """Free what is kept for the next update, once any update in progress has ended."""
-        with self._lock:
+        with self.weights_lock:
             self._weights.trim()
 
     def _stage(self, shards: Iterable[WeightShard]) -> Swap:
-        """Stage the new weights, once it is clear that they fit beside the old."""
-        needed = self._weights.staging_bytes
-        remedy = "Free some, or use a smaller format."
-        memory.require(needed, "staging the new weights", remedy, self._weights.device)
-        return self._weights.stage(shards)
+        """Stage the new weights beside the old."""
+        remedy = "The old ones are kept. Lower kv_cache_tokens, or sync while the engine sleeps."
+        with memory.translate_out_of_memory("staging the new weights", remedy):
+            return self._weights.stage(shards)
 
     def _read_slot(self, slot: slots.Slot) -> slots.ByteArray:
         entry = self._entries[slot]

@@ -1,12 +1,18 @@
-"""Refusing work that will not fit in memory, before it starts."""
+"""Measuring memory, and refusing work that does not fit in it."""
 
-from contextlib import suppress
+import gc
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 
 from lowroll.errors import LowrollError
+
+HOST = torch.device("cpu")
+"""The device of host memory. Any other counts as a GPU."""
 
 _CGROUP = Path("/sys/fs/cgroup")
 # A container's limit, and the line of memory.stat that counts what it cannot drop: v2, then v1.
@@ -33,11 +39,35 @@ def available() -> int:
 
 
 def available_on(device: torch.device | None) -> int:
-    """Return the free bytes of a device, with those that torch's allocator has cached."""
+    """Return the bytes that torch may still take on a device, with those that it has cached."""
     if device is None or device.type != "cuda":
         return available()
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    free, total = torch.cuda.mem_get_info(device)
+    limit = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    most = min(free + torch.cuda.memory_reserved(device), limit)
+    return max(0, most - torch.cuda.memory_allocated(device))
+
+
+def cached_on(device: torch.device) -> int:
+    """Return the bytes that torch's allocator holds on a GPU, and no tensor uses."""
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def used_on(device: torch.device) -> int:
+    """Return the bytes of a GPU that are taken, by this process or by any other."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
+
+
+def release(device: torch.device) -> None:
+    """Hand a GPU's driver what garbage and torch's allocator hold. No graph may be in capture."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def format_bytes(nbytes: float) -> str:
@@ -55,3 +85,16 @@ def require(nbytes: int, what: str, remedy: str, device: torch.device | None = N
             f"Not enough memory: {what} needs {format_bytes(nbytes)}, and {format_bytes(room)} is "
             f"available. {remedy}"
         )
+
+
+@contextmanager
+def translate_out_of_memory(doing: str, remedy: str) -> Iterator[None]:
+    """Turn torch's out-of-memory error into a refusal. This also decorates.
+
+    The frames below are cleared, or the error would keep their tensors for as long as it is held.
+    """
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)
+        raise LowrollError(f"The GPU ran out of memory while {doing}. {remedy}") from error
