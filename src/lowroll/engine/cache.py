@@ -1,6 +1,5 @@
 """The KV cache: pages of keys and values, and the states of recurrent layers."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -8,13 +7,8 @@ import torch
 from torch import Tensor
 
 from lowroll.engine.sequence import Sequence
-from lowroll.kernels import KV_FORMATS, PAGE_SIZE
-from lowroll.model import InferenceModel, ModelWeights
-from lowroll.utils import memory
-
-_DEFAULT_CPU_BYTES = 2**30
-_MIN_DEFAULT_TOKENS, _MAX_DEFAULT_TOKENS = 4096, 2**20
-_WORKSPACE_BYTES = 2**28
+from lowroll.kernels import PAGE_SIZE
+from lowroll.model import InferenceModel
 
 
 def pages_for(tokens: int) -> int:
@@ -28,7 +22,7 @@ def slot_mapping(block_tables: Any, rows: Any, positions: Any) -> Any:
 
 
 class KVCache:
-    """The tensors that sequences keep between steps. Memory is taken only as they are first used.
+    """The tensors that sequences keep between steps. On the CPU they take memory once used.
 
     One more page and one more state are allocated than asked for. They take what the padding of a
     CUDA graph writes.
@@ -73,28 +67,8 @@ class KVCache:
         topk_ids = self.topk_ids[sequence.block_table].flatten(0, 1)
         return topk_ids[: sequence.num_computed_tokens].to("cpu", copy=True)
 
-
-def allocate_kv_cache(
-    model: InferenceModel, weights: ModelWeights, tokens: int | None, max_sequences: int
-) -> KVCache:
-    """Size an engine's KV cache, and allocate it once it is clear that the weights fit too."""
-    dtype = KV_FORMATS[weights.kv_format]
-    kv_size = sum(math.prod(model.backend.page_shape(*shape)) for shape in model.kv_shapes.values())
-    topk_ids_bytes = PAGE_SIZE * math.prod(model.routing_shape) * torch.int16.itemsize
-    page_bytes = kv_size * dtype.itemsize + topk_ids_bytes
-    state_size = sum(math.prod(shape) for layer in model.state_shapes.values() for shape in layer)
-    state_bytes = state_size * torch.float32.itemsize
-    fixed_bytes = weights.plan.bytes_after + _WORKSPACE_BYTES
-    budget = (memory.available_on(model.device) - fixed_bytes) // 3  # for pages; as much for states
-    if tokens is None:
-        size = min(budget, _DEFAULT_CPU_BYTES) if model.device.type == "cpu" else budget
-        fitting = size // max(1, page_bytes) * PAGE_SIZE
-        tokens = max(_MIN_DEFAULT_TOKENS, min(fitting, _MAX_DEFAULT_TOKENS))
-    num_states = max(2, min(max_sequences + 1, budget // max(1, state_bytes)))
-    memory.require(
-        fixed_bytes + pages_for(tokens) * page_bytes + num_states * state_bytes,
-        f"this model in {weights.plan.format}, with a KV cache of {tokens:,} tokens,",
-        "Choose a smaller model, format or KV cache.",
-        model.device,
-    )
-    return KVCache(model, dtype, pages_for(tokens), num_states)
+    def free(self) -> None:
+        """Drop the tensors, whoever still refers to this cache. It cannot be used again."""
+        self.pages.clear()
+        self.states.clear()
+        self.topk_ids = torch.empty(0, dtype=torch.int16)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator
 import torch
 from torch import Tensor
 
+from lowroll.engine.budget import MemoryBudget
+from lowroll.engine.cache import KVCache
 from lowroll.engine.processor import InputProcessor
 from lowroll.engine.requests import ControlRequest, EngineRequest, SampleRequest
 from lowroll.engine.runner import ModelRunner
@@ -20,8 +22,13 @@ from lowroll.kernels import PAGE_SIZE
 from lowroll.model import InferenceModel, ModelWeights
 from lowroll.rollout import FinishReason, Rollout
 from lowroll.sync import Receiver
+from lowroll.utils import memory
 
 _POLL_SECONDS = 0.02
+_STEP_REMEDY = "Lower max_batch_tokens, max_sequences or kv_cache_tokens."
+_WAKE_REMEDY = "The engine is still asleep. Free memory on its device, or lower kv_cache_tokens."
+
+ASLEEP = "The engine is asleep. Call engine.wake() first."
 
 
 class EngineCore:
@@ -35,22 +42,23 @@ class EngineCore:
         processor: turns prompts into requests.
         receiver: takes weight updates.
         num_sampled_tokens: how many tokens have been sampled so far.
+        is_asleep: whether it has given up its device's memory, and so refuses to sample.
     """
 
     def __init__(
         self,
         model: InferenceModel,
         weights: ModelWeights,
-        scheduler: Scheduler,
+        budget: MemoryBudget,
+        kv_cache: KVCache,
         text: TextProcessor,
     ) -> None:
         self.model = model
         self.weights = weights
-        self.scheduler = scheduler
         self.text = text
-        use_graphs = weights.kernels.name == "triton" and model.device.type != "cpu"
-        self.runner = ModelRunner(model, scheduler.kv_cache, use_graphs)
-        self.processor = InputProcessor(text, model.backend, scheduler.pool.num_pages * PAGE_SIZE)
+        self._budget = budget
+        self._use_cache(kv_cache)
+        self.is_asleep = False
         self.receiver = Receiver(weights, self._commit)
         self.num_sampled_tokens = 0
         self._input_queue: deque[EngineRequest] = deque()
@@ -58,6 +66,14 @@ class EngineCore:
         self._request_of: dict[SampleState, SampleRequest] = {}
         self._step_lock = threading.Lock()
         self._pid = os.getpid()
+
+    def _use_cache(self, kv_cache: KVCache) -> None:
+        """Build all that depends on the KV cache's size or on its addresses."""
+        model, budget = self.model, self._budget
+        use_graphs = self.weights.kernels.name == "triton" and model.device.type != "cpu"
+        self.runner = ModelRunner(model, kv_cache, use_graphs)
+        self.scheduler = Scheduler(kv_cache, budget.max_batch_tokens, budget.max_sequences)
+        self.processor = InputProcessor(self.text, model.backend, kv_cache.num_pages * PAGE_SIZE)
 
     @property
     def is_idle(self) -> bool:
@@ -97,6 +113,51 @@ class EngineCore:
     def _commit(self, swap: Callable[[], None], running: str) -> None:
         """Swap in staged weights between two steps."""
         self.run(ControlRequest(action=swap, running=running))
+        if self.is_asleep:
+            memory.release(self.model.device)  # what quantizing took
+
+    def sleep(self) -> None:
+        """Give up the device's memory, once any update and the earlier requests have ended."""
+        with self.receiver.weights_lock:
+            if not self.is_asleep:
+                self.run(ControlRequest(action=self._fall_asleep))
+
+    def wake(self) -> None:
+        """Take the device's memory again, once any update has ended."""
+        with self.receiver.weights_lock:
+            if self.is_asleep:
+                self.run(ControlRequest(action=self._wake_up))
+
+    def _fall_asleep(self) -> None:
+        """Offload the weights first, so that the engine goes on serving if that fails."""
+        self.clear_graphs()
+        with memory.translate_out_of_memory("moving the weights to the host", "Free some of it."):
+            self.weights.offload()
+        self.is_asleep = True
+        self.weights.trim()
+        self.scheduler.kv_cache.free()
+        memory.release(self.model.device)
+
+    def _wake_up(self) -> None:
+        """Allocate a KV cache for what is free now, and restore the weights; or do neither."""
+        memory.release(self.model.device)
+        stats = self.scheduler.stats
+        offloaded = self.weights.nbytes if self.weights.location != self.weights.device else 0
+        try:
+            with memory.translate_out_of_memory("waking", _WAKE_REMEDY):
+                self._use_cache(self._budget.allocate_cache(offloaded, remedy=_WAKE_REMEDY))
+                self.weights.restore()
+            self.is_asleep = False
+        finally:
+            self.scheduler.stats = stats
+            if self.is_asleep:
+                self.scheduler.kv_cache.free()
+                memory.release(self.model.device)
+
+    def clear_graphs(self) -> None:
+        """Drop any CUDA graphs. Call this between steps."""
+        if self.runner.graphs:
+            self.runner.graphs.clear()
 
     def step(self) -> bool:
         """Take up new requests and run one step. Return False if another thread is doing that."""
@@ -106,7 +167,7 @@ class EngineCore:
             for request in [request for request in self._active if request.cancelled]:
                 self._abort(request)
             self._process_input_queue()
-            with torch.no_grad():
+            with torch.no_grad(), memory.translate_out_of_memory("running a step", _STEP_REMEDY):
                 if chunks := self.scheduler.schedule():
                     self._process_logits(chunks, self.runner.run(chunks))
         except BaseException as error:
@@ -129,10 +190,21 @@ class EngineCore:
             elif isinstance(request, ControlRequest):
                 self._run_control(request)
             elif isinstance(request, SampleRequest):
-                self._active[request] = None
-                self._request_of |= dict.fromkeys(request.samples, request)
-                # A prompt's other samples are forked from its first, after the prefill.
-                self.scheduler.add(sample for sample in request.samples if sample.index[1] == 0)
+                self._start(request)
+
+    def _start(self, request: SampleRequest) -> None:
+        """Hand a request's samples to the scheduler, or end it with why they cannot run."""
+        try:
+            if self.is_asleep:
+                raise LowrollError(ASLEEP)
+            self.processor.check_fits(request)
+        except LowrollError as error:
+            request.end(error)
+            return
+        self._active[request] = None
+        self._request_of |= dict.fromkeys(request.samples, request)
+        # A prompt's other samples are forked from its first, after the prefill.
+        self.scheduler.add(sample for sample in request.samples if sample.index[1] == 0)
 
     def _run_control(self, control: ControlRequest) -> None:
         """Run a control request's action with nothing cached, and hand any error to its caller."""

@@ -11,13 +11,13 @@ from transformers import PreTrainedTokenizerBase
 
 from lowroll.chat import ChatOptions, Tool
 from lowroll.checkpoint import load_tokenizer, read_eos_token_ids
-from lowroll.engine.cache import allocate_kv_cache
+from lowroll.engine.budget import MemoryBudget, is_shared
 from lowroll.engine.calibration import Calibration, calibrate
-from lowroll.engine.core import EngineCore
+from lowroll.engine.core import ASLEEP, EngineCore
 from lowroll.engine.loading import ModelLoader
 from lowroll.engine.prompts import list_prompts
 from lowroll.engine.requests import ControlRequest
-from lowroll.engine.scheduler import Scheduler, Stats
+from lowroll.engine.scheduler import Stats
 from lowroll.engine.text import Prompt, TextProcessor
 from lowroll.errors import LowrollError, check_choice, check_integer, short_list
 from lowroll.kernels import KV_FORMATS
@@ -25,10 +25,14 @@ from lowroll.model import ModelWeights, build_model, empty_weights
 from lowroll.planning import Format, Model, Precision, moe_blocks, resolve_format, unwrap_model
 from lowroll.rollout import Rollout, make_sampling
 from lowroll.sync import FolderWatcher
+from lowroll.utils import memory
 from lowroll.utils.handles import Handle
 from lowroll.utils.isolation import isolated, warn
 from lowroll.utils.progress import Advance, ignore_progress
 from lowroll.weights import Policy
+from lowroll.weights.merge_error import RoundingLoss
+
+_LOAD_REMEDY = "Lower kv_cache_tokens, or choose a smaller model or format."
 
 
 class Engine(Handle):
@@ -53,13 +57,15 @@ class Engine(Handle):
         keep: more tensors to leave unquantized; see `plan`.
         quantize_router: quantize the routers too, for comparison.
         tokenizer: by default, the one stored with the model.
-        device: `cpu`, `cuda` or `cuda:N`.
+        device: `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one.
         backend: `auto` for the fastest kernels that fit, or `cpu`, `triton`, `reference` (slow,
             in plain PyTorch) or a third party's. A named one runs, or refuses with every reason.
         kv_format: `bf16`, `fp32`, or `fp8` with stored or calibrated scales.
-        kv_cache_tokens: the KV cache's size, which also bounds a sequence's length. By default as
-            many as fit in 1 GiB, or in a third of what is free on a GPU, and at least 4,096.
-        max_batch_tokens: the most tokens in a step. Longer prompts are prefilled in chunks.
+        kv_cache_tokens: the KV cache's size, which also bounds a sequence's length. By default it
+            takes 1 GiB on the CPU. On a GPU it takes what the weights and a step leave free, or a
+            third of that if `model` is a module or the GPU is already in use.
+        max_batch_tokens: the most tokens in a step: by default 512 on the CPU, and 8,192 on a GPU.
+            Longer prompts are prefilled in chunks.
         max_sequences: the most sequences in a step.
 
     Attributes:
@@ -76,6 +82,7 @@ class Engine(Handle):
     )
 
     @isolated()
+    @memory.translate_out_of_memory("loading the model", _LOAD_REMEDY)
     def __init__(
         self,
         model: Model,
@@ -92,7 +99,7 @@ class Engine(Handle):
         backend: str = "auto",
         kv_format: str = "bf16",
         kv_cache_tokens: int | None = None,
-        max_batch_tokens: int = 512,
+        max_batch_tokens: int | None = None,
         max_sequences: int = 128,
     ) -> None:
         precision = Precision(
@@ -103,7 +110,8 @@ class Engine(Handle):
             kv_format=kv_format,
         )
         check_choice("kv_format", kv_format, KV_FORMATS)
-        check_integer("max_batch_tokens", max_batch_tokens, least=1)
+        if max_batch_tokens is not None:
+            check_integer("max_batch_tokens", max_batch_tokens, least=1)
         check_integer("max_sequences", max_sequences, least=1)
         if kv_cache_tokens is not None:
             check_integer("kv_cache_tokens", kv_cache_tokens, least=1)
@@ -114,28 +122,39 @@ class Engine(Handle):
         inference_model = build_model(loader.hf_model, weights, blocks)
         inference_model.fuse_layers(weights)
         weights.scales = loader.scales
-        kv_cache = allocate_kv_cache(inference_model, weights, kv_cache_tokens, max_sequences)
+        budget = MemoryBudget(
+            inference_model, weights, kv_cache_tokens, max_batch_tokens, max_sequences
+        )
+        memory.release(weights.device)
+        # A model that is given as a module is likely to be trained beside the engine.
+        shared = isinstance(model, nn.Module) or is_shared(weights.device)
+        budget.cache_size(loader.plan.bytes_after, shared)  # refuses a model that cannot fit
 
         model = unwrap_model(model) if isinstance(model, nn.Module) else model
         tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
         text = TextProcessor(
             tokenizer, loader.config, read_eos_token_ids(model, loader.config, tokenizer)
         )
-        scheduler = Scheduler(kv_cache, max_batch_tokens, max_sequences)
-        self._core = EngineCore(inference_model, weights, scheduler, text)
-        self.plan = loader.plan
-        self.backend = weights.kernels.name
-        self.device = weights.device
-        self.calibration: Calibration | None = None
 
         # All that can be refused cheaply is checked before the weights are read.
         if calibration is None:
             _check_stored_scales(weights)
         else:
-            calibration = self._calibration_ids(calibration)
-        swap = weights.stage(loader.shards(self._core.receiver.rounding_loss))
-        swap()
+            calibration = _calibration_ids(weights, text, calibration)
+        rounding_loss = RoundingLoss()
+        weights.stage(loader.shards(rounding_loss))()  # swapped in at once
+
+        memory.release(weights.device)
+        self._core = EngineCore(
+            inference_model, weights, budget, budget.allocate_cache(shared=shared), text
+        )
+        self._core.receiver.rounding_loss = rounding_loss  # which warns only once
         weights.is_pinned = self._core.runner.graphs is not None
+        weights.reserve_bytes = budget.reserve_bytes
+        self.plan = loader.plan
+        self.backend = weights.kernels.name
+        self.device = weights.device
+        self.calibration: Calibration | None = None
         if calibration is not None:
             self.calibrate(calibration, progress=progress)
         self._check_batch_invariance()
@@ -262,12 +281,14 @@ class Engine(Handle):
     ) -> Calibration:
         """Find the static scales anew, on the present weights. `sync` leaves them as they are."""
         core = self._core
-        ids = self._calibration_ids(prompts)
+        ids = _calibration_ids(core.weights, core.text, prompts)
 
+        @memory.translate_out_of_memory("calibrating", "Lower kv_cache_tokens, or shorten prompts.")
         def action() -> None:
+            if core.is_asleep:
+                raise LowrollError(ASLEEP)
             self.calibration = calibrate(core.model, core.weights, ids, progress or ignore_progress)
-            if core.runner.graphs:
-                core.runner.graphs.clear()
+            core.clear_graphs()
 
         core.run(ControlRequest(action=action))
         assert self.calibration
@@ -278,7 +299,8 @@ class Engine(Handle):
         """Replace the weights, quantizing them by the plan, and return their version.
 
         If a tensor is missing, unknown, misshapen or not finite, the error names it and the old
-        weights still serve. Cached prefixes are dropped.
+        weights still serve. Cached prefixes are dropped. The new weights are staged on the host if
+        a GPU has no room for a second copy, or the engine is asleep.
 
         Args:
             policy: a model, or all of its tensors by their names in memory or on disk. It may be
@@ -288,24 +310,31 @@ class Engine(Handle):
         """
         return self._core.receiver.sync(policy, running)
 
+    @isolated()
+    def sleep(self) -> None:
+        """Lend the device's memory: move the weights to the host, and free the cache and graphs.
+
+        Other threads' requests and syncs that have begun finish first. Until `wake`, the engine
+        takes syncs and refuses to generate. Calling this again does nothing.
+        """
+        self._core.sleep()
+
+    @isolated()
+    def wake(self) -> None:
+        """Undo `sleep`, with the latest weights, their version and the calibrated scales.
+
+        Unless `kv_cache_tokens` was given, the cache on a GPU takes what is free now. If the engine
+        does not fit, the error says so and it stays asleep. Calling this again does nothing.
+        """
+        self._core.wake()
+
     def trim(self) -> None:
-        """Free the weights that the last sync replaced. The next would have used their memory."""
+        """Free the spare copy of the weights in host memory, which the next sync would fill."""
         self._core.receiver.trim()
 
     def watch(self, folder: str | os.PathLike[str]) -> FolderWatcher:
         """Take updates from `lowroll.connect(folder).sync`, until the result is closed."""
         return FolderWatcher(self._core.receiver, folder)
-
-    def _calibration_ids(self, prompts: Iterable[Prompt]) -> list[list[int]]:
-        """Encode calibration's prompts, and refuse if there is no scale to find or no prompt."""
-        if not self._core.weights.static_scales:
-            raise LowrollError(
-                "There is nothing to calibrate: that needs static activations or an FP8 KV cache."
-            )
-        numbered = enumerate(list_prompts(prompts))
-        if ids := [self._core.text.encode(p, 0, f"Calibration prompt {i}") for i, p in numbered]:
-            return ids
-        raise LowrollError("Calibration needs at least one prompt.")
 
     def _check_batch_invariance(self) -> None:
         """Refuse a model in which something passes from one packed sequence to the next."""
@@ -322,6 +351,20 @@ class Engine(Handle):
                 f"Unsupported architecture: this {self.plan.model_type} model gives a sequence "
                 "other results when it is packed with another."
             )
+
+
+def _calibration_ids(
+    weights: ModelWeights, text: TextProcessor, prompts: Iterable[Prompt]
+) -> list[list[int]]:
+    """Encode calibration's prompts, and refuse if there is no scale to find or no prompt."""
+    if not weights.static_scales:
+        raise LowrollError(
+            "There is nothing to calibrate: that needs static activations or an FP8 KV cache."
+        )
+    numbered = enumerate(list_prompts(prompts))
+    if ids := [text.encode(prompt, 0, f"Calibration prompt {i}") for i, prompt in numbered]:
+        return ids
+    raise LowrollError("Calibration needs at least one prompt.")
 
 
 def _check_stored_scales(weights: ModelWeights) -> None:

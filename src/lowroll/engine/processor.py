@@ -98,6 +98,12 @@ class InputProcessor:
         start = positions.start + 1 - len(rollout.prompt_ids)
         out[start : start + len(logits)] = log_softmax(self.backend, logits, [rollout.sampling])
 
+    def check_fits(self, request: SampleRequest) -> None:
+        """Refuse a request that was built for a larger KV cache, as it could never finish."""
+        for sample in request.samples:
+            new_tokens = sample.sampling.max_tokens if sample.generates else 0
+            self._check_fits_cache(len(sample.ids) + new_tokens, f"Prompt {sample.index[0]}")
+
     def _check_fits_cache(self, tokens: int, what: str) -> None:
         if tokens > (limit := self.kv_cache_tokens):
             raise PromptTooLong(
