@@ -1,6 +1,5 @@
 """Building a run's engine and policy, once it is clear that they will fit."""
 
-import math
 import re
 import warnings
 from functools import partial
@@ -21,14 +20,12 @@ from lowroll.policy import make_exact, trainer_model
 from lowroll.remote import connect
 from lowroll.sync import RolloutEngine
 from lowroll.train.config import Config
-from lowroll.train.optimizer import AdamW
+from lowroll.train.memory import check_memory, kv_cache_tokens
 from lowroll.train.ranks import Ranks
 from lowroll.train.task import Task
-from lowroll.utils import memory
 from lowroll.utils.devices import device_type, resolve_device
 
 _CALIBRATION_PROMPTS = 64
-_LAYER_ACTIVATIONS = 60  # the fp32 values that a token leaves in a layer, in hidden sizes
 
 
 def checked_plan(config: Config, ranks: Ranks) -> Plan:
@@ -45,49 +42,8 @@ def checked_plan(config: Config, ranks: Ranks) -> Plan:
     if "replay" in config.mismatch.handling and not has_router:
         raise LowrollError(f"Replay needs an MoE model, and {config.model} has no experts.")
     _lora_targets(plan, config.lora.targets)  # refuses a pattern that matches nothing
-    first_remedy = "Lower" if config.lora.rank else "Train adapters instead (lora.rank=16), lower"
-    remedy = f"{first_remedy} optimizer.micro_batch_tokens, or choose a smaller model."
-    needed = _peak_bytes(config, plan, ranks.world_size)
-    memory.require(needed, f"training {config.model}", remedy, resolve_device(config.device))
+    check_memory(config, plan, ranks.world_size)
     return plan
-
-
-def _peak_bytes(config: Config, plan: Plan, world_size: int) -> int:
-    """Estimate a rank's peak memory, in the backward pass. LoRA's small adapters are left out."""
-    text = read_config(config.model).get_text_config()
-    dtype = getattr(torch, config.optimizer.dtype)
-    sizes = [math.prod(entry.shape) for entry in plan.entries]
-
-    # Without LoRA, the KL term needs a reference model, and every parameter has a gradient.
-    models = 2 if config.grpo.kl_coef and not config.lora.rank else 1
-    per_parameter = models * dtype.itemsize
-    if not config.lora.rank:
-        per_parameter += dtype.itemsize + AdamW.state_bytes(dtype)
-
-    # The backward pass keeps this many hidden sizes for each token and layer.
-    if config.checkpoints_activations:
-        saved = 1
-    elif config.is_exact:
-        saved = 10
-    else:
-        saved = _LAYER_ACTIVATIONS
-        per_parameter += 4 if dtype.itemsize == 2 else 0  # the weights' fp32 copies are kept too
-    # To those come one whole layer and two rows of logits, all in fp32.
-    hidden_sizes = saved * text.num_hidden_layers + _LAYER_ACTIVATIONS
-    per_token = 4 * (hidden_sizes * text.hidden_size + 2 * text.vocab_size)
-    activations = per_token * config.optimizer.micro_batch_tokens + 8 * max(sizes)
-
-    # A local engine holds a quantized copy, and so does each model in exact mode.
-    copies = (0 if config.samples_elsewhere else 1) + (models if config.is_exact else 0)
-    return per_parameter * sum(sizes) // world_size + copies * plan.bytes_after + activations
-
-
-def _kv_cache_tokens(config: Config, task: Task) -> int:
-    """Size the KV cache for the samples that run at once. Memory beyond that is the trainer's."""
-    longest_prompt = max(len(problem.ids) for problem in (*task.problems, *task.held_out))
-    samples = min(128, config.rollout.prompts * config.rollout.n)  # the engine's max_sequences
-    prompts = samples // config.rollout.n + 1
-    return max(4096, prompts * longest_prompt + samples * (config.rollout.max_tokens + 32))
 
 
 def resources(config: Config) -> dict[str, int]:
@@ -122,7 +78,7 @@ def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Rollou
         **rollout.precision.keywords,
         device=config.device,
         calibration=[p.ids for p in task.problems[:_CALIBRATION_PROMPTS]] if calibrates else None,
-        kv_cache_tokens=_kv_cache_tokens(config, task),
+        kv_cache_tokens=kv_cache_tokens(config, task, plan, ranks.world_size),
     )
     if not config.cluster.ray:
         return build()

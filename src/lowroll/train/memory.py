@@ -1,0 +1,95 @@
+"""A run's memory: refusing one that will not fit, and sizing its engine's KV cache."""
+
+import math
+
+import torch
+
+from lowroll.engine.budget import MIN_DEFAULT_TOKENS, MemoryBudget
+from lowroll.engine.cache import pages_for
+from lowroll.kernels import PAGE_SIZE
+from lowroll.model import build_model, empty_weights
+from lowroll.planning import Plan, meta_model, moe_blocks, read_config
+from lowroll.train.config import Config
+from lowroll.train.optimizer import AdamW
+from lowroll.train.task import Task
+from lowroll.utils import memory
+from lowroll.utils.devices import resolve_device
+
+_LAYER_ACTIVATIONS = 60  # the fp32 values that a token leaves in a layer, in hidden sizes
+_MAX_SEQUENCES = 128  # the engine's default
+
+
+def check_memory(config: Config, plan: Plan, world_size: int, engine_bytes: int = 0) -> None:
+    """Refuse a run whose peak does not fit, with what its engine takes beyond the weights."""
+    first_remedy = "Lower" if config.lora.rank else "Train adapters instead (lora.rank=16), lower"
+    settings = "optimizer.micro_batch_tokens" + (" or rollout.max_tokens" if engine_bytes else "")
+    remedy = f"{first_remedy} {settings}, or choose a smaller model."
+    needed = _peak_bytes(config, plan, world_size) + engine_bytes
+    memory.require(needed, f"training {config.model}", remedy, resolve_device(config.device))
+
+
+def kv_cache_tokens(config: Config, task: Task, plan: Plan, world_size: int) -> int:
+    """Size the KV cache for the samples that run at once. Memory beyond that is the trainer's.
+
+    On a GPU the cache takes its memory at once, so it shrinks to fit, as far as one sequence. Fewer
+    samples then run at a time, with the same results.
+    """
+    longest_prompt = max(len(problem.ids) for problem in (*task.problems, *task.held_out))
+    longest_sample = config.rollout.max_tokens + 2 * PAGE_SIZE
+    samples = min(_MAX_SEQUENCES, config.rollout.prompts * config.rollout.n)
+    prompts = samples // config.rollout.n + 1
+    wanted = max(MIN_DEFAULT_TOKENS, prompts * longest_prompt + samples * longest_sample)
+    device = resolve_device(config.device)
+    if device == memory.HOST:
+        return wanted
+
+    budget = _engine_budget(config, plan, device)
+    fixed_bytes = budget.reserve_bytes + (_MAX_SEQUENCES + 1) * budget.state_bytes
+    # A replica on Ray has a GPU of its own, which is taken to be like the trainer's.
+    held = plan.bytes_after if config.cluster.ray else _peak_bytes(config, plan, world_size)
+    # The peak is an estimate, so the cache takes no more than half of what that leaves.
+    share = (memory.available_on(device) - held - fixed_bytes) // 2
+    fitting = share // max(1, budget.page_bytes) * PAGE_SIZE
+    tokens = max(MIN_DEFAULT_TOKENS, longest_prompt + longest_sample, min(wanted, fitting))
+    if not config.cluster.ray:
+        check_memory(config, plan, world_size, fixed_bytes + pages_for(tokens) * budget.page_bytes)
+    return tokens
+
+
+def _engine_budget(config: Config, plan: Plan, device: torch.device) -> MemoryBudget:
+    """Find what the run's engine will need on a device, from a model that has no weights."""
+    hf_model = meta_model(read_config(config.model))
+    blocks = moe_blocks(hf_model, plan)
+    weights = empty_weights(hf_model, plan, "reference", "cpu", config.rollout.kv_format, blocks)
+    model = build_model(hf_model, weights, blocks)
+    return MemoryBudget(model, weights, None, None, _MAX_SEQUENCES, device)
+
+
+def _peak_bytes(config: Config, plan: Plan, world_size: int) -> int:
+    """Estimate a rank's peak memory, in the backward pass. LoRA's small adapters are left out."""
+    text = read_config(config.model).get_text_config()
+    dtype = getattr(torch, config.optimizer.dtype)
+    sizes = [math.prod(entry.shape) for entry in plan.entries]
+
+    # Without LoRA, the KL term needs a reference model, and every parameter has a gradient.
+    models = 2 if config.grpo.kl_coef and not config.lora.rank else 1
+    per_parameter = models * dtype.itemsize
+    if not config.lora.rank:
+        per_parameter += dtype.itemsize + AdamW.state_bytes(dtype)
+
+    # The backward pass keeps this many hidden sizes for each token and layer.
+    if config.checkpoints_activations:
+        saved = 1
+    elif config.is_exact:
+        saved = 10
+    else:
+        saved = _LAYER_ACTIVATIONS
+        per_parameter += 4 if dtype.itemsize == 2 else 0  # the weights' fp32 copies are kept too
+    # To those come one whole layer and two rows of logits, all in fp32.
+    hidden_sizes = saved * text.num_hidden_layers + _LAYER_ACTIVATIONS
+    per_token = 4 * (hidden_sizes * text.hidden_size + 2 * text.vocab_size)
+    activations = per_token * config.optimizer.micro_batch_tokens + 8 * max(sizes)
+
+    # A local engine holds a quantized copy, and so does each model in exact mode.
+    copies = (0 if config.samples_elsewhere else 1) + (models if config.is_exact else 0)
+    return per_parameter * sum(sizes) // world_size + copies * plan.bytes_after + activations
