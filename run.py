@@ -5,6 +5,7 @@ python3 run.py test     # further arguments go to pytest
 """
 
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -12,25 +13,42 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 TORCH = "torch==2.13.0"
-TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+TORCH_INDEX = "https://download.pytorch.org/whl"
+FIRST_CUDA_13_DRIVER = 580
 
 
 def python_of(folder: Path) -> Path:
     return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
-def make_environment(folder: Path) -> Path:
-    """A virtual environment with torch's CPU build. Returns its Python."""
+def torch_build() -> str:
+    """Name the build of torch that suits this machine: cpu, cu126 or cu130."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if sys.platform != "linux" or is_hidden:  # Triton has wheels only for Linux.
+        return "cpu"
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        drivers = subprocess.check_output(query, stderr=subprocess.DEVNULL, timeout=30)
+        driver = int(drivers.partition(b".")[0])
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return "cpu"
+    return "cu130" if driver >= FIRST_CUDA_13_DRIVER else "cu126"
+
+
+def make_environment(folder: Path, build: str = "cpu") -> Path:
+    """Make a virtual environment with this build of torch, and return its Python."""
     python = python_of(folder)
     venv.create(folder, with_pip=True, symlinks=os.name != "nt")
     if sys.platform != "linux":
         install(python, TORCH)
-        return python
-    # On Linux, PyPI's torch brings several GB of CUDA. pip's own sources get the first try.
-    try:
-        install(python, f"{TORCH}+cpu", stderr=subprocess.DEVNULL)
-    except subprocess.CalledProcessError:
-        install(python, f"{TORCH}+cpu", "--index-url", TORCH_CPU_INDEX)
+    elif build == "cu130":
+        # This is PyPI's own build. With ==, an installed CPU build would pass for it.
+        install(python, TORCH.replace("==", "==="))
+    else:
+        try:  # pip's own sources get the first try.
+            install(python, f"{TORCH}+{build}", stderr=subprocess.DEVNULL)
+        except subprocess.CalledProcessError:
+            install(python, f"{TORCH}+{build}", "--index-url", f"{TORCH_INDEX}/{build}")
     return python
 
 
@@ -40,15 +58,21 @@ def install(python: Path, *arguments: str, stderr: int | None = None) -> None:
 
 
 def prepared_python() -> Path:
-    """The Python of .venv, which is set up again whenever the requirements have changed."""
+    """Return the Python of .venv, which is set up again whenever the requirements have changed.
+
+    A CUDA build stays once it is there, as a cluster's nodes with and without GPUs share a clone.
+    """
     folder = ROOT / ".venv"
-    wanted, stamp = (
-        f"{ROOT}\n{TORCH}\n{(ROOT / 'pyproject.toml').read_text()}",
-        folder / "installed",
-    )
-    if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Installing lowroll into {folder}. This takes a few minutes.", file=sys.stderr)
-        install(make_environment(folder), "--editable", f"{ROOT}[test]")
+    stamp = folder / "installed"
+    installed = stamp.read_text() if stamp.exists() else ""
+    cuda = re.search(r"^torch==\S+\+(cu\d+)$", installed, re.MULTILINE)
+    build = cuda[1] if cuda else torch_build()
+    torch = TORCH if build == "cpu" else f"{TORCH}+{build}"
+    wanted = f"{ROOT}\n{torch}\n{(ROOT / 'pyproject.toml').read_text()}"
+    if installed != wanted:
+        what = "lowroll" if build == "cpu" else "lowroll and torch's CUDA build, of several GB,"
+        print(f"Installing {what} into {folder}. This takes a few minutes.", file=sys.stderr)
+        install(make_environment(folder, build), "--editable", f"{ROOT}[test]")
         stamp.write_text(wanted)
     return python_of(folder)
 
