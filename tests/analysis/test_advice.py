@@ -31,7 +31,7 @@ SHORT_RUN = ("steps=1", "rollout.prompts=2", "rollout.n=2", "rollout.max_tokens=
 def _in_fp32_and_without_plots(monkeypatch):
     monkeypatch.setattr(report, "variant_plots", lambda variants: {})  # which take most of the time
     for module in (auditor, trainer):
-        monkeypatch.setattr(module, "trainer_dtype", lambda: torch.float32)
+        monkeypatch.setattr(module, "trainer_dtype", lambda device: torch.float32)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ NAMES = ["bf16", "fp8_block, router quantized", "fp8_block, router kept"]
 @pytest.fixture(autouse=True)
 def _trainer_in_fp32(monkeypatch):
     for module in (auditor, trainer):
-        monkeypatch.setattr(module, "trainer_dtype", lambda: torch.float32)
+        monkeypatch.setattr(module, "trainer_dtype", lambda device: torch.float32)
 
 
 def test_the_figures_equal_those_worked_out_by_hand(command, saved, tmp_path):

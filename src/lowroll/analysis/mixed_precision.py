@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowroll.analysis.statistics import full_kl
 from lowroll.checkpoint import Checkpoint
-from lowroll.kernels import KV_FORMATS, Backend
+from lowroll.kernels import KV_FORMATS, Backend, kernel_device
 from lowroll.kernels.reference.routing import weigh_experts
 from lowroll.model import InferenceModel, ModelWeights, WeightSource, build_model, empty_weights
 from lowroll.planning import Plan, Role, meta_model, read_config
@@ -123,6 +123,7 @@ class MixedPrecisionModel:
         plans: the plan of each weight set by its name, `BASELINE` among them.
         kv_format: the KV cache's format in the engine that an assignment stands for.
         scales: that engine's calibrated scales, if it has any.
+        device: where the weights and the reference batches are held.
     """
 
     def __init__(
@@ -131,16 +132,18 @@ class MixedPrecisionModel:
         plans: dict[str, Plan],
         kv_format: str,
         scales: CalibratedScales | None = None,
+        device: str | torch.device = "cpu",
     ) -> None:
+        device = kernel_device(device)
         needed = sum(plan.bytes_after for plan in plans.values()) + 2**31
-        memory.require(
-            needed, f"holding {model} in {', '.join(plans)}", "Try a smaller model of the family."
-        )
+        remedy = "Try a smaller model of the family."
+        memory.require(needed, f"holding {model} in {', '.join(plans)}", remedy, device)
         self._config = read_config(model)
         self.kv_format = kv_format
         self.groups = fused_groups(plans[BASELINE])
         hf_model = meta_model(self._config)
-        self.kernels = empty_weights(hf_model, plans[BASELINE], "cpu", "cpu", kv_format).kernels
+        backend = "cpu" if device.type == "cpu" else "triton"
+        self.kernels = empty_weights(hf_model, plans[BASELINE], backend, device, kv_format).kernels
         self.weight_sets = {
             name: ModelWeights(plan, self.kernels, kv_format) for name, plan in plans.items()
         }
@@ -203,9 +206,12 @@ class MixedPrecisionModel:
         kv_format: str | None = None,
         replay: bool = False,
     ) -> Tensor:
-        """Compute KL(assignment ‖ baseline) at each sampled token, as `forward` runs it."""
+        """Compute KL(assignment ‖ baseline) at each sampled token, as a tensor on the host.
+
+        The other arguments are those of `forward`.
+        """
         kls = []
         for batch in batches:
             logprobs, _ = self.forward(batch, assignment, kv_format, replay)
             kls.append(full_kl(logprobs, batch.logprobs))
-        return torch.cat(kls)
+        return torch.cat(kls).cpu()

@@ -42,7 +42,7 @@ class RouterMargins:
 
     def probe(self, generator: torch.Generator) -> Tensor:
         """Draw the gradient of the margins from which a backward pass measures V."""
-        signs = torch.randint(2, self.margins.shape, generator=generator) * 2 - 1
+        signs = torch.randint(2, self.margins.shape, generator=generator).to(self.margins) * 2 - 1
         return signs * self.swap_costs.sqrt() / self.margins.detach().abs().mean().clamp(min=1e-20)
 
 

@@ -110,7 +110,7 @@ class _ProbingBackend(DifferentiableBackend):
         with torch.enable_grad():
             forward_batch = tree_batch(model, tree, self._backend, torch.float32)
             logits, _ = model(tree.ids, forward_batch, batch.logits_indices)
-        windows = torch.stack([tree.batch.sequences, tree.batch.positions // _WINDOW])
+        windows = torch.stack([tree.batch.sequences, tree.batch.positions // _WINDOW]).cpu()
         _, window_ids = windows.unique(dim=1, return_inverse=True)
         for _ in range(_PROBES):
             probe = _logits_probe(batch.logprobs, self._generator)
@@ -129,7 +129,8 @@ class _ProbingBackend(DifferentiableBackend):
     def _add_squares(self, sums: dict[_Key, float], window_ids: Tensor) -> None:
         """Add the last backward pass's projections to `sums`, squared window by window."""
         for key, projections in self._projections.items():
-            sums[key] += float(window_ids.bincount(projections).square().sum())
+            # A GPU would add up each window in an order that changes from run to run.
+            sums[key] += float(window_ids.bincount(projections.cpu()).square().sum())
         self._projections.clear()
 
     def watch(self, y: Tensor, group: str, quantized: Callable[[str], Tensor]) -> None:
@@ -210,7 +211,7 @@ class _ProbedWeights(SelectedWeights):
 def _logits_probe(logprobs: Tensor, generator: torch.Generator) -> Tensor:
     """Draw a vector for each row, whose covariance is diag(p) − ppᵀ."""
     signs = torch.randint(2, logprobs.shape, generator=generator, dtype=torch.int8) * 2 - 1
-    spread = (logprobs / 2).exp() * signs
+    spread = (logprobs / 2).exp() * signs.to(logprobs.device)
     return spread - logprobs.exp() * spread.sum(1, keepdim=True)
 
 

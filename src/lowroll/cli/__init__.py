@@ -15,6 +15,7 @@ from lowroll.cli.audit import audit
 from lowroll.cli.backends import backends
 from lowroll.cli.check import check
 from lowroll.cli.convert import convert
+from lowroll.cli.devices import out_of_gpu_memory
 from lowroll.cli.evaluate import evaluate
 from lowroll.cli.generate import generate
 from lowroll.cli.help import FORMAT_LIST, RootCommand, Subcommand
@@ -79,4 +80,9 @@ def main() -> None:
         except MemoryError as error:
             cause = short_message(error)
             echo_err(f"Error: Not enough memory ({cause}). Choose a smaller model or batch.")
+            sys.exit(2)
+        except RuntimeError as error:
+            if not (message := out_of_gpu_memory(error)):
+                raise
+            echo_err(f"Error: {message}")
             sys.exit(2)

@@ -7,10 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from typer import Option
+from typer import Context, Option
 
 from lowroll.cli import options, terminal
 from lowroll.cli.calibration import calibration_prompts
+from lowroll.cli.devices import choose_device
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def audit(
+    context: Context,
     model: options.ModelName = DEFAULT_MODEL,
     formats: Annotated[
         list[str] | None,
@@ -43,6 +45,7 @@ def audit(
     kv_format: options.KvFormat = "bf16",
     calibration: options.Calibration = None,
     keep: options.Keep = None,
+    device: options.Device = "cpu",
     explain: Annotated[
         bool, Option("--explain", help="Also say which roundings and tensors cause the mismatch.")
     ] = False,
@@ -69,6 +72,7 @@ def audit(
     """
     from lowroll.remote import is_url
 
+    device = choose_device(context, device)
     formats = formats or ["fp8_block"]
     trainer_model: str | None = model
     if is_url(model) and not url:  # The server then says which model it holds.
@@ -88,7 +92,7 @@ def audit(
             sampling |= {"n": n, "max_tokens": max_tokens, "seed": seed}
             rows = _read_prompts(prompts, column, limit)
             model, sampled = _sample_server(str(url), api_key, trainer_model, rows, raw, sampling)
-        _diagnose(model, formats[0], sampled, as_json)
+        _diagnose(model, formats[0], sampled, device, as_json)
         return
     if top_p is not None or top_k is not None:
         raise LowrollError("--top-p and --top-k go with --rollouts FILE or --url.")
@@ -111,6 +115,7 @@ def audit(
         prompt_file=str(prompts) if prompts else None,
         column=column,
         raw=raw,
+        device=device,
     )
     calibration_ids = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.stage_bars() as progress:
@@ -209,12 +214,14 @@ def _sample_server(
             return model, engine.generate(prompts, progress=progress.advance, **given)
 
 
-def _diagnose(model: str, format: str, rollouts: list["Rollout"], as_json: bool) -> None:
+def _diagnose(
+    model: str, format: str, rollouts: list["Rollout"], device: str, as_json: bool
+) -> None:
     """Score another engine's rollouts, and print what is wrong with them."""
     from lowroll.analysis.audit.diagnosis import FORMAT_VERSION, diagnose
 
     with terminal.stage_bars() as progress:
-        result = diagnose(model, format, rollouts, progress)
+        result = diagnose(model, format, rollouts, progress, device)
     if as_json:
         terminal.echo_json({"format_version": FORMAT_VERSION, "model": model, **asdict(result)})
         return

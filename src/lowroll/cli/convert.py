@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from lowroll.cli import options, terminal
 from lowroll.cli.calibration import calibration_prompts
+from lowroll.cli.devices import choose_device
 from lowroll.cli.plan import plan_summary
 from lowroll.cli.sizes import parse_bytes
 
@@ -14,6 +15,7 @@ FORMAT_VERSION = 1
 
 
 def convert(
+    context: Context,
     model: options.ModelName,
     out: Annotated[Path, Argument(metavar="OUT", help="The folder to make.")],
     format: options.Format = "fp8_block",
@@ -28,6 +30,7 @@ def convert(
     column: options.Column = None,
     keep: options.Keep = None,
     shard_size: Annotated[str, Option(metavar="SIZE", help="The most in one file.")] = "5GB",
+    device: options.Device = "cpu",
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace the checkpoint at OUT.")
     ] = False,
@@ -39,6 +42,7 @@ def convert(
     from lowroll import conversion
     from lowroll.utils.memory import format_bytes
 
+    device = choose_device(context, device)
     prompts = calibration_prompts(model, calibration, column, activations, kv_format)
     with terminal.stage_bars() as progress:
         progress.begin("reading")
@@ -61,6 +65,7 @@ def convert(
             keep=keep,
             overwrite=overwrite,
             shard_size=shard_bytes,
+            device=device,
             progress=advance,
         )
 

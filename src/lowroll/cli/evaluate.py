@@ -4,10 +4,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from lowroll.cli import options, terminal
 from lowroll.cli.calibration import calibration_prompts
+from lowroll.cli.devices import choose_device
 from lowroll.errors import LowrollError, check_choice, short_list
 
 FORMAT_VERSION = 1
@@ -15,6 +16,7 @@ _DEFAULT_OUT = Path("lowroll-eval")
 
 
 def evaluate(
+    context: Context,
     model: Annotated[str, Argument(metavar="MODEL|URL", help="A Hub name, a folder or a server.")],
     task: Annotated[str, Option(help="gsm8k, unless --prompts gives your own.")] = "gsm8k",
     formats: Annotated[
@@ -146,6 +148,7 @@ def evaluate(
                 )
             models = [evaluation.served_model(model, api_key)]
         else:
+            device = choose_device(context, device)
             precision = Precision(activations=activations, keep=keep, kv_format=kv_format)
             calibration_ids = calibration_prompts(model, calibration, None, activations, kv_format)
             models = [

@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from lowroll.cli import options, terminal
 from lowroll.cli.calibration import calibration_prompts
+from lowroll.cli.devices import choose_device
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ FORMAT_VERSION = 1
 
 
 def generate(
+    context: Context,
     model: options.ModelName,
     texts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="Prompts.")] = None,
     format: options.StoredFormat = None,
@@ -53,6 +55,7 @@ def generate(
     from lowroll.rollout import Sampling, check_num_samples
     from lowroll.tasks import Row, encode_prompts, read_rows
 
+    device = choose_device(context, device)
     check_num_samples(n)
     sampling = Sampling(
         max_tokens=max_tokens,

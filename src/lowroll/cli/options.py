@@ -68,7 +68,8 @@ Stop = Annotated[list[str] | None, Option(help="End a sample here. Repeatable.")
 Backend = Annotated[str, Option(help="auto, or one that `lowroll backends` lists.")]
 KvCacheTokens = Annotated[int | None, Option(help="By default, what fits in 1 GiB.")]
 ApiKey = Annotated[str | None, Option(envvar="LOWROLL_API_KEY", help="The server's key.")]
-Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+DEVICES = "cpu, cuda, cuda:N, or auto for a GPU if there is one."
+Device = Annotated[str, Option(help=DEVICES)]
 
 
 def check_json_out(out: Path, overwrite: bool) -> None:

@@ -5,9 +5,10 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from lowroll.cli import launching, options, plan_search, terminal
+from lowroll.cli.devices import choose_device
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ ExpertParallel = Annotated[
 
 
 def plan(
+    context: Context,
     model: options.ModelName,
     format: options.Format = "fp8_block",
     activations: options.Activations = None,
@@ -58,6 +60,7 @@ def plan(
     max_tokens: options.MaxTokens = 64,
     temperature: options.Temperature = 1.0,
     seed: options.Seed = 0,
+    device: options.Device = "cpu",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file at --out.")] = False,
     show_all: Annotated[bool, Option("--all", help="Give each layer and expert a row.")] = False,
     as_json: options.Json = False,
@@ -84,6 +87,7 @@ def plan(
         if quantize_router:
             raise LowrollError("A search never quantizes the routers.")
         budget = plan_search.parse_budget(max_kl, max_bytes)
+        settings["device"] = choose_device(context, device)
         texts = read_rows(prompts, column) if prompts else BUILT_IN_PROMPTS
         encoded = encode_prompts(model, texts[:limit], max_tokens, raw)
         settings |= {"n": n, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}

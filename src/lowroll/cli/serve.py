@@ -7,14 +7,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from lowroll.cli import options, terminal
 from lowroll.cli.calibration import calibration_prompts
+from lowroll.cli.devices import choose_device
 from lowroll.errors import LowrollError
 
 
 def serve(
+    context: Context,
     model: options.ModelName,
     format: options.StoredFormat = None,
     adapter: options.Adapter = None,
@@ -55,6 +57,7 @@ def serve(
     from lowroll.engine import Engine
     from lowroll.engine.loading import fingerprint
 
+    device = choose_device(context, device)
     config = server.ServerConfig(
         name=served_model_name or model,
         api_key=api_key,

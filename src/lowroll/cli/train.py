@@ -10,6 +10,7 @@ from rich.progress import Progress
 from typer import Argument, Option
 
 from lowroll.cli import options, terminal
+from lowroll.cli.devices import note_idle_gpu
 from lowroll.errors import LowrollError
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def train(
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, or on a `local` one.")
     ] = None,
+    device: Annotated[str | None, Option(help=options.DEVICES)] = None,
     as_json: options.Json = False,
 ) -> None:
     """Train with GRPO on low-precision rollouts. The same command resumes a run."""
@@ -57,7 +59,8 @@ def train(
     from lowroll.train import config_loader, loop, plots, run_folder
     from lowroll.train.ray.driver import train_on_ray
 
-    for key, value in {"rollout.format": format, "out": out, "cluster.ray": ray}.items():
+    flags = {"rollout.format": format, "out": out, "cluster.ray": ray, "device": device}
+    for key, value in flags.items():
         if value is not None:
             overrides.append(f"{key}={json.dumps(str(value), ensure_ascii=False)}")
     config = config_loader.load_config(Path(file) if file else None, overrides)
@@ -68,6 +71,8 @@ def train(
         warnings.simplefilter("ignore")
         run(config, _TerminalLogger(bars, config))
         return
+    if "device" not in config.model_fields_set:
+        note_idle_gpu()
     folder = Path(config.out).expanduser()
     try:
         with bars:

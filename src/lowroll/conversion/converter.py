@@ -10,6 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lowroll.checkpoint import Checkpoint, Inventory
 from lowroll.checkpoint.adapters import adapter_files, load_with_adapter
 from lowroll.checkpoint.files import config_path, file_signatures
@@ -21,6 +23,7 @@ from lowroll.checkpoint.writer.spec import OutputSpec, output_spec
 from lowroll.compat.caveats import caveats
 from lowroll.conversion.staging import Staging
 from lowroll.errors import LowrollError, check_integer, short_list
+from lowroll.kernels import kernel_device
 from lowroll.planning import Entry, Format, Model, Plan, Precision, meta_model, read_config
 from lowroll.utils.isolation import isolated, warn
 from lowroll.utils.progress import Advance
@@ -76,6 +79,7 @@ def convert(
     keep: Iterable[str] | None = None,
     overwrite: bool = False,
     shard_size: int = SHARD_SIZE,
+    device: str | torch.device = "cpu",
     progress: Callable[[str, int, int | None], None] | None = None,
 ) -> Conversion:
     """Write a model as a checkpoint in this format, holding only a few tensors at a time.
@@ -96,10 +100,13 @@ def convert(
         keep: more tensors to leave unquantized, as for `plan`.
         overwrite: replace the checkpoint at `out`.
         shard_size: the most bytes of tensors in a file, unless one tensor is larger.
+        device: where to quantize: `cpu`, `cuda`, `cuda:N` or `auto`. The bytes are the same on
+            each, which is why calibration always runs on the CPU.
         progress: called with a stage (`calibrating` or `writing`), the tokens or bytes that have
             just been done in it, and their total if that is known.
     """
     check_integer("shard_size", shard_size, least=1)
+    device = kernel_device(device)
     precision = Precision(format, activations=activations, keep=keep, kv_format=kv_format)
     if isinstance(calibration, Iterator):  # it is read more than once
         calibration = list(calibration)
@@ -143,7 +150,7 @@ def convert(
                 record.scales, record.calibration = _calibrate(
                     model, spec, precision, calibration, lambda n: report("calibrating", n, None)
                 )
-        jobs = list(WritePlanner(checkpoint, inventory, spec).jobs(record.scales))
+        jobs = list(WritePlanner(checkpoint, inventory, spec, device).jobs(record.scales))
         files, resumed = staging.write(jobs, shard_size, record, partial(report, "writing"))
         source.write_metadata(staging.folder, quantization_config)
         staging.publish()

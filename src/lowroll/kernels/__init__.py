@@ -13,7 +13,14 @@ from lowroll.kernels.interface import (
     Weight,
 )
 from lowroll.kernels.ops import check_finite, check_tensor, quantize, quantizing_backend, route
-from lowroll.kernels.selection import Kernels, MoeBackend, Verdict, choose_kernels, load_backend
+from lowroll.kernels.selection import (
+    Kernels,
+    MoeBackend,
+    Verdict,
+    choose_kernels,
+    kernel_device,
+    load_backend,
+)
 from lowroll.kernels.supports import LayerPrecision, MoeRequirements, Requirements, Supports
 from lowroll.utils.devices import settle_cpu_math
 

@@ -14,7 +14,7 @@ from lowroll.errors import LowrollError, check_choice, short_message
 from lowroll.kernels.cases import KernelCase, cases_for
 from lowroll.kernels.interface import Backend, FusedKernels, MoeKernels
 from lowroll.kernels.supports import Requirements, Supports
-from lowroll.utils.devices import resolve_device
+from lowroll.utils.devices import DEVICE_CHOICES, resolve_device
 from lowroll.utils.isolation import warn
 
 ENTRY_POINTS = "lowroll.backends"
@@ -79,9 +79,22 @@ def _self_test_triton(cases: Iterable[KernelCase], device: torch.device) -> None
     self_test(cases, device)
 
 
+def _is_gpu(device_type: str) -> bool:
+    """Say whether a type of device is one whose kernels are Triton's."""
+    return device_type != "cpu" and device_type in _BUILT_IN["triton"].supports.devices
+
+
+def kernel_device(device: str | torch.device) -> torch.device:
+    """Resolve a device name, and refuse a device for which lowroll has no kernels."""
+    resolved = resolve_device(device)
+    if resolved.type != "cpu" and not _is_gpu(resolved.type):
+        raise LowrollError(f"lowroll has no kernels for {resolved}; choose {DEVICE_CHOICES}.")
+    return resolved
+
+
 def backend_for(device: torch.device, *cases: KernelCase) -> Backend:
     """Choose the kernels for some operations outside any engine, by the device of their tensors."""
-    if device.type == "cuda" and find_spec("triton"):
+    if _is_gpu(device.type) and find_spec("triton"):
         _self_test_triton(cases, device)
         return load_backend("triton")
     return load_backend("cpu" if device.type == "cpu" else "reference")
@@ -120,7 +133,7 @@ def _distinct(lists: Iterable[list[str]]) -> tuple[str, ...]:
 
 def _base_of(name: str, needs: Requirements) -> str:
     """Name the built-in backend that runs all but the experts."""
-    return name if name in _BUILT_IN else "triton" if needs.device == "cuda" else "cpu"
+    return name if name in _BUILT_IN else "triton" if _is_gpu(needs.device) else "cpu"
 
 
 def _judge(name: str, backend: MoeBackend | str, needs: Requirements) -> Verdict:

@@ -6,7 +6,7 @@ values against each other.
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from lowroll.chat import ChatOptions
 from lowroll.errors import LowrollError, check_choice
@@ -16,6 +16,7 @@ from lowroll.offpolicy.correction import ImportanceSampling, RejectionSampling
 from lowroll.planning import Precision, needs_calibration, resolve_format
 from lowroll.rewards.scoring import DEFAULT_TIMEOUT_SECONDS, DEFAULT_WORKERS
 from lowroll.rollout import MAX_SAMPLES, Sampling, make_sampling
+from lowroll.utils.devices import device_name
 
 PositiveInt = Annotated[int, Field(ge=1, le=2**31)]
 NonNegativeInt = Annotated[int, Field(ge=0, le=2**31)]
@@ -25,6 +26,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 NonEmptyStr = Annotated[str, Field(min_length=1)]
 StrList = Annotated[list[NonEmptyStr], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 StrOrList = NonEmptyStr | Annotated[list[NonEmptyStr], Field(min_length=1)]
+# `auto` is settled as the settings are read, so that every rank and actor gets the same device.
+DeviceName = Annotated[NonEmptyStr, AfterValidator(device_name)]
 
 HANDLINGS = ("none", "tis", "rejection", "replay", "exact")
 _CORRECT_KWARGS = {
@@ -237,7 +240,7 @@ class Config(ConfigSection):
     out: NonEmptyStr
     steps: PositiveInt = 100
     seed: NonNegativeInt = 0
-    device: NonEmptyStr = "cpu"
+    device: DeviceName = "cpu"
     tensorboard: bool = False
     samples: NonNegativeInt = 8
     task: TaskConfig

@@ -31,13 +31,14 @@ from lowroll.checkpoint import load_tokenizer
 from lowroll.compat import checked_plan
 from lowroll.engine import Engine
 from lowroll.errors import LowrollError, check_choice
-from lowroll.kernels import KV_FORMATS
+from lowroll.kernels import KV_FORMATS, kernel_device
 from lowroll.planning import Plan, Role, needs_calibration, read_config, resolve_format
 from lowroll.planning.plan_file import format_label
 from lowroll.policy.scoring import gather_sampled
 from lowroll.rollout import Rollout, Sampling, check_num_samples
 from lowroll.tasks import Row, encode_prompts
 from lowroll.utils import memory
+from lowroll.utils.devices import device_name
 from lowroll.utils.progress import Progress
 
 _KV_CACHE_TOKENS = 16_384
@@ -55,17 +56,19 @@ def run_audit(
 
     `folder` is where the report will go, which the recommended commands may name.
     """
+    device = kernel_device(settings.device)
+    settings = replace(settings, device=device_name(settings.device))
     formats = dict.fromkeys(["bf16", *map(format_label, settings.formats)])
     _check_settings(settings, calibration)
     prompt_ids = encode_prompts(settings.model, prompts, settings.max_tokens, settings.raw)
     # All are planned first, so that no variant is refused after others have run.
     plans = {format: checked_plan(settings.model, settings.precision(format)) for format in formats}
     variants = _variants(plans)
-    _check_memory(settings, plans["bf16"], len(variants), len(prompts))
+    _check_memory(settings, plans["bf16"], len(variants), len(prompts), device)
 
     runs, common = _run_engines(settings, variants, plans, prompt_ids, calibration, progress)
     gc.collect()
-    _run_trainer(settings.model, runs, common.rollouts, progress)
+    _run_trainer(settings.model, runs, common.rollouts, device, progress)
 
     results = [run.result(common) for run in runs]
     kept = {run.variant.format: run for run in runs[1:] if run.variant.router != "quantized"}
@@ -82,7 +85,8 @@ def run_audit(
         prompts=len(prompts),
         common_tokens=sum(common.lengths),
         environment={
-            "trainer_dtype": str(trainer_dtype()).removeprefix("torch."),
+            "trainer_dtype": str(trainer_dtype(device)).removeprefix("torch."),
+            "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
             "machine": platform.machine(),
             "threads": torch.get_num_threads(),
             **{name: version(name) for name in ("lowroll", "torch", "transformers")},
@@ -108,14 +112,20 @@ def _check_settings(settings: AuditSettings, calibration: list[list[int]] | None
     check_unquantized(settings.model)
 
 
-def _check_memory(settings: AuditSettings, plan: Plan, variants: int, prompts: int) -> None:
+def _check_memory(
+    settings: AuditSettings, plan: Plan, variants: int, prompts: int, device: torch.device
+) -> None:
+    """Refuse unless the trainer fits on the device, and the distributions on the host."""
     tokens = min(COMMON_TOKENS, prompts * settings.n * settings.max_tokens)
     logprob_bytes = 4 * tokens * read_config(settings.model).get_text_config().vocab_size * variants
+    is_host = device.type == "cpu"
     memory.require(
-        trainer_bytes(plan) + logprob_bytes,
-        f"the audit, whose trainer holds {settings.model} in {trainer_dtype()},",
+        trainer_bytes(plan, device) + (logprob_bytes if is_host else 0),
+        f"the audit, whose trainer holds {settings.model} in {trainer_dtype(device)},",
         "Close other programs, or audit a smaller model of the same family.",
+        device,
     )
+    memory.require(logprob_bytes, f"the distributions of {tokens:,} tokens", "Lower --limit.")
 
 
 def _variants(plans: dict[str, Plan]) -> list[Variant]:
@@ -149,7 +159,7 @@ def _run_engines(
     runs = [baseline]
     for variant in variants[1:]:
         needed = 2 * plans[variant.format].bytes_after + 2**31  # with a generous KV cache
-        if baseline_engine and memory.available() < needed:
+        if baseline_engine and memory.available_on(baseline_engine.device) < needed:
             _time_alone(baseline, baseline_engine, common)
             baseline_engine = None
             gc.collect()
@@ -186,6 +196,7 @@ def _generate(
         **replace(precision, quantize_router=variant.router == "quantized").keywords,
         calibration=calibration,
         progress=progress.advance,
+        device=settings.device,
         kv_cache_tokens=max(_KV_CACHE_TOKENS, max(map(len, prompts)) + settings.max_tokens),
     )
     engine.generate([[0]], max_tokens=1)  # so that no kernel is compiled on the clock
@@ -221,11 +232,15 @@ def _common_rollouts(rollouts: list[Rollout], n: int) -> CommonRollouts:
 
 
 def _run_trainer(
-    model: str, runs: list[VariantRun], common: list[Rollout], progress: Progress
+    model: str,
+    runs: list[VariantRun],
+    common: list[Rollout],
+    device: torch.device,
+    progress: Progress,
 ) -> None:
     """Score each distinct sequence once. Variants share a seed, so some samples coincide."""
     progress.begin("trainer: loading")
-    trainer = ReferenceTrainer(model, runs[0].plan)
+    trainer = ReferenceTrainer(model, runs[0].plan, device)
     distinct = {_tokens_of(rollout): rollout for run in runs for rollout in run.rollouts}
     for rollout in common:
         distinct.pop(_tokens_of(rollout), None)

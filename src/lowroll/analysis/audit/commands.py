@@ -36,6 +36,8 @@ def train_command(
     if settings.max_tokens > _DEFAULT_TOKENS:  # fewer only make an audit quick
         overrides["rollout.max_tokens"] = settings.max_tokens
     overrides["mismatch.handling"] = handling
+    if settings.device != "cpu":
+        overrides["device"] = settings.device
     return _line(
         "train", *(f"{key}={_override_value(value)}" for key, value in overrides.items() if value)
     )
@@ -52,6 +54,7 @@ def search_command(settings: AuditSettings, format: str, max_kl: float, out: str
         ("--max-tokens", settings.max_tokens < _DEFAULT_TOKENS and settings.max_tokens),
         ("--temperature", settings.temperature != 1 and settings.temperature),
         ("--seed", settings.seed),
+        ("--device", settings.device != "cpu" and settings.device),
         ("--max-kl", max_kl),
         ("--out", out),
     ]

@@ -15,6 +15,7 @@ from torch import Tensor
 from lowroll.analysis.audit.trainer import ReferenceTrainer, trainer_bytes
 from lowroll.compat import plan
 from lowroll.engine import Engine
+from lowroll.kernels import kernel_device
 from lowroll.offpolicy import mismatch
 from lowroll.offpolicy.metrics import as_json
 from lowroll.policy.scoring import gather_sampled
@@ -130,14 +131,22 @@ def _hypotheses(rollout: Rollout, trainer: _SortedLogits) -> Iterator[tuple[Caus
     yield Cause("shift", shift.format("after")), torch.cat([declared[1:], rollout.logprobs[-1:]])
 
 
-def diagnose(model: str, format: str, rollouts: list[Rollout], progress: Progress) -> Diagnosis:
+def diagnose(
+    model: str,
+    format: str,
+    rollouts: list[Rollout],
+    progress: Progress,
+    device: str | torch.device = "cpu",
+) -> Diagnosis:
     """Name the causes of a mismatch. `format`, the engine's, sets the gap that is expected."""
+    device = kernel_device(device)
     planned = plan(model, format)
     progress.begin("scoring", 2 * len(rollouts))
-    memory.require(trainer_bytes(planned), f"holding {model} as a trainer", "Close other programs.")
+    needed = trainer_bytes(planned, device)
+    memory.require(needed, f"holding {model} as a trainer", "Close other programs.", device)
     untempered = [replace(rollout, sampling=Sampling()) for rollout in rollouts]
     longest = max(len(rollout.fed_ids) for rollout in rollouts) + 1
-    engine = Engine(model, format, kv_cache_tokens=max(longest, 4096))
+    engine = Engine(model, format, device=device, kv_cache_tokens=max(longest, 4096))
     our_logprobs = []
     for rollout, plain in zip(rollouts, untempered, strict=True):
         ((logits, _),) = engine.evaluate([plain])
@@ -149,7 +158,7 @@ def diagnose(model: str, format: str, rollouts: list[Rollout], progress: Progres
     fits = defaultdict[Cause, list[Tensor]](list)
     our_gaps = []
     tails = torch.zeros(len(_TAIL_MASSES), 2)
-    evaluations = ReferenceTrainer(model, planned).evaluate(untempered)
+    evaluations = ReferenceTrainer(model, planned, device).evaluate(untempered)
     for rollout, ours, (logits, _) in zip(rollouts, our_logprobs, evaluations, strict=True):
         trainer = _SortedLogits(logits, rollout)
         temperature, top_k, top_p = rollout.sampling.distribution

@@ -45,7 +45,7 @@ def explain(
         entries = [replace(entry, activations="none") for entry in run.plan.entries]
         plans[_WEIGHT_ONLY] = with_entries(run.plan, entries)
     scales = run.calibration.scales if run.calibration else None
-    mixed = MixedPrecisionModel(settings.model, plans, settings.kv_format, scales)
+    mixed = MixedPrecisionModel(settings.model, plans, settings.kv_format, scales, settings.device)
     batches = mixed.reference_batches(common.rollouts)
 
     progress.begin(f"{run.variant.name}: explaining", _SOURCES + len(batches) + _ABLATIONS)
@@ -56,7 +56,8 @@ def explain(
     positions = np.concatenate([np.arange(length) for length in common.lengths])
     position_edges = np.unique(np.linspace(0, max(common.lengths), 9).round())
     tokens = torch.tensor([token for rollout in common.rollouts for token in rollout.token_ids])
-    logprobs = torch.cat([batch.logprobs for batch in batches]).gather(1, tokens[:, None])[:, 0]
+    distributions = torch.cat([batch.logprobs for batch in batches])
+    logprobs = distributions.gather(1, tokens[:, None].to(distributions.device))[:, 0].cpu()
     return Explanation(
         variant=run.variant.name,
         full_kl=token_mean(np.bincount(prompt_indices, kl), np.bincount(prompt_indices)),

@@ -34,6 +34,7 @@ class AuditSettings:
     prompt_file: str | None = None
     column: str | None = None
     raw: bool = False
+    device: str = "cpu"
 
     def precision(self, format: str) -> Precision:
         """Return the precision in which a format is audited. The baseline stays plain BF16."""

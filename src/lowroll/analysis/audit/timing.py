@@ -27,6 +27,9 @@ def time_in_turns(engines: list[Engine], rollouts: list[Rollout]) -> list[list[f
     timings of two engines end as soon as their ratios disagree, which no more of them could mend.
     """
     prompts = [[r.token_ids[len(r.token_ids) // 2]] for r in rollouts[:_SEQUENCES]]
+    for engine in engines:
+        if engine.device.type != "cpu":  # A GPU captures a graph for each new size of batch.
+            engine.generate(prompts, max_tokens=_DECODE_STEPS, ignore_eos=True)
     timings: list[list[float]] = [[] for _ in engines]
     order = list(zip(engines, timings, strict=True))
     for seed in range(_ROUNDS):

@@ -26,21 +26,22 @@ def check_unquantized(model: str) -> None:
         )
 
 
-def trainer_dtype() -> torch.dtype:
-    """Choose BF16, as in training, if this CPU is fast at it, and otherwise fp32."""
-    return torch.bfloat16 if trainer_model.has_bf16_matmul(torch.device("cpu")) else torch.float32
+def trainer_dtype(device: torch.device) -> torch.dtype:
+    """Choose BF16, as in training, if the device is fast at it, and otherwise fp32."""
+    return torch.bfloat16 if trainer_model.has_bf16_matmul(device) else torch.float32
 
 
-def trainer_bytes(plan: Plan) -> int:
+def trainer_bytes(plan: Plan, device: torch.device) -> int:
     """Estimate the trainer's memory: its weights, and 1 GiB to work in."""
-    return sum(math.prod(entry.shape) for entry in plan.entries) * trainer_dtype().itemsize + 2**30
+    parameters = sum(math.prod(entry.shape) for entry in plan.entries)
+    return parameters * trainer_dtype(device).itemsize + 2**30
 
 
 class ReferenceTrainer:
     """The unmodified transformers model, with hooks that record the experts it chooses."""
 
-    def __init__(self, model: str, plan: Plan) -> None:
-        self._hf_model = trainer_model.load(model, trainer_dtype())
+    def __init__(self, model: str, plan: Plan, device: torch.device) -> None:
+        self._hf_model = trainer_model.load(model, trainer_dtype(device)).to(device)
         self._topk_ids: list[Tensor] = []
         for stacks in expert_stacks(plan).values():
             experts = self._hf_model.get_submodule(stacks[0].name.rpartition(".")[0])
@@ -58,10 +59,10 @@ class ReferenceTrainer:
 
     @torch.no_grad()
     def evaluate(self, rollouts: list[Rollout]) -> Iterator[Evaluation]:
-        """Run rollouts through the model, and yield an evaluation for each."""
+        """Run rollouts through the model, and yield an evaluation for each, on the host."""
         for batch in rollout_batches(self._hf_model, rollouts):
             self._topk_ids.clear()
             for row, logprobs in enumerate(full_logprobs(self._hf_model, batch)):
                 padded = [ids.view(len(batch), -1, ids.shape[-1]) for ids in self._topk_ids]
                 layers = [ids[row, : len(batch[row].fed_ids)] for ids in padded]
-                yield logprobs, torch.stack(layers, dim=1) if layers else None
+                yield logprobs.cpu(), torch.stack(layers, dim=1).cpu() if layers else None

@@ -18,6 +18,7 @@ from lowroll.planning.plan_file import format_label
 from lowroll.remote import connect
 from lowroll.rollout import Rollout
 from lowroll.sync import RolloutEngine
+from lowroll.utils.devices import device_name
 from lowroll.utils.progress import Advance, Progress
 
 
@@ -60,7 +61,7 @@ def local_model(
     if format != "bf16":
         options = {key: precision.keywords[key] for key in ("activations", "kv_format", "keep")}
         options["calibration"] = calibration
-    if device != "cpu":
+    if (device := device_name(device)) != "cpu":
         options["device"] = device
     start = partial(Engine, model, format, adapter=adapter, **options)
     digest = fingerprint(model, format, adapter=adapter, **options)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from lowroll.analysis.mixed_precision import BASELINE, Assignment, MixedPrecisionModel, fused_groups
 from lowroll.analysis.search.frontier import Frontier, GroupOption
@@ -14,6 +15,7 @@ from lowroll.engine import Engine
 from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for, scheme_for
+from lowroll.kernels import kernel_device
 from lowroll.planning import Plan, Precision, read_config
 from lowroll.planning.plan_file import with_entries
 from lowroll.rollout import Rollout, Sampling
@@ -145,6 +147,7 @@ def search_plan(
     temperature: float = 1.0,
     target: str | None = None,
     tensor_parallel: int = 1,
+    device: str | torch.device = "cpu",
 ) -> SearchResult:
     """Find the best mix of `precision` and higher ones within a budget.
 
@@ -154,14 +157,16 @@ def search_plan(
         raise LowrollError("A search needs at least two prompts: half of them are held out.")
     if Sampling(temperature=temperature).temperature == 0:
         raise LowrollError("A search measures sampling, so its temperature must be above 0.")
+    device = kernel_device(device)
     space = _SearchSpace(model, precision, target, tensor_parallel)
     byte_limit = space.byte_limit(budget)
     tokens = len(prompts) * n * max_tokens
     logprob_bytes = 4 * tokens * read_config(model).get_text_config().vocab_size
-    memory.require(logprob_bytes, f"the distributions of {tokens:,} tokens", "Lower --limit.")
+    what = f"the distributions of {tokens:,} tokens"
+    memory.require(logprob_bytes, what, "Lower --limit.", device)
 
     progress.begin("sampling", tokens)
-    rollouts = Engine(model).generate(
+    rollouts = Engine(model, device=device).generate(
         [*prompts[0::2], *prompts[1::2]],
         n=n,
         max_tokens=max_tokens,
@@ -172,7 +177,7 @@ def search_plan(
     held_out_start = len(prompts[0::2]) * n
 
     progress.begin("loading")
-    mixed = MixedPrecisionModel(model, space.plans, "bf16")
+    mixed = MixedPrecisionModel(model, space.plans, "bf16", device=device)
     search_split = _Split(mixed, rollouts[:held_out_start], n, progress.advance)
     progress.begin("estimating", len(search_split.batches))
     costs = estimate_sensitivity(mixed, search_split.batches, space.candidates, progress.advance)

@@ -15,9 +15,11 @@ from lowroll.checkpoint.writer import encoding
 from lowroll.checkpoint.writer.encoding import OutputWeight, TensorChunk
 from lowroll.checkpoint.writer.spec import OutputSpec
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels import check_finite, load_backend
+from lowroll.kernels import check_finite, quantizing_backend
 from lowroll.planning import Entry
 from lowroll.weights import CalibratedScales, WeightShard, quantize_weights
+
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,15 @@ class WriteJob:
 
 @dataclass(frozen=True)
 class WritePlanner:
-    """The planner of the jobs that turn a checkpoint into the output that `spec` describes."""
+    """The planner of the jobs that turn a checkpoint into the output that `spec` describes.
+
+    Matrices are quantized on `device`. All else is done on the host.
+    """
 
     checkpoint: Checkpoint
     inventory: Inventory
     spec: OutputSpec
+    device: torch.device = _HOST
 
     def jobs(self, scales: CalibratedScales) -> Iterator[WriteJob]:
         """Yield a job for each fused group of matrices, each other tensor and the KV scales."""
@@ -71,8 +77,12 @@ class WritePlanner:
 
     def _quantize(self, entries: list[Entry], outputs: list[OutputWeight]) -> Iterator[TensorChunk]:
         plan = replace(self.spec.plan, entries=tuple(entries))
-        shards = quantize_weights(plan, self._read_group(entries), load_backend("cpu"))
-        yield from encoding.encode_shards(outputs, shards)
+        schemes = [entry.scheme for entry in entries]
+        device = self.device if any(schemes) else _HOST
+        backend = quantizing_backend(device, schemes)
+        shards = quantize_weights(plan, self._read_group(entries), backend, device)
+        on_host = (replace(shard, values=shard.values.to(_HOST)) for shard in shards)
+        yield from encoding.encode_shards(outputs, on_host)
 
     def _read_group(self, entries: list[Entry]) -> Iterator[WeightShard]:
         """Stream a fused group from the source, dequantized if its codes cannot be kept."""
