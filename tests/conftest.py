@@ -19,7 +19,7 @@ import tiny
 from outside import absent
 from training import REWARDS
 
-collect_ignore = ["gpu"]  # unless it is named
+collect_ignore = ["gpu", "simulated"]  # unless they are named
 
 # Shrinking a failure to compile a kernel would try to compile it hundreds of times.
 settings.register_profile(
@@ -35,6 +35,17 @@ def shared():
     if not (folder / "vectors").is_dir():
         absent(f"{folder} holds no test vectors; LOWROLL_SHARED names another folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    """The simulated device if SIMULATED_DEVICE is 1, and otherwise None."""
+    if os.environ.get("SIMULATED_DEVICE") != "1":
+        return None
+    import simulated_device
+
+    simulated_device.install()
+    return simulated_device.DEVICE
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,14 @@ import torch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
+# Whole commands would take the interpreter hours. The simulated device runs them instead.
+collect_ignore = ["test_commands.py"] if INTERPRETED else []
+
 
 @pytest.fixture(scope="session", autouse=True)
-def device():
+def device(simulated):
+    if simulated:
+        return simulated
     if not (INTERPRETED or torch.cuda.is_available()):
         pytest.skip("there is no GPU, and TRITON_INTERPRET is not 1")
     return torch.device("cpu" if INTERPRETED else "cuda:0")

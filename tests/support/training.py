@@ -7,6 +7,9 @@ REWARDS = """
 def vowels(prompt, text, answer):
     return sum(map(text.count, "aeiou" + answer)) + len(text) % 2
 
+def checksum(prompt, text, answer):
+    return sum(text.encode()) % 101
+
 def constant(prompt, text, answer):
     return 0.1
 
