@@ -5,6 +5,8 @@ They share one tiny model and few formats, so that few kernels have to be compil
 
 import json
 import math
+import tomllib
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,17 @@ import folders
 import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:Do not load this checkpoint")
+
+
+@pytest.fixture(autouse=True)
+def _know_the_version(tmp_path_factory, monkeypatch):
+    """Give lowroll the metadata that its files are stamped with, if it runs from a bare clone."""
+    if not any(distributions(name="lowroll")):
+        project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+        (folder := tmp_path_factory.mktemp("installed") / "lowroll.dist-info").mkdir()
+        metadata = f"Name: lowroll\nVersion: {project['project']['version']}\n"
+        (folder / "METADATA").write_text(metadata)
+        monkeypatch.syspath_prepend(folder.parent)
 
 
 @pytest.fixture(scope="module")

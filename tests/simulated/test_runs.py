@@ -1,12 +1,17 @@
 """An audit and training on the simulated device, for every family."""
 
+import gc
 import json
 import math
+import weakref
 from pathlib import Path
 
 import pytest
 
 from lowroll.analysis.audit import ReportFolder
+from lowroll.analysis.mixed_precision import MixedPrecisionModel
+from lowroll.engine.cache import KVCache
+from lowroll.errors import LowrollError
 from lowroll.train import plots
 
 import families
@@ -40,6 +45,25 @@ def test_an_audit_of_a_family(command, model, device):
     for variant in json.loads(result.stdout)["variants"]:
         assert 0 < variant["full_kl"]["value"] < 1
         assert variant["changed_expert_sets"]["value"] < 1
+
+
+def test_a_search_frees_its_engine_before_it_loads_the_formats(command, saved, device, monkeypatch):
+    caches, alive = weakref.WeakSet(), []
+    allocate = KVCache.__init__
+
+    def count_caches(*_, **__):
+        alive.append(len(caches))
+        raise LowrollError("That is far enough.")
+
+    monkeypatch.setattr(KVCache, "__init__", lambda c, *a: caches.add(c) or allocate(c, *a))
+    monkeypatch.setattr(MixedPrecisionModel, "__init__", count_caches)
+    options = "--limit", 2, "--raw", "--max-tokens", 1, "--max-kl", 1, "--out", "plan.json"
+    gc.disable()
+    try:
+        command("plan", saved("granitemoe"), *options, "--device", device)
+    finally:
+        gc.enable()
+    assert alive == [0]
 
 
 def test_a_training_step_of_a_family(train, model, device):

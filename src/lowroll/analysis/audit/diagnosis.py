@@ -4,6 +4,7 @@ Each cause says what the logprobs would be if it held. It is reported if that fi
 better than the settings as they were declared.
 """
 
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -154,6 +155,7 @@ def diagnose(
         our_logprobs.append(gather_sampled((logits / temperature).log_softmax(1), rollout))
         progress.advance()
     del engine
+    gc.collect()  # An engine is part of a reference cycle, and the trainer needs its memory.
 
     fits = defaultdict[Cause, list[Tensor]](list)
     our_gaps = []

@@ -1,5 +1,6 @@
 """A search from start to end: sample, estimate, choose, and measure on held-out prompts."""
 
+import gc
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -174,6 +175,7 @@ def search_plan(
         temperature=temperature,
         progress=progress.advance,
     )
+    gc.collect()  # frees the engine, whose KV cache may fill a GPU
     held_out_start = len(prompts[0::2]) * n
 
     progress.begin("loading")
