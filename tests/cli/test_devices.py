@@ -107,7 +107,7 @@ def test_auto_is_a_gpu_if_there_is_one(command, saved, see_gpus, gpus, name, bac
 
 def test_functions_take_auto(saved, see_gpus, tmp_path):
     see_gpus(0)
-    converted = lowroll.convert(saved("llama"), tmp_path / "out", "fp8_channel", device="auto")
+    converted = lowroll.convert(saved("llama"), tmp_path / "out", "bf16", device="auto")
     assert lowroll.Engine(converted.path, device="auto").device == torch.device("cpu")
 
 
