@@ -4,6 +4,7 @@ Each cause says what the logprobs would be if it held. It is reported if that fi
 better than the settings as they were declared.
 """
 
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from torch import Tensor
 from lowroll.analysis.audit.trainer import ReferenceTrainer, trainer_bytes
 from lowroll.compat import plan
 from lowroll.engine import Engine
+from lowroll.kernels import kernel_device
 from lowroll.offpolicy import mismatch
 from lowroll.offpolicy.metrics import as_json
 from lowroll.policy.scoring import gather_sampled
@@ -130,14 +132,22 @@ def _hypotheses(rollout: Rollout, trainer: _SortedLogits) -> Iterator[tuple[Caus
     yield Cause("shift", shift.format("after")), torch.cat([declared[1:], rollout.logprobs[-1:]])
 
 
-def diagnose(model: str, format: str, rollouts: list[Rollout], progress: Progress) -> Diagnosis:
+def diagnose(
+    model: str,
+    format: str,
+    rollouts: list[Rollout],
+    progress: Progress,
+    device: str | torch.device = "cpu",
+) -> Diagnosis:
     """Name the causes of a mismatch. `format`, the engine's, sets the gap that is expected."""
+    device = kernel_device(device)
     planned = plan(model, format)
     progress.begin("scoring", 2 * len(rollouts))
-    memory.require(trainer_bytes(planned), f"holding {model} as a trainer", "Close other programs.")
+    needed = trainer_bytes(planned, device)
+    memory.require(needed, f"holding {model} as a trainer", "Close other programs.", device)
     untempered = [replace(rollout, sampling=Sampling()) for rollout in rollouts]
     longest = max(len(rollout.fed_ids) for rollout in rollouts) + 1
-    engine = Engine(model, format, kv_cache_tokens=max(longest, 4096))
+    engine = Engine(model, format, device=device, kv_cache_tokens=max(longest, 4096))
     our_logprobs = []
     for rollout, plain in zip(rollouts, untempered, strict=True):
         ((logits, _),) = engine.evaluate([plain])
@@ -145,11 +155,12 @@ def diagnose(model: str, format: str, rollouts: list[Rollout], progress: Progres
         our_logprobs.append(gather_sampled((logits / temperature).log_softmax(1), rollout))
         progress.advance()
     del engine
+    gc.collect()  # An engine is part of a reference cycle, and the trainer needs its memory.
 
     fits = defaultdict[Cause, list[Tensor]](list)
     our_gaps = []
     tails = torch.zeros(len(_TAIL_MASSES), 2)
-    evaluations = ReferenceTrainer(model, planned).evaluate(untempered)
+    evaluations = ReferenceTrainer(model, planned, device).evaluate(untempered)
     for rollout, ours, (logits, _) in zip(rollouts, our_logprobs, evaluations, strict=True):
         trainer = _SortedLogits(logits, rollout)
         temperature, top_k, top_p = rollout.sampling.distribution
