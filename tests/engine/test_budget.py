@@ -23,15 +23,14 @@ def engine():
     return Engine(tiny.model("granitemoe", max_position_embeddings=2**20), "fp8")
 
 
-def on_a_gpu(engine, kv_cache_tokens=None, max_batch_tokens=None, max_sequences=128):
+def on_a_gpu(engine, kv_cache_tokens=None, max_batch_tokens=8192, max_sequences=128):
     core = core_of(engine)
     sizes = kv_cache_tokens, max_batch_tokens, max_sequences
     return MemoryBudget(core.model, core.weights, *sizes, GPU)
 
 
-def test_a_step_is_larger_on_a_gpu_and_the_reserve_follows_it(engine):
-    assert core_of(engine).scheduler.max_batch_tokens == 512
-    assert (on_a_gpu(engine).max_batch_tokens, on_a_gpu(engine).reserve_bytes) == (8192, RESERVE)
+def test_the_reserve_follows_the_size_of_a_step(engine):
+    assert on_a_gpu(engine).reserve_bytes == RESERVE
     assert GIB < on_a_gpu(engine, max_batch_tokens=512).reserve_bytes < RESERVE
 
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from lowroll import Engine, Rollout, make_exact
 from lowroll.engine import cache, core_of, graphs, runner
 from lowroll.formats import Element
-from lowroll.kernels import Kernels, selection, triton
+from lowroll.kernels import Kernels, triton
 from lowroll.kernels.triton import runtime
 from lowroll.model import ModelWeights, build_model
 from lowroll.planning import Precision, make_plan, meta_model, read_config
@@ -28,13 +28,6 @@ SMALL = {
     "deepseek_v3": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
     "qwen3_5_moe": {},
 }
-
-
-@pytest.fixture(autouse=True)
-def _skip_the_self_test(monkeypatch):
-    """Spare the interpreter the self-test, whose cases test_operations.py runs."""
-    if not ON_A_GPU:
-        monkeypatch.setattr(selection, "cases_for", lambda needs: [])
 
 
 def sample(engine, **settings):
@@ -113,7 +106,7 @@ def test_padded_replays_have_the_same_bits_and_a_sync_keeps_their_memory(device,
     engine.sync(second.to(device))
     assert addresses() == before
     assert same_rollouts(*(each.generate(PROMPTS[1:], **settings) for each in (engine, plain)))
-    assert 4 in core.runner.graphs._graphs
+    assert (4, 4) in core.runner.graphs._graphs
 
 
 class OnlyOnTheDevice(TorchDispatchMode):

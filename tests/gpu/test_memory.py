@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowroll import Engine, LowrollError, make_exact
 from lowroll.engine import core_of
-from lowroll.kernels import selection
 from lowroll.sync import slots
 from lowroll.utils import memory
 
@@ -23,13 +22,6 @@ from checks import assert_exact, gradients, same_rollouts
 ON_A_GPU = torch.cuda.is_available()
 # These have a tied head, a matrix that is held as other stacks, and a shared expert's gate.
 MODELS = [("granitemoe", "fp8_block"), ("deepseek_v3", "nvfp4"), ("qwen2_moe", "bf16")]
-
-
-@pytest.fixture(autouse=True)
-def _skip_the_self_test(monkeypatch):
-    """Spare the interpreter the self-test, whose cases test_operations.py runs."""
-    if not ON_A_GPU:
-        monkeypatch.setattr(selection, "cases_for", lambda needs: [])
 
 
 def model(name, seed=0):

@@ -126,21 +126,22 @@ def test_offsets_past_two_to_the_31(device):
         assert_same_bytes(triton.quantize(far, each), reference.quantize(far.cpu(), each))
 
 
-def test_a_wrong_kernel_is_named_and_a_pass_is_remembered(device, monkeypatch, tmp_path):
+def test_a_wrong_kernel_is_named_at_its_first_use_and_a_pass_is_remembered(
+    device, monkeypatch, tmp_path
+):
     monkeypatch.setattr(selftest, "_folder", lambda device: tmp_path)
-    rotary, norm = CASES["rotary"], CASES["rms_norm"]
-    selftest.self_test([rotary], device)
+    monkeypatch.setattr(selftest, "_passed", set())
+    monkeypatch.setattr(selftest, "is_checked", lambda device: True)
     right = triton.rms_norm
-    monkeypatch.setattr(triton, "rotary", None)
+    x = torch.ones(2, 24, device=device)
+    right(x, x[0], 1e-6)
+    selftest._passed.clear()  # as in another process
     for wrong, message in [
-        (lambda *given: right(*given) * 1.001, "rms_norm: its error is 0.001, above 1e-06"),
-        (
-            lambda x, *rest: right(x, *rest) + len(x) * 1e-7,
-            "rms_norm: its result depends on the batch",
-        ),
-        (None, "rms_norm: it raised TypeError"),
+        (lambda *given: right(*given) * 1.001, "its error is 0.001, above 1e-06"),
+        (lambda x, *rest: right(x, *rest) + len(x) * 1e-7, "its result depends on the batch"),
+        (None, "it raised TypeError"),
     ]:
         monkeypatch.setattr(triton, "rms_norm", wrong)
-        monkeypatch.setattr(selftest, "_passed", set())
-        with pytest.raises(LowrollError, match=f"is refused .* check: {message}"):
-            selftest.self_test([rotary, norm], device)
+        right(x, x[0], 1e-6)
+        with pytest.raises(LowrollError, match=rf"is refused .* rms_norm \(20\): {message}"):
+            right(x[:, :20], x[0, :20], 1e-6)

@@ -15,7 +15,6 @@ from lowroll.utils import memory
 MIN_DEFAULT_TOKENS = 4096
 """The least that a KV cache shrinks to in order to fit."""
 
-_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 8192
 _CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 2**30, 2**20
 _CPU_RESERVE_BYTES = 2**28
 _GRAPH_BYTES = 2**30  # with attention's scratch
@@ -36,7 +35,7 @@ class MemoryBudget:
         model: the model that runs.
         weights: its weights, which give the plan and the cache's type.
         kv_cache_tokens: the cache's size, or None to fit it to the memory.
-        max_batch_tokens: the most tokens in a step, or None for the device's default.
+        max_batch_tokens: the most tokens in a step.
         max_sequences: the most sequences in a step.
         device: the device to budget for, if it is not the model's.
 
@@ -50,7 +49,7 @@ class MemoryBudget:
         model: InferenceModel,
         weights: ModelWeights,
         kv_cache_tokens: int | None,
-        max_batch_tokens: int | None,
+        max_batch_tokens: int,
         max_sequences: int,
         device: torch.device | None = None,
     ) -> None:
@@ -60,8 +59,7 @@ class MemoryBudget:
         self._tokens = kv_cache_tokens
         self._device = device or model.device
         self._on_gpu = self._device != memory.HOST
-        default_batch_tokens = _GPU_BATCH_TOKENS if self._on_gpu else _CPU_BATCH_TOKENS
-        self.max_batch_tokens = max_batch_tokens or default_batch_tokens
+        self.max_batch_tokens = max_batch_tokens
         self.max_sequences = max_sequences
 
         pages = (model.backend.page_shape(*shape) for shape in model.kv_shapes.values())

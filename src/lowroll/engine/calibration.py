@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from lowroll.engine.cache import KVCache, pages_for
-from lowroll.engine.runner import ModelRunner
+from lowroll.engine.runner import ModelRunner, check_logits
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Sequence
 from lowroll.errors import short_list
@@ -78,7 +78,7 @@ def calibrate(
         for scale in weights.static_scales:
             scale.amax = torch.zeros((), device=model.device, dtype=torch.float32)
         while chunks := scheduler.schedule():
-            runner.run(chunks)
+            check_logits(runner.run(chunks))
             for sequence in (chunk.sequence for chunk in chunks if chunk.logits_positions):
                 if (experts := kv_cache.routed_experts(sequence)) is not None:
                     for total, topk_ids in zip(counts.values(), experts.unbind(1), strict=True):

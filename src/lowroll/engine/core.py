@@ -12,7 +12,7 @@ from lowroll.engine.budget import MemoryBudget
 from lowroll.engine.cache import KVCache
 from lowroll.engine.processor import InputProcessor
 from lowroll.engine.requests import ControlRequest, EngineRequest, SampleRequest
-from lowroll.engine.runner import ModelRunner
+from lowroll.engine.runner import ModelRunner, check_logits
 from lowroll.engine.sampler import SampleState, sample_tokens
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Chunk
@@ -257,6 +257,7 @@ class EngineCore:
             if sample.on_prompt_logits:
                 scored = positions[:-1] if needs_token else positions
                 if scored:
+                    check_logits(logits[start : start + len(scored)])
                     sample.on_prompt_logits(scored, logits[start : start + len(scored)])
                     sample.logits_from = scored.stop
             if is_computed:
@@ -276,7 +277,7 @@ class EngineCore:
         # Forks may outnumber a step's sequences, so they are sampled in batches of that size.
         for start in range(0, len(samples), self.scheduler.max_sequences):
             batch = slice(start, start + self.scheduler.max_sequences)
-            sample_tokens(self.model.backend, logits[rows[batch]], samples[batch])
+            sample_tokens(self.model.backend, logits, rows[batch], samples[batch])
         self.num_sampled_tokens += len(samples)
         for sample in samples:
             self._request_of[sample].num_tokens_done += 1

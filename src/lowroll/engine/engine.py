@@ -64,8 +64,7 @@ class Engine(Handle):
         kv_cache_tokens: the KV cache's size, which also bounds a sequence's length. By default it
             takes 1 GiB on the CPU. On a GPU it takes what the weights and a step leave free, or a
             third of that if `model` is a module or the GPU is already in use.
-        max_batch_tokens: the most tokens in a step: by default 512 on the CPU, and 8,192 on a GPU.
-            Longer prompts are prefilled in chunks.
+        max_batch_tokens: the most tokens in a step. Longer prompts are prefilled in chunks.
         max_sequences: the most sequences in a step.
 
     Attributes:
@@ -99,7 +98,7 @@ class Engine(Handle):
         backend: str = "auto",
         kv_format: str = "bf16",
         kv_cache_tokens: int | None = None,
-        max_batch_tokens: int | None = None,
+        max_batch_tokens: int = 512,
         max_sequences: int = 128,
     ) -> None:
         precision = Precision(
@@ -110,8 +109,7 @@ class Engine(Handle):
             kv_format=kv_format,
         )
         check_choice("kv_format", kv_format, KV_FORMATS)
-        if max_batch_tokens is not None:
-            check_integer("max_batch_tokens", max_batch_tokens, least=1)
+        check_integer("max_batch_tokens", max_batch_tokens, least=1)
         check_integer("max_sequences", max_sequences, least=1)
         if kv_cache_tokens is not None:
             check_integer("kv_cache_tokens", kv_cache_tokens, least=1)

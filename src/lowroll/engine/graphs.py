@@ -1,9 +1,10 @@
-"""Decode steps as CUDA graphs, one for each of a few batch sizes.
+"""Steps as CUDA graphs, one for each of a few shapes.
 
-A step is padded up to the next size with tokens that write to a spare page and a spare state. The
+A step is padded up to the next shape with tokens that write to a spare page and a spare state. The
 kernels are batch-invariant, so that changes no bit of the others.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from lowroll.engine.cache import KVCache
 from lowroll.kernels import PAGE_SIZE
+
+MAX_GRAPH_TOKENS = 2048
+"""The most tokens in a captured step. A larger one keeps the GPU busy while the host launches."""
 
 
 class ModelInputs(NamedTuple):
@@ -26,9 +30,25 @@ class ModelInputs(NamedTuple):
     states: Tensor
 
 
-def padded_size(batch_size: int) -> int:
-    """Round a batch size up to a captured one: a power of two up to 16, then a multiple of 16."""
-    return 1 << (batch_size - 1).bit_length() if batch_size <= 16 else -(-batch_size // 16) * 16
+class StepShape(NamedTuple):
+    """A graph's number of tokens, and its number of sequences, which is also that of its logits."""
+
+    tokens: int
+    rows: int
+
+
+def _power_of_two(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def padded_shape(inputs: ModelInputs) -> StepShape:
+    """Round a step up to a captured shape. If it pads the tokens, it has a sequence for those."""
+    tokens, sequences = len(inputs.input_ids), len(inputs.block_tables)
+    if tokens == sequences:  # most steps only decode, so those are padded little
+        size = _power_of_two(tokens) if tokens <= 16 else -(-tokens // 16) * 16
+        return StepShape(size, size)
+    rows = max(sequences + 1, len(inputs.logits_indices))
+    return StepShape(_power_of_two(tokens, least=64), _power_of_two(rows, least=32))
 
 
 class _CapturedGraph(NamedTuple):
@@ -45,21 +65,27 @@ class GraphCapturer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)  # a pool's memory is reused only within a stream
 
     def __call__(self, step: Callable[[], Tensor]) -> tuple[Callable[[], Any], Tensor]:
         """Capture a step. Return the function that replays it, and the tensor that this fills."""
+        graph = torch.cuda.CUDAGraph()
+        collects = gc.isenabled()
         with torch.cuda.device(self._device):
             step()  # Triton compiles and loads a kernel at its first launch, which no graph holds
-            graph = torch.cuda.CUDAGraph()
-            stream = torch.cuda.Stream()
-            # Other threads may be staging a sync.
-            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-                result = step()
+            gc.disable()  # freeing another graph during a capture would break it
+            try:
+                # Other threads may be staging a sync.
+                with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                    result = step()
+            finally:
+                if collects:
+                    gc.enable()
         return graph.replay, result
 
 
 class CudaGraphRunner:
-    """Runs decode steps by replay, and captures the graph for a batch size when it first meets it.
+    """Runs steps by replay, and captures the graph for a shape when it first meets it.
 
     A graph's inputs are views of one buffer, so that one copy to the device sets them all.
     """
@@ -68,49 +94,64 @@ class CudaGraphRunner:
         self._forward = forward
         self._kv_cache = kv_cache
         self._max_pages = 0
-        self._graphs: dict[int, _CapturedGraph] = {}
+        self._graphs: dict[StepShape, _CapturedGraph] = {}
+        self._logits: dict[int, Tensor] = {}  # by their rows, a power of two; graphs share them
 
     def clear(self) -> None:
         """Drop the graphs. They hold static scales by value, and position tables by address."""
         self._graphs.clear()
+        self._logits.clear()
 
     def run(self, inputs: ModelInputs, max_pages: int) -> Tensor:
         """Replay a step. No block table exceeds `max_pages` until the position tables next grow."""
         if max_pages != self._max_pages:
             self.clear()
             self._max_pages = max_pages
-        size = padded_size(len(inputs.input_ids))
-        if size not in self._graphs:
-            self._capture(size)
-        graph = self._graphs[size]
-        host_buffer = self._padding(size)
-        for view, tensor in zip(self._views(host_buffer, size), inputs, strict=True):
+        shape = padded_shape(inputs)
+        if shape not in self._graphs:
+            self._capture(shape)
+        graph = self._graphs[shape]
+        host_buffer = self._padding(shape, len(inputs.block_tables))
+        for view, tensor in zip(self._views(host_buffer, shape), inputs, strict=True):
             view[tuple(map(slice, tensor.shape))] = tensor  # the rest of it stays padding
         graph.buffer.copy_(host_buffer)
         graph.replay()
-        return graph.logits[: len(inputs.input_ids)]
+        return graph.logits[: len(inputs.logits_indices)]
 
-    def _capture(self, size: int) -> None:
-        """Capture the graph for a padded batch size, on inputs that are all padding."""
+    def _capture(self, shape: StepShape) -> None:
+        """Capture the graph for a padded shape, on inputs that are all padding."""
         if not self._graphs:  # a memory pool is freed with its last graph
             self._capturer = GraphCapturer(self._kv_cache.device)
-        buffer = self._padding(size).to(self._kv_cache.device)
-        inputs = self._views(buffer, size)
-        replay, logits = self._capturer(lambda: self._forward(inputs))
-        self._graphs[size] = _CapturedGraph(buffer, replay, logits)
+        buffer = self._padding(shape, 0).to(self._kv_cache.device)
+        inputs = self._views(buffer, shape)
+        rows = _power_of_two(shape.rows)
 
-    def _views(self, buffer: Tensor, size: int) -> ModelInputs:
-        """Cut a buffer into six vectors [size], followed by the block tables [size, max_pages]."""
-        stride = size + size % 2  # which keeps each on a 16-byte boundary
-        *vectors, states = buffer[: 6 * stride].view(6, stride)[:, :size]
-        block_tables = buffer[6 * stride :].view(size, -1)
-        return ModelInputs._make([*vectors, block_tables, states])
+        def step() -> Tensor:
+            logits = self._forward(inputs)
+            if rows not in self._logits:
+                self._logits[rows] = logits.new_empty(rows, logits.shape[1])
+            return self._logits[rows][: shape.rows].copy_(logits)
 
-    def _padding(self, size: int) -> Tensor:
-        """Make a host buffer in which every token writes to the spare page and the spare state."""
-        buffer = torch.zeros(6 * (size + size % 2) + size * self._max_pages, dtype=torch.int64)
-        inputs = self._views(buffer, size)
-        inputs.logits_indices[:] = inputs.sequences[:] = torch.arange(size)
+        self._graphs[shape] = _CapturedGraph(buffer, *self._capturer(step))
+
+    def _sizes(self, shape: StepShape) -> list[int]:
+        """Count the numbers in each of a graph's inputs."""
+        tokens, rows = shape
+        return [tokens, rows, tokens, tokens, tokens, rows * self._max_pages, rows]
+
+    def _views(self, buffer: Tensor, shape: StepShape) -> ModelInputs:
+        """Cut a buffer into the inputs, each on a 16-byte boundary."""
+        sizes = self._sizes(shape)
+        parts = buffer.split([size + size % 2 for size in sizes])
+        inputs = ModelInputs._make(part[:size] for part, size in zip(parts, sizes, strict=True))
+        return inputs._replace(block_tables=inputs.block_tables.view(shape.rows, -1))
+
+    def _padding(self, shape: StepShape, sequence: int) -> Tensor:
+        """Make a host buffer whose tokens are all of this sequence, on the spare page and state."""
+        length = sum(size + size % 2 for size in self._sizes(shape))
+        buffer = torch.zeros(length, dtype=torch.int64)
+        inputs = self._views(buffer, shape)
+        inputs.sequences[:] = sequence
         inputs.block_tables[:, 0] = self._kv_cache.num_pages
         inputs.slots[:] = self._kv_cache.num_pages * PAGE_SIZE
         inputs.states[:] = self._kv_cache.num_states

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowroll.engine.cache import KVCache, pages_for, slot_mapping
-from lowroll.engine.graphs import CudaGraphRunner, ModelInputs
+from lowroll.engine.graphs import MAX_GRAPH_TOKENS, CudaGraphRunner, ModelInputs
 from lowroll.engine.sequence import Chunk
 from lowroll.errors import LowrollError
 from lowroll.kernels import PagedBatch
@@ -42,7 +42,7 @@ def forward(model: InferenceModel, kv_cache: KVCache, inputs: ModelInputs) -> Te
 
 
 class ModelRunner:
-    """Runs steps of a model on its KV cache. With `use_graphs`, decode replays a CUDA graph."""
+    """Runs steps of a model on its KV cache. With `use_graphs`, most replay a CUDA graph."""
 
     def __init__(self, model: InferenceModel, kv_cache: KVCache, use_graphs: bool = False) -> None:
         self._model = model
@@ -50,16 +50,17 @@ class ModelRunner:
         self.graphs = CudaGraphRunner(self._forward, kv_cache) if use_graphs else None
 
     def run(self, chunks: list[Chunk]) -> Tensor:
-        """Compute the chunks. Return the logits that they need, valid until the next call."""
+        """Start the chunks. Return the logits that they need, valid until the next call."""
         inputs = _prepare_inputs(chunks)
         max_length = self._model.ensure_positions(max(chunk.positions.stop for chunk in chunks))
-        # A decode step has one token for each sequence, and needs the logits of them all.
-        if self.graphs and len(inputs.input_ids) == len(inputs.logits_indices) == len(chunks):
-            logits = self.graphs.run(inputs, pages_for(max_length))
-        else:
-            logits = self._forward(ModelInputs._make(x.to(self._model.device) for x in inputs))
-        if len(logits) and not all(map(math.isfinite, logits.aminmax())):
-            raise LowrollError(
-                "The model's logits are not finite: its weights are so large that they overflow."
-            )
-        return logits
+        if self.graphs and len(inputs.input_ids) <= MAX_GRAPH_TOKENS:
+            return self.graphs.run(inputs, pages_for(max_length))
+        return self._forward(ModelInputs._make(x.to(self._model.device) for x in inputs))
+
+
+def check_logits(logits: Tensor) -> None:
+    """Refuse logits that are not finite. This is where the host waits for a step."""
+    if len(logits) and not all(map(math.isfinite, torch.stack(logits.aminmax()).tolist())):
+        raise LowrollError(
+            "The model's logits are not finite: its weights are so large that they overflow."
+        )

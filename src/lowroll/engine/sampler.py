@@ -1,12 +1,13 @@
 """Sampling tokens, each sequence from a random stream of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lowroll.engine.runner import check_logits
 from lowroll.engine.sequence import Sequence
 from lowroll.kernels import Backend
 from lowroll.rollout import Rollout, Sampling
@@ -61,6 +62,11 @@ class SampleState(Sequence):
         return (int(bits) >> 11) * 2.0**-53
 
 
+def _send(values: Iterable[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Put some numbers on a device, without waiting for the work that it has queued."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
 def log_softmax(backend: Backend, logits: Tensor, settings: list[Sampling]) -> Tensor:
     """Turn logits [R, V] into logprobs after temperature, top-k and top-p.
 
@@ -70,9 +76,9 @@ def log_softmax(backend: Backend, logits: Tensor, settings: list[Sampling]) -> T
     temperature, top_k, top_p = zip(*rows, strict=True)
     return backend.log_softmax(
         logits,
-        logits.new_tensor(temperature, dtype=torch.float32),
-        logits.new_tensor(top_k, dtype=torch.int64),
-        logits.new_tensor(top_p, dtype=torch.float64),
+        _send(temperature, torch.float32, logits.device),
+        _send(top_k, torch.int64, logits.device),
+        _send(top_p, torch.float64, logits.device),
     )
 
 
@@ -83,13 +89,19 @@ def top_tokens(logprobs: Tensor, count: int) -> TopLogprobs:
     return [(token, logprob) for token, logprob in pairs if logprob > -torch.inf]
 
 
-def sample_tokens(backend: Backend, logits: Tensor, samples: list[SampleState]) -> None:
-    """Append a token and its logprob to each sample, from its row of `logits`."""
+def sample_tokens(
+    backend: Backend, logits: Tensor, rows: list[int], samples: list[SampleState]
+) -> None:
+    """Append a token and its logprob to each sample, from its row of a step's `logits`."""
+    # The device is still running the step while the host draws these.
+    uniforms = _send([sample.uniform() for sample in samples], torch.float64, logits.device)
+    if rows != list(range(len(logits))):
+        logits = logits.index_select(0, _send(rows, torch.int64, logits.device))
+    check_logits(logits)
     logprobs = log_softmax(backend, logits, [sample.sampling for sample in samples])
-    uniforms = logits.new_tensor([sample.uniform() for sample in samples], dtype=torch.float64)
     tokens = backend.sample(logprobs, uniforms)
-    if greedy := [row for row, sample in enumerate(samples) if sample.sampling.temperature == 0]:
-        tokens[greedy] = logits[greedy].argmax(1)
+    if any(greedy := [sample.sampling.temperature == 0 for sample in samples]):
+        tokens = torch.where(_send(greedy, torch.bool, logits.device), logits.argmax(1), tokens)
     token_logprobs = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
     for row, (sample, token) in enumerate(zip(samples, tokens.tolist(), strict=True)):
         if sample.num_top:

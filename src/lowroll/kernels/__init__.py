@@ -12,11 +12,12 @@ from lowroll.kernels.interface import (
     PagedBatch,
     Weight,
 )
-from lowroll.kernels.ops import check_finite, check_tensor, quantize, quantizing_backend, route
+from lowroll.kernels.ops import check_finite, check_tensor, quantize, route
 from lowroll.kernels.selection import (
     Kernels,
     MoeBackend,
     Verdict,
+    backend_for,
     choose_kernels,
     kernel_device,
     load_backend,

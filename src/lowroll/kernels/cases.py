@@ -1,21 +1,20 @@
-"""A small, awkward case of each operation, on which any backend can be compared with the reference.
+"""An awkward case of each operation at given sizes, to compare any backend with the reference.
 
-Shapes are ragged, an expert gets no token, pages are scattered, and unused memory holds NaN.
+An expert gets no token, pages are scattered, and unused memory holds NaN.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowroll.formats import Scheme
 from lowroll.kernels import reference
-from lowroll.kernels.inputs import ActivationQuantizer
+from lowroll.kernels.inputs import ActivationQuantizer, StaticScale
 from lowroll.kernels.interface import (
-    KV_FORMATS,
     PAGE_SIZE,
     ActivationFunction,
     ExpertWeights,
@@ -24,13 +23,33 @@ from lowroll.kernels.interface import (
     StackShape,
     Storage,
 )
-from lowroll.kernels.supports import Requirements
 from lowroll.routing import Routing
 
 _Results = list[tuple[Tensor, Tensor]]
-"""Each result of a case, paired with its last rows as a smaller batch computes them."""
+"""Each result of a case, paired with another batch's, whose rows are its last ones, repeated."""
 
-_ATTENTIONS = {"": (False, 0), ", window and sinks": (True, 0), ", latent": (False, 16)}
+
+_ROWS = 67
+_MOST_TOKENS, _MOST_PAIRS = 1100, 2100  # no kernel changes its tile past these
+
+
+class Held(NamedTuple):
+    """How a weight is held, the scheme of its input if that is quantized, and with which scale."""
+
+    storage: Storage
+    inputs: Scheme | None = None
+    is_static: bool = False
+
+    def __repr__(self) -> str:
+        weights = _describe(self.storage) if isinstance(self.storage, Scheme) else self.storage
+        activations = "static" if self.is_static else "dynamic" if self.inputs else "none"
+        return f"{weights}, activations {activations}"
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Scheme):
+        return f"{value.name} in blocks of {value.block} by {value.scale_rule}"
+    return repr(value)
 
 
 class CaseContext:
@@ -41,27 +60,45 @@ class CaseContext:
         self.device = device
         self._random = torch.Generator().manual_seed(0)
 
-    def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
+    def normal(self, *shape: int, scale: float = 1.0, on_host: bool = False) -> Tensor:
         """Draw values that BF16 holds exactly, in fp32."""
         values = torch.randn(shape, generator=self._random, dtype=torch.float32, device="cpu")
-        return (values * scale).bfloat16().float().to(self.device)
+        return (values * scale).bfloat16().float().to("cpu" if on_host else self.device)
 
     def tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
         return torch.as_tensor(values, dtype=dtype, device=self.device)
 
-    def weight(self, shape: StackShape, storage: Storage, activations: str) -> Any:
+    def weight(self, shape: StackShape, held: Held) -> Any:
         """Allocate a weight and fill it with random values."""
+        storage, inputs, is_static = held
         quantizer: Any = None
-        if isinstance(storage, Scheme) and (scheme := storage.for_inputs(activations)):
-            quantizer = ActivationQuantizer(self.backend.round_inputs, scheme)
+        if inputs:
+            scale = StaticScale(inputs, float(inputs.overall_scale(torch.tensor(4.0))))
+            quantizer = ActivationQuantizer(
+                self.backend.round_inputs, inputs, scale if is_static else None
+            )
         elif self.backend is reference and storage is not torch.float32:
             quantizer = lambda x: x.bfloat16().float()  # noqa: E731 (as tensor cores need it)
         with self.device:
             weight = self.backend.allocate(shape, storage, quantizer)
-        stack = self.normal(*shape, scale=shape[2] ** -0.5).cpu()
-        source = reference.quantize(stack, storage) if isinstance(storage, Scheme) else stack
-        weight.write(0, source)
+        for index in range(shape[0]):
+            matrix = self.normal(1, *shape[1:], scale=shape[2] ** -0.5, on_host=True)
+            is_quantized = isinstance(storage, Scheme)
+            weight.write(index, reference.quantize(matrix, storage) if is_quantized else matrix)
         return weight
+
+    def in_every_batch(self, run: Callable[[Tensor], list[Tensor]], most: int) -> _Results:
+        """Run on _ROWS rows, by their indices, and then on batches that cut or repeat those.
+
+        A GPU gets batches of up to `most` rows, in enough sizes to meet every tile.
+        """
+        whole = run(torch.arange(_ROWS, device=self.device))
+        sizes = [3] if self.device.type == "cpu" else [most >> i for i in range(most.bit_length())]
+        results = []
+        for size in sizes:
+            rows = torch.arange(-size, 0, device=self.device) % _ROWS
+            results += zip(whole, run(rows), strict=True)
+        return results
 
 
 @dataclass(frozen=True)
@@ -79,9 +116,11 @@ class KernelCase:
         """Compare a backend with the reference. Return what is wrong with it, or None."""
         expected = self.run(CaseContext(reference, torch.device("cpu")))
         results = self.run(CaseContext(backend, device))
-        for (whole, part), (wanted, _) in zip(results, expected, strict=True):
-            if not torch.equal(whole[len(whole) - len(part) :], part):
+        for whole, other in results:
+            rows = torch.arange(-len(other), 0, device=whole.device) % len(whole)
+            if not torch.equal(whole[rows], other):
                 return "its result depends on the batch"
+        for (whole, _), (wanted, _) in zip(results[: len(expected)], expected, strict=True):
             ours, wanted = whole.cpu().double(), wanted.double()
             difference = torch.where(ours == wanted, 0, ours - wanted)  # equal infinities are right
             error = difference.norm() / wanted.nan_to_num(0, 0, 0).norm()
@@ -90,107 +129,159 @@ class KernelCase:
         return None
 
 
+def _case(tolerance: float | Callable[..., float]) -> Any:
+    """Make a decorator that turns `run(*sizes, ctx)` into a function from sizes to their case."""
+
+    def decorate(run: Callable[..., _Results]) -> Callable[..., KernelCase]:
+        @wraps(run)
+        def make(*sizes: Any) -> KernelCase:
+            name = f"{run.__name__.removesuffix('_case')} ({', '.join(map(_describe, sizes))})"
+            bound = tolerance(*sizes) if callable(tolerance) else tolerance
+            return KernelCase(name, partial(run, *sizes), bound)
+
+        return make
+
+    return decorate
+
+
 def _twice(run: Callable[[slice], Tensor]) -> _Results:
     """Run on all rows, and again on the last three."""
     return [(run(slice(None)), run(slice(-3, None)))]
 
 
-def _width(size: int, storage: Storage) -> int:
-    """Round a width up to whole groups, in the formats that need them."""
-    return size + -size % 32 if isinstance(storage, Scheme) and storage.block[0] == 1 else size
-
-
-def _quantize(scheme: Scheme, ctx: CaseContext) -> _Results:
-    stack = ctx.normal(2, 131, _width(150, scheme)).bfloat16()
+@_case(0)
+def quantize_case(scheme: Scheme, ctx: CaseContext) -> _Results:
+    stack = ctx.normal(2, 131, 160 if scheme.is_grouped else 150).bfloat16()
     stack[0, :, :32] = 0
     whole, last = (ctx.backend.quantize(x, scheme) for x in (stack, stack[1:]))
     return [(whole.codes, last.codes), (whole.block_scales(), last.block_scales())]
 
 
-def _round_inputs(scheme: Scheme, ctx: CaseContext) -> _Results:
-    x = ctx.normal(9, _width(150, scheme))
+@_case(0)
+def round_inputs_case(scheme: Scheme, width: int, ctx: CaseContext) -> _Results:
+    x = ctx.normal(9, width)
     statics = [None, 0.004] if scheme.has_overall_scale else [None]
     run = ctx.backend.round_inputs
     return [(run(x, scheme, static), run(x[-3:], scheme, static)) for static in statics]
 
 
-def _linear(storage: Storage, activations: str, ctx: CaseContext) -> _Results:
-    width = _width(150, storage)
-    x = ctx.normal(70, width)
-    weight = ctx.weight((1, 131, width), storage, activations)
-    narrow = ctx.weight((1, 9, width), storage, activations)
-    first, second = ctx.backend.linears(x, [weight, narrow])
-    decoded = weight.decoded(0)
-    alone = ctx.backend.linear(x[-3:], weight)
-    return [(first, alone), (second, second), (decoded, decoded)]
+def _linear_tolerance(held: Held, count: int, heights: tuple[int, ...], width: int) -> float:
+    """FP8 tensor cores keep about 14 bits of a sum. Others truncate, which adds up along a row."""
+    return 1e-3 if held.inputs else 1e-5 * max(1, width / 512)
 
 
-def _experts(
-    storage: Storage, activations: str, function: ActivationFunction, biased: bool, ctx: CaseContext
+@_case(_linear_tolerance)
+def linear_case(
+    held: Held, count: int, heights: tuple[int, ...], width: int, ctx: CaseContext
 ) -> _Results:
-    """Run a block in which expert 0 gets no token, expert 1 one, and expert 2 all."""
-    hidden, inner = _width(70, storage), _width(131, storage)
-    shapes = [(4, inner, hidden), (4, inner, hidden), (4, hidden, inner)]
-    gate, up, down = (ctx.weight(shape, storage, activations) for shape in shapes)
-    biases = tuple(ctx.normal(*shape[:2]) if biased else None for shape in shapes)
-    block = ExpertWeights(None if function.name == "relu2" else gate, up, down, function, biases)
-    x = ctx.normal(67, hidden)
-    weights = ctx.normal(67, 2)
-    ids = ctx.tensor([[3, 2]] * 66 + [[2, 1]])
-    return _twice(lambda rows: ctx.backend.experts(x[rows], ids[rows], weights[rows], block))
+    """Multiply by a stack of `count` matrices, or by several plain ones at once."""
+    x = ctx.normal(_ROWS, count * width)
+    first = ctx.weight((count, heights[0], width), held)
+    others = [ctx.weight((1, height, width), held) for height in heights[1:]]
+    for other in others:
+        other.quantizer = first.quantizer
+    decoded = first.decoded(0)
+
+    def run(rows: Tensor) -> list[Tensor]:
+        if others:
+            return ctx.backend.linears(x[rows], [first, *others])
+        return [ctx.backend.linear(x[rows], first)]
+
+    return [(decoded, decoded), *ctx.in_every_batch(run, _MOST_TOKENS)]
 
 
-def _route(routing: Routing, experts: int, ctx: CaseContext) -> _Results:
+# Where activations are quantized, a hidden value may cross a tie.
+@_case(lambda held, *_: 2e-2 if any(each and each.inputs for each in held) else 1e-3)
+def experts_case(
+    held: tuple[Held | None, Held, Held],
+    function: ActivationFunction,
+    biased: tuple[bool, ...],
+    hidden: int,
+    inner: int,
+    top_k: int,
+    ctx: CaseContext,
+) -> _Results:
+    """Run a block in which expert 0 gets no token and expert 1 one; or for top_k 0, a dense MLP."""
+    count = 4 if top_k else 1
+    shapes = [(count, inner, hidden), (count, inner, hidden), (count, hidden, inner)]
+    gate, up, down = (h and ctx.weight(shape, h) for shape, h in zip(shapes, held, strict=True))
+    if gate and held[0] == held[1]:
+        gate.quantizer = up.quantizer
+    biases = (ctx.normal(*s[:2]) if has else None for s, has in zip(shapes, biased, strict=True))
+    block = ExpertWeights(gate, up, down, function, tuple(biases))
+    x = ctx.normal(_ROWS, hidden)
+    weights = ctx.normal(_ROWS, top_k or 1)
+    choices = [([3, 2] * top_k)[:top_k]] * (_ROWS - 1) + [([2] * top_k + [1])[1:]]
+    ids = ctx.tensor(choices if top_k else [[0]] * _ROWS)
+
+    def run(rows: Tensor) -> list[Tensor]:
+        return [ctx.backend.experts(x[rows], ids[rows], weights[rows], block)]
+
+    return ctx.in_every_batch(run, _MOST_PAIRS // ids.shape[1])
+
+
+@_case(1e-6)
+def route_case(routing: Routing, experts: int, ctx: CaseContext) -> _Results:
     logits = ctx.normal(5, experts)
     bias = ctx.normal(experts, scale=0.2)
     logits[0] = 0
     used_bias = bias if routing.bias_space else None
-    whole, part = (ctx.backend.route(rows, routing, used_bias) for rows in (logits, logits[-3:]))
+    whole, part = (ctx.backend.route(x, routing, used_bias) for x in (logits, logits[-3:].clone()))
     return list(zip(whole, part, strict=True))
 
 
-def _rms_norm(ctx: CaseContext) -> _Results:
-    x, weight = ctx.normal(11, 150), ctx.normal(150)
+@_case(1e-6)
+def rms_norm_case(width: int, ctx: CaseContext) -> _Results:
+    x, weight = ctx.normal(11, width), ctx.normal(width)
     return _twice(lambda rows: ctx.backend.rms_norm(x[rows], weight, 1e-6))
 
 
-def _rotary(ctx: CaseContext) -> _Results:
-    x = ctx.normal(7, 3, 42)
-    cos, sin = ctx.normal(2, 7, 19)
+@_case(0)
+def rotary_case(heads: int, size: int, angles: int, ctx: CaseContext) -> _Results:
+    x = ctx.normal(7, heads, size)
+    cos, sin = ctx.normal(7, angles), ctx.normal(7, angles)
     return _twice(lambda rows: ctx.backend.rotary(x[rows], cos[rows], sin[rows]))
 
 
-def _pointwise(function: str, ctx: CaseContext) -> _Results:
+@_case(1e-5)
+def pointwise_case(function: str, ctx: CaseContext) -> _Results:
     x = ctx.normal(7, 50, scale=3)
     return _twice(lambda rows: ctx.backend.pointwise(x[rows], function))
 
 
-def _attention(dtype: torch.dtype, windowed: bool, latent: int, ctx: CaseContext) -> _Results:
-    """Attend from some tokens of two sequences; if `windowed`, with a window and sinks.
-
-    The second runs past position 1,024. The last token of each is then decoded on its own.
-    """
-    pages = torch.randperm(69, generator=torch.Generator().manual_seed(0), device="cpu").tolist()
-    tables = ctx.tensor([pages[:3] + [0] * 62, pages[3:68]])
-    positions = ctx.tensor([*range(37), *range(1030)])
-    sequences = ctx.tensor([0] * 37 + [1] * 1030)
+# Unless the cache is fp32, probabilities are rounded to 16 bits.
+@_case(lambda dtype, *_: 1e-5 if dtype is torch.float32 else 2**-9)
+def attention_case(
+    dtype: torch.dtype,
+    heads: int,
+    kv_shape: tuple[int, int, int],
+    windowed: bool,
+    has_sinks: bool,
+    ctx: CaseContext,
+) -> _Results:
+    """Attend from some tokens of a short and a long sequence, and then decode one of each."""
+    kv_heads, size, latent = kv_shape
+    pages = torch.randperm(37, generator=torch.Generator().manual_seed(0), device="cpu").tolist()
+    tables = ctx.tensor([pages[:3] + [0] * 30, pages[3:36]])
+    positions = ctx.tensor([*range(37), *range(520)])
+    sequences = ctx.tensor([0] * 37 + [1] * 520)
     slots = tables[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     nan = 0x7F if dtype is torch.uint8 else torch.nan
-    shape = ctx.backend.page_shape(2, 24, latent)
-    scales = (0.007, 0.007 if latent else 0.02) if dtype is torch.uint8 else (1.0, 1.0)
-    cache = LayerCache(
-        torch.full((69, *shape), nan, dtype=dtype, device=ctx.device), scales, latent
+    empty = torch.full(
+        (37, *ctx.backend.page_shape(*kv_shape)), nan, dtype=dtype, device=ctx.device
     )
-    keys, values = ctx.normal(2, 1067, 2, 24) * 1.01
+    scales = (0.007, 0.007 if latent else 0.02) if dtype is torch.uint8 else (1.0, 1.0)
+    cache = LayerCache(empty, scales, latent)
+    keys, values = ctx.normal(2, 557, kv_heads, size) * 1.01
     ctx.backend.write_kv(cache, keys, keys[..., :latent] if latent else values, slots)
-    queried = ctx.tensor([0, 36, 37 + 16, 37 + 64, 37 + 1023, 37 + 1026])
-    queries = ctx.normal(6, 6, 24)
-    sinks = ctx.normal(6, scale=3) if windowed else None
+    queried = ctx.tensor([0, 36, 37 + 16, 37 + 64, 37 + 511, 37 + 514])
+    queries = ctx.normal(6, heads, size)
+    sinks = ctx.normal(heads, scale=3) if has_sinks else None
 
     def run(rows: list[int]) -> Tensor:
         batch = PagedBatch(positions[queried[rows]], sequences[queried[rows]], slots[:0], tables)
         window_start = (batch.positions - 4).clamp(min=0) if windowed else None
-        return ctx.backend.attention(queries[rows], cache, batch, 0.2, window_start, sinks)
+        return ctx.backend.attention(queries[rows], cache, batch, size**-0.5, window_start, sinks)
 
     return [(run([0, 1, 2, 3, 4, 5])[[0, 2, 3, 4, 1, 5]], run([1, 5]))]
 
@@ -214,24 +305,35 @@ def _recurrent(
     return [(in_chunks(5), in_chunks(2))]
 
 
-def _convolve(ctx: CaseContext) -> _Results:
-    x, taps, bias = ctx.normal(10, 70), ctx.normal(4, 70), ctx.normal(70)
-    return _recurrent(ctx, (3, 70), lambda t, *rest: ctx.backend.convolve(x[t], taps, bias, *rest))
+@_case(1e-6)
+def convolve_case(count: int, width: int, biased: bool, ctx: CaseContext) -> _Results:
+    x, taps = ctx.normal(10, width), ctx.normal(count, width)
+    bias = ctx.normal(width) if biased else None
+
+    def run(t: Tensor, *rest: Any) -> Tensor:
+        return ctx.backend.convolve(x[t], taps, bias, *rest)
+
+    return _recurrent(ctx, (count - 1, width), run)
 
 
-def _scan(delta: bool, ctx: CaseContext) -> _Results:
-    q, k = ctx.normal(2, 10, 1, 9, scale=0.3)
-    v = ctx.normal(10, 2, 37)
-    gates = ctx.normal(2, 10, 2, scale=0.4).abs()
+@_case(1e-6)
+def scan_case(
+    key_shape: tuple[int, int], value_shape: tuple[int, int], delta: bool, ctx: CaseContext
+) -> _Results:
+    q, k = ctx.normal(2, 10, *key_shape, scale=0.9 * key_shape[1] ** -0.5)
+    v = ctx.normal(10, *value_shape)
+    heads, size = value_shape
+    gates = ctx.normal(2, 10, heads, scale=0.4).abs()
 
     def run(t: Tensor, *rest: Any) -> Tensor:
         return ctx.backend.scan(q[t], k[t], v[t], tuple(gates[:, t]), delta, *rest)
 
-    return _recurrent(ctx, (2, 9, 37), run)
+    return _recurrent(ctx, (heads, key_shape[1], size), run)
 
 
-def _sampling(ctx: CaseContext) -> _Results:
-    logits = ctx.normal(4, 300, scale=3).round()  # with ties at each cut
+@_case(1e-6)
+def sampling_case(size: int, ctx: CaseContext) -> _Results:
+    logits = ctx.normal(4, size, scale=3).round()  # with ties at each cut
     temperature = ctx.tensor([0.7, 1, 1, 2], torch.float32)
     top_k = ctx.tensor([0, 7, 0, 40])
     top_p = ctx.tensor([1, 1, 0.31, 0.93], torch.float64)
@@ -240,52 +342,3 @@ def _sampling(ctx: CaseContext) -> _Results:
     uniforms = ctx.tensor([0.0, 0.37, 1 - 2**-53, 0.81], torch.float64)
     tokens = ctx.backend.sample(whole, uniforms), ctx.backend.sample(part, uniforms[1:])
     return [(whole, part), tokens]
-
-
-def quantize_case(scheme: Scheme) -> KernelCase:
-    """Make the case that quantizes to a scheme."""
-    name = f"quantize ({scheme.name}, blocks of {scheme.block}, {scheme.scale_rule})"
-    return KernelCase(name, partial(_quantize, scheme), 0)
-
-
-def route_case(routing: Routing, experts: int) -> KernelCase:
-    """Make the case that routes among this many experts."""
-    return KernelCase(f"route ({routing}, of {experts})", partial(_route, routing, experts), 1e-6)
-
-
-def cases_for(needs: Requirements) -> Iterator[KernelCase]:
-    """Yield the cases of every kernel that such a model may use. Some come more than once."""
-    yield KernelCase("rms_norm", _rms_norm, 1e-6)
-    yield KernelCase("rotary", _rotary, 0)
-    yield KernelCase("convolve", _convolve, 1e-6)
-    yield KernelCase("log_softmax and sample", _sampling, 1e-6)
-    for name in ("sigmoid", "silu", "softplus", "exp"):
-        yield KernelCase(f"pointwise ({name})", partial(_pointwise, name), 1e-5)
-    for delta in (False, True):
-        yield KernelCase(f"scan (delta rule: {delta})", partial(_scan, delta), 1e-6)
-    for name, dtype in KV_FORMATS.items():
-        tolerance = 1e-5 if name == "fp32" else 2**-9  # probabilities are rounded to BF16
-        for extras, options in _ATTENTIONS.items():
-            run = partial(_attention, dtype, *options)
-            yield KernelCase(f"write_kv and attention ({name} cache{extras})", run, tolerance)
-    for dtype in (torch.float32, torch.bfloat16):
-        yield KernelCase(f"linear ({dtype})", partial(_linear, dtype, "none"), 1e-5)
-    blocks = [(precision, ActivationFunction(), False) for precision in needs.linears]
-    for moe in needs.moes:
-        blocks += [(precision, moe.function, moe.biased) for precision in moe.precisions]
-    for precision, function, biased in blocks:
-        scheme, activations = precision.scheme, precision.activations
-        about = f"{precision.format}, activations {activations}"
-        # FP8 tensor cores keep about 14 bits of a sum, and a hidden value may cross a tie.
-        tolerance, experts_tolerance = (1e-5, 1e-3) if activations == "none" else (1e-3, 2e-2)
-        if scheme:
-            yield quantize_case(scheme)
-            yield KernelCase(f"linear ({about})", partial(_linear, scheme, activations), tolerance)
-        if scheme and (inputs := scheme.for_inputs(activations)):
-            run = partial(_round_inputs, inputs)
-            yield KernelCase(f"round_inputs ({precision.format})", run, 0)
-        run = partial(_experts, scheme or torch.bfloat16, activations, function, biased)
-        about += f", {function.name}, biased" if biased else f", {function.name}"
-        yield KernelCase(f"experts ({about})", run, experts_tolerance)
-    for moe in needs.moes:
-        yield route_case(moe.routing, moe.experts)

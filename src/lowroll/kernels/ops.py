@@ -1,7 +1,6 @@
 """The public operations `lowroll.quantize` and `lowroll.route`: validation around a backend."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Real
 
@@ -10,18 +9,11 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme, scheme_for
-from lowroll.kernels.cases import quantize_case, route_case
-from lowroll.kernels.interface import Backend
 from lowroll.kernels.selection import backend_for
 from lowroll.routing import Routing
 from lowroll.utils.isolation import isolated
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
-
-def quantizing_backend(device: torch.device, schemes: Iterable[Scheme | None]) -> Backend:
-    """Choose the kernels that quantize to these schemes on a device."""
-    return backend_for(device, *map(quantize_case, filter(None, dict.fromkeys(schemes))))
 
 
 @isolated()
@@ -64,7 +56,7 @@ def quantize(
             raise LowrollError(f"amax must be a finite number, at least 0, not {amax!r}.")
         maxima = tensor.new_full((*tensor.shape[:-2], 1), float(amax), dtype=torch.float32)
         overall = scheme.overall_scale(maxima)
-    backend = backend_for(tensor.device, quantize_case(scheme))
+    backend = backend_for(tensor.device)
     quantized = backend.quantize(tensor.detach(), scheme, overall)
     if scheme.scale_type.holds_nan(quantized.scale):
         check_finite(tensor, name)
@@ -114,7 +106,7 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple
             raise LowrollError(f"The bias is {list(bias.shape)}, but there are {experts} experts.")
         check_finite(bias, "the bias")
         bias = bias.detach().to(logits.device, torch.float32)
-    backend = backend_for(logits.device, route_case(routing, experts))
+    backend = backend_for(logits.device)
     ids, weights = backend.route(logits.detach().float().reshape(-1, experts), routing, bias)
     return ids.view(*tokens, routing.top_k), weights.view(*tokens, routing.top_k)
 

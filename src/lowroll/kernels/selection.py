@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from lowroll.errors import LowrollError, check_choice, short_message
-from lowroll.kernels.cases import KernelCase, cases_for
 from lowroll.kernels.interface import Backend, FusedKernels, MoeKernels
 from lowroll.kernels.supports import Requirements, Supports
 from lowroll.utils.devices import DEVICE_CHOICES, resolve_device
@@ -71,14 +70,6 @@ def load_backend(name: str) -> Backend:
     return import_module(f"lowroll.kernels.{name}")
 
 
-def _self_test_triton(cases: Iterable[KernelCase], device: torch.device) -> None:
-    if not find_spec("triton"):
-        raise LowrollError(f"Kernels for {device} need Triton: install lowroll's `gpu` extra.")
-    from lowroll.kernels.triton.selftest import self_test
-
-    self_test(cases, device)
-
-
 def _is_gpu(device_type: str) -> bool:
     """Say whether a type of device is one whose kernels are Triton's."""
     return device_type != "cpu" and device_type in _BUILT_IN["triton"].supports.devices
@@ -92,10 +83,9 @@ def kernel_device(device: str | torch.device) -> torch.device:
     return resolved
 
 
-def backend_for(device: torch.device, *cases: KernelCase) -> Backend:
+def backend_for(device: torch.device) -> Backend:
     """Choose the kernels for some operations outside any engine, by the device of their tensors."""
     if _is_gpu(device.type) and find_spec("triton"):
-        _self_test_triton(cases, device)
         return load_backend("triton")
     return load_backend("cpu" if device.type == "cpu" else "reference")
 
@@ -175,7 +165,7 @@ def pick_backend(name: str, needs: Requirements) -> Verdict:
 
 
 def choose_kernels(name: str, needs: Requirements, device: str | torch.device = "cpu") -> Kernels:
-    """Pick a backend for a model and load it. Triton's kernels must pass their self-test."""
+    """Pick a backend for a model and load it."""
     verdict = pick_backend(name, needs)
     device = resolve_device(device)
     if name == "auto" and verdict.backend == "reference":
@@ -184,8 +174,8 @@ def choose_kernels(name: str, needs: Requirements, device: str | torch.device = 
     backend = _installed()[verdict.backend]
     assert isinstance(backend, MoeBackend)
     base_name = _base_of(verdict.backend, needs)
-    if base_name == "triton":
-        _self_test_triton(cases_for(needs), device)
+    if base_name == "triton" and not find_spec("triton"):
+        raise LowrollError(f"Kernels for {device} need Triton: install lowroll's `gpu` extra.")
     base = load_backend(base_name)
     moe = backend.load()
     router = base if verdict.routing_reasons else moe

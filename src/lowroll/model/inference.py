@@ -55,9 +55,10 @@ class InferenceModel:
     def ensure_positions(self, length: int) -> int:
         """Grow the position tables to cover `length` tokens, and return how many they now cover."""
         if length > self._num_positions:
-            self._num_positions = max(POSITION_CHUNK, 1 << (length - 1).bit_length())
+            count = max(POSITION_CHUNK, 1 << (length - 1).bit_length())
             for table in self._position_tables:
-                table.extend(self._num_positions, self.device)
+                table.extend(count, self.device)
+            self._num_positions = count  # only now, as a device may have run out of memory
         return self._num_positions
 
     def __call__(

@@ -16,7 +16,7 @@ from lowroll.utils import memory
 from lowroll.utils.devices import resolve_device
 
 _LAYER_ACTIVATIONS = 60  # the fp32 values that a token leaves in a layer, in hidden sizes
-_MAX_SEQUENCES = 128  # the engine's default
+_MAX_BATCH_TOKENS, _MAX_SEQUENCES = 512, 128  # the engine's defaults
 
 
 def check_memory(config: Config, plan: Plan, world_size: int, engine_bytes: int = 0) -> None:
@@ -62,7 +62,7 @@ def _engine_budget(config: Config, plan: Plan, device: torch.device) -> MemoryBu
     blocks = moe_blocks(hf_model, plan)
     weights = empty_weights(hf_model, plan, "reference", "cpu", config.rollout.kv_format, blocks)
     model = build_model(hf_model, weights, blocks)
-    return MemoryBudget(model, weights, None, None, _MAX_SEQUENCES, device)
+    return MemoryBudget(model, weights, None, _MAX_BATCH_TOKENS, _MAX_SEQUENCES, device)
 
 
 def _peak_bytes(config: Config, plan: Plan, world_size: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels import Backend, check_finite, quantizing_backend
+from lowroll.kernels import Backend, backend_for, check_finite
 from lowroll.planning import Plan
 from lowroll.weights.shards import WeightShard
 
@@ -21,7 +21,7 @@ def quantize_on_own_device(plan: Plan, shards: Iterable[WeightShard]) -> Iterato
     first = next(shards)
     values = first.values if isinstance(first.values, Tensor) else first.values.codes
     device = values.device if values.is_cuda else torch.device("cpu")
-    backend = quantizing_backend(device, (entry.scheme for entry in plan.entries))
+    backend = backend_for(device)
     yield from quantize_weights(plan, itertools.chain([first], shards), backend, device)
 
 

@@ -107,7 +107,7 @@ class SimulatedWeight:
 
 
 def install():
-    """Put these kernels in the place of Triton's, with no self-test."""
+    """Put these kernels in the place of Triton's."""
     kernels = module_from_spec(ModuleSpec("lowroll.kernels.triton", None))
     for name in dir(Backend):
         if not name.startswith("_"):
@@ -119,4 +119,3 @@ def install():
     supports = dataclasses.replace(triton.supports, devices=(DEVICE.type,))
     selection._BUILT_IN["triton"] = dataclasses.replace(triton, supports=supports)
     selection.find_spec = lambda name: kernels.__spec__
-    selection._self_test_triton = lambda cases, device: None

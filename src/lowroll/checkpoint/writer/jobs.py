@@ -15,7 +15,7 @@ from lowroll.checkpoint.writer import encoding
 from lowroll.checkpoint.writer.encoding import OutputWeight, TensorChunk
 from lowroll.checkpoint.writer.spec import OutputSpec
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels import check_finite, quantizing_backend
+from lowroll.kernels import backend_for, check_finite
 from lowroll.planning import Entry
 from lowroll.weights import CalibratedScales, WeightShard, quantize_weights
 
@@ -79,7 +79,7 @@ class WritePlanner:
         plan = replace(self.spec.plan, entries=tuple(entries))
         schemes = [entry.scheme for entry in entries]
         device = self.device if any(schemes) else _HOST
-        backend = quantizing_backend(device, schemes)
+        backend = backend_for(device)
         shards = quantize_weights(plan, self._read_group(entries), backend, device)
         on_host = (replace(shard, values=shard.values.to(_HOST)) for shard in shards)
         yield from encoding.encode_shards(outputs, on_host)

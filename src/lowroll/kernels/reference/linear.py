@@ -88,5 +88,5 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Te
         tokens, ranks = torch.where(ids == expert)
         gate, up = (project(x[tokens], which, expert) for which in (0, 1))
         hidden = activate(gate, up, block.function)
-        out[tokens] += weights[tokens, ranks, None] * project(hidden, 2, expert)
+        out.index_add_(0, tokens, weights[tokens, ranks, None] * project(hidden, 2, expert))
     return out

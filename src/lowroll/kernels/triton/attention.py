@@ -18,10 +18,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowroll.kernels import cases
 from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
 from lowroll.kernels.triton import runtime, tiles
 from lowroll.kernels.triton.numerics import E4M3, INFINITY, INTERPRETED, decode, dot, narrow
 from lowroll.kernels.triton.runtime import ceil_div, pid64, power_of_two
+from lowroll.kernels.triton.selftest import checked
 
 SPLIT = 512
 """The positions in a split."""
@@ -30,6 +32,7 @@ _PAGE = tl.constexpr(PAGE_SIZE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)  # the largest score before any is seen; -inf would give NaN
 _SCRATCH_BYTES = 2**28
+_PROGRAMS = 4096  # beyond so many, a program takes several splits
 
 
 class _Heads(NamedTuple):
@@ -326,6 +329,20 @@ def _heads_of(queries: Tensor, cache: LayerCache) -> _Heads:
     return _Heads._make(map(tl.constexpr, sizes))
 
 
+def _sizes(
+    queries: Tensor,
+    cache: LayerCache,
+    batch: PagedBatch,
+    scale: float,
+    window_start: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Any, ...]:
+    kv_shape = *cache.pages.shape[3:], cache.latent
+    extras = window_start is not None, sinks is not None
+    return cache.pages.dtype, queries.shape[1], kv_shape, *extras
+
+
+@checked(cases.attention_case, _sizes)
 def attention(
     queries: Tensor,
     cache: LayerCache,
@@ -343,9 +360,8 @@ def attention(
     dtype = {1: tl.float16, 2: tl.bfloat16, 4: tl.float32}[pages.element_size()]
     sequences, table_width = batch.block_tables.shape
     splits = ceil_div(table_width * PAGE_SIZE, SPLIT)
-    is_decode = tokens <= sequences
-    is_split = is_decode and splits > 1 and splits * out.nbytes <= _SCRATCH_BYTES
-    tile = tiles.attention_tile(heads.padded.value, pages, is_decode)
+    is_split = tokens <= sequences and splits > 1 and splits * out.nbytes <= _SCRATCH_BYTES
+    tile = tiles.attention_tile(heads.padded.value, pages)
     members = min(heads.group.value, tile.rows)
     num_tiles = ceil_div(tokens, tile.rows // members) + sequences
     programs = num_tiles * heads.kv_heads.value * ceil_div(heads.group.value, members)
@@ -353,16 +369,20 @@ def attention(
     if is_split:
         partial = out.new_empty(tokens, splits, *out.shape[1:])
         sums = out.new_empty(tokens, splits, count, 2)
-        ways = min(splits, tiles.ways_to_split(programs))
+        ways = min(splits, max(8, _PROGRAMS // programs))
 
     window_start, sinks = (None if x is None else x.contiguous() for x in (window_start, sinks))
     positions = batch.positions.contiguous()
     layout = batch.block_tables.contiguous(), batch.starts, batch.sequences.contiguous(), positions
+    if heads.padded.value > 128 and pages.element_size() < 4:
+        # Triton keeps queries that a kernel has cast in registers, which wide ones do not fit in.
+        queries = queries.to(torch.float16 if cache.is_fp8 else torch.bfloat16)
     inputs = queries.contiguous(), pages, *layout, window_start, sinks, tokens, table_width, splits
     key_scale, value_scale = float(scale * cache.scales[0]), float(cache.scales[1])
     constants = heads, dtype, tile.rows, members, tile.keys, SPLIT
     arguments = partial, sums, *inputs, key_scale, value_scale, *constants
-    runtime.launch(_attention, (programs, ways), *arguments, **tile.options)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    runtime.launch(_attention, (programs, ways), *arguments, **options)
     if is_split:
         rows = max(1, 256 // heads.padded.value)
         inputs = partial, sums, positions, window_start, sinks, splits, value_scale

@@ -1,14 +1,18 @@
 """Grouped experts. A pair is a token with one of its experts; nothing is summed atomically."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowroll.kernels import cases
 from lowroll.kernels.interface import ExpertWeights
 from lowroll.kernels.triton import runtime, tiles
+from lowroll.kernels.triton.combine import combine
 from lowroll.kernels.triton.matmul import Dispatch, Projection, multiply
-from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64
+from lowroll.kernels.triton.selftest import checked
 
 _RUN = 1024
 
@@ -48,26 +52,6 @@ def _dispatch(
         tl.store(spans + 3 * tile + 2, end)
 
 
-@triton.jit
-def _combine(
-    out: tl.tensor,
-    results: tl.tensor,
-    topk_weights: tl.tensor,
-    width: tl.constexpr,
-    TOP_K: tl.constexpr,
-    RUN: tl.constexpr,
-) -> None:
-    """Sum a token's weighted experts, in the order of their ranks."""
-    token = pid64(0)
-    columns = arange64(pid64(1) * RUN, RUN)
-    total = tl.zeros((RUN,), tl.float32)
-    for rank in tl.static_range(TOP_K):
-        pair = token * TOP_K + rank
-        weight = tl.load(topk_weights + pair)
-        total += weight * tl.load(results + pair * width + columns, columns < width)
-    tl.store(out + token * width + columns, total, columns < width)
-
-
 def dispatch_pairs(ids: Tensor, count: int, tokens: int) -> Dispatch:
     """Sort the pairs of `ids` [T, top_k] among so many experts, in tiles of so many tokens."""
     pairs = ids.numel()
@@ -85,10 +69,23 @@ def sort_pairs(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return dispatch_pairs(ids, count, 128)[:2]
 
 
+def _is_dense(ids: Tensor, block: ExpertWeights) -> bool:
+    """Say whether a block is a dense MLP, which has nothing to sort."""
+    return block.up.shape[0] == ids.shape[1] == 1
+
+
+def _sizes(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> tuple[Any, ...]:
+    held = block.gate and block.gate.held, block.up.held, block.down.held
+    biased = tuple(bias is not None for bias in block.biases)
+    top_k = 0 if _is_dense(ids, block) else ids.shape[1]
+    return held, block.function, biased, *block.down.shape[1:], top_k
+
+
+@checked(cases.experts_case, _sizes)
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
     count, _, width = block.up.shape
     dispatch = None
-    if count > 1 or ids.shape[1] > 1:  # a dense MLP has nothing to sort
+    if not _is_dense(ids, block):
         dispatch = dispatch_pairs(ids, count, tiles.tokens_for_experts(ids.numel(), count))
     gate_bias, up_bias, down_bias = block.biases
     (hidden,) = multiply(
@@ -101,7 +98,4 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Te
         dtype=block.down.input_dtype,
     )
     (results,) = multiply(hidden, [block.down], bias=down_bias, dispatch=dispatch)
-    out = x.new_empty(x.shape)
-    grid = len(x), ceil_div(width, _RUN)
-    runtime.launch(_combine, grid, out, results, weights.contiguous(), width, ids.shape[1], _RUN)
-    return out
+    return combine(results.view(*ids.shape, width), weights.contiguous())

@@ -1,7 +1,7 @@
 """One kernel for every matmul: dense or grouped by expert, plain or with an activation.
 
-K is walked in one order and never split, and the tensor cores sum each output alike in a tile of
-any shape. So the tile may follow the batch, and no token's sum can tell.
+K is walked in an order that only the weight decides, and the tensor cores sum each output alike in
+a tile of any shape. So the tile may follow the batch, and no token's sum can tell.
 """
 
 from collections.abc import Sequence
@@ -12,16 +12,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowroll.kernels import cases
 from lowroll.kernels.interface import ActivationFunction
 from lowroll.kernels.triton import fp4, numerics, operands, runtime, tiles
+from lowroll.kernels.triton.combine import combine
 from lowroll.kernels.triton.numerics import E2M1, E4M3, PLAIN, dot, sigmoid
 from lowroll.kernels.triton.operands import BLOCK_K, Operand, load_coarse, load_rows
 from lowroll.kernels.triton.runtime import ceil_div
+from lowroll.kernels.triton.selftest import checked
 from lowroll.kernels.triton.weights import DeviceWeight
 
 _NONE, _SILU, _GPT_OSS, _RELU2 = map(tl.constexpr, range(4))
 _FUNCTIONS = {"silu": 1, "clamped_silu": 1, "gpt_oss": 2, "relu2": 3}
 _BAND = tl.constexpr(8)  # so many tiles of tokens meet a dense weight while it is in the L2 cache
+_NARROW = 1024  # the most outputs of a matrix whose K is cut into parts
+_DEPTH = tl.constexpr(256)  # the inputs in such a part
 
 
 class _Place(NamedTuple):
@@ -32,6 +37,8 @@ class _Place(NamedTuple):
         first_output: the first of its rows of that matrix.
         outputs: all of those.
         tokens: its rows of the input.
+        first_input: where its part of K begins.
+        end_input: where that ends.
         output_axis: the axis of the sums along which the outputs lie. It is a constant.
     """
 
@@ -39,6 +46,8 @@ class _Place(NamedTuple):
     first_output: Any
     outputs: Any
     tokens: Any
+    first_input: Any
+    end_input: Any
     output_axis: Any
 
 
@@ -118,7 +127,7 @@ def _sums(weight: Operand, gate: Operand, x: Operand, at: _Place) -> tuple[tl.te
     STEP: tl.constexpr = 1024 // BITS if weight.element == PLAIN else BLOCK_K
     total = tl.zeros((_by_output(at.outputs, at) + _by_token(at.tokens, at)).shape, tl.float32)
     gates = total
-    for k in range(0, weight.width, STEP):
+    for k in range(at.first_input, at.end_input, STEP):
         inputs = load_rows(x.data, at.tokens, k, x.width, STEP)
         total = _step(total, weight, x, inputs, at, k)
         if gate is not None:
@@ -178,7 +187,7 @@ def _tile(
     return result
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "across"])
 def _matmul(
     outs: tl.tuple,
     weights: tl.tuple,
@@ -190,31 +199,35 @@ def _matmul(
     order: tl.tensor,
     spans: tl.tensor,
     rows: tl.tensor,
+    across: tl.tensor,
     limit: tl.tensor,
     alpha: tl.tensor,
     FUNCTION: tl.constexpr,
     COUNT: tl.constexpr,
     TOP_K: tl.constexpr,
-    ACROSS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPAN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUT_AXIS: tl.constexpr,
 ) -> None:
     """Compute out[pair] = its matrix @ x[pair // TOP_K], for each of some weights and their outs.
 
-    Their outputs together fill ACROSS tiles. Without `order`, the pairs take the COUNT matrices in
-    turn, so each gets as many `rows`. Without `gate_x`, the gate reads `x`.
+    Their outputs together fill `across` tiles. Without `order`, the pairs take the COUNT matrices
+    in turn, so each gets as many `rows`. With it, each of the `spans` has up to SPAN pairs. Without
+    `gate_x`, the gate reads `x`. With PARTS, each part of K has a row of `out`.
     """
     if order is None:
-        band = tl.program_id(0) // (_BAND * ACROSS) * _BAND
-        within = tl.program_id(0) % (_BAND * ACROSS)
-        size = tl.minimum(tl.num_programs(0) // ACROSS - band, _BAND)
+        band = tl.program_id(0) // (_BAND * across) * _BAND
+        within = tl.program_id(0) % (_BAND * across)
+        size = tl.minimum(tl.num_programs(0) // across - band, _BAND)
         tile, first_output = band + within % size, within // size * OUTPUTS
         matrix, first, end = tile % COUNT, tile // COUNT * TOKENS, rows
     else:
-        span = spans + tl.program_id(0) // ACROSS * 3
-        first_output = tl.program_id(0) % ACROSS * OUTPUTS
-        matrix, first, end = tl.load(span), tl.load(span + 1), tl.load(span + 2)
+        tile, first_output = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
+        span = spans + tile // (SPAN // TOKENS) * 3
+        first = tl.load(span + 1) + tile % (SPAN // TOKENS) * TOKENS
+        matrix, end = tl.load(span), tl.load(span + 2)
     out, values, height = outs[0], weights[0].data, weights[0].height
     fine, coarse = weights[0].fine, weights[0].coarse
     for index in tl.static_range(1, len(outs)):
@@ -232,6 +245,10 @@ def _matmul(
         own = tl.minimum(offsets, end - 1)
         own = own * COUNT + matrix if order is None else tl.load(order + own)
         tokens, clamped = (own // TOP_K).to(tl.int64), tl.minimum(outputs, height - 1)
+        first_input, end_input = 0, weights[0].width
+        if PARTS > 1:
+            first_input = tl.program_id(1) * _DEPTH
+            end_input = tl.minimum(first_input + _DEPTH, end_input)
         # An assignment would turn these tuples' constants into tensors.
         result = _tile(
             Operand(values, fine, coarse, height, *weights[0][4:]),
@@ -240,14 +257,22 @@ def _matmul(
             gate,
             gate_x,
             gate_bias,
-            _Place(matrix.to(tl.int64), first_output, clamped, tokens, OUTPUT_AXIS),
+            _Place(
+                matrix.to(tl.int64),
+                first_output,
+                clamped,
+                tokens,
+                first_input,
+                end_input,
+                OUTPUT_AXIS,
+            ),
             limit,
             alpha,
             FUNCTION,
         )
         if OUTPUT_AXIS == 0:
             result = tl.trans(result)
-        target = out + own.to(tl.int64)[:, None] * height + outputs
+        target = out + (own.to(tl.int64) * PARTS + tl.program_id(1))[:, None] * height + outputs
         mask = (offsets < end)[:, None] & (outputs < height)
         tl.store(target, numerics.narrow(result, out.dtype.element_ty), mask)
 
@@ -284,8 +309,9 @@ def multiply(
     gate: Projection | None = None,
     function: ActivationFunction | None = None,
     dtype: torch.dtype = torch.float32,
+    parts: int = 1,
 ) -> list[Tensor]:
-    """Multiply [T, K] by some weights that read alike, to [pairs, N] each, in one launch."""
+    """Multiply [T, K] by some weights that read alike, to [pairs × parts, N] each, in one launch."""
     main = weights[0]
     count = main.shape[0]
     inputs = main.prepare_input(x)
@@ -295,19 +321,40 @@ def multiply(
         gating = gate.weight.operand, gate_x, _contiguous(gate.bias)
     pairs = len(dispatch.order) if dispatch else len(x)
     heights = [weight.shape[1] for weight in weights]
-    outs = tuple(x.new_empty(pairs, height, dtype=dtype) for height in heights)
-    tokens = dispatch.tokens if dispatch else tiles.tokens_for(pairs // count, sum(heights) * count)
-    tile = tiles.matmul_tile(main.operand, inputs, tokens, is_gated=gate is not None)
-    down = len(dispatch.spans) if dispatch else ceil_div(pairs // count, tile.tokens) * count
+    outs = tuple(x.new_empty(pairs * parts, height, dtype=dtype) for height in heights)
+    span = dispatch.tokens if dispatch else tiles.tokens_for(pairs // count)
+    tile = tiles.matmul_tile(main.operand, inputs, span, gate is not None)
     across = sum(ceil_div(height, tile.outputs) for height in heights)
-    operation = tuple(weight.operand for weight in weights), inputs, _contiguous(bias), *gating
-    layout = (dispatch.order, dispatch.spans, 0) if dispatch else (None, None, pairs // count)
-    activation = (0.0, 0.0, _NONE.value)
+    layout: tuple[Any, ...]
+    if dispatch:
+        down = len(dispatch.spans) * span // tile.tokens
+        layout = dispatch.order, dispatch.spans, 0, across
+    else:
+        down = ceil_div(pairs // count, tile.tokens) * count
+        layout = None, None, pairs // count, across
+    activation = 0.0, 0.0, _NONE.value
     if function:
         activation = float(function.limit), float(function.alpha), _FUNCTIONS[function.name]
-    sizes = count, pairs // max(1, len(x)), across, tile.outputs, tile.tokens, tile.output_axis
-    arguments = *operation, *layout, *activation, *sizes
-    runtime.launch(_matmul, (down * across,), outs, *arguments, **tile.options)
+    runtime.launch(
+        _matmul,
+        (down * across, parts),
+        outs,
+        tuple(weight.operand for weight in weights),
+        inputs,
+        _contiguous(bias),
+        *gating,
+        *layout,
+        *activation,
+        COUNT=None if dispatch else count,
+        TOP_K=pairs // max(1, len(x)),
+        PARTS=parts,
+        SPAN=span if dispatch else None,
+        OUTPUTS=tile.outputs,
+        TOKENS=tile.tokens,
+        OUTPUT_AXIS=tile.output_axis,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
     return list(outs)
 
 
@@ -315,14 +362,32 @@ def _contiguous(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else bias.contiguous()
 
 
+def _sizes(x: Tensor, weights: Sequence[DeviceWeight]) -> tuple[Any, ...]:
+    """Describe a matmul for its check. Of a large height, only its alignment is compiled in."""
+    count, _, width = weights[0].shape
+    heights = (weight.shape[1] for weight in weights)
+    return weights[0].held, count, tuple(min(n, 2 * _NARROW + n % 16) for n in heights), width
+
+
+@checked(cases.linear_case, _sizes)
+def _linears(x: Tensor, weights: Sequence[DeviceWeight]) -> list[Tensor]:
+    count, height, width = weights[0].shape
+    if count > 1:
+        (out,) = multiply(x.reshape(len(x) * count, width), weights)
+        # Not a view: layers add their bias in place, which autograd forbids on a Function's view.
+        return [out.resize_(len(x), count * height)]
+    if len(weights) == 1 and weights[0].storage is torch.float32 and height <= _NARROW:
+        # A router is too few tiles to fill the GPU, so in every batch its K is cut alike.
+        parts = ceil_div(width, _DEPTH.value)
+        return [combine(multiply(x, weights, parts=parts)[0].view(len(x), parts, height))]
+    return multiply(x, weights)
+
+
 def linear(x: Tensor, weight: DeviceWeight) -> Tensor:
-    count, height, width = weight.shape
-    (out,) = multiply(x.reshape(len(x) * count, width), [weight])
-    # Not a view: layers add their bias in place, which autograd forbids on a Function's view.
-    return out.resize_(len(x), count * height)
+    return _linears(x, [weight])[0]
 
 
 def linears(x: Tensor, weights: Sequence[DeviceWeight]) -> list[Tensor]:
-    if all(weight.reads_like(weights[0]) for weight in weights):
-        return multiply(x, weights)
+    if all(weight.reads_like(weights[0]) and weight.storage != torch.float32 for weight in weights):
+        return _linears(x, weights)
     return [linear(x, weight) for weight in weights]

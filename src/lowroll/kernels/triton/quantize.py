@@ -9,12 +9,14 @@ from torch import Tensor
 
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.formats.scheme import SEARCH_CAP, SEARCH_GRID, SEARCH_STEPS
+from lowroll.kernels import cases
 from lowroll.kernels.triton import numerics, runtime
 from lowroll.kernels.triton.numerics import E2M1, E4M3, E8M0, bits_of, decode, encode, float_of
 from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
+from lowroll.kernels.triton.selftest import checked
 
 _TILE = 128 * 128
-_GROUP_TILE = 4096
+_GROUP_TILE = 2048
 _AMAX, _POWER_ABOVE, _EVEN, _FLOOR, _MSE = map(tl.constexpr, range(5))
 _CAP, _GRID = tl.constexpr(SEARCH_CAP), tl.constexpr(SEARCH_GRID)
 _RULES = {"amax/448": 0, "modelopt": 0, "ue8m0": 1, "rceil": 1, "even": 2, "floor": 3, "mse": 4}
@@ -82,6 +84,14 @@ def _search_scales(
 
 
 @triton.jit
+def _divide(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
+    """Divide, rounding to nearest. A zero is passed by, as it sends a warp down a slow path."""
+    is_zero = values == 0
+    ratios = tl.div_rn(tl.where(is_zero, 1.0, values), tl.broadcast_to(divisors, values.shape))
+    return tl.where(is_zero, values, ratios)
+
+
+@triton.jit
 def _read(
     x: tl.tensor, strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
@@ -89,13 +99,14 @@ def _read(
     return numerics.widen(tl.load(pointers, mask, other=0.0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _quantize_groups(
     codes: tl.tensor,
     scales: tl.tensor,
     x: tl.tensor,
     overalls: tl.tensor,
     strides: tl.tuple,
+    count: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     steps: tl.tuple,
@@ -112,10 +123,10 @@ def _quantize_groups(
     rows = arange64(pid64(0) // across * ROWS, ROWS)
     left = pid64(0) % across
     columns, groups = arange64(left * COLUMNS, COLUMNS), arange64(left * GROUPS, GROUPS)
-    matrices = rows // height[1]
-    valid = (rows < height[0] * height[1])[:, None]
+    matrices = rows // height
+    valid = (rows < count * height)[:, None]
     origins = x + matrices[:, None] * strides[0]
-    values = _read(origins, strides, rows % height[1], columns, valid & (columns < width))
+    values = _read(origins, strides, rows % height, columns, valid & (columns < width))
     values = tl.reshape(values, (ROWS, GROUPS, GROUP))
     overall = 0.0 if overalls is None else tl.load(overalls + matrices[:, None], valid, other=1.0)
     largest = tl.max(numerics.magnitude_bits(values), 2)
@@ -124,7 +135,7 @@ def _quantize_groups(
         stored, divisors = _search_scales(values, stored, overall, steps, SCALE)
     tl.store(scales + rows[:, None] * per_row + groups, stored, valid & (groups < per_row))
 
-    ratios = tl.div_rn(values, tl.broadcast_to(divisors[:, :, None], (ROWS, GROUPS, GROUP)))
+    ratios = _divide(values, divisors[:, :, None])
     if ELEMENT == E2M1:
         low, high = tl.split(tl.reshape(encode(ratios, E2M1), (ROWS, COLUMNS // 2, 2)))
         pairs = arange64(left * (COLUMNS // 2), COLUMNS // 2)
@@ -179,17 +190,16 @@ def _quantize_blocks(
         overall = 0.0 if overalls is None else tl.load(overalls + matrix)
         stored, divisor = _scales(largest, overall, E4M3, numerics.FP32, RULE)
         tl.store(own, stored)
-        divisors = tl.broadcast_to(divisor, (ROWS, COLUMNS))
         codes += matrix * shape[1] * shape[2]
         if FITS:
-            result = encode(tl.div_rn(values, divisors), E4M3)
+            result = encode(_divide(values, divisor), E4M3)
             tl.store(codes + rows[:, None] * shape[2] + columns, result, mask)
         else:
             for row in range(top, bottom, ROWS):
                 for column in range(left, right, COLUMNS):
                     rows, columns = arange64(row, ROWS), arange64(column, COLUMNS)
                     mask = (rows < bottom)[:, None] & (columns < right)
-                    ratios = tl.div_rn(_read(x, strides, rows, columns, mask), divisors)
+                    ratios = _divide(_read(x, strides, rows, columns, mask), divisor)
                     pointers = codes + rows[:, None] * shape[2] + columns
                     tl.store(pointers, encode(ratios, E4M3), mask)
 
@@ -210,7 +220,7 @@ def _launch_blocks(
     fits = rows >= min(block[0], height) and columns >= min(block[1], width)
     tensors = scales, codes, stack, overall
     arguments = *tensors, stack.stride(), (count, height, width), block, rule, rows, columns, fits
-    warps = 8 if rows * columns > _GROUP_TILE else 4
+    warps = 8 if rows * columns > 4096 else 4
     runtime.launch(_quantize_blocks, (scales.numel(),), *arguments, num_warps=warps)
     return scales
 
@@ -227,6 +237,7 @@ def amax(tensor: Tensor) -> Tensor:
     return maxima.amax(1).view(*tensor.shape[:-2], 1)
 
 
+@checked(cases.quantize_case, lambda tensor, scheme, overall=None: (scheme,))
 def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> QuantizedTensor:
     stack = _as_stack(tensor)
     shape = tensor.shape
@@ -242,11 +253,11 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
         scales = tensor.new_ones(scheme.scale_shape(shape), dtype=scheme.scale_type.dtype)
     elif is_rowwise and group == power_of_two(group, most=128):
         scales = tensor.new_empty(scheme.scale_shape(shape), dtype=scheme.scale_type.dtype)
-        columns = power_of_two(shape[-1], least=group, most=512)
+        columns = power_of_two(shape[-1], least=group, most=256)
         height = _GROUP_TILE // columns
         grid = (ceil_div(len(stack) * shape[-2], height) * ceil_div(shape[-1], columns),)
         tensors = codes, scales, stack, overalls
-        sizes = stack.stride(), tuple(stack.shape[:2]), shape[-1]
+        sizes = stack.stride(), *stack.shape
         steps = SEARCH_STEPS[scheme.scale_type] if scheme.scale_rule == "mse" else (0,)
         kinds = numerics.KINDS[scheme.element].value, numerics.KINDS[scheme.scale_type].value, rule
         tile = height, columns // group, group

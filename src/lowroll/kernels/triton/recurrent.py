@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowroll.kernels import cases
 from lowroll.kernels.interface import PagedBatch
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numerics import sigmoid
 from lowroll.kernels.triton.rowwise import aligned
 from lowroll.kernels.triton.runtime import ceil_div, pid64, power_of_two
+from lowroll.kernels.triton.selftest import checked
 
 _CHANNELS, _VALUES = 256, 32
 
@@ -71,6 +73,7 @@ def _convolve(
     tl.store(state_end + back * width, latest, (back < 0) & valid)
 
 
+@checked(cases.convolve_case, lambda x, taps, bias, *_: (*taps.shape, bias is not None))
 def convolve(
     x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, batch: PagedBatch
 ) -> Tensor:
@@ -125,6 +128,7 @@ def _scan(
     tl.store(pointers, state, mask)
 
 
+@checked(cases.scan_case, lambda q, k, v, gates, delta, *_: (k.shape[1:], v.shape[1:], delta))
 def scan(
     queries: Tensor,
     keys: Tensor,

@@ -5,9 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowroll.kernels import cases
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numerics import INFINITY, sigmoid, softplus
 from lowroll.kernels.triton.runtime import pid64, power_of_two
+from lowroll.kernels.triton.selftest import checked
 from lowroll.routing import SCORINGS, Routing
 
 _SOFTMAX = tl.constexpr(SCORINGS.index("softmax"))
@@ -87,6 +89,7 @@ def _route(
     tl.store(weights + token * TOP_K + ranks, topk_weights * scale, ranks < TOP_K)
 
 
+@checked(cases.route_case, lambda logits, routing, bias: (routing, logits.shape[1]))
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     ids = logits.new_empty(len(logits), routing.top_k, dtype=torch.int64)
     weights = logits.new_empty(ids.shape)

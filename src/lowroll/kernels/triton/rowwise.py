@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowroll.kernels import cases
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numerics import sigmoid, softplus
 from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
+from lowroll.kernels.triton.selftest import checked
 
 _FUNCTIONS = ("sigmoid", "silu", "softplus", "exp")
 _SIGMOID, _SILU, _SOFTPLUS, _EXP = map(tl.constexpr, range(len(_FUNCTIONS)))
@@ -38,6 +40,7 @@ def _rms_norm(
     tl.store(out + offsets, values * factors * tl.load(weight + columns, columns < width), mask)
 
 
+@checked(cases.rms_norm_case, lambda x, *_, **__: (x.shape[-1],))
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     out = x.new_empty(x.shape)
     width = x.shape[-1]
@@ -74,6 +77,7 @@ def _rotary(
     tl.store(out + offsets, tl.where(rotated, result, own), mask)
 
 
+@checked(cases.rotary_case, lambda x, cos, sin: (*x.shape[1:], cos.shape[1]))
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
     inputs = (tensor.contiguous() for tensor in (x, cos, sin))
@@ -99,6 +103,7 @@ def _pointwise(
     tl.store(out + offsets, result, offsets < count)
 
 
+@checked(cases.pointwise_case, lambda x, function: (function,))
 def pointwise(x: Tensor, function: str) -> Tensor:
     out = x.new_empty(x.shape)
     grid = (ceil_div(x.numel(), _TILE),)

@@ -5,12 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowroll.kernels import cases
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numerics import INFINITY, magnitude_bits
 from lowroll.kernels.triton.rowwise import aligned
 from lowroll.kernels.triton.runtime import pid64, power_of_two
+from lowroll.kernels.triton.selftest import checked
 
-_RUN = 4096
+_RUN = 2**14
+
+
+def _warps(run: int) -> int:
+    return max(1, run // 512)
 
 
 @triton.jit
@@ -98,12 +104,13 @@ def _log_softmax(
         tl.store(row + offsets, tl.load(row + offsets, offsets < size) - log_total, offsets < size)
 
 
+@checked(cases.sampling_case, lambda logits, *_: (logits.shape[1],))
 def log_softmax(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     out = logits.new_empty(logits.shape)
     size = logits.shape[1]
     inputs = map(aligned, (logits, temperature, top_k, top_p))
     run = power_of_two(size, 16, _RUN)
-    runtime.launch(_log_softmax, (len(out),), out, *inputs, size, run, num_warps=8)
+    runtime.launch(_log_softmax, (len(out),), out, *inputs, size, run, num_warps=_warps(run))
     return out
 
 
@@ -117,21 +124,24 @@ def _sample(
 ) -> None:
     row = logprobs + pid64(0) * size
     remaining = tl.load(uniforms + pid64(0)) * _mass_within(row, 0x7F800000, size, RUN, False)
-    token, last = tl.full((), size, tl.int32), tl.zeros((), tl.int32)
+    token, lasts = tl.full((), size, tl.int32), tl.zeros((RUN,), tl.int32)
     for start in range(0, size, RUN):
         offsets = start + tl.arange(0, RUN)
         masses = _masses(tl.load(row + offsets, offsets < size, -INFINITY), False)
-        passed = (masses > 0) & (tl.cumsum(masses, 0) > remaining)
-        token = tl.minimum(token, tl.min(tl.where(passed, offsets, size), 0))
-        last = tl.maximum(last, tl.max(tl.where(masses > 0, offsets, 0), 0))
-        remaining -= tl.sum(masses, 0)
+        mass = tl.sum(masses, 0)
+        if (token == size) & (mass > remaining):
+            passed = (masses > 0) & (tl.cumsum(masses, 0) > remaining)
+            token = tl.min(tl.where(passed, offsets, size), 0)
+        lasts = tl.where(masses > 0, offsets, lasts)
+        remaining -= mass
     # If rounding leaves something remaining, the last token that can be drawn takes it.
-    tl.store(tokens + pid64(0), tl.minimum(token, last))
+    tl.store(tokens + pid64(0), tl.minimum(token, tl.max(lasts, 0)))
 
 
 def sample(logprobs: Tensor, uniforms: Tensor) -> Tensor:
     tokens = logprobs.new_empty(len(logprobs), dtype=torch.int64)
     size = logprobs.shape[1]
-    arguments = aligned(logprobs), aligned(uniforms), size, power_of_two(size, 16, _RUN)
-    runtime.launch(_sample, (len(tokens),), tokens, *arguments, num_warps=8)
+    run = power_of_two(size, 16, _RUN)
+    arguments = aligned(logprobs), aligned(uniforms), size, run
+    runtime.launch(_sample, (len(tokens),), tokens, *arguments, num_warps=_warps(run))
     return tokens

@@ -1,4 +1,8 @@
-"""The shapes of tiles."""
+"""The shapes of tiles, as they were tuned on an H100. No choice here changes a bit of a result.
+
+That holds as long as a matmul's tile has at least 64 weights, which keeps Hopper on one kind of
+instruction, and as long as attention's tile depends only on the model.
+"""
 
 from typing import NamedTuple
 
@@ -10,48 +14,67 @@ from lowroll.kernels.triton.operands import Operand
 
 
 class MatmulTile(NamedTuple):
+    """A matmul's tile. With `output_axis` 0, the weights are the tensor cores' left operand."""
+
     tokens: int
     outputs: int
     output_axis: int
     warps: int
     stages: int
 
-    @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
-
-
-def tokens_for(rows: int, outputs: int) -> int:
-    return runtime.power_of_two(rows, 16, 64)
-
-
-def matmul_tile(weight: Operand, x: Operand, tokens: int, is_gated: bool) -> MatmulTile:
-    return MatmulTile(tokens, 64, 0, 4, 3)
-
-
-def tokens_for_experts(pairs: int, count: int) -> int:
-    return runtime.power_of_two(pairs // count, 16, 64)
-
 
 class AttentionTile(NamedTuple):
+    """Attention's tile: so many rows of queries, against so many keys at a time."""
+
     rows: int
     keys: int
     warps: int
     stages: int
-    registers: int | None = None
-
-    @property
-    def options(self) -> dict[str, int | None]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
-def attention_tile(channels: int, pages: torch.Tensor, is_decode: bool) -> AttentionTile:
+def _is_roomy(device: torch.device) -> bool:
+    """Say whether a GPU has 227 KiB of shared memory for a program. Others have as little as 99."""
+    return runtime.capability(device) in (90, 100, 103)
+
+
+def tokens_for(rows: int) -> int:
+    """Choose the tokens in a tile of a dense matmul. Large tiles pay only if they fill the GPU."""
+    return runtime.power_of_two(rows, 16, 64) if rows <= 1024 else 128
+
+
+def tokens_for_experts(pairs: int, count: int) -> int:
+    """Choose the tokens in a tile of experts, so that most experts need only one."""
+    return runtime.power_of_two(2 * pairs // count, 16, 64) if pairs <= 128 * count else 128
+
+
+def matmul_tile(weight: Operand, x: Operand, tokens: int, is_gated: bool) -> MatmulTile:
+    """Choose a tile of so many tokens, or of half as many."""
+    if not _is_roomy(x.data.device):
+        return MatmulTile(min(tokens, 64), 64, 0, 4, 2)
+    # Few tokens cannot fill the left operand, and weights that are decoded have to be it.
+    is_decoded = weight.element is not PLAIN and x.element is PLAIN
+    if tokens < 64 or x.data.dtype is torch.float32:
+        return MatmulTile(min(tokens, 64), 64, 0, 4, 4)
+    if is_decoded:
+        if is_gated and tokens == 64:
+            return MatmulTile(64, 64, 0, 4, 4)
+        return MatmulTile(tokens if is_gated else 64, 128, 0, 8, 3)
+    is_shallow = (
+        weight.width.value <= 1024
+    )  # then programs should share an SM, as most of it is I/O
+    if tokens == 64:
+        return MatmulTile(64, 64, 1, 4, 3 if is_shallow else 4)
+    if is_shallow and not is_gated:
+        return MatmulTile(64, 128, 1, 4, 3)
+    return MatmulTile(128, 128, 1, 8, 4)
+
+
+def attention_tile(channels: int, pages: torch.Tensor) -> AttentionTile:
+    """Choose the tile for values of so many channels, a power of two."""
     if pages.element_size() == 4:
         return AttentionTile(16, 16, 4, 1)
-    if channels > 256:
-        return AttentionTile(64, 32, 8, 3)
-    return AttentionTile(64, 64, 4, 3) if is_decode else AttentionTile(128, 64, 8, 3)
-
-
-def ways_to_split(programs: int) -> int:
-    return max(8, 2048 // programs)
+    if not _is_roomy(pages.device):
+        return AttentionTile(64, 32, 4, 2) if channels <= 128 else AttentionTile(16, 32, 8, 2)
+    if channels <= 128:
+        return AttentionTile(64, 64, 4, 3)
+    return AttentionTile(64, 64, 8, 3) if channels == 256 else AttentionTile(64, 32, 8, 3)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.formats import QuantizedTensor, Scheme
+from lowroll.kernels import cases
 from lowroll.kernels.inputs import ActivationQuantizer
 from lowroll.kernels.interface import StackShape, Storage
 from lowroll.kernels.triton import fp4, numerics, operands, runtime
@@ -15,6 +16,7 @@ from lowroll.kernels.triton.numerics import E2M1, PLAIN
 from lowroll.kernels.triton.operands import BLOCK_K, Operand, decode_rows, operand_of
 from lowroll.kernels.triton.quantize import quantize
 from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64
+from lowroll.kernels.triton.selftest import checked
 
 _ROWS = 16
 
@@ -25,6 +27,7 @@ def _quantize_tokens(x: Tensor, scheme: Scheme, overall: float | None) -> Operan
     return operand_of(quantize(x[:, None], scheme, static))
 
 
+@checked(cases.round_inputs_case, lambda x, scheme, overall: (scheme, x.shape[1]))
 def round_inputs(x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
     return decode_rows(_quantize_tokens(x, scheme, overall), 0, len(x))
 
@@ -115,6 +118,13 @@ class DeviceWeight:
     def rows(self, indices: Tensor) -> Tensor:
         assert isinstance(self._stack, Tensor)
         return self._stack[0].index_select(0, indices).float()
+
+    @property
+    def held(self) -> cases.Held:
+        """How it and its inputs are held. While calibration observes those, they are not rounded."""
+        if not self.quantizer or self.quantizer.is_observing:
+            return cases.Held(self.storage)
+        return cases.Held(self.storage, self.quantizer.scheme, self.quantizer.static is not None)
 
     @property
     def input_dtype(self) -> torch.dtype:
