@@ -4,6 +4,7 @@ No operation waits for the device or copies to it, so a whole step can be captur
 """
 
 from lowroll.kernels.reference.attention import page_shape
+from lowroll.kernels.triton import backward
 from lowroll.kernels.triton.attention import attention, write_kv
 from lowroll.kernels.triton.experts import experts
 from lowroll.kernels.triton.matmul import linear
