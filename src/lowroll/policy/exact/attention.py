@@ -1,7 +1,8 @@
 """Attention, convolution and recurrence over a whole prefix tree, with gradients.
 
-Their values come from the engine's kernels. Their gradients come from the torch versions here,
-which pad the branches side by side. The reference kernels go token by token, too slowly to train.
+Their values come from the engine's kernels. Attention's gradients come from the backend's kernels
+where it has some that fit. All others come from versions in torch, as the reference kernels go
+token by token, too slowly to train.
 """
 
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from lowroll.formats import E4M3
 from lowroll.kernels import Backend, LayerCache
+from lowroll.kernels.gradients import TreeAttention, gradient_kernels
 from lowroll.model import ForwardBatch, InferenceModel
-from lowroll.policy.exact.ste import straight_through
+from lowroll.policy.exact.indexing import gather_rows
+from lowroll.policy.exact.ste import straight_through, with_gradients
+from lowroll.policy.exact.torch_attention import chunked_gradients, is_small, padded_attention
 from lowroll.policy.exact.tree import PrefixTree
 
 _SCAN_CHUNK = 32  # the backward pass holds the states of this many positions at a time
@@ -35,10 +38,23 @@ class TreeBatch(ForwardBatch):
         self, cache: LayerCache, scale: float, window_start: Tensor | None, *inputs: Any
     ) -> Tensor:
         kernel = partial(super().attend, cache, scale, window_start)
-        dtype = cache.pages.dtype
-        kv_scales = cache.scales
-        reference = partial(_attention, self.tree, dtype, kv_scales, scale, window_start)
-        return straight_through(kernel, reference, *inputs)
+        queries, keys, values, _ = inputs
+        _, heads, head_dim = queries.shape
+        kv_dtype = cache.pages.dtype
+        # Values that are narrower than the keys are read from the stored keys.
+        kv_scales = cache.scales if values.shape == keys.shape else (cache.scales[0],) * 2
+        tree = self.tree
+        attention = TreeAttention(
+            tree.batch, tree.paths, tree.ends, kv_dtype, kv_scales, scale, window_start
+        )
+        backward = gradient_kernels(self.backend)
+        if backward and backward.supports_attention(kv_dtype, head_dim):
+            gradients = partial(backward.attention, attention)
+            return with_gradients(kernel, gradients, *inputs, saves_output=True)
+        # The padded version is the fastest on a CPU, but it would wait for a GPU.
+        if not backward and is_small(tree, heads):
+            return straight_through(kernel, partial(padded_attention, tree, attention), *inputs)
+        return with_gradients(kernel, partial(chunked_gradients, tree, attention), *inputs)
 
     def write_kv(self, cache: LayerCache, keys: Tensor, values: Tensor) -> None:
         """Store each branch's whole path, so a shared token is written once for each branch."""
@@ -60,54 +76,13 @@ def tree_batch(
     """Allocate a tree's batch with a KV cache of this type, and grow the position tables for it."""
     model.ensure_positions(tree.paths.shape[1])
     empty = partial(torch.empty, device=tree.ids.device)
-    num_pages = int(tree.batch.block_tables.max()) + 1
     kv_shapes = set(model.kv_shapes.values())
-    pages = {s: empty(num_pages, *backend.page_shape(*s), dtype=dtype) for s in kv_shapes}
+    pages = {s: empty(tree.num_pages, *backend.page_shape(*s), dtype=dtype) for s in kv_shapes}
     state_shapes = {shape for shapes in model.state_shapes.values() for shape in shapes}
     states = {s: empty(len(tree.paths), *s, dtype=torch.float32) for s in state_shapes}
     layer_pages = {name: pages[shape] for name, shape in model.kv_shapes.items()}
     layer_states = {name: [states[s] for s in each] for name, each in model.state_shapes.items()}
     return TreeBatch(backend, tree.batch, layer_pages, layer_states, tree)
-
-
-def _as_cached(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
-    """Round keys or values as the KV cache does, with a straight-through gradient."""
-    data = x.detach()
-    is_fp8 = dtype is torch.uint8
-    stored = E4M3.decode(E4M3.encode(data / scale)) * scale if is_fp8 else data.to(dtype)
-    return x + (stored - data)
-
-
-def _attention(
-    tree: PrefixTree,
-    dtype: torch.dtype,
-    kv_scales: tuple[float, float],
-    scale: float,
-    window_start: Tensor | None,
-    *inputs: Any,
-) -> Tensor:
-    """Attend from each branch's own tokens to its whole path, as [S, heads, tokens, D]."""
-    queries, keys, values, sinks = inputs
-    padded, unpadded = tree.padding
-    paths = tree.paths.clamp(min=0)
-    q = _gather(queries, padded).transpose(1, 2)
-    k = _gather(_as_cached(keys, dtype, kv_scales[0]), paths).transpose(1, 2)
-    v = _gather(_as_cached(values, dtype, kv_scales[1]), paths).transpose(1, 2)
-    positions = torch.arange(paths.shape[1], device=paths.device)
-    mask = positions <= tree.batch.positions[padded][:, None, :, None]
-    if window_start is not None:
-        mask &= positions >= window_start[padded][:, None, :, None]
-    if sinks is not None:  # one more key and value, both zero, whose score is the sink
-        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-        bias = torch.where(mask, q.new_zeros(()), -torch.inf).expand(*q.shape[:3], -1)
-        mask = torch.cat([bias, sinks[:, None, None].expand(*q.shape[:3], 1)], dim=-1)
-    output = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-    return _gather(output.transpose(1, 2).flatten(0, 1), unpadded)
-
-
-def _gather(x: Tensor, rows: Tensor) -> Tensor:
-    """Return x[rows], with a gradient that is summed in a fixed order."""
-    return x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 def _convolve(positions: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
@@ -137,7 +112,7 @@ def _scan(tree: PrefixTree, delta: bool, *inputs: Tensor) -> Tensor:
     state = keys.new_zeros(len(padded), heads, keys.shape[2], v_dim)
     outputs = []
     for tokens in padded.split(_SCAN_CHUNK, dim=1):
-        chunk = (_gather(x, tokens) for x in (queries, keys, values, *gates))
+        chunk = (gather_rows(x, tokens) for x in (queries, keys, values, *gates))
         state, output = checkpoint(scan_chunk, state, *chunk, use_reentrant=False)
         outputs.append(output)
-    return _gather(torch.cat(outputs, dim=1).flatten(0, 1), unpadded)
+    return gather_rows(torch.cat(outputs, dim=1).flatten(0, 1), unpadded)

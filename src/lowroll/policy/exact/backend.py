@@ -1,15 +1,17 @@
 """The engine's kernels with gradients, which the layers of an exact policy call."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
 from lowroll.formats import Scheme
 from lowroll.kernels import ExpertWeights, Kernels, reference
+from lowroll.kernels.gradients import MatmulGradients, gradient_kernels
 from lowroll.kernels.reference.routing import weigh_experts
-from lowroll.policy.exact import linear
+from lowroll.policy.exact import linear, torch_matmuls
 from lowroll.policy.exact.linear import TrainedMatrix
-from lowroll.policy.exact.ste import straight_through
+from lowroll.policy.exact.ste import straight_through, with_gradients
 from lowroll.routing import Routing
 
 
@@ -17,25 +19,39 @@ class DifferentiableBackend:
     """A backend whose values are the kernels', and whose gradients are the reference backend's.
 
     It has the operations within a token. Those across tokens are in `TreeBatch`. With `routed`,
-    `experts` runs on the kernels for routed experts, which may be a third party's.
+    `experts` runs on the kernels for routed experts, which may be a third party's. Gradients come
+    from the backend's `GradientKernels` if it has them, and otherwise from torch.
     """
 
     def __init__(self, kernels: Kernels, routed: bool = False) -> None:
         self._base = kernels.base
         self._router = kernels.router
         self._experts = kernels.moe if routed else kernels.base
+        self._backward = gradient_kernels(kernels.base)
+        self._matmuls: MatmulGradients = self._backward or torch_matmuls
 
     def linear(self, x: Tensor, weight: TrainedMatrix) -> Tensor:
-        return linear.linear(self._base, x, weight)
+        return linear.linear(self._base, self._matmuls, x, weight)
+
+    def linears(self, x: Tensor, weights: Sequence[TrainedMatrix]) -> list[Tensor]:
+        return [self.linear(x, weight) for weight in weights]
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
-        return linear.experts(self._experts, x, ids, weights, block)
+        # A backend's gradient kernels read only the weights that it has allocated itself.
+        matmuls: MatmulGradients = self._matmuls if self._experts is self._base else torch_matmuls
+        return linear.experts(self._experts, matmuls, x, ids, weights, block)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         bias = None if bias is None else bias.detach()
-        topk_ids, topk_weights = self._router.route(logits.detach(), routing, bias)
-        return topk_ids, straight_through(
-            lambda _: topk_weights.clone(), lambda x: weigh_experts(x, topk_ids, routing), logits
+        ids, weights = self._router.route(logits.detach(), routing, bias)
+        if backward := self._backward:
+            return ids, with_gradients(
+                lambda _: weights.clone(),
+                lambda dy, x: [backward.route(dy, x, ids, routing)],
+                logits,
+            )
+        return ids, straight_through(
+            lambda _: weights.clone(), lambda x: weigh_experts(x, ids, routing), logits
         )
 
     def round_inputs(self, x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
@@ -45,10 +61,18 @@ class DifferentiableBackend:
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         kernel = partial(self._base.rms_norm, epsilon=epsilon)
+        if self._backward:
+            gradients = partial(self._backward.rms_norm, epsilon=epsilon)
+            return with_gradients(kernel, gradients, x, weight)
         return straight_through(kernel, partial(reference.rms_norm, epsilon=epsilon), x, weight)
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return straight_through(self._base.rotary, reference.rotary, x, cos, sin)
+        rotary = self._base.rotary
+        if self._backward:  # the gradient is rotated by the opposite angle
+            return with_gradients(
+                lambda x: rotary(x, cos, sin), lambda dy, _: [rotary(dy, cos, -sin)], x
+            )
+        return straight_through(rotary, reference.rotary, x, cos, sin)
 
     def pointwise(self, x: Tensor, function: str) -> Tensor:
         kernel = partial(self._base.pointwise, function=function)

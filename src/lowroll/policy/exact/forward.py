@@ -19,6 +19,7 @@ from lowroll.kernels import KV_FORMATS
 from lowroll.model import InferenceModel, ModelWeights, build_model, empty_weights
 from lowroll.planning import Format, Precision, meta_model, read_config
 from lowroll.policy.exact.attention import tree_batch
+from lowroll.policy.exact.indexing import gather_rows
 from lowroll.policy.exact.tree import build_prefix_tree
 from lowroll.policy.exact.weights import TrainedWeights
 from lowroll.policy.trainer_model import decoder_layers
@@ -175,7 +176,7 @@ class ExactForward:
         batch = tree_batch(model, tree, self.backend, KV_FORMATS[self._quantized.kv_format])
         logits_indices, inverse = tree.indices[logits_mask[mask]].unique(return_inverse=True)
         logits, _ = model(tree.ids, batch, logits_indices)
-        logits = logits.index_select(0, inverse)
+        logits = gather_rows(logits, inverse)
         if logits_at is not None:
             return CausalLMOutputWithPast(logits=logits)
         padded = logits.new_zeros(*mask.shape, logits.shape[1]).index_put_((logits_mask,), logits)

@@ -1,6 +1,7 @@
 """The straight-through estimator: the value of one function with the gradient of another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,31 +10,45 @@ from torch.autograd.function import once_differentiable
 
 from lowroll.utils.isolation import isolated
 
+Gradients = Callable[..., Sequence[Tensor | None]]
+"""A function from the gradient of an output, and then the inputs, to the inputs' gradients."""
 
-class _StraightThrough(torch.autograd.Function):
+
+class _WithGradients(torch.autograd.Function):
     """The estimator as an autograd function, since `y + (q - y).detach()` changes bits of q."""
 
     @staticmethod
-    def forward(ctx: Any, kernel: Any, reference: Any, *inputs: Tensor | None) -> Tensor:
-        ctx.reference = reference
-        ctx.save_for_backward(*inputs)
-        return kernel(*detached(*inputs))
+    def forward(
+        ctx: Any, kernel: Any, gradients: Gradients, saves_output: bool, *inputs: Tensor | None
+    ) -> Tensor:
+        ctx.gradients = gradients
+        output = kernel(*detached(*inputs))
+        ctx.save_for_backward(*[output] * saves_output, *inputs)
+        return output
 
     @staticmethod
     @once_differentiable
     @isolated()
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = detached(*ctx.saved_tensors)
-        needs_grad = ctx.needs_input_grad[2:]
-        leaves = [x.requires_grad_() for x, needs in zip(inputs, needs_grad, strict=True) if needs]
-        with torch.enable_grad():
-            grads = iter(torch.autograd.grad(ctx.reference(*inputs), leaves, dy))
-        return None, None, *(next(grads) if needs else None for needs in needs_grad)
+        return None, None, None, *ctx.gradients(dy, *detached(*ctx.saved_tensors))
 
 
 def detached(*tensors: Tensor | None) -> list[Any]:
     """Detach each tensor, and pass None through."""
     return [None if tensor is None else tensor.detach() for tensor in tensors]
+
+
+def with_gradients(
+    kernel: Callable[..., Tensor],
+    gradients: Gradients,
+    *inputs: Tensor | None,
+    saves_output: bool = False,
+) -> Tensor:
+    """Return `kernel(*inputs)`, whose backward pass calls `gradients(dy, *inputs)`.
+
+    With `saves_output`, it calls `gradients(dy, output, *inputs)`.
+    """
+    return _WithGradients.apply(kernel, gradients, saves_output, *inputs)
 
 
 def straight_through(
@@ -43,4 +58,15 @@ def straight_through(
 
     Only the inputs are saved: the backward pass runs the reference.
     """
-    return _StraightThrough.apply(kernel, reference, *inputs)
+    needs_grad = [x is not None and x.requires_grad for x in inputs]
+    return with_gradients(kernel, partial(_differentiate, reference, needs_grad), *inputs)
+
+
+def _differentiate(
+    function: Callable[..., Tensor], needs_grad: list[bool], dy: Tensor, *inputs: Any
+) -> list[Tensor | None]:
+    """Run a function under autograd, and return the gradients of the inputs that need one."""
+    leaves = [x.requires_grad_() for x, needs in zip(inputs, needs_grad, strict=True) if needs]
+    with torch.enable_grad():
+        grads = iter(torch.autograd.grad(function(*inputs), leaves, dy))
+    return [next(grads) if needs else None for needs in needs_grad]

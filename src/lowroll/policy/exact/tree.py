@@ -19,23 +19,32 @@ from lowroll.kernels import PAGE_SIZE, PagedBatch
 class PrefixTree:
     """T tokens in S branches. A branch is a sequence, less the prefix that an earlier one holds.
 
+    The tokens are in depth-first order: those that continue a token follow it without a gap.
+
     Attributes:
         ids: [T], the tokens.
         indices: the index among the T of each token of the given sequences, laid end to end.
         paths: [S, longest], the index at each position of a branch's sequence; -1 past its end.
         batch: the T in a cache where each branch has pages of its own for its whole path.
+        num_pages: how many pages that cache has.
+        kv_slots: the index of each token of each path, and the slot that its key and value go to.
+        ends: [T], the index after the last token that continues each token.
+        places: [T, 2] on the host, each token's branch and its position.
     """
 
     ids: Tensor
     indices: Tensor
     paths: Tensor
     batch: PagedBatch
+    num_pages: int
+    kv_slots: tuple[Tensor, Tensor]
+    ends: Tensor
+    places: Tensor
 
-    @cached_property
-    def kv_slots(self) -> tuple[Tensor, Tensor]:
-        """The index of each token of each path, and the slot that its key and value go to."""
-        rows, positions = (self.paths >= 0).nonzero(as_tuple=True)
-        return self.paths[rows, positions], slot_mapping(self.batch.block_tables, rows, positions)
+    def ancestors(self, token: int) -> Tensor:
+        """Return the indices of the tokens before one in its sequence. No device is waited for."""
+        branch, position = self.places[token].tolist()
+        return self.paths[branch, :position]
 
     @cached_property
     def padding(self) -> tuple[Tensor, Tensor]:
@@ -78,9 +87,18 @@ def build_prefix_tree(sequences: list[list[int]], share: bool, device: torch.dev
     tables = (num_pages.cumsum(0) - num_pages)[:, None] + columns
     slots = slot_mapping(tables, rows, positions)
     layout = positions, rows, slots, tables, torch.arange(len(branches))
+    padded = pad_sequence(branches, batch_first=True, padding_value=-1)
+    on_paths = (padded >= 0).nonzero(as_tuple=True)
+    ends = torch.empty(len(ids), dtype=torch.int64)
+    for branch in branches:
+        ends.index_fill_(0, branch, int(branch[-1]) + 1)
     return PrefixTree(
-        torch.tensor(ids, device=device),
-        torch.cat([paths[index] for index in range(len(sequences))]).to(device),
-        pad_sequence(branches, batch_first=True, padding_value=-1).to(device),
-        PagedBatch(*(tensor.to(device) for tensor in layout)),
+        ids=torch.tensor(ids, device=device),
+        indices=torch.cat([paths[index] for index in range(len(sequences))]).to(device),
+        paths=padded.to(device),
+        batch=PagedBatch(*(tensor.to(device) for tensor in layout)),
+        num_pages=int(num_pages.sum()),
+        kv_slots=(padded[on_paths].to(device), slot_mapping(tables, *on_paths).to(device)),
+        ends=ends.to(device),
+        places=torch.stack([rows, positions], dim=1),
     )
