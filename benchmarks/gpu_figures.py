@@ -1,7 +1,8 @@
-"""The GPU's benchmarks, on random weights. benchmarks/gpu.py starts them.
+"""The GPU's benchmarks, on random weights at Qwen3-30B-A3B's shapes. benchmarks/gpu.py starts them.
 
-Kernels are timed as replays of a CUDA graph, by the median, and bandwidth is that of a copy in the
-same run. Rollouts use 12 of Qwen3-30B-A3B's 48 layers, so that a policy fits beside an engine.
+Kernels are timed as replays of a CUDA graph, by the median, beside torch's own in the same run.
+vLLM's times are not from this run: NVIDIA measured them on an H100 SXM with vLLM 0.24.0, and
+published them in ai-dynamo/aiconfigurator at 095f58a.
 """
 
 import sys
@@ -10,55 +11,75 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+import torch.nn.functional as F
 from triton.testing import do_bench_cudagraph
 
 import lowroll
-from lowroll.formats import FORMATS, Scheme, scheme_for
-from lowroll.kernels import ActivationQuantizer, ExpertWeights, selection, triton
+from lowroll.formats import FORMATS, scheme_for
+from lowroll.kernels import (
+    PAGE_SIZE,
+    ActivationQuantizer,
+    ExpertWeights,
+    LayerCache,
+    PagedBatch,
+    triton,
+)
 
+import gpu_engine
+from gpu_engine import DEVICE, QWEN
 from harness import TOY, show
 
-DEVICE = torch.device("cpu" if TOY else "cuda:0")
-BLOCKS = {"Qwen3-30B-A3B": (128, 2048, 768), "DeepSeek-V3": (256, 7168, 2048)}
-SIDE = 16384
-TOKENS = (1, 8, 64, 4096)
-LAYERS = 12
-PROMPTS = 16
-NEW = 256
+SIDE = 128 if TOY else 16384
+# vLLM's microseconds for a layer's experts, by the number of tokens, with balanced routing.
+VLLM_EXPERTS = {
+    "fp8_block": {1: 43, 128: 265, 512: 296, 4096: 827},
+    "bf16": {1: 49, 128: 450, 512: 480, 4096: 836},
+    "nvfp4": dict.fromkeys((1, 128, 512, 4096)),
+}
+# And for its attention, by the numbers of sequences, of queries in each, and of keys.
+VLLM_ATTENTION = {
+    (1, 512, 512): 22,
+    (1, 2048, 2048): 83,
+    (1, 8192, 8192): 889,
+    (1, 16384, 16384): 3416,
+    (1, 1, 8192): 17.5,
+    (8, 1, 8192): 59,
+    (32, 1, 8192): 184,
+}
+VLLM_LATENT_ATTENTION = {(1, 1, 8192): 27, (64, 1, 8192): 259}  # at DeepSeek-V3's shapes
 if TOY:
-    BLOCKS = {"Qwen3-30B-A3B": (8, 128, 32)}
-    SIDE = 128
-    TOKENS = (2,)
-    LAYERS = 1
-    PROMPTS = 1
-    NEW = 2
-    selection.cases_for = lambda needs: []  # they would take the interpreter a minute
-TOP_K = 2 if TOY else 8
+    VLLM_EXPERTS = {"fp8_block": {2: 1}}
+    VLLM_ATTENTION = VLLM_LATENT_ATTENTION = {(1, 1, 16): 1}
+ROUNDS = 1 if TOY else 8  # of other inputs each, or the same few would be read from the L2 cache
 
 
-def seconds(work: Callable[[], object]) -> float:
+def microseconds(*works: Callable[[], object]) -> float:
+    """Time some calls in turn, and return their mean."""
     if not TOY:
-        return do_bench_cudagraph(work, return_mode="median") / 1000
+        median = do_bench_cudagraph(lambda: [work() for work in works], return_mode="median")
+        return 1e3 * median / len(works)
     start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    works[0]()
+    return 1e6 * (time.perf_counter() - start)
+
+
+def times(ours: float, theirs: float | None) -> str:
+    return f"{ours / theirs:.2f}×" if theirs else ""
 
 
 def normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16).mul_(shape[-1] ** -0.5)
 
 
-def quantizers() -> float:
-    """Time each quantizer, and return the bytes a second that a copy reads and writes."""
+def quantizers() -> None:
     x = normal(SIDE, SIDE)
-    bandwidth = 2 * x.nbytes / seconds(partial(torch.empty_like(x).copy_, x))
-    rows = [["Quantizer", "GB/s", "Of a copy (target 85%)"]]
+    copy = 2 * x.nbytes / microseconds(partial(torch.empty_like(x).copy_, x))
+    rows = [["Quantizer", "GB/s", "Of a copy"]]
     for scheme in filter(None, map(scheme_for, FORMATS)):
-        rate = (x.nbytes + scheme.nbytes(x.shape)) / seconds(partial(triton.quantize, x, scheme))
-        rows.append([scheme.name, f"{rate / 1e9:.0f}", f"{rate / bandwidth:.0%}"])
+        nbytes = x.nbytes + scheme.nbytes(x.shape)
+        rate = nbytes / microseconds(partial(triton.quantize, x, scheme))
+        rows.append([scheme.name, f"{rate / 1e3:.0f}", f"{rate / copy:.0%}"])
     show(*rows)
-    return bandwidth
 
 
 def grouped_mm(
@@ -68,81 +89,79 @@ def grouped_mm(
     experts, order = ids.flatten().sort()
     every = torch.arange(len(stacks[0]), device=DEVICE)
     matmul = partial(torch._grouped_mm, offs=torch.searchsorted(experts, every, right=True).int())
-    gate, up = matmul(x[order // TOP_K], stacks[0].mT).chunk(2, dim=1)
-    results = matmul(torch.nn.functional.silu(gate) * up, stacks[1].mT)[order.argsort()]
+    gate, up = matmul(x[order // ids.shape[1]], stacks[0].mT).chunk(2, dim=1)
+    results = matmul(F.silu(gate) * up, stacks[1].mT)[order.argsort()]
     return (results.unflatten(0, ids.shape) * topk_weights[..., None]).sum(1)
 
 
-def block(name: str, bandwidth: float) -> list[list[str]]:
-    count, hidden, inner = BLOCKS[name]
-    scheme = Scheme()
-    rows = []
-    stacks = [normal(count, 2 * inner, hidden), normal(count, hidden, inner)]
+def expert_weights(stacks: list[torch.Tensor], format: str) -> ExpertWeights:
+    """Hold gate and up, and down, in a format with its default activations."""
+    scheme = scheme_for(format)
+    inputs = scheme and scheme.for_inputs(scheme.activation_choices[0])
+    quantizer = inputs and ActivationQuantizer(triton.round_inputs, inputs)
     weights = []
-    quantizer = ActivationQuantizer(triton.round_inputs, scheme)
     for stack in (*stacks[0].chunk(2, dim=1), stacks[1]):
         with DEVICE:
-            weights.append(triton.allocate(stack.shape, scheme, quantizer))
-        weights[-1].write(0, triton.quantize(stack, scheme))
-    for tokens in TOKENS:
-        x = normal(tokens, hidden)
-        routing = lowroll.Routing(top_k=TOP_K, renormalize=True)
-        # Several routings in turn, or a few experts would be read from the cache.
-        routes = [
-            triton.route(normal(tokens, count).float(), routing, None)
-            for _ in range(1 if TOY else 8)
-        ]
-        narrow = [(ids, topk_weights.bfloat16()) for ids, topk_weights in routes]
-        wide = x.float()
-        ours = seconds(
-            lambda: [triton.experts(wide, *each, ExpertWeights(*weights)) for each in routes]  # noqa: B023
-        )
-        theirs = seconds(lambda: [grouped_mm(x, *each, stacks) for each in narrow])  # noqa: B023
-        read = sum(len(ids.unique()) for ids, _ in routes) * sum(w.nbytes for w in weights) / count
-        figures = (
-            f"{1e3 * ours / len(routes):.3f}",
-            f"{theirs / ours:.2f}×",
-            f"{read / ours / bandwidth:.0%}",
-        )
-        rows.append([name, str(tokens), *figures])
-    return rows
+            weights.append(triton.allocate(stack.shape, scheme or stack.dtype, quantizer))
+        weights[-1].write(0, triton.quantize(stack, scheme) if scheme else stack)
+    return ExpertWeights(*weights)
 
 
-def rollouts() -> None:
-    count, hidden, inner = BLOCKS["Qwen3-30B-A3B"]
-    config = Qwen3MoeConfig(
-        vocab_size=64 if TOY else 151_936,
-        hidden_size=hidden,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=hidden // 64,
-        num_key_value_heads=1 if TOY else 4,
-        head_dim=128,
-        num_experts=count,
-        num_experts_per_tok=TOP_K,
-        moe_intermediate_size=inner,
-        norm_topk_prob=True,
-    )
-    with DEVICE:
-        policy = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    prompts = torch.randint(config.vocab_size, (2, PROMPTS, NEW))
-    rates = {}
-    rows = [["Rollouts", "Tokens/s", "To bf16 (target 1.35×)", "Differing logprobs, exact"]]
-    for format in ("bf16", "fp8_block"):
-        options = {"backend": "triton", "kv_cache_tokens": 2**17, "max_batch_tokens": 4096}
-        engine = lowroll.Engine(policy, format, device=DEVICE, **options)
-        for batch in prompts:  # the first compiles and captures
-            start = time.perf_counter()
-            samples = engine.generate(batch, n=TOP_K, max_tokens=NEW, ignore_eos=True)
-            rates[format] = len(samples) * NEW / (time.perf_counter() - start)
-        with torch.no_grad():
-            scores = torch.cat(lowroll.score(lowroll.make_exact(policy, engine), samples)).cpu()
-        sampled = torch.cat([sample.logprobs for sample in samples])
-        differing = int((scores.view(torch.int32) != sampled.view(torch.int32)).sum())
-        ratio = rates[format] / rates["bf16"]
-        rows.append(
-            [format, f"{rates[format]:.0f}", f"{ratio:.2f}×", f"{differing} of {len(scores)}"]
-        )
-        del engine, policy.forward
+def experts() -> None:
+    count, hidden, inner = QWEN.num_experts, QWEN.hidden_size, QWEN.moe_intermediate_size
+    stacks = [normal(count, 2 * inner, hidden), normal(count, hidden, inner)]
+    routing = lowroll.Routing(top_k=QWEN.num_experts_per_tok, renormalize=True)
+    rows = [["Experts", "Tokens", "µs", "To vLLM's (target 1.25×)", "To torch's, in BF16"]]
+    for format, sizes in VLLM_EXPERTS.items():
+        block = expert_weights(stacks, format)
+        for tokens, vllm in sizes.items():
+            x = normal(tokens, hidden)
+            logits = normal(ROUNDS, tokens, count).float()
+            routes = [triton.route(each, routing, None) for each in logits]
+            ours = microseconds(*(partial(triton.experts, x.float(), *r, block) for r in routes))
+            theirs = microseconds(
+                *(partial(grouped_mm, x, ids, w.bfloat16(), stacks) for ids, w in routes)
+            )
+            rows.append(
+                [format, str(tokens), f"{ours:.0f}", times(ours, vllm), times(ours, theirs)]
+            )
+    show(*rows)
+
+
+def paged_attention(sizes: tuple[int, int, int], heads: int, *kv_shape: int) -> Callable:
+    """Make a call of attention on a BF16 cache whose pages are scattered."""
+    sequences, queries, keys = sizes
+    count = sequences * keys // PAGE_SIZE
+    pages = torch.randn(count, *triton.page_shape(*kv_shape), device=DEVICE, dtype=torch.bfloat16)
+    positions = torch.arange(keys - queries, keys, device=DEVICE).repeat(sequences)
+    rows = torch.arange(sequences, device=DEVICE).repeat_interleave(queries)
+    tables = torch.randperm(count, device=DEVICE).view(sequences, -1)
+    batch = PagedBatch(positions, rows, positions, tables)
+    q = torch.randn(len(rows), heads, kv_shape[1], device=DEVICE)
+    cache = LayerCache(pages, latent=kv_shape[2])
+    return partial(triton.attention, q, cache, batch, kv_shape[1] ** -0.5)
+
+
+def torch_attention(sizes: tuple[int, int, int], heads: int, kv_heads: int, size: int) -> Callable:
+    """Make the same call of torch's attention, in BF16 and on keys that are not paged."""
+    sequences, queries, keys = sizes
+    randn = partial(torch.randn, device=DEVICE, dtype=torch.bfloat16)
+    inputs = randn(sequences, heads, queries, size), *randn(2, sequences, kv_heads, keys, size)
+    return partial(F.scaled_dot_product_attention, *inputs, is_causal=queries > 1, enable_gqa=True)
+
+
+def attention() -> None:
+    shape = QWEN.num_attention_heads, QWEN.num_key_value_heads, QWEN.head_dim
+    rows = [["Attention", "Sequences × queries × keys", "µs", "To vLLM's (1.25×)", "To torch's"]]
+    for sizes, vllm in VLLM_ATTENTION.items():
+        ours = microseconds(*(paged_attention(sizes, *shape, 0) for _ in range(ROUNDS)))
+        theirs = microseconds(*(torch_attention(sizes, *shape) for _ in range(ROUNDS)))
+        label = " × ".join(map(str, sizes))
+        rows.append(["Qwen3", label, f"{ours:.0f}", times(ours, vllm), times(ours, theirs)])
+    for sizes, vllm in VLLM_LATENT_ATTENTION.items():
+        heads = 2 if TOY else 128
+        ours = microseconds(*(paged_attention(sizes, heads, 1, 576, 512) for _ in range(ROUNDS)))
+        rows.append(["MLA", " × ".join(map(str, sizes)), f"{ours:.0f}", times(ours, vllm), ""])
     show(*rows)
 
 
@@ -150,10 +169,10 @@ def main() -> None:
     if not (TOY or torch.cuda.is_available()):
         sys.exit("This needs an NVIDIA GPU, and a torch that was built with CUDA.")
     print("No GPU: these figures mean nothing." if TOY else torch.cuda.get_device_name(DEVICE))
-    bandwidth = quantizers()
-    header = ["FP8 experts", "Tokens", "ms", "To BF16 (1.6× at 4,096)", "Bandwidth (75% up to 64)"]
-    show(header, *(row for name in BLOCKS for row in block(name, bandwidth)))
-    rollouts()
+    start = time.perf_counter()
+    for part in (experts, attention, quantizers, gpu_engine.rollouts, gpu_engine.exact_mode):
+        part()
+        print(f"{time.perf_counter() - start:.0f} s so far\n")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ SCRIPTS = {
 RUN_BY = {
     "benchmarks/contenders.py": "benchmarks/rollout.py",
     "benchmarks/gpu.py": "a test below",
+    "benchmarks/gpu_engine.py": "benchmarks/gpu.py",
     "benchmarks/gpu_figures.py": "benchmarks/gpu.py",
     "benchmarks/harness.py": "every benchmark",
     "benchmarks/remote_sender.py": "benchmarks/remote_sync.py",

@@ -77,8 +77,7 @@ class WritePlanner:
 
     def _quantize(self, entries: list[Entry], outputs: list[OutputWeight]) -> Iterator[TensorChunk]:
         plan = replace(self.spec.plan, entries=tuple(entries))
-        schemes = [entry.scheme for entry in entries]
-        device = self.device if any(schemes) else _HOST
+        device = self.device if any(entry.scheme for entry in entries) else _HOST
         backend = backend_for(device)
         shards = quantize_weights(plan, self._read_group(entries), backend, device)
         on_host = (replace(shard, values=shard.values.to(_HOST)) for shard in shards)

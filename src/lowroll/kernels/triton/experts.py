@@ -11,7 +11,7 @@ from lowroll.kernels import cases
 from lowroll.kernels.interface import ExpertWeights
 from lowroll.kernels.triton import runtime, tiles
 from lowroll.kernels.triton.combine import combine
-from lowroll.kernels.triton.matmul import Dispatch, Projection, multiply
+from lowroll.kernels.triton.matmul import Dispatch, Gate, multiply
 from lowroll.kernels.triton.selftest import checked
 
 _RUN = 1024
@@ -93,7 +93,7 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Te
         [block.up],
         bias=up_bias,
         dispatch=dispatch,
-        gate=block.gate and Projection(block.gate, gate_bias),
+        gate=block.gate and Gate(block.gate, gate_bias),
         function=block.function,
         dtype=block.down.input_dtype,
     )

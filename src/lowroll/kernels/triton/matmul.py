@@ -245,10 +245,9 @@ def _matmul(
         own = tl.minimum(offsets, end - 1)
         own = own * COUNT + matrix if order is None else tl.load(order + own)
         tokens, clamped = (own // TOP_K).to(tl.int64), tl.minimum(outputs, height - 1)
-        first_input, end_input = 0, weights[0].width
-        if PARTS > 1:
-            first_input = tl.program_id(1) * _DEPTH
-            end_input = tl.minimum(first_input + _DEPTH, end_input)
+        first_input = tl.program_id(1) * _DEPTH if PARTS > 1 else 0
+        end_input = first_input + _DEPTH if PARTS > 1 else weights[0].width
+        depth = first_input, tl.minimum(end_input, weights[0].width)
         # An assignment would turn these tuples' constants into tensors.
         result = _tile(
             Operand(values, fine, coarse, height, *weights[0][4:]),
@@ -257,15 +256,7 @@ def _matmul(
             gate,
             gate_x,
             gate_bias,
-            _Place(
-                matrix.to(tl.int64),
-                first_output,
-                clamped,
-                tokens,
-                first_input,
-                end_input,
-                OUTPUT_AXIS,
-            ),
+            _Place(matrix.to(tl.int64), first_output, clamped, tokens, *depth, OUTPUT_AXIS),
             limit,
             alpha,
             FUNCTION,
@@ -293,8 +284,8 @@ class Dispatch(NamedTuple):
     tokens: int
 
 
-class Projection(NamedTuple):
-    """A weight with its bias [E, N], if it has one."""
+class Gate(NamedTuple):
+    """A gate's weight with its bias [E, N], if it has one."""
 
     weight: DeviceWeight
     bias: Tensor | None = None
@@ -306,12 +297,12 @@ def multiply(
     *,
     bias: Tensor | None = None,
     dispatch: Dispatch | None = None,
-    gate: Projection | None = None,
+    gate: Gate | None = None,
     function: ActivationFunction | None = None,
     dtype: torch.dtype = torch.float32,
     parts: int = 1,
 ) -> list[Tensor]:
-    """Multiply [T, K] by some weights that read alike, to [pairs × parts, N] each, in one launch."""
+    """Multiply [T, K] by some weights that read alike, in one launch, to [pairs × parts, N]."""
     main = weights[0]
     count = main.shape[0]
     inputs = main.prepare_input(x)

@@ -59,9 +59,8 @@ def matmul_tile(weight: Operand, x: Operand, tokens: int, is_gated: bool) -> Mat
         if is_gated and tokens == 64:
             return MatmulTile(64, 64, 0, 4, 4)
         return MatmulTile(tokens if is_gated else 64, 128, 0, 8, 3)
-    is_shallow = (
-        weight.width.value <= 1024
-    )  # then programs should share an SM, as most of it is I/O
+    # With few steps along K, storing takes as long as multiplying, so programs should share an SM.
+    is_shallow = weight.width.value <= 1024
     if tokens == 64:
         return MatmulTile(64, 64, 1, 4, 3 if is_shallow else 4)
     if is_shallow and not is_gated:

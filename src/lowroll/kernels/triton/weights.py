@@ -121,7 +121,7 @@ class DeviceWeight:
 
     @property
     def held(self) -> cases.Held:
-        """How it and its inputs are held. While calibration observes those, they are not rounded."""
+        """How it and its inputs are held. While calibration runs, those are not quantized."""
         if not self.quantizer or self.quantizer.is_observing:
             return cases.Held(self.storage)
         return cases.Held(self.storage, self.quantizer.scheme, self.quantizer.static is not None)
