@@ -241,8 +241,8 @@ def _key_value_grads(
         scores = _products(k, q) * (score_scale * _LOG2_E) - log_total[None, :]
         probs = tl.exp2(tl.where(visible, scores, -INFINITY))
         d_scores = probs * (_products(v, dy) - mean_grad[None, :])
-        dv = _accumulate(narrow(probs, d_output), dy, dv.dtype.element_ty)
-        dk = _accumulate(narrow(d_scores, queries), q, dk.dtype.element_ty)
+        dv = _accumulate(narrow(probs, d_output.dtype.element_ty), dy, dv)
+        dk = _accumulate(narrow(d_scores, queries.dtype.element_ty), q, dk)
 
     pointers, mask = _head(d_keys, own, count, head, heads, size, SIZE)
     tl.store(pointers, dk * key_grad_scale, mask)

@@ -72,8 +72,8 @@ def _activation_grads(
     else:
         gates = tl.load(gate + offsets, mask, 0.0)
         hidden, by_gate, by_up = _gated(gates, ups, limit, alpha, FUNCTION)
-        tl.store(d_gate + offsets, narrow(dy * by_gate, d_gate), mask.dtype.element_ty)
-    tl.store(d_up + offsets, narrow(dy * by_up, d_up), mask.dtype.element_ty)
+        tl.store(d_gate + offsets, narrow(dy * by_gate, d_gate.dtype.element_ty), mask)
+    tl.store(d_up + offsets, narrow(dy * by_up, d_up.dtype.element_ty), mask)
     tl.store(up + offsets, hidden, mask)
 
 
@@ -100,7 +100,7 @@ def _topk_weight_grads(
         values = tl.load(hidden + offsets, mask, 0.0)
         total += values * tl.load(d_hidden + offsets, mask, 0.0)
         if weighted is not None:
-            tl.store(weighted + offsets, narrow(values * weights, weighted), mask.dtype.element_ty)
+            tl.store(weighted + offsets, narrow(values * weights, weighted.dtype.element_ty), mask)
     tl.store(d_topk_weights + unsorted, tl.sum(total, 1), exists)
 
 

@@ -137,7 +137,7 @@ def _sum_outer_products(
     total = _tile_product(dy, x, group, rows, columns, in_height, in_width, first, end, STEP)
     offsets = rows[:, None] * out_strides[1] + columns[None, :] * out_strides[2]
     mask = in_height[:, None] & in_width[None, :]
-    tl.store(out + group * out_strides[0] + offsets, narrow(total, out), mask.dtype.element_ty)
+    tl.store(out + group * out_strides[0] + offsets, narrow(total, out.dtype.element_ty), mask)
 
 
 def _strides(x: Tensor) -> tuple[int, ...]:
