@@ -7,8 +7,8 @@ import torch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-# Whole commands would take the interpreter hours. The simulated device runs them instead.
-collect_ignore = ["test_commands.py"] if INTERPRETED else []
+# These would take the interpreter hours. The simulated device runs the commands instead.
+collect_ignore = ["test_commands.py", "test_real_shapes.py"] if INTERPRETED else []
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 from lowroll import Engine, Rollout, make_exact
 from lowroll.engine import cache, core_of, graphs, runner
 from lowroll.formats import Element
-from lowroll.kernels import Kernels, triton
+from lowroll.kernels import Kernels, reference, triton
+from lowroll.kernels.reference.linear import PlainWeight
 from lowroll.kernels.triton import runtime
 from lowroll.model import ModelWeights, build_model
 from lowroll.planning import Precision, make_plan, meta_model, read_config
@@ -23,11 +25,7 @@ from checks import assert_exact, assert_gradients_match, gradients, same_rollout
 PROMPTS = [[3, 10, 17, 24], [5, 6]]
 ON_A_GPU = torch.cuda.is_available()
 # The interpreter takes seconds for a step, so it gets one layer of the models that differ most.
-SMALL = {
-    "gpt_oss": {"num_hidden_layers": 1},
-    "deepseek_v3": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
-    "qwen3_5_moe": {},
-}
+SMALL = {"deepseek_v3": {"first_k_dense_replace": 0}}
 
 
 def sample(engine, **settings):
@@ -35,41 +33,70 @@ def sample(engine, **settings):
     return engine.generate(PROMPTS, max_tokens=tokens, ignore_eos=True, **settings)
 
 
-@pytest.mark.parametrize(
-    ("name", "format"),
-    [(name, format) for name in families.SETTINGS for format in ("bf16", "fp8_block", "nvfp4")]
-    if ON_A_GPU
-    else [("gpt_oss", "fp8_block"), ("deepseek_v3", "nvfp4")],
-)
-def test_rollouts_agree_with_the_reference_and_exact_mode_holds(device, name, format):
-    hf_model = families.model(name, **({} if ON_A_GPU else SMALL[name]))
-    engine = Engine(hf_model, format, device=device, backend="triton")
-    oracle = Engine(hf_model, format, backend="reference")
+@pytest.fixture
+def _reference_rounds_inputs(monkeypatch):
+    """Make the reference round inputs that are not quantized to BF16, as tensor cores take them.
+
+    With an fp32 cache as well, both sides round the same values, and so route alike.
+    """
+
+    def allocate(shape, storage, quantizer=None):
+        if quantizer is None and storage is not torch.float32:
+            quantizer = lambda x: x.bfloat16().float()  # noqa: E731
+        return PlainWeight(shape, storage, quantizer)
+
+    monkeypatch.setattr(reference, "allocate", allocate)
+
+
+MODELS = [("gpt_oss", "fp8_block"), ("deepseek_v3", "nvfp4")]
+if ON_A_GPU:
+    MODELS = list(itertools.product(families.SETTINGS, ("bf16", "fp8_block", "nvfp4")))
+
+
+def model(name):
+    return families.model(
+        name, **({} if ON_A_GPU else {"num_hidden_layers": 1} | SMALL.get(name, {}))
+    )
+
+
+@pytest.mark.usefixtures("_reference_rounds_inputs")
+@pytest.mark.parametrize(("name", "format"), MODELS)
+def test_rollouts_agree_with_the_reference(device, name, format):
+    hf_model = model(name)
+    engine = Engine(hf_model, format, device=device, backend="triton", kv_format="fp32")
+    oracle = Engine(hf_model, format, backend="reference", kv_format="fp32")
     rollouts = sample(engine, temperature=0.8)
     ours = torch.cat([rollout.logprobs for rollout in rollouts])
     pairs = zip(oracle.evaluate(rollouts), rollouts, strict=True)
     theirs = torch.cat([rows[range(len(rows)), r.token_ids] for (rows, _), r in pairs])
-    # Tensor cores take BF16, and after any difference FP8 activations round otherwise too.
+    # After any difference, FP8 activations round otherwise too.
     assert (ours - theirs).abs().median() < (0.1 if format == "fp8_block" else 0.02)
 
+
+@pytest.mark.parametrize(("name", "format"), MODELS)
+def test_exact_mode_holds(device, name, format):
+    hf_model = model(name)
+    engine = Engine(hf_model, format, device=device, backend="triton")
+    rollouts = sample(engine, temperature=0.8)
     policy = make_exact(copy.deepcopy(hf_model).to(device), engine)
     assert_exact(policy, rollouts)
     if format != "fp8_block" and not ON_A_GPU:
-        found = gradients(policy, rollouts)
-        assert_gradients_match(found, gradients(make_exact(hf_model, oracle), rollouts), 0.05)
+        oracle = make_exact(hf_model, format, backend="reference")
+        assert_gradients_match(gradients(policy, rollouts), gradients(oracle, rollouts), 0.05)
 
 
+@pytest.mark.usefixtures("_reference_rounds_inputs")
 @pytest.mark.parametrize(
     "name", families.SETTINGS if ON_A_GPU else ["granitemoe", "gpt_oss", "qwen2_moe", "glm4_moe"]
 )
 def test_gradients_pass_through_biases_and_scaled_logits(device, name):
     """Both are applied in place, to what a matmul returns."""
-    hf_model = families.model(name, **({} if ON_A_GPU else {"num_hidden_layers": 1}))
+    hf_model = model(name)
     rollouts = [Rollout(prompt_ids=PROMPTS[1], token_ids=[7, 8], logprobs=torch.zeros(2))]
-    policy = make_exact(copy.deepcopy(hf_model).to(device), "bf16", backend="triton")
+    exact = functools.partial(make_exact, format="bf16", kv_format="fp32")
+    policy = exact(copy.deepcopy(hf_model).to(device), backend="triton")
     found = {name: gradient.cpu() for name, gradient in gradients(policy, rollouts).items()}
-    expected = gradients(make_exact(hf_model, "bf16", backend="reference"), rollouts)
-    assert_gradients_match(found, expected, 0.05)
+    assert_gradients_match(found, gradients(exact(hf_model, backend="reference"), rollouts), 0.05)
 
 
 class FakeGraphCapturer:
@@ -84,7 +111,7 @@ class FakeGraphCapturer:
 
 
 def test_padded_replays_have_the_same_bits_and_a_sync_keeps_their_memory(device, monkeypatch):
-    first, second = (families.model("gpt_oss", seed, **SMALL["gpt_oss"]) for seed in (0, 1))
+    first, second = (families.model("gpt_oss", seed, num_hidden_layers=1) for seed in (0, 1))
     engine = Engine(first, "nvfp4", device=device, backend="triton")
     plain = Engine(second, "nvfp4", device=device, backend="triton")
     core_of(plain).runner.graphs = None
@@ -106,7 +133,7 @@ def test_padded_replays_have_the_same_bits_and_a_sync_keeps_their_memory(device,
     engine.sync(second.to(device))
     assert addresses() == before
     assert same_rollouts(*(each.generate(PROMPTS[1:], **settings) for each in (engine, plain)))
-    assert (4, 4) in core.runner.graphs._graphs
+    assert {(4, 4), (64, 32)} <= core.runner.graphs._graphs.keys()
 
 
 class OnlyOnTheDevice(TorchDispatchMode):

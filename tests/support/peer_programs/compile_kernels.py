@@ -1,19 +1,18 @@
-"""Compile, with no GPU, every kernel as the cases and real shapes launch it: `PROGRAM 90`.
+"""Compile kernels with no GPU, and print what their machine code shows: `PROGRAM 90 PATTERN`.
 
-Prints, for each distinct kernel, its name, the shared memory that it takes, its tensor-core
-instructions, and whether it is open to a hazard of Hopper's. A second argument picks the cases.
+The pattern picks among the small cases and among the calls at real models' shapes. Those calls are
+also given their checks at first use, to see whether these would run the same binaries.
 """
 
 import json
 import re
 import sys
+from functools import partial
 
 import torch
-from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
 
 from lowroll import Routing
-from lowroll.formats import Scheme
+from lowroll.formats import scheme_for
 from lowroll.kernels import (
     ActivationQuantizer,
     ExpertWeights,
@@ -22,82 +21,102 @@ from lowroll.kernels import (
     cases,
     triton,
 )
-from lowroll.kernels.triton import runtime
+from lowroll.kernels.triton import selftest
 
+import gradient_shapes
+import sass
 from triton_cases import every_case
 
-ARCHITECTURE = int(sys.argv[1])
+META = torch.device("meta")
 compiled = {}
+checked = set()
 
 
-class NoDevice:
-    """A driver with all that Triton asks of one until it launches something."""
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", ARCHITECTURE, 32)
-
-
-def loops_over_a_running_wgmma(ir):
-    """Say whether a loop goes round while a wgmma may still be reading its operand from registers.
-
-    The next turn would overwrite them, which PTX leaves undefined.
-    """
-    is_reading = False
-    for line in ir.splitlines():
-        if re.search(r"warp_group_dot .*isAsync = true.* : tensor<", line):
-            is_reading = True
-        elif re.search(r"warp_group_dot_wait .*pendings = 0", line):
-            is_reading = False
-        elif "scf.yield" in line and is_reading:
-            return True
-    return False
+def record(kernel, grid):
+    if vars(selftest._thread):
+        checked.add(kernel.hash)
+    elif (name, kernel.hash) not in compiled:
+        ptx, code = kernel.asm["ptx"], sass.MachineCode.of(kernel)
+        loops = code.matmul_loops()
+        instructions = re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", ptx)
+        compiled[name, kernel.hash] = {
+            "call": name,
+            "kernel": kernel.name,
+            "is_checked": kernel.hash in checked,
+            "warps": kernel.metadata.num_warps,
+            "shared": kernel.metadata.shared,
+            "registers": code.registers,
+            "stack": code.stack,
+            "loop": max(map(len, loops), default=0),
+            "spills_in_loop": sum(text.startswith(("LDL", "STL")) for x in loops for text in x),
+            "hazard": any(map(sass.overwrites_a_running_wgmma, loops)),
+            "tensor_cores": sorted(set(instructions)),
+            "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
+        }
 
 
-def launch(kernel, grid, *arguments, **options):
-    result = kernel.warmup(*arguments, grid=grid, **options, enable_fp_fusion=False)
-    ptx = result.asm["ptx"]
-    compiled[result.hash] = {
-        "kernel": kernel.__name__,
-        "case": case_name,
-        "shared": result.metadata.shared,
-        "tensor_cores": sorted(
-            set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", ptx))
-        ),
-        "hazard": loops_over_a_running_wgmma(result.asm["ttgir"]),
-        "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
-    }
+def launch_check(case, device):
+    selftest._thread.case = case
+    with torch.device("cpu"):
+        case.run(cases.CaseContext(triton, device))
+    del selftest._thread.case
 
 
-def launch_deepseek():
-    """Launch DeepSeek-V3's kernels at its real widths, on tensors that take no memory."""
-    routing = Routing(top_k=8, scoring="sigmoid", num_groups=8, topk_groups=4, bias_space="score")
-    quantizer = ActivationQuantizer(triton.round_inputs, Scheme())
-    shapes = [(256, 2048, 7168)] * 2 + [(256, 7168, 2048)]
-    with torch.device("meta"):
-        block = ExpertWeights(*(triton.allocate(shape, Scheme(), quantizer) for shape in shapes))
-        x = torch.empty(4096, 7168)
-        logits = triton.linear(x, triton.allocate((1, 256, 7168), torch.float32))
-        triton.experts(x, *triton.route(logits, routing, torch.empty(256)), block)
-        triton.linear(x, triton.allocate((1, 1536, 7168), torch.bfloat16))
-        pages = torch.empty(9, *triton.page_shape(1, 576), dtype=torch.bfloat16)
-        index = torch.zeros(2, dtype=torch.int64)
-        batch = PagedBatch(index, index, index, index[:, None])
-        triton.attention(torch.empty(2, 128, 576), LayerCache(pages), batch, 1.0)
+def weight(format, *shape):
+    scheme = scheme_for(format)
+    inputs = scheme and scheme.for_inputs(scheme.activation_choices[0])
+    quantizer = inputs and ActivationQuantizer(triton.round_inputs, inputs)
+    return triton.allocate(shape, scheme or torch.bfloat16, quantizer)
 
 
-driver.set_active(NoDevice())
-runtime.launch = launch
-runtime.capability = lambda device: ARCHITECTURE
-wanted = re.compile(sys.argv[2] if len(sys.argv) > 2 else "")
-for case_name, case in every_case().items():
-    if wanted.search(case_name):
+def experts(format, tokens, count=128, inner=768, hidden=2048, top_k=8):
+    shapes = [(count, inner, hidden)] * 2 + [(count, hidden, inner)]
+    block = ExpertWeights(*(weight(format, *shape) for shape in shapes))
+    x = torch.empty(tokens, hidden)
+    logits = triton.linear(x, triton.allocate((1, count, hidden), torch.float32))
+    triton.experts(x, *triton.route(logits, Routing(top_k=top_k), None), block)
+
+
+def qkv(tokens):
+    weights = [weight("fp8_block", 1, height, 2048) for height in (4096, 512, 512)]
+    triton.linears(torch.empty(tokens, 2048), weights)
+
+
+def attention(tokens, dtype=torch.bfloat16, heads=32, kv_shape=(4, 128, 0)):
+    index = torch.empty(tokens, dtype=torch.int64)
+    batch = PagedBatch(index, index, index, torch.empty(1, 512, dtype=torch.int64))
+    pages = torch.empty(512, *triton.page_shape(*kv_shape), dtype=dtype)
+    cache = LayerCache(pages, latent=kv_shape[2])
+    triton.attention(torch.empty(tokens, heads, kv_shape[1]), cache, batch, 0.1)
+
+
+REAL_CALLS = {
+    **{
+        f"Qwen3: {format} experts, {tokens}": partial(experts, format, tokens)
+        for format in ("fp8_block", "nvfp4")
+        for tokens in (1, 512, 4096)
+    },
+    "Qwen3: bf16 experts, 4096": partial(experts, "bf16", 4096),
+    "Qwen3: qkv, 1": partial(qkv, 1),
+    "Qwen3: qkv, 4096": partial(qkv, 4096),
+    "Qwen3: attention, 1": partial(attention, 1),
+    "Qwen3: attention, 8192": partial(attention, 8192),
+    "Qwen3: attention in FP8, 1": partial(attention, 1, torch.uint8),
+    "Qwen3: backward": gradient_shapes.launch_qwen3_30b,
+    "gpt-oss: mxfp4 experts, 1": partial(experts, "mxfp4", 1, 32, 2880, 2880, 4),
+    "DeepSeek-V3: attention, 1": partial(attention, 1, heads=128, kv_shape=(1, 576, 512)),
+    "Others: backward": gradient_shapes.launch_other_families,
+}
+
+sass.compile_launches(int(sys.argv[1]), record)
+wanted = re.compile(sys.argv[2])
+for name, case in every_case().items():
+    if wanted.search(name):
         case.run(cases.CaseContext(triton, torch.device("cpu")))
-case_name = "DeepSeek-V3"
-launch_deepseek()
+selftest.is_checked = lambda device: "checked" in sys.argv[3:]
+selftest.self_test = launch_check
+for name, call in REAL_CALLS.items():
+    if wanted.search(name):
+        with META:
+            call()
 print(json.dumps(list(compiled.values())))

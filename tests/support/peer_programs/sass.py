@@ -80,19 +80,17 @@ def overwrites_a_running_wgmma(loop):
     groups = [set()]
     for text in loop * 2:
         name, _, operands = text.partition(" ")
-        first, second = (operands.split(", ") + ["", ""])[:2]
+        first, second, *_ = *operands.split(", "), ""
         if name[1:5] == "GMMA":
             groups[-1] |= _registers(second, 4)
             groups += [set()] * ("gsb0" in operands)
         elif name.startswith("WARPGROUP.DEPBAR"):
             groups = groups[-1 - int(second, 16) :]
         elif not name.startswith("ST"):
-            count = (
-                4 if name.endswith((".128", ".4")) else 1 + bool(re.search(r"64|WIDE|\.2$", name))
-            )
-            written = _registers(
-                second if re.fullmatch(r"P\w", first) and "SET" not in name else first, count
-            )
+            is_pair = re.search(r"\.64|WIDE|88\.2$|CS2R", name)
+            count = 4 if name.endswith((".128", "88.4")) else 2 if is_pair else 1
+            follows_a_predicate = re.fullmatch(r"P\w", first) and "SET" not in name
+            written = _registers(second if follows_a_predicate else first, count)
             if any(written & group for group in groups):
                 return True
     return False

@@ -260,6 +260,16 @@ def _attention(
     ALL_HEADS: tl.constexpr = heads.kv_heads * heads.group
     own = queries + (token * ALL_HEADS + head) * heads.key_size
     main = narrow(_load(own, heads.value_size, heads.padded), TYPE)
+    channels = tl.arange(0, heads.padded)[None, :]
+    mask = valid[:, None] & (channels < heads.value_size)
+    if TYPE != tl.float32 and (sums is None or heads.padded > 128):
+        # Triton holds an operand in shared memory, and not in registers, only if it was loaded in
+        # its type. So the queries pass through the memory that their results will take.
+        index = (token if sums is None else token * splits + first_split) * ALL_HEADS + head
+        staged = (out + index * heads.value_size).to(tl.pointer_type(TYPE))
+        tl.store(staged[:, None] + channels, main, mask)
+        tl.debug_barrier()
+        main = _load(staged, heads.value_size, heads.padded)
     rest = None
     if heads.padded_rest > 0:
         REST: tl.constexpr = heads.key_size - heads.value_size
@@ -267,8 +277,6 @@ def _attention(
     scale = tl.cast(key_scale * _LOG2_E, tl.float32)
     table, base = tables + sequence * table_width, pages + kv_head * heads.key_size
     rows = _Rows(main, rest, firsts, lasts, common, table, base, scale)
-    channels = tl.arange(0, heads.padded)[None, :]
-    mask = valid[:, None] & (channels < heads.value_size)
     start = first // BLOCK * BLOCK
     if sums is None:
         result = _result(_attend(rows, heads, start, end, BLOCK, SPLIT), sinks, head, value_scale)
@@ -353,7 +361,7 @@ def attention(
 ) -> Tensor:
     tokens, count, _ = queries.shape
     heads = _heads_of(queries, cache)
-    out = queries.new_empty(tokens, count, heads.value_size.value, dtype=torch.float32)
+    out = queries.new_empty(tokens, count, heads.value_size.value)
     pages = cache.pages
     if cache.is_fp8 and runtime.has_fp8(pages.device) and not INTERPRETED:
         pages = pages.view(torch.float8_e4m3fn)
@@ -374,9 +382,6 @@ def attention(
     window_start, sinks = (None if x is None else x.contiguous() for x in (window_start, sinks))
     positions = batch.positions.contiguous()
     layout = batch.block_tables.contiguous(), batch.starts, batch.sequences.contiguous(), positions
-    if heads.padded.value > 128 and pages.element_size() < 4:
-        # Triton keeps queries that a kernel has cast in registers, which wide ones do not fit in.
-        queries = queries.to(torch.float16 if cache.is_fp8 else torch.bfloat16)
     inputs = queries.contiguous(), pages, *layout, window_start, sinks, tokens, table_width, splits
     key_scale, value_scale = float(scale * cache.scales[0]), float(cache.scales[1])
     constants = heads, dtype, tile.rows, members, tile.keys, SPLIT
@@ -384,8 +389,17 @@ def attention(
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     runtime.launch(_attention, (programs, ways), *arguments, **options)
     if is_split:
-        rows = max(1, 256 // heads.padded.value)
+        rows = max(1, 128 // heads.padded.value)
         inputs = partial, sums, positions, window_start, sinks, splits, value_scale
         grid = tokens, ceil_div(count, rows)
-        runtime.launch(_merge_splits, grid, out, *inputs, heads, rows, SPLIT, num_warps=2)
+        runtime.launch(
+            _merge_splits,
+            grid,
+            out,
+            *inputs,
+            heads,
+            rows,
+            SPLIT,
+            num_warps=1 if rows > 1 else heads.padded.value // 128,
+        )
     return out

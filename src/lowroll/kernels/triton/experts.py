@@ -17,14 +17,14 @@ from lowroll.kernels.triton.selftest import checked
 _RUN = 1024
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs", "tokens"])
 def _dispatch(
     order: tl.tensor,
     bounds: tl.tensor,
     spans: tl.tensor,
     ids: tl.tensor,
     pairs: tl.tensor,
-    TOKENS: tl.constexpr,
+    tokens: tl.tensor,
     RUN: tl.constexpr,
 ) -> None:
     """Sort the pairs by expert. Each program lists one expert's, after those of all lower ones."""
@@ -45,10 +45,10 @@ def _dispatch(
     tl.store(bounds + expert + 1, end)
 
     # Each earlier expert may end in a partial tile, unless there were too few pairs for that.
-    first_tile = first // TOKENS + tl.minimum(expert, first)
-    for tile in range(first_tile, end // TOKENS + tl.minimum(expert + 1, end)):
+    first_tile = first // tokens + tl.minimum(expert, first)
+    for tile in range(first_tile, end // tokens + tl.minimum(expert + 1, end)):
         tl.store(spans + 3 * tile, expert)
-        tl.store(spans + 3 * tile + 1, first + (tile - first_tile) * TOKENS)
+        tl.store(spans + 3 * tile + 1, first + (tile - first_tile) * tokens)
         tl.store(spans + 3 * tile + 2, end)
 
 

@@ -39,13 +39,18 @@ def _planes(words: tl.tensor, factors: tl.tensor) -> tuple[tl.tensor, ...]:
         planes = [numerics.decode(words >> shift, E2M1) * scales for shift in (0, 4, 8, 12)]
         return [numerics.narrow(plane, tl.bfloat16) for plane in planes]
     else:
-        outputs: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
-        constraints: tl.constexpr = "=&r,=&r,=&r,=&r,r,r"
-        return tl.inline_asm_elementwise(_PLANES, constraints, [words, factors], outputs, True, 2)
+        return tl.inline_asm_elementwise(
+            _PLANES,
+            constraints="=&r,=&r,=&r,=&r,r,r",
+            args=[words, factors],
+            dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+            is_pure=True,
+            pack=2,
+        )
 
 
 @triton.jit
-def load_step(weight: Operand, rows: tl.tensor, k: tl.tensor) -> tl.tensor:
+def load_step(weight: Operand, rows: tl.tuple, k: tl.tensor) -> tl.tensor:
     """Load a step [rows, BLOCK_K] of 4-bit weights in BF16, plane after plane, with fine scales."""
     WORDS: tl.constexpr = BLOCK_K // 4
     base = weight.data.to(tl.pointer_type(tl.int16))
@@ -60,7 +65,7 @@ def load_step(weight: Operand, rows: tl.tensor, k: tl.tensor) -> tl.tensor:
         a, b = numerics.times(a, scales), numerics.times(b, scales)
         c, d = numerics.times(c, scales), numerics.times(d, scales)
     planes = tl.permute(tl.join(tl.join(a, c), tl.join(b, d)), (0, 2, 3, 1))
-    return tl.reshape(planes, (rows.shape[0], BLOCK_K))
+    return tl.reshape(planes, (words.shape[0], BLOCK_K))
 
 
 @triton.jit

@@ -22,8 +22,8 @@ from lowroll.kernels.triton.runtime import ceil_div
 from lowroll.kernels.triton.selftest import checked
 from lowroll.kernels.triton.weights import DeviceWeight
 
-_NONE, _SILU, _GPT_OSS, _RELU2 = map(tl.constexpr, range(4))
-_FUNCTIONS = {"silu": 1, "clamped_silu": 1, "gpt_oss": 2, "relu2": 3}
+_FUNCTIONS = ("none", "silu", "clamped_silu", "gpt_oss", "relu2")
+_NONE, _SILU, _CLAMPED_SILU, _GPT_OSS, _RELU2 = map(tl.constexpr, range(len(_FUNCTIONS)))
 _BAND = tl.constexpr(8)  # so many tiles of tokens meet a dense weight while it is in the L2 cache
 _NARROW = 1024  # the most outputs of a matrix whose K is cut into parts
 _DEPTH = tl.constexpr(256)  # the inputs in such a part
@@ -66,7 +66,7 @@ def _load_weights(
     weight: Operand, at: _Place, k: tl.tensor, STEP: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
     """Load a step [outputs, STEP] of a weight in its input's type, with any fine scales."""
-    rows = at.matrix * weight.height + at.outputs
+    rows = at.matrix * weight.height + at.first_output, at.outputs - at.first_output
     if weight.element == PLAIN or tl.float8e4nv == TYPE:
         return load_rows(weight.data.to(tl.pointer_type(TYPE)), rows, k, weight.width, STEP)
     elif weight.element == E2M1:
@@ -128,7 +128,7 @@ def _sums(weight: Operand, gate: Operand, x: Operand, at: _Place) -> tuple[tl.te
     total = tl.zeros((_by_output(at.outputs, at) + _by_token(at.tokens, at)).shape, tl.float32)
     gates = total
     for k in range(at.first_input, at.end_input, STEP):
-        inputs = load_rows(x.data, at.tokens, k, x.width, STEP)
+        inputs = load_rows(x.data, (0, at.tokens), k, x.width, STEP)
         total = _step(total, weight, x, inputs, at, k)
         if gate is not None:
             gates = _step(gates, gate, x, inputs, at, k)
@@ -151,6 +151,8 @@ def _activate(
     """Apply an activation function. It clamps with `where`, which lets NaN through."""
     if FUNCTION == _RELU2:
         return tl.where(up < 0, 0.0, up * up)
+    elif FUNCTION == _SILU:
+        return gate * sigmoid(gate) * up
     else:
         up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
         if FUNCTION == _GPT_OSS:
@@ -325,7 +327,7 @@ def multiply(
         layout = None, None, pairs // count, across
     activation = 0.0, 0.0, _NONE.value
     if function:
-        activation = float(function.limit), float(function.alpha), _FUNCTIONS[function.name]
+        activation = float(function.limit), float(function.alpha), _FUNCTIONS.index(function.name)
     runtime.launch(
         _matmul,
         (down * across, parts),

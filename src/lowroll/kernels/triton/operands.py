@@ -68,11 +68,14 @@ def operand_of(stack: Tensor | QuantizedTensor) -> Operand:
 
 @triton.jit
 def load_rows(
-    base: tl.tensor, rows: tl.tensor, first: tl.tensor, width: tl.constexpr, COUNT: tl.constexpr
+    base: tl.tensor, rows: tl.tuple, first: tl.tensor, width: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:
-    """Load [rows, COUNT] of a matrix from column `first` on, with zeros past its width."""
+    """Load COUNT columns of some rows from column `first` on, with zeros past the matrix's width.
+
+    The rows are one number and their offsets from it. Those may be int32, to save registers.
+    """
     columns = tl.arange(0, COUNT)[None, :]
-    pointers = base + rows[:, None] * width + columns + first
+    pointers = base + rows[0] * width + first + (rows[1][:, None] * width + columns)
     if width % COUNT == 0:
         return tl.load(pointers)
     else:
@@ -80,7 +83,7 @@ def load_rows(
 
 
 @triton.jit
-def load_fine(operand: Operand, rows: tl.tensor, k: tl.tensor) -> tl.tensor:
+def load_fine(operand: Operand, rows: tl.tuple, k: tl.tensor) -> tl.tensor:
     """Load a step's fine scales [rows, groups] in fp32. A group that held NaN or inf has NaN."""
     GROUP: tl.constexpr = 16 if operand.scale == E4M3 else 32
     stored = load_rows(operand.fine, rows, k // GROUP, operand.width // GROUP, BLOCK_K // GROUP)
@@ -106,11 +109,11 @@ def load_coarse(operand: Operand, matrices: tl.tensor, rows: tl.tensor, k: tl.te
 
 
 @triton.jit
-def load_codes(operand: Operand, rows: tl.tensor, k: tl.tensor) -> tl.tensor:
+def load_codes(operand: Operand, rows: tl.tuple, k: tl.tensor) -> tl.tensor:
     """Load a step's codes [rows, BLOCK_K] in fp32. Rows span the whole stack."""
     if operand.element == E2M1:
         both = load_rows(operand.data, rows, k // 2, operand.width // 2, BLOCK_K // 2)
-        codes = tl.reshape(tl.join(both & 0xF, both >> 4), (rows.shape[0], BLOCK_K))
+        codes = tl.reshape(tl.join(both & 0xF, both >> 4), (both.shape[0], BLOCK_K))
     else:
         codes = load_rows(operand.data, rows, k, operand.width, BLOCK_K)
     return decode(codes, operand.element)
@@ -125,10 +128,10 @@ def _decode(
     rows, columns = first + tl.minimum(offsets, count - 1), k + tl.arange(0, BLOCK_K)
     scales = 1.0
     if operand.scale != PLAIN:
-        scales = spread(load_fine(operand, rows, k), BLOCK_K)
+        scales = spread(load_fine(operand, (0, rows), k), BLOCK_K)
     if operand.block_rows > 0:
         scales *= load_coarse(operand, rows // operand.height, rows % operand.height, k)[:, None]
-    values = numerics.narrow(load_codes(operand, rows, k) * scales, out.dtype.element_ty)
+    values = numerics.narrow(load_codes(operand, (0, rows), k) * scales, out.dtype.element_ty)
     mask = (offsets < count)[:, None] & (columns < operand.width)
     tl.store(out + offsets[:, None] * operand.width + columns, values, mask)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numerics import PLAIN
+from lowroll.kernels.triton.numerics import E2M1, PLAIN
 from lowroll.kernels.triton.operands import Operand
 
 
@@ -56,7 +56,7 @@ def matmul_tile(weight: Operand, x: Operand, tokens: int, is_gated: bool) -> Mat
     if tokens < 64 or x.data.dtype is torch.float32:
         return MatmulTile(min(tokens, 64), 64, 0, 4, 4)
     if is_decoded:
-        if is_gated and tokens == 64:
+        if weight.element is not E2M1 or (is_gated and tokens == 64):
             return MatmulTile(64, 64, 0, 4, 4)
         return MatmulTile(tokens if is_gated else 64, 128, 0, 8, 3)
     # With few steps along K, storing takes as long as multiplying, so programs should share an SM.
@@ -64,7 +64,8 @@ def matmul_tile(weight: Operand, x: Operand, tokens: int, is_gated: bool) -> Mat
     if tokens == 64:
         return MatmulTile(64, 64, 1, 4, 3 if is_shallow else 4)
     if is_shallow and not is_gated:
-        return MatmulTile(64, 128, 1, 4, 3)
+        is_plain = weight.element is PLAIN
+        return MatmulTile(128, 128, 0, 8, 3) if is_plain else MatmulTile(64, 128, 1, 4, 3)
     return MatmulTile(128, 128, 1, 8, 4)
 
 
@@ -76,4 +77,4 @@ def attention_tile(channels: int, pages: torch.Tensor) -> AttentionTile:
         return AttentionTile(64, 32, 4, 2) if channels <= 128 else AttentionTile(16, 32, 8, 2)
     if channels <= 128:
         return AttentionTile(64, 64, 4, 3)
-    return AttentionTile(64, 64, 8, 3) if channels == 256 else AttentionTile(64, 32, 8, 3)
+    return AttentionTile(64, 64, 8, 3) if channels == 256 else AttentionTile(64, 64, 8, 2)

@@ -40,11 +40,11 @@ def _to_bf16(
     rows = tl.minimum(arange64(pid64(0) * ROWS, ROWS), count - 1)
     k = tl.program_id(1) * BLOCK_K
     if x.element == PLAIN:
-        values = numerics.widen(operands.load_rows(x.data, rows, k, x.width, BLOCK_K))
+        values = numerics.widen(operands.load_rows(x.data, (0, rows), k, x.width, BLOCK_K))
     else:
-        values = operands.load_codes(x, rows, k)
+        values = operands.load_codes(x, (0, rows), k)
     if x.scale != PLAIN:
-        values *= operands.spread(operands.load_fine(x, rows, k), BLOCK_K)
+        values *= operands.spread(operands.load_fine(x, (0, rows), k), BLOCK_K)
     values = numerics.narrow(values, tl.bfloat16)
     if IN_PLANES:
         values = fp4.in_planes(values)
