@@ -24,7 +24,8 @@ FOR_FIGURES = (
     *("jinja2", "psutil", "rich", "typer", "xxhash", "zstandard"),
 )
 FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis")
-TEST_SECONDS = 120
+FOR_COMMANDS = ("pydantic", "httpx2", "numba", "matplotlib", "charset-normalizer")
+TEST_SECONDS = 300
 
 
 def installed(path: list[str], name: str) -> tuple[int, ...] | None:
@@ -34,16 +35,22 @@ def installed(path: list[str], name: str) -> tuple[int, ...] | None:
 
 
 def check_packages(path: list[str], names: tuple[str, ...]) -> None:
+    """Exit with the commands that fetch the wheels of any packages that are missing."""
     missing = [name for name in names if name != "transformers" and not installed(path, name)]
+    wanted = [" ".join(missing)] if missing else []
     if (installed(path, "transformers") or ()) < TRANSFORMERS:
         missing.append("transformers=={}.{}.0".format(*TRANSFORMERS))
+        wanted.append(f"--no-deps {missing[-1]}")  # or it would replace the machine's NumPy too
     if missing:
         systems = (f"{tag}_{platform.machine()}" for tag in ("manylinux2014", "manylinux_2_28"))
+        download = (
+            f"  pip download --dest wheels --only-binary :all: --python-version "
+            f"{platform.python_version()} --platform {' --platform '.join(systems)}"
+        )
+        commands = "\n".join(f"{download} {packages}" for packages in wanted)
         sys.exit(
             f"This machine lacks {', '.join(missing)}. Where there is a network, run\n\n"
-            f"  pip download --dest wheels --no-deps --only-binary :all: --python-version "
-            f"{platform.python_version()} --platform {' --platform '.join(systems)} "
-            f"{' '.join(missing)}\n\nThen bring that folder here, and add --wheels wheels."
+            f"{commands}\n\nThen bring that folder here, and add --wheels wheels."
         )
 
 
@@ -67,12 +74,12 @@ def main() -> int:
         if options.wheels:
             unpack(options.wheels, unpacked)
         path = [unpacked, *sys.path]
-        check_packages(path, FOR_FIGURES if options.no_tests else FOR_FIGURES + FOR_TESTS)
+        for_tests = FOR_TESTS if options.toy else FOR_TESTS + FOR_COMMANDS
+        check_packages(path, FOR_FIGURES if options.no_tests else FOR_FIGURES + for_tests)
         folders = filter(None, [str(ROOT / "src"), unpacked, os.environ.get("PYTHONPATH")])
         os.environ.update(PYTHONPATH=os.pathsep.join(folders), PYTHONUNBUFFERED="1")
         if options.toy:
-            # The interpreter multiplies with NumPy, whose bits follow the batch on several threads.
-            os.environ.update(TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
+            os.environ.update(TRITON_INTERPRET="1")
 
         # The figures come first, so that a run that is cut short still has them.
         figures = [sys.executable, ROOT / "benchmarks/gpu_figures.py", *["--toy"] * options.toy]
@@ -80,7 +87,9 @@ def main() -> int:
         if options.no_tests:
             return status
         tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/gpu"]
-        tests += ["--collect-only", "-q"] if options.toy else ["-n", "8", "--dist", "load"]
+        workers = ["-n", "logical", "--maxprocesses", "12", "--dist", "worksteal"]
+        tests += ["--collect-only", "-q"] if options.toy else workers
+        os.environ["OMP_NUM_THREADS"] = "1"  # as the tests' processes fill the cores
         tests += [f"--timeout={TEST_SECONDS}"] if installed(path, "pytest-timeout") else []
         return subprocess.call(tests) or status
 

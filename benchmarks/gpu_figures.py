@@ -56,6 +56,7 @@ ROUNDS = 1 if TOY else 8  # of other inputs each, or the same few would be read 
 def microseconds(*works: Callable[[], object]) -> float:
     """Time some calls in turn, and return their mean."""
     if not TOY:
+        torch.cuda.synchronize()  # the graph's stream would not wait for the inputs to be made
         median = do_bench_cudagraph(lambda: [work() for work in works], return_mode="median")
         return 1e3 * median / len(works)
     start = time.perf_counter()

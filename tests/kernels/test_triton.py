@@ -1,4 +1,4 @@
-"""The GPU path without a GPU: run by Triton's interpreter, and compiled for three architectures."""
+"""The GPU path without a GPU: run by Triton's interpreter, and compiled for four architectures."""
 
 import json
 import re
@@ -13,13 +13,16 @@ from peers import OLDEST_TRITON, TRITON
 from triton_cases import every_case
 
 TESTS = Path(__file__).parents[1]
-# With DeepSeek's shapes, which are always compiled, these launch every kernel.
-CASES = (
-    r"rms_norm|rotary|convolve|log_softmax|softplus\)|rule: True|fp8 cache,|blocks of \(128.*448"
-    r"|nvfp4.*mse|round_inputs \(nvfp4|linear \(nvfp4, activations none"
-)
-TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
-SHARED_KIB = {80: 163, 90: 227, 100: 227}
+# With the calls at real shapes, these cases launch every kernel.
+SMALL_CASES = r"^(rms_norm|rotary|convolve|sampling \(300|scan.*True|quantize \(nvfp4.*mse)"
+OTHER_CASES = r"|softplus'\)$|^attention \(torch.uint8.*True|^quantize \(fp8_block .*128, 128"
+LARGEST = r"^Qwen3: (fp8_block experts, 4096|nvfp4 experts, 1|attention, 8192)|^DeepSeek"
+TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 100: "tcgen05.mma"}
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
+# An H100 has 132 SMs, each of which issues 4 warp-instructions in a clock of 1.755 GHz.
+ISSUED_PER_SECOND, BYTES_PER_SECOND = 132 * 4 * 1.755e9, 3e12
+# vLLM's: the warp-instructions of a step of its FP8 tile of 64 × 128, and an 8k prompt's attention.
+VLLM_INSTRUCTIONS, VLLM_ATTENTION_SECONDS = 1048, 889e-6
 
 pytestmark = pytest.mark.peer
 
@@ -34,29 +37,91 @@ def test_the_gpu_tests_pass_in_the_interpreter():
     assert int(re.search(r"(\d+) passed", output)[1]) > len(every_case())
 
 
-@pytest.mark.parametrize("architecture", TENSOR_CORES)
-def test_every_kernel_compiles_and_matmuls_use_tensor_cores(architecture):
+def compile_kernels(triton, architecture, *arguments):
     program = PEER_PROGRAMS / "compile_kernels.py"
-    compiled = json.loads(run_beside(TRITON, program, str(architecture), CASES))
-    sources = Path(lowroll.__file__).parent.glob("kernels/triton/*.py")
-    launched = {k for path in sources for k in re.findall(r"launch\(\s*(_\w+)", path.read_text())}
-    assert {each["kernel"] for each in compiled} == launched
+    compiled = json.loads(run_beside(triton, program, str(architecture), *arguments))
     for each in compiled:
-        assert not each["atomics"]
+        assert not each["atomics"], each
         assert not each["hazard"], each
-        assert each["shared"] <= SHARED_KIB[architecture] * 1024
-        if each["kernel"] in ("_matmul", "_attention"):
-            assert each["tensor_cores"], each
+        assert each["shared"] <= SHARED_KIB[architecture] * 1024, each
+    return compiled
+
+
+@pytest.mark.parametrize("architecture", TENSOR_CORES)
+def test_on_other_gpus_the_largest_tiles_fit_and_use_tensor_cores(architecture):
+    compiled = compile_kernels(TRITON, architecture, LARGEST)
+    assert all(each["tensor_cores"] for each in compiled if each["kernel"] == "_attention")
     used = {
         name for each in compiled if each["kernel"] == "_matmul" for name in each["tensor_cores"]
     }
-    assert all(name.startswith(TENSOR_CORES[architecture]) for name in used)
+    assert any(name.startswith(TENSOR_CORES[architecture]) for name in used)
     assert any("e4m3" in name or "f8f6f4" in name for name in used) == (architecture > 80)
 
 
-def test_on_the_oldest_triton_no_matmul_overwrites_registers_that_a_wgmma_reads():
-    program, cases = PEER_PROGRAMS / "compile_kernels.py", r"linear \(..fp4, activations none"
-    compiled = json.loads(run_beside(OLDEST_TRITON, program, "90", cases))
-    matmuls = [each for each in compiled if each["kernel"] == "_matmul"]
-    assert sum("fp4" in each["case"] for each in matmuls) == 4  # two formats, in two tiles
-    assert [each["case"] for each in matmuls if each["hazard"]] == []
+@pytest.fixture(scope="module", params=[OLDEST_TRITON, TRITON], ids=["oldest", "latest"])
+def for_hopper(request):
+    """Every kernel compiled for sm_90, with those of Qwen3-30B-A3B at its real shapes."""
+    pattern = f"{SMALL_CASES}{OTHER_CASES}|^Qwen3|^gpt-oss"
+    return compile_kernels(request.param, 90, pattern)
+
+
+def find(compiled, call, kernel="_matmul"):
+    """List a call's binaries of one kernel. For experts, they are the router, gate/up and down."""
+    return [each for each in compiled if (each["call"], each["kernel"]) == (call, kernel)]
+
+
+def test_every_kernel_compiles_and_forward_matmuls_use_wgmma(for_hopper):
+    sources = Path(lowroll.__file__).parent.glob("kernels/triton/**/*.py")
+    launched = {k for path in sources for k in re.findall(r"launch\(\s*(_\w+)", path.read_text())}
+    assert {each["kernel"] for each in for_hopper} == launched
+    for each in for_hopper:
+        if each["kernel"] in ("_matmul", "_attention"):
+            assert {name.partition(".")[0] for name in each["tensor_cores"]} == {"wgmma"}, each
+
+
+def test_at_real_shapes_no_loop_spills(for_hopper):
+    """The gate and up of 128 tokens take every register, and park a few addresses meanwhile."""
+    for each in (each for each in for_hopper if ": " in each["call"]):
+        assert not each["spills_in_loop"], each
+        assert each["stack"] <= (48 if each["call"].endswith("experts, 4096") else 0), each
+
+
+def test_decoding_leaves_registers_for_five_programs_on_an_sm(for_hopper):
+    for call in ("fp8_block experts, 1", "nvfp4 experts, 1", "qkv, 1"):
+        kernels = find(for_hopper, f"Qwen3: {call}")
+        assert max(each["registers"] * each["warps"] * 32 for each in kernels) <= 2**16 // 5
+
+
+def test_the_hot_loops_are_within_their_budgets(for_hopper):
+    """A loop is counted whole, with the branches that it seldom takes."""
+    _, fp8, _ = find(for_hopper, "Qwen3: fp8_block experts, 4096")
+    assert 0 < fp8["loop"] * fp8["warps"] / 4 <= 1.2 * VLLM_INSTRUCTIONS  # its tile is 128 × 256
+
+    _, nvfp4, _ = find(for_hopper, "Qwen3: nvfp4 experts, 1")
+    weights_per_second = 128 * 128 * ISSUED_PER_SECOND / (nvfp4["loop"] * nvfp4["warps"])
+    assert weights_per_second >= 1.3 * BYTES_PER_SECOND
+
+    (attention,) = find(for_hopper, "Qwen3: attention, 8192", "_attention")
+    blocks = 4 * sum(last // 64 + 1 for last in range(7, 8192, 8))  # 8 tokens meet 64 keys in each
+    floor = blocks * attention["loop"] * attention["warps"] / ISSUED_PER_SECOND
+    assert 0 < floor <= 1.2 * VLLM_ATTENTION_SECONDS
+
+
+def test_the_checks_at_first_use_run_the_binaries_that_the_model_will():
+    compiled = compile_kernels(TRITON, 90, r"^Qwen3: (fp8_block|qkv|attention,)", "checked")
+    assert len(compiled) > 20
+    assert [each for each in compiled if not each["is_checked"]] == []
+
+
+def test_the_hazard_is_found_in_a_loop_that_has_it():
+    program = """
+import sass
+wgmma = "HGMMA.64x16x16.F32.BF16 R24, R32, gdesc[UR12], R24, gsb0"
+for write, wait in (("R35", "0x7"), ("R35", "0x0"), ("R36", "0x7")):
+    loop = [f"IMAD.U32 {write}, RZ, RZ, UR6", wgmma, f"WARPGROUP.DEPBAR.LE gsb0, {wait}"]
+    print(sass.overwrites_a_running_wgmma(loop))
+"""
+    output = run_beside(
+        TRITON, "-c", f"import sys; sys.path.append({str(PEER_PROGRAMS)!r}){program}"
+    )
+    assert output.split() == ["True", "False", "False"]

@@ -154,6 +154,13 @@ class EngineCore:
                 self.scheduler.kv_cache.free()
                 memory.release(self.model.device)
 
+    def share_device(self) -> None:
+        """Shrink a default KV cache to leave room for a trainer. No request may be running."""
+        self.clear_graphs()
+        self.scheduler.kv_cache.free()
+        memory.release(self.model.device)
+        self._use_cache(self._budget.allocate_cache(shared=True))
+
     def clear_graphs(self) -> None:
         """Drop any CUDA graphs. Call this between steps."""
         if self.runner.graphs:

@@ -41,6 +41,7 @@ class EngineServer:
         if replica_rank == 0:
             log_plan(engine.plan, "lowroll")
         self._core = core_of(engine)
+        self._core.share_device()  # a GPU looks idle while verl's actor is offloaded
         self._config = config
         self._seed = (config.seed << 32) + replica_rank
         self._request_numbers = itertools.count()

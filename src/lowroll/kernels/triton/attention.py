@@ -262,7 +262,7 @@ def _attention(
     main = narrow(_load(own, heads.value_size, heads.padded), TYPE)
     channels = tl.arange(0, heads.padded)[None, :]
     mask = valid[:, None] & (channels < heads.value_size)
-    if TYPE != tl.float32 and (sums is None or heads.padded > 128):
+    if tl.float32 != TYPE and (sums is None or heads.padded > 128):
         # Triton holds an operand in shared memory, and not in registers, only if it was loaded in
         # its type. So the queries pass through the memory that their results will take.
         index = (token if sums is None else token * splits + first_split) * ALL_HEADS + head
