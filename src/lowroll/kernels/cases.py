@@ -83,8 +83,8 @@ class CaseContext:
             weight = self.backend.allocate(shape, storage, quantizer)
         for index in range(shape[0]):
             matrix = self.normal(1, *shape[1:], scale=shape[2] ** -0.5, on_host=True)
-            is_quantized = isinstance(storage, Scheme)
-            weight.write(index, reference.quantize(matrix, storage) if is_quantized else matrix)
+            source = reference.quantize(matrix, storage) if isinstance(storage, Scheme) else matrix
+            weight.write(index, source)
         return weight
 
     def in_every_batch(self, run: Callable[[Tensor], list[Tensor]], most: int) -> _Results:
@@ -94,7 +94,7 @@ class CaseContext:
         """
         whole = run(torch.arange(_ROWS, device=self.device))
         sizes = [3] if self.device.type == "cpu" else [most >> i for i in range(most.bit_length())]
-        results = []
+        results: _Results = []
         for size in sizes:
             rows = torch.arange(-size, 0, device=self.device) % _ROWS
             results += zip(whole, run(rows), strict=True)
@@ -205,7 +205,7 @@ def experts_case(
     count = 4 if top_k else 1
     shapes = [(count, inner, hidden), (count, inner, hidden), (count, hidden, inner)]
     gate, up, down = (h and ctx.weight(shape, h) for shape, h in zip(shapes, held, strict=True))
-    if gate and held[0] == held[1]:
+    if gate and up and held[0] == held[1]:
         gate.quantizer = up.quantizer
     biases = (ctx.normal(*s[:2]) if has else None for s, has in zip(shapes, biased, strict=True))
     block = ExpertWeights(gate, up, down, function, tuple(biases))

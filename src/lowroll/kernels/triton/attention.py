@@ -386,20 +386,11 @@ def attention(
     key_scale, value_scale = float(scale * cache.scales[0]), float(cache.scales[1])
     constants = heads, dtype, tile.rows, members, tile.keys, SPLIT
     arguments = partial, sums, *inputs, key_scale, value_scale, *constants
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    runtime.launch(_attention, (programs, ways), *arguments, **options)
+    grid = programs, ways
+    runtime.launch(_attention, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
     if is_split:
-        rows = max(1, 128 // heads.padded.value)
-        inputs = partial, sums, positions, window_start, sinks, splits, value_scale
-        grid = tokens, ceil_div(count, rows)
-        runtime.launch(
-            _merge_splits,
-            grid,
-            out,
-            *inputs,
-            heads,
-            rows,
-            SPLIT,
-            num_warps=1 if rows > 1 else heads.padded.value // 128,
-        )
+        rows = max(1, 128 // heads.padded.value)  # so that a thread has four channels
+        states = partial, sums, positions, window_start, sinks, splits, value_scale
+        grid, warps = (tokens, ceil_div(count, rows)), rows * heads.padded.value // 128
+        runtime.launch(_merge_splits, grid, out, *states, heads, rows, SPLIT, num_warps=warps)
     return out

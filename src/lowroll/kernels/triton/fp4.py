@@ -32,7 +32,7 @@ _PLANES = tl.constexpr(
 
 
 @triton.jit
-def _planes(words: tl.tensor, factors: tl.tensor) -> tuple[tl.tensor, ...]:
+def _planes(words: tl.tensor, factors: tl.tensor) -> tl.tuple:
     """Decode each nibble of int16s to BF16, as its value × 2⁻¹²⁶ × its factor."""
     if INTERPRETED:  # which cannot run PTX
         scales = numerics.widen(factors) * 2.0**-126
