@@ -15,7 +15,8 @@ from checks import same_bits
 
 GIB = 2**30
 GPU = torch.device("meta")
-RESERVE = GIB + 4 * (8192 * (3 * (144 + 2 * 200) + 12 * 144) + 3 * 512 * tiny.VOCABULARY)
+# A step of 8,192 tokens, and the largest graph's of 4,096.
+RESERVE = GIB + 4 * (12288 * (3 * (144 + 2 * 200) + 12 * 144) + 6 * 512 * tiny.VOCABULARY)
 
 
 @pytest.fixture(scope="module")

@@ -85,6 +85,22 @@ def test_every_bf16_number_is_rounded_and_every_code_decoded_as_torch_does(devic
     assert same_bits(weight.decoded(0).cpu()[~expected.isnan()], expected[~expected.isnan()])
 
 
+def test_quotients_next_to_a_tie_round_as_the_references_do(device):
+    """A GPU divides by way of a reciprocal. The scales run from subnormal to nearly the largest."""
+    count = 2**15 if device.type == "cuda" else 8
+    generator = torch.Generator().manual_seed(0)
+    scales = torch.randint(1, 0x7B000000, (count, 1), generator=generator).int().view(torch.float32)
+    values = E4M3.decode(torch.arange(127).byte())
+    ties = scales * (values[1:] + values[:-1]) / 2
+    near = torch.cat(
+        [ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), scales * 500], dim=1
+    )
+    x = torch.cat([near, -near], dim=1)[:, None]
+    scheme = scheme_for("fp8_tensor")
+    ours = triton.quantize(x.to(device), scheme, scales.to(device))
+    assert_same_bytes(ours, reference.quantize(x, scheme, scales))
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.name)
 def test_views_types_extremes_and_faults(device, scheme):
     base = torch.randn(2, 64, 70)

@@ -34,7 +34,7 @@ def test_no_bit_depends_on_the_step_and_every_binary_was_checked(
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda fn, **_: compiled.append(fn.name))
     scheduler = core_of(engine).scheduler
     results = []
-    for tokens, sequences in ((512, 128), (4096, 128), (100, 3), (2048, 1)):
+    for tokens, sequences in ((512, 128), (8192, 128), (100, 3), (2048, 1)):
         scheduler.max_batch_tokens, scheduler.max_sequences = tokens, sequences
         scheduler.clear()
         results.append(engine.generate(prompts, n=4, max_tokens=6, top_p=0.9, ignore_eos=True))

@@ -5,6 +5,7 @@ import math
 import torch
 
 from lowroll.engine.cache import KVCache, pages_for
+from lowroll.engine.graphs import MAX_GRAPH_TOKENS
 from lowroll.engine.scheduler import max_logits
 from lowroll.engine.text import context_length
 from lowroll.kernels import KV_FORMATS, PAGE_SIZE
@@ -17,7 +18,7 @@ MIN_DEFAULT_TOKENS = 4096
 
 _CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 2**30, 2**20
 _CPU_RESERVE_BYTES = 2**28
-_GRAPH_BYTES = 2**30  # with attention's scratch
+_SCRATCH_BYTES = 2**30  # for attention, and for the kernels' checks at first use
 _IDLE_GPU_BYTES = 3 * 2**29  # more than one process's CUDA context takes
 _FP32 = torch.float32.itemsize
 _REMEDY = "Choose a smaller model, format or KV cache (kv_cache_tokens), or lower max_batch_tokens."
@@ -75,9 +76,10 @@ class MemoryBudget:
             return _CPU_RESERVE_BYTES
         matrices = (entry for entry in self._plan.entries if entry.is_matrix)
         quantizing = 2 * _FP32 * max(math.prod(entry.part_shape) for entry in matrices)
-        return _GRAPH_BYTES + max(self._step_bytes(), quantizing)
+        graphs = self._step_bytes(min(self.max_batch_tokens, MAX_GRAPH_TOKENS))
+        return _SCRATCH_BYTES + graphs + max(self._step_bytes(self.max_batch_tokens), quantizing)
 
-    def _step_bytes(self) -> int:
+    def _step_bytes(self, tokens: int) -> int:
         """Estimate a step's peak on a GPU: the widest layer's activations, and the logits."""
         entries = self._plan.entries
         embedding = next(entry for entry in entries if entry.role is Role.EMBEDDING)
@@ -89,8 +91,8 @@ class MemoryBudget:
             for entry in entries
             if entry.role in fan_out and entry.part_shape[1] == hidden
         )
-        logits = 3 * max_logits(self.max_batch_tokens, self.max_sequences) * vocab_size
-        return _FP32 * (self.max_batch_tokens * (widest + 12 * hidden) + logits)
+        logits = 3 * max_logits(tokens, self.max_sequences) * vocab_size
+        return _FP32 * (tokens * (widest + 12 * hidden) + logits)
 
     def cache_size(
         self, weight_bytes: int = 0, shared: bool = False, remedy: str = _REMEDY

@@ -14,7 +14,7 @@ from torch import Tensor
 from lowroll.engine.cache import KVCache
 from lowroll.kernels import PAGE_SIZE
 
-MAX_GRAPH_TOKENS = 2048
+MAX_GRAPH_TOKENS = 4096
 """The most tokens in a captured step. A larger one keeps the GPU busy while the host launches."""
 
 
@@ -41,14 +41,18 @@ def _power_of_two(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
+def _round_up(size: int, step: int) -> int:
+    """Round up to a power of two as far as `step`, and from there on to a multiple of it."""
+    return _power_of_two(size) if size <= step else -(-size // step) * step
+
+
 def padded_shape(inputs: ModelInputs) -> StepShape:
     """Round a step up to a captured shape. If it pads the tokens, it has a sequence for those."""
     tokens, sequences = len(inputs.input_ids), len(inputs.block_tables)
     if tokens == sequences:  # most steps only decode, so those are padded little
-        size = _power_of_two(tokens) if tokens <= 16 else -(-tokens // 16) * 16
-        return StepShape(size, size)
+        return StepShape(_round_up(tokens, 16), _round_up(tokens, 16))
     rows = max(sequences + 1, len(inputs.logits_indices))
-    return StepShape(_power_of_two(tokens, least=64), _power_of_two(rows, least=32))
+    return StepShape(_round_up(max(tokens, 64), 1024), _power_of_two(rows, least=32))
 
 
 class _CapturedGraph(NamedTuple):

@@ -151,10 +151,14 @@ def _twice(run: Callable[[slice], Tensor]) -> _Results:
 
 @_case(0)
 def quantize_case(scheme: Scheme, ctx: CaseContext) -> _Results:
-    stack = ctx.normal(2, 131, 160 if scheme.is_grouped else 150).bfloat16()
-    stack[0, :, :32] = 0
-    whole, last = (ctx.backend.quantize(x, scheme) for x in (stack, stack[1:]))
-    return [(whole.codes, last.codes), (whole.block_scales(), last.block_scales())]
+    """Quantize a ragged stack, and one whose sides are aligned as a real model's are."""
+    results = []
+    for shape in ((131, 160 if scheme.is_grouped else 150), (128, 256)):
+        stack = ctx.normal(2, *shape).bfloat16()
+        stack[0, :, :32] = 0
+        whole, last = (ctx.backend.quantize(x, scheme) for x in (stack, stack[1:]))
+        results += [(whole.codes, last.codes), (whole.block_scales(), last.block_scales())]
+    return results
 
 
 @_case(0)

@@ -1,8 +1,7 @@
 """Low-precision floats and shared arithmetic within a kernel.
 
-The floats are rounded by integer arithmetic, not by the hardware's casts. That gives the
-reference's bytes on every GPU, sm_80 included, and in the interpreter, whose own casts round
-otherwise.
+The interpreter's casts to FP8 and BF16 round wrongly, and sm_80 has none to FP8. There, and for 4
+bits, integer arithmetic gives the reference's bytes.
 """
 
 import triton
@@ -15,6 +14,7 @@ PLAIN, FP32, E4M3, E2M1, E8M0 = map(tl.constexpr, range(5))
 """How values or scales are stored. PLAIN values are floats, and have no scales."""
 KINDS = {Element.FP32: FP32, Element.E4M3: E4M3, Element.E2M1: E2M1, Element.E8M0: E8M0}
 INFINITY = tl.constexpr(float("inf"))
+SIGN = tl.constexpr(-(2**31))
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def magnitude_bits(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
     """Convert to fp32."""
-    if values.dtype == tl.bfloat16:
+    if INTERPRETED and values.dtype == tl.bfloat16:
         return float_of(values.to(tl.int16, bitcast=True).to(tl.int32) << 16)
     elif values.dtype == tl.float8e4nv:
         return decode(values.to(tl.uint8, bitcast=True), E4M3)
@@ -98,11 +98,15 @@ def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     FRACTION: tl.constexpr = 3 if ELEMENT == E4M3 else 1
     LOWEST: tl.constexpr = 121 if ELEMENT == E4M3 else 127
     magnitude = tl.minimum(magnitude_bits(values), 0x43E00000 if ELEMENT == E4M3 else 0x40C00000)
-    exponent = tl.maximum(magnitude >> 23, LOWEST)
-    lift = (exponent + (23 - FRACTION)) << 23
-    steps = bits_of(float_of(magnitude) + float_of(lift)) - lift
-    sign = (bits_of(values) >> 31) & (0x80 if ELEMENT == E4M3 else 0x8)
-    return (((exponent - LOWEST) << FRACTION) + steps) | sign
+    if not INTERPRETED and ELEMENT == E4M3 and tl.target_info.cuda_capability_geq(8, 9):
+        clamped = float_of(magnitude | (bits_of(values) & SIGN))
+        return clamped.to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.int32)
+    else:
+        exponent = tl.maximum(magnitude >> 23, LOWEST)
+        lift = (exponent + (23 - FRACTION)) << 23
+        steps = bits_of(float_of(magnitude) + float_of(lift)) - lift
+        sign = (bits_of(values) >> 31) & (0x80 if ELEMENT == E4M3 else 0x8)
+        return (((exponent - LOWEST) << FRACTION) + steps) | sign
 
 
 @triton.jit

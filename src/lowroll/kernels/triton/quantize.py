@@ -12,11 +12,11 @@ from lowroll.formats.scheme import SEARCH_CAP, SEARCH_GRID, SEARCH_STEPS
 from lowroll.kernels import cases
 from lowroll.kernels.triton import numerics, runtime
 from lowroll.kernels.triton.numerics import E2M1, E4M3, E8M0, bits_of, decode, encode, float_of
-from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
+from lowroll.kernels.triton.runtime import INTERPRETED, arange64, ceil_div, pid64, power_of_two
 from lowroll.kernels.triton.selftest import checked
 
 _TILE = 128 * 128
-_GROUP_TILE = 2048
+_INPUT_TILE, _WEIGHT_TILE = 2048, 4096  # a few tokens are done sooner by many small programs
 _AMAX, _POWER_ABOVE, _EVEN, _FLOOR, _MSE = map(tl.constexpr, range(5))
 _CAP, _GRID = tl.constexpr(SEARCH_CAP), tl.constexpr(SEARCH_GRID)
 _RULES = {"amax/448": 0, "modelopt": 0, "ue8m0": 1, "rceil": 1, "even": 2, "floor": 3, "mse": 4}
@@ -85,10 +85,21 @@ def _search_scales(
 
 @triton.jit
 def _divide(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
-    """Divide, rounding to nearest. A zero is passed by, as it sends a warp down a slow path."""
-    is_zero = values == 0
-    ratios = tl.div_rn(tl.where(is_zero, 1.0, values), tl.broadcast_to(divisors, values.shape))
-    return tl.where(is_zero, values, ratios)
+    """Divide, rounding to nearest, many values by each of a few divisors.
+
+    A product with the reciprocal, corrected by its remainder, is the rounded quotient. Extreme
+    divisors are first brought into a range in which that remainder is exact.
+    """
+    if INTERPRETED:  # whose fma rounds twice
+        return tl.div_rn(values, tl.broadcast_to(divisors, values.shape))
+    else:
+        lift = tl.where(divisors < 2.0**-60, 2.0**64, tl.where(divisors > 2.0**60, 2.0**-64, 1.0))
+        top, bottom = values * lift, divisors * lift
+        inverse = tl.broadcast_to(tl.div_rn(tl.full(lift.shape, 1, tl.float32), bottom), top.shape)
+        rough = top * inverse
+        remainder = tl.fma(tl.broadcast_to(-bottom, top.shape), rough, top)
+        magnitude = numerics.magnitude_bits(tl.fma(remainder, inverse, rough))
+        return float_of(magnitude | (bits_of(values) & numerics.SIGN))  # as -0 would lose its sign
 
 
 @triton.jit
@@ -220,8 +231,9 @@ def _launch_blocks(
     fits = rows >= min(block[0], height) and columns >= min(block[1], width)
     tensors = scales, codes, stack, overall
     arguments = *tensors, stack.stride(), (count, height, width), block, rule, rows, columns, fits
+    # So few registers let two programs share an SM, and one loads while the other computes.
     warps = 8 if rows * columns > 4096 else 4
-    runtime.launch(_quantize_blocks, (scales.numel(),), *arguments, num_warps=warps)
+    runtime.launch(_quantize_blocks, (scales.numel(),), *arguments, num_warps=warps, maxnreg=128)
     return scales
 
 
@@ -254,7 +266,7 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
     elif is_rowwise and group == power_of_two(group, most=128):
         scales = tensor.new_empty(scheme.scale_shape(shape), dtype=scheme.scale_type.dtype)
         columns = power_of_two(shape[-1], least=group, most=256)
-        height = _GROUP_TILE // columns
+        height = (_INPUT_TILE if shape[-2] == 1 else _WEIGHT_TILE) // columns
         grid = (ceil_div(len(stack) * shape[-2], height) * ceil_div(shape[-1], columns),)
         tensors = codes, scales, stack, overalls
         sizes = stack.stride(), *stack.shape
