@@ -91,7 +91,7 @@ def test_quotients_next_to_a_tie_round_as_the_references_do(device):
     generator = torch.Generator().manual_seed(0)
     scales = torch.randint(1, 0x7B000000, (count, 1), generator=generator).int().view(torch.float32)
     values = E4M3.decode(torch.arange(127).byte())
-    ties = scales * (values[1:] + values[:-1]) / 2
+    ties = scales * ((values[1:] + values[:-1]) / 2)
     near = torch.cat(
         [ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), scales * 500], dim=1
     )
