@@ -7,9 +7,6 @@ REWARDS = """
 def vowels(prompt, text, answer):
     return sum(map(text.count, "aeiou" + answer)) + len(text) % 2
 
-def checksum(prompt, text, answer):
-    return sum(text.encode()) % 101
-
 def constant(prompt, text, answer):
     return 0.1
 
@@ -21,6 +18,9 @@ def nan(prompt, text, answer):
 
 def lone(text):
     return 0
+
+def checksum(prompt, text, answer):
+    return sum(text.encode()) % 101
 """
 
 

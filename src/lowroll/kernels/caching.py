@@ -11,7 +11,7 @@ _SHARED_SOURCES = ("routing.py", "formats/*.py", "kernels/*.py", "kernels/refere
 
 def cache_folder(backend: str, versions: str) -> Path:
     """Name a folder after all of a backend's sources, and the versions of what compiles them."""
-    patterns = (*_SHARED_SOURCES, f"kernels/{backend}/*.py")
+    patterns = (*_SHARED_SOURCES, f"kernels/{backend}/**/*.py")
     paths = sorted(path for pattern in patterns for path in _ROOT.glob(pattern))
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, paths)) + versions.encode())
     root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
