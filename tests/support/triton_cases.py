@@ -59,7 +59,12 @@ def other_cases():
         yield cases.attention_case(dtype, 6, (1, 24, 16), False, False)
     blocks = (Scheme(block=block) for block in ((64, 128), (131, 200), (1, 100)))
     searched = map(scheme_for, ("nvfp4_mse", "mxfp4_mse"))
-    yield from map(cases.quantize_case, (*SCHEMES, *blocks, *searched))
+    for scheme in (*SCHEMES, *blocks, *searched):
+        shape = 131, width(150, Held(scheme))
+        yield cases.quantize_case(scheme, torch.bfloat16, shape, False, False)
+    for scheme in SCHEMES:  # as gpt-oss's experts lie
+        yield cases.quantize_case(scheme, torch.float32, (128, 96), True, False)
+        yield cases.quantize_case(scheme, torch.bfloat16, (96, 128), True, True)
     for scheme in SCHEMES:
         yield cases.round_inputs_case(scheme.for_inputs("dynamic"), width(150, Held(scheme)))
 

@@ -150,15 +150,22 @@ def _twice(run: Callable[[slice], Tensor]) -> _Results:
 
 
 @_case(0)
-def quantize_case(scheme: Scheme, ctx: CaseContext) -> _Results:
-    """Quantize a ragged stack, and one whose sides are aligned as a real model's are."""
-    results = []
-    for shape in ((131, 160 if scheme.is_grouped else 150), (128, 256)):
-        stack = ctx.normal(2, *shape).bfloat16()
-        stack[0, :, :32] = 0
-        whole, last = (ctx.backend.quantize(x, scheme) for x in (stack, stack[1:]))
-        results += [(whole.codes, last.codes), (whole.block_scales(), last.block_scales())]
-    return results
+def quantize_case(
+    scheme: Scheme,
+    dtype: torch.dtype,
+    shape: tuple[int, int],
+    is_transposed: bool,
+    is_strided: bool,
+    ctx: CaseContext,
+) -> _Results:
+    """Quantize two matrices that lie by rows or by columns, in every place or in every other."""
+    step = 1 + is_strided
+    lines, length = reversed(shape) if is_transposed else shape
+    stack = ctx.normal(2, lines, step * length).to(dtype)[..., ::step]
+    stack = stack.mT if is_transposed else stack
+    stack[0, :, :32] = 0
+    whole, last = (ctx.backend.quantize(x, scheme) for x in (stack, stack[1:]))
+    return [(whole.codes, last.codes), (whole.block_scales(), last.block_scales())]
 
 
 @_case(0)

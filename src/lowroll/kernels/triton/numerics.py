@@ -98,15 +98,21 @@ def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     FRACTION: tl.constexpr = 3 if ELEMENT == E4M3 else 1
     LOWEST: tl.constexpr = 121 if ELEMENT == E4M3 else 127
     magnitude = tl.minimum(magnitude_bits(values), 0x43E00000 if ELEMENT == E4M3 else 0x40C00000)
-    if not INTERPRETED and ELEMENT == E4M3 and tl.target_info.cuda_capability_geq(8, 9):
-        clamped = float_of(magnitude | (bits_of(values) & SIGN))
-        return clamped.to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.int32)
+    exponent = tl.maximum(magnitude >> 23, LOWEST)
+    lift = (exponent + (23 - FRACTION)) << 23
+    steps = bits_of(float_of(magnitude) + float_of(lift)) - lift
+    sign = (bits_of(values) >> 31) & (0x80 if ELEMENT == E4M3 else 0x8)
+    return (((exponent - LOWEST) << FRACTION) + steps) | sign
+
+
+@triton.jit
+def to_e4m3(values: tl.tensor) -> tl.tensor:
+    """Encode as `encode` does, in bytes that are only to be stored, by the hardware's cast."""
+    if not INTERPRETED and tl.target_info.cuda_capability_geq(8, 9):
+        clamped = tl.minimum(magnitude_bits(values), 0x43E00000) | (bits_of(values) & SIGN)
+        return float_of(clamped).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
-        exponent = tl.maximum(magnitude >> 23, LOWEST)
-        lift = (exponent + (23 - FRACTION)) << 23
-        steps = bits_of(float_of(magnitude) + float_of(lift)) - lift
-        sign = (bits_of(values) >> 31) & (0x80 if ELEMENT == E4M3 else 0x8)
-        return (((exponent - LOWEST) << FRACTION) + steps) | sign
+        return encode(values, E4M3).to(tl.uint8)
 
 
 @triton.jit

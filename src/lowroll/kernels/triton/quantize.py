@@ -1,6 +1,7 @@
 """Quantizers for every format. They read a stack of any shape and strides where it lies."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -153,7 +154,7 @@ def _quantize_groups(
         target = codes + rows[:, None] * (width // 2) + pairs
         tl.store(target, low | (high << 4), valid & (pairs < width // 2))
     else:
-        result = tl.reshape(encode(ratios, E4M3), (ROWS, COLUMNS))
+        result = tl.reshape(numerics.to_e4m3(ratios), (ROWS, COLUMNS))
         tl.store(codes + rows[:, None] * width + columns, result, valid & (columns < width))
 
 
@@ -203,7 +204,7 @@ def _quantize_blocks(
         tl.store(own, stored)
         codes += matrix * shape[1] * shape[2]
         if FITS:
-            result = encode(_divide(values, divisor), E4M3)
+            result = numerics.to_e4m3(_divide(values, divisor))
             tl.store(codes + rows[:, None] * shape[2] + columns, result, mask)
         else:
             for row in range(top, bottom, ROWS):
@@ -212,7 +213,7 @@ def _quantize_blocks(
                     mask = (rows < bottom)[:, None] & (columns < right)
                     ratios = _divide(_read(x, strides, rows, columns, mask), divisor)
                     pointers = codes + rows[:, None] * shape[2] + columns
-                    tl.store(pointers, encode(ratios, E4M3), mask)
+                    tl.store(pointers, numerics.to_e4m3(ratios), mask)
 
 
 def _as_stack(tensor: Tensor) -> Tensor:
@@ -249,7 +250,17 @@ def amax(tensor: Tensor) -> Tensor:
     return maxima.amax(1).view(*tensor.shape[:-2], 1)
 
 
-@checked(cases.quantize_case, lambda tensor, scheme, overall=None: (scheme,))
+def _sizes(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> tuple[Any, ...]:
+    """Describe a stack for its check. Of a large side, only its alignment is compiled in."""
+    height, width = tensor.shape[-2:]
+    down, across = tensor.stride()[-2:]
+    is_transposed = height > 1 and down < across
+    is_strided = (down if is_transposed else across) > 1
+    shape = min(height, 128 + height % 16) or 1, min(width, 2 * _TILE + width % 128) or 32
+    return scheme, tensor.dtype, shape, is_transposed, is_strided
+
+
+@checked(cases.quantize_case, _sizes)
 def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> QuantizedTensor:
     stack = _as_stack(tensor)
     shape = tensor.shape
