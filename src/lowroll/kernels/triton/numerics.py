@@ -107,7 +107,11 @@ def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_e4m3(values: tl.tensor) -> tl.tensor:
-    """Encode as `encode` does, in bytes that are only to be stored, by the hardware's cast."""
+    """Encode as `encode` does, in bytes that are only to be stored, by the hardware's cast.
+
+    Bytes that a kernel decodes again need `encode`. With this cast for NVFP4's scales, Triton 3.6
+    compiled a quantizer that gave wrong bytes for transposed fp32 stacks.
+    """
     if not INTERPRETED and tl.target_info.cuda_capability_geq(8, 9):
         clamped = tl.minimum(magnitude_bits(values), 0x43E00000) | (bits_of(values) & SIGN)
         return float_of(clamped).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
