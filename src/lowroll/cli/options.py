@@ -66,7 +66,7 @@ KeepSpecialTokens = Annotated[
 ]
 Stop = Annotated[list[str] | None, Option(help="End a sample here. Repeatable.")]
 Backend = Annotated[str, Option(help="auto, or one that `lowroll backends` lists.")]
-KvCacheTokens = Annotated[int | None, Option(help="By default, what fits in 1 GiB.")]
+KvCacheTokens = Annotated[int | None, Option(help="By default, what fits in 1 GiB or the GPU.")]
 ApiKey = Annotated[str | None, Option(envvar="LOWROLL_API_KEY", help="The server's key.")]
 DEVICES = "cpu, cuda, cuda:N, or auto for a GPU if there is one."
 Device = Annotated[str, Option(help=DEVICES)]
