@@ -10,7 +10,6 @@ Queries and probabilities are rounded for the tensor cores: to BF16 for a BF16 c
 for an FP8 cache, whose codes the hardware converts to that two at a time.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,16 @@ from torch import Tensor
 from lowroll.kernels import cases
 from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
 from lowroll.kernels.triton import runtime, tiles
-from lowroll.kernels.triton.numerics import E4M3, INFINITY, INTERPRETED, decode, dot, narrow
+from lowroll.kernels.triton.numerics import (
+    E4M3,
+    INFINITY,
+    INTERPRETED,
+    LOG2_E,
+    LOWEST,
+    decode,
+    dot,
+    narrow,
+)
 from lowroll.kernels.triton.runtime import ceil_div, pid64, power_of_two
 from lowroll.kernels.triton.selftest import checked
 
@@ -29,8 +37,6 @@ SPLIT = 512
 """The positions in a split."""
 
 _PAGE = tl.constexpr(PAGE_SIZE)
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_LOWEST = tl.constexpr(-1e30)  # the largest score before any is seen; -inf would give NaN
 _SCRATCH_BYTES = 2**28
 _PROGRAMS = 4096  # beyond so many, a program takes several splits
 
@@ -150,7 +156,7 @@ def _attend(
         if SPLIT is not None and block % SPLIT == 0:
             earlier = _merge(earlier, (largest, total, acc))
             # The next key that a row sees now rescales its sums by zero.
-            largest = tl.full((ROWS,), _LOWEST, tl.float32)
+            largest = tl.full((ROWS,), LOWEST, tl.float32)
         new_largest = tl.maximum(largest, tl.max(scores, 1) * rows.scale)
         weights = tl.exp2(_fma(scores, rows.scale, -new_largest[:, None]))
         rescale = tl.exp2(largest - new_largest)
@@ -172,7 +178,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 def _empty(ROWS: tl.constexpr, PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return the state of a softmax that has seen no key."""
     total = tl.zeros((ROWS,), tl.float32)
-    return total + _LOWEST, total, tl.zeros((ROWS, PADDED), tl.float32)
+    return total + LOWEST, total, tl.zeros((ROWS, PADDED), tl.float32)
 
 
 @triton.jit
@@ -188,7 +194,7 @@ def _merge(a: tl.tuple, b: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 def _result(state: tl.tuple, sinks: tl.tensor, head: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Normalize the sums, counting each head's sink."""
     if sinks is not None:
-        sink = tl.load(sinks + head) * _LOG2_E
+        sink = tl.load(sinks + head) * LOG2_E
         state = _merge(state, (sink, tl.full(sink.shape, 1, tl.float32), tl.zeros_like(state[2])))
     return state[2] * tl.div_rn(tl.full(state[1].shape, scale, tl.float32), state[1])[:, None]
 
@@ -274,7 +280,7 @@ def _attention(
     if heads.padded_rest > 0:
         REST: tl.constexpr = heads.key_size - heads.value_size
         rest = narrow(_load(own + heads.value_size, REST, heads.padded_rest), TYPE)
-    scale = tl.cast(key_scale * _LOG2_E, tl.float32)
+    scale = tl.cast(key_scale * LOG2_E, tl.float32)
     table, base = tables + sequence * table_width, pages + kv_head * heads.key_size
     rows = _Rows(main, rest, firsts, lasts, common, table, base, scale)
     start = first // BLOCK * BLOCK
@@ -320,7 +326,7 @@ def _merge_splits(
         for offset in tl.static_range(AT_ONCE):
             index = (token * splits + tl.minimum(start + offset, last)) * ALL_HEADS + head
             # A split past the last repeats that, as if its scores were too low to count.
-            largest = tl.where(start + offset <= last, tl.load(sums + 2 * index), _LOWEST)
+            largest = tl.where(start + offset <= last, tl.load(sums + 2 * index), LOWEST)
             total = tl.load(sums + 2 * index + 1)
             acc = _load(partial + index * heads.value_size, heads.value_size, heads.padded)
             state = _merge(state, (largest, total, acc))

@@ -4,6 +4,8 @@ The interpreter's casts to FP8 and BF16 round wrongly, and sm_80 has none to FP8
 bits, integer arithmetic gives the reference's bytes.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -14,6 +16,9 @@ PLAIN, FP32, E4M3, E2M1, E8M0 = map(tl.constexpr, range(5))
 """How values or scales are stored. PLAIN values are floats, and have no scales."""
 KINDS = {Element.FP32: FP32, Element.E4M3: E4M3, Element.E2M1: E2M1, Element.E8M0: E8M0}
 INFINITY = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(math.log2(math.e))
+LOWEST = tl.constexpr(-1e30)
+"""A softmax's largest score before it has seen any. -inf would give NaN."""
 SIGN = tl.constexpr(-(2**31))
 
 
@@ -79,7 +84,7 @@ def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def wait_for(total: tl.tensor) -> tl.tensor:
     """Return a matmul's result, once the tensor cores are done with its operands' registers.
 
-    Left to run on, Triton 3.6 would decode the next step's weights into registers that Hopper's
+    Left to run on, Triton 3.6 would write the next step's operand into registers that Hopper's
     wgmmas still read. Any use of the result prevents that, and this one costs no instruction.
     """
     if INTERPRETED:
@@ -96,13 +101,13 @@ def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     bits, rounded, at the bottom of the sum. Subnormals share the smallest normal value's power.
     """
     FRACTION: tl.constexpr = 3 if ELEMENT == E4M3 else 1
-    LOWEST: tl.constexpr = 121 if ELEMENT == E4M3 else 127
+    LEAST: tl.constexpr = 121 if ELEMENT == E4M3 else 127
     magnitude = tl.minimum(magnitude_bits(values), 0x43E00000 if ELEMENT == E4M3 else 0x40C00000)
-    exponent = tl.maximum(magnitude >> 23, LOWEST)
+    exponent = tl.maximum(magnitude >> 23, LEAST)
     lift = (exponent + (23 - FRACTION)) << 23
     steps = bits_of(float_of(magnitude) + float_of(lift)) - lift
     sign = (bits_of(values) >> 31) & (0x80 if ELEMENT == E4M3 else 0x8)
-    return (((exponent - LOWEST) << FRACTION) + steps) | sign
+    return (((exponent - LEAST) << FRACTION) + steps) | sign
 
 
 @triton.jit

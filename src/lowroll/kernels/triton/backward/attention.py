@@ -6,7 +6,6 @@ subtrees. So each sum has one owner. Operands are BF16, and keys and values are 
 them, without its scales.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -16,11 +15,20 @@ from torch import Tensor
 
 from lowroll.kernels.gradients import TreeAttention
 from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numerics import E4M3, INFINITY, decode, dot, encode, narrow, widen
-from lowroll.kernels.triton.runtime import INTERPRETED, arange64, ceil_div, pid64, power_of_two
+from lowroll.kernels.triton.numerics import (
+    E4M3,
+    INFINITY,
+    LOG2_E,
+    LOWEST,
+    decode,
+    dot,
+    encode,
+    narrow,
+    wait_for,
+    widen,
+)
+from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_LOWEST = tl.constexpr(-1e30)  # below any score, but finite, as a tile may hide all keys from a row
 _RUN = tl.constexpr(1024)
 # By the padded size of a head: the tokens that a program owns, those of a step, and its warps.
 _TILES = {64: (64, 64, 4), 128: (128, 64, 8), 256: (64, 16, 8)}
@@ -76,19 +84,6 @@ def _products(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return dot(a, tl.trans(b), tl.zeros((a.shape[0], b.shape[0]), tl.float32))
 
 
-@triton.jit
-def _accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Compute total + a @ b, where `a` lies in registers, and wait for the result.
-
-    If only the next step read the sum, Triton 3.6 would let this one's wgmmas run on while that
-    step may overwrite their registers. The move reads it, and the assembler then drops the move.
-    """
-    total = dot(a, b, total)
-    if not INTERPRETED:
-        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
-    return total
-
-
 @triton.jit(do_not_specialize=["count", "longest"])
 def _query_grads(
     d_queries: tl.tensor,
@@ -138,10 +133,10 @@ def _query_grads(
         starts = _load_index(window_start, own, count, depth)
         begin = tl.min(starts)
 
-    largest = tl.full((OWN,), _LOWEST, tl.float32)
+    largest = tl.full((OWN,), LOWEST, tl.float32)
     total = tl.zeros((OWN,), tl.float32)
     if sinks is not None:
-        largest = tl.maximum(largest, tl.load(sinks + head) * _LOG2_E)
+        largest = tl.maximum(largest, tl.load(sinks + head) * LOG2_E)
         total += 1.0
     acc = tl.zeros((OWN, SIZE), tl.float32)
     for IN_TILE in tl.static_range(2):
@@ -161,12 +156,12 @@ def _query_grads(
                 visible &= starts[:, None] <= steps[None, :]
             k = _load_head(keys, seen, count, kv_head, kv_heads, size, SIZE)
             v = _load_head(values, seen, count, kv_head, kv_heads, v_size, SIZE)
-            scores = tl.where(visible, _products(q, k) * (score_scale * _LOG2_E), -INFINITY)
+            scores = tl.where(visible, _products(q, k) * (score_scale * LOG2_E), -INFINITY)
             new_largest = tl.maximum(largest, tl.max(scores, 1))
             probs = tl.exp2(scores - new_largest[:, None])
             rescale = tl.exp2(largest - new_largest)
             d_scores = probs * (_products(dy, v) - mean_grad[:, None])
-            acc = _accumulate(narrow(d_scores, keys.dtype.element_ty), k, acc * rescale[:, None])
+            acc = wait_for(dot(narrow(d_scores, keys.dtype.element_ty), k, acc * rescale[:, None]))
             largest = new_largest
             total = total * rescale + tl.sum(probs, 1)
 
@@ -238,11 +233,11 @@ def _key_value_grads(
             visible &= (
                 _load_index(window_start, tokens, count, 0)[None, :] <= own_positions[:, None]
             )
-        scores = _products(k, q) * (score_scale * _LOG2_E) - log_total[None, :]
+        scores = _products(k, q) * (score_scale * LOG2_E) - log_total[None, :]
         probs = tl.exp2(tl.where(visible, scores, -INFINITY))
         d_scores = probs * (_products(v, dy) - mean_grad[None, :])
-        dv = _accumulate(narrow(probs, d_output.dtype.element_ty), dy, dv)
-        dk = _accumulate(narrow(d_scores, queries.dtype.element_ty), q, dk)
+        dv = wait_for(dot(narrow(probs, d_output.dtype.element_ty), dy, dv))
+        dk = wait_for(dot(narrow(d_scores, queries.dtype.element_ty), q, dk))
 
     pointers, mask = _head(d_keys, own, count, head, heads, size, SIZE)
     tl.store(pointers, dk * key_grad_scale, mask)
@@ -310,6 +305,6 @@ def attention(
     runtime.launch(_key_value_grads, grid, *arguments, **options)
     d_sinks = None
     if sinks is not None:
-        probs = (sinks[:, None] * _LOG2_E.value - log_totals).exp2()
+        probs = (sinks[:, None] * LOG2_E.value - log_totals).exp2()
         d_sinks = (probs * mean_grads).sum(1) * -value_scale
     return d_queries, by_head[0].sum(2), by_head[1].sum(2), d_sinks
