@@ -138,5 +138,5 @@ def test_the_gpu_benchmark_starts_where_lowroll_is_not_installed(tmp_path):
                 wheel.write(file.locate(), file)
     result = run([*command, "--wheels", tmp_path])
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    assert result.stdout.count(" 0 of 2 ") == 1  # no logprob differs
+    assert result.stdout.count(" 0 of 2 ") == 2  # no logprob differs, in either format
     assert "tests/gpu/test_operations.py" in result.stdout

@@ -16,7 +16,7 @@ TESTS = Path(__file__).parents[1]
 # With the calls at real shapes, these cases launch every kernel.
 SMALL_CASES = r"^(rms_norm|rotary|convolve|sampling \(300|scan.*True|quantize \(nvfp4.*mse)"
 OTHER_CASES = r"|softplus'\)$|^attention \(torch.uint8.*True|^quantize \(fp8_block .*128, 128"
-LARGEST = r"^Qwen3: (fp8_block experts, 4096|nvfp4 experts, 1|attention, 8192)|^DeepSeek"
+LARGEST = r"^Qwen3: (fp8_block experts, 4096|nvfp4 experts, 1|attention, 8192|backward)|^DeepSeek"
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 100: "tcgen05.mma"}
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 # An H100 has 132 SMs, each of which issues 4 warp-instructions in a clock of 1.755 GHz.
@@ -47,14 +47,21 @@ def compile_kernels(triton, architecture, *arguments):
     return compiled
 
 
+def assert_has_every_kernel(compiled):
+    sources = Path(lowroll.__file__).parent.glob("kernels/triton/**/*.py")
+    launched = {k for path in sources for k in re.findall(r"launch\(\s*(_\w+)", path.read_text())}
+    assert {each["kernel"] for each in compiled} == launched
+
+
 @pytest.mark.parametrize("architecture", TENSOR_CORES)
-def test_on_other_gpus_the_largest_tiles_fit_and_use_tensor_cores(architecture):
-    compiled = compile_kernels(TRITON, architecture, LARGEST)
-    assert all(each["tensor_cores"] for each in compiled if each["kernel"] == "_attention")
+def test_on_other_gpus_every_kernel_compiles_and_matmuls_use_tensor_cores(architecture):
+    compiled = compile_kernels(TRITON, architecture, f"{SMALL_CASES}{OTHER_CASES}|{LARGEST}")
+    assert_has_every_kernel(compiled)
+    assert all(x["tensor_cores"] for x in compiled if x["kernel"] in ("_matmul", "_attention"))
     used = {
         name for each in compiled if each["kernel"] == "_matmul" for name in each["tensor_cores"]
     }
-    assert any(name.startswith(TENSOR_CORES[architecture]) for name in used)
+    assert all(name.startswith(TENSOR_CORES[architecture]) for name in used), used
     assert any("e4m3" in name or "f8f6f4" in name for name in used) == (architecture > 80)
 
 
@@ -71,9 +78,7 @@ def find(compiled, call, kernel="_matmul"):
 
 
 def test_every_kernel_compiles_and_forward_matmuls_use_wgmma(for_hopper):
-    sources = Path(lowroll.__file__).parent.glob("kernels/triton/**/*.py")
-    launched = {k for path in sources for k in re.findall(r"launch\(\s*(_\w+)", path.read_text())}
-    assert {each["kernel"] for each in for_hopper} == launched
+    assert_has_every_kernel(for_hopper)
     for each in for_hopper:
         if each["kernel"] in ("_matmul", "_attention"):
             assert {name.partition(".")[0] for name in each["tensor_cores"]} == {"wgmma"}, each

@@ -104,6 +104,7 @@ REAL_CALLS = {
     "Qwen3: attention in FP8, 1": partial(attention, 1, torch.uint8),
     "Qwen3: backward": gradient_shapes.launch_qwen3_30b,
     "gpt-oss: mxfp4 experts, 1": partial(experts, "mxfp4", 1, 32, 2880, 2880, 4),
+    "gpt-oss: mxfp4 experts, 512": partial(experts, "mxfp4", 512, 32, 2880, 2880, 4),
     "DeepSeek-V3: attention, 1": partial(attention, 1, heads=128, kv_shape=(1, 576, 512)),
     "Others: backward": gradient_shapes.launch_other_families,
 }
