@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 import lowroll
 from lowroll import LowrollError
 from lowroll.planning import Precision, Role, expert_stacks, make_plan, meta_model
+from lowroll.planning.multimodal import is_tower_tensor
 from lowroll.planning.plan_document import from_document, to_document
 
 import moe_types
@@ -273,6 +274,19 @@ def test_vision_towers_are_listed_and_kept(folder, model_type, towers):
     outside = {name for name, why in plan.kept.items() if why == "outside the language model"}
     assert outside
     assert outside == {name for name in plan.kept | plan.quantized if name.startswith(towers)}
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", "qwen3_5", "qwen3_vl_moe"])
+def test_a_text_part_knows_the_towers_of_its_whole_model(model_type):
+    layers = {"num_hidden_layers": 1}
+    towers = {"vision_config": layers, "audio_config": layers}
+    if model_type != "gemma4":
+        towers = {"vision_config": {"depth": 1}}
+    config = AutoConfig.for_model(model_type, text_config={"num_hidden_layers": 2}, **towers)
+    entries = make_plan(meta_model(config)).entries
+    known = [is_tower_tensor(f"{model_type}_text", entry.pieces[0].name) for entry in entries]
+    assert any(known)
+    assert known == [entry.role is Role.TOWER for entry in entries]
 
 
 @pytest.mark.parametrize("inner", [INNER, HIDDEN, HIDDEN // 2, HIDDEN * 2])

@@ -9,8 +9,14 @@ from lowroll.planning.plans import Plan, Role
 _LANGUAGE_MODEL = re.compile(r"(?<![^.])language_model\.")
 # A text part's plan has no entries for the towers, so their prefixes are listed here.
 _TOWER_PREFIXES = {
+    "gemma4_text": (
+        *("model.vision_tower.", "model.embed_vision."),
+        *("model.audio_tower.", "model.embed_audio."),
+    ),
     "llama4_text": ("vision_model.", "multi_modal_projector."),
+    "qwen3_5_text": ("model.visual.",),
     "qwen3_5_moe_text": ("model.visual.",),
+    "qwen3_vl_moe_text": ("model.visual.",),
 }
 
 
