@@ -11,6 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from lowroll.errors import LowrollError, short_message
 from lowroll.planning.data_flow import DataFlow, aten, tensors_in
 from lowroll.planning.plans import CheckpointTensor, Role
+from lowroll.planning.publishers import published_name
 from lowroll.planning.roles import TensorUse
 
 _IDENTITY_OPS = (aten.alias, aten.clone, aten.detach, aten.squeeze)
@@ -62,10 +63,11 @@ def checkpoint_tensors(
 
     found = defaultdict(list)
     for saved_name, tensor in saved.items():
+        published = published_name(model_type, saved_name)
         slices = tracer.slices.get(tensor)
         for name in tracer.sources(tensor):
             use = uses[tensors[name]]
-            found[name].append(_locate(saved_name, tuple(tensor.shape), slices, use))
+            found[name].append(_locate(published, tuple(tensor.shape), slices, use))
     lost = [name for name, tensor in saved.items() if not tracer.sources(tensor)]
     lost += [name for name in tensors if name not in found]
     if lost:

@@ -15,6 +15,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from lowroll.errors import LowrollError, short_message, suggestion
 from lowroll.planning import old_transformers, ties
+from lowroll.planning.publishers import restate_config
 from lowroll.utils.isolation import isolated
 
 Model = str | os.PathLike[str] | nn.Module
@@ -121,9 +122,7 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
             "one, or check the name and that the Hugging Face Hub can be reached."
         )
     try:
-        values, _ = PreTrainedConfig.get_config_dict(path.parent)
-        _check_model_type(values.get("model_type"), path)
-        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+        config = parse_config(path)
         config.name_or_path = os.fspath(model)
         find = partial(fetch if download else find_local, model)
         if ties.is_tied(config) and ties.differs_on_disk(find):
@@ -133,6 +132,16 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
         raise
     except Exception as error:  # transformers reports a bad value by whatever it trips over
         raise LowrollError(f"Cannot read {path}: {short_message(error)}") from error
+
+
+def parse_config(path: Path) -> PreTrainedConfig:
+    """Parse a config.json as it stands, whatever the weights beside it hold."""
+    values, _ = PreTrainedConfig.get_config_dict(path.parent)
+    restated = restate_config(values)
+    _check_model_type(restated.get("model_type"), path)
+    if restated is values:
+        return AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+    return transformers.CONFIG_MAPPING[restated["model_type"]].from_dict(restated)
 
 
 def _check_model_type(model_type: object, path: Path) -> None:

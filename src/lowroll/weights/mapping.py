@@ -7,6 +7,7 @@ from functools import cached_property
 from lowroll.planning import CheckpointTensor, Entry, Plan, Role
 from lowroll.planning.modules import experts_module, module_of, parent_of
 from lowroll.planning.multimodal import text_name
+from lowroll.planning.publishers import published_name
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,8 @@ def written_mappings(entry: Entry, unstacked: Collection[str]) -> list[WeightMap
 class WeightMap:
     """An index of a plan's mappings, by every name that is accepted for a tensor.
 
-    A tensor may be named as on disk or as in memory, with its experts stacked or apart, and as in a
-    multimodal model or in its text part.
+    A tensor may be named as published, as transformers saves it or as in memory, with its experts
+    stacked or apart, and as in a multimodal model or in its text part.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -79,6 +80,7 @@ class WeightMap:
                 in_memory = CheckpointTensor(name, entry.shape)
                 mappings.append(WeightMapping(entry, in_memory, entry.transposed))
             mappings += saved_mappings(entry)  # These come last, and win where names coincide.
+        self._model_type = plan.model_type
         self._by_name = {mapping.tensor.name: mapping for mapping in mappings}
 
     @cached_property
@@ -86,8 +88,12 @@ class WeightMap:
         return {text_name(name): mapping for name, mapping in self._by_name.items()}
 
     def get(self, name: str) -> WeightMapping | None:
-        """Look up a tensor by its exact name, or else by its name in the text part."""
-        return self._by_name.get(name) or self._by_text_name.get(text_name(name))
+        """Look up a tensor by its exact name, or else by any other that it has."""
+        return (
+            self._by_name.get(name)
+            or self._by_name.get(published_name(self._model_type, name))
+            or self._by_text_name.get(text_name(name))
+        )
 
     def __contains__(self, name: str) -> bool:
         return self.get(name) is not None

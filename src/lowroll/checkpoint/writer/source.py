@@ -18,7 +18,7 @@ from lowroll.checkpoint.writer.companions import companions_in, copy_companions,
 from lowroll.checkpoint.writer.in_memory import InMemoryTensors
 from lowroll.errors import LowrollError, short_list
 from lowroll.planning import Model, Plan, unwrap_model
-from lowroll.planning.hf_models import find_local
+from lowroll.planning.hf_models import find_local, parse_config
 from lowroll.planning.modules import fold_indices
 from lowroll.planning.ties import is_tied
 from lowroll.utils.isolation import warn
@@ -102,7 +102,7 @@ def open_source(
     folder = download_companions(model)
     config = _without_quant_config(JsonSection.read(folder / "config.json").values)
     # `read_config` unties a head that differs from the embedding, and the output must say so.
-    if not is_tied(hf_model.config) and is_tied(type(hf_model.config).from_pretrained(folder)):
+    if not is_tied(hf_model.config) and is_tied(parse_config(folder / "config.json")):
         for section in (config, config.get("text_config") or {}):
             section["tie_word_embeddings"] = False
     files = {folder / "config.json", *companions_in(folder), *checkpoint.weight_files}
