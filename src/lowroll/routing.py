@@ -8,7 +8,7 @@ from typing import Any
 
 from lowroll.errors import LowrollError, check_choice, check_integer
 
-SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus", "none")
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus", "none", "sparsemixer")
 
 
 class RoutingMethod(IntEnum):
@@ -49,13 +49,17 @@ class Routing:
 
     Attributes:
         top_k: the number of experts that a token gets.
-        scoring: from logits to scores: `softmax`, `sigmoid`, `sqrtsoftplus` or `none`.
+        scoring: from logits to scores: `softmax`, `sigmoid`, `sqrtsoftplus` or `none`. Or
+            `sparsemixer`, as Phi-MoE routes in eval mode: experts are chosen one after another,
+            each weighted by a softmax over itself and the unchosen experts that are near it.
         renormalize: divide the chosen experts' scores by their sum.
         num_groups: the number of groups of experts, each ranked by its two best; 0 for none.
         topk_groups: choose only within this many of the best groups.
         scale: multiplies the weights, last of all.
         bias_space: what a bias is added to, `score` or `logit`; None if there is no bias. It moves
             the choice, and never the weights.
+        jitter: for `sparsemixer`, a logit x is near the chosen one c unless
+            (c - x) / max(c, |x|) is above twice this.
     """
 
     top_k: int
@@ -65,6 +69,7 @@ class Routing:
     topk_groups: int = 0
     scale: float = 1.0
     bias_space: str | None = None
+    jitter: float = 0.0
 
     def document(self) -> dict[str, Any]:
         """Describe the routing as reports store it."""
@@ -76,6 +81,7 @@ class Routing:
             "topk_groups": self.topk_groups,
             "scale": self.scale,
             "bias_space": self.bias_space,
+            **({"jitter": self.jitter} if self.is_sparsemixer else {}),
         }
 
     def __post_init__(self) -> None:
@@ -89,6 +95,17 @@ class Routing:
             raise LowrollError(f"The routing's scale must be positive, not {self.scale!r}.")
         if self.renormalize and self.scoring == "none":
             raise LowrollError("Raw logits cannot be renormalized: their sum may be zero.")
+        if not isinstance(self.jitter, Real) or not 0 <= self.jitter < math.inf:
+            raise LowrollError(f"The routing's jitter must be 0 or more, not {self.jitter!r}.")
+        if self.jitter and not self.is_sparsemixer:
+            raise LowrollError(f"Only sparsemixer has a jitter, and the scoring is {self.scoring}.")
+        if self.is_sparsemixer and (self.renormalize or self.num_groups or self.bias_space):
+            raise LowrollError("sparsemixer has no bias and no groups, and is not renormalized.")
+
+    @property
+    def is_sparsemixer(self) -> bool:
+        """Whether each chosen expert has a softmax of its own, so that it has no single score."""
+        return self.scoring == "sparsemixer"
 
     @property
     def is_grouped(self) -> bool:
@@ -142,6 +159,7 @@ class Routing:
     def __str__(self) -> str:
         clauses = {
             f"top {self.top_k} by {'logit' if self.scoring == 'none' else self.scoring}": True,
+            f"with a jitter of {self.jitter:g}": self.is_sparsemixer,
             f"with a bias on the {self.bias_space}": self.bias_space is not None,
             f"within {self.topk_groups} of {self.num_groups} groups": self.is_grouped,
             "renormalized": self.renormalize,

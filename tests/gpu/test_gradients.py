@@ -193,6 +193,7 @@ GPT_OSS = {"function": ("gpt_oss", 1.2, 1.702), "biased": True, "interleaved": T
         {"shape": (5, 136, 40), "tokens": 133, "dtype": BF16},
         GPT_OSS,
         {"function": ("clamped_silu", 0.7), "format": "fp32", "shape": (4, 24, 70)},
+        {"function": ("gelu_tanh",), "format": "fp32", "shape": (4, 24, 70)},
         {"function": ("relu2",), "format": "nvfp4", "shape": (5, 48, 32), "top_k": 3},
         {"format": "mxfp4", "shape": (1, 32, 64), "top_k": 1, "frozen": True},
     ],
@@ -237,6 +238,16 @@ def test_rms_norm(device, settings, monkeypatch):
     assert_like_the_reference(device, run, IN_FP32)
 
 
+@cases([{"biased": True}, {"biased": False}], [])
+def test_layer_norm(device, settings):
+    def run(side):
+        x, weight = side.leaf("x", 37, 3, 24) + 2, side.leaf("weight", 24)
+        bias = side.leaf("bias", 24) if settings["biased"] else None
+        return side.ops.layer_norm(x, weight, bias, 0.1)
+
+    assert_like_the_reference(device, run, IN_FP32)
+
+
 def test_rotary(device):
     def run(side):
         return side.ops.rotary(side.leaf("x", 7, 3, 24), side.random(7, 10), side.random(7, 10))
@@ -251,6 +262,7 @@ def test_rotary(device):
         {"scoring": "sigmoid", "renormalize": True, "scale": 2.5},
         {"scoring": "sqrtsoftplus", "renormalize": True},
         {"scoring": "none"},
+        {"scoring": "sparsemixer", "jitter": 0.4, "scale": 2.5},
     ],
     [],
 )

@@ -53,7 +53,7 @@ def test_routing_meets_the_peers_vectors(device, shared):
     tensors = load_file(shared / "vectors/routing.safetensors")
     for case in json.loads((shared / "vectors/cases.json").read_text())["routing"]:
         name, bias = case["name"], tensors.get(f"{case['name']}.bias")
-        routing = Routing(**{key: case[key] for key in Routing.__annotations__})
+        routing = Routing(**{key: case[key] for key in Routing(top_k=1).document()})
         logits = tensors[f"{name}.logits"][:3].float().to(device)
         ids, weights = triton.route(
             logits, routing, None if bias is None else bias.float().to(device)

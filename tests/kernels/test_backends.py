@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lowroll import Engine, LowrollError, MoeBackend, RoutingMethod, Supports
-from lowroll.kernels import cpu
+from lowroll import Engine, LowrollError, MoeBackend, Routing, RoutingMethod, Supports
+from lowroll.kernels import ActivationFunction, MoeRequirements, Requirements, choose_kernels, cpu
 
 import families
 import folders
@@ -93,6 +93,22 @@ def test_a_named_backend_refuses_with_every_reason(register):
         "it routes among at most 2 experts, not 4",
         "it chooses at most 1 experts, not 2.",
     ]
+
+
+def test_sparsemixer_goes_only_to_a_backend_that_declares_it(register):
+    register("silent")
+    register("declaring", speed=1.5, sparsemixer=True)
+    routing, sizes = Routing(top_k=2, scoring="sparsemixer"), {"hidden": 8, "inner": 8}
+    block = MoeRequirements(
+        routing=routing, function=ActivationFunction(), precisions=(), experts=4, **sizes
+    )
+    needs = Requirements("cpu", (), (block,))
+    auto, declaring, ours = (choose_kernels(name, needs) for name in ("auto", "declaring", "cpu"))
+    assert (auto.name, auto.router, ours.router) == ("silent", cpu, cpu)
+    assert declaring.router is declaring.moe is not cpu
+    assert not ours.fused.can_route(routing)
+    with pytest.raises(LowrollError, match="its routing does not declare sparsemixer"):
+        choose_kernels("silent", needs)
 
 
 def test_a_broken_plugin_is_named_and_the_other_backends_still_work(register):

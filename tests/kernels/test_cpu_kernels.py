@@ -1,5 +1,6 @@
 """Each CPU kernel against its reference, and against itself in other batches."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import pytest
@@ -17,9 +18,11 @@ from lowroll.kernels import (
     ExpertWeights,
     LayerCache,
     PagedBatch,
+    cases,
     cpu,
     reference,
 )
+from lowroll.kernels.interface import POINTWISE
 
 from checks import assert_invariant, same_bits
 
@@ -174,6 +177,7 @@ def test_experts_are_batch_invariant(precision):
         ActivationFunction("clamped_silu", 0.7),
         ActivationFunction("gpt_oss", 1.2, 1.702),
         ActivationFunction("relu2"),
+        ActivationFunction("gelu_tanh"),
     ],
     ids=lambda function: function.name,
 )
@@ -221,6 +225,17 @@ def test_rms_norm(rows, width, size):
     assert_close(cpu.rms_norm(x, weight, 1e-6), reference.rms_norm(x, weight, 1e-6))
 
 
+@given(width=st.integers(1, 300), mean=st.sampled_from([0, 3, -100]), biased=st.booleans())
+def test_layer_norm(width, mean, biased):
+    torch.manual_seed(width)
+    x, weight = torch.randn(3, 2, width) + mean, torch.randn(width)
+    bias = torch.randn(width) if biased else None
+    ours, theirs = (backend.layer_norm(x, weight, bias, 0.1) for backend in (cpu, reference))
+    wide = (None if each is None else each.double() for each in (weight, bias))
+    assert_close(theirs, torch.nn.functional.layer_norm(x.double(), [width], *wide, 0.1).float())
+    assert_close(ours, theirs, rtol=1e-6, atol=1e-6 * (5 + abs(mean)))  # the mean is rounded
+
+
 @given(
     tokens=st.integers(1, 9),
     heads=st.integers(1, 5),
@@ -237,6 +252,7 @@ def test_rotary(tokens, heads, half, rest):
 def test_norm_is_batch_invariant():
     x, weight = torch.randn(40, 150), torch.randn(150)
     assert_invariant(lambda rows: cpu.rms_norm(x[rows], weight, 1e-6), len(x))
+    assert_invariant(lambda rows: cpu.layer_norm(x[rows], weight, -weight, 1e-6), len(x))
 
 
 def attention_case(backend, heads, kv_heads, dim, window, dtype, has_sinks=False):
@@ -275,6 +291,16 @@ def test_attention(heads, window, dtype, has_sinks):
     assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_shape"), [(16, (2, 256, 0)), (16, (1, 512, 0)), (20, (1, 576, 512))], ids=str
+)
+@EACH_CACHE
+def test_attention_with_the_widest_heads(heads, kv_shape, dtype):
+    """These are the heads of Qwen3-Next, of Gemma 4's global layers, and of GLM-4.7-Flash."""
+    case = cases.attention_case(dtype, heads, kv_shape, False, False)
+    assert replace(case, tolerance=1e-5).fault(cpu, torch.device("cpu")) is None
+
+
 @pytest.mark.parametrize("window", [None, 21])
 @EACH_CACHE
 def test_attention_is_batch_invariant(window, dtype):
@@ -300,11 +326,18 @@ def test_samples_that_share_a_prompts_pages_attend_as_each_would_alone(prompt, n
     assert same_bits(together, torch.cat([run(cpu, row) for row in torch.arange(n).split(1)]))
 
 
-@pytest.mark.parametrize("function", ["sigmoid", "silu", "softplus", "exp"])
+@pytest.mark.parametrize("function", POINTWISE)
 def test_pointwise(function):
     x = torch.cat([torch.randn(30, 7) * 4, torch.tensor([[-200.0, -30, -1e-9, 0, 1e-9, 30, 80]])])
     assert_close(cpu.pointwise(x, function), reference.pointwise(x, function))
     assert_invariant(lambda rows: cpu.pointwise(x[rows], function), len(x))
+
+
+def test_tanh_keeps_its_digits_at_every_size():
+    sizes = torch.cat([torch.logspace(-30, 38, 500), torch.linspace(0, 3, 3000)])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])])
+    expected = x.double().tanh().float()
+    assert_close(cpu.pointwise(x, "tanh"), expected, rtol=3e-7, atol=0, equal_nan=True)
 
 
 def in_chunks(run, state_shape, size):
@@ -328,9 +361,10 @@ def assert_recurrent(run, state_shape):
 
 
 @pytest.mark.parametrize("biased", [False, True])
-def test_convolve(biased):
+@pytest.mark.parametrize("silu", [False, True])
+def test_convolve(biased, silu):
     x, taps, bias = torch.randn(22, 300), torch.randn(4, 300), torch.randn(300) if biased else None
-    assert_recurrent(lambda b, rows, *rest: b.convolve(x[rows], taps, bias, *rest), (3, 300))
+    assert_recurrent(lambda b, rows, *rest: b.convolve(x[rows], taps, bias, *rest, silu), (3, 300))
 
 
 @pytest.mark.parametrize("delta", [False, True])

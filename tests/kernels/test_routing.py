@@ -2,7 +2,7 @@
 
 import ast
 import json
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from transformers.models.phimoe.modeling_phimoe import sparsemixer
 
 import lowroll
 from lowroll import Engine, LowrollError, Routing, RoutingMethod
 from lowroll.kernels import cpu, reference
+from lowroll.kernels.reference.routing import weigh_experts
 from lowroll.planning.families import FAMILIES
 from lowroll.routing import SCORINGS
 
@@ -26,6 +28,7 @@ from outside import installed
 BACKENDS = pytest.mark.parametrize("backend", [cpu, reference], ids=["cpu", "reference"])
 MINIMAX = Routing(scoring="sigmoid", top_k=2, renormalize=True, bias_space="score")
 DEEPSEEK = replace(MINIMAX, num_groups=4, topk_groups=2, scale=2.5)
+PHI = Routing(scoring="sparsemixer", top_k=2, jitter=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +36,7 @@ def vectors(shared):
     tensors = load_file(shared / "vectors/routing.safetensors")
     cases = json.loads((shared / "vectors/cases.json").read_text())["routing"]
     assert len(cases) == 30
-    return tensors, [(c, Routing(**{f.name: c[f.name] for f in fields(Routing)})) for c in cases]
+    return tensors, [(c, Routing(**{key: c[key] for key in MINIMAX.document()})) for c in cases]
 
 
 @pytest.mark.parametrize("route", [lowroll.route, reference.route], ids=["cpu", "reference"])
@@ -77,6 +80,7 @@ def test_each_vector_is_classed_as_the_kernel_that_computes_it(vectors):
         replace(DEEPSEEK, bias_space="logit"),
         Routing(top_k=2, renormalize=True, scale=2.0),
         Routing(top_k=1, scoring="sigmoid", scale=2.0),
+        PHI,
     ],
     ids=str,
 )
@@ -104,7 +108,7 @@ def test_values_are_translated_by_name(engine):
 
 
 @given(
-    scoring=st.sampled_from(SCORINGS),
+    scoring=st.sampled_from([scoring for scoring in SCORINGS if scoring != PHI.scoring]),
     renormalize=st.booleans(),
     groups=st.sampled_from([(0, 0), (1, 1), (4, 2), (6, 3)]),
     bias_space=st.sampled_from([None, "score", "logit"]),
@@ -132,6 +136,40 @@ def test_the_kernel_matches_the_reference(scoring, renormalize, groups, bias_spa
 def test_routing_is_batch_invariant():
     logits, bias = torch.randn(40, 152), torch.randn(152)
     assert_invariant(lambda rows: cpu.route(logits[rows], DEEPSEEK, bias)[1], len(logits))
+    assert_invariant(lambda rows: cpu.route(logits[rows] + 50, PHI, None)[1], len(logits))
+
+
+@BACKENDS
+@pytest.mark.parametrize("jitter", [0.0, 0.01, 0.25])
+def test_sparsemixer_and_its_gradient_are_transformers_in_eval_mode(backend, jitter):
+    """Whole numbers tie, and lie exactly at the threshold. Far from 0, many are near each other."""
+    noise = torch.randn(40, 16)
+    logits = torch.cat([noise, noise.round(), noise + 50, noise - 50, torch.zeros(1, 16)])
+    routing = replace(PHI, jitter=jitter)
+    ids, weights = backend.route(logits, routing, None)
+    their_weights, their_ids = sparsemixer(logits.requires_grad_(), jitter, training=False)
+    assert torch.equal(ids, their_ids)
+    assert_close(weights, their_weights)
+    outputs, dy = (weigh_experts(logits, ids, routing), their_weights), torch.randn(ids.shape)
+    assert_close(*(torch.autograd.grad(output, logits, dy) for output in outputs))
+
+
+def test_only_sparsemixer_shows_a_jitter():
+    assert PHI.document() == Routing(top_k=2).document() | {"scoring": PHI.scoring, "jitter": 0.01}
+    assert "jitter" not in DEEPSEEK.document()
+    assert str(PHI) == "top 2 by sparsemixer, with a jitter of 0.01"
+
+
+@BACKENDS
+@pytest.mark.parametrize("scoring", ["softmax", "sqrtsoftplus"])
+def test_a_bias_on_the_scores_moves_the_choice_and_not_the_weights(backend, scoring):
+    """ERNIE 4.5 routes so with softmax, and DeepSeek-V4 with sqrtsoftplus."""
+    logits, bias = torch.randn(50, 64), torch.randn(64) * 0.05
+    scores = logits.softmax(1) if scoring == "softmax" else logits.exp().log1p().sqrt()
+    ids, weights = backend.route(logits, replace(MINIMAX, scoring=scoring, top_k=6), bias)
+    assert ids.tolist() == (scores + bias).topk(6).indices.tolist()
+    assert ids.tolist() != (logits + bias).topk(6).indices.tolist()
+    assert_close(weights, scores.gather(1, ids) / scores.gather(1, ids).sum(1, keepdim=True))
 
 
 @BACKENDS
@@ -165,6 +203,9 @@ def test_logits_may_be_bf16_and_have_any_leading_axes():
         ({"topk_groups": 5}, None, None, "topk_groups must be at most 4"),
         ({"scoring": "sigmod"}, None, None, "Did you mean 'sigmoid'"),
         ({"scale": float("nan")}, None, None, "scale must be positive"),
+        ({"jitter": -0.1}, None, None, "jitter must be 0 or more"),
+        ({"jitter": 0.1}, None, None, "Only sparsemixer has a jitter"),
+        ({"scoring": "sparsemixer"}, None, None, "sparsemixer has no bias and no groups"),
         ({"bias_space": None}, None, None, "A bias was given"),
         ({}, None, torch.zeros(7), r"The bias is \[7\], but there are 8 experts"),
         ({}, torch.full((2, 8), torch.nan), None, r"nan in the logits at \[0, 0\]"),

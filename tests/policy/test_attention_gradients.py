@@ -4,11 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lowroll import Engine, make_exact
-from lowroll.kernels import LayerCache
+from lowroll.kernels import LayerCache, cpu
 from lowroll.policy.exact import torch_attention
 from lowroll.policy.exact.attention import TreeBatch
 from lowroll.policy.exact.torch_attention import chunked_gradients, padded_attention
@@ -83,6 +85,20 @@ def test_values_that_are_a_view_of_the_keys_are_rounded_with_the_keys_scale():
     output = batch.attend(cache, problem.scale, None, queries, keys, keys[..., :16], None)
     output.backward(problem.dy)
     assert_close_by_token([queries.grad, keys.grad], [d_queries, d_keys], 1e-5)
+
+
+@pytest.mark.parametrize("silu", [False, True])
+def test_a_layer_with_only_a_convolution_has_conv1ds_values_and_gradients(silu):
+    tree = build_prefix_tree([[1] * 9, [1] * 2], share=False, device=torch.device("cpu"))
+    batch = TreeBatch(cpu, tree.batch, {}, {"conv": [torch.full((2, 2, 20), torch.nan)]}, tree)
+    inputs = x, taps, bias = [
+        torch.randn(*rows, 20, requires_grad=True) for rows in ([11], [3], [])
+    ]
+    ours = batch.convolve("conv", x, taps, bias, silu=silu)[tree.indices]
+    padded = (F.pad(each.T, (2, 0)) for each in x[tree.indices].split([9, 2]))
+    theirs = torch.cat([F.conv1d(each, taps.T[:, None], bias, groups=20).T for each in padded])
+    theirs, dy = F.silu(theirs) if silu else theirs, torch.randn(11, 20)
+    assert_close(*((y, *torch.autograd.grad(y, inputs, dy)) for y in (ours, theirs)))
 
 
 def test_a_long_sequence_holds_no_tensor_that_is_quadratic_in_its_length():

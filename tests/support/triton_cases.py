@@ -6,6 +6,7 @@ from lowroll import Routing
 from lowroll.formats import FORMATS, Scheme, scheme_for
 from lowroll.kernels import KV_FORMATS, ActivationFunction, cases
 from lowroll.kernels.cases import Held
+from lowroll.kernels.interface import POINTWISE
 
 SCHEMES = [scheme_for(format) for format in FORMATS if format != "bf16"]
 FP8 = Held(Scheme(), Scheme())
@@ -20,6 +21,10 @@ ROUTINGS = [
     Routing(top_k=2, renormalize=True),
     Routing(top_k=3, scoring="sigmoid", bias_space="score", num_groups=6, topk_groups=2, scale=2.5),
     Routing(top_k=1, scoring="sqrtsoftplus", bias_space="logit"),
+    Routing(top_k=6, bias_space="score", renormalize=True),
+    Routing(top_k=6, scoring="sqrtsoftplus", bias_space="score", renormalize=True, scale=1.5),
+    Routing(top_k=2, scoring="sparsemixer", jitter=0.01),
+    Routing(top_k=3, scoring="sparsemixer", jitter=0.25, scale=2.0),
 ]
 SILU = ActivationFunction()
 UNBIASED = (False, False, False)
@@ -39,6 +44,7 @@ def matmul_cases():
     gpt_oss = ActivationFunction("gpt_oss", 1.2, 1.702)
     yield cases.experts_case((FP8,) * 3, gpt_oss, (True,) * 3, 70, 131, 2)
     yield cases.experts_case((None, FP8, FP8), ActivationFunction("relu2"), UNBIASED, 70, 131, 2)
+    yield cases.experts_case((BF16,) * 3, ActivationFunction("gelu_tanh"), UNBIASED, 70, 131, 2)
     clamped = ActivationFunction("clamped_silu", 0.7)
     yield cases.experts_case((BF16, FP8, BF16), clamped, UNBIASED, 70, 128, 0)
     yield cases.experts_case((FP8,) * 3, SILU, UNBIASED, 70, 131, 8)  # in the largest tiles
@@ -47,10 +53,12 @@ def matmul_cases():
 def other_cases():
     yield cases.rms_norm_case(150)
     yield cases.rotary_case(3, 42, 19)
-    yield cases.convolve_case(4, 70, True)
+    yield cases.convolve_case(4, 70, True, True)
+    yield cases.convolve_case(3, 70, False, False)
+    yield from (cases.layer_norm_case(150, biased) for biased in (False, True))
     yield cases.sampling_case(300)
     yield cases.sampling_case(17000)
-    yield from map(cases.pointwise_case, ("sigmoid", "silu", "softplus", "exp"))
+    yield from map(cases.pointwise_case, POINTWISE)
     yield from (cases.scan_case((1, 9), (2, 37), delta) for delta in (False, True))
     yield from (cases.route_case(routing, 18) for routing in ROUTINGS)
     for dtype in KV_FORMATS.values():

@@ -236,6 +236,7 @@ def route_case(routing: Routing, experts: int, ctx: CaseContext) -> _Results:
     logits = ctx.normal(5, experts)
     bias = ctx.normal(experts, scale=0.2)
     logits[0] = 0
+    logits[1] = logits[1] / 64 + 1  # so close that sparsemixer weighs several together
     used_bias = bias if routing.bias_space else None
     whole, part = (ctx.backend.route(x, routing, used_bias) for x in (logits, logits[-3:].clone()))
     return list(zip(whole, part, strict=True))
@@ -245,6 +246,13 @@ def route_case(routing: Routing, experts: int, ctx: CaseContext) -> _Results:
 def rms_norm_case(width: int, ctx: CaseContext) -> _Results:
     x, weight = ctx.normal(11, width), ctx.normal(width)
     return _twice(lambda rows: ctx.backend.rms_norm(x[rows], weight, 1e-6))
+
+
+@_case(1e-6)
+def layer_norm_case(width: int, biased: bool, ctx: CaseContext) -> _Results:
+    x, weight = ctx.normal(11, width) + ctx.normal(11, 1), ctx.normal(width)
+    bias = ctx.normal(width) if biased else None
+    return _twice(lambda rows: ctx.backend.layer_norm(x[rows], weight, bias, 1e-5))
 
 
 @_case(0)
@@ -317,12 +325,12 @@ def _recurrent(
 
 
 @_case(1e-6)
-def convolve_case(count: int, width: int, biased: bool, ctx: CaseContext) -> _Results:
+def convolve_case(count: int, width: int, biased: bool, silu: bool, ctx: CaseContext) -> _Results:
     x, taps = ctx.normal(10, width), ctx.normal(count, width)
     bias = ctx.normal(width) if biased else None
 
     def run(t: Tensor, *rest: Any) -> Tensor:
-        return ctx.backend.convolve(x[t], taps, bias, *rest)
+        return ctx.backend.convolve(x[t], taps, bias, *rest, silu)
 
     return _recurrent(ctx, (count - 1, width), run)
 

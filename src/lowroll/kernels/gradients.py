@@ -84,6 +84,11 @@ class GradientKernels(MatmulGradients, Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Return the gradients of x and the weight."""
 
+    def layer_norm(
+        self, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the gradients of x, the weight and any bias."""
+
     def route(self, dy: Tensor, logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
         """Return the gradient of the logits, given that of the weights of the experts `ids`."""
 

@@ -22,6 +22,13 @@ PAGE_SIZE = 16
 
 KV_FORMATS = {"bf16": torch.bfloat16, "fp8": torch.uint8, "fp32": torch.float32}
 
+POINTWISE = ("sigmoid", "silu", "softplus", "exp", "tanh", "gelu_tanh")
+"""The functions that `Backend.pointwise` applies."""
+
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+"""gelu_tanh(x) is x × sigmoid(GELU_LINEAR × x + GELU_CUBIC × x³), which cancels no digits."""
+
 Storage = Scheme | torch.dtype
 """How a weight is held: quantized to a scheme, or as plain floats."""
 
@@ -105,6 +112,7 @@ class ActivationFunction:
     silu          silu(g) × u
     clamped_silu  min(silu(g), limit) × clamp(u, ±limit)
     gpt_oss       h × sigmoid(alpha × h) × (clamp(u, ±limit) + 1), with h = min(g, limit)
+    gelu_tanh     gelu_tanh(g) × u, with GELU's approximation by tanh
     relu2         max(u, 0)², with no gate
     """
 
@@ -189,17 +197,27 @@ class Backend(MoeKernels, Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Normalize the last axis."""
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        """Take its mean from the last axis, normalize it as `rms_norm` does, and add any bias."""
+
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotate [T, heads, D] by angles [T, R]: channel i with channel i + R. The rest stay."""
 
     def pointwise(self, x: Tensor, function: str) -> Tensor:
-        """Apply `sigmoid`, `silu`, `softplus` or `exp`."""
+        """Apply one of the `POINTWISE` functions."""
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, batch: PagedBatch
+        self,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        states: Tensor,
+        batch: PagedBatch,
+        silu: bool = True,
     ) -> Tensor:
-        """Run a causal depthwise convolution of [T, C] with taps [W, C], oldest first, then silu.
+        """Run a causal depthwise convolution of [T, C] with taps [W, C], oldest first.
 
+        With `silu`, that function is applied to the result.
         `states` [rows, W - 1, C] holds each sequence's latest inputs, and is brought up to date.
         """
 
@@ -254,6 +272,9 @@ class FusedKernels(Protocol):
 
     At one token a step, the number of calls is what costs time.
     """
+
+    def can_route(self, routing: Routing) -> bool:
+        """Say whether these calls compute a routing. Any other needs the separate operations."""
 
     def routed_experts(
         self, x: Tensor, router: Any, routing: Routing, bias: Tensor | None, block: ExpertWeights

@@ -91,7 +91,8 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def _built_in(name: str, speed: float, **supports: Any) -> MoeBackend:
-    return MoeBackend(supports=Supports(**supports), load=lambda: load_backend(name), speed=speed)
+    declared = Supports(sparsemixer=True, **supports)
+    return MoeBackend(supports=declared, load=lambda: load_backend(name), speed=speed)
 
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

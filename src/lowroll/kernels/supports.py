@@ -55,6 +55,7 @@ class Supports:
         biases: whether experts may have biases.
         width_multiple: what an expert's two widths must be multiples of.
         routing_methods: those that its own routing computes; none if it has no routing.
+        sparsemixer: whether its routing computes that scoring, which is never assumed.
         routing_scale: whether its routing applies `Routing.scale`, or fixes that at 1.
         logits: the types of logits that its routing takes.
         max_experts: the most that its routing chooses among.
@@ -68,6 +69,7 @@ class Supports:
     biases: bool = True
     width_multiple: int = 1
     routing_methods: Collection[RoutingMethod] | None = None
+    sparsemixer: bool = False
     routing_scale: bool = True
     logits: Collection[str] = ("bfloat16", "float32")
     max_experts: int | None = None
@@ -120,6 +122,8 @@ class Supports:
         if methods is not None and not set(methods) & set(routing.methods):
             known = _either([method.name for method in methods]) or "nothing"
             reasons.append(f"its routing computes {known}, not {routing.method.name} ({routing})")
+        elif routing.is_sparsemixer and not self.sparsemixer:
+            reasons.append("its routing does not declare sparsemixer")
         if routing.scale != 1 and not self.routing_scale:
             reasons.append(
                 f"its routing fixes the scale at 1, and the model's is {routing.scale:g}"

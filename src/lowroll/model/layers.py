@@ -55,9 +55,11 @@ class ForwardBatch:
         """Store each token's key and value in its slot."""
         self.backend.write_kv(cache, keys, values, self.paged.slots)
 
-    def convolve(self, name: str, x: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+    def convolve(
+        self, name: str, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool = True
+    ) -> Tensor:
         """Run the causal convolution of the layer `name`, and advance its state."""
-        return self.backend.convolve(x, taps, bias, self.states[name][0], self.paged)
+        return self.backend.convolve(x, taps, bias, self.states[name][0], self.paged, silu)
 
     def scan(self, name: str, *inputs: Tensor, delta: bool) -> Tensor:
         """Run the linear recurrence of the layer `name`, and advance its state.

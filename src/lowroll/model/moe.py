@@ -51,7 +51,8 @@ class Moe(Layer):
         self.shared = next((m for m in hf_module.children() if isinstance(m, Mlp)), None)
         self.has_shared_gate = hasattr(hf_module, "shared_expert_gate")
         has_bias = getattr(hf_module.get_submodule(self.router_name), "bias", None) is not None
-        self.fused = None if has_bias or self.weight_on_input else self.weights.kernels.fused
+        fused = None if has_bias or self.weight_on_input else self.weights.kernels.fused
+        self.fused = fused if fused and fused.can_route(self.block.requirements.routing) else None
 
     def expert_weights(self) -> ExpertWeights:
         """Look up the stacks of the routed experts, and their biases."""

@@ -26,10 +26,12 @@ from lowroll.kernels.interface import ActivationFunction, ExpertWeights
 class _Activation(NamedTuple):
     """The parameters of one formula that covers every gated activation function.
 
-    It is min(silu(min(g, before), alpha), after) × (clamp(u, ±limit) + shift).
+    It is min(silu(min(g, before), alpha), after) × (clamp(u, ±limit) + shift). With `gelu`,
+    gelu_tanh takes the place of silu.
     """
 
     gated: bool
+    gelu: bool
     alpha: float
     before: float
     after: float
@@ -37,7 +39,7 @@ class _Activation(NamedTuple):
     shift: float
 
 
-_ActivationFields = tuple[bool, float, float, float, float, float]
+_ActivationFields = tuple[bool, bool, float, float, float, float, float]
 MoeArgs = tuple[tuple[Operand, ...], tuple[Array, ...], _ActivationFields]
 """A block as kernels take it: gate, up and down, their biases, and the activation function."""
 
@@ -46,8 +48,8 @@ MoeArgs = tuple[tuple[Operand, ...], tuple[Array, ...], _ActivationFields]
 def _activation_fields(function: ActivationFunction) -> _ActivationFields:
     limit = float(function.limit)
     if function.name == "gpt_oss":
-        return True, float(function.alpha), limit, math.inf, limit, 1.0
-    return function.name != "relu2", 1.0, math.inf, limit, limit, 0.0
+        return True, False, float(function.alpha), limit, math.inf, limit, 1.0
+    return function.name != "relu2", function.name == "gelu_tanh", 1.0, math.inf, limit, limit, 0.0
 
 
 @helper
@@ -127,7 +129,8 @@ def _activate(
             u = simd.load(ups, at, LANES)
             if act.gated:
                 g = simd.clamp(simd.load(gates, at, LANES), -np.inf, act.before)
-                g = simd.clamp(simd.silu(g, alpha), -np.inf, act.after)
+                g = simd.gelu_tanh(g) if act.gelu else simd.silu(g, alpha)
+                g = simd.clamp(g, -np.inf, act.after)
                 u = simd.clamp(u, -act.limit, act.limit) + shift
             else:
                 g = u = simd.clamp(u, 0.0, np.inf)

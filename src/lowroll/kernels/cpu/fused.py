@@ -25,6 +25,11 @@ from lowroll.kernels.interface import DecoderLayer, ExpertWeights, LayerCache, P
 from lowroll.routing import Routing
 
 
+def can_route(routing: Routing) -> bool:
+    """Say whether the calls compute a routing. sparsemixer's weights have a kernel of their own."""
+    return not routing.is_sparsemixer
+
+
 @kernel
 def _routed_experts(
     x: Array, router: Operand, bias: Array, method: RoutingArgs, block: MoeArgs

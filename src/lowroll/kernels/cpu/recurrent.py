@@ -24,7 +24,14 @@ def _state_index(batch: PagedBatch, states: Tensor) -> _StateIndex:
 
 @parallel
 def _convolve(
-    vector: int, x: Array, taps: Array, bias: Array, states: Array, index: _StateIndex, out: Array
+    vector: int,
+    x: Array,
+    taps: Array,
+    bias: Array,
+    silu: bool,
+    states: Array,
+    index: _StateIndex,
+    out: Array,
 ) -> None:
     """Convolve one vector of channels over all tokens."""
     tokens, channels = x.shape
@@ -43,17 +50,23 @@ def _convolve(
                 older = simd.load(states, at, count) if positions[token] else simd.splat(0.0)
                 simd.store(states, at, newer, count)
                 newer = older
-        simd.store(out, token * channels + c, simd.silu(total, simd.splat(1.0)), count)
+        result = simd.silu(total, simd.splat(1.0)) if silu else total
+        simd.store(out, token * channels + c, result, count)
 
 
 def convolve(
-    x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, batch: PagedBatch
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    batch: PagedBatch,
+    silu: bool = True,
 ) -> Tensor:
     assert states.shape[1:] == (len(taps) - 1, x.shape[1])
     out = np.empty(x.shape, np.float32)
     vectors = -(-x.shape[1] // LANES)
     index = _state_index(batch, states)
-    _convolve(vectors, array(x), array(taps), optional(bias), states.numpy(), index, out)
+    _convolve(vectors, array(x), array(taps), optional(bias), silu, states.numpy(), index, out)
     return torch.from_numpy(out)
 
 

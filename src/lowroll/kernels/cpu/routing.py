@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional, parallel
 from lowroll.kernels.cpu.threads import parallel_for
 from lowroll.routing import SCORINGS, Routing
 
@@ -106,6 +106,7 @@ def select_experts(logits: Array, bias: Array, method: RoutingArgs) -> tuple[Arr
 def routing_args(routing: Routing, experts: int, bias: Tensor | None) -> RoutingArgs:
     """Convert a routing to the plain tuple that kernels take."""
     assert routing.top_k <= experts
+    assert not routing.is_sparsemixer
     assert bias is None or bias.shape == (experts,)
     scoring = SCORINGS.index(routing.scoring)
     by_score = routing.bias_space == "score" or (bias is None and routing.is_grouped)
@@ -114,7 +115,29 @@ def routing_args(routing: Routing, experts: int, bias: Tensor | None) -> Routing
     return int(routing.top_k), scoring, by_score, *groups, *weighting
 
 
+@parallel
+def _sparsemixer(
+    token: int, logits: Array, ids: Array, reach: np.float32, scale: float, weights: Array
+) -> None:
+    """Weigh one token's experts, each by a softmax over the logits within `reach` of its own."""
+    row = logits[token]
+    for rank in range(ids.shape[1]):
+        best = ids[token, rank]
+        total = 0.0
+        for expert in range(len(row)):
+            is_taken = row[expert] > row[best] or (row[expert] == row[best] and expert < best)
+            is_far = (row[best] - row[expert]) / max(abs(row[expert]), row[best]) > reach
+            if not (is_taken or is_far):
+                total += np.exp(np.float64(row[expert]) - np.float64(row[best]))
+        weights[token, rank] = scale / total
+
+
 def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    args = routing_args(routing, logits.shape[1], bias)
-    ids, weights = select_experts(array(logits), optional(bias), args)
+    values = array(logits)
+    choice = Routing(top_k=routing.top_k, scoring="none") if routing.is_sparsemixer else routing
+    args = routing_args(choice, logits.shape[1], bias)
+    ids, weights = select_experts(values, optional(bias), args)
+    if routing.is_sparsemixer:
+        reach = np.float32(2 * routing.jitter)
+        _sparsemixer(len(values), values, ids, reach, float(routing.scale), weights)
     return torch.from_numpy(ids), torch.from_numpy(weights)

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.jit import Array, array, parallel
+from lowroll.kernels.cpu.jit import Array, array, optional, parallel
 from lowroll.kernels.cpu.routing import softplus
+from lowroll.kernels.interface import POINTWISE
 
 _RUN = 256 * LANES
-_FUNCTIONS = ("sigmoid", "silu", "softplus", "exp")
-_SIGMOID, _SILU, _SOFTPLUS, _EXP = range(len(_FUNCTIONS))
+_SIGMOID, _SILU, _SOFTPLUS, _EXP, _TANH, _GELU_TANH = range(len(POINTWISE))
 
 
 @parallel
@@ -34,6 +34,31 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     assert factors.shape == values.shape[-1:]
     out = np.empty(values.shape, np.float32)
     normalize(values.size // len(factors), values.ravel(), factors, epsilon, out.ravel())
+    return torch.from_numpy(out)
+
+
+@parallel
+def _layer_norm(row: int, x: Array, weight: Array, bias: Array, epsilon: float, out: Array) -> None:
+    """Center one row, normalize it in place, and add any bias."""
+    width = len(weight)
+    origin = row * width
+    total = simd.splat(0.0)
+    for c in range(0, width, LANES):
+        total = total + simd.load(x, origin + c, width - c)
+    mean = simd.splat(simd.sum_lanes(total) / width)
+    for c in range(0, width, LANES):
+        simd.store(out, origin + c, simd.load(x, origin + c, width - c) - mean, width - c)
+    normalize(row, out, weight, epsilon, out)
+    for c in range(0, len(bias), LANES):
+        shifted = simd.load(out, origin + c, width - c) + simd.load(bias, c, width - c)
+        simd.store(out, origin + c, shifted, width - c)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    assert all(each is None or each.shape == x.shape[-1:] for each in (weight, bias))
+    out = np.empty(x.shape, np.float32)
+    rows = x.numel() // len(weight)
+    _layer_norm(rows, array(x).ravel(), array(weight), optional(bias), epsilon, out.ravel())
     return torch.from_numpy(out)
 
 
@@ -78,7 +103,18 @@ def _pointwise(run: int, x: Array, function: int, out: Array) -> None:
             simd.store(out, i, result, len(x) - i)
 
 
+@parallel
+def _pointwise_tanh(run: int, x: Array, function: int, out: Array) -> None:
+    """Apply tanh or gelu_tanh, in a kernel that only the few models with them compile."""
+    for i in range(run * _RUN, min(len(x), (run + 1) * _RUN), LANES):
+        values = simd.load(x, i, len(x) - i)
+        result = simd.tanh(values) if function == _TANH else simd.gelu_tanh(values)
+        simd.store(out, i, result, len(x) - i)
+
+
 def pointwise(x: Tensor, function: str) -> Tensor:
     out = np.empty(x.shape, np.float32)
-    _pointwise(-(-x.numel() // _RUN), array(x).ravel(), _FUNCTIONS.index(function), out.ravel())
+    function_id = POINTWISE.index(function)
+    apply = _pointwise_tanh if function_id in (_TANH, _GELU_TANH) else _pointwise
+    apply(-(-x.numel() // _RUN), array(x).ravel(), function_id, out.ravel())
     return torch.from_numpy(out)

@@ -14,6 +14,7 @@ from numba import types
 
 from lowroll.kernels.cpu.emit import F32, I8, I32, LANES, VECTOR, Value, operation, vector_operator
 from lowroll.kernels.cpu.encodings import ENCODINGS
+from lowroll.kernels.interface import GELU_CUBIC, GELU_LINEAR
 
 for _operator in (operator.add, operator.sub, operator.mul, operator.truediv):
     vector_operator(_operator)
@@ -203,6 +204,19 @@ def exp(x: Value) -> Value:
 def silu(x: Value, alpha: Value) -> Value:
     """Compute x × sigmoid(alpha × x)."""
     return x / (exp(x.like(0) - x * alpha) + 1.0)
+
+
+@operation(VECTOR)
+def gelu_tanh(x: Value) -> Value:
+    return silu(x, fma(x * x, GELU_CUBIC, GELU_LINEAR))
+
+
+@operation(VECTOR)
+def tanh(x: Value) -> Value:
+    """Compute tanh. Near 0, where e^2x - 1 would cancel, it is Lambert's continued fraction."""
+    square = x * x
+    fraction = fma(square + 105.0, square, 945.0) / fma(fma(square, 15.0, 420.0), square, 945.0)
+    return (square < 0.5).select(x * fraction, x.like(1) - x.like(2) / (exp(x + x) + 1.0))
 
 
 @operation(VECTOR)

@@ -9,5 +9,5 @@ from lowroll.kernels.reference.linear import allocate, experts, linear, linears
 from lowroll.kernels.reference.quantize import amax, quantize, round_inputs
 from lowroll.kernels.reference.recurrent import convolve, scan
 from lowroll.kernels.reference.routing import route
-from lowroll.kernels.reference.rowwise import pointwise, rms_norm, rotary
+from lowroll.kernels.reference.rowwise import layer_norm, pointwise, rms_norm, rotary
 from lowroll.kernels.reference.sampling import log_softmax, sample

@@ -69,6 +69,8 @@ def activate(
     """Apply an expert's activation function, taking its sigmoid in `dtype`."""
     if function.name == "relu2":
         return up.relu().square()
+    if function.name == "gelu_tanh":
+        return F.gelu(gate.to(dtype), approximate="tanh").float() * up
     limit = function.limit
     if function.name == "gpt_oss":
         gate = gate.clamp(max=limit).to(dtype)

@@ -17,12 +17,18 @@ def _steps(batch: PagedBatch, states: Tensor) -> Iterator[tuple[int, Tensor]]:
 
 
 def convolve(
-    x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, batch: PagedBatch
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    batch: PagedBatch,
+    silu: bool = True,
 ) -> Tensor:
     out = torch.empty_like(x)
     for token, state in _steps(batch, states):
         window = torch.cat([state, x[token, None]])
-        out[token] = F.silu((window.double() * taps).sum(0) + (0 if bias is None else bias))
+        total = (window.double() * taps).sum(0) + (0 if bias is None else bias)
+        out[token] = F.silu(total) if silu else total
         state.copy_(window[1:])
     return out
 

@@ -36,8 +36,21 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
     return ids, weigh_experts(logits, ids, routing)
 
 
+def _sparsemixer(logits: Tensor, ids: Tensor, jitter: float) -> Tensor:
+    """Weigh each expert by a softmax over the logits near its own, less those ranked before it."""
+    rows = logits[..., None, :]
+    chosen = logits.gather(-1, ids)[..., None]
+    is_far = (chosen - rows) / torch.maximum(rows.abs(), chosen) > 2 * jitter
+    is_own = ids[..., None] == torch.arange(logits.shape[-1], device=ids.device)
+    is_taken = is_own.cumsum(-2).bool() & ~is_own
+    shares = torch.where(is_far | is_taken, -torch.inf, rows.double()).softmax(-1)
+    return (shares * is_own).sum(-1)
+
+
 def weigh_experts(logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
     """Compute the weights of these experts, however they were chosen."""
+    if routing.is_sparsemixer:
+        return (_sparsemixer(logits, ids, routing.jitter) * routing.scale).float()
     weights = _scores(logits, routing).gather(-1, ids).double()
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

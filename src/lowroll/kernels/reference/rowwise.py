@@ -1,13 +1,31 @@
 """Operations on one token at a time: norm, rotary and pointwise functions."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": F.sigmoid,
+    "silu": F.silu,
+    "softplus": F.softplus,
+    "exp": torch.exp,
+    "tanh": torch.tanh,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     wide = x.double()
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).float() * weight
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    wide = x.double()
+    y = rms_norm(wide - wide.mean(-1, keepdim=True), weight, epsilon)
+    return y if bias is None else y + bias
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -18,5 +36,4 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def pointwise(x: Tensor, function: str) -> Tensor:
-    functions = {"sigmoid": F.sigmoid, "silu": F.silu, "softplus": F.softplus, "exp": torch.exp}
-    return functions[function](x.double()).float()
+    return _FUNCTIONS[function](x.double()).float()

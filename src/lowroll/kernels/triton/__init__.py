@@ -12,6 +12,6 @@ from lowroll.kernels.triton.matmul import linear, linears
 from lowroll.kernels.triton.quantize import amax, quantize
 from lowroll.kernels.triton.recurrent import convolve, scan
 from lowroll.kernels.triton.routing import route
-from lowroll.kernels.triton.rowwise import pointwise, rms_norm, rotary
+from lowroll.kernels.triton.rowwise import layer_norm, pointwise, rms_norm, rotary
 from lowroll.kernels.triton.sampling import log_softmax, sample
 from lowroll.kernels.triton.weights import allocate, round_inputs

@@ -22,8 +22,8 @@ from lowroll.kernels.triton.runtime import ceil_div
 from lowroll.kernels.triton.selftest import checked
 from lowroll.kernels.triton.weights import DeviceWeight
 
-_FUNCTIONS = ("none", "silu", "clamped_silu", "gpt_oss", "relu2")
-_NONE, _SILU, _CLAMPED_SILU, _GPT_OSS, _RELU2 = map(tl.constexpr, range(len(_FUNCTIONS)))
+_FUNCTIONS = ("none", "silu", "clamped_silu", "gpt_oss", "relu2", "gelu_tanh")
+_NONE, _SILU, _CLAMPED_SILU, _GPT_OSS, _RELU2, _GELU = map(tl.constexpr, range(len(_FUNCTIONS)))
 _BAND = tl.constexpr(8)  # so many tiles of tokens meet a dense weight while it is in the L2 cache
 _NARROW = 1024  # the most outputs of a matrix whose K is cut into parts
 _DEPTH = tl.constexpr(256)  # the inputs in such a part
@@ -153,6 +153,8 @@ def _activate(
         return tl.where(up < 0, 0.0, up * up)
     elif FUNCTION == _SILU:
         return gate * sigmoid(gate) * up
+    elif FUNCTION == _GELU:
+        return gate * numerics.gelu_share(gate) * up
     else:
         up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
         if FUNCTION == _GPT_OSS:

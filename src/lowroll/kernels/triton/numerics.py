@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from lowroll.formats import Element
+from lowroll.kernels import interface
 from lowroll.kernels.triton.runtime import INTERPRETED
 
 PLAIN, FP32, E4M3, E2M1, E8M0 = map(tl.constexpr, range(5))
@@ -17,6 +18,7 @@ PLAIN, FP32, E4M3, E2M1, E8M0 = map(tl.constexpr, range(5))
 KINDS = {Element.FP32: FP32, Element.E4M3: E4M3, Element.E2M1: E2M1, Element.E8M0: E8M0}
 INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(math.log2(math.e))
+GELU_LINEAR, GELU_CUBIC = tl.constexpr(interface.GELU_LINEAR), tl.constexpr(interface.GELU_CUBIC)
 LOWEST = tl.constexpr(-1e30)
 """A softmax's largest score before it has seen any. -inf would give NaN."""
 SIGN = tl.constexpr(-(2**31))
@@ -156,6 +158,20 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1.0 / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def gelu_share(x: tl.tensor) -> tl.tensor:
+    """Compute what gelu_tanh multiplies x by."""
+    return sigmoid(x * (x * x * GELU_CUBIC + GELU_LINEAR))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Compute tanh. Near 0, where e^2x - 1 would cancel, it is Lambert's continued fraction."""
+    square = tl.minimum(x * x, 1.0)
+    fraction = ((square + 105.0) * square + 945.0) / ((square * 15.0 + 420.0) * square + 945.0)
+    return tl.where(square < 0.5, x * fraction, 2.0 * sigmoid(x + x) - 1.0)
 
 
 @triton.jit

@@ -50,6 +50,7 @@ def _convolve(
     count: tl.constexpr,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    SILU: tl.constexpr,
 ) -> None:
     """Convolve some channels of one sequence, and bring its state up to date."""
     sequence = pid64(0)
@@ -67,22 +68,30 @@ def _convolve(
         total = tl.sum(window * weights, 0)
         if bias is not None:
             total += tl.load(bias + channels, valid)
-        tl.store(out + token * width + channels, total * sigmoid(total), valid)
+        tl.store(out + token * width + channels, total * sigmoid(total) if SILU else total, valid)
     latest = _window(x + channels, state_end, end + back, (origin, first, end), valid, width)
     tl.debug_barrier()  # other threads read the rows that this one overwrites
     tl.store(state_end + back * width, latest, (back < 0) & valid)
 
 
-@checked(cases.convolve_case, lambda x, taps, bias, *_: (*taps.shape, bias is not None))
+@checked(
+    cases.convolve_case,
+    lambda x, taps, bias, states, batch, silu=True: (*taps.shape, bias is not None, silu),
+)
 def convolve(
-    x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, batch: PagedBatch
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    batch: PagedBatch,
+    silu: bool = True,
 ) -> Tensor:
     out = x.new_empty(x.shape)
     count, width = taps.shape
     grid = len(batch.states), ceil_div(width, _CHANNELS)
     inputs = aligned(x), aligned(taps), None if bias is None else aligned(bias)
     sizes = width, count, power_of_two(count), _CHANNELS
-    runtime.launch(_convolve, grid, out, *inputs, states, *_spans(batch), *sizes)
+    runtime.launch(_convolve, grid, out, *inputs, states, *_spans(batch), *sizes, silu)
     return out
 
 

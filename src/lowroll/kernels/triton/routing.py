@@ -43,12 +43,32 @@ def _best_groups(keys: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def sparsemixer_shares(
+    logits: tl.tensor, is_left: tl.tensor, is_chosen: tl.tensor, reach: tl.tensor
+) -> tl.tensor:
+    """Take a softmax, in float64, over the logits that are left and near the chosen one."""
+    chosen = tl.max(tl.where(is_chosen, logits, -INFINITY))
+    others = tl.where(is_left, logits, chosen)
+    size = tl.maximum(tl.abs(others), chosen)
+    is_far = tl.div_rn(chosen - others, tl.where(size > 0, size, 1.0)) > reach
+    wide = tl.where(is_left & ~is_far, logits, -INFINITY).to(tl.float64)
+    shares = tl.exp(wide - tl.max(wide))
+    return shares / tl.sum(shares)
+
+
+def reach_of(routing: Routing) -> float | None:
+    """Return how far a logit may be from the chosen one in sparsemixer; None for other scorings."""
+    return 2.0 * routing.jitter if routing.is_sparsemixer else None
+
+
+@triton.jit
 def _route(
     ids: tl.tensor,
     weights: tl.tensor,
     all_logits: tl.tensor,
     bias: tl.tensor,
     scale: tl.tensor,
+    reach: tl.tensor,
     groups: tl.constexpr,
     members: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -81,6 +101,8 @@ def _route(
         best = tl.min(tl.where(exists & (keys == tl.max(keys)), experts, groups * members - 1))
         is_best = exists & (experts == best)
         chosen = tl.where(ranks == rank, best, chosen)
+        if reach is not None:
+            scores = sparsemixer_shares(logits, keys != -INFINITY, is_best, reach).to(tl.float32)
         topk_weights = tl.where(ranks == rank, tl.sum(tl.where(is_best, scores, 0.0)), topk_weights)
         keys = tl.where(is_best, -INFINITY, keys)
     if RENORMALIZE:
@@ -100,6 +122,6 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
     top_k = routing.top_k, power_of_two(routing.top_k)
     by_score = routing.bias_space == "score" or (routing.is_grouped and bias is None)
     rule = SCORINGS.index(routing.scoring), by_score, bool(routing.renormalize)
-    arguments = ids, weights, *inputs, *grouping, *top_k, *rule
+    arguments = ids, weights, *inputs, reach_of(routing), *grouping, *top_k, *rule
     runtime.launch(_route, (len(logits),), *arguments, num_warps=1 if logits.shape[1] <= 512 else 8)
     return ids, weights

@@ -5,13 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from lowroll.kernels import cases
+from lowroll.kernels.interface import POINTWISE
 from lowroll.kernels.triton import runtime
-from lowroll.kernels.triton.numerics import sigmoid, softplus
+from lowroll.kernels.triton.numerics import gelu_share, sigmoid, softplus, tanh
 from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64, power_of_two
 from lowroll.kernels.triton.selftest import checked
 
-_FUNCTIONS = ("sigmoid", "silu", "softplus", "exp")
-_SIGMOID, _SILU, _SOFTPLUS, _EXP = map(tl.constexpr, range(len(_FUNCTIONS)))
+_SIGMOID, _SILU, _SOFTPLUS, _EXP, _TANH, _GELU_TANH = map(tl.constexpr, range(len(POINTWISE)))
 _TILE = 2048
 
 
@@ -21,35 +21,61 @@ def aligned(x: Tensor) -> Tensor:
     return x.clone() if x.storage_offset() * x.element_size() % 16 else x
 
 
+@triton.jit
+def center(values: tl.tensor, mask: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    """Take its mean from each row, which is zero outside the mask and stays so."""
+    return tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _rms_norm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     count: tl.tensor,
     epsilon: tl.tensor,
     width: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    CENTERED: tl.constexpr,
 ) -> None:
     rows, columns = arange64(pid64(0) * ROWS, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     offsets = rows * width + columns
     mask = (rows < count) & (columns < width)
     values = tl.load(x + offsets, mask, 0.0)
+    if CENTERED:
+        values = center(values, mask, width)
     factors = 1.0 / tl.sqrt_rn(tl.sum(values * values, 1, keep_dims=True) / width + epsilon)
-    tl.store(out + offsets, values * factors * tl.load(weight + columns, columns < width), mask)
+    target = out + offsets
+    result = values * factors * tl.load(weight + columns, columns < width)
+    if bias is not None:
+        result += tl.load(bias + columns, columns < width)
+    tl.store(target, result, mask)
 
 
-@checked(cases.rms_norm_case, lambda x, *_, **__: (x.shape[-1],))
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def _normalize(
+    x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool
+) -> Tensor:
     out = x.new_empty(x.shape)
     width = x.shape[-1]
     count = x.numel() // width
     padded = power_of_two(width)
     rows = max(1, _TILE // padded)
-    arguments = aligned(x), aligned(weight), count, float(epsilon), width, rows, padded
-    runtime.launch(_rms_norm, (ceil_div(count, rows),), out, *arguments)
+    inputs = aligned(x), aligned(weight), None if bias is None else aligned(bias)
+    scalars = count, float(epsilon), width, rows, padded, centered
+    runtime.launch(_rms_norm, (ceil_div(count, rows),), out, *inputs, *scalars)
     return out
+
+
+@checked(cases.rms_norm_case, lambda x, *_, **__: (x.shape[-1],))
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return _normalize(x, weight, None, epsilon, centered=False)
+
+
+@checked(cases.layer_norm_case, lambda x, weight, bias, epsilon: (x.shape[-1], bias is not None))
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    return _normalize(x, weight, bias, epsilon, centered=True)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -98,6 +124,10 @@ def _pointwise(
         result = tl.exp(values)
     elif FUNCTION == _SILU:
         result = values * sigmoid(values)
+    elif FUNCTION == _TANH:
+        result = tanh(values)
+    elif FUNCTION == _GELU_TANH:
+        result = values * gelu_share(values)
     else:
         result = sigmoid(values)
     tl.store(out + offsets, result, offsets < count)
@@ -107,6 +137,6 @@ def _pointwise(
 def pointwise(x: Tensor, function: str) -> Tensor:
     out = x.new_empty(x.shape)
     grid = (ceil_div(x.numel(), _TILE),)
-    function_id = _FUNCTIONS.index(function)
+    function_id = POINTWISE.index(function)
     runtime.launch(_pointwise, grid, out, x.contiguous(), x.numel(), function_id, _TILE)
     return out

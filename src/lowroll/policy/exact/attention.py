@@ -61,9 +61,12 @@ class TreeBatch(ForwardBatch):
         tokens, slots = self.tree.kv_slots
         self.backend.write_kv(cache, keys[tokens], values[tokens], slots)
 
-    def convolve(self, name: str, x: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
-        kernel = partial(super().convolve, name)
-        return straight_through(kernel, partial(_convolve, self.paged.positions), x, taps, bias)
+    def convolve(
+        self, name: str, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool = True
+    ) -> Tensor:
+        kernel = partial(super().convolve, name, silu=silu)
+        in_torch = partial(_convolve, self.paged.positions, silu)
+        return straight_through(kernel, in_torch, x, taps, bias)
 
     def scan(self, name: str, *inputs: Tensor, delta: bool) -> Tensor:
         kernel = partial(super().scan, name, delta=delta)
@@ -85,12 +88,14 @@ def tree_batch(
     return TreeBatch(backend, tree.batch, layer_pages, layer_states, tree)
 
 
-def _convolve(positions: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(
+    positions: Tensor, silu: bool, x: Tensor, taps: Tensor, bias: Tensor | None
+) -> Tensor:
     """Convolve packed sequences causally. Recurrent models share no prefix, so each is whole."""
     total = x.new_zeros(()) if bias is None else bias
     for lag, tap in enumerate(taps.flip(0)):
         total = total + x.roll(lag, 0) * (positions >= lag)[:, None] * tap
-    return F.silu(total)
+    return F.silu(total) if silu else total
 
 
 def _scan(tree: PrefixTree, delta: bool, *inputs: Tensor) -> Tensor:

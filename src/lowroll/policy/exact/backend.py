@@ -66,6 +66,14 @@ class DifferentiableBackend:
             return with_gradients(kernel, gradients, x, weight)
         return straight_through(kernel, partial(reference.rms_norm, epsilon=epsilon), x, weight)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        kernel = partial(self._base.layer_norm, epsilon=epsilon)
+        if self._backward:
+            gradients = partial(self._backward.layer_norm, epsilon=epsilon)
+            return with_gradients(kernel, gradients, x, weight, bias)
+        in_torch = partial(reference.layer_norm, epsilon=epsilon)
+        return straight_through(kernel, in_torch, x, weight, bias)
+
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         rotary = self._base.rotary
         if self._backward:  # the gradient is rotated by the opposite angle

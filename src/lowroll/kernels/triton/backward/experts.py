@@ -14,11 +14,17 @@ from lowroll.kernels.interface import ActivationFunction, ExpertWeights
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.backward.matmul import project, write_weight_grad
 from lowroll.kernels.triton.experts import sort_pairs
-from lowroll.kernels.triton.numerics import narrow, sigmoid
+from lowroll.kernels.triton.numerics import GELU_CUBIC, GELU_LINEAR, gelu_share, narrow, sigmoid
 from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64
 
-_SILU, _GPT_OSS, _RELU2 = map(tl.constexpr, range(3))
-_FUNCTIONS = {"silu": _SILU, "clamped_silu": _SILU, "gpt_oss": _GPT_OSS, "relu2": _RELU2}
+_SILU, _GPT_OSS, _RELU2, _GELU = map(tl.constexpr, range(4))
+_FUNCTIONS = {
+    "silu": _SILU,
+    "clamped_silu": _SILU,
+    "gpt_oss": _GPT_OSS,
+    "relu2": _RELU2,
+    "gelu_tanh": _GELU,
+}
 _ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(128)
 
 
@@ -35,6 +41,11 @@ def _gated(
         share = sigmoid(alpha * gate)
         swish = gate * share
         slope = share + alpha * swish * (1.0 - share)
+    elif FUNCTION == _GELU:
+        share = gelu_share(gate)
+        is_clamped = False
+        swish = gate * share
+        slope = share + swish * (1.0 - share) * (gate * gate * (3 * GELU_CUBIC) + GELU_LINEAR)
     else:
         share = sigmoid(gate)
         is_clamped = gate * share > limit

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numerics import INFINITY, sigmoid, softplus
+from lowroll.kernels.triton.routing import reach_of, sparsemixer_shares
 from lowroll.kernels.triton.runtime import pid64, power_of_two
 from lowroll.routing import Routing
 
@@ -17,6 +18,7 @@ def _route_grads(
     all_logits: tl.tensor,
     ids: tl.tensor,
     scale: tl.tensor,
+    reach: tl.tensor,
     count: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -31,8 +33,15 @@ def _route_grads(
     grads = tl.zeros((EXPERTS,), tl.float64)
     for rank in tl.static_range(TOP_K):
         matches = experts == tl.load(ids + token * TOP_K + rank)
+        is_left = exists & ~is_chosen
         is_chosen |= matches
-        grads = tl.where(matches, tl.load(dy + token * TOP_K + rank).to(tl.float64) * scale, grads)
+        grad = tl.load(dy + token * TOP_K + rank).to(tl.float64) * scale
+        if reach is None:
+            grads = tl.where(matches, grad, grads)
+        else:
+            shares = sparsemixer_shares(logits.to(tl.float32), is_left, matches, reach)
+            own = tl.sum(tl.where(matches, shares, 0.0))
+            grads += grad * own * (matches.to(tl.float64) - shares)
 
     if SCORING == "softmax":
         logits = tl.where(exists, logits, -INFINITY)
@@ -61,7 +70,8 @@ def route(dy: Tensor, logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
     d_logits = logits.new_empty(tokens, count)
     tensors = (each.contiguous() for each in (dy, logits, ids))
     sizes = count, power_of_two(count), routing.top_k
-    arguments = *tensors, float(routing.scale), *sizes, routing.scoring, bool(routing.renormalize)
+    scalars = float(routing.scale), reach_of(routing)
+    arguments = *tensors, *scalars, *sizes, routing.scoring, bool(routing.renormalize)
     runtime.launch(
         _route_grads, (tokens,), d_logits, *arguments, num_warps=1 if count <= 128 else 4
     )
