@@ -202,6 +202,6 @@ def _entry_as_stored(entry: Entry, weights: list[StoredWeight]) -> Entry:
     if not weights or not entry.is_matrix:
         return entry
     if (rule := weights[0].rule) and weights[0].quantized:
-        reason = f"{entry.role.value}, stored quantized"
+        reason = f"{entry.job}, stored quantized"
         return replace(entry, scheme=rule.scheme, activations=rule.activations, reason=reason)
-    return replace(entry, reason=f"{entry.role.value}, stored unquantized")
+    return replace(entry, reason=f"{entry.job}, stored unquantized")

@@ -24,7 +24,8 @@ def plan(
     """Decide which tensors are quantized. No weights are downloaded or loaded.
 
     Linear layers and experts are quantized. Routers and their biases, shared-expert gates,
-    embeddings, the LM head, norms, convolutions and vision towers are kept.
+    embeddings, the LM head, norms, convolutions, vision towers and the indexers of sparse
+    attention are kept.
 
     Args:
         model: a Hub name, a folder or a transformers model.

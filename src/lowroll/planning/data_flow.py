@@ -40,6 +40,11 @@ class DataFlow(TorchDispatchMode):
         found = [self._sources.get(tensor, frozenset()) for tensor in tensors_in(value)]
         return found[0] if len(found) == 1 else frozenset().union(*found)
 
+    def forget(self, value: Any) -> None:
+        """Treat a tensor, or a list of them, as computed from nothing."""
+        for tensor in tensors_in(value):
+            self._sources.pop(tensor, None)
+
     def before(self, op: Any, args: Any) -> None:
         """Observe an operation that is about to run, and may yet fail."""
 

@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from lowroll.planning.plans import Entry, Plan, Role
+from lowroll.planning.plans import Caution, Entry, Plan, Role
 
 
 class TensorSplit(Enum):
@@ -41,6 +41,10 @@ SPLITS = {name: split for name, split, _ in _SERVED_LINEARS}
 FUSED_NAMES = {members[0]: name for name, _, members in _SERVED_LINEARS if members}
 """The name of each fused layer, by that of its first member."""
 _FUSED_WITH = {member: members for _, _, members in _SERVED_LINEARS for member in members}
+# The layers that servers build without a quantization config, by the ends of their names on disk.
+_NEVER_QUANTIZED = (".compressor.wkv", ".compressor.wgate", ".indexer.weights_proj")
+# MiniMax-M3's indexer, which vLLM makes a part of qkv_proj, so that it cannot be kept alone.
+_FUSED_INDEXER = (".index_q_proj", ".index_k_proj")
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,20 @@ def module_of(weight_name: str) -> str:
 def parent_of(weight_name: str) -> str:
     """Name the module that holds the layer that has this weight."""
     return module_of(weight_name).rpartition(".")[0]
+
+
+def is_never_quantized(weight_name: str) -> bool:
+    """Say whether servers hold this weight on disk unquantized, whatever a checkpoint declares."""
+    return module_of(weight_name).endswith(_NEVER_QUANTIZED)
+
+
+def served_caution(weight_name: str, traced: Caution | None) -> Caution | None:
+    """Adapt the caution that tracing gave a linear weight on disk to what servers can load."""
+    if traced is Caution.INDEXER and module_of(weight_name).endswith(_FUSED_INDEXER):
+        return Caution.FUSED_INDEXER
+    if traced is not Caution.INDEXER and is_never_quantized(weight_name):
+        return Caution.NOT_SERVED_QUANTIZED
+    return traced
 
 
 def fold_indices(name: str) -> str:

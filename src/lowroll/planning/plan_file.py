@@ -103,10 +103,12 @@ class PrecisionMap:
 
 
 def _decide(entry: Entry, decision: TensorPrecision | None) -> Entry:
-    """Apply a decision to an entry. A router that is kept retains its usual reason."""
-    if decision is None or (entry.role is Role.ROUTER and not decision.scheme):
+    """Apply a decision to an entry. What is kept by default, and stays so, retains its reason."""
+    caution = entry.caution
+    is_kept_by_default = entry.role is Role.ROUTER or (caution and caution.keeps)
+    if decision is None or (is_kept_by_default and not decision.scheme):
         return entry
-    reason = f"{entry.role.value}, by the plan"
+    reason = f"{entry.job}, by the plan"
     return replace(entry, scheme=decision.scheme, activations=decision.activations, reason=reason)
 
 

@@ -11,7 +11,7 @@ from lowroll.errors import LowrollError
 from lowroll.formats import activations_for, scheme_for
 from lowroll.planning.checkpoint_names import checkpoint_tensors
 from lowroll.planning.keep import match_keep
-from lowroll.planning.modules import fused_group
+from lowroll.planning.modules import fused_group, served_caution
 from lowroll.planning.plan_file import Format, resolve_format
 from lowroll.planning.plans import Entry, Plan, Role
 from lowroll.planning.precision import Precision
@@ -61,8 +61,9 @@ def _plan_in_format(hf_model: PreTrainedModel, format: str, precision: Precision
 
     entries = []
     for entry in _unquantized_entries(hf_model, uses):
-        if entry.role in (Role.LINEAR, Role.EXPERTS):
-            reason = entry.reason if scheme else f"the format is {format}"
+        caution = entry.caution
+        if entry.role in (Role.LINEAR, Role.EXPERTS) and not (caution and caution.keeps):
+            reason = entry.reason if scheme or caution else f"the format is {format}"
             entry = replace(entry, scheme=scheme, activations=activations, reason=reason)
         elif entry.role is Role.ROUTER and precision.quantize_router:
             reason = "router, quantized on request"
@@ -95,14 +96,16 @@ def _unquantized_entries(hf_model: PreTrainedModel, uses: dict[Tensor, TensorUse
 
     entries = []
     for name, tensor in tensors.items():
-        role, layout = uses[tensor]
+        role, layout, caution = uses[tensor]
+        if role is Role.LINEAR:
+            caution = served_caution(on_disk[name][0].name, caution)
         entry = Entry(
             name=name,
             shape=tuple(tensor.shape),
             dtype=tensor.dtype,
             role=role,
             scheme=None,
-            reason=role.value,
+            reason=(caution or role).value,
             pieces=tuple(on_disk[name]),
             group=fused_group(name, tensors) if role is Role.LINEAR else name,
             tied=tuple(names[tensor][1:]),

@@ -28,6 +28,21 @@ class Role(Enum):
     OTHER = "not a linear layer's weight"
 
 
+class Caution(Enum):
+    """What a tensor's role does not say about quantizing it. Its reason begins with the value."""
+
+    INDEXER = "indexer, which chooses the tokens to attend to"
+    FEEDS_INDEXER = "linear layer, which also feeds the indexer"
+    FUSED_INDEXER = "indexer, which vLLM fuses with attention's projections"
+    UNTRACED = "linear layer, which could not be traced to rule out a top-k"
+    NOT_SERVED_QUANTIZED = "linear layer, which servers do not quantize"
+
+    @property
+    def keeps(self) -> bool:
+        """Whether such a tensor is kept. The others are quantized, and flagged by their reason."""
+        return self in (Caution.INDEXER, Caution.NOT_SERVED_QUANTIZED)
+
+
 @dataclass(frozen=True)
 class CheckpointTensor:
     """A tensor on disk, and where it lies in the tensor that transformers holds in memory.
@@ -84,6 +99,16 @@ class Entry:
     parts: int = 1
     transposed: bool = False
     interleaved: bool = False
+
+    @property
+    def caution(self) -> Caution | None:
+        """The caution that its reason gives, if any."""
+        return next((each for each in Caution if self.reason.startswith(each.value)), None)
+
+    @property
+    def job(self) -> str:
+        """What it does, in the words with which a reason begins."""
+        return (self.caution or self.role).value
 
     @property
     def is_matrix(self) -> bool:

@@ -7,15 +7,17 @@ from transformers import Conv1D, PreTrainedModel
 
 from lowroll.errors import LowrollError
 from lowroll.planning.expert_layouts import MatrixLayout
-from lowroll.planning.plans import Role
+from lowroll.planning.indexers import find_indexers
+from lowroll.planning.plans import Caution, Role
 from lowroll.planning.routers import CONVOLUTIONS, find_moe_blocks
 
 
 class TensorUse(NamedTuple):
-    """A tensor's role, and its layout if it is a matrix."""
+    """A tensor's role, its layout if it is a matrix, and any caution about it."""
 
     role: Role
     layout: MatrixLayout = MatrixLayout()
+    caution: Caution | None = None
 
 
 def tensor_uses(hf_model: PreTrainedModel) -> dict[Tensor, TensorUse]:
@@ -31,7 +33,8 @@ def tensor_uses(hf_model: PreTrainedModel) -> dict[Tensor, TensorUse]:
     tensors = hf_model.state_dict(keep_vars=True)
 
     uses = {}
-    for block, traced in find_moe_blocks(decoder, prefix, hidden).items():
+    blocks = find_moe_blocks(decoder, prefix, hidden)
+    for block, traced in blocks.items():
         for name, layout in traced.stacks.items():
             uses[tensors[f"{block}.{name}"]] = TensorUse(Role.EXPERTS, layout)
         for name, role in traced.router.items():
@@ -51,6 +54,10 @@ def tensor_uses(hf_model: PreTrainedModel) -> dict[Tensor, TensorUse]:
             if module is head and tensor.ndim == 2:
                 uses.setdefault(tensor, TensorUse(Role.HEAD))
             uses.setdefault(tensor, _use_by_class(module, name, tensor))
+    for name, caution in find_indexers(decoder, prefix, blocks).items():
+        use = uses[tensors[name]]
+        if use.role is Role.LINEAR or (caution is Caution.INDEXER and use.role is not Role.ROUTER):
+            uses[tensors[name]] = use._replace(caution=caution)
     return {tensor: uses.get(tensor, TensorUse(Role.TOWER)) for tensor in tensors.values()}
 
 

@@ -71,7 +71,7 @@ def find_moe_blocks(decoder: nn.Module, prefix: str, hidden: int) -> dict[str, T
     for name, module in decoder.named_modules(prefix=prefix):
         if not (expert_sets := find_expert_sets(module)):
             continue
-        if (signature := _signature(module)) not in by_signature:
+        if (signature := module_signature(module)) not in by_signature:
             stacks = [stack for names in expert_sets for stack in names]
             traced = TracedBlock(_find_router(name, module, stacks, hidden), {})
             for names in expert_sets:
@@ -96,7 +96,7 @@ def find_expert_sets(block: nn.Module) -> list[list[str]]:
     return [*declared, others] if len(others) > 1 else declared
 
 
-def _signature(module: nn.Module) -> Hashable:
+def module_signature(module: nn.Module) -> Hashable:
     """Return a module's class and shapes. Modules that agree in those are traced only once."""
     return type(module), *((name, t.shape) for name, t in module.state_dict(keep_vars=True).items())
 
@@ -148,7 +148,7 @@ def _refuse_unstacked_experts(
     """Refuse a module that takes a top-k yet has no stacks, as its experts would be skipped."""
     seen = set()
     for name, module in _sublayers(decoder, prefix, skip=blocks):
-        if name in blocks or (signature := _signature(module)) in seen:
+        if name in blocks or (signature := module_signature(module)) in seen:
             continue
         seen.add(signature)
         # A module with a convolution mixes along the sequence, and is slow to trace.
