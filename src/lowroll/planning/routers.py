@@ -142,6 +142,13 @@ def _trace(
     return {}, errors[0]
 
 
+def selects_by_max(module: nn.Module, hidden: int) -> bool:
+    """Say whether a block or a router takes one maximum after another, and never a top-k."""
+    stacks = [stack for names in find_expert_sets(module) for stack in names]
+    by_top_k, by_max = (_trace(module, hidden, stacks, (op,))[0] for op in (aten.topk, aten.max))
+    return bool(by_max) and not by_top_k
+
+
 def _refuse_unstacked_experts(
     decoder: nn.Module, prefix: str, hidden: int, blocks: Collection[str]
 ) -> None:
