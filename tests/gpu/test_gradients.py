@@ -290,6 +290,7 @@ def attention_gradients(problem, device, function):
         {"length": 100, "heads": 2, "kv_heads": 1, "window": 9, "sinks": True},
         {"length": 140, "heads": 1, "kv_heads": 1, "size": 72, "v_size": 48, "chunk": 50},
         {"length": 40, "heads": 2, "size": 136, "kv_dtype": torch.uint8, "sinks": True},
+        {"length": 30, "heads": 2, "kv_heads": 1, "size": 256, "window": 9},
     ],
     [
         {"length": 500, "heads": 32, "kv_heads": 4, "size": 128},
@@ -308,10 +309,12 @@ def test_attention(device, settings):
 
 
 @pytest.mark.parametrize("kv_dtype", [BF16, torch.uint8])
-def test_latent_attention_goes_by_chunks(device, kv_dtype):
-    problem = Problem(170, kv_heads=1, size=576, v_size=512, kv_dtype=kv_dtype)
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 1, 576), (20, 1, 576), (4, 2, 512)])
+def test_latent_attention_and_heads_of_512_go_by_chunks(device, kv_dtype, heads, kv_heads, size):
+    v_size = 512 if size > 512 else None
+    problem = Problem(170 if heads == 4 else 40, heads, kv_heads, size, v_size, kv_dtype)
     problem.kv_scales = (2**-6,) * 2 if kv_dtype is torch.uint8 else (1.0, 1.0)
-    assert not backward.supports_attention(kv_dtype, 576)
+    assert not backward.supports_attention(kv_dtype, size)
     found = attention_gradients(problem, device, chunked_gradients)
     assert_close_by_token(found, problem.solution()[1], IN_FP32)
 

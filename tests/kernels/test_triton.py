@@ -112,6 +112,26 @@ def test_the_hot_loops_are_within_their_budgets(for_hopper):
     assert 0 < floor <= 1.2 * VLLM_ATTENTION_SECONDS
 
 
+def test_the_widest_heads_fit_in_shared_memory_and_gemmas_and_phis_operations_compile():
+    operations = r"^layer_norm .*True|top_k=2, scoring='sparsemixer'|tanh'\)$|^convolve .*False"
+    compiled = compile_kernels(TRITON, 90, f"^(Gemma|GLM).* attention in bf16, 1$|{operations}")
+    attention = [each for each in compiled if each["kernel"] == "_attention"]
+    assert [each["tensor_cores"][0][:5] for each in attention] == ["wgmma"] * 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("triton", "architecture"),
+    [(OLDEST_TRITON, 90), (TRITON, 90), *((TRITON, each) for each in TENSOR_CORES)],
+    ids=str,
+)
+def test_the_widest_heads_fit_on_every_gpu_with_either_cache(triton, architecture):
+    pattern = "^(Gemma|Next|GLM)(?!.*fp32)"
+    kernels = [each["kernel"] for each in compile_kernels(triton, architecture, pattern)]
+    assert kernels.count("_attention") == 16
+    assert {"_activation_grads", "_rms_norm_grads", "_route_grads"} <= set(kernels)
+
+
 def test_the_checks_at_first_use_run_the_binaries_that_the_model_will():
     compiled = compile_kernels(TRITON, 90, r"^Qwen3: (fp8_block|qkv|attention,)", "checked")
     assert len(compiled) > 20

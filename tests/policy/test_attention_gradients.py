@@ -25,6 +25,9 @@ VARIANTS = [
     {"window": 9, "sinks": True},
     {"chunk": 16, "kv_dtype": torch.uint8},
     {"kv_heads": 1, "v_size": 16, "kv_dtype": torch.float32},
+    {"kv_heads": 2, "size": 256, "window": 9},
+    {"kv_heads": 1, "size": 512},
+    {"heads": 20, "kv_heads": 1, "size": 576, "v_size": 512},
 ]
 
 

@@ -79,3 +79,13 @@ def launch_other_families():
         attention(32, 8, 128, window=True)
         attention(16, 2, 256)
         linear(1, 1, 2048, torch.bfloat16)
+
+
+def launch_gemma_and_phi():
+    """Launch what Gemma 4 and Phi-MoE add to those."""
+    with torch.device("meta"):
+        experts(128, 704, 2816, 8, "gelu_tanh")
+        attention(16, 8, 256, window=True)
+        x, vector = torch.empty(TOKENS, 4096), torch.empty(4096)
+        backward.layer_norm(x, x, vector, vector, 1e-5)
+        route(16, scoring="sparsemixer", jitter=0.01)

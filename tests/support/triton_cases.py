@@ -65,6 +65,8 @@ def other_cases():
         yield cases.attention_case(dtype, 6, (2, 24, 0), False, False)
         yield cases.attention_case(dtype, 6, (2, 24, 0), True, True)
         yield cases.attention_case(dtype, 6, (1, 24, 16), False, False)
+    for heads, kv_shape in ((4, (2, 256, 0)), (2, (1, 512, 0)), (20, (1, 576, 512))):
+        yield cases.attention_case(torch.bfloat16, heads, kv_shape, False, False)
     blocks = (Scheme(block=block) for block in ((64, 128), (131, 200), (1, 100)))
     searched = map(scheme_for, ("nvfp4_mse", "mxfp4_mse"))
     for scheme in (*SCHEMES, *blocks, *searched):

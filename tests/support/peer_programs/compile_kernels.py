@@ -14,6 +14,8 @@ import torch
 from lowroll import Routing
 from lowroll.formats import scheme_for
 from lowroll.kernels import (
+    KV_FORMATS,
+    ActivationFunction,
     ActivationQuantizer,
     ExpertWeights,
     LayerCache,
@@ -69,9 +71,11 @@ def weight(format, *shape):
     return triton.allocate(shape, scheme or torch.bfloat16, quantizer)
 
 
-def experts(format, tokens, count=128, inner=768, hidden=2048, top_k=8):
+def experts(format, tokens, count=128, inner=768, hidden=2048, top_k=8, function="silu"):
     shapes = [(count, inner, hidden)] * 2 + [(count, hidden, inner)]
-    block = ExpertWeights(*(weight(format, *shape) for shape in shapes))
+    block = ExpertWeights(
+        *(weight(format, *shape) for shape in shapes), ActivationFunction(function)
+    )
     x = torch.empty(tokens, hidden)
     logits = triton.linear(x, triton.allocate((1, count, hidden), torch.float32))
     triton.experts(x, *triton.route(logits, Routing(top_k=top_k), None), block)
@@ -82,14 +86,22 @@ def qkv(tokens):
     triton.linears(torch.empty(tokens, 2048), weights)
 
 
-def attention(tokens, dtype=torch.bfloat16, heads=32, kv_shape=(4, 128, 0)):
+def attention(tokens, dtype=torch.bfloat16, heads=32, kv_shape=(4, 128, 0), window=False):
     index = torch.empty(tokens, dtype=torch.int64)
     batch = PagedBatch(index, index, index, torch.empty(1, 512, dtype=torch.int64))
     pages = torch.empty(512, *triton.page_shape(*kv_shape), dtype=dtype)
     cache = LayerCache(pages, latent=kv_shape[2])
-    triton.attention(torch.empty(tokens, heads, kv_shape[1]), cache, batch, 0.1)
+    triton.attention(
+        torch.empty(tokens, heads, kv_shape[1]), cache, batch, 0.1, index if window else None
+    )
 
 
+WIDE_HEADS = {
+    "Gemma 4: sliding": {"heads": 16, "kv_shape": (8, 256, 0), "window": True},
+    "Gemma 4: global": {"heads": 16, "kv_shape": (2, 512, 0)},
+    "Next: gated": {"heads": 16, "kv_shape": (2, 256, 0)},
+    "GLM-4.7-Flash: latent": {"heads": 20, "kv_shape": (1, 576, 512)},
+}
 REAL_CALLS = {
     **{
         f"Qwen3: {format} experts, {tokens}": partial(experts, format, tokens)
@@ -106,6 +118,14 @@ REAL_CALLS = {
     "gpt-oss: mxfp4 experts, 1": partial(experts, "mxfp4", 1, 32, 2880, 2880, 4),
     "gpt-oss: mxfp4 experts, 512": partial(experts, "mxfp4", 512, 32, 2880, 2880, 4),
     "DeepSeek-V3: attention, 1": partial(attention, 1, heads=128, kv_shape=(1, 576, 512)),
+    **{
+        f"{name} attention in {kv_format}, {tokens}": partial(attention, tokens, dtype, **shape)
+        for name, shape in WIDE_HEADS.items()
+        for kv_format, dtype in KV_FORMATS.items()
+        for tokens in (1, 8192)
+    },
+    "Gemma 4: experts, 4096": partial(experts, "fp8_block", 4096, 128, 704, 2816, 8, "gelu_tanh"),
+    "Gemma 4 and Phi-MoE: backward": gradient_shapes.launch_gemma_and_phi,
     "Others: backward": gradient_shapes.launch_other_families,
 }
 

@@ -375,7 +375,7 @@ def attention(
     sequences, table_width = batch.block_tables.shape
     splits = ceil_div(table_width * PAGE_SIZE, SPLIT)
     is_split = tokens <= sequences and splits > 1 and splits * out.nbytes <= _SCRATCH_BYTES
-    tile = tiles.attention_tile(heads.padded.value, pages)
+    tile = tiles.attention_tile(heads.padded.value, pages, bool(cache.latent))
     members = min(heads.group.value, tile.rows)
     num_tiles = ceil_div(tokens, tile.rows // members) + sequences
     programs = num_tiles * heads.kv_heads.value * ceil_div(heads.group.value, members)

@@ -69,12 +69,19 @@ def matmul_tile(weight: Operand, x: Operand, tokens: int, is_gated: bool) -> Mat
     return MatmulTile(128, 128, 1, 8, 4)
 
 
-def attention_tile(channels: int, pages: torch.Tensor) -> AttentionTile:
-    """Choose the tile for values of so many channels, a power of two."""
+def attention_tile(channels: int, pages: torch.Tensor, is_latent: bool) -> AttentionTile:
+    """Choose the tile for values of so many channels, a power of two.
+
+    Shared memory holds the queries, and a block of keys and of values for each stage. A latent
+    cache's values are its keys, and an FP8 cache's are half as large as BF16's. The tiles for
+    heads of 256 in BF16, and of 512, are chosen to fit and have not been timed.
+    """
     if pages.element_size() == 4:
         return AttentionTile(16, 16, 4, 1)
     if not _is_roomy(pages.device):
         return AttentionTile(64, 32, 4, 2) if channels <= 128 else AttentionTile(16, 32, 8, 2)
     if channels <= 128:
         return AttentionTile(64, 64, 4, 3)
-    return AttentionTile(64, 64, 8, 3) if channels == 256 else AttentionTile(64, 64, 8, 2)
+    if channels == 256:
+        return AttentionTile(64, 64, 8, 3 if is_latent or pages.element_size() == 1 else 2)
+    return AttentionTile(64, 64 if is_latent else 32, 8, 2)
