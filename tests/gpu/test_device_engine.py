@@ -49,14 +49,19 @@ def _reference_rounds_inputs(monkeypatch):
 
 
 MODELS = [("gpt_oss", "fp8_block"), ("deepseek_v3", "nvfp4")]
+ONE_LAYER = {"gpt_oss", "deepseek_v3", "granitemoe", "qwen2_moe", "glm4_moe"}
+FORMATS = ("bf16", "fp8_block", "nvfp4")
 if ON_A_GPU:
-    MODELS = list(itertools.product(families.SETTINGS, ("bf16", "fp8_block", "nvfp4")))
+    MODELS = list(itertools.product(families.NAMES, FORMATS))
+else:
+    whole = zip((n for n in families.NAMES if n not in ONE_LAYER), itertools.cycle(FORMATS))
+    MODELS += [pytest.param(*case, marks=pytest.mark.long) for case in whole]
 
 
 def model(name):
-    return families.model(
-        name, **({} if ON_A_GPU else {"num_hidden_layers": 1} | SMALL.get(name, {}))
-    )
+    if ON_A_GPU or name not in ONE_LAYER:
+        return families.model(name)
+    return families.model(name, num_hidden_layers=1, **SMALL.get(name, {}))
 
 
 @pytest.mark.usefixtures("_reference_rounds_inputs")
@@ -146,7 +151,7 @@ class OnlyOnTheDevice(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", families.SETTINGS)
+@pytest.mark.parametrize("name", [*families.SETTINGS, *families.VARIANTS])
 def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monkeypatch):
     """On the meta device no value can be read, so any step that the host waits on raises."""
 

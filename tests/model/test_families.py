@@ -1,6 +1,7 @@
-"""One set of checks for every MoE family, on tiny random models that were saved to disk."""
+"""One set of checks for every family, on tiny random models that were saved to disk."""
 
 import copy
+import functools
 import re
 import warnings
 from pathlib import Path
@@ -11,7 +12,7 @@ import transformers
 
 from lowroll import Engine, LowrollError
 from lowroll.formats import FORMATS
-from lowroll.planning.families import FAMILIES
+from lowroll.planning.families import FAMILIES, SERVED_FAMILIES
 
 import families
 import folders
@@ -20,13 +21,28 @@ from checks import same_rollouts
 PROMPTS = [[(7 * i + 3) % 250 for i in range(37)], [5, 6, 7], list(range(90, 70, -1))]
 
 
-@pytest.fixture(scope="module", params=families.SETTINGS)
-def family(request, tmp_path_factory):
-    """Return the transformers model of a family, and the folder that it is saved in."""
-    hf_model = families.model(request.param)
-    folder = tmp_path_factory.mktemp(request.param)
-    hf_model.save_pretrained(folder)
-    return hf_model, folder
+@pytest.fixture(scope="module")
+def saved_family(tmp_path_factory):
+    """A function that gives a family's transformers model, and the folder that it is saved in."""
+
+    @functools.cache
+    def save(name):
+        hf_model = families.model(name)
+        folder = tmp_path_factory.mktemp("family")
+        hf_model.save_pretrained(folder)
+        return hf_model, folder
+
+    return save
+
+
+@pytest.fixture(params=families.params())
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def family(saved_family, name):
+    return saved_family(name)
 
 
 def sample(engine, prompts=PROMPTS):
@@ -40,6 +56,7 @@ def assert_matches(engine, hf_model, rollouts):
         assert (prefilled - logits[0, -len(prefilled) :].log_softmax(-1)).abs().max() < 2e-4
 
 
+@pytest.mark.parametrize("name", families.NAMES)
 def test_packed_prefill_matches_transformers_and_decode_has_its_bits(family):
     hf_model, folder = family
     engine = Engine(folder, kv_format="fp32")
@@ -66,7 +83,7 @@ def test_the_reference_backend_agrees(family):
     results = zip(ours.evaluate(rollouts), reference.evaluate(rollouts), strict=True)
     for (a, experts), (b, expected) in results:
         assert (a - b).abs().max() < 1e-4
-        assert torch.equal(experts, expected)
+        assert experts is expected is None or torch.equal(experts, expected)
 
 
 def fresh_load(hf_model, folder, format):
@@ -76,13 +93,13 @@ def fresh_load(hf_model, folder, format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_conversion_and_a_sync_equal_a_fresh_load(family, format, tmp_path):
+def test_a_conversion_and_a_sync_equal_a_fresh_load(name, family, format, tmp_path):
     hf_model, folder = family
     converted = Engine(folders.convert(folder, tmp_path / "out", format))
     expected = folders.sample(fresh_load(hf_model, folder, format))
     assert same_rollouts(folders.sample(converted), expected)
 
-    converted.sync(families.model(hf_model.config.model_type, seed=1))
+    converted.sync(families.model(name, seed=1))
     assert not same_rollouts(folders.sample(converted), expected)
     converted.sync(hf_model)
     assert same_rollouts(folders.sample(converted), expected)
@@ -94,8 +111,10 @@ def test_a_conversion_and_a_sync_equal_a_fresh_load(family, format, tmp_path):
     )
 
 
-def test_every_moe_family_that_the_engine_runs_is_tested():
+def test_every_family_is_tested():
     assert {name for name, each in FAMILIES.items() if each.routing} == set(families.SETTINGS)
+    assert set(FAMILIES) == {*families.SETTINGS, *families.DENSE}
+    assert set(SERVED_FAMILIES) == set(families.SERVED)
 
 
 def test_the_table_in_the_docs_is_that_of_these_tests():
@@ -107,7 +126,7 @@ def other_moe_types():
     """Yield each causal LM type whose configuration counts experts, and that is no family."""
     mapping = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     root = Path(transformers.__file__).parent / "models"
-    for name in sorted(set(mapping) - set(FAMILIES) - {"llama4_text", "qwen3_5_moe_text"}):
+    for name in sorted(name for name in mapping if name.removesuffix("_text") not in FAMILIES):
         sources = (path.read_text() for path in root.glob(f"{name}/configuration_*.py"))
         if any(re.search(r"(num|n)_(local_|routed_)?experts\b", text) for text in sources):
             yield name

@@ -31,7 +31,7 @@ def sample(engine, **settings):
     return engine.generate(PROMPTS, n=2, max_tokens=6, ignore_eos=True, **settings)
 
 
-@pytest.fixture(scope="module", params=families.SETTINGS)
+@pytest.fixture(scope="module", params=families.params())
 def hf_model(request):
     return families.model(request.param)
 
@@ -65,7 +65,7 @@ def test_gradients_are_those_of_the_hf_model_on_the_rounded_weights(hf_model, fo
     if format == "nvfp4":
         checkpoint_activations(policy)
     # At a first token, the delta rule's norm divides by q·k, and fp32 leaves that few digits.
-    tolerance = 3e-3 if hf_model.config.model_type == "qwen3_5_moe" else 3e-4
+    tolerance = 3e-3 if hf_model.config.model_type in ("qwen3_5_moe", "qwen3_next") else 3e-4
     assert_gradients_match(gradients(policy, rollouts), gradients(rounded, rollouts), tolerance)
 
 
@@ -90,7 +90,7 @@ def test_gradients_pass_straight_through_rounded_activations_and_cache():
 DATA_MOVEMENT = """_to_copy _unsafe_view alias cat clone detach empty expand full index index_select
     lift_fresh new_zeros ones select slice split split_with_sizes stack t transpose permute unbind
     unsqueeze squeeze view gather new_ones new_full"""
-ROUNDED_ONCE = "add add_ mul div div_ neg clamp eq"  # IEEE 754 fixes each element's result
+ROUNDED_ONCE = "add add_ mul mul_ div div_ neg clamp eq"  # IEEE 754 fixes each element's result
 
 
 class UnknownOps(TorchDispatchMode):

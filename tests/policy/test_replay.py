@@ -23,7 +23,7 @@ from checks import assert_gradients_match, gradients
 PROMPTS = [list(range(20, 39)), [5, 6, 7]]
 
 
-@pytest.fixture(scope="module", params=families.SETTINGS)
+@pytest.fixture(scope="module", params=families.params(dense=False))
 def family(request):
     """Return a model, its rollouts, the names of its routers, and a copy with other routers."""
     hf_model = families.model(request.param)

@@ -27,6 +27,14 @@ _MULTIPLIERS = {
     "attention_multiplier": 0.1,
     "logits_scaling": 2.0,
 }
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 FAMILIES = {
     "granitemoe": {
         "num_local_experts": 6,
@@ -47,6 +55,7 @@ FAMILIES = {
     "mistral": {"sliding_window": 7},
     "qwen2": {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1},
     "qwen3": {"head_dim": 32, "num_key_value_heads": 6},
+    "qwen3_5_text": LINEAR_ATTENTION,
 }
 
 

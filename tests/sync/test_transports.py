@@ -89,7 +89,7 @@ def test_after_any_updates_the_engine_equals_a_fresh_load(expose, format):
     assert sent[0].nbytes > engine.plan.bytes_after > 10 * sent[2].nbytes
 
 
-@pytest.mark.parametrize("model_type", families.SETTINGS)
+@pytest.mark.parametrize("model_type", families.params())
 def test_every_family_takes_a_delta(model_type):
     model = families.model(model_type, seed=1)
     engine = Engine(families.model(model_type), "fp8")

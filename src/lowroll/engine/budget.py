@@ -10,7 +10,7 @@ from lowroll.engine.scheduler import max_logits
 from lowroll.engine.text import context_length
 from lowroll.kernels import KV_FORMATS, PAGE_SIZE
 from lowroll.model import InferenceModel, ModelWeights
-from lowroll.planning import Role
+from lowroll.planning import Role, expert_stacks
 from lowroll.utils import memory
 
 MIN_DEFAULT_TOKENS = 4096
@@ -85,12 +85,12 @@ class MemoryBudget:
         embedding = next(entry for entry in entries if entry.role is Role.EMBEDDING)
         vocab_size, hidden = embedding.shape
         # A dense MLP runs as one expert. Any other linear layer is counted as if it were one.
-        fan_out = {Role.EXPERTS: self._model.routing_shape[1], Role.LINEAR: 1}
-        widest = max(
-            fan_out[entry.role] * (hidden + 2 * entry.part_shape[2])
-            for entry in entries
-            if entry.role in fan_out and entry.part_shape[1] == hidden
-        )
+        linears = [e for e in entries if e.role is Role.LINEAR and e.part_shape[1] == hidden]
+        fan_outs = [(1, entry) for entry in linears]
+        fan_outs += [
+            (self._model.routing_shape[1], s[-1]) for s in expert_stacks(self._plan).values()
+        ]
+        widest = max(count * (e.part_shape[1] + 2 * e.part_shape[2]) for count, e in fan_outs)
         logits = 3 * max_logits(tokens, self.max_sequences) * vocab_size
         return _FP32 * (tokens * (widest + 12 * hidden) + logits)
 

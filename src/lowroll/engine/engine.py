@@ -21,7 +21,7 @@ from lowroll.engine.scheduler import Stats
 from lowroll.engine.text import Prompt, TextProcessor
 from lowroll.errors import LowrollError, check_choice, check_integer, short_list
 from lowroll.kernels import KV_FORMATS
-from lowroll.model import ModelWeights, build_model, empty_weights
+from lowroll.model import ModelWeights, build_model, check_layers, empty_weights
 from lowroll.planning import Format, Model, Precision, moe_blocks, resolve_format, unwrap_model
 from lowroll.rollout import Rollout, make_sampling
 from lowroll.sync import FolderWatcher
@@ -118,6 +118,7 @@ class Engine(Handle):
         blocks = moe_blocks(loader.hf_model, loader.plan)
         weights = empty_weights(loader.hf_model, loader.plan, backend, device, kv_format, blocks)
         inference_model = build_model(loader.hf_model, weights, blocks)
+        check_layers(loader.config, loader.plan, blocks)
         inference_model.fuse_layers(weights)
         weights.scales = loader.scales
         budget = MemoryBudget(

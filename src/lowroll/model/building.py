@@ -5,16 +5,24 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from lowroll.errors import LowrollError, short_list
 from lowroll.kernels import choose_kernels
 from lowroll.model.attention import GroupedAttention, LatentAttention
 from lowroll.model.inference import InferenceModel
-from lowroll.model.layers import Embedding, Layer, LayerContext, RMSNorm
-from lowroll.model.moe import Mlp, Moe
+from lowroll.model.layers import (
+    Activation,
+    Embedding,
+    Layer,
+    LayerContext,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+)
+from lowroll.model.moe import Experts, MergedMlp, Mlp, Moe, Router, mlp_projections
 from lowroll.model.positions import RotaryEmbedding
-from lowroll.model.recurrent import GatedDeltaNet, Mamba2
+from lowroll.model.recurrent import GatedDeltaNet, Mamba2, ShortConvolution
 from lowroll.model.weights import ModelWeights, WeightSource
 from lowroll.planning import MoeBlock, Plan, family_of, moe_blocks, requirements_of
 from lowroll.utils.devices import device_type
@@ -24,15 +32,23 @@ LAYER_TYPES: dict[type[Layer], Callable[[Any], bool]] = {
     GroupedAttention: lambda module: hasattr(module, "q_proj"),
     Mamba2: lambda module: hasattr(module, "conv1d") and hasattr(module, "D"),
     GatedDeltaNet: lambda module: hasattr(module, "conv1d"),
-    Mlp: lambda module: isinstance(getattr(module, "up_proj", None), nn.Linear),
+    ShortConvolution: lambda module: isinstance(getattr(module, "conv", None), nn.Conv1d),
+    Mlp: lambda module: bool(mlp_projections(module)),
+    MergedMlp: lambda module: hasattr(module, "input_linear"),
     RMSNorm: lambda module: type(module).__name__.endswith(("RMSNorm", "L2Norm")),
+    LayerNorm: lambda module: isinstance(module, nn.LayerNorm),
     RotaryEmbedding: lambda module: hasattr(module, "rope_type"),
     Embedding: lambda module: isinstance(module, nn.Embedding),
+    Linear: lambda module: isinstance(module, nn.Linear),
+    Activation: lambda module: type(module).__module__ == "transformers.activations",
 }
 """Each of our layers, with the test for a module that it replaces. The first match wins.
 
 A new kind of layer needs a row here. MoE blocks have none, as the plan names them.
 """
+
+# The layers that another may hold. It applies its other children itself, by their names.
+_INNER_TYPES = (Mlp, RMSNorm)
 
 
 def empty_weights(
@@ -76,13 +92,41 @@ def build_model(
     return InferenceModel(context, decoder, Layer(context, names[hf_head], hf_head))
 
 
-def _replace_children(context: LayerContext, parent_name: str, parent: nn.Module) -> None:
+def _replace_children(
+    context: LayerContext, parent_name: str, parent: nn.Module, is_replaced: bool = False
+) -> None:
     """Replace every module below `parent` for which we have a layer, the innermost first."""
     for key, child in parent.named_children():
         name = f"{parent_name}.{key}"
-        if not hasattr(child, "conv1d"):  # a recurrent layer applies its gated norm itself
-            _replace_children(context, name, child)
-        matches = (layer_type for layer_type, test in LAYER_TYPES.items() if test(child))
-        layer_type = Moe if name in context.blocks else next(matches, None)
+        layer_type = _layer_type(context, name, child)
+        if is_replaced and layer_type not in _INNER_TYPES:
+            continue
+        _replace_children(context, name, child, layer_type is not None)
         if layer_type:
             setattr(parent, key, layer_type(context, name, child))
+        elif isinstance(child, GradientCheckpointingLayer):
+            _bind_vectors(context.weights, name, child)
+
+
+def _layer_type(context: LayerContext, name: str, module: nn.Module) -> type[Layer] | None:
+    """Choose the layer that replaces a module, if any does."""
+    if block := context.blocks.get(name):
+        return None if block.is_layer else Moe
+    if (block := context.blocks.get(name.rpartition(".")[0])) and block.is_layer:
+        for layer_type, entry in ((Router, block.router), (Experts, block.stacks[0])):
+            if entry.name.startswith(f"{name}."):
+                return layer_type
+    return next((layer_type for layer_type, test in LAYER_TYPES.items() if test(module)), None)
+
+
+def _bind_vectors(weights: WeightSource, name: str, layer: nn.Module) -> None:
+    """Have a decoder layer look up its own tensors at every call, such as its output's factor."""
+    keys = [key for key in layer.state_dict() if "." not in key]
+
+    def look_up(layer: nn.Module, args: object) -> None:
+        vars(layer).update({key: weights.vectors[f"{name}.{key}"] for key in keys})
+
+    for key in keys:
+        delattr(layer, key)
+    if keys:
+        layer.register_forward_pre_hook(look_up)

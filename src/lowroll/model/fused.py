@@ -1,8 +1,10 @@
 """A whole decoder layer as one kernel call, where it is Llama's and the backend has such a call."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lowroll.kernels import DecoderLayer, LayerCache
@@ -21,11 +23,37 @@ def _mlp_of(hf_module: nn.Module) -> Any:
     return others[0] if len(others) == 1 else None
 
 
-def can_fuse(hf_module: Any, weights: ModelWeights) -> bool:
-    """Say whether a module, whose children have been replaced, is a layer that one call runs.
+class _Probe(nn.Module):
+    """A stand-in for a child of a layer. No two with different phases commute."""
 
-    A layer with just Llama's four children is taken to add them up as Llama does.
-    """
+    def __init__(self, phase: int, returns_pair: bool) -> None:
+        super().__init__()
+        self.phase = phase
+        self.returns_pair = returns_pair
+
+    def forward(self, hidden_states: Tensor, *_: object, **__: object) -> Any:
+        y = (hidden_states + self.phase).sin()
+        return (y, None) if self.returns_pair else y
+
+
+def _adds_as_llama(hf_module: Any) -> bool:
+    """Run a layer's own code on stand-ins for its four children, and compare it with Llama's."""
+    mlp = _mlp_of(hf_module)
+    phases = {name: phase for phase, name in enumerate(_NAMED_CHILDREN)}
+    layer = copy.copy(hf_module)
+    layer._modules = {}
+    for name, child in hf_module.named_children():
+        returns_pair = name == "self_attn" or (isinstance(child, Moe) and mlp.block.returns_pair)
+        layer.add_module(name, _Probe(phases.get(name, len(phases)), returns_pair))
+    x = expected = torch.linspace(-100, 100, 64, dtype=torch.float64).view(1, 4, 16)
+    multiplier = getattr(hf_module, "residual_multiplier", 1.0)
+    for norm_phase in (0, 2):
+        expected = expected + multiplier * ((expected + norm_phase).sin() + norm_phase + 1).sin()
+    return torch.allclose(layer(x.clone(), position_embeddings=None), expected, rtol=1e-9)
+
+
+def can_fuse(hf_module: Any, weights: ModelWeights) -> bool:
+    """Say whether a module, whose children have been replaced, is a layer that one call runs."""
     if weights.input_scales or not weights.kernels.fused:
         return False
     if not all(hasattr(hf_module, name) for name in _NAMED_CHILDREN):
@@ -35,11 +63,13 @@ def can_fuse(hf_module: Any, weights: ModelWeights) -> bool:
         return False
     quantizers = (weights.input_quantizers.get(f"{attention.name}.{p}_proj.weight") for p in "qkv")
     qkv_schemes = {quantizer.scheme if quantizer else None for quantizer in quantizers}
-    norms = (norm for norm in hf_module.modules() if isinstance(norm, RMSNorm))
-    has_plain_norms = all(norm.width and not norm.zero_centered for norm in norms)
+    input_norm, _, mlp_norm = (getattr(hf_module, name) for name in _NAMED_CHILDREN)
+    norms = input_norm, mlp_norm, *filter(None, (attention.q_norm, attention.k_norm))
+    has_plain_norms = all(isinstance(n, RMSNorm) and n.width and not n.zero_centered for n in norms)
     is_plain_moe = isinstance(mlp, Moe) and bool(mlp.fused) and not mlp.shared
     # The call quantizes the input of q, k and v once for all three.
-    return (isinstance(mlp, Mlp) or is_plain_moe) and len(qkv_schemes) == 1 and has_plain_norms
+    fits = (isinstance(mlp, Mlp) or is_plain_moe) and len(qkv_schemes) == 1 and has_plain_norms
+    return fits and _adds_as_llama(hf_module)
 
 
 class FusedLayer(Layer):

@@ -31,7 +31,7 @@ class InferenceModel:
         self.decoder = decoder
         self.backend = lm_head.backend
         self.device = context.weights.kernels.device
-        self.kv_shapes = {m.name: m.kv_shape for m in layers if isinstance(m, Attention)}
+        self.kv_shapes = {m.cache_name: m.kv_shape for m in layers if isinstance(m, Attention)}
         self.state_shapes = {m.name: m.state_shapes for m in layers if isinstance(m, Recurrent)}
         self.num_experts = {
             name: block.requirements.experts for name, block in context.blocks.items()
@@ -43,6 +43,7 @@ class InferenceModel:
         self._context = context
         self._lm_head = lm_head
         self._logits_scaling = getattr(decoder.config, "logits_scaling", 1)
+        self._logits_cap = getattr(decoder.config, "final_logit_softcapping", None)
         self._position_tables = [m for m in layers if isinstance(m, PositionTable)]
         self._num_positions = 0
 
@@ -75,11 +76,15 @@ class InferenceModel:
             # transformers takes a 4-D mask as final, and so builds none. Our attention needs none.
             attention_mask=torch.empty(1, 1, 0, 0),
             use_cache=False,
+            # Gemma 4 would cut its inputs to a count of logits. It leaves them whole for indices.
+            logits_to_keep=logits_indices,
             batch=batch,
         )[0]
         logits = self._lm_head.linear(hidden_states[0].index_select(0, logits_indices))
         if self._logits_scaling != 1:
             logits = logits.div_(self._logits_scaling)
+        if cap := self._logits_cap:
+            logits = self.backend.pointwise(logits.div_(cap), "tanh") * cap
         if topk_ids := [self._context.topk_ids.pop(name) for name in self._context.blocks]:
             return logits, torch.stack(topk_ids, 1)
         return logits, input_ids.new_empty(len(input_ids), 0, 0)

@@ -1,4 +1,4 @@
-"""The base of the layers that replace a transformers model's own, with embeddings and norms.
+"""The base of the layers that replace a transformers model's own, and the simplest of them.
 
 A layer holds no weights. It looks them up by name at every call, so a sync only swaps a table.
 Shapes count T tokens, which belong to any number of sequences and are packed in one row [1, T].
@@ -79,6 +79,7 @@ class LayerContext:
         weights: where they look up their weights and kernels.
         family: what the model's structure does not show.
         blocks: the MoE blocks in order, by name.
+        kv_owners: for each type of attention layer, the one whose keys and values later ones share.
         topk_ids: the experts [T, top_k] that each block has chosen in the present pass. They are
             left here because transformers takes only hidden states back from a block.
     """
@@ -86,6 +87,7 @@ class LayerContext:
     weights: WeightSource
     family: Family
     blocks: dict[str, MoeBlock]
+    kv_owners: dict[str, str] = field(default_factory=dict)
     topk_ids: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -125,12 +127,51 @@ def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y.add_(bias)
 
 
+def child_name(hf_module: nn.Module, *spellings: str) -> str:
+    """Return the first of these names that a module has a child of; empty if it has none."""
+    return next((name for name in spellings if getattr(hf_module, name, None) is not None), "")
+
+
 class Embedding(Layer):
-    """The token embedding."""
+    """The token embedding, with any constant factor."""
+
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.scale = getattr(hf_module, "scalar_embed_scale", 1)
 
     def forward(self, input_ids: Tensor) -> Tensor:
         (matrix,) = self.weights.matrices[f"{self.name}.weight"]
-        return matrix.rows(input_ids[0])[None]
+        rows = matrix.rows(input_ids[0])[None]
+        return rows if self.scale == 1 else rows * self.scale
+
+
+class Linear(Layer):
+    """A linear layer that transformers' own code calls."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x[0])[None]
+
+
+class Activation(Layer):
+    """The family's activation function, where transformers' own code calls it."""
+
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.function = context.family.function(hf_module).name
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backend.pointwise(x, self.function)
+
+
+class LayerNorm(Layer):
+    """A layer norm, with a weight and a bias."""
+
+    def __init__(self, context: LayerContext, name: str, hf_module: Any) -> None:
+        super().__init__(context, name, hf_module)
+        self.epsilon = float(hf_module.eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backend.layer_norm(x, self.vector("weight"), self.vector("bias"), self.epsilon)
 
 
 class RMSNorm(Layer):

@@ -53,6 +53,7 @@ class RotaryEmbedding(Layer):
             if "original" not in key:
                 prefix = key.removesuffix("inv_freq")
                 scaling = getattr(rotary, f"{prefix}attention_scaling")
+                scaling = hf_module.config.rope_parameters.get("short_mscale", scaling)  # Phi-MoE's
                 function = partial(_cos_sin, inv_freq.float().cpu().numpy(), scaling)
                 self.add_module(f"{prefix}table", PositionTable(function))
 

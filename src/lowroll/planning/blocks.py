@@ -1,14 +1,14 @@
 """A model's MoE blocks as the engine runs them, and what the whole model needs of its kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from transformers import PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from lowroll.errors import check_integer
 from lowroll.kernels import LayerPrecision, MoeRequirements, Requirements
-from lowroll.planning.families import family_of
+from lowroll.planning.families import known_family
 from lowroll.planning.plans import Entry, Plan, Role
-from lowroll.planning.routing_check import check_routing
+from lowroll.planning.routing_check import RouterKeys, check_routing
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class MoeBlock:
         stacks: gate and up (or only up), then down.
         requirements: what it asks of a kernel.
         returns_pair: whether transformers' block returns its router's results beside its output.
+        is_layer: whether it is a whole decoder layer, which calls its router and experts itself.
+        by_token_id: whether a table gives each token's experts, so that routing only weighs them.
     """
 
     name: str
@@ -30,6 +32,8 @@ class MoeBlock:
     stacks: tuple[Entry, ...]
     requirements: MoeRequirements
     returns_pair: bool
+    is_layer: bool = False
+    by_token_id: bool = False
 
 
 def expert_stacks(plan: Plan) -> dict[str, list[Entry]]:
@@ -45,8 +49,9 @@ def expert_stacks(plan: Plan) -> dict[str, list[Entry]]:
 
 def moe_blocks(hf_model: PreTrainedModel, plan: Plan) -> dict[str, MoeBlock]:
     """Describe each MoE block, having checked its family's routing against the model's code."""
-    family = family_of(hf_model.config)
-    routers = [e for e in plan.entries if e.role in (Role.ROUTER, Role.ROUTER_BIAS)]
+    family = known_family(hf_model.config)
+    roles = Role.ROUTER, Role.ROUTER_BIAS, Role.ROUTER_PART
+    routers = [entry for entry in plan.entries if entry.role in roles]
 
     blocks = {}
     returns_pair = {}  # Each kind of block is checked once.
@@ -55,21 +60,20 @@ def moe_blocks(hf_model: PreTrainedModel, plan: Plan) -> dict[str, MoeBlock]:
         routing = family.routing(hf_model.config.get_text_config())
         module = hf_model.get_submodule(name)
 
-        # A key is a name within the block. A router may have two biases: that of its linear layer,
-        # and one that the routing adds to the scores.
         prefix = f"{name}."
         members = {e.name.removeprefix(prefix): e for e in routers if e.name.startswith(prefix)}
-        (weight_key,) = (key for key, entry in members.items() if entry.role is Role.ROUTER)
-        router = members[weight_key]
-        linear_bias_key = weight_key.removesuffix("weight") + "bias"
-        bias_key = next((key for key in members if key not in (weight_key, linear_bias_key)), None)
+        keys = _router_keys(members)
+        router = members[keys.weight]
+        if keys.table:
+            routing = replace(routing, bias_space=None)
 
         experts, inner, hidden = stacks[0].part_shape
         check_integer("The number of experts", experts, least=1, most=2**15)
         routing.check_experts(experts)
-        if (kind := (type(module), router.shape)) not in returns_pair:
-            keys = weight_key, linear_bias_key, bias_key
-            returns_pair[kind] = check_routing(module, routing, *keys)
+        # A whole layer cannot run on stand-ins. The check of layers at load covers its routing.
+        is_layer = isinstance(module, GradientCheckpointingLayer)
+        if (kind := (type(module), router.shape, keys)) not in returns_pair:
+            returns_pair[kind] = not is_layer and check_routing(module, routing, keys)
         requirements = MoeRequirements(
             routing=routing,
             function=family.function(module.experts),
@@ -79,9 +83,26 @@ def moe_blocks(hf_model: PreTrainedModel, plan: Plan) -> dict[str, MoeBlock]:
             inner=inner,
             biased=len(list(module.experts.parameters())) > len(stacks),
         )
-        bias = prefix + bias_key if bias_key else None
-        blocks[name] = MoeBlock(name, router, bias, tuple(stacks), requirements, returns_pair[kind])
+        blocks[name] = MoeBlock(
+            name=name,
+            router=router,
+            bias=prefix + keys.bias if keys.bias else None,
+            stacks=tuple(stacks),
+            requirements=requirements,
+            returns_pair=returns_pair[kind],
+            is_layer=is_layer,
+            by_token_id=bool(keys.table),
+        )
     return blocks
+
+
+def _router_keys(members: dict[str, Entry]) -> RouterKeys:
+    """Tell a router's tensors apart, given their entries by their names within the block."""
+    (weight,) = (key for key, entry in members.items() if entry.role is Role.ROUTER)
+    linear_bias = weight.removesuffix("weight") + "bias"
+    biases = (k for k, e in members.items() if e.role is Role.ROUTER_BIAS and k != linear_bias)
+    tables = (key for key, entry in members.items() if not entry.dtype.is_floating_point)
+    return RouterKeys(weight, linear_bias, next(biases, None), next(tables, None))
 
 
 def requirements_of(plan: Plan, blocks: dict[str, MoeBlock], device: str) -> Requirements:

@@ -5,7 +5,7 @@ router's results changes between releases. Its experts are replaced by cheap lin
 """
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,22 @@ from lowroll.routing import Routing
 
 _TOKENS = 64
 _TOLERATED_TOKENS = 1  # A near tie between two experts may round either way.
+
+
+class RouterKeys(NamedTuple):
+    """The names of a router's tensors within its block.
+
+    Attributes:
+        weight: its matrix.
+        linear_bias: the bias that its linear layer may have.
+        bias: the bias that the routing adds, if there is one.
+        table: each token id's experts, if they are looked up.
+    """
+
+    weight: str
+    linear_bias: str
+    bias: str | None
+    table: str | None
 
 
 class _DiagonalExperts(nn.Module):
@@ -32,21 +48,16 @@ class _DiagonalExperts(nn.Module):
 
 
 class _ZeroOutput(nn.Module):
-    """A stand-in for a shared expert or its gate."""
+    """A stand-in for a shared expert."""
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.zeros_like(x)
 
 
 @torch.no_grad()
-def check_routing(
-    block: nn.Module, routing: Routing, router: str, linear_bias: str, bias: str | None
-) -> bool:
-    """Refuse a block that routes otherwise than declared. Say whether the block returns a tuple.
-
-    The last three arguments name, within the block, the router's matrix, the bias that its linear
-    layer may have, and the routing's bias.
-    """
+def check_routing(block: nn.Module, routing: Routing, keys: RouterKeys) -> bool:
+    """Refuse a block that routes otherwise than declared. Say whether the block returns a tuple."""
+    router, linear_bias, bias, table = keys
     generator = torch.Generator().manual_seed(0)
 
     def randn(*shape: int) -> Tensor:
@@ -59,7 +70,13 @@ def check_routing(
     tensors = {router: randn(num_experts, hidden) * hidden**-0.5}
     for name in (linear_bias, bias):
         if name and name in state:
-            tensors[name] = randn(num_experts) * 0.2
+            tensors[name] = randn(*state[name].shape) * 0.2
+    logits = nn.functional.linear(x, tensors[router], tensors.get(linear_bias))
+    choice = reference.route(logits, routing, tensors[bias].flatten() if bias else None)
+    inputs = [x[None]]
+    if table:  # It is made to agree with the top-k, so that the weights can be compared.
+        tensors[table] = choice[0]
+        inputs.append(torch.arange(_TOKENS, device="cpu")[None])
 
     # The stand-ins go into a shallow copy that has its own dictionary of children.
     block = copy.copy(block)
@@ -68,19 +85,19 @@ def check_routing(
         if name == "experts":
             block.add_module(name, experts)
         elif list(child.parameters()) and not router.startswith(f"{name}."):
-            block.add_module(name, _ZeroOutput())
+            # A linear layer leads into the experts' latent space or out of it, or else is a gate.
+            block.add_module(name, nn.Identity() if isinstance(child, nn.Linear) else _ZeroOutput())
 
     refusal = (
         f"Unsupported architecture: {type(block).__name__} does not route as lowroll declares it "
         f"({routing})"
     )
     try:
-        output = torch.func.functional_call(block, tensors, x[None])
+        output = torch.func.functional_call(block, tensors, tuple(inputs))
     except Exception as error:  # a new release may have changed the block in any way
         raise LowrollError(f"{refusal}: {short_message(error)}") from error
     actual = (output[0] if isinstance(output, tuple) else output).view_as(x)
-    logits = nn.functional.linear(x, tensors[router], tensors.get(linear_bias))
-    expected = experts(x, *reference.route(logits, routing, tensors[bias] if bias else None))
+    expected = experts(x, *choice)
     is_close = (actual - expected).norm(dim=1) <= 1e-4 * expected.norm(dim=1)
     wrong = _TOKENS - int(is_close.sum())
     if wrong > _TOLERATED_TOKENS or (bias is None) != (routing.bias_space is None):

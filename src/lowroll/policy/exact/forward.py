@@ -16,7 +16,7 @@ from lowroll import planning
 from lowroll.engine import Engine, core_of
 from lowroll.errors import LowrollError, NotCopyable, check_choice, short_list
 from lowroll.kernels import KV_FORMATS
-from lowroll.model import InferenceModel, ModelWeights, build_model, empty_weights
+from lowroll.model import InferenceModel, ModelWeights, build_model, check_layers, empty_weights
 from lowroll.planning import Format, Precision, meta_model, read_config
 from lowroll.policy.exact.attention import tree_batch
 from lowroll.policy.exact.indexing import gather_rows
@@ -67,7 +67,9 @@ def make_exact(
     else:
         check_choice("kv_format", kv_format, KV_FORMATS)
         plan = planning.make_plan(hf_model, replace(precision, format=format))
-        weights = empty_weights(hf_model, plan, backend, model.device, kv_format)
+        blocks = planning.moe_blocks(hf_model, plan)
+        weights = empty_weights(hf_model, plan, backend, model.device, kv_format, blocks)
+        check_layers(config, plan, blocks)
         if weights.input_scales:
             raise LowrollError(
                 "Static activations need calibrated scales. Pass the engine that has them, as in "
