@@ -1,5 +1,6 @@
 """The command `lowroll backends`."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -32,13 +33,20 @@ def backends(
 
     precision = planning.Precision(planning.resolve_format(format), activations=activations)
     config = planning.read_config(model)
-    planning.family_of(config)  # This refuses a model that the engine does not run.
+    if left_to_servers := planning.known_family(config).left_to_servers:
+        target = "vllm"
+    else:
+        planning.family_of(config)  # This refuses a model that the engine would run wrongly.
     hf_model = planning.meta_model(config)
     plan = planning.make_plan(hf_model, precision)
     blocks = planning.moe_blocks(hf_model, plan)
     requirements = planning.requirements_of(plan, blocks, device_type(device))
     verdicts = selection.judge_backends(requirements)
-    chosen = selection.pick_backend("auto", requirements).backend
+    if left_to_servers:
+        reason = f"the engine does not run {config.model_type} models, as {left_to_servers}"
+        verdicts = [replace(verdict, reasons=(reason,)) for verdict in verdicts]
+    chosen = None if left_to_servers else selection.pick_backend("auto", requirements).backend
+    looked_up = {block.requirements for block in blocks.values() if block.by_token_id}
     trtllm_verdict = trtllm.judge(requirements)
     cautions = trtllm.cautions(requirements)
 
@@ -47,7 +55,7 @@ def backends(
             "format_version": FORMAT_VERSION,
             "model": model,
             "format": plan.format,
-            "blocks": list(map(_block_record, requirements.moes)),
+            "blocks": [_block_record(moe, moe in looked_up) for moe in requirements.moes],
             "auto": chosen,
             "backends": [verdict.document() for verdict in verdicts],
         }
@@ -58,7 +66,8 @@ def backends(
         return
     for moe in requirements.moes:
         terminal.echo(f"Experts: {moe.experts} of {moe.hidden}×{moe.inner}, {moe.function.name}")
-        terminal.echo(f"Routing: {moe.routing}")
+        table = ", except that a table chooses by token id" if moe in looked_up else ""
+        terminal.echo(f"Routing: {moe.routing}{table}")
         terminal.echo(f"FlashInfer method: {moe.routing.method.name}\n")
     for verdict in verdicts:
         _print_verdict(verdict, " (chosen by auto)" if verdict.backend == chosen else "")
@@ -71,11 +80,12 @@ def backends(
             terminal.echo_wrapped(line)
 
 
-def _block_record(moe: "MoeRequirements") -> dict[str, object]:
+def _block_record(moe: "MoeRequirements", by_token_id: bool) -> dict[str, object]:
     """Describe one kind of MoE block for `--json`."""
     shape = {"experts": moe.experts, "hidden": moe.hidden, "inner": moe.inner}
     routing = {"routing": moe.routing.document(), "method": moe.routing.method.name}
-    return {**shape, "function": moe.function.name, **routing}
+    table = {"by_token_id": True} if by_token_id else {}
+    return {**shape, "function": moe.function.name, **routing, **table}
 
 
 def _print_verdict(verdict: "Verdict", remark: str = "") -> None:
