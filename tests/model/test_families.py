@@ -134,7 +134,7 @@ def other_moe_types():
 
 def test_every_other_moe_type_is_refused_by_name(tmp_path):
     names = list(other_moe_types())
-    assert len(names) > 30
+    assert len(names) + len(families.SETTINGS) > 43
     for name in names:
         with warnings.catch_warnings(action="ignore"):
             transformers.AutoConfig.for_model(name).save_pretrained(tmp_path)

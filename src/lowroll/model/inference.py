@@ -79,6 +79,7 @@ class InferenceModel:
             # Gemma 4 would cut its inputs to a count of logits. It leaves them whole for indices.
             logits_to_keep=logits_indices,
             batch=batch,
+            seq_idx=batch,  # In transformers 5.19, LFM2 hands its convolutions no other keyword.
         )[0]
         logits = self._lm_head.linear(hidden_states[0].index_select(0, logits_indices))
         if self._logits_scaling != 1:

@@ -31,9 +31,9 @@ class Recurrent(Layer):
 class ShortConvolution(Recurrent):
     """LFM2's mixer: a convolution between two gates."""
 
-    def forward(self, hidden_states: Tensor, batch: ForwardBatch, **_: object) -> Tensor:
+    def forward(self, hidden_states: Tensor, seq_idx: ForwardBatch, **_: object) -> Tensor:
         before, after, x = self.linear(hidden_states[0], "in_proj").chunk(3, dim=-1)
-        return self.linear(after * self.convolve(before * x, batch, silu=False), "out_proj")[None]
+        return self.linear(after * self.convolve(before * x, seq_idx, silu=False), "out_proj")[None]
 
 
 class LinearRecurrence(Recurrent):
