@@ -5,8 +5,11 @@ import os
 from torch import nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from lowroll.checkpoint.kimi_tokenizer import load_kimi_tokenizer
 from lowroll.errors import LowrollError, short_message
 from lowroll.planning import Model, fetch, unwrap_model
+from lowroll.planning.hf_models import parse_config
+from lowroll.planning.publishers import restate_config
 
 
 def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
@@ -15,15 +18,28 @@ def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
     assert isinstance(source, str | os.PathLike)
     if isinstance(model, nn.Module) and not _still_exists(source):
         return None
+    if (kimi := load_kimi_tokenizer(source)) is not None:
+        return kimi
     # Given no vocabulary, transformers would make up an empty tokenizer.
     if not any(fetch(source, name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
     try:
-        return AutoTokenizer.from_pretrained(os.path.expanduser(source), trust_remote_code=False)  # noqa: PTH111
+        name = os.path.expanduser(source)  # noqa: PTH111 (a Hub name is no path)
+        return AutoTokenizer.from_pretrained(
+            name, config=_config_of(source), trust_remote_code=False
+        )
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise LowrollError(
             f"Cannot load the tokenizer of {source}: {short_message(error)}"
         ) from error
+
+
+def _config_of(source: str | os.PathLike[str]) -> PreTrainedConfig | None:
+    """Parse a model's config if transformers alone would misread it, as it does Kimi K2's."""
+    if (path := fetch(source, "config.json")) is None:
+        return None
+    values, _ = PreTrainedConfig.get_config_dict(path.parent)
+    return None if restate_config(values) is values else parse_config(path)
 
 
 def _still_exists(source: str | os.PathLike[str]) -> bool:
