@@ -14,14 +14,15 @@ from lowroll.checkpoint.files import TensorHeader, TensorStore
 from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.checkpoint.storage import WeightStorage
 from lowroll.errors import LowrollError
-from lowroll.formats import E2M1, E4M3, E8M0, FP32, QuantizedTensor, Scheme
+from lowroll.formats import E2M1, E4M3, E8M0, FP32, INT4, QuantizedTensor, Scheme
 from lowroll.formats.tensor import spread
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # The dtypes that each number type may be stored as. The first is the one that is written.
 STORAGE_DTYPES = {
     E4M3: (torch.float8_e4m3fn,),
-    E2M1: (torch.uint8,),
+    E2M1: (torch.uint8, torch.int8),
+    INT4: (torch.int32,),
     E8M0: (torch.uint8, torch.float8_e8m0fnu),
     FP32: (*_FLOATS, torch.float8_e8m0fnu),
 }
@@ -156,9 +157,9 @@ def invalid_scale(tensor: QuantizedTensor) -> str | None:
         return None
     # An E4M3 byte has the sign of the same byte as an integer.
     lowest = (scale if scale.is_floating_point() else scale.view(torch.int8)).min()
-    if lowest < 0:
+    if lowest < 0 and not scheme.is_int4:  # whose writers may flip a group, to make use of -8
         return "negative"
-    if lowest == 0:
+    if lowest <= 0:
         # Some writers give a block of zeros a scale of zero, which loses nothing.
         is_zero = (scale == 0).reshape(scheme.grid_shape(tensor.shape))
         lost = scheme.element.decode(tensor.codes)[spread(is_zero, scheme, tensor.shape)]

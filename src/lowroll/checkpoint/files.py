@@ -110,6 +110,17 @@ def config_path(model: str | os.PathLike[str]) -> Path:
     return path
 
 
+def is_folder(model: str | os.PathLike[str]) -> bool:
+    """Say whether a model whose config has been read is a folder, and not a Hub name."""
+    return config_path(model).parent == Path(model).expanduser()
+
+
+def indexed_names(model: str | os.PathLike[str]) -> list[str]:
+    """List the tensors in a model's index, if it has one. No weights are downloaded."""
+    index = fetch(model, INDEX_NAME)
+    return list(JsonSection.read(index).require("weight_map", dict)) if index else []
+
+
 def file_signatures(files: Iterable[Path]) -> list[object]:
     """List each file's real path, size and age, for a digest that changes when the files do."""
     stats = ((os.fspath(path.resolve()), path.stat()) for path in files)

@@ -1,6 +1,6 @@
 """A checkpoint's tensors, grouped into weights and mapped to a plan. Nothing is validated here."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from lowroll.checkpoint.files import TensorHeader
 from lowroll.planning import Plan, Role
 from lowroll.planning.modules import module_of, parent_of
 from lowroll.planning.multimodal import text_name
+from lowroll.planning.publishers import published_name
 from lowroll.weights.mapping import WeightMap, WeightMapping
 
 # The field of `StoredWeight` that a tensor with each suffix fills.
@@ -25,6 +26,8 @@ _STACK_SUFFIXES = tuple(suffix for suffix in _FIELDS if suffix.startswith("_"))
 _KV_SUFFIXES = {
     ".k_proj.k_scale": (0,),
     ".v_proj.v_scale": (1,),
+    ".attn.k_scale": (0,),
+    ".attn.v_scale": (1,),
     ".k_scale": (0,),
     ".v_scale": (1,),
     ".kv_scale": (0, 1),
@@ -34,8 +37,7 @@ _KV_SUFFIXES = {
 _IGNORED_SUFFIXES = (
     ".rotary_emb.inv_freq",
     ".weight_shape",
-    ".q_scale",
-    ".prob_scale",
+    *(f"{owner}.{what}_scale" for owner in ("", ".attn") for what in ("q", "prob")),
     *(f".{owner}_zero_point" for owner in ("weight", "input", "q", "k", "v")),
 )
 
@@ -68,11 +70,14 @@ class StoredWeight:
         return self.mapping.entry.role if self.mapping else None
 
     @property
+    def headers(self) -> list[TensorHeader]:
+        """Those of its tensors that are present."""
+        return list(filter(None, (self.codes, self.scale, self.global_scale, self.input_scale)))
+
+    @property
     def header(self) -> TensorHeader:
         """The first of its tensors that is present."""
-        header = self.codes or self.scale or self.global_scale or self.input_scale
-        assert header
-        return header
+        return self.headers[0]
 
     @property
     def quantized(self) -> bool:
@@ -98,11 +103,20 @@ class Inventory:
         unexpected: the weights that the model lacks, which transformers calls unexpected keys.
         kv_scales: the key and value scales, by the attention module's name in memory. Either may
             be None.
+        strays: the names that `stray_names` finds, of which some belong to no weight.
     """
 
     by_entry: dict[str, list[StoredWeight]]
     unexpected: list[StoredWeight]
     kv_scales: dict[str, list[TensorHeader | None]]
+    strays: list[str]
+
+    def unknown(self, extras: Container[str]) -> list[str]:
+        """Name a tensor of each weight that neither the model nor its extras account for."""
+        weights = [weight for weight in self.unexpected if weight.name not in extras]
+        members = {header.name for weight in self.unexpected for header in weight.headers}
+        loose = [name for name in self.strays if name not in members and name not in extras]
+        return [weight.header.name for weight in weights] + loose
 
     @property
     def expected(self) -> list[StoredWeight]:
@@ -116,15 +130,19 @@ def take_inventory(
     """Group a checkpoint's tensors into weights, given any plan of its model."""
     weight_map = WeightMap(plan)
     parents = {text_name(disk): memory for memory, disk in parents_on_disk(plan).items()}
-    inventory = Inventory({entry.name: [] for entry in plan.entries}, [], {})
+    strays = stray_names(weight_map, headers)
+    inventory = Inventory({entry.name: [] for entry in plan.entries}, [], {}, strays)
     grouped: dict[str, dict[str, TensorHeader]] = {}
     for name, header in headers.items():
         if name in weight_map:
             grouped.setdefault(name, {})["codes"] = header
-        elif suffix := next(filter(name.endswith, _KV_SUFFIXES), None):
-            if module := parents.get(text_name(name.removesuffix(suffix))):
-                for side in _KV_SUFFIXES[suffix]:
-                    inventory.kv_scales.setdefault(module, [None, None])[side] = header
+        elif suffixes := list(filter(name.endswith, _KV_SUFFIXES)):
+            published = text_name(published_name(plan.model_type, name))
+            for suffix in suffixes:
+                if module := parents.get(published.removesuffix(suffix)):
+                    for side in _KV_SUFFIXES[suffix]:
+                        inventory.kv_scales.setdefault(module, [None, None])[side] = header
+                    break
         elif not name.endswith(_IGNORED_SUFFIXES):
             owner, field = _find_owner(name, headers, weight_map)
             if field in grouped.get(owner, ()):  # a second name for the same thing is unexpected
@@ -141,6 +159,20 @@ def take_inventory(
     for weights in inventory.by_entry.values():
         weights.sort(key=_position_in_entry)
     return inventory
+
+
+def stray_names(weight_map: WeightMap, names: Iterable[str]) -> list[str]:
+    """Find the names that are neither a model's weights nor companions of its modules.
+
+    This takes no headers, so it works on an index.
+    """
+    suffixes = (*_FIELDS, *_KV_SUFFIXES, *_IGNORED_SUFFIXES)
+
+    def is_companion(name: str) -> bool:
+        owners = (name.removesuffix(suffix) for suffix in suffixes if name.endswith(suffix))
+        return any(owner in weight_map or weight_map.has_module(owner) for owner in owners)
+
+    return [name for name in names if name not in weight_map and not is_companion(name)]
 
 
 def _position_in_entry(weight: StoredWeight) -> tuple[int, int, bool]:

@@ -5,16 +5,30 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from transformers import PreTrainedModel
+
 from lowroll.checkpoint.decoding import decode, header_errors, read_scale
-from lowroll.checkpoint.dialects import QuantConfig, is_divisor, read_quant_config
-from lowroll.checkpoint.files import TensorFiles, TensorHeader, TensorStore
-from lowroll.checkpoint.inventory import Inventory, StoredWeight, take_inventory
+from lowroll.checkpoint.dialects import (
+    QuantConfig,
+    complete_quant_config,
+    is_divisor,
+    read_quant_config,
+)
+from lowroll.checkpoint.files import (
+    TensorFiles,
+    TensorHeader,
+    TensorStore,
+    indexed_names,
+    is_folder,
+)
+from lowroll.checkpoint.inventory import Inventory, StoredWeight, stray_names, take_inventory
 from lowroll.errors import LowrollError
 from lowroll.kernels import check_tensor
-from lowroll.planning import Entry, Plan, meta_model, read_config
+from lowroll.planning import Entry, Plan, make_plan, meta_model, read_config
 from lowroll.planning.plan_file import with_entries
 from lowroll.weights import CalibratedScales, WeightShard
 from lowroll.weights.extra_keys import ExtraKeys
+from lowroll.weights.mapping import WeightMap
 from lowroll.weights.shards import (
     Coverage,
     check_shape,
@@ -44,9 +58,12 @@ class Checkpoint:
         self._location = None
         if isinstance(model, str | os.PathLike):
             self._location = model
-            self.quant_config = read_quant_config(model)
-            model = TensorFiles(model)
-            self.weight_files = set(model.paths.values())
+            declared = read_quant_config(model)
+            files = TensorFiles(model)
+            if declared:
+                self.quant_config = complete_quant_config(model, declared, files.headers.values())
+            self.weight_files = set(files.paths.values())
+            model = files
         self.tensors: TensorStore = model
 
     def inventory(self, plan: Plan) -> Inventory:
@@ -62,7 +79,7 @@ class Checkpoint:
                 if weight is weights[0] or not is_tied:
                     coverage.add(weight.mapping)
         if coverage.missing():  # an unknown name may be a misspelling of a missing one
-            self._refuse_unknown_keys(plan, inventory)
+            self.refuse_unknown_keys(plan, inventory)
         coverage.check_complete()
         if config and config.rules and not any(weight.quantized for weight in inventory.expected):
             raise LowrollError(
@@ -87,27 +104,31 @@ class Checkpoint:
         elif weight.mapping and weight.codes:
             check_shape(weight.mapping, weight.codes.shape)
 
-    def _refuse_unknown_keys(self, plan: Plan, inventory: Inventory) -> None:
-        """Refuse the unexpected keys, except those that transformers knowingly skips."""
-        if not inventory.unexpected:
+    def refuse_unknown_keys(
+        self, plan: Plan, inventory: Inventory, hf_model: PreTrainedModel | None = None
+    ) -> None:
+        """Refuse a tensor that the model lacks, unless it is one of the model's extra keys."""
+        if not inventory.unknown(()):
             return
-        extras = ExtraKeys(meta_model(read_config(self._location))) if self._location else ()
-        for weight in inventory.unexpected:
-            if weight.name not in extras:
-                raise unknown_tensor_error(plan, weight.header.name)
+        if hf_model is None and self._location:
+            hf_model = meta_model(read_config(self._location))
+        if unknown := inventory.unknown(ExtraKeys(hf_model) if hf_model else ()):
+            raise unknown_tensor_error(plan, unknown[0])
 
     def stored_plan(self, bf16_plan: Plan) -> Plan | None:
         """Recover the plan that the files follow. It is None if they are unquantized."""
         if self.quant_config is None or not self.quant_config.rules:
             return None
-        by_entry = self.inventory(bf16_plan).by_entry
+        inventory = self.inventory(bf16_plan)
+        self.refuse_unknown_keys(bf16_plan, inventory)
+        by_entry = inventory.by_entry
         entries = [_entry_as_stored(entry, by_entry[entry.name]) for entry in bf16_plan.entries]
         return with_entries(bf16_plan, entries)
 
     def shards(self, plan: Plan) -> Iterator[WeightShard]:
         """Stream all of the model as it is stored, in shards of the entries of any plan of it."""
         inventory = self.inventory(plan)
-        self._refuse_unknown_keys(plan, inventory)
+        self.refuse_unknown_keys(plan, inventory)
         for entries in fused_groups(plan):
             for entry in entries:
                 yield from self.read(inventory.by_entry[entry.name])
@@ -162,6 +183,21 @@ class Checkpoint:
     def _largest_multiplier(self, header: TensorHeader) -> float:
         values = read_scale(self.tensors, header)
         return (values.reciprocal() if is_divisor(header.name) else values).max().item()
+
+
+def check_before_download(model: str | os.PathLike[str], hf_model: PreTrainedModel) -> None:
+    """Refuse a declaration that cannot be followed, or an unknown name in a Hub model's index.
+
+    A folder's headers cost nothing to read, and `Checkpoint` finds more in them.
+    """
+    read_quant_config(model)
+    if is_folder(model) or not (names := indexed_names(model)):
+        return
+    plan = make_plan(hf_model)
+    extras = ExtraKeys(hf_model)
+    for name in stray_names(WeightMap(plan), names):
+        if name not in extras:
+            raise unknown_tensor_error(plan, name)
 
 
 def fused_groups(plan: Plan) -> list[list[Entry]]:

@@ -43,7 +43,7 @@ class WeightStorage:
         shape = weight.codes.shape
         rows, width = (1, 1, *shape)[-2:]  # The ones pad a scalar or a vector.
         stack = shape[:1] if len(shape) > 2 else ()
-        return cls(scheme, stack, rows, width * 8 // scheme.bits)
+        return cls(scheme, stack, rows, width * _word_bytes(scheme) * 8 // scheme.bits)
 
     @classmethod
     def for_mapping(
@@ -74,7 +74,8 @@ class WeightStorage:
 
     @property
     def codes_shape(self) -> tuple[int, ...]:
-        shape = self._shape_on_disk(*self.scheme.codes_shape((self.rows, self.columns)))
+        rows, width = self.scheme.codes_shape((self.rows, self.columns))
+        shape = self._shape_on_disk(rows, width // _word_bytes(self.scheme))
         return (*shape[:-1], shape[-1] // 16, 16) if self.in_byte_groups else shape
 
     @property
@@ -115,3 +116,8 @@ class WeightStorage:
         """Yield each expert with its overall scale, once for each part."""
         for part in self.split_overall(tensor, experts):
             yield from zip(experts, part.flatten().tolist(), strict=True)
+
+
+def _word_bytes(scheme: Scheme) -> int:
+    """Count the bytes in an element of stored codes. INT4 fills an int32 from its low end."""
+    return 4 if scheme.is_int4 else 1

@@ -15,6 +15,7 @@ import torch
 from lowroll.checkpoint import Checkpoint, Inventory
 from lowroll.checkpoint.adapters import adapter_files, load_with_adapter
 from lowroll.checkpoint.files import config_path, file_signatures
+from lowroll.checkpoint.reader import check_before_download
 from lowroll.checkpoint.writer.ignore_list import ignore_list
 from lowroll.checkpoint.writer.jobs import WritePlanner
 from lowroll.checkpoint.writer.shard_files import SHARD_SIZE
@@ -115,6 +116,8 @@ def convert(
 
     # Bad settings and destinations are refused before any weight is downloaded or loaded.
     source_files = []
+    if isinstance(model, str | os.PathLike):
+        check_before_download(model, meta_model(read_config(model)))
     if adapter is not None:
         source_files = adapter_files(adapter)
         staging.check(source_files)
@@ -135,7 +138,7 @@ def convert(
     staging.check(source_files)
     checkpoint = source.checkpoint
     inventory = checkpoint.inventory(spec.plan)
-    source.check_unexpected_keys(inventory, hf_model)
+    source.check_unexpected_keys(spec.plan, inventory, hf_model)
     quantization_config = spec.quantization_config(ignore_list(spec.plan, inventory.unexpected))
     warnings = list(caveats(spec, hf_model, quantization_config))
     for warning in warnings:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 from os import PathLike
-from pathlib import Path
 
 from torch import nn
 from transformers import PreTrainedConfig
@@ -14,11 +13,14 @@ from transformers import PreTrainedConfig
 from lowroll import planning
 from lowroll.checkpoint import Checkpoint
 from lowroll.checkpoint.adapters import adapter_files, load_with_adapter
-from lowroll.checkpoint.files import TensorFiles, file_signatures
+from lowroll.checkpoint.dialects import CONFIG_KEYS, read_quant_config
+from lowroll.checkpoint.files import TensorFiles, file_signatures, is_folder
+from lowroll.checkpoint.reader import check_before_download
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
 from lowroll.planning import Model, Plan, Precision, PrecisionMap
 from lowroll.planning.planner import warn_if_unlike_converted
+from lowroll.planning.publishers import check_fixed_settings
 from lowroll.weights import CalibratedScales, WeightShard, named_tensors, shards_of
 from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
 
@@ -29,7 +31,8 @@ def is_quantized(model: Model, config: PreTrainedConfig) -> bool:
     """Say whether a model's files declare it quantized. No weights are downloaded to find out."""
     if isinstance(model, nn.Module):
         return False
-    declared = getattr(config, "quantization_config", None)
+    sections = (config, config.get_text_config())
+    declared = any(getattr(section, key, None) for section in sections for key in CONFIG_KEYS)
     return bool(declared or planning.fetch(model, "hf_quant_config.json"))
 
 
@@ -64,12 +67,17 @@ class ModelLoader:
         """Read and plan the model. `as_stored` means that no format was named."""
         self.config = planning.read_config(model)
         planning.family_of(self.config)  # refuses an unknown architecture before any download
+        self.hf_model = planning.meta_model(self.config)
+        if not isinstance(model, nn.Module):
+            check_fixed_settings(self.config)
+            check_before_download(model, self.hf_model)
+            if as_stored and (declared := read_quant_config(model)):
+                declared.check_runnable()
         self._model = model if adapter is None else load_with_adapter(model, adapter)
-        is_local = isinstance(model, nn.Module) or Path(model).expanduser().is_dir()
-        if adapter is not None or not is_local:
+        if adapter is not None or not (isinstance(model, nn.Module) or is_folder(model)):
             # Only the weights show whether the LM head is tied, and now they may be fetched.
             self.config = planning.read_config(self._model, download=True)
-        self.hf_model = planning.meta_model(self.config)
+            self.hf_model = planning.meta_model(self.config)
 
         self._checkpoint: Checkpoint | None = None
         self.scales = CalibratedScales.empty()

@@ -16,6 +16,7 @@ class Element(Enum):
     E4M3 = 8, 3, 448.0
     E2M1 = 4, 1, 6.0  # two in a byte along K, the even one in the low nibble
     E8M0 = 8, 0, 2.0**127
+    INT4 = 4, 0, 7.0  # packed like E2M1; a nibble holds its value plus 8
 
     def __init__(self, bits: int, fraction_bits: int, largest: float) -> None:
         self.bits = bits
@@ -35,9 +36,9 @@ class Element(Enum):
             return stored
         # A table of all 256 bytes is several times faster than torch's own casts.
         table = torch.arange(256, dtype=torch.uint8, device="cpu")
-        if self is E2M1:
+        if self.bits == 4:
             values = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32, device="cpu")
-            values = torch.cat([values, -values])
+            values = torch.cat([values, -values]) if self is E2M1 else table[:16].float() - 8
             table = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
         else:
             table = table.view(torch.float8_e4m3fn if self is E4M3 else torch.float8_e8m0fnu)
@@ -61,7 +62,7 @@ class Element(Enum):
         """Say whether anything stored is NaN or infinite."""
         if self is FP32:
             return not math.isfinite(stored.sum(dtype=torch.float64))
-        if self is E2M1 or stored.numel() == 0:
+        if self.bits == 4 or stored.numel() == 0:
             return False
         return _largest(stored) == 255 or (
             self is E4M3 and _largest(stored.view(torch.int8)) == 127
@@ -73,4 +74,4 @@ def _largest(values: Tensor) -> int:
     return int(values.numpy().max() if values.is_cpu else values.max())
 
 
-FP32, E4M3, E2M1, E8M0 = Element
+FP32, E4M3, E2M1, E8M0, INT4 = Element

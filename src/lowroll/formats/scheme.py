@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError, check_choice, check_integer
-from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, Element
+from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, Element
 
 # These names are stored in files, so they are spelled out apart from the enum's own.
-_ELEMENTS = {"FP32": FP32, "E4M3": E4M3, "E2M1": E2M1, "E8M0": E8M0}
+_ELEMENTS = {"FP32": FP32, "E4M3": E4M3, "E2M1": E2M1, "E8M0": E8M0, "INT4": INT4}
 _ELEMENT_NAMES = {element: name for name, element in _ELEMENTS.items()}
 _RULES = {
     FP32: ("amax/448", "ue8m0"),
@@ -53,7 +53,8 @@ class Scheme:
         for side in self.block:
             if side is not None:
                 check_integer("A block's side", side, least=1, most=2**31)
-        check_choice("scale rule", self.scale_rule, _RULES[self.scale_type])
+        rules = ("amax/7",) if self.is_int4 else _RULES[self.scale_type]
+        check_choice("scale rule", self.scale_rule, rules)
         if self.scale_rule == "mse" and not self.is_fp4:
             raise LowrollError("The scale rule 'mse' is for the 4-bit formats.")
         object.__setattr__(self, "block", tuple(side and int(side) for side in self.block))
@@ -92,6 +93,8 @@ class Scheme:
         names += [name for name, scheme in _FORMATS.items() if scheme and scheme.decodes_as(self)]
         if names:
             return names[0]
+        if self.is_int4:
+            return "int4"
         return "fp8_block" if self.is_block_fp8 else self.fingerprint
 
     @property
@@ -108,6 +111,11 @@ class Scheme:
     def is_fp4(self) -> bool:
         """Whether the codes are 4-bit floats, whatever their scales are."""
         return self.element is E2M1
+
+    @property
+    def is_int4(self) -> bool:
+        """Whether the codes are 4-bit integers, which can be decoded, but not made or run."""
+        return self.element is INT4
 
     @property
     def is_mx(self) -> bool:
@@ -235,6 +243,11 @@ def format_name(format: str) -> str:
 def scheme_for(format: str) -> Scheme | None:
     """Look up a format's scheme. It is None for `bf16`, which quantizes nothing."""
     return (_FORMATS | _SEARCHED)[format_name(format)]
+
+
+def int4_scheme(group_size: int) -> Scheme:
+    """Return the scheme of symmetric INT4, which checkpoints may hold though it is no format."""
+    return Scheme(element=INT4, block=(1, group_size), scale_rule="amax/7")
 
 
 def full_name(scheme: Scheme | None) -> str:

@@ -3,6 +3,10 @@
 import re
 from typing import Any
 
+from transformers import PreTrainedConfig
+
+from lowroll.errors import LowrollError
+
 # These types name remote code, which defines an architecture that transformers has.
 _MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
 
@@ -15,6 +19,13 @@ _KIMI_TOWER_SETTINGS = {
     "init_pos_emb_height": "pos_emb_height",
     "init_pos_emb_width": "pos_emb_width",
     "init_pos_emb_time": "pos_emb_time",
+}
+
+# Servers follow these settings, while transformers computes with the released models' values.
+_FIXED_SETTINGS: dict[str, dict[str, object]] = {
+    "deepseek_v3": {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    "minimax_m2": {"scoring_func": "sigmoid"},
+    "step3p7": {"moe_router_activation": "sigmoid", "norm_expert_weight": True},
 }
 
 # transformers saves a model by undoing the renamings with which it loads one. For these types,
@@ -39,6 +50,16 @@ def published_name(model_type: str, name: str) -> str:
     for pattern, replacement in _NAME_CORRECTIONS.get(model_type, ()):
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def check_fixed_settings(config: PreTrainedConfig) -> None:
+    """Refuse to run a model that declares something which transformers would silently ignore."""
+    for key, fixed in _FIXED_SETTINGS.get(config.model_type, {}).items():
+        if (value := getattr(config.get_text_config(), key, fixed)) != fixed:
+            raise LowrollError(
+                f"The model's {key} is {value!r}, but transformers, which the engine follows, "
+                f"defines {config.model_type} only with {fixed!r}. Serve it with vLLM or SGLang."
+            )
 
 
 def restate_config(values: dict[str, Any]) -> dict[str, Any]:

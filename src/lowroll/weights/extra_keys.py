@@ -8,7 +8,8 @@ from transformers import PreTrainedModel
 from lowroll.planning.multimodal import is_tower_tensor
 
 _LAYER = re.compile(r"\blayers\.(\d{1,9})\.")
-_MTP_MODULE = re.compile(r"(^|\.)mtp\.")
+_MTP_MODULE = re.compile(r"(^|\.)mtp(_\w+)?\.")
+_OLD_BUFFER = r"\.position_ids$"  # Older releases of transformers saved it with a tower.
 _MTP_COUNT = re.compile(r"(nextn|mtp).*(layers|modules)$")
 
 
@@ -31,7 +32,7 @@ class ExtraKeys:
         count = max(map(count_mtp_layers, (text_config, hf_model.config.to_dict())))
         layers = text_config.get("num_hidden_layers") or 0
         self._mtp_layers = range(layers, layers + count)
-        self._ignored = list(hf_model._keys_to_ignore_on_load_unexpected or ())
+        self._ignored = [*(hf_model._keys_to_ignore_on_load_unexpected or ()), _OLD_BUFFER]
         self._model_type = hf_model.config.model_type
 
     def is_mtp(self, name: str) -> bool:
@@ -39,6 +40,7 @@ class ExtraKeys:
         layer = _LAYER.search(name)
         return bool(_MTP_MODULE.search(name) or (layer and int(layer[1]) in self._mtp_layers))
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
+        assert isinstance(name, str)
         ignored = any(re.search(pattern, name) for pattern in self._ignored)
         return ignored or self.is_mtp(name) or is_tower_tensor(self._model_type, name)

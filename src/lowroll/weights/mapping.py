@@ -87,6 +87,19 @@ class WeightMap:
     def _by_text_name(self) -> dict[str, WeightMapping]:
         return {text_name(name): mapping for name, mapping in self._by_name.items()}
 
+    @cached_property
+    def _modules(self) -> set[str]:
+        modules: set[str] = set()
+        for name in self._by_text_name:
+            while (name := name.rpartition(".")[0]) and name not in modules:
+                modules.add(name)
+        return modules
+
+    def has_module(self, name: str) -> bool:
+        """Say whether any tensor lies within a module, under any name that the module has."""
+        names = name, published_name(self._model_type, f"{name}.").removesuffix(".")
+        return not self._modules.isdisjoint(map(text_name, names))
+
     def get(self, name: str) -> WeightMapping | None:
         """Look up a tensor by its exact name, or else by any other that it has."""
         return (

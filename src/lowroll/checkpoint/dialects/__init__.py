@@ -4,6 +4,7 @@ from lowroll.checkpoint.dialects.base import Dialect, QuantConfig, QuantRule, Su
 from lowroll.checkpoint.dialects.registry import (
     CONFIG_KEYS,
     DIALECTS,
+    complete_quant_config,
     is_divisor,
     read_quant_config,
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from lowroll.checkpoint.json_section import JsonSection
+from lowroll.errors import LowrollError
 from lowroll.formats import FORMATS, Scheme, scheme_for
 
 SCHEMES = {name: scheme for name in FORMATS if (scheme := scheme_for(name))}
@@ -79,6 +80,14 @@ class QuantConfig:
         rules = self._rules_by_target
         classes = (target for target in rules if target.isidentifier() and target[0].isupper())
         return rules.get(ALL_LINEAR) or rules.get(next(classes, ALL_LINEAR))
+
+    def check_runnable(self) -> None:
+        """Refuse to run or update weights in a scheme that lowroll can only decode."""
+        if any(rule.scheme.is_int4 for rule in self.rules):
+            raise LowrollError(
+                f"{self.path} declares int4, which lowroll reads, but neither runs nor writes. "
+                "Name a format to quantize it to, with `lowroll convert` or for the engine."
+            )
 
     def rule_for(self, module_names: Sequence[str]) -> QuantRule | None:
         """Find the rule of a module with these names. A name beats a pattern, and that a class."""

@@ -6,6 +6,7 @@ from typing import Any
 from lowroll.checkpoint.dialects.base import SCHEMES, QuantConfig, QuantRule, Suffixes, kv_format_of
 from lowroll.checkpoint.json_section import JsonSection
 from lowroll.formats import Scheme
+from lowroll.formats.scheme import int4_scheme
 
 NAME = "compressed-tensors"
 QUANT_METHODS: tuple[str, ...] = ("compressed-tensors", "compressed_tensors")
@@ -52,20 +53,42 @@ def _parse_rule(group: JsonSection) -> QuantRule:
                 re.compile(target.removeprefix("re:"))
         except re.error as error:
             raise group.error("targets", f"{target!r} is no pattern: {error}") from error
+    if scheme.is_int4 and group.get("input_activations", dict):
+        raise group.error("input_activations", "lowroll reads INT4 only with unquantized inputs")
     activations = _parse_activations(group.section("input_activations"), scheme)
     return QuantRule(scheme, activations, targets)
 
 
-def _parse_bits(arguments: JsonSection) -> int:
-    arguments.choice("type", ("float",))
+def _check_symmetric(arguments: JsonSection) -> None:
     if not arguments.get("symmetric", bool, True):
         raise arguments.error("symmetric", "lowroll reads no zero points")
+
+
+def _parse_int4(weights: JsonSection) -> Scheme:
+    _check_symmetric(weights)
+    if weights.require("num_bits", int) != 4:
+        raise weights.error("num_bits", "lowroll reads integers of 4 bits")
+    weights.choice("strategy", ("group",))
+    size = weights.require("group_size", int)
+    if not 0 < size < 2**31 or size % 8:
+        raise weights.error("group_size", "it must be a positive multiple of 8")
+    return int4_scheme(size)
+
+
+def _parse_bits(arguments: JsonSection) -> int:
+    arguments.choice("type", ("float",))
+    _check_symmetric(arguments)
     if (bits := arguments.require("num_bits", int)) not in (4, 8):
         raise arguments.error("num_bits", "lowroll reads floats of 4 or 8 bits")
     return bits
 
 
 def _parse_scheme(weights: JsonSection) -> Scheme:
+    # The other orders leave the columns of a group side by side.
+    if weights.values.get("actorder") not in (None, False, "weight", "static"):
+        raise weights.error("actorder", "lowroll reads no reordered groups")
+    if weights.choice("type", ("float", "int")) == "int":
+        return _parse_int4(weights)
     if _parse_bits(weights) == 4:
         strategy = weights.choice("strategy", ("tensor_group", "group"))
         scheme = SCHEMES["nvfp4" if strategy == "tensor_group" else "mxfp4"]

@@ -1,5 +1,6 @@
 """DeepSeek's dialect. Its `weight_scale_inv` multiplies, despite the name."""
 
+from dataclasses import replace
 from typing import Any
 
 from lowroll.checkpoint.dialects.base import SCHEMES, QuantConfig, QuantRule, Suffixes, kv_format_of
@@ -23,16 +24,23 @@ READ_SUFFIXES: tuple[Suffixes, ...] = (
 )
 KEEPS_UNIT_AXIS = False
 KV_SUFFIXES: tuple[str, ...] = (".k_scale", ".v_scale")
+EXPERT_DTYPE = "expert_dtype"
+"""The key by which DeepSeek-V4 declares its routed experts `fp4`, which is MXFP4, or `fp8`."""
+_FP4_EXPERTS = QuantRule(SCHEMES["mxfp4"], "none", (r"re:.*\.experts\.",))
 _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert")
 
 
 def suffixes(scheme: Scheme) -> Suffixes:
+    if scheme.is_fp4:
+        return Suffixes(scale=".scale")
     return Suffixes() if scheme.is_per_tensor else _BLOCKWISE
 
 
 def parse(config: JsonSection) -> QuantConfig:
     config.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
-    config.choice("expert_dtype", ("fp8",), "fp8")
+    config.choice("store_dtype", ("fp8",), "fp8")
+    if config.get("moe_quant_algo", str):
+        raise config.error("moe_quant_algo", "lowroll reads this dialect's experts in FP8 or MXFP4")
     if config.choice("quant_method", QUANT_METHODS) == "mxfp8":
         scheme = SCHEMES["mxfp8"]
     elif config.get("weight_block_size", list) is None:
@@ -46,7 +54,18 @@ def parse(config: JsonSection) -> QuantConfig:
         raise config.error("activation_scheme", "weights in blocks take only dynamic activations")
     rules = (QuantRule(scheme, activations),)
     ignore = config.string_lists(*_IGNORE_KEYS)
-    return QuantConfig(NAME, config, rules, ignore, kv_format_of(config))
+    return with_expert_dtype(QuantConfig(NAME, config, rules, ignore, kv_format_of(config)), config)
+
+
+def with_expert_dtype(config: QuantConfig, section: JsonSection) -> QuantConfig:
+    """Add any format that a section of config.json declares for the routed experts."""
+    is_fp4 = section.choice(EXPERT_DTYPE, ("fp8", "fp4"), "fp8") == "fp4"
+    return with_fp4_experts(config) if is_fp4 else config
+
+
+def with_fp4_experts(config: QuantConfig) -> QuantConfig:
+    """Give the routed experts MXFP4, whatever the rest has."""
+    return replace(config, rules=(config.rules[0], _FP4_EXPERTS))
 
 
 def serialize(rule: QuantRule, ignore: list[str], kv_format: str) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """The table of dialects, and the detection of the one that a checkpoint is in."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
+
+import torch
 
 from lowroll.checkpoint.dialects import compressed_tensors, fp8, modelopt, mxfp4
 from lowroll.checkpoint.dialects.base import Dialect, QuantConfig
+from lowroll.checkpoint.files import TensorHeader, config_path
 from lowroll.checkpoint.json_section import JsonSection
 from lowroll.errors import LowrollError
 from lowroll.planning import fetch
@@ -40,6 +44,18 @@ def read_quant_config(model: str | os.PathLike[str]) -> QuantConfig | None:
     return replace(main, ignore={**sidecar.ignore, **main.ignore}, kv_format=kv_format)
 
 
+def complete_quant_config(
+    model: str | os.PathLike[str], config: QuantConfig, headers: Iterable[TensorHeader]
+) -> QuantConfig:
+    """Add what only tensors show: DeepSeek-V4's first files do not declare their FP4 experts."""
+    if config.dialect != fp8.NAME or not any(header.dtype is torch.int8 for header in headers):
+        return config
+    values = JsonSection.read(config_path(model)).values
+    is_undeclared = fp8.EXPERT_DTYPE not in values | config.raw.values
+    is_v4 = values.get("model_type") == "deepseek_v4"
+    return fp8.with_fp4_experts(config) if is_v4 and is_undeclared else config
+
+
 def _unordered_rules(config: QuantConfig) -> set[object]:
     return {(rule.scheme, rule.activations, frozenset(rule.targets)) for rule in config.rules}
 
@@ -52,5 +68,7 @@ def _parse_model_config(config: JsonSection) -> QuantConfig | None:
                 is_modelopt = section.values.keys() & {"quant_algo", "quantization"}
                 default = modelopt.NAME if is_modelopt else None
                 method = section.choice("quant_method", tuple(_BY_METHOD), default)
-                return _BY_METHOD[method].parse(section)
+                parsed = _BY_METHOD[method].parse(section)
+                is_fp8 = parsed.dialect == fp8.NAME
+                return fp8.with_expert_dtype(parsed, parent) if is_fp8 else parsed
     return None

@@ -9,7 +9,7 @@ from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
 
 from lowroll.checkpoint.dialects import modelopt
-from lowroll.checkpoint.files import config_path
+from lowroll.checkpoint.files import config_path, is_folder
 from lowroll.errors import LowrollError, short_message
 
 _TOKENIZER_FILES = ("*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken")
@@ -30,7 +30,7 @@ _STALE = (
 def download_companions(model: str | os.PathLike[str]) -> Path:
     """Return the folder of a model's config.json, with its companion files downloaded into it."""
     folder = config_path(model).parent
-    if folder != Path(model).expanduser():
+    if not is_folder(model):
         try:
             patterns = [*_COMPANIONS, f"{_TEMPLATES}/*"]
             snapshot_download(os.fspath(model), revision=folder.name, allow_patterns=patterns)

@@ -53,6 +53,7 @@ class Layout:
         bf16_plan = make_plan(meta_model(read_config(model)))
         if (quant_config := read_quant_config(model)) is None:
             return cls(bf16_plan, None, CalibratedScales.empty())
+        quant_config.check_runnable()
         checkpoint = Checkpoint(model)
         plan = checkpoint.stored_plan(bf16_plan) or bf16_plan
         return cls(plan, DIALECTS[quant_config.dialect], checkpoint.scales(plan))

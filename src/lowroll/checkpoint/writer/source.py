@@ -13,16 +13,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lowroll.checkpoint import Checkpoint, Inventory, JsonSection, load_tokenizer
-from lowroll.checkpoint.dialects import CONFIG_KEYS, modelopt
+from lowroll.checkpoint.dialects import CONFIG_KEYS, fp8, modelopt
 from lowroll.checkpoint.writer.companions import companions_in, copy_companions, download_companions
 from lowroll.checkpoint.writer.in_memory import InMemoryTensors
-from lowroll.errors import LowrollError, short_list
+from lowroll.errors import short_list
 from lowroll.planning import Model, Plan, unwrap_model
 from lowroll.planning.hf_models import find_local, parse_config
-from lowroll.planning.modules import fold_indices
 from lowroll.planning.ties import is_tied
 from lowroll.utils.isolation import warn
-from lowroll.weights.extra_keys import ExtraKeys
 from lowroll.weights.merge_error import RoundingLoss
 
 
@@ -50,6 +48,9 @@ class ConversionSource:
         documents = {"config.json": self.config}
         if quantization_config:
             documents["config.json"] = self.config | {"quantization_config": quantization_config}
+        is_v4 = self.config.get("model_type") == "deepseek_v4"
+        if is_v4 and quantization_config.get("quant_method") == fp8.NAME:
+            documents["config.json"][fp8.EXPERT_DTYPE] = "fp8"  # Servers would assume FP4.
         if quantization_config.get("quant_method") == modelopt.NAME:
             documents[modelopt.FILE] = modelopt.sidecar_config(quantization_config)
         for name, document in documents.items():
@@ -62,30 +63,15 @@ class ConversionSource:
             bf16_names = {header.name for header in headers if header.dtype is torch.bfloat16}
             self.merge_loss.warn(plan, remedy, bf16_names.__contains__)
 
-    def check_unexpected_keys(self, inventory: Inventory, hf_model: PreTrainedModel) -> None:
-        """Refuse the unexpected keys that show the config to be wrong, and warn of the others.
-
-        Those are carried over, since a server may load what transformers does not.
-        """
+    def check_unexpected_keys(
+        self, plan: Plan, inventory: Inventory, hf_model: PreTrainedModel
+    ) -> None:
+        """Refuse the tensors that no reader knows, and warn of those that only servers load."""
+        self.checkpoint.refuse_unknown_keys(plan, inventory, hf_model)
         if not inventory.unexpected:
             return
-        expected = inventory.expected
-        matrices = {w.module: w.name for w in expected if w.mapping and w.mapping.entry.is_matrix}
-        patterns = {fold_indices(weight.name) for weight in expected}
-        extras = ExtraKeys(hf_model)
         for weight in inventory.unexpected:
             self.checkpoint.check_headers(weight)
-            name = weight.name
-            if matrix := matrices.get(name.rpartition(".")[0]):
-                raise LowrollError(
-                    f"The tensor {name} belongs with {matrix}, but neither the model's "
-                    "configuration nor its dialect says what it is."
-                )
-            if fold_indices(name) in patterns and name not in extras:
-                raise LowrollError(
-                    f"The tensor {name} lies beyond the layers or experts that config.json gives "
-                    "the model."
-                )
         warn(
             "These tensors are not part of transformers' model, and are carried over unquantized: "
             f"{short_list([weight.name for weight in inventory.unexpected])}."
@@ -137,5 +123,5 @@ def _without_quant_config(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_quant_config(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in CONFIG_KEYS
+        if key not in (*CONFIG_KEYS, fp8.EXPERT_DTYPE)
     }

@@ -12,6 +12,7 @@ from lowroll.checkpoint import Checkpoint, StoredWeight, WeightStorage
 from lowroll.checkpoint.decoding import decode
 from lowroll.checkpoint.files import config_path
 from lowroll.checkpoint.inventory import take_inventory
+from lowroll.checkpoint.reader import check_before_download
 from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan, make_plan, meta_model, read_config
 from lowroll.planning.plan_file import with_entries
@@ -41,6 +42,7 @@ class CheckedCheckpoint:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)
+        check_before_download(location, meta_model(read_config(location)))
         self.config = read_config(location, download=True)
         self.config_path = config_path(location)
         self.reader = Checkpoint(location)

@@ -1,8 +1,9 @@
 """The steps of a check: the headers, then each weight's values, then the targets."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from lowroll.checkpoint import StoredWeight
 from lowroll.compat.shapes import check_deployment
 from lowroll.conversion.check import issues, structure, targets, values
 from lowroll.conversion.check.checked import CheckedCheckpoint
@@ -47,23 +48,15 @@ def check(
     if comparison:
         found += comparison.check_mtp_layers()
 
-    valid_weights = []
-    done = 0
-    total = sum(weight.codes.nbytes for weight in ckpt.weights if weight.codes)
-    for weight in ckpt.weights:
-        if weight.codes is None:  # a scale without its weight, which `check_coverage` has reported
-            continue
-        if header_issue := structure.check_headers(ckpt, weight):
-            found.append(header_issue)
-        elif value_issues := list(values.check_values(ckpt, weight)):
-            found += value_issues
-        else:
-            valid_weights.append(weight)
-            found += comparison.compare(weight) if comparison else values.check_bias(ckpt, weight)
-        done += weight.codes.nbytes
-        progress(done, total)
-    found += values.check_kv_scales(ckpt)
-    found += values.check_fused_scales(ckpt, valid_weights, fails=target != "transformers")
+    # A scale without its weight has been reported by `check_coverage`.
+    stored = [weight for weight in ckpt.weights if weight.codes]
+    header_issues = {weight.name: structure.check_headers(ckpt, weight) for weight in stored}
+    found += filter(None, header_issues.values())
+    if foreign := structure.foreign_tensor(ckpt):
+        found.append(issues.UNREAD_VALUES.at(foreign))
+    else:
+        readable = [weight for weight in stored if not header_issues[weight.name]]
+        found += _check_values(ckpt, readable, comparison, target, progress)
 
     found += targets.check_ignore_lists(ckpt, target, _entries_in_wrong_precision(ckpt, found))
     found += targets.check_loading(ckpt, target, tensor_parallel, expert_parallel)
@@ -75,6 +68,29 @@ def check(
         notes=group_issues(issue for issue in found if not issue.type.fails),
         errors=comparison.errors if comparison else None,
     )
+
+
+def _check_values(
+    ckpt: CheckedCheckpoint,
+    weights: list[StoredWeight],
+    comparison: SourceComparison | None,
+    target: str | None,
+    progress: Callable[[int, int], None],
+) -> Iterator[issues.Issue]:
+    """Read the weights whose headers are valid, and the KV scales."""
+    valid_weights = []
+    done = 0
+    total = sum(weight.header.nbytes for weight in weights)
+    for weight in weights:
+        if value_issues := list(values.check_values(ckpt, weight)):
+            yield from value_issues
+        else:
+            valid_weights.append(weight)
+            yield from comparison.compare(weight) if comparison else values.check_bias(ckpt, weight)
+        done += weight.header.nbytes
+        progress(done, total)
+    yield from values.check_kv_scales(ckpt)
+    yield from values.check_fused_scales(ckpt, valid_weights, fails=target != "transformers")
 
 
 def _entries_in_wrong_precision(ckpt: CheckedCheckpoint, found: list[issues.Issue]) -> set[str]:

@@ -14,13 +14,13 @@ from lowroll.conversion.check.checked import CheckedCheckpoint, Values, without_
 from lowroll.conversion.check.issues import Issue
 from lowroll.conversion.check.structure import ROUTING_ROLES, check_headers
 from lowroll.errors import LowrollError
-from lowroll.formats import E2M1, E4M3, QuantizedTensor
+from lowroll.formats import E2M1, E4M3, INT4, QuantizedTensor
 from lowroll.planning import Role
 from lowroll.planning.multimodal import text_name
 
 # The largest relative error of a matrix, and of any one row. Rounding gives a matrix about 0.027
-# in E4M3 and up to 0.12 in E2M1; a row under one outlier may reach 0.125 and 0.37.
-_ERROR_LIMITS = {E4M3: (0.07, 0.15), E2M1: (0.25, 0.5)}
+# in E4M3 and up to 0.12 in 4 bits; a row under one outlier may reach 0.125 and 0.37.
+_ERROR_LIMITS = {E4M3: (0.07, 0.15), E2M1: (0.25, 0.5), INT4: (0.25, 0.5)}
 _VALUES_PER_STEP = 2**20  # bounds the memory that decoding takes
 
 

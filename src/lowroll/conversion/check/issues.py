@@ -54,6 +54,12 @@ UNKNOWN_TENSOR = IssueType(
     "The model that config.json describes has no such tensors.",
     "Correct config.json, or remove them.",
 )
+UNREAD_VALUES = IssueType(
+    "unread-values",
+    "No values were read, since an unknown tensor may change what they mean.",
+    "Check again once the unknown tensors are dealt with.",
+    fails=False,
+)
 EXTRA_LAYER = IssueType(
     "extra-layer",
     "These tensors are no part of the main model. Only their scales and values were examined.",
@@ -78,6 +84,13 @@ MISSING_SCALE = IssueType(
     "missing-scale",
     "Scales that the format needs are absent. Readers fail, or use 1 or whatever is in memory.",
     _RECONVERT,
+)
+UNCALIBRATED_KV = IssueType(
+    "uncalibrated-kv",
+    "An FP8 KV cache is declared without scales, as in some of NVIDIA's releases. Servers use 1.",
+    "None is needed if no key or value exceeds 448. Otherwise, convert with --kv-format fp8 and "
+    "--calibration.",
+    fails=False,
 )
 SCALE_SHAPE = IssueType(
     "scale-shape",

@@ -10,7 +10,7 @@ from lowroll.conversion.check.checked import CheckedCheckpoint, without_opaque_m
 from lowroll.conversion.check.issues import Issue
 from lowroll.errors import LowrollError
 from lowroll.planning import Role
-from lowroll.planning.modules import served_modules
+from lowroll.planning.modules import fold_indices, served_modules
 from lowroll.planning.ties import is_tied
 from lowroll.weights.extra_keys import count_mtp_layers
 from lowroll.weights.shards import Coverage, check_shape
@@ -36,9 +36,21 @@ def check_coverage(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
                     yield issues.REPEATED_WEIGHT.at(weight.name)
     yield from map(issues.MISSING_WEIGHT.at, coverage.missing())
 
+    yield from map(issues.UNKNOWN_TENSOR.at, ckpt.inventory.unknown(ckpt.extras))
     for weight in ckpt.inventory.unexpected:
-        name = weight.header.name
-        yield (issues.EXTRA_LAYER if name in ckpt.extras else issues.UNKNOWN_TENSOR).at(name)
+        if weight.name in ckpt.extras:
+            yield issues.EXTRA_LAYER.at(weight.header.name)
+
+
+def foreign_tensor(ckpt: CheckedCheckpoint) -> str | None:
+    """Find an unknown tensor that is not merely in a layer or an expert beyond the last.
+
+    It may belong to a format that lowroll does not know, and then no value can be judged.
+    """
+    if not (unknown := ckpt.inventory.unknown(ckpt.extras)):
+        return None
+    patterns = {fold_indices(name) for name in ckpt.tensors.headers.keys() - unknown}
+    return next((name for name in unknown if fold_indices(name) not in patterns), None)
 
 
 def check_model_config(ckpt: CheckedCheckpoint) -> Iterator[Issue]:

@@ -9,6 +9,11 @@ from lowroll.compat.ignore_lists import READERS, Misreading, Mistake, misreading
 from lowroll.compat.loaders import reported_fault
 from lowroll.conversion.check.checked import CheckedCheckpoint
 from lowroll.conversion.check.issues import Issue, IssueType
+from lowroll.planning import Role
+from lowroll.planning.modules import is_never_quantized
+
+_Kind = tuple[Mistake, str | None, bool]
+"""A mistake, the key of the list that it is made in, and whether it fails the check."""
 
 _LIST_FULL_NAMES = "List each unquantized module by its full name under {key}, and nothing else."
 # The cause and the remedy of each mistake.
@@ -49,29 +54,39 @@ def check_ignore_lists(
 ) -> Iterator[Issue]:
     """Find where the target would misread the ignore list, except in `skipped_entries`.
 
-    One list can suit every target, so without one it is checked against them all.
+    One list can suit every target, so without one it is checked against them all. A tower is then
+    only noted, since publishers leave out the towers that servers never quantize.
     """
     config = ckpt.quant_config
     if config is None or not config.rules or ckpt.plan.format == "bf16":
         return
     # Targets that make the same mistake in the same modules share a finding.
-    shared: dict[tuple[Mistake, str | None, tuple[tuple[str, str], ...]], list[str]] = {}
+    shared: dict[tuple[_Kind, tuple[tuple[str, str], ...]], list[str]] = {}
+    towers = {entry.name for entry in ckpt.plan.entries if entry.role is Role.TOWER}
     for reader in [target] if target else READERS:
-        by_mistake: dict[tuple[Mistake, str | None], list[tuple[str, str]]] = {}
+        by_mistake: dict[_Kind, list[tuple[str, str]]] = {}
         for m in misreadings(reader, config.dialect, config.raw.values, ckpt.hf_model, ckpt.plan):
-            if skipped_entries.isdisjoint(m.weights):
-                by_mistake.setdefault((m.mistake, m.key), []).append(_name_and_detail(m))
-        for (mistake, key), found in by_mistake.items():
-            shared.setdefault((mistake, key, tuple(found)), []).append(reader)
+            if skipped_entries.isdisjoint(m.weights) and not _needs_no_listing(reader, m):
+                is_tower = m.mistake is Mistake.MISSES and not towers.isdisjoint(m.weights)
+                fails = bool(target) or not is_tower
+                by_mistake.setdefault((m.mistake, m.key, fails), []).append(_name_and_detail(m))
+        for kind, found in by_mistake.items():
+            shared.setdefault((kind, tuple(found)), []).append(reader)
 
-    for (mistake, key, details), readers in shared.items():
+    for ((mistake, key, fails), details), readers in shared.items():
         who = " and ".join(shapes.TARGETS.get(reader, reader) for reader in readers)
         cause, remedy = (text.format(who=who, key=f"`{key}`") for text in _MISTAKES[mistake])
         if key:
-            issue_type = IssueType("ignore-list", cause, remedy)
+            issue_type = IssueType("ignore-list", cause, remedy, fails)
         else:
             issue_type = replace(_NO_IGNORE_LIST, fails=bool(target))
         yield from (issue_type.at(name, detail) for name, detail in details)
+
+
+def _needs_no_listing(reader: str, misreading: Misreading) -> bool:
+    """Say whether a server leaves a module unquantized although the list misses it."""
+    is_missed = misreading.mistake is Mistake.MISSES and reader in ("vllm", "sglang")
+    return is_missed and is_never_quantized(misreading.module or "")
 
 
 def _name_and_detail(misreading: Misreading) -> tuple[str, str]:

@@ -7,6 +7,7 @@ import torch
 
 from lowroll.checkpoint import StoredWeight, TensorHeader, WeightStorage
 from lowroll.checkpoint.decoding import read_scale
+from lowroll.checkpoint.dialects import modelopt
 from lowroll.checkpoint.inventory import parents_on_disk
 from lowroll.conversion.check import issues
 from lowroll.conversion.check.checked import CheckedCheckpoint, without_opaque_mapping
@@ -70,6 +71,9 @@ def check_kv_scales(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
     for pair in stored.values():
         yield from _check_scales(ckpt, pair)
     if ckpt.quant_config is None or ckpt.quant_config.kv_format != "fp8":
+        return
+    if not stored and ckpt.dialect == modelopt.NAME:
+        yield issues.UNCALIBRATED_KV.at(str(ckpt.quant_config.path))
         return
     on_disk = parents_on_disk(ckpt.bf16_plan)
     key_weights = (e.name for e in ckpt.bf16_plan.entries if e.name.endswith(".k_proj.weight"))
