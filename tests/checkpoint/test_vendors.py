@@ -1,0 +1,238 @@
+"""Each published checkpoint, shrunken and written in its publisher's layout by other code."""
+
+import json
+import math
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+import lowroll
+from lowroll import Engine, LowrollError
+from lowroll.checkpoint import pretrained
+from lowroll.checkpoint.writer.layout import Layout
+from lowroll.conversion.check import check
+from lowroll.formats import FORMATS
+from lowroll.weights import named_tensors
+
+import folders
+import vendors
+from checks import same_bits, same_rollouts
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+R1, V4 = "deepseek-ai--DeepSeek-R1", "deepseek-ai--DeepSeek-V4-Flash"
+K2, K25 = "moonshotai--Kimi-K2-Instruct", "moonshotai--Kimi-K2.5"
+NANO = "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4"
+STEP = "stepfun-ai--Step-3.7-Flash-FP8"
+LEFT_TO_SERVERS = ("DeepSeek-V3.2", "DeepSeek-V4", "GLM-5", "Kimi-K2.5")
+IN_ENGINE = [name for name in vendors.RELEASES if not any(n in name for n in LEFT_TO_SERVERS)]
+ROTARY = ".rotary_emb.inv_freq"
+
+
+def each(names, default=(R1, V4, K25, NANO), exhaustive=vendors.RELEASES):
+    """Run a test on each of these releases, in the first tier that names it or else in `long`."""
+    marks = dict.fromkeys(names, pytest.mark.long)
+    marks |= {name: pytest.mark.exhaustive for name in names if name in exhaustive}
+    marks |= {name: () for name in names if name in default}
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=m) for n, m in marks.items()])
+
+
+@pytest.fixture(scope="module")
+def written(shared, tmp_path_factory):
+    """A function that gives a release's shared, read-only files."""
+    return cache(lambda name: vendors.write(shared, name, tmp_path_factory.mktemp("vendor")))
+
+
+def findings(folder, **options):
+    return {finding.kind: list(finding.names) for finding in check(folder, **options).findings}
+
+
+def unstacked(weights):
+    """Take Qwen3.5's stacks of experts apart, except in the prediction layer, as `convert` does."""
+    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    for name, values in weights.items():
+        module, _, leaf = name.rpartition(".")
+        if leaf in parts and name.startswith("model.language_model."):
+            for expert, fused in enumerate(values):
+                for part, matrix in zip(parts[leaf], fused.chunk(len(parts[leaf])), strict=True):
+                    yield f"{module}.{expert}.{part}.weight", matrix
+        elif not name.endswith(ROTARY):
+            yield name, values
+
+
+def test_every_published_configuration_has_a_release(shared):
+    assert {path.parent.name for path in shared.glob("configs/*/config.json")} == {
+        *vendors.RELEASES
+    }
+
+
+def test_the_writer_imports_neither_lowroll_nor_transformers():
+    sources = "".join(path.read_text() for path in Path(vendors.__path__[0]).glob("*.py"))
+    imported = set(re.findall(r"^ *(?:from|import) (\w+)", sources, re.MULTILINE))
+    assert imported - sys.stdlib_module_names == {"safetensors", "torch", "vendors"}
+
+
+@each([name for name, release in vendors.RELEASES.items() if release.tensors], default=[NANO])
+def test_at_full_size_the_writer_has_as_many_tensors_as_the_real_files(shared, name):
+    assert vendors.count_tensors(shared, name) == vendors.RELEASES[name].tensors
+
+
+@each(vendors.RELEASES)
+def test_converting_to_bf16_gives_the_right_weights(written, name, tmp_path):
+    files = written(name)
+    out = folders.convert(files.folder, tmp_path / "out", "bf16")
+    converted, right = folders.tensors(out), dict(unstacked(files.right))
+    assert converted.keys() == right.keys()
+    for key, values in right.items():
+        was_quantized = key in files.right and files.stored.get(key) is not files.right[key]
+        assert same_bits(converted[key], values.bfloat16() if was_quantized else values), key
+    config = json.loads((files.twin / "config.json").read_text())
+    config.pop("expert_dtype", None)
+    assert json.loads((out / "config.json").read_text()) == config
+
+
+@each(vendors.RELEASES)
+def test_check_finds_nothing_but_a_planted_fault(written, name, tmp_path):
+    files = written(name)
+    assert not findings(files.folder)
+
+    stored = dict(files.stored)
+    scales = (".weight_scale_inv", ".weight_scale", ".scale", "_scales")
+    experts = [key for key in stored if ".experts." in key or ".moe.down_proj" in key]
+    scale = next((key for key in experts if key.endswith(scales)), None)
+    faulty = stored[scale or experts[0]] = stored[scale or experts[0]].clone()
+    is_byte = faulty.itemsize == 1
+    (faulty.view(torch.uint8) if is_byte else faulty).view(-1)[-1] = 255 if is_byte else math.nan
+    folder = vendors.save(tmp_path / "faulty", files.configs, stored)
+    expected = {"bad-scale": [scale]} if scale else {"non-finite-weight": experts[:1]}
+    assert findings(folder) == expected
+
+
+@each(IN_ENGINE, default=[R1])
+def test_the_engine_computes_what_transformers_does_on_the_right_weights(written, name):
+    files = written(name)
+    engine = Engine(files.folder, activations="none", kv_format="fp32")
+    quantized = {key for key, values in files.right.items() if files.stored.get(key) is not values}
+    assert set(engine.plan.quantized) == quantized & {*engine.plan.quantized, *engine.plan.kept}
+    (rollout,) = engine.generate([list(range(3, 30))], max_tokens=4, ignore_eos=True)
+    ((logprobs, _),) = engine.evaluate([rollout])
+    with torch.no_grad():
+        hf_model = pretrained.load(files.twin, torch.float32)
+        logits = hf_model(input_ids=torch.tensor([rollout.fed_ids]), use_cache=False).logits
+    assert (logprobs - logits[0, -len(logprobs) :].log_softmax(-1)).abs().max() < 2e-4
+
+
+@each([name for name in IN_ENGINE if vendors.RELEASES[name].kv_scales], default=())
+def test_the_engine_takes_the_stored_input_and_kv_scales(written, name):
+    files = written(name)
+    engine = Engine(files.folder, kv_format="fp8")
+    scales = engine._core.weights.scales
+    sides = [[v.item() for k, v in files.stored.items() if f".{s}_scale" in k] for s in "kv"]
+    assert list(scales.kv.values()) == list(zip(*sides, strict=True))
+    for entry in engine.plan.entries:
+        if entry.scheme:
+            names = (piece.name.removesuffix("weight") + "input_scale" for piece in entry.pieces)
+            assert scales.inputs[entry.group] == max(files.stored[key].item() for key in names)
+    assert all(rollout.logprobs.isfinite().all() for rollout in folders.sample(engine))
+
+
+@each(vendors.RELEASES, default=[V4], exhaustive=[R1, K25, STEP])
+def test_a_conversion_passes_check_loads_and_keeps_prediction_layers_and_towers(
+    written, name, tmp_path
+):
+    files = written(name)
+    result = lowroll.convert(files.folder, tmp_path / "out", "fp8_block")
+    assert not findings(result.path, against=files.twin)
+    converted, ignored = folders.tensors(result.path), folders.quant_config(result.path)
+    towers = [e for e in result.plan.entries if e.role is lowroll.planning.Role.TOWER]
+    carried = dict(unstacked(files.right)).keys() - {*result.plan.quantized, *result.plan.kept}
+    for key in carried | {piece.name for entry in towers for piece in entry.pieces}:
+        assert torch.equal(converted[key], files.right[key].to(converted[key].dtype)), key
+        if key.endswith(".weight") and converted[key].ndim == 2 and key in carried:
+            assert key.removesuffix(".weight") in ignored["ignored_layers"]
+    if name in IN_ENGINE:
+        engines = Engine(result.path), Engine(files.folder, "fp8_block", keep=["lm_head"])
+        assert same_rollouts(*map(folders.sample, engines))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", FORMATS[2:])
+def test_int4_converts_to_every_format_as_its_values_do(written, format, tmp_path):
+    files = written(K25)
+    ours, expected = (
+        folders.tensors(folders.convert(source, tmp_path / source.name, format))
+        for source in (files.folder, files.twin)
+    )
+    assert ours.keys() == expected.keys()
+    assert all(same_bits(ours[key], values) for key, values in expected.items())
+
+
+def test_int4_is_compared_with_its_source_and_is_not_run_as_stored(written, tmp_path):
+    files = written(K25)
+    key = "language_model.model.layers.1.mlp.experts.2.up_proj.weight"
+    swapped = files.stored | {f"{key}_packed": files.stored[f"{key}_packed"].flip(-1)}
+    folder = vendors.save(tmp_path / "faulty", files.configs, swapped)
+    assert findings(folder, against=files.twin) == {"large-error": [key]}
+    with pytest.raises(LowrollError, match="declares int4, which lowroll reads, but neither runs"):
+        Layout.load(files.folder)
+
+
+@pytest.mark.exhaustive
+def test_the_engine_quantizes_a_text_model_in_int4_again(written, tmp_path):
+    """Kimi K2 Thinking is K2.5's text model by itself."""
+    files = written(K25)
+    prefix = "language_model."
+    sources = []
+    for label, weights in (("int4", files.stored), ("twin", files.right)):
+        config = dict(files.configs["config.json"]["text_config"])
+        if label == "twin":
+            del config["quantization_config"]
+        text = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+        sources.append(vendors.save(tmp_path / label, {"config.json": config}, text))
+    with pytest.raises(LowrollError, match=r"declares int4.*Name a format"):
+        Engine(sources[0])
+    assert same_rollouts(*(folders.sample(Engine(source, "fp8_block")) for source in sources))
+
+
+def test_deepseek_v4s_experts_are_fp4_undeclared_and_are_declared_once_they_are_fp8(
+    written, tmp_path
+):
+    files = written(V4)
+    config = {k: v for k, v in files.configs["config.json"].items() if k != "expert_dtype"}
+    folder = vendors.save(tmp_path / "first", {"config.json": config}, files.stored)
+    out = folders.convert(folder, tmp_path / "out", "fp8_block")
+    assert json.loads((out / "config.json").read_text())["expert_dtype"] == "fp8"
+
+
+@each(["nvidia--DeepSeek-V3.1-NVFP4", STEP], default=())
+def test_an_update_for_a_server_has_the_names_and_shapes_of_its_checkpoint(written, name):
+    files = written(name)
+    layout = Layout.load(files.folder)
+    policy = pretrained.load(files.twin, torch.float32)
+    sent = dict(layout.tensors(layout.quantize(named_tensors(policy))))
+    assert any(tensor.itemsize == 1 for tensor in sent.values())
+    for key, tensor in sent.items():
+        # Servers take the scales of V4's linear layers under either name.
+        stored = files.stored[key if name != V4 else key.replace(".weight_scale_inv", ".scale")]
+        assert tensor.shape == stored.shape, key
+
+
+@each([V4, K25], default=())
+def test_the_names_that_transformers_saves_are_read_and_the_published_ones_written(
+    written, name, tmp_path
+):
+    files = written(name)
+    hf_model = pretrained.load(files.twin, torch.float32)
+    type(hf_model)(hf_model.config).save_pretrained(tmp_path / "saved")
+    converted = folders.tensors(folders.convert(tmp_path / "saved", tmp_path / "out", "bf16"))
+    assert converted.keys() == {key for key in files.right if not key.startswith("mtp.")}
+
+
+def test_a_flat_configuration_of_step_is_read_as_its_text_models(shared):
+    config = lowroll.planning.read_config(shared / "configs" / STEP).get_text_config()
+    assert (config.vocab_size, config.sliding_window) == (128_896, 512)
+    assert config.moe_router_scaling_factor == 3
