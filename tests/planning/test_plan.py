@@ -385,7 +385,11 @@ def test_checkpoint_tensors_are_what_save_pretrained_writes(tmp_path, model_type
 
     for entry in plan.entries:
         for tensor in entry.pieces:
-            assert tensor.shape == on_disk[tensor.name].shape
+            is_swapped = (model_type, entry.role) == ("qwen3_vl_moe", Role.EXPERTS)  # as published
+            assert (
+                tensor.shape
+                == (on_disk[tensor.name].mT if is_swapped else on_disk[tensor.name]).shape
+            )
             if tensor.rearranged:
                 assert (model_type, entry.role) == ("step3p7", Role.TOWER)
                 continue

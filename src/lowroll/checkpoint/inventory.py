@@ -151,7 +151,7 @@ def take_inventory(
             grouped.setdefault(owner, {})[field] = header
 
     for name, tensors in grouped.items():
-        mapping = weight_map.get(name)
+        mapping = weight_map.get(name, headers[name].shape if name in headers else ())
         modules = [module_of(name), module_of(mapping.entry.name)] if mapping else [module_of(name)]
         rule = quant_config.rule_for(modules) if quant_config else None
         weights = inventory.by_entry[mapping.entry.name] if mapping else inventory.unexpected

@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from lowroll.errors import LowrollError, short_message
 from lowroll.planning.data_flow import DataFlow, aten, tensors_in
 from lowroll.planning.plans import CheckpointTensor, Role
-from lowroll.planning.publishers import published_name
+from lowroll.planning.publishers import TRANSPOSED_EXPERTS, published_name
 from lowroll.planning.roles import TensorUse
 
 _IDENTITY_OPS = (aten.alias, aten.clone, aten.detach, aten.squeeze)
@@ -67,7 +67,9 @@ def checkpoint_tensors(
         slices = tracer.slices.get(tensor)
         for name in tracer.sources(tensor):
             use = uses[tensors[name]]
-            found[name].append(_locate(published, tuple(tensor.shape), slices, use))
+            is_swapped = use.role is Role.EXPERTS and model_type in TRANSPOSED_EXPERTS
+            shape = tensor.mT.shape if is_swapped else tensor.shape
+            found[name].append(_locate(published, tuple(shape), slices, use))
     lost = [name for name, tensor in saved.items() if not tracer.sources(tensor)]
     lost += [name for name in tensors if name not in found]
     if lost:

@@ -125,13 +125,20 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
         config = parse_config(path)
         config.name_or_path = os.fspath(model)
         find = partial(fetch if download else find_local, model)
-        if ties.is_tied(config) and ties.differs_on_disk(find):
+        if _has_tied_head(config) and ties.differs_on_disk(find):
             ties.untie(config)
         return config
     except LowrollError:
         raise
     except Exception as error:  # transformers reports a bad value by whatever it trips over
         raise LowrollError(f"Cannot read {path}: {short_message(error)}") from error
+
+
+def _has_tied_head(config: PreTrainedConfig) -> bool:
+    """Say whether transformers ties the head. Only some models heed their text part's setting."""
+    if getattr(config, "tie_word_embeddings", False):
+        return True
+    return ties.is_tied(config) and bool(meta_model(config).all_tied_weights_keys)
 
 
 def parse_config(path: Path) -> PreTrainedConfig:

@@ -44,6 +44,12 @@ _NAME_CORRECTIONS = {
     ),
 }
 
+TRANSPOSED_EXPERTS = ("qwen3_vl_moe",)
+"""The types whose stacks of experts are published, and read by servers, as [E, K, N].
+
+transformers tells by their shape which way they lie, and saves them as it holds them, [E, N, K].
+"""
+
 
 def published_name(model_type: str, name: str) -> str:
     """Give a tensor or module its publisher's name, given that or the one transformers saves."""

@@ -1,7 +1,7 @@
 """The names under which a checkpoint may hold a model's tensors, and where each belongs."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lowroll.planning import CheckpointTensor, Entry, Plan, Role
@@ -40,8 +40,13 @@ class WeightMapping:
 
 
 def saved_mappings(entry: Entry) -> list[WeightMapping]:
-    """Map the tensors in which transformers saves an entry."""
-    return [WeightMapping(entry, tensor, entry.transposed) for tensor in entry.pieces]
+    """Map the tensors in which an entry is published."""
+
+    def is_transposed(tensor: CheckpointTensor) -> bool:
+        is_swapped = len(tensor.shape) == 3 and tensor.shape[1:] == entry.shape[:0:-1]
+        return entry.transposed != (is_swapped and tensor.shape != entry.shape)
+
+    return [WeightMapping(entry, tensor, is_transposed(tensor)) for tensor in entry.pieces]
 
 
 def unstacked_mappings(entry: Entry, module: str) -> Iterator[WeightMapping]:
@@ -100,13 +105,22 @@ class WeightMap:
         names = name, published_name(self._model_type, f"{name}.").removesuffix(".")
         return not self._modules.isdisjoint(map(text_name, names))
 
-    def get(self, name: str) -> WeightMapping | None:
-        """Look up a tensor by its exact name, or else by any other that it has."""
-        return (
+    def get(self, name: str, shape: Sequence[int] = ()) -> WeightMapping | None:
+        """Look up a tensor by its exact name, or else by any other that it has.
+
+        Where a stack is published transposed under its name in memory, `shape` tells them apart.
+        """
+        mapping = (
             self._by_name.get(name)
             or self._by_name.get(published_name(self._model_type, name))
             or self._by_text_name.get(text_name(name))
         )
+        if mapping and mapping.is_stack and mapping.transposed != mapping.entry.transposed:
+            entry = mapping.entry
+            if tuple(shape) == entry.shape:
+                as_held = replace(mapping.tensor, shape=entry.shape)
+                return WeightMapping(entry, as_held, entry.transposed)
+        return mapping
 
     def __contains__(self, name: str) -> bool:
         return self.get(name) is not None

@@ -157,7 +157,7 @@ class ShardSplitter:
         coverage = Coverage(replace(self._plan, entries=needed))
         tied: dict[str, tuple[str, Tensor]] = {}
         for name, tensor in tensors:
-            mapping = self._weight_map.get(name)
+            mapping = self._weight_map.get(name, getattr(tensor, "shape", ()))
             if mapping is None and not is_named_extra(self._plan.model_type, name):
                 raise unknown_tensor_error(self._plan, name)
             if mapping is None or mapping.entry.role is Role.TOWER:
