@@ -41,7 +41,7 @@ def test_qwen3_vl_is_read_either_way_round_and_written_as_published(tmp_path, co
         out = folders.convert(source, source.with_suffix(".fp8"), "fp8", keep=keep)
         assert torch.equal(folders.tensors(out)[kept_stack], folders.tensors(published)[kept_stack])
         assert same_rollouts(folders.sample(Engine(out)), expected)
-        result = command("check", out, "--source", source)
+        result = command("check", out, "--against", source)
         assert result.returncode == 0, result.stdout
 
 
