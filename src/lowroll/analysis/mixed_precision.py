@@ -124,6 +124,7 @@ class MixedPrecisionModel:
         kv_format: the KV cache's format in the engine that an assignment stands for.
         scales: that engine's calibrated scales, if it has any.
         device: where the weights and the reference batches are held.
+        checkpoint: a quantized checkpoint of the model, which then gives every set but `BASELINE`.
     """
 
     def __init__(
@@ -133,6 +134,7 @@ class MixedPrecisionModel:
         kv_format: str,
         scales: CalibratedScales | None = None,
         device: str | torch.device = "cpu",
+        checkpoint: str | None = None,
     ) -> None:
         device = kernel_device(device)
         needed = sum(plan.bytes_after for plan in plans.values()) + 2**31
@@ -152,7 +154,8 @@ class MixedPrecisionModel:
         self._model = self.build_on(self._selected)
         for name, weights in self.weight_sets.items():
             weights.scales = scales or CalibratedScales.empty()
-            commit = weights.stage(Checkpoint(model).shards(plans[name]))
+            location = model if name == BASELINE else checkpoint or model
+            commit = weights.stage(Checkpoint(location).shards(plans[name]))
             commit()
 
     def build_on(self, weights: WeightSource) -> InferenceModel:

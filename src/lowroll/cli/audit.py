@@ -1,5 +1,6 @@
 """The command `lowroll audit`: of formats on lowroll's engine, or of another engine's rollouts."""
 
+import re
 import shlex
 import shutil
 import sys
@@ -27,9 +28,13 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 def audit(
     context: Context,
     model: options.ModelName = DEFAULT_MODEL,
+    against: Annotated[
+        str | None,
+        Option(metavar="SOURCE", help="What MODEL, a quantized checkpoint, was made from."),
+    ] = None,
     formats: Annotated[
         list[str] | None,
-        Option("--format", help="Compare this with bf16. Repeatable; fp8_block by default."),
+        Option("--format", help="Compare this with bf16. Repeatable; fp8_block unless --against."),
     ] = None,
     prompts: options.PromptFile = None,
     column: options.Column = None,
@@ -73,7 +78,9 @@ def audit(
     from lowroll.remote import is_url
 
     device = choose_device(context, device)
-    formats = formats or ["fp8_block"]
+    if against == "":
+        raise LowrollError("--against needs the source's folder or its name on the Hub.")
+    formats = formats or ([] if against else ["fp8_block"])
     trainer_model: str | None = model
     if is_url(model) and not url:  # The server then says which model it holds.
         url = model
@@ -85,14 +92,17 @@ def audit(
                 f"{'--rollouts only scores a file' if rollouts else 'A server is only compared'}. "
                 "It takes one --format, --limit, --json and the settings of sampling."
             )
+        if against and formats:
+            raise LowrollError("With --against, the checkpoint settles the format, so give none.")
         sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         if rollouts:
-            sampled = _read_rollouts(model, rollouts, sampling, limit)
+            sampled = _read_rollouts(model, against, rollouts, sampling, limit)
         else:
             sampling |= {"n": n, "max_tokens": max_tokens, "seed": seed}
             rows = _read_prompts(prompts, column, limit)
-            model, sampled = _sample_server(str(url), api_key, trainer_model, rows, raw, sampling)
-        _diagnose(model, formats[0], sampled, device, as_json)
+            models = trainer_model, against
+            model, sampled = _sample_server(str(url), api_key, *models, rows, raw, sampling)
+        _diagnose(model, against, formats, sampled, device, as_json)
         return
     if top_p is not None or top_k is not None:
         raise LowrollError("--top-p and --top-k go with --rollouts FILE or --url.")
@@ -116,8 +126,11 @@ def audit(
         column=column,
         raw=raw,
         device=device,
+        against=against,
     )
-    calibration_ids = calibration_prompts(model, calibration, column, activations, kv_format)
+    calibration_ids = calibration_prompts(
+        settings.source, calibration, column, activations, kv_format
+    )
     with terminal.stage_bars() as progress:
         result = run_audit(settings, rows, calibration_ids, folder.path, progress, explain)
 
@@ -151,8 +164,10 @@ def _print_audit(model: str, result: "AuditResult") -> None:
     from lowroll.analysis.audit import table_rows
 
     header, *rows = table_rows(result)
-    terminal.echo(f"\n{model}, against transformers in {result.environment['trainer_dtype']}")
-    terminal.echo_columns([[name.replace(", router ", "\nrouter ") for name in header], *rows])
+    trainer = f"transformers in {result.environment['trainer_dtype']}"
+    source = result.settings.against
+    terminal.echo(f"\n{model}, against {f'{source} on ' if source else ''}{trainer}")
+    terminal.echo_columns([[re.sub(", (?=router |as stored)", "\n", h) for h in header], *rows])
     for paragraph in result.verdict:
         terminal.echo_wrapped(f"\n{paragraph}")
     for explanation in result.explanations:
@@ -177,12 +192,23 @@ def _print_explanation(explanation: "Explanation") -> None:
     terminal.echo_table([["the costliest groups", "estimated", "measured alone"], *rows], (1, 2))
 
 
-def _read_rollouts(model: str, file: Path, sampling: dict[str, Any], limit: int) -> list["Rollout"]:
-    from lowroll.analysis.audit.trainer import check_unquantized
+def _check_models(model: str, against: str | None) -> None:
+    """Refuse a quantized checkpoint without its source, and a source that cannot be its own."""
+    from lowroll.analysis.audit.checkpoint import AuditedCheckpoint, check_unquantized
+
+    if against:
+        AuditedCheckpoint(model, against)
+    else:
+        check_unquantized(model)
+
+
+def _read_rollouts(
+    model: str, against: str | None, file: Path, sampling: dict[str, Any], limit: int
+) -> list["Rollout"]:
     from lowroll.planning import read_config
     from lowroll.tasks.readers.rollouts import read_rollouts
 
-    check_unquantized(model)
+    _check_models(model, against)
     vocab_size = read_config(model).get_text_config().vocab_size
     return _first(read_rollouts(file, vocab_size, sampling), limit, "rollouts")
 
@@ -191,23 +217,23 @@ def _sample_server(
     url: str,
     api_key: str | None,
     model: str | None,
+    against: str | None,
     rows: list["Row"],
     raw: bool,
     sampling: dict[str, Any],
 ) -> tuple[str, list["Rollout"]]:
     """Return the trainer's model, by default the one that the server names, and its rollouts."""
-    from lowroll.analysis.audit.trainer import check_unquantized
     from lowroll.remote import connect
     from lowroll.tasks import encode_prompts
 
     with connect(url, api_key=api_key) as engine:
         try:
             model = model or engine.about.model
-            check_unquantized(model)
+            _check_models(model, against)
         except LowrollError as error:
             remedy = "Name the trainer's model, as in `lowroll audit MODEL --url URL`."
             raise LowrollError(f"{error} {remedy}") from error
-        prompts = encode_prompts(model, rows, sampling["max_tokens"], raw)
+        prompts = encode_prompts(against or model, rows, sampling["max_tokens"], raw)
         given = {key: value for key, value in sampling.items() if value is not None}
         with terminal.stage_bars() as progress:
             progress.begin("sampling", len(prompts) * sampling["n"] * sampling["max_tokens"])
@@ -215,15 +241,23 @@ def _sample_server(
 
 
 def _diagnose(
-    model: str, format: str, rollouts: list["Rollout"], device: str, as_json: bool
+    model: str,
+    against: str | None,
+    formats: list[str],
+    rollouts: list["Rollout"],
+    device: str,
+    as_json: bool,
 ) -> None:
     """Score another engine's rollouts, and print what is wrong with them."""
+    from lowroll.analysis.audit.checkpoint import AuditedCheckpoint
     from lowroll.analysis.audit.diagnosis import FORMAT_VERSION, diagnose
 
+    held = AuditedCheckpoint(model, against) if against else formats[0]
     with terminal.stage_bars() as progress:
-        result = diagnose(model, format, rollouts, progress, device)
+        result = diagnose(against or model, held, rollouts, progress, device)
     if as_json:
-        terminal.echo_json({"format_version": FORMAT_VERSION, "model": model, **asdict(result)})
+        models = {"model": model} | ({"against": against} if against else {})
+        terminal.echo_json({"format_version": FORMAT_VERSION, **models, **asdict(result)})
         return
     values = (result.mismatch[f"rollout_corr/{name}"] for name in ("kl", "k3_kl"))
     kl, k3_kl = ("not finite" if value is None else f"{value:.3g}" for value in values)

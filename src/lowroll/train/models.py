@@ -71,7 +71,7 @@ def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Rollou
         if rollout.colocate and ranks.is_rank_zero:
             server.sleep()  # until the first sync
         return server
-    calibrates = needs_calibration(rollout.activations, rollout.kv_format)
+    calibrates = any(needs_calibration(e.activations, rollout.kv_format) for e in plan.entries)
     build = partial(
         Engine,
         config.model,

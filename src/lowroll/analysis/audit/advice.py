@@ -5,10 +5,19 @@ a variant's own samples, such as `chi2_token`, can hang on one token.
 """
 
 import math
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from lowroll.analysis.audit import commands
-from lowroll.analysis.audit.results import AuditSettings, Recommendation, VariantResult
+from lowroll.analysis.audit.checkpoint import Recipe
+from lowroll.analysis.audit.results import (
+    CHECKPOINT_PLAN,
+    AuditSettings,
+    CheckpointResult,
+    Recommendation,
+    VariantResult,
+)
 from lowroll.analysis.statistics import Estimate, ratio_of_sums
 from lowroll.planning import needs_calibration, resolve_format
 
@@ -23,6 +32,27 @@ _SUMMARIES = {
     "plan": "a plan searched from {}, with truncated importance sampling (TIS)",
     "exact": "{} in exact mode",
 }
+_FROM_A_PLAN = "a search cannot start from a plan"
+_EXACT = (
+    "Exact mode trains on the engine's own arithmetic, so that no mismatch is left. It needs "
+    "lowroll's engine, and a policy that is not sharded."
+)
+_MADE_ANEW = (
+    "Training starts from the source, and quantizes it anew in the checkpoint's formats, with the "
+    "routers kept and with scales of its own."
+)
+_OTHER_WEIGHTS = (
+    "The checkpoint holds other weights than its source would give, so this is only the safe "
+    "choice. Name the right source, or add --format to measure a format made from this one."
+)
+
+
+class _Training(NamedTuple):
+    """The format and the settings that train as a variant runs, and any obstacle to a search."""
+
+    format: str
+    settings: AuditSettings
+    obstacle: str | None
 
 
 def _upper_bound(kl: Estimate) -> float:
@@ -38,21 +68,44 @@ def handling_for(kl: float) -> str:
 
 
 def recommend(
-    settings: AuditSettings, variants: list[VariantResult], prompts: int, folder: Path
+    settings: AuditSettings,
+    variants: list[VariantResult],
+    prompts: int,
+    folder: Path,
+    checkpoint: CheckpointResult | None = None,
+    recipe: Recipe | None = None,
 ) -> Recommendation:
-    """Choose among the variants, the first of which is BF16. A searched plan goes into `folder`."""
+    """Choose among the variants, the first of which is BF16. Plans go into `folder`.
+
+    If one is a quantized checkpoint, `checkpoint` and `recipe` describe it.
+    """
     baseline = variants[0]
     candidates = [each for each in variants[1:] if each.router != "quantized"] or [baseline]
+    # Training cannot make other weights from the source, so their KL says nothing about it.
+    is_foreign = bool(checkpoint and checkpoint.changed_weights)
+    if is_foreign:
+        candidates = [each for each in candidates if each.router != "stored"] or candidates
+
+    def training_for(variant: VariantResult) -> _Training:
+        if recipe is None or variant.router != "stored":
+            return _Training(variant.format, settings, _obstacle(settings, variant, baseline))
+        own = replace(settings, activations=recipe.activations, keep=(), kv_format=recipe.kv_format)
+        obstacle = _obstacle(own, variant, baseline) if recipe.format else _FROM_A_PLAN
+        return _Training(recipe.format or str(folder / CHECKPOINT_PLAN), own, obstacle)
 
     def handling_of(variant: VariantResult) -> str:
-        handling = handling_for(_upper_bound(variant.full_kl))
-        if handling == "plan" and _obstacle(settings, variant, baseline):
+        if is_foreign and variant.router == "stored":
             return "exact"
-        return handling
+        handling = handling_for(_upper_bound(variant.full_kl))
+        return "exact" if handling == "plan" and training_for(variant).obstacle else handling
 
     handling = min(map(handling_of, candidates), key=list(_SUMMARIES).index)
     chosen = _smallest([each for each in candidates if handling_of(each) == handling])
-    sentences = [_reason(settings, chosen, baseline, handling, prompts)]
+    training = training_for(chosen)
+    is_stored = chosen.router == "stored"
+    sentences = [_reason(chosen, handling, training.obstacle, prompts)]
+    if is_stored:
+        sentences = [_OTHER_WEIGHTS, _EXACT] if is_foreign else [*sentences, _MADE_ANEW]
     if len(candidates) > 1:
         sentences.append(
             "No other format here needs less correction."
@@ -61,20 +114,14 @@ def recommend(
         )
     if chosen.speed and chosen.speed.ratio and max(chosen.speed.ratios) < 1:
         sentences.append("On this machine it saves memory, but bf16 is faster.")
-    if handling == "plan":
-        plan = str(folder / "plan.json")
-        lines = [
-            commands.search_command(settings, chosen.format, TIS_KL, plan),
-            commands.train_command(settings, plan, "tis", is_searched=True),
-        ]
-    else:
-        lines = [commands.train_command(settings, chosen.format, handling)]
+    is_decoded = bool(checkpoint and checkpoint.source_format)
+    name = f"the checkpoint's {chosen.format}" if is_stored else chosen.format
     return Recommendation(
-        format=chosen.format,
+        format=training.format,
         handling=handling,
-        summary=_SUMMARIES[handling].format(chosen.format),
+        summary=_SUMMARIES[handling].format(name),
         reason=" ".join(sentences),
-        commands=lines,
+        commands=_commands(training, handling, folder, is_decoded),
         note=(
             "Before training, write your reward in reward.py as reward(prompt, text, answer), or "
             "change task.reward."
@@ -82,7 +129,24 @@ def recommend(
             else "This trains on GSM8K. For your own task, replace task.name with "
             "task.prompts=FILE and task.reward=FILE.py:FUNCTION."
         ),
+        plan=recipe.plan if is_stored and recipe and not recipe.format else None,
     )
+
+
+def _commands(training: _Training, handling: str, folder: Path, is_decoded: bool) -> list[str]:
+    """List the commands that train the source, which is first converted if it `is_decoded`."""
+    source = training.settings.source
+    model = str(folder / "source-bf16") if is_decoded else source
+    settings = replace(training.settings, model=model, against=None)
+    lines = [commands.decode_command(source, model)] if is_decoded else []
+    if handling != "plan":
+        return [*lines, commands.train_command(settings, training.format, handling)]
+    plan = str(folder / "plan.json")
+    return [
+        *lines,
+        commands.search_command(settings, training.format, TIS_KL, plan),
+        commands.train_command(settings, plan, "tis", is_searched=True),
+    ]
 
 
 def _obstacle(
@@ -92,7 +156,7 @@ def _obstacle(
     if variant is baseline or _upper_bound(baseline.full_kl) > TIS_KL / 2:
         return "bf16 alone leaves too much of it"
     if not isinstance(resolve_format(variant.format), str):
-        return "a search cannot start from a plan"
+        return _FROM_A_PLAN
     if needs_calibration(settings.activations, settings.kv_format):
         return "a search takes neither static activations nor an FP8 KV cache"
     return None
@@ -114,21 +178,11 @@ def _smallest(variants: list[VariantResult]) -> VariantResult:
     return next(each for each in alike if each is best or not is_worse(each))
 
 
-def _reason(
-    settings: AuditSettings,
-    chosen: VariantResult,
-    baseline: VariantResult,
-    handling: str,
-    prompts: int,
-) -> str:
+def _reason(chosen: VariantResult, handling: str, obstacle: str | None, prompts: int) -> str:
     """Word the grounds for a handling."""
     kl = chosen.full_kl
-    exact = (
-        "Exact mode trains on the engine's own arithmetic, so that no mismatch is left. It needs "
-        "lowroll's engine, and a policy that is not sharded."
-    )
     if kl.high is None:
-        return f"With too few prompts to bound the KL, this is only the safe choice. {exact}"
+        return f"With too few prompts to bound the KL, this is only the safe choice. {_EXACT}"
     text = f"Its KL is {kl.value:.2g} a token, and at most {kl.high:.2g}"
     if handling == "tis":
         return f"{text}. That is within {TIS_KL:g}, as in published runs that use TIS."
@@ -140,11 +194,10 @@ def _reason(
             "most of it, to bring it down to about that."
         )
     elif limit == TIS_KL:
-        obstacle = _obstacle(settings, chosen, baseline)
-        text += f"too much to leave to TIS, and {obstacle}. {exact}"
+        text += f"too much to leave to TIS, and {obstacle}. {_EXACT}"
     else:
         text += (
-            f"so a plan within {TIS_KL:g} would give up much of the saving. {exact} Without "
+            f"so a plan within {TIS_KL:g} would give up much of the saving. {_EXACT} Without "
             "those, use TIS and a plan from `lowroll plan --max-bytes`."
         )
     if kl.prompts_needed(prompts, limit):

@@ -6,10 +6,12 @@ import time
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from lowroll.analysis.audit.advice import recommend
+from lowroll.analysis.audit.checkpoint import AuditedCheckpoint, check_unquantized
 from lowroll.analysis.audit.explanation import explain
 from lowroll.analysis.audit.results import (
     COMMON_ROLLOUTS,
@@ -21,15 +23,15 @@ from lowroll.analysis.audit.results import (
 from lowroll.analysis.audit.timing import compare_speeds, time_in_turns
 from lowroll.analysis.audit.trainer import (
     ReferenceTrainer,
-    check_unquantized,
     trainer_bytes,
     trainer_dtype,
 )
 from lowroll.analysis.audit.variant_run import CommonRollouts, Variant, VariantRun
-from lowroll.analysis.audit.verdict import prompts_needed, verdict
+from lowroll.analysis.audit.verdict import describe_checkpoint, prompts_needed, verdict
 from lowroll.checkpoint import load_tokenizer
 from lowroll.compat import checked_plan
 from lowroll.engine import Engine
+from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, check_choice
 from lowroll.kernels import KV_FORMATS, kernel_device
 from lowroll.planning import Plan, Role, needs_calibration, read_config, resolve_format
@@ -42,6 +44,15 @@ from lowroll.utils.devices import device_name
 from lowroll.utils.progress import Progress
 
 _KV_CACHE_TOKENS = 16_384
+
+
+class _Load(NamedTuple):
+    """A variant, its plan, and the model and the options that `Engine` loads it with."""
+
+    variant: Variant
+    plan: Plan
+    model: str
+    options: dict[str, Any]
 
 
 def run_audit(
@@ -60,25 +71,40 @@ def run_audit(
     settings = replace(settings, device=device_name(settings.device))
     formats = dict.fromkeys(["bf16", *map(format_label, settings.formats)])
     _check_settings(settings, calibration)
-    prompt_ids = encode_prompts(settings.model, prompts, settings.max_tokens, settings.raw)
+    checkpoint = AuditedCheckpoint(settings.model, settings.against) if settings.against else None
+    prompt_ids = encode_prompts(settings.source, prompts, settings.max_tokens, settings.raw)
     # All are planned first, so that no variant is refused after others have run.
-    plans = {format: checked_plan(settings.model, settings.precision(format)) for format in formats}
+    plans = {
+        format: checked_plan(settings.source, settings.precision(format)) for format in formats
+    }
     variants = _variants(plans)
-    _check_memory(settings, plans["bf16"], len(variants), len(prompts), device)
+    _check_memory(settings, plans["bf16"], len(variants) + bool(checkpoint), len(prompts), device)
+    loads = [_made_from_source(settings, each, plans[each.format]) for each in variants]
+    compared = checkpoint.compare(progress) if checkpoint else None
+    if checkpoint:
+        variant = Variant(checkpoint.plan.format, "stored")
+        options = {"kv_format": checkpoint.kv_format, "tokenizer": load_tokenizer(settings.source)}
+        loads.insert(1, _Load(variant, checkpoint.plan, checkpoint.location, options))
 
-    runs, common = _run_engines(settings, variants, plans, prompt_ids, calibration, progress)
+    runs, common = _run_engines(settings, loads, prompt_ids, calibration, progress)
     gc.collect()
-    _run_trainer(settings.model, runs, common.rollouts, device, progress)
+    _run_trainer(settings.source, runs, common.rollouts, device, progress)
 
     results = [run.result(common) for run in runs]
-    kept = {run.variant.format: run for run in runs[1:] if run.variant.router != "quantized"}
+    kept = {run.variant.format: run for run in runs[1:] if run.variant.router in ("kept", None)}
     comparisons = [run.ratios_to(runs[0], common) for run in runs[1:]]
-    for run in runs:  # A quantized router is also compared with its format's kept one.
-        if run.variant.router == "quantized":
+    for run in runs:  # A quantized router, or a checkpoint, is also compared with its format's.
+        if run.variant.router in ("quantized", "stored") and run.variant.format in kept:
             comparisons.append(run.ratios_to(kept[run.variant.format], common))
-    tokenizer = load_tokenizer(settings.model)
+    tokenizer = load_tokenizer(settings.source)
     assert tokenizer is not None
-    explained = kept.values() if explains else []
+    explanations = []
+    for run in runs[1:] if explains else []:
+        if run.variant.router != "quantized":
+            stored = checkpoint if run.variant.router == "stored" else None
+            explanations.append(explain(settings, run, common, tokenizer, progress, stored))
+    opening = describe_checkpoint(settings, compared) if compared else []
+    recipe = checkpoint.recipe if checkpoint else None
     common_prompts = len(set(common.prompt_indices))
     return AuditResult(
         settings=settings,
@@ -94,10 +120,11 @@ def run_audit(
         example_prompt=tokenizer.decode(prompt_ids[0], clean_up_tokenization_spaces=False),
         variants=results,
         comparisons=comparisons,
-        explanations=[explain(settings, run, common, tokenizer, progress) for run in explained],
-        verdict=verdict(results, comparisons, common_prompts),
+        explanations=explanations,
+        verdict=opening + verdict(results, comparisons, common_prompts),
         prompts_needed=prompts_needed(results, comparisons, common_prompts),
-        recommendation=recommend(settings, results, common_prompts, folder),
+        recommendation=recommend(settings, results, common_prompts, folder, compared, recipe),
+        checkpoint=compared,
     )
 
 
@@ -109,7 +136,18 @@ def _check_settings(settings: AuditSettings, calibration: list[list[int]] | None
     check_choice("kv_format", settings.kv_format, KV_FORMATS)
     if calibration and not needs_calibration(settings.activations, settings.kv_format):
         raise LowrollError("Calibration is for --activations static or --kv-format fp8.")
-    check_unquantized(settings.model)
+    if not settings.against:
+        check_unquantized(settings.model)
+        return
+    is_adjusted = settings.activations or settings.keep or settings.kv_format != "bf16"
+    if is_adjusted and not settings.formats:
+        raise LowrollError(
+            "A checkpoint is audited as it is stored. --activations, --keep and --kv-format apply "
+            "to a --format that is made from its source, and none was given."
+        )
+    lacks_scales = needs_calibration(settings.activations, settings.kv_format) and not calibration
+    if lacks_scales and is_quantized(settings.source, read_config(settings.source)):
+        raise LowrollError("Static scales for a source that is quantized need --calibration FILE.")
 
 
 def _check_memory(
@@ -117,11 +155,13 @@ def _check_memory(
 ) -> None:
     """Refuse unless the trainer fits on the device, and the distributions on the host."""
     tokens = min(COMMON_TOKENS, prompts * settings.n * settings.max_tokens)
-    logprob_bytes = 4 * tokens * read_config(settings.model).get_text_config().vocab_size * variants
+    logprob_bytes = (
+        4 * tokens * read_config(settings.source).get_text_config().vocab_size * variants
+    )
     is_host = device.type == "cpu"
     memory.require(
         trainer_bytes(plan, device) + (logprob_bytes if is_host else 0),
-        f"the audit, whose trainer holds {settings.model} in {trainer_dtype(device)},",
+        f"the audit, whose trainer holds {settings.source} in {trainer_dtype(device)},",
         "Close other programs, or audit a smaller model of the same family.",
         device,
     )
@@ -141,29 +181,36 @@ def _variants(plans: dict[str, Plan]) -> list[Variant]:
     return variants
 
 
+def _made_from_source(settings: AuditSettings, variant: Variant, plan: Plan) -> _Load:
+    precision = settings.precision(variant.format)
+    options = replace(precision, quantize_router=variant.router == "quantized").keywords
+    return _Load(variant, plan, settings.source, options)
+
+
 def _run_engines(
     settings: AuditSettings,
-    variants: list[Variant],
-    plans: dict[str, Plan],
+    loads: list[_Load],
     prompts: list[list[int]],
     calibration: list[list[int]] | None,
     progress: Progress,
 ) -> tuple[list[VariantRun], CommonRollouts]:
     """Sample, evaluate and time each variant. BF16's engine stays for timings while it fits."""
     baseline_engine: Engine | None
-    baseline_engine, baseline = _generate(variants[0], settings, prompts, None, progress)
+    baseline_engine, baseline = _generate(loads[0], settings, prompts, None, progress)
     common = _common_rollouts(baseline.rollouts, settings.n)
     baseline.evaluations = baseline_engine.evaluate(common.rollouts)
-    if len(variants) == 1:
+    if len(loads) == 1:
         _time_alone(baseline, baseline_engine, common)
     runs = [baseline]
-    for variant in variants[1:]:
-        needed = 2 * plans[variant.format].bytes_after + 2**31  # with a generous KV cache
+    for load in loads[1:]:
+        variant = load.variant
+        needed = 2 * load.plan.bytes_after + 2**31  # with a generous KV cache
         if baseline_engine and memory.available_on(baseline_engine.device) < needed:
             _time_alone(baseline, baseline_engine, common)
             baseline_engine = None
             gc.collect()
-        engine, run = _generate(variant, settings, prompts, calibration, progress)
+        own_calibration = None if variant.router == "stored" else calibration
+        engine, run = _generate(load, settings, prompts, own_calibration, progress)
         run.evaluations = engine.evaluate(common.rollouts)
         if variant.router != "quantized" and baseline_engine:
             own, beside = time_in_turns([engine, baseline_engine], common.rollouts)
@@ -182,18 +229,18 @@ def _time_alone(run: VariantRun, engine: Engine, common: CommonRollouts) -> None
 
 
 def _generate(
-    variant: Variant,
+    load: _Load,
     settings: AuditSettings,
     prompts: list[list[int]],
     calibration: list[list[int]] | None,
     progress: Progress,
 ) -> tuple[Engine, VariantRun]:
     """Start a variant's engine, and sample its own rollouts."""
-    precision = settings.precision(variant.format)
+    variant = load.variant
     progress.begin(f"{variant.name}: loading", sum(map(len, calibration)) if calibration else None)
     engine = Engine(
-        settings.model,
-        **replace(precision, quantize_router=variant.router == "quantized").keywords,
+        load.model,
+        **load.options,
         calibration=calibration,
         progress=progress.advance,
         device=settings.device,

@@ -63,6 +63,16 @@ def search_command(settings: AuditSettings, format: str, max_kl: float, out: str
     return _line("plan", settings.model, *words)
 
 
+def check_command(settings: AuditSettings) -> str:
+    """Write the command that compares a checkpoint with its source, tensor by tensor."""
+    return _line("check", settings.model, "--against", settings.source)
+
+
+def decode_command(model: str, out: str) -> str:
+    """Write the command that makes a model to train from one that is quantized."""
+    return _line("convert", model, out, "--format", "bf16")
+
+
 def _override_value(value: str | float | tuple[str, ...]) -> str:
     """Write the value of an override: bare where that is safe, and otherwise in TOML."""
     if isinstance(value, tuple):

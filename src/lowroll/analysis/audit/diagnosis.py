@@ -9,10 +9,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from lowroll.analysis.audit.checkpoint import AuditedCheckpoint
 from lowroll.analysis.audit.trainer import ReferenceTrainer, trainer_bytes
 from lowroll.compat import plan
 from lowroll.engine import Engine
@@ -134,20 +136,27 @@ def _hypotheses(rollout: Rollout, trainer: _SortedLogits) -> Iterator[tuple[Caus
 
 def diagnose(
     model: str,
-    format: str,
+    format: str | AuditedCheckpoint,
     rollouts: list[Rollout],
     progress: Progress,
     device: str | torch.device = "cpu",
 ) -> Diagnosis:
-    """Name the causes of a mismatch. `format`, the engine's, sets the gap that is expected."""
+    """Name the causes of a mismatch. `format`, the engine's, sets the gap that is expected.
+
+    It may be a quantized checkpoint of the model, which the engine held as it is stored.
+    """
     device = kernel_device(device)
-    planned = plan(model, format)
+    if isinstance(format, str):
+        planned, load = plan(model, format), partial(Engine, model, format)
+    else:
+        planned, load = format.plan, partial(Engine, format.location, kv_format=format.kv_format)
+        format.compare(progress)  # which warns of other weights
     progress.begin("scoring", 2 * len(rollouts))
     needed = trainer_bytes(planned, device)
     memory.require(needed, f"holding {model} as a trainer", "Close other programs.", device)
     untempered = [replace(rollout, sampling=Sampling()) for rollout in rollouts]
     longest = max(len(rollout.fed_ids) for rollout in rollouts) + 1
-    engine = Engine(model, format, device=device, kv_cache_tokens=max(longest, 4096))
+    engine = load(device=device, kv_cache_tokens=max(longest, 4096))
     our_logprobs = []
     for rollout, plain in zip(rollouts, untempered, strict=True):
         ((logits, _),) = engine.evaluate([plain])

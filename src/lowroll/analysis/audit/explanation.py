@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from lowroll.analysis.audit.checkpoint import AuditedCheckpoint
 from lowroll.analysis.audit.results import AuditSettings, Bucket, Explanation, GroupCost, WorstToken
 from lowroll.analysis.audit.variant_run import CommonRollouts, VariantRun
 from lowroll.analysis.mixed_precision import BASELINE, MixedPrecisionModel, ReferenceBatch
@@ -37,15 +38,24 @@ def explain(
     common: CommonRollouts,
     tokenizer: PreTrainedTokenizerBase,
     progress: Progress,
+    checkpoint: AuditedCheckpoint | None = None,
 ) -> Explanation:
-    """Take a variant's KL on the common tokens apart by source, by group and by token."""
+    """Take a variant's KL on the common tokens apart by source, by group and by token.
+
+    `checkpoint` is the one that the variant holds as it is stored, if it does.
+    """
     progress.begin(f"{run.variant.name}: loading to explain")
-    plans = {BASELINE: plan(settings.model, "bf16"), _QUANTIZED: run.plan}
+    plans = {BASELINE: plan(settings.source, "bf16"), _QUANTIZED: run.plan}
     if any(entry.activations != "none" for entry in run.plan.entries):
         entries = [replace(entry, activations="none") for entry in run.plan.entries]
         plans[_WEIGHT_ONLY] = with_entries(run.plan, entries)
     scales = run.calibration.scales if run.calibration else None
-    mixed = MixedPrecisionModel(settings.model, plans, settings.kv_format, scales, settings.device)
+    kv_format, location = settings.kv_format, None
+    if checkpoint:
+        kv_format, scales, location = checkpoint.kv_format, checkpoint.scales, checkpoint.location
+    mixed = MixedPrecisionModel(
+        settings.source, plans, kv_format, scales, settings.device, location
+    )
     batches = mixed.reference_batches(common.rollouts)
 
     progress.begin(f"{run.variant.name}: explaining", _SOURCES + len(batches) + _ABLATIONS)

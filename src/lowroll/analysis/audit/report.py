@@ -10,8 +10,9 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from lowroll.analysis.audit.plots import explanation_plots, variant_plots
-from lowroll.analysis.audit.results import TIS_CAP, AuditResult, VariantResult
+from lowroll.analysis.audit.results import CHECKPOINT_PLAN, TIS_CAP, AuditResult, VariantResult
 from lowroll.errors import LowrollError
+from lowroll.planning import plan_file
 from lowroll.utils.files import atomic_write
 from lowroll.utils.memory import format_bytes
 
@@ -80,13 +81,15 @@ class ReportFolder:
         return LowrollError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.")
 
     def write(self, audit: AuditResult) -> None:
-        """Write both files, each whole or not at all."""
+        """Write both files and any plan for the recommended commands, each whole or not at all."""
         contents = {
             _DATA: json.dumps(audit.document(), indent=2) + "\n",
             _REPORT: _render_html(audit),
         }
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            if plan := audit.recommendation.plan:
+                plan_file.save(plan, audit.settings.source, self.path / CHECKPOINT_PLAN)
             with ExitStack() as stack:
                 for name, text in contents.items():
                     draft = stack.enter_context(atomic_write(self.path / name))

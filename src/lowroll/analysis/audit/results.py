@@ -4,7 +4,7 @@
 stored keys, and must never change. docs/audit.md defines the figures.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from lowroll.analysis.statistics import Estimate
@@ -16,11 +16,16 @@ COMMON_TOKENS = 4096
 """The most tokens whose full distributions are held for each variant."""
 COMMON_ROLLOUTS = 256
 """The most rollouts that the common tokens are taken from."""
+CHECKPOINT_PLAN = "checkpoint-plan.json"
+"""The plan file for a checkpoint whose precision no format's name describes."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings:
-    """The options of `lowroll audit`, which its recommended commands repeat."""
+    """The options of `lowroll audit`, which its recommended commands repeat.
+
+    With `against`, `model` is a quantized checkpoint, and that is its source.
+    """
 
     model: str
     formats: tuple[str, ...]
@@ -35,6 +40,12 @@ class AuditSettings:
     column: str | None = None
     raw: bool = False
     device: str = "cpu"
+    against: str | None = None
+
+    @property
+    def source(self) -> str:
+        """The model that the trainer holds, and that each of the `formats` is made from."""
+        return self.against or self.model
 
     def precision(self, format: str) -> Precision:
         """Return the precision in which a format is audited. The baseline stays plain BF16."""
@@ -63,6 +74,8 @@ class Speed:
 @dataclass(frozen=True, kw_only=True)
 class VariantResult:
     """The figures of one format, with its router `kept` or `quantized`, or None if it is dense.
+
+    A quantized checkpoint's `router` is `stored`, as is all of it.
 
     Attributes:
         gaps: the trainer's logprob less the engine's, for each sampled token. It is not stored.
@@ -186,6 +199,7 @@ class Recommendation:
         reason: why, in a few sentences.
         commands: lines for a POSIX shell, to be run in order.
         note: what the user has to supply or change in them.
+        plan: what the commands expect in the report's folder as CHECKPOINT_PLAN. It is not stored.
     """
 
     format: str
@@ -194,6 +208,29 @@ class Recommendation:
     reason: str
     commands: list[str]
     note: str
+    plan: Any = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointResult:
+    """What a quantized checkpoint stores, and how it differs from its source beyond that.
+
+    Attributes:
+        activations: each way in which its quantized layers round their inputs.
+        source_format: None unless the source is quantized too.
+        changed_weights: the tensors that differ from the source's by more than rounding.
+        changed_settings: the keys of its configuration that have other values in the source's.
+        findings: the kinds of all else that `lowroll check` finds wrong with it.
+    """
+
+    format: str
+    dialect: str | None
+    activations: list[str]
+    kv_format: str
+    source_format: str | None
+    changed_weights: list[str]
+    changed_settings: list[str]
+    findings: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,10 +248,12 @@ class AuditResult:
     verdict: list[str]
     prompts_needed: int | None
     recommendation: Recommendation
+    checkpoint: CheckpointResult | None = None
 
     def document(self) -> dict[str, Any]:
         """Return the content of audit.json."""
-        fields = asdict(self)
+        fields = asdict(replace(self, recommendation=replace(self.recommendation, plan=None)))
+        del fields["recommendation"]["plan"]
         for variant in fields["variants"]:
             del variant["gaps"], variant["kl_by_prompt"]
         return AUDIT_FORMAT.stamp(fields)

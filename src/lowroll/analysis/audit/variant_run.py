@@ -19,13 +19,18 @@ from lowroll.rollout import Rollout
 
 @dataclass(frozen=True)
 class Variant:
-    """One way to hold the rollout model. `router` is `kept`, `quantized`, or None if dense."""
+    """One way to hold the rollout model. `router` is `kept`, `quantized`, or None if dense.
+
+    It is `stored` for a quantized checkpoint, which is held just as it is.
+    """
 
     format: str
     router: str | None
 
     @property
     def name(self) -> str:
+        if self.router == "stored":
+            return f"{self.format}, as stored"
         is_plain = self.router is None or self.format == "bf16"
         return self.format if is_plain else f"{self.format}, router {self.router}"
 
@@ -78,8 +83,10 @@ class VariantRun:
         self.kl_sums.append(float(full_kl(logprobs, trainer_logprobs).sum()))
         if experts is not None and trainer_experts is not None:
             sampled = slice(-len(logprobs), None)
-            differs = experts[sampled].sort().values != trainer_experts[sampled].sort().values
-            self.changed_counts.append(differs.any(-1).sum(0).tolist())
+            ours, theirs = experts[sampled, :, :, None], trainer_experts[sampled, :, None, :]
+            same = ours == theirs  # A checkpoint may have another top_k than its source.
+            differs = ~(same.any(-1).all(-1) & same.any(-2).all(-1))
+            self.changed_counts.append(differs.sum(0).tolist())
 
     def result(self, common: CommonRollouts) -> VariantResult:
         """Compute the variant's figures, once the trainer has scored everything."""

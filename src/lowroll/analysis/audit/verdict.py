@@ -1,14 +1,18 @@
 """An audit's figures in plain words, claiming no difference that the intervals do not support."""
 
+from lowroll.analysis.audit import commands
 from lowroll.analysis.audit.advice import SEARCH_KL, TIS_KL, handling_for
 from lowroll.analysis.audit.results import (
     COMMON_ROLLOUTS,
     TIS_CAP,
+    AuditSettings,
+    CheckpointResult,
     Speed,
     VariantRatios,
     VariantResult,
 )
 from lowroll.analysis.statistics import MIN_PROMPTS, Estimate
+from lowroll.errors import short_list
 
 
 def verdict(
@@ -25,7 +29,8 @@ def verdict(
         variant = by_name[comparison.variant]
         if comparison.baseline != baseline.name:
             kept = by_name[comparison.baseline]
-            lines.append(_describe_router(variant, kept, comparison, prompts))
+            describe = _describe_remade if variant.router == "stored" else _describe_router
+            lines.append(describe(variant, kept, comparison, prompts))
         elif variant.router != "quantized":
             cost = _describe_cost(variant, baseline)
             lines.append(f"{cost} {_describe_kl(variant, comparison, prompts)}")
@@ -33,6 +38,37 @@ def verdict(
                 lines.append(" ".join(variant.calibration))
     if needed := prompts_needed(variants, comparisons, prompts):
         lines.append(_too_few(prompts, needed))
+    return lines
+
+
+def describe_checkpoint(settings: AuditSettings, checkpoint: CheckpointResult) -> list[str]:
+    """Say what a checkpoint stores, and what sets it apart from its source other than rounding."""
+    lines = [
+        f"The checkpoint runs as it is stored: weights in {checkpoint.format}, activations "
+        f"{' and '.join(checkpoint.activations)}, and a KV cache in {checkpoint.kv_format}. The "
+        f"trainer and bf16 hold {settings.source}."
+    ]
+    if checkpoint.source_format:
+        lines[0] += (
+            f" That is stored in {checkpoint.source_format} and was decoded, so its own rounding "
+            "is no part of any KL here."
+        )
+    if checkpoint.changed_weights:
+        lines.append(
+            "The source has other weights than the checkpoint, beyond rounding, in "
+            f"{short_list(checkpoint.changed_weights, 2)}. Either it is another fine-tune or "
+            "revision, and the checkpoint's KL is not that of its format; or a method such as AWQ "
+            "or SmoothQuant rescaled the weights."
+        )
+    if checkpoint.changed_settings:
+        lines.append(
+            f"The two configurations differ in {short_list(checkpoint.changed_settings)}, which "
+            "may add to the checkpoint's KL."
+        )
+    if checkpoint.findings:
+        lines.append(f"The checkpoint has faults: {', '.join(checkpoint.findings)}.")
+    if checkpoint.changed_weights or checkpoint.findings:
+        lines[-1] += f" For each tensor, run: {commands.check_command(settings)}"
     return lines
 
 
@@ -101,8 +137,9 @@ def _describe_speed(speed: Speed | None) -> str:
 
 
 def _describe_cost(variant: VariantResult, baseline: VariantResult) -> str:
+    name = "the checkpoint" if variant.router == "stored" else variant.format
     return (
-        f"Against bf16, {variant.format} takes {variant.weight_bytes / baseline.weight_bytes:.0%} "
+        f"Against bf16, {name} takes {variant.weight_bytes / baseline.weight_bytes:.0%} "
         f"of the weight memory. {_describe_speed(variant.speed)}"
     )
 
@@ -122,6 +159,16 @@ def _describe_kl(variant: VariantResult, comparison: VariantRatios, prompts: int
     remedy = "a searched plan or exact mode" if handling == "plan" else "exact mode"
     verb = "is" if kl.excludes(limit) else "may be"
     return f"{text} That {verb} above {limit:g}, which calls for {remedy}."
+
+
+def _describe_remade(
+    stored: VariantResult, remade: VariantResult, comparison: VariantRatios, prompts: int
+) -> str:
+    baseline = f"that of {remade.format} made from the source"
+    return (
+        f"The checkpoint's KL {_difference(comparison.full_kl_ratio, baseline, prompts)}, with "
+        f"{stored.weight_bytes / remade.weight_bytes:.0%} of that one's weight memory."
+    )
 
 
 def _describe_router(

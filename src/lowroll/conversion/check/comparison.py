@@ -15,7 +15,7 @@ from lowroll.conversion.check.issues import Issue
 from lowroll.conversion.check.structure import ROUTING_ROLES, check_headers
 from lowroll.errors import LowrollError
 from lowroll.formats import E2M1, E4M3, INT4, QuantizedTensor
-from lowroll.planning import Role
+from lowroll.planning import Plan, Role
 from lowroll.planning.multimodal import text_name
 
 # The largest relative error of a matrix, and of any one row. Rounding gives a matrix about 0.027
@@ -62,7 +62,7 @@ class SourceComparison:
     """
 
     def __init__(self, ckpt: CheckedCheckpoint, source: CheckedCheckpoint) -> None:
-        _check_same_model(ckpt, source)
+        check_same_model(ckpt.bf16_plan, source.bf16_plan, ckpt.location, source.config_path)
         with _blame_source(source):
             source.reader.inventory(source.bf16_plan)
         self.errors: dict[str, float] = {}
@@ -129,18 +129,17 @@ def _blame_source(source: CheckedCheckpoint) -> Iterator[None]:
         raise LowrollError(f"Cannot compare with the source {source.location}. {error}") from error
 
 
-def _check_same_model(ckpt: CheckedCheckpoint, source: CheckedCheckpoint) -> None:
-    ours = {entry.name: list(entry.shape) for entry in ckpt.bf16_plan.entries}
-    theirs = {entry.name: list(entry.shape) for entry in source.bf16_plan.entries}
-    if source.bf16_plan.model_type != ckpt.bf16_plan.model_type:
-        reason = f"it is a {source.bf16_plan.model_type} model, not {ckpt.bf16_plan.model_type}"
+def check_same_model(plan: Plan, source_plan: Plan, location: str, source: object) -> None:
+    """Refuse a source of another type or with other shapes. The last two arguments name the two."""
+    ours = {entry.name: list(entry.shape) for entry in plan.entries}
+    theirs = {entry.name: list(entry.shape) for entry in source_plan.entries}
+    if source_plan.model_type != plan.model_type:
+        reason = f"it is a {source_plan.model_type} model, not {plan.model_type}"
     elif name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
         reason = f"its {name} is {theirs.get(name, 'absent')}, not {ours.get(name, 'absent')}"
     else:
         return
-    raise LowrollError(
-        f"{source.config_path} describes another model than {ckpt.location}: {reason}."
-    )
+    raise LowrollError(f"{source} describes another model than {location}: {reason}.")
 
 
 def _check_error(weight: StoredWeight, diffs: list[_MatrixDiff], error: float) -> Iterator[Issue]:
