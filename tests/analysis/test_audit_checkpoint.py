@@ -153,7 +153,8 @@ def test_the_decoded_trainer_is_what_transformers_loads_from_a_conversion(name, 
     for dtype in (torch.float32, torch.bfloat16):
         ours = trainer._load_decoded(str(quantized), dtype)
         theirs = trainer.trainer_model.load(converted, dtype)
-        assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+        states = (each.state_dict().items() for each in (ours, theirs))
+        assert_close(*({k: v for k, v in s if "vision" not in k} for s in states), rtol=0, atol=0)
         assert_close(ours(ids).logits, theirs(ids).logits)
 
 
@@ -200,12 +201,13 @@ def test_a_server_that_holds_a_checkpoint_is_diagnosed_against_the_source(comman
 
 
 @pytest.mark.long
-def test_a_model_that_is_its_own_source_can_get_a_searched_plan(audit, command, fp8, monkeypatch):
+def test_a_model_that_is_its_own_source_can_get_a_searched_plan(audit, command, saved, monkeypatch):
     def by_prompt(run, common):
         kl = 0.02 if run.variant.router == "stored" else 1e-4
         return common.sum_by_prompt(common.lengths) * kl, np.zeros(5)
 
     monkeypatch.setattr(VariantRun, "sums_by_prompt", by_prompt)
+    fp8 = folders.convert(saved("llama"), "fp8", "fp8_block")
     found = audit(fp8, fp8)
     verbs = [line.split()[1] for line in found["recommendation"]["commands"]]
     assert verbs == ["convert", "plan", "train"]

@@ -16,9 +16,6 @@ class Progress(Protocol):
     def advance(self, amount: int = 1) -> None:
         """Count work done in the present stage."""
 
-    def update(self, completed: int, total: int) -> None:
-        """Set how far the present stage is, for work that learns its total as it goes."""
-
 
 def ignore_progress(amount: int) -> None:
     """Stand in for an `Advance` where nobody is watching."""

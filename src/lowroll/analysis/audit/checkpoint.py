@@ -8,6 +8,7 @@ from huggingface_hub.repocard import metadata_load
 
 from lowroll.analysis.audit.results import CheckpointResult
 from lowroll.checkpoint import Checkpoint
+from lowroll.checkpoint.dialects import read_quant_config
 from lowroll.conversion.check import check, issues
 from lowroll.conversion.check.comparison import check_same_model
 from lowroll.engine.loading import is_quantized
@@ -75,7 +76,11 @@ class Recipe:
 
 
 class AuditedCheckpoint:
-    """A quantized checkpoint and its source. Making one reads only their configurations."""
+    """A quantized checkpoint and its source. Making one reads only their configurations.
+
+    Attributes:
+        kv_format: the format of the KV cache that the checkpoint declares.
+    """
 
     def __init__(self, location: str, source: str) -> None:
         self.location = location
@@ -89,6 +94,10 @@ class AuditedCheckpoint:
                 f"quantized. {remedy}"
             )
         family_of(config)  # refuses a model that the engine does not run
+        declared = read_quant_config(location)
+        assert declared
+        declared.check_runnable()
+        self.kv_format = declared.kv_format
         plan, source_plan = (make_plan(meta_model(each)) for each in self._configs)
         check_same_model(plan, source_plan, location, source)
 
@@ -104,12 +113,6 @@ class AuditedCheckpoint:
         raise LowrollError(
             f"No weight of {self.location} is quantized, so there is only its source to audit."
         )
-
-    @property
-    def kv_format(self) -> str:
-        """The format of the KV cache that it declares."""
-        assert self._reader.quant_config
-        return self._reader.quant_config.kv_format
 
     @property
     def scales(self) -> CalibratedScales:
@@ -135,8 +138,15 @@ class AuditedCheckpoint:
     def compare(self, progress: Progress) -> CheckpointResult:
         """Compare its settings and each of its weights with the source's, and warn of others."""
         quantized = [entry for entry in self.plan.entries if entry.scheme]
-        progress.begin("comparing with the source")
-        report = check(self.location, against=self.source, progress=progress.update)
+        progress.begin("comparing with the source", 100)
+        percent = 0
+
+        def advance(done: int, total: int) -> None:
+            nonlocal percent
+            before, percent = percent, 100 * done // total
+            progress.advance(percent - before)
+
+        report = check(self.location, against=self.source, progress=advance)
         changed = [f for f in report.findings if f.kind in _OTHER_WEIGHTS]
         source_plan = self._source_is_quantized and _stored_plan(self.source)
         ours, theirs = (config.get_text_config().to_dict() for config in self._configs)

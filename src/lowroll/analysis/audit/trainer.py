@@ -35,7 +35,10 @@ def trainer_bytes(plan: Plan, device: torch.device) -> int:
 
 
 def _load_decoded(model: str, dtype: torch.dtype) -> PreTrainedModel:
-    """Load a quantized checkpoint with the weights that converting it to BF16 would give."""
+    """Load a quantized checkpoint with the weights that converting it to BF16 would give.
+
+    Those of a tower that transformers rearranges stay zero, as no text reaches them.
+    """
     config = read_config(model, download=True)
     on_meta = meta_model(config)
     plan = make_plan(on_meta)
