@@ -85,7 +85,8 @@ def test_exact_mode_holds(device, name, format):
     rollouts = sample(engine, temperature=0.8)
     policy = make_exact(copy.deepcopy(hf_model).to(device), engine)
     assert_exact(policy, rollouts)
-    if format != "fp8_block" and not ON_A_GPU:
+    # Rounding to BF16 moves a deeper model's gradients too far; test_gradients.py compares those.
+    if format != "fp8_block" and not ON_A_GPU and name in ONE_LAYER:
         oracle = make_exact(hf_model, format, backend="reference")
         assert_gradients_match(gradients(policy, rollouts), gradients(oracle, rollouts), 0.05)
 
@@ -178,4 +179,5 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monke
     inputs = inputs._replace(block_tables=zeros(2, 4))
     with torch.no_grad(), OnlyOnTheDevice():
         assert runner.forward(model, kv_cache, inputs).shape == (2, 259)
-    assert {"_matmul", "_attention", "_route", "_dispatch", "_combine"} <= launched
+    assert {"_matmul", "_attention", "_combine"} <= launched
+    assert {"_route", "_dispatch"} <= launched or name.endswith("+dense")

@@ -319,13 +319,21 @@ def test_latent_attention_and_heads_of_512_go_by_chunks(device, kv_dtype, heads,
     assert_close_by_token(found, problem.solution()[1], IN_FP32)
 
 
-@cases(
-    [{"name": "qwen3_moe", "lora": True}],
-    [{"name": name} for name in families.SETTINGS],
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"name": "qwen3_moe", "lora": True},
+        *(
+            pytest.param({"name": n}, marks=() if ON_A_GPU else pytest.mark.long)
+            for n in families.NAMES
+        ),
+    ],
+    ids=str,
 )
 def test_a_models_gradients_repeat_and_are_like_torchs(device, settings, monkeypatch):
     """Both sides run the same forward pass, as another would route and clamp a little otherwise."""
-    model = families.model(settings["name"], **({} if ON_A_GPU else {"num_hidden_layers": 1}))
+    is_quick = settings.get("lora") and not ON_A_GPU
+    model = families.model(settings["name"], **({"num_hidden_layers": 1} if is_quick else {}))
     if settings.get("lora"):
         stacks = ["experts.gate_up_proj", "experts.down_proj"]
         config = peft.LoraConfig(

@@ -111,6 +111,12 @@ def test_sparsemixer_goes_only_to_a_backend_that_declares_it(register):
         choose_kernels("silent", needs)
 
 
+def test_gelu_goes_only_to_a_backend_that_names_it(register):
+    register("silent")
+    assert Engine(families.model("olmoe")).backend == "silent"
+    assert Engine(families.model("gemma4")).backend == "cpu"
+
+
 def test_a_broken_plugin_is_named_and_the_other_backends_still_work(register):
     register("broken", target="no_such_module:backend")
     assert Engine(families.model("olmoe")).backend == "cpu"

@@ -12,7 +12,7 @@ import torch
 
 from lowroll.errors import LowrollError, check_choice, short_message
 from lowroll.kernels.interface import Backend, FusedKernels, MoeKernels
-from lowroll.kernels.supports import Requirements, Supports
+from lowroll.kernels.supports import ASSUMED_FUNCTIONS, Requirements, Supports
 from lowroll.utils.devices import DEVICE_CHOICES, resolve_device
 from lowroll.utils.isolation import warn
 
@@ -91,7 +91,7 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def _built_in(name: str, speed: float, **supports: Any) -> MoeBackend:
-    declared = Supports(sparsemixer=True, **supports)
+    declared = Supports(functions=(*ASSUMED_FUNCTIONS, "gelu_tanh"), sparsemixer=True, **supports)
     return MoeBackend(supports=declared, load=lambda: load_backend(name), speed=speed)
 
 

@@ -7,6 +7,9 @@ from lowroll.formats import Scheme
 from lowroll.kernels.interface import ActivationFunction
 from lowroll.routing import Routing, RoutingMethod
 
+ASSUMED_FUNCTIONS = ("silu", "clamped_silu", "gpt_oss", "relu2")
+"""The activation functions of a backend that names none. It may have been written before others."""
+
 
 @dataclass(frozen=True)
 class LayerPrecision:
@@ -51,7 +54,8 @@ class Supports:
         devices: device types.
         formats: for each weight format, its activation schemes.
         block_multiple: what the sides of an FP8 block must be multiples of.
-        functions: the experts' activation functions, by `ActivationFunction.name`.
+        functions: the experts' activation functions, by `ActivationFunction.name`. None leaves
+            out `gelu_tanh`, which a backend must name.
         biases: whether experts may have biases.
         width_multiple: what an expert's two widths must be multiples of.
         routing_methods: those that its own routing computes; none if it has no routing.
@@ -105,8 +109,9 @@ class Supports:
         """List the reasons why they cannot run this block's experts."""
         reasons = [reason for layer in moe.precisions for reason in self.against_precision(layer)]
         function = moe.function.name
-        if self.functions is not None and function not in self.functions:
-            reasons.append(f"its experts compute {_either(self.functions)}, not {function}")
+        functions = ASSUMED_FUNCTIONS if self.functions is None else self.functions
+        if function not in functions:
+            reasons.append(f"its experts compute {_either(functions)}, not {function}")
         if moe.biased and not self.biases:
             reasons.append("its experts have no biases")
         multiple = self.width_multiple
