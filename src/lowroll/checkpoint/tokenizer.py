@@ -18,8 +18,11 @@ def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
     assert isinstance(source, str | os.PathLike)
     if isinstance(model, nn.Module) and not _still_exists(source):
         return None
-    if (kimi := load_kimi_tokenizer(source)) is not None:
-        return kimi
+    try:
+        if (kimi := load_kimi_tokenizer(source)) is not None:
+            return kimi
+    except (OSError, UnicodeDecodeError) as error:
+        raise LowrollError(f"Cannot read the tokenizer of {source}: {error}") from error
     # Given no vocabulary, transformers would make up an empty tokenizer.
     if not any(fetch(source, name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None

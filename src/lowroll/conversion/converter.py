@@ -139,7 +139,8 @@ def convert(
     checkpoint = source.checkpoint
     inventory = checkpoint.inventory(spec.plan)
     source.check_unexpected_keys(spec.plan, inventory, hf_model)
-    quantization_config = spec.quantization_config(ignore_list(spec.plan, inventory.unexpected))
+    ignore = ignore_list(spec.plan, inventory.unexpected, spec.dialect)
+    quantization_config = spec.quantization_config(ignore)
     warnings = list(caveats(spec, hf_model, quantization_config))
     for warning in warnings:
         warn(warning)

@@ -90,7 +90,7 @@ def _check_values(
         done += weight.header.nbytes
         progress(done, total)
     yield from values.check_kv_scales(ckpt)
-    yield from values.check_fused_scales(ckpt, valid_weights, fails=target != "transformers")
+    yield from values.check_fused_scales(ckpt, valid_weights, target)
 
 
 def _entries_in_wrong_precision(ckpt: CheckedCheckpoint, found: list[issues.Issue]) -> set[str]:

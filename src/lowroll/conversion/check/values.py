@@ -86,9 +86,14 @@ def check_kv_scales(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
 
 
 def check_fused_scales(
-    ckpt: CheckedCheckpoint, valid_weights: Iterable[StoredWeight], fails: bool
+    ckpt: CheckedCheckpoint, valid_weights: Iterable[StoredWeight], target: str | None
 ) -> Iterator[Issue]:
-    """Find unequal overall scales among q, k and v, or between an expert's gate and up."""
+    """Find unequal overall scales among q, k and v, or between an expert's gate and up.
+
+    transformers fuses nothing. ModelOpt gives each FP8 matrix a scale of its own on purpose, so
+    without a target that is only noted.
+    """
+    usual = issues.UNEQUAL_TENSOR_SCALES if ckpt.dialect == modelopt.NAME and not target else None
     first_seen: dict[tuple[IssueType, str, int], tuple[float, str]] = {}
     for weight in map(without_opaque_mapping, valid_weights):
         if not (weight.quantized and weight.mapping):
@@ -108,4 +113,5 @@ def check_fused_scales(
                 if scale != first:
                     other = "its gate's" if first_name == header.name else first_name
                     detail = f"{header.name} is {scale:.8g}, but {other} is {first:.8g}."
+                    fails = target != "transformers" and issue_type is not usual
                     yield replace(issue_type, fails=fails).at(header.name, detail)
