@@ -6,13 +6,14 @@ import re
 import sys
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import lowroll
 from lowroll import Engine, LowrollError
-from lowroll.checkpoint import pretrained
+from lowroll.checkpoint import TensorHeader, pretrained
 from lowroll.checkpoint.writer.layout import Layout
 from lowroll.conversion.check import check
 from lowroll.formats import FORMATS
@@ -76,9 +77,20 @@ def test_the_writer_imports_neither_lowroll_nor_transformers():
     assert imported - sys.stdlib_module_names == {"safetensors", "torch", "vendors"}
 
 
-@each([name for name, release in vendors.RELEASES.items() if release.tensors], default=[NANO])
-def test_at_full_size_the_writer_has_as_many_tensors_as_the_real_files(shared, name):
-    assert vendors.count_tensors(shared, name) == vendors.RELEASES[name].tensors
+@each(vendors.RELEASES, default=(), exhaustive=[STEP])
+def test_at_full_size_the_headers_add_up_to_the_real_ones_and_pass(
+    shared, name, tmp_path, monkeypatch
+):
+    release = vendors.RELEASES[name]
+    configs, tensors = vendors.at_full_size(shared, name)
+    headers = {key: TensorHeader(key, *header) for key, header in tensors.items()}
+    assert release.tensors in (None, len(headers))
+    assert release.gib in (None, round(sum(h.nbytes for h in headers.values()) / 2**30, 2))
+
+    files = SimpleNamespace(headers=headers, paths={})
+    monkeypatch.setattr("lowroll.checkpoint.reader.TensorFiles", lambda folder: files)
+    monkeypatch.setattr("lowroll.conversion.check.checker._check_values", lambda *arguments: [])
+    assert not findings(vendors.save(tmp_path / "model", configs, {}))
 
 
 @each(vendors.RELEASES)
@@ -157,6 +169,35 @@ def test_a_conversion_passes_check_loads_and_keeps_prediction_layers_and_towers(
     if name in IN_ENGINE:
         engines = Engine(result.path), Engine(files.folder, "fp8_block", keep=["lm_head"])
         assert same_rollouts(*map(folders.sample, engines))
+
+
+@pytest.mark.exhaustive
+def test_prediction_layers_are_listed_as_servers_look_for_them(written, tmp_path):
+    """`test_vendors_in_vllm.py` loads these. SGLang would misread full names in ModelOpt's list."""
+    out = folders.convert(written(R1).folder, tmp_path / "r1", "nvfp4")
+    assert [n for n in folders.quant_config(out)["ignore"] if ".2." in n] == ["model.layers.2.*"]
+    assert not findings(out)
+    for name, module in ((STEP, "mtp_block.self_attn.qkv_proj"), (V4, "attn.fused_wqa_wkv")):
+        out = folders.convert(written(name).folder, tmp_path / name, "fp8_block")
+        assert f"model.layers.3.{module}" in folders.quant_config(out)["ignored_layers"]
+
+
+@pytest.mark.exhaustive
+def test_modelopts_unequal_fp8_scales_fail_the_check_only_for_a_server(written):
+    folder = written("nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8").folder
+    assert "unequal-fused-scales" in [note.kind for note in check(folder).notes]
+    assert "unequal-fused-scales" in findings(folder, target="vllm")
+
+
+@pytest.mark.exhaustive
+def test_a_tower_that_the_list_misses_fails_the_check_only_for_transformers(written):
+    folder = written(K25).folder
+    assert "ignore-list" in [note.kind for note in check(folder).notes]
+    assert "ignore-list" not in findings(folder, target="vllm")
+    assert (
+        "model.vision_tower.layers.0.attn.proj"
+        in findings(folder, target="transformers")["ignore-list"]
+    )
 
 
 @pytest.mark.exhaustive

@@ -19,7 +19,7 @@ _SIZES = {
     "topk_group": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
-    "num_attention_groups": 1,
+    "num_attention_groups": 2,
     "sliding_window": 8,
     "q_lora_rank": 128,
     "kv_lora_rank": 128,
@@ -30,7 +30,7 @@ _SIZES = {
     "linear_num_value_heads": 2,
     "mamba_num_heads": 4,
     "n_groups": 2,
-    "ssm_state_size": 32,
+    "ssm_state_size": 64,
     "first_k_dense_replace": 1,
     "num_hash_layers": 1,
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 2),
@@ -60,8 +60,10 @@ def read(folder):
         files["config.json"] = _step_as_published(config)
     quantization = files.get("hf_quant_config.json", {}).get("quantization")
     if quantization and "exclude_modules" not in quantization:
-        # The copies of Nemotron-3-Super's have lost their lists, so this one is assumed.
+        # The copies of Nemotron-3-Super's are trimmed, so what they lack is assumed.
+        files["hf_quant_config.json"]["producer"] = {"name": "modelopt"}
         quantization["exclude_modules"] = ["lm_head", "*latent_proj", "mtp*"]
+        quantization["group_size"] = 16
     return files
 
 
@@ -123,7 +125,7 @@ def shrink(files, layers):
 
     for section in (config, text):
         _cap(section, _SIZES)
-    _cap(text.get("attention_other_setting", {}), _SIZES | {"num_attention_heads": 3})
+    _cap(text.get("attention_other_setting", {}), _SIZES | {"num_attention_heads": 4})
     _cap(config.get("vision_config", {}), _TOWER_SIZES)
     text["num_hidden_layers"] = len(layers)
     for key in _PER_LAYER:

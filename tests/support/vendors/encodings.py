@@ -8,7 +8,6 @@ import torch
 from torch.nn.functional import pad
 
 E4M3 = torch.float8_e4m3fn
-FP4_GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def _fp8_blocks(values, round_scale):
@@ -34,9 +33,10 @@ def _exponent_byte(scale):
 
 def _fp4_groups(groups, scale):
     """Round [..., groups, size] to E2M1. Return the bytes of each group, and the values."""
-    index = ((groups / scale).abs()[..., None] - FP4_GRID).abs().argmin(-1)
+    grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    index = ((groups / scale).abs()[..., None] - grid).abs().argmin(-1)
     nibbles = (index + 8 * (groups < 0)).to(torch.uint8)
-    values = FP4_GRID[index] * groups.sign() * scale
+    values = grid[index] * groups.sign() * scale
     return nibbles[..., 0::2] + 16 * nibbles[..., 1::2], values.flatten(-2)
 
 
@@ -85,7 +85,8 @@ def gpt_oss_mxfp4(values, amax):
 
 
 def modelopt_fp8(values, amax):
-    scale = amax / 448
+    """Fused matrices share their input's scale, but not their own."""
+    scale = values.abs().max() / 448
     codes = (values / scale).to(E4M3)
     stored = {".weight": codes, ".weight_scale": scale, ".input_scale": _input_scale(amax, 448)}
     return stored, codes.float() * scale

@@ -16,6 +16,7 @@ class Release(NamedTuple):
         encoding: given its configuration files and a linear layer's name, the encoding or None.
         kv_scales: whether each attention module has ModelOpt's key and value scales.
         tensors: the number of tensors in the real files, where others have reported it.
+        gib: their size in GiB, likewise.
     """
 
     architecture: Callable
@@ -23,6 +24,7 @@ class Release(NamedTuple):
     encoding: Callable = lambda files, module: None
     kv_scales: bool = False
     tensors: int | None = None
+    gib: float | None = None
 
 
 def _all_but_the_head(encoding):
@@ -67,22 +69,24 @@ RELEASES = {
     "deepseek-ai--DeepSeek-R1": Release(*_DEEPSEEK, _FP8),
     "nvidia--DeepSeek-V3.1-NVFP4": Release(*_DEEPSEEK, _modelopt, kv_scales=True),
     "deepseek-ai--DeepSeek-V3.2": Release(
-        *_DEEPSEEK, _all_but_the_head(e.deepseek_v32_fp8), tensors=92_425
+        *_DEEPSEEK, _all_but_the_head(e.deepseek_v32_fp8), tensors=92_425, gib=642.12
     ),
     "deepseek-ai--DeepSeek-V4-Flash": Release(a.deepseek_v4, (0, 2, 3), _deepseek_v4),
     "zai-org--GLM-5-FP8": Release(*_DEEPSEEK, _FP8),
     "nvidia--GLM-5-NVFP4": Release(*_DEEPSEEK, _modelopt),
-    "moonshotai--Kimi-K2-Instruct": Release(a.kimi_k2, (0, 1), _FP8, tensors=139_644),
-    "moonshotai--Kimi-K2.5": Release(*_KIMI_K25, _routed_experts(e.kimi_int4), tensors=208_550),
+    "moonshotai--Kimi-K2-Instruct": Release(a.kimi_k2, (0, 1), _FP8, tensors=139_644, gib=958.49),
+    "moonshotai--Kimi-K2.5": Release(
+        *_KIMI_K25, _routed_experts(e.kimi_int4), tensors=208_550, gib=554.27
+    ),
     "nvidia--Kimi-K2.5-NVFP4": Release(*_KIMI_K25, _modelopt, kv_scales=True),
-    "MiniMaxAI--MiniMax-M2.5": Release(*_MINIMAX, _FP8, tensors=96_103),
+    "MiniMaxAI--MiniMax-M2.5": Release(*_MINIMAX, _FP8, tensors=96_103, gib=214.32),
     "nvidia--MiniMax-M2.5-NVFP4": Release(*_MINIMAX, _modelopt, kv_scales=True),
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Release(*_NANO),
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4": Release(*_NANO, _modelopt, tensors=24_147),
     "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8": Release(*_SUPER, _modelopt, kv_scales=True),
     "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-NVFP4": Release(*_SUPER, _modelopt, kv_scales=True),
     "Qwen--Qwen3-235B-A22B": Release(*_QWEN3),
-    "Qwen--Qwen3-30B-A3B": Release(*_QWEN3, tensors=18_867),
+    "Qwen--Qwen3-30B-A3B": Release(*_QWEN3, tensors=18_867, gib=56.87),
     "Qwen--Qwen3-30B-A3B-FP8": Release(*_QWEN3, _all_but_the_head(e.qwen_fp8)),
     "nvidia--Qwen3-235B-A22B-NVFP4": Release(*_QWEN3, _modelopt, kv_scales=True),
     "Qwen--Qwen3.5-35B-A3B": Release(*_QWEN3_5),

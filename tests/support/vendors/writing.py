@@ -110,14 +110,17 @@ def save(folder, files, tensors):
 
 
 @cache
-def _tensors_per_matrix(encoding):
-    return len(encoding(torch.ones(32, 32), torch.tensor(1.0))[0]) if encoding else 1
+def _encoded_shapes(encoding, shape):
+    with torch.device("meta"):
+        return encoding(torch.empty(shape), torch.empty(()))[0]
 
 
-def count_tensors(shared, name):
-    """Count the tensors that `write` would give the release at its full size."""
+def at_full_size(shared, name):
+    """Return a release's configuration files, and each of its tensors' type and shape."""
     release, files = RELEASES[name], configs.read(shared / "configs" / name)
-    counts = {
-        w.name: _tensors_per_matrix(encoding) for w, _, encoding in _encodings(release, files)
-    }
-    return sum(counts.values()) + len(_kv_scales(release, files, counts))
+    tensors = {}
+    for weight, module, encoding in _encodings(release, files):
+        stored = _encoded_shapes(encoding, weight.shape) if encoding else {}
+        tensors |= {module + suffix: t for suffix, t in stored.items()} or {weight.name: weight}
+    tensors |= _kv_scales(release, files, tensors)
+    return files, {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
