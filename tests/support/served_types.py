@@ -26,12 +26,18 @@ _COMMON = {
     "bos_token_id": None,
     "eos_token_id": tiny.END,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+YARN["original_max_position_embeddings"] = 128
 _LATENT = {
     "intermediate_size": 256,
     "num_key_value_heads": 2,
     "first_k_dense_replace": 1,
     "n_group": 2,
     "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "moe_layer_freq": 1,
+    "rope_parameters": YARN,
 }
 _INDEXER = {"index_n_heads": 4, "index_topk": TOP_K}
 _SETTINGS = {

@@ -17,6 +17,7 @@ VLLM_WORKER = "lowroll.integrations.vllm.Worker"
 API_KEY = "$LOWROLL_API_KEY"
 """The API key, for a shell to expand. SGLang takes updates only with one; `connect` sends this."""
 _COLOCATED_SHARE = "0.5"  # of a GPU's memory, as in verl
+_DROPPED_BY_VLLM = ("dots1",)  # It refuses these, unless it is told to run transformers' model.
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ def _vllm_command(folder: str, plan: Plan, deployment: Deployment) -> list[str]:
     words += ["--logprobs-mode", "processed_logprobs"]
     words += ["--weight-transfer-config", json.dumps({"backend": VLLM_BACKEND})]
     words += ["--worker-extension-cls", VLLM_WORKER]
+    if plan.model_type in _DROPPED_BY_VLLM:
+        words += ["--model-impl", "transformers"]
     if deployment.expert_parallel:
         words.append("--enable-expert-parallel")
     if deployment.colocate:
@@ -109,6 +112,8 @@ def _vllm_command(folder: str, plan: Plan, deployment: Deployment) -> list[str]:
 
 def _sglang_command(folder: str, plan: Plan, deployment: Deployment) -> list[str]:
     words = ["python", "-m", "sglang.launch_server", "--model-path", folder, "--host", "127.0.0.1"]
+    if plan.model_type == "deepseek_v4":  # Its FP8 kernel for wo_a repacks the scales for good.
+        words = ["env", "SGLANG_OPT_FP8_WO_A_GEMM=0", *words]
     words += ["--tp-size", str(deployment.tp_size), "--admin-api-key", API_KEY]
     if deployment.expert_parallel:
         words += ["--ep-size", str(deployment.tp_size)]

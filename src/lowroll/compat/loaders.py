@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from lowroll.compat.schemes import missing_scheme
 from lowroll.planning import Role
+from lowroll.planning.modules import is_never_quantized, module_of
 
 if TYPE_CHECKING:  # `plan` needs only `partial_blocks`, and should not wait for these.
     from lowroll.checkpoint.dialects.base import QuantRule
@@ -59,6 +60,7 @@ def loader_faults(
     if target != "transformers":
         if gap := missing_scheme(target, dialect, entry.role, scheme.name, rule.activations):
             yield LoaderFault(gap.cause, gap.remedy)
+        yield from _unquantized_in_server(target, dialect, model_type, mapping, rule)
         if mapping.tensor.name.endswith(("moe.input_linear.weight", "moe.output_linear.weight")):
             yield LoaderFault(
                 "vLLM and SGLang know no name for the scales of Granite's stacked experts.",
@@ -108,6 +110,24 @@ def loader_faults(
         if not all(partial_blocks(zip(shape, scheme.block_of(shape), strict=True)).values()):
             effect = f"puts the edges of the blocks of {entry.pieces[0].name} in the wrong place"
             yield LoaderFault("", warning=_silently(effect))
+
+
+def _unquantized_in_server(
+    target: str, dialect: str, model_type: str, mapping: "WeightMapping", rule: "QuantRule"
+) -> Iterator[LoaderFault]:
+    """Yield a fault if a server builds this quantized tensor's layer unquantized in any case."""
+    module = module_of(mapping.tensor.name)
+    # Both servers dequantize an indexer's keys from FP8. SGLang's Qwen3-Next hard-codes an export.
+    is_indexer_keys = module.endswith(".indexer.wk") and not rule.scheme.is_fp8
+    is_next = (target, model_type, dialect) == ("sglang", "qwen3_next", "modelopt")
+    is_next_qkv = is_next and rule.scheme.is_fp4 and module.endswith(("q_proj", "k_proj", "v_proj"))
+    if is_indexer_keys or is_next_qkv or is_never_quantized(module):
+        name = ".".join(module.split(".")[-2:])
+        yield LoaderFault(
+            f"{'SGLang holds' if is_next_qkv else 'vLLM and SGLang hold'} {name} unquantized, "
+            f"and cannot load it in {rule.scheme.name}.",
+            f"Convert with --keep {name}.",
+        )
 
 
 def _silently(effect: str) -> str:

@@ -1,7 +1,7 @@
 """The rules by which one target loads a module of one shape, at one tensor-parallel size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lowroll.compat.loaders import partial_blocks
 from lowroll.formats import Scheme
@@ -28,6 +28,7 @@ class ModuleShape:
         heads: for attention, the heads in each matrix, queries first.
         padded: whether servers pad each rank's share to whole groups, as they do for gpt-oss.
         whole_experts: under expert parallelism, the number of experts that the ranks divide.
+        whole_in_vllm: whether vLLM takes all of its rows for one matrix.
     """
 
     name: str
@@ -39,6 +40,7 @@ class ModuleShape:
     heads: tuple[int, ...] = ()
     padded: bool = False
     whole_experts: int = 0
+    whole_in_vllm: bool = False
 
     @property
     def block(self) -> tuple[int, int]:
@@ -66,6 +68,8 @@ def shape_fault(shape: ModuleShape, target: str, tp_size: int, dialect: str) -> 
             f"The matrices that run fused as {shape.name} differ in format",
             remedy="Quantize all of them alike, or keep all.",
         )
+    if target == "vllm" and shape.whole_in_vllm:
+        shape = replace(shape, rows=(sum(shape.rows),))
     if not is_server and is_deepseek_fp8 and (fault := _dequantizing_fault(shape)):
         return fault
     if not is_server and tp_size == 1:

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
+from lowroll.compat.linear_shapes import integer_settings, linear_shape
 from lowroll.compat.shape_rules import ModuleShape, ShapeFault, shape_fault
 from lowroll.errors import LowrollError, check_choice, check_integer, short_list
 from lowroll.planning import Plan, Role
-from lowroll.planning.modules import FUSED_NAMES, SPLITS, ServedModule, TensorSplit, served_modules
+from lowroll.planning.modules import ServedModule, TensorSplit, served_modules
+from lowroll.planning.server_names import SERVERS
 
 TARGETS = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers"}
-SERVERS = ("vllm", "sglang")
 _TP_SIZES = range(1, 129)
 
 
@@ -135,21 +136,14 @@ def _modules_by_shape(
     plan: Plan, config: PreTrainedConfig, expert_parallel: bool
 ) -> dict[ModuleShape, list[str]]:
     """Group the names of a plan's experts and linear layers by their shapes, experts first."""
-    heads = _integer_setting(config.get_text_config(), "num_attention_heads") or 1
-    kv_heads = _integer_setting(config.get_text_config(), "num_key_value_heads") or heads
+    settings = integer_settings(config.get_text_config())
     shapes = defaultdict(list)
     for module in sorted(served_modules(plan), key=lambda module: module.role is not Role.EXPERTS):
         if module.role is Role.EXPERTS:
             shapes[_experts_shape(module, plan.model_type, expert_parallel)].append(module.name)
         elif module.role is Role.LINEAR:
-            shapes[_linear_shape(module, heads, kv_heads)].append(module.name)
+            shapes[linear_shape(module, settings)].append(module.name)
     return shapes
-
-
-def _integer_setting(config: PreTrainedConfig, key: str) -> int | None:
-    """Read a setting under any of its names. Return None if it is absent, or differs by layer."""
-    value = config.to_dict().get(config.attribute_map.get(key, key))
-    return value if isinstance(value, int) else None
 
 
 def _experts_shape(module: ServedModule, model_type: str, expert_parallel: bool) -> ModuleShape:
@@ -166,16 +160,3 @@ def _experts_shape(module: ServedModule, model_type: str, expert_parallel: bool)
         padded=padded,
         whole_experts=count if expert_parallel else 0,
     )
-
-
-def _linear_shape(module: ServedModule, heads: int, kv_heads: int) -> ModuleShape:
-    split = SPLITS.get(module.leaf, TensorSplit.NONE)
-    rows = tuple(entry.part_shape[1] for entry in module.entries for _ in range(entry.parts))
-    if len(rows) == 1 and module.leaf in FUSED_NAMES.values() and split is not TensorSplit.NONE:
-        # It is fused on disk already, as q, k and v, or as gate and up.
-        ratios = (heads, kv_heads, kv_heads) if split is TensorSplit.HEADS else (1, 1)
-        rows = tuple(rows[0] * ratio // sum(ratios) for ratio in ratios)
-    head_counts = (heads, *[kv_heads] * (len(rows) - 1)) if split is TensorSplit.HEADS else ()
-    first = module.entries[0]
-    _, _, columns = first.part_shape
-    return ModuleShape(module.leaf, split, rows, columns, first.scheme, module.mixed, head_counts)

@@ -31,16 +31,18 @@ _SERVED_LINEARS = (
     ("gate_up_proj", TensorSplit.ROWS, ("gate_proj", "up_proj")),
     ("gate_up_proj", TensorSplit.ROWS, ("w1", "w3")),
     ("fused_qkv_a_proj", TensorSplit.NONE, ("q_a_proj", "kv_a_proj_with_mqa")),
-    ("in_proj_qkvz", TensorSplit.NONE, ("in_proj_qkv", "in_proj_z")),
-    ("in_proj_ba", TensorSplit.NONE, ("in_proj_b", "in_proj_a")),
-    *((name, TensorSplit.HEADS, ()) for name in ("q_proj", "q_b_proj", "kv_b_proj")),
-    ("up_proj", TensorSplit.ROWS, ()),
+    ("fused_wqa_wkv", TensorSplit.NONE, ("wq_a", "wkv")),  # DeepSeek-V4's, on disk
+    ("fused_wqa_wkv", TensorSplit.NONE, ("q_a_proj", "kv_proj")),  # and in memory
+    ("in_proj_qkvz", TensorSplit.ROWS, ("in_proj_qkv", "in_proj_z")),
+    ("in_proj_ba", TensorSplit.ROWS, ("in_proj_b", "in_proj_a")),
+    *((name, TensorSplit.HEADS, ()) for name in ("q_proj", "q_b_proj", "kv_b_proj", "wq_b")),
+    *((name, TensorSplit.ROWS, ()) for name in ("up_proj", "input_linear", "wo_a")),
     *((name, TensorSplit.COLUMNS, ()) for name in ("o_proj", "out_proj", "wo", "down_proj", "w2")),
+    *((name, TensorSplit.COLUMNS, ()) for name in ("output_linear", "wo_b")),
 )
-SPLITS = {name: split for name, split, _ in _SERVED_LINEARS}
-FUSED_NAMES = {members[0]: name for name, _, members in _SERVED_LINEARS if members}
-"""The name of each fused layer, by that of its first member."""
-_FUSED_WITH = {member: members for _, _, members in _SERVED_LINEARS for member in members}
+_SPLITS = {name: split for name, split, _ in _SERVED_LINEARS}
+FUSED_NAMES = {members[0]: name for name, _, members in reversed(_SERVED_LINEARS) if members}
+"""The name of each fused layer, by that of its first member on disk."""
 # The layers that servers build without a quantization config, by the ends of their names on disk.
 _NEVER_QUANTIZED = (".compressor.wkv", ".compressor.wgate", ".indexer.weights_proj")
 # MiniMax-M3's indexer, which vLLM makes a part of qkv_proj, so that it cannot be kept alone.
@@ -67,6 +69,13 @@ class ServedModule:
     def leaf(self) -> str:
         """The last component of its name."""
         return self.name.rpartition(".")[2]
+
+    @property
+    def split(self) -> TensorSplit:
+        """How servers divide a linear layer. Each rank holds all of an indexer."""
+        if ".indexer." in self.name:
+            return TensorSplit.NONE
+        return _SPLITS.get(self.leaf, TensorSplit.NONE)
 
     @property
     def quantized(self) -> bool:
@@ -122,10 +131,12 @@ def fused_group(name: str, tensors: Mapping[str, Tensor]) -> str:
     """Name the first of the linear weights that servers fuse this one with, or else this one."""
     module, _, suffix = name.rpartition(".")
     parent, _, leaf = module.rpartition(".")
-    for member in _FUSED_WITH.get(leaf, ()):
-        sibling = f"{parent}.{member}.{suffix}"
-        if sibling in tensors and tensors[sibling].shape[-1] == tensors[name].shape[-1]:
-            return sibling
+    for members in (members for _, _, members in _SERVED_LINEARS if leaf in members):
+        siblings = (f"{parent}.{member}.{suffix}" for member in members)
+        width = tensors[name].shape[-1]
+        fused = [each for each in siblings if each in tensors and tensors[each].shape[-1] == width]
+        if len(fused) > 1:
+            return fused[0]
     return name
 
 

@@ -12,6 +12,7 @@ from lowroll.checkpoint import StoredWeight
 from lowroll.checkpoint.dialects import Dialect, modelopt
 from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.modules import FUSED_NAMES, experts_module, module_of, parent_of
+from lowroll.planning.server_names import kept_names
 from lowroll.weights.mapping import unstacked_mappings
 
 _NEVER_QUANTIZED = (Role.EMBEDDING, Role.CONVOLUTION, Role.NORM, Role.BIAS)
@@ -26,6 +27,7 @@ def ignore_list(
     names = [name for entry in plan.entries if not entry.scheme for name in module_names(entry)]
     numbered = (_LAYER.match(entry.name) for entry in plan.entries if entry.role is not Role.TOWER)
     num_layers = len({layer[0] for layer in numbered if layer})
+    names += kept_names(plan)
     for weight in unexpected:
         if weight.codes and len(weight.codes.shape) > 1:
             for module in (weight.module, *_EXPERTS.findall(weight.name)):

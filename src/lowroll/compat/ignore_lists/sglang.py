@@ -1,13 +1,15 @@
 """The rules by which SGLang 1.0.1 reads an ignore list."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from transformers import PreTrainedModel
 
 from lowroll.compat.ignore_lists import matching
 from lowroll.compat.ignore_lists.matching import Config, PatternList, Reading
 from lowroll.planning import Plan, Role
-from lowroll.planning.modules import ServedModule, served_modules
+from lowroll.planning.modules import ServedModule
+from lowroll.planning.server_names import modules_in
 
 _MLA_PROJECTIONS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 # Only the dot and the star are translated; any other sign keeps its meaning in a regex.
@@ -16,7 +18,16 @@ _GLOB_TO_REGEX = str.maketrans({".": r"\.", "*": ".*"})
 
 def read(dialect: str, config: Config, hf_model: PreTrainedModel, plan: Plan) -> Reading:
     """Read a quantization config as SGLang does."""
-    modules = [module for module in served_modules(plan) if module.role is not Role.ROUTER]
+    modules = [module for module in modules_in("sglang", plan) if module.role is not Role.ROUTER]
+    reading = _read_dialect(dialect, config, modules)
+    if plan.model_type != "hunyuan_v1_moe":
+        return reading
+    # SGLang gives this model's layers no names, so a list of full names exempts none of them.
+    exempted_by = reading.exempted_by
+    return replace(reading, exempted_by=lambda m: exempted_by(m) if m.role is Role.HEAD else None)
+
+
+def _read_dialect(dialect: str, config: Config, modules: list[ServedModule]) -> Reading:
     if dialect == "mxfp4":
         return matching.only_experts(modules)
     if dialect == "compressed-tensors":
@@ -52,7 +63,13 @@ def _read_modelopt(config: Config, modules: list[ServedModule]) -> Reading:
     """Match by runs of components, then by glob, and then by the leaf of latent attention."""
     is_flat = "quant_algo" in config
     section = config if is_flat else config.get("quantization") or {}
-    ignore = PatternList.read(section, "ignore" if is_flat else "exclude_modules")
+    written = PatternList.read(section, "ignore" if is_flat else "exclude_modules")
+    spellings = {
+        form: pattern
+        for pattern in written.patterns
+        for form in (pattern.removeprefix("language_model."), pattern)
+    }
+    ignore = PatternList(written.key, list(spellings))
     by_run = matching.with_experts_rule(ignore, ignore.equal_to(_runs))
     by_glob = ignore.as_regexes(lambda glob: f"(?:{glob.translate(_GLOB_TO_REGEX)})$")
     # A pattern that ends in a projection of latent attention exempts it in every layer.
@@ -67,7 +84,8 @@ def _read_modelopt(config: Config, modules: list[ServedModule]) -> Reading:
             matches.append(by_leaf.get(leaf))
         return matching.first_match(matches)
 
-    return Reading(ignore.key, modules, exempted_by, matching.by_quantized_layers(section))
+    match = matching.as_written(exempted_by, spellings)
+    return Reading(ignore.key, modules, match, matching.by_quantized_layers(section))
 
 
 def _read_compressed_tensors(config: Config, modules: list[ServedModule]) -> Reading:

@@ -1,6 +1,5 @@
 """The rules by which vLLM 0.32.0 reads an ignore list."""
 
-from dataclasses import replace
 from fnmatch import translate
 
 from transformers import PreTrainedModel
@@ -8,7 +7,8 @@ from transformers import PreTrainedModel
 from lowroll.compat.ignore_lists import matching
 from lowroll.compat.ignore_lists.matching import Config, PatternList, Reading
 from lowroll.planning import Plan, Role
-from lowroll.planning.modules import ServedModule, served_modules
+from lowroll.planning.modules import ServedModule
+from lowroll.planning.server_names import modules_in
 
 # Every other model builds its router unquantized, listed or not.
 _QUANTIZABLE_ROUTERS = ("qwen3_moe", "qwen3_vl_moe", "lfm2_moe")
@@ -17,8 +17,8 @@ _QUANTIZABLE_ROUTERS = ("qwen3_moe", "qwen3_vl_moe", "lfm2_moe")
 def read(dialect: str, config: Config, hf_model: PreTrainedModel, plan: Plan) -> Reading:
     """Read a quantization config as vLLM does."""
     modules = [
-        _rename_minimax(module) if plan.model_type == "minimax_m2" else module
-        for module in served_modules(plan)
+        module
+        for module in modules_in("vllm", plan)
         if module.role is not Role.ROUTER or plan.model_type in _QUANTIZABLE_ROUTERS
     ]
     if dialect == "mxfp4":
@@ -34,12 +34,6 @@ def read(dialect: str, config: Config, hf_model: PreTrainedModel, plan: Plan) ->
     ignore = PatternList.read(config, key)
     modules = [module for module in modules if module.role is not Role.HEAD]
     return Reading(key, modules, matching.with_experts_rule(ignore, ignore.equal_to()))
-
-
-def _rename_minimax(module: ServedModule) -> ServedModule:
-    names = (module.name, *module.members)
-    name, *members = (each.replace(".block_sparse_moe.", ".mlp.") for each in names)
-    return replace(module, name=name, members=tuple(members))
 
 
 def _read_modelopt(section: Config, key: str, modules: list[ServedModule]) -> Reading:
