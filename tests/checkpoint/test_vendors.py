@@ -249,7 +249,13 @@ def test_deepseek_v4s_experts_are_fp4_undeclared_and_are_declared_once_they_are_
     assert json.loads((out / "config.json").read_text())["expert_dtype"] == "fp8"
 
 
-@each(["nvidia--DeepSeek-V3.1-NVFP4", STEP], default=())
+@each(
+    [
+        *("nvidia--DeepSeek-V3.1-NVFP4", STEP, V4, "deepseek-ai--DeepSeek-V3.2"),
+        *("zai-org--GLM-5-FP8", "nvidia--GLM-5-NVFP4", "nvidia--Kimi-K2.5-NVFP4"),
+    ],
+    default=(),
+)
 def test_an_update_for_a_server_has_the_names_and_shapes_of_its_checkpoint(written, name):
     files = written(name)
     layout = Layout.load(files.folder)
@@ -257,9 +263,7 @@ def test_an_update_for_a_server_has_the_names_and_shapes_of_its_checkpoint(writt
     sent = dict(layout.tensors(layout.quantize(named_tensors(policy))))
     assert any(tensor.itemsize == 1 for tensor in sent.values())
     for key, tensor in sent.items():
-        # Servers take the scales of V4's linear layers under either name.
-        stored = files.stored[key if name != V4 else key.replace(".weight_scale_inv", ".scale")]
-        assert tensor.shape == stored.shape, key
+        assert tensor.shape == files.stored[key].shape, key
 
 
 @each([V4, K25], default=())

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from transformers import AutoTokenizer
 
 from lowroll import Engine, Rollout
 
@@ -48,9 +49,9 @@ class MockSglang:
 
     def __init__(self, folder):
         self.folder = Path(folder)
-        self.engine = Engine(folder)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.load(folder)
         self.weight_version = "default"
-        self.tokenizer = self.engine.tokenizer
         self.calls = []
         self.received = {}
         self.asleep = set()
@@ -129,10 +130,14 @@ class MockSglang:
         save_file(self.received, folder / "model.safetensors")
         self.load(folder)
 
-    def prompt_logprobs(self, ids):
+    def logprobs(self, ids):
+        """Score each of the tokens but the first."""
         rollout = Rollout(prompt_ids=ids[:1], token_ids=ids[1:], logprobs=None)
         ((rows, _),) = self.engine.evaluate([rollout])
-        logprobs = [None, *rows[range(len(rows)), ids[1:]].tolist()]
+        return rows[range(len(rows)), ids[1:]].tolist()
+
+    def prompt_logprobs(self, ids):
+        logprobs = [None, *self.logprobs(ids)]
         scored = [[logprob, token, None] for logprob, token in zip(logprobs, ids, strict=True)]
         return {"meta_info": {"input_token_logprobs": scored}}
 

@@ -12,7 +12,7 @@ _SGLANG_ON_A_CPU = (
     "--device cpu --attention-backend torch_native --sampling-backend pytorch "
     "--grammar-backend none --disable-overlap-schedule --max-total-tokens 4096"
 )
-_SGLANG_VARIABLES = {
+SGLANG_VARIABLES = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -47,4 +47,4 @@ def start_vllm(model, format, *options, tp_size=1, plugin=True, name=None):
 def start_sglang(arguments, log):
     """Serve a model by SGLang's launcher, with the options that a CPU needs."""
     program = [PEER_PROGRAMS / "sglang_server.py", *_SGLANG_ON_A_CPU.split()]
-    return peer_server(SGLANG, [*program, *arguments], "fired up", log, _SGLANG_VARIABLES)
+    return peer_server(SGLANG, [*program, *arguments], "fired up", log, SGLANG_VARIABLES)

@@ -104,10 +104,10 @@ class _Replayer(TorchFunctionMode):
             topk_ids = topk_ids[:, self._picks, None]
         if not self.by_max or self._picks == self.top_k - 1:
             self._routes.replayed.add(self.index)
-        chosen = scores.gather(-1, topk_ids), topk_ids
+        values = scores.gather(-1, topk_ids)
         if self.by_max:  # which may drop the last dimension
-            return torch.return_types.max([each.view(result[0].shape) for each in chosen])
-        return torch.return_types.topk(chosen)
+            return torch.return_types.max((values.view_as(result[0]), topk_ids.view_as(result[1])))
+        return torch.return_types.topk((values, topk_ids))
 
 
 def _replayers(model: Any) -> list[_Replayer]:
@@ -157,7 +157,7 @@ def _planned_replayers(hf_model: PreTrainedModel) -> Iterator[tuple[str, _Replay
 
 def _top_k(config: PreTrainedConfig) -> int:
     """Read the number of experts that each token goes to, which must be one for all layers."""
-    setting = next(filter(None, (getattr(config, key, None) for key in _TOP_K_KEYS)), [])
+    setting: Any = next(filter(None, (getattr(config, key, None) for key in _TOP_K_KEYS)), [])
     if len(values := set(setting) if isinstance(setting, list | tuple) else {setting}) != 1:
         raise LowrollError(
             f"Replay needs one top-k for all layers, under {' or '.join(_TOP_K_KEYS)}, but this "

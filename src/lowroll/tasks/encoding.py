@@ -18,11 +18,13 @@ class PromptEncoder:
     """A tokenizer of prompts that must leave room for `max_tokens` in the model's context.
 
     Text becomes a user's turn in the chat template, unless `raw` is set or the model has none.
+    A model that the engine cannot run is refused, unless it `is_served` by another program.
     """
 
-    def __init__(self, model: Model, max_tokens: int, raw: bool) -> None:
+    def __init__(self, model: Model, max_tokens: int, raw: bool, is_served: bool = False) -> None:
         config = read_config(model)
-        family_of(config)  # This refuses a model that the engine cannot run.
+        if not is_served:
+            family_of(config)
         self._text = TextProcessor(load_tokenizer(model), config)
         self._max_tokens = max_tokens
         template = self._text.require_tokenizer("A text prompt").chat_template

@@ -49,7 +49,8 @@ class Task:
         train = list(chain(*by_set[: len(train_sets)]))
         held_out = _interleave(by_set[len(train_sets) :], config.eval.limit)
         raw = task.raw or task.name == "arithmetic"
-        encoder = PromptEncoder(config.model, config.rollout.max_tokens, raw)
+        rollout = config.rollout
+        encoder = PromptEncoder(config.model, rollout.max_tokens, raw, is_served=bool(rollout.url))
         remedy = "task.filter_overlong_prompts = true"
         splits = encode_problems([train, held_out], encoder, task.filter_overlong_prompts, remedy)
         self.problems, self.held_out = splits

@@ -73,6 +73,14 @@ def check_shape(mapping: WeightMapping, shape: Sequence[int]) -> None:
         )
 
 
+def _ids_as_fp32(table: Tensor, name: str) -> Tensor:
+    """Widen a table of expert ids to fp32, in which small tensors travel, and which is exact."""
+    dtype = getattr(table, "dtype", None)
+    if dtype in (torch.bfloat16, torch.float16):
+        raise LowrollError(f"{name} holds expert ids, which {dtype} may round. Give integers.")
+    return table.float() if dtype in (torch.int32, torch.int64) else table
+
+
 def check_tied(first_name: str, first: Tensor, name: str, tensor: Tensor) -> None:
     """Refuse two tensors that the configuration ties, if their values differ."""
     if not (first.is_set_to(tensor) or torch.equal(first, tensor)):
@@ -162,6 +170,8 @@ class ShardSplitter:
                 raise unknown_tensor_error(self._plan, name)
             if mapping is None or mapping.entry.role is Role.TOWER:
                 continue
+            if not mapping.entry.dtype.is_floating_point:
+                tensor = _ids_as_fp32(tensor, name)
             check_tensor(tensor, name)
             check_shape(mapping, tensor.shape)
             tensor = tensor.detach()

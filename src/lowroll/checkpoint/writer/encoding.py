@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lowroll.checkpoint import TensorHeader, WeightStorage
 from lowroll.checkpoint.decoding import STORAGE_DTYPES
-from lowroll.checkpoint.dialects import Dialect, Suffixes, is_divisor, mxfp4
+from lowroll.checkpoint.dialects import Dialect, Suffixes, fp8, is_divisor, mxfp4
 from lowroll.checkpoint.inventory import parents_on_disk
-from lowroll.formats import QuantizedTensor
+from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.modules import experts_module, module_of
 from lowroll.weights import CalibratedScales, WeightShard
@@ -86,7 +86,10 @@ def output_weights(
         mappings = written_mappings(entry, unstacked)
         if entry.scheme:
             assert dialect
-            outputs[entry.name] = [_quantized_output(m, dialect, scales) for m in mappings]
+            suffixes = _suffixes(dialect, entry.scheme, plan.model_type)
+            outputs[entry.name] = [
+                _quantized_output(m, dialect, suffixes, scales) for m in mappings
+            ]
         else:
             dtype = kept_dtype(entry)
             outputs[entry.name] = [
@@ -112,14 +115,23 @@ def unstacked_modules(plan: Plan, dialect: Dialect | None) -> set[str]:
     return modules
 
 
+def _suffixes(dialect: Dialect, scheme: Scheme, model_type: str) -> Suffixes:
+    """Choose the ends of the names of a quantized weight's tensors."""
+    suffixes = dialect.suffixes(scheme)
+    if model_type == "deepseek_v4" and dialect is fp8 and scheme.is_block_fp8:
+        # As published. On Hopper, SGLang dequantizes wo_a, and drops scales of any other name.
+        return suffixes._replace(scale=".scale")
+    return suffixes
+
+
 def _quantized_output(
-    mapping: WeightMapping, dialect: Dialect, scales: CalibratedScales
+    mapping: WeightMapping, dialect: Dialect, suffixes: Suffixes, scales: CalibratedScales
 ) -> OutputWeight:
     """Decide the names, dtypes and shapes of a quantized weight's codes and scales."""
     entry = mapping.entry
     scheme = entry.scheme
     assert scheme
-    names = Suffixes(*(module_of(mapping.tensor.name) + s for s in dialect.suffixes(scheme)))
+    names = Suffixes(*(module_of(mapping.tensor.name) + s for s in suffixes))
     storage = WeightStorage.for_mapping(mapping, scheme, names.codes)
     overall_shape = storage.stack or _scalar_shape(dialect)
     scale_shape = overall_shape if scheme.is_per_tensor else storage.scale_shapes[0]

@@ -151,4 +151,6 @@ class Layout:
 
 
 def _engine_dtype(entry: Entry) -> torch.dtype:
+    if not entry.dtype.is_floating_point:  # a table of expert ids
+        return entry.dtype
     return entry.kept_as if entry.is_matrix else torch.float32

@@ -52,10 +52,15 @@ class ModelReload:
 
 @torch.no_grad()
 def repack_for_cpu(model: Any) -> None:
-    """Pack what vLLM packs for its CPU kernels only at first: plain experts, and a tied head."""
+    """Redo what vLLM does for its CPU kernels only at first.
+
+    That is to pack plain experts and a tied head, and to copy Mamba-2's convolution.
+    """
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
         if isinstance(method, UnquantizedFusedMoEMethod) and method.moe_kernel:
             method.moe_kernel.fused_experts.process_weights_after_loading(layer)
         elif isinstance(layer, ParallelLMHead) and isinstance(method, UnquantizedEmbeddingMethod):
             method.process_weights_after_loading(layer)
+        elif hasattr(layer, "conv_weights") and hasattr(layer.conv1d, "_cpu_unpacked_conv_weight"):
+            layer.conv_weights.copy_(layer.conv1d._cpu_unpacked_conv_weight)
