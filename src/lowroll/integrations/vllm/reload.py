@@ -58,9 +58,10 @@ def repack_for_cpu(model: Any) -> None:
     """
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
+        unpacked = getattr(getattr(layer, "conv1d", None), "_cpu_unpacked_conv_weight", None)
         if isinstance(method, UnquantizedFusedMoEMethod) and method.moe_kernel:
             method.moe_kernel.fused_experts.process_weights_after_loading(layer)
         elif isinstance(layer, ParallelLMHead) and isinstance(method, UnquantizedEmbeddingMethod):
             method.process_weights_after_loading(layer)
-        elif hasattr(layer, "conv_weights") and hasattr(layer.conv1d, "_cpu_unpacked_conv_weight"):
-            layer.conv_weights.copy_(layer.conv1d._cpu_unpacked_conv_weight)
+        elif unpacked is not None and hasattr(layer, "conv_weights"):
+            layer.conv_weights.copy_(unpacked)
