@@ -44,6 +44,19 @@ def import_vllm():
     processor.cached_get_image_processor = MagicMock()
 
 
+def allow_sparse_attention():
+    """Let vLLM build a model with sparse attention, for loading alone."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    choose = CpuPlatform.get_attn_backend_cls
+    # A CPU has no sparse attention, and the choice of a backend changes no parameter.
+    CpuPlatform.get_attn_backend_cls = staticmethod(
+        lambda backend, attn_selector_config, **options: choose(
+            backend, attn_selector_config._replace(use_sparse=False), **options
+        )
+    )
+
+
 def buckets_of(folder):
     """Yield the named tensors of each bucket of the update that is stored with a checkpoint."""
     return (load_file(path).items() for path in sorted(Path(folder, "buckets").iterdir()))

@@ -37,15 +37,8 @@ def load_and_finish(model, folder):
 def in_vllm(folder):
     from vllm import LLM
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-    from vllm.platforms.cpu import CpuPlatform
 
-    choose = CpuPlatform.get_attn_backend_cls
-    # A CPU has no sparse attention, and the choice of a backend changes no parameter.
-    CpuPlatform.get_attn_backend_cls = staticmethod(
-        lambda backend, attn_selector_config, **options: choose(
-            backend, attn_selector_config._replace(use_sparse=False), **options
-        )
-    )
+    forking.allow_sparse_attention()
     DefaultModelLoader.load_weights = lambda self, model, config: load_and_finish(model, folder)
     # The plugin's method has the parameters of vLLM's own for FP8, but refuses a limit.
     options = {"quantization": "lowroll", "hf_overrides": {"swiglu_limit": 0.0}}

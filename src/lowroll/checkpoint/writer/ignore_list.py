@@ -57,8 +57,7 @@ def _name_in_draft_model(module: str, model_type: str, num_layers: int) -> str:
     if model_type == "step3p7":
         return _LAYER.sub(r"\g<0>mtp_block.", module, count=1)
     if model_type == "deepseek_v4" and (draft := re.match(r"mtp\.(\d{1,9})\.(.*)", module)):
-        name = draft[2].replace("wq_a", "fused_wqa_wkv")
-        name = name.replace("shared_experts.w2", "shared_experts.down_proj")
+        name = draft[2].replace("shared_experts.w2", "shared_experts.down_proj")
         return f"model.layers.{num_layers + int(draft[1])}.{name}"
     return module
 

@@ -10,7 +10,6 @@ from lowroll.compat.loaders import reported_fault
 from lowroll.conversion.check.checked import CheckedCheckpoint
 from lowroll.conversion.check.issues import Issue, IssueType
 from lowroll.planning import Role
-from lowroll.planning.modules import is_never_quantized
 
 _Kind = tuple[Mistake, str | None, bool]
 """A mistake, the key of the list that it is made in, and whether it fails the check."""
@@ -66,7 +65,7 @@ def check_ignore_lists(
     for reader in [target] if target else READERS:
         by_mistake: dict[_Kind, list[tuple[str, str]]] = {}
         for m in misreadings(reader, config.dialect, config.raw.values, ckpt.hf_model, ckpt.plan):
-            if skipped_entries.isdisjoint(m.weights) and not _needs_no_listing(reader, m):
+            if skipped_entries.isdisjoint(m.weights):
                 is_tower = m.mistake is Mistake.MISSES and not towers.isdisjoint(m.weights)
                 fails = bool(target) or not is_tower
                 by_mistake.setdefault((m.mistake, m.key, fails), []).append(_name_and_detail(m))
@@ -81,12 +80,6 @@ def check_ignore_lists(
         else:
             issue_type = replace(_NO_IGNORE_LIST, fails=bool(target))
         yield from (issue_type.at(name, detail) for name, detail in details)
-
-
-def _needs_no_listing(reader: str, misreading: Misreading) -> bool:
-    """Say whether a server leaves a module unquantized although the list misses it."""
-    is_missed = misreading.mistake is Mistake.MISSES and reader in ("vllm", "sglang")
-    return is_missed and is_never_quantized(misreading.module or "")
 
 
 def _name_and_detail(misreading: Misreading) -> tuple[str, str]:
