@@ -51,7 +51,8 @@ AttentionMaskInterface.register("cached", sdpa_mask)
 def with_bf16_cache(model):
     """Round keys and values to BF16 before attention reads them."""
     for layer in model.model.layers:
-        layer.self_attn.cached = [lambda x: x.bfloat16().float()] * 2
+        if hasattr(layer, "self_attn"):
+            layer.self_attn.cached = [lambda x: x.bfloat16().float()] * 2
     model.set_attn_implementation("cached")
     return model
 
