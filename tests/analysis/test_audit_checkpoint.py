@@ -214,6 +214,21 @@ def test_a_model_that_is_its_own_source_can_get_a_searched_plan(audit, command, 
     assert run_recommended(command, found)["rollout"]["format"] == "a/plan.json"
 
 
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("error:.* may not be the source")
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_5_moe"])
+def test_a_copy_of_a_tied_head_or_a_text_part_has_the_same_source(audit, command, tmp_path, name):
+    source = tiny.save(families.model(name), tmp_path / "source")
+    loaded = AutoModelForCausalLM.from_pretrained(source)  # of Qwen3.5, the text part
+    loaded.config.tie_word_embeddings = False
+    loaded.lm_head.weight = torch.nn.Parameter(loaded.lm_head.weight.clone())
+    out = folders.convert(tiny.save(loaded, tmp_path / "resaved"), tmp_path / "out", "fp8")
+    assert command("check", out, "--against", source).returncode == 0
+    direct = folders.convert(source, tmp_path / "direct", "fp8")
+    found, expected = (audit(each, source)["variants"][-1]["full_kl"] for each in (out, direct))
+    assert found["value"] == expected["value"] > 0
+
+
 def test_bad_input_is_refused_from_the_configurations_alone(command, saved, fp8, source):
     def error(*arguments):
         result = command("audit", *arguments)

@@ -110,7 +110,12 @@ def test_converting_to_bf16_gives_the_right_weights(written, name, tmp_path):
 @each(vendors.RELEASES)
 def test_check_finds_nothing_but_a_planted_fault(written, name, tmp_path):
     files = written(name)
-    assert not findings(files.folder)
+    report = check(files.folder)
+    assert not report.findings
+    indexers = any(
+        ".indexer.w" in name and "scale" in name for name in folders.tensors(files.folder)
+    )
+    assert ("quantized-indexer" in [note.kind for note in report.notes]) == indexers
 
     stored = dict(files.stored)
     scales = (".weight_scale_inv", ".weight_scale", ".scale", "_scales")

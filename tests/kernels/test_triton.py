@@ -8,7 +8,7 @@ import pytest
 
 import lowroll
 
-from outside import PEER_PROGRAMS, run_beside
+from outside import PEER_PROGRAMS, interpret, run_beside
 from peers import OLDEST_TRITON, TRITON
 from triton_cases import every_case
 
@@ -28,8 +28,7 @@ pytestmark = pytest.mark.peer
 
 
 def test_the_gpu_tests_pass_in_the_interpreter():
-    command = "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", TESTS / "gpu", "-m", "not long"
-    output = run_beside(TRITON, *command, TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
+    output = interpret("not long")
     # A test may skip only for want of the peers' vectors, and in CI that is a failure too.
     skips = re.findall(r"^SKIPPED .*", output, re.MULTILINE)
     assert [skip for skip in skips if "holds no test vectors" not in skip] == []

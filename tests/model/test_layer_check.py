@@ -126,6 +126,21 @@ def test_the_check_leaves_the_callers_random_numbers_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_the_checks_do_not_go_through_onednn_which_may_round_fp32_to_bf16(monkeypatch):
+    def linear(*args):
+        modes.add(torch.backends.mkldnn.enabled)
+        return original(*args)
+
+    modes = set()
+    original = torch.nn.functional.linear
+    hf_model = planning.meta_model(tiny.config("qwen3_moe"))
+    plan = planning.make_plan(hf_model)
+    monkeypatch.setattr(torch.nn.functional, "linear", linear)
+    check_layers(hf_model.config, plan, planning.moe_blocks(hf_model, plan))
+    assert modes == {False}
+    assert torch.backends.mkldnn.enabled
+
+
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("error:lowroll's layers")
 @pytest.mark.parametrize(

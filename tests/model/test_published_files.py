@@ -78,3 +78,15 @@ def test_tensors_that_the_model_does_not_use_are_passed_over(tmp_path, name, cha
     out = folders.convert(source, tmp_path / "out", "fp8")
     assert extra in folders.tensors(out)
     assert same_rollouts(folders.sample(Engine(out)), folders.sample(Engine(hf_model, "fp8")))
+
+
+@pytest.mark.exhaustive
+def test_gemmas_layers_that_share_a_cache_store_its_scales_as_servers_need(tmp_path, command):
+    hf_model = families.model("gemma4+dense")
+    out = folders.convert(hf_model, tmp_path / "out", "fp8", kv_format="fp8")
+    scales = [value for name, value in folders.tensors(out).items() if name.endswith(".k_scale")]
+    assert scales[0] == scales[2] != scales[1] == scales[3]
+    calibrated = Engine(hf_model, "fp8", kv_format="fp8", calibration=folders.PROMPTS)
+    assert same_rollouts(folders.sample(Engine(out, kv_format="fp8")), folders.sample(calibrated))
+    folders.edit_weights(out, lambda w: w.pop("model.language_model.layers.3.self_attn.k_scale"))
+    assert "layers.3.self_attn has no key scale" in " ".join(command("check", out).stdout.split())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from peers import Environment, peer_folder
+from peers import TRITON, Environment, peer_folder
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,3 +48,10 @@ def run_beside(peers, *arguments, **environment):
     )
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
     return result.stdout
+
+
+def interpret(marks):
+    """Run the GPU tests that have these marks in Triton's interpreter, for pytest's report."""
+    tests = Path(__file__).parents[1] / "gpu"
+    command = "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", tests, "-m", marks
+    return run_beside(TRITON, *command, TRITON_INTERPRET="1", OMP_NUM_THREADS="1")

@@ -38,7 +38,7 @@ class Attention(Layer):
         super().__init__(context, name, hf_module)
         self.scale = hf_module.scaling
         self.cache_name = kv_owner or name
-        self.kv_scales = self.weights.cache_scales(self.cache_name)
+        self.kv_scales = self.weights.cache_scales(name, self.cache_name)
         self.window = context.family.window(hf_module)
         self.chunk = context.family.chunk(hf_module)
         self.interleaved = context.family.interleaved_rotary(hf_module.config)

@@ -23,7 +23,7 @@ from lowroll.model.layers import ForwardBatch, Layer
 from lowroll.model.positions import RotaryEmbedding
 from lowroll.model.twin import VOCABULARY, TwinWeights, build_twin
 from lowroll.planning import MoeBlock, Plan
-from lowroll.utils.isolation import warn
+from lowroll.utils.isolation import true_fp32, warn
 
 _TOKENS = 8
 _TOLERANCE = 2e-4  # of a token's norm
@@ -36,6 +36,7 @@ class _MismatchError(Exception):
     """A layer's result is not transformers'. The message says which, and by how much."""
 
 
+@true_fp32()
 def check_layers(config: PreTrainedConfig, plan: Plan, blocks: dict[str, MoeBlock]) -> None:
     """Refuse a model of which any kind of layer would not give transformers' result."""
     key = json.dumps(config.to_dict() | {"_name_or_path": None}, default=str)

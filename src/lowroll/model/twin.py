@@ -131,7 +131,7 @@ class TwinWeights:
     def round_input(self, name: str, x: Tensor) -> Tensor:
         return x
 
-    def cache_scales(self, attention: str) -> tuple[StaticScale, ...]:
+    def cache_scales(self, attention: str, owner: str) -> tuple[StaticScale, ...]:
         return ()
 
     def rearrange(self, name: str, into_stacks: Rearrangement) -> None:

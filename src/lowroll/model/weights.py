@@ -45,8 +45,11 @@ class WeightSource(Protocol):
     def round_input(self, name: str, x: Tensor) -> Tensor:
         """Quantize and dequantize the input of a matrix, if the plan asks for that."""
 
-    def cache_scales(self, attention: str) -> tuple[StaticScale, ...]:
-        """Return an attention module's key and value scales; none unless the cache is FP8."""
+    def cache_scales(self, attention: str, owner: str) -> tuple[StaticScale, ...]:
+        """Return an attention module's key and value scales; none unless the cache is FP8.
+
+        `owner` is the module whose part of the cache it uses: itself, or an earlier one.
+        """
 
     def rearrange(self, name: str, into_stacks: Rearrangement) -> None:
         """Ask, before any weights are loaded, that a matrix be held as these stacks."""
@@ -125,17 +128,19 @@ class ModelWeights:
         """Quantize and dequantize the input of a matrix, if the plan asks for that."""
         return self.input_quantizers[name](x) if name in self.input_quantizers else x
 
-    def cache_scales(self, attention: str) -> tuple[StaticScale, ...]:
+    def cache_scales(self, attention: str, owner: str) -> tuple[StaticScale, ...]:
         """Return an attention module's key and value scales; none unless the cache is FP8."""
         if self.kv_format != "fp8":
             return ()
         fresh = StaticScale(_FP8_KV_SCHEME), StaticScale(_FP8_KV_SCHEME)
-        return self.kv_scales.setdefault(attention, fresh)
+        # Servers read a pair of scales for every layer, so one that shares lists its owner's.
+        return self.kv_scales.setdefault(attention, self.kv_scales.get(owner, fresh))
 
     @property
     def static_scales(self) -> list[StaticScale]:
         """Every scale that calibration sets."""
-        return [*self.input_scales.values(), *(s for pair in self.kv_scales.values() for s in pair)]
+        kv_scales = {id(scale): scale for pair in self.kv_scales.values() for scale in pair}
+        return [*self.input_scales.values(), *kv_scales.values()]
 
     @property
     def scales(self) -> CalibratedScales:
@@ -149,7 +154,7 @@ class ModelWeights:
     def scales(self, scales: CalibratedScales) -> None:
         for name, scale in self.input_scales.items():
             scale.value = scales.inputs.get(name)
-        for name, (k_scale, v_scale) in self.kv_scales.items():
+        for name, (k_scale, v_scale) in reversed(self.kv_scales.items()):  # so an owner's count
             k_scale.value, v_scale.value = scales.kv.get(name, (None, None))
 
     def stage(self, shards: Iterable[WeightShard]) -> Callable[[], None]:

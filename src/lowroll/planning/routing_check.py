@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lowroll.errors import LowrollError, short_message
 from lowroll.kernels import reference
 from lowroll.routing import Routing
+from lowroll.utils.isolation import true_fp32
 
 _TOKENS = 64
 _TOLERATED_TOKENS = 1  # A near tie between two experts may round either way.
@@ -55,6 +56,7 @@ class _ZeroOutput(nn.Module):
 
 
 @torch.no_grad()
+@true_fp32()
 def check_routing(block: nn.Module, routing: Routing, keys: RouterKeys) -> bool:
     """Refuse a block that routes otherwise than declared. Say whether the block returns a tuple."""
     router, linear_bias, bias, table = keys

@@ -33,6 +33,16 @@ def isolated() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def true_fp32() -> Iterator[None]:
+    """Keep the CPU's fp32 matmuls in fp32. This also decorates.
+
+    Under `torch.set_float32_matmul_precision("medium")`, oneDNN may compute them in BF16.
+    """
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
+
+
 def warn(message: str) -> None:
     """Warn at the line that called lowroll, however many frames and decorators lie between."""
     frame = inspect.currentframe()

@@ -16,7 +16,7 @@ from lowroll.conversion.check.structure import ROUTING_ROLES, check_headers
 from lowroll.errors import LowrollError
 from lowroll.formats import E2M1, E4M3, INT4, QuantizedTensor
 from lowroll.planning import Plan, Role
-from lowroll.planning.multimodal import text_name
+from lowroll.planning.multimodal import multimodal_type, text_name
 
 # The largest relative error of a matrix, and of any one row. Rounding gives a matrix about 0.027
 # in E4M3 and up to 0.12 in 4 bits; a row under one outlier may reach 0.125 and 0.37.
@@ -70,9 +70,10 @@ class SourceComparison:
         self._source = source
         self._source_by_name = {weight.name: weight for weight in source.weights}
         self._source_by_position = {
-            (mapping.entry.name, expert, part): weight
+            (text_name(name), expert, part): weight
             for weight in reversed(source.weights)  # so that the first of any tied weights counts
             if (mapping := weight.mapping)
+            for name in (mapping.entry.name, *mapping.entry.tied)
             for expert in mapping.experts
             for part in mapping.parts
         }
@@ -100,7 +101,9 @@ class SourceComparison:
         """Yield each matrix with the source's for the same entry, expert and part."""
         assert weight.mapping
         for expert, part, ours in self._ckpt.matrices(weight):
-            original = self._source_by_position.get((weight.mapping.entry.name, expert, part))
+            original = self._source_by_position.get(
+                (text_name(weight.mapping.entry.name), expert, part)
+            )
             if original and without_opaque_mapping(original).mapping:
                 matrices = self._source.matrices(original, range(expert, expert + 1))
                 yield ours, next(matrix.values for matrix in matrices if matrix.part == part)
@@ -109,7 +112,7 @@ class SourceComparison:
         """Yield each matrix with the source's of the same name and shape."""
         original = self._source_by_name.get(weight.name)
         if original is None and weight.mapping and not weight.mapping.tensor.rearranged:
-            original = self._source_by_position.get((weight.mapping.entry.name, 0, 0))
+            original = self._source_by_position.get((text_name(weight.mapping.entry.name), 0, 0))
         if original and original.codes and check_headers(self._source, original) is None:
             pairs = zip(self._ckpt.matrices(weight), self._source.matrices(original), strict=False)
             for ours, theirs in pairs:
@@ -130,10 +133,21 @@ def _blame_source(source: CheckedCheckpoint) -> Iterator[None]:
 
 
 def check_same_model(plan: Plan, source_plan: Plan, location: str, source: object) -> None:
-    """Refuse a source of another type or with other shapes. The last two arguments name the two."""
-    ours = {entry.name: list(entry.shape) for entry in plan.entries}
-    theirs = {entry.name: list(entry.shape) for entry in source_plan.entries}
-    if source_plan.model_type != plan.model_type:
+    """Refuse a source of another type or with other shapes. The last two arguments name the two.
+
+    Either may hold its own copy of a tied head, and either may be the other's text part.
+    """
+    has_towers = source_plan.model_type == plan.model_type
+    ours, theirs = (
+        {
+            text_name(name): list(entry.shape)
+            for entry in each.entries
+            if has_towers or entry.role is not Role.TOWER
+            for name in (entry.name, *entry.tied)
+        }
+        for each in (plan, source_plan)
+    )
+    if multimodal_type(source_plan.model_type) != multimodal_type(plan.model_type):
         reason = f"it is a {source_plan.model_type} model, not {plan.model_type}"
     elif name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
         reason = f"its {name} is {theirs.get(name, 'absent')}, not {ours.get(name, 'absent')}"

@@ -113,6 +113,13 @@ QUANTIZED_GATE = IssueType(
     "it unquantized.",
     "Convert again from the source; lowroll keeps these gates.",
 )
+QUANTIZED_INDEXER = IssueType(
+    "quantized-indexer",
+    "Sparse attention's indexers are quantized, as in their publishers' FP8 files. A small error "
+    "in one changes which tokens are attended to.",
+    "None is needed to serve it. For RL, convert from an unquantized source; lowroll keeps them.",
+    fails=False,
+)
 SKIPPED_EXPERTS = IssueType(
     "skipped-experts",
     "Experts were left unquantized, though they hold most of a model's bytes.",

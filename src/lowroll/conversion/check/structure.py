@@ -11,6 +11,7 @@ from lowroll.conversion.check.issues import Issue
 from lowroll.errors import LowrollError
 from lowroll.planning import Role
 from lowroll.planning.modules import fold_indices, served_modules
+from lowroll.planning.plans import Caution
 from lowroll.planning.ties import is_tied
 from lowroll.weights.extra_keys import count_mtp_layers
 from lowroll.weights.shards import Coverage, check_shape
@@ -87,13 +88,15 @@ def check_headers(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Issue | None
 
 
 def check_quantized_layers(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
-    """Find routers and shared-expert gates that are quantized, and experts that are not."""
+    """Find quantized routers, shared-expert gates and indexers, and unquantized experts."""
     quantized = [weight for weight in ckpt.weights if weight.quantized]
     for weight in quantized:
         if weight.role in ROUTING_ROLES:
             yield issues.QUANTIZED_ROUTER.at(weight.name)
         elif weight.role is Role.SHARED_GATE:
             yield issues.QUANTIZED_GATE.at(weight.name)
+        elif weight.mapping and weight.mapping.entry.caution is Caution.INDEXER:
+            yield issues.QUANTIZED_INDEXER.at(weight.name)
 
     config = ckpt.quant_config
     if config is None or not config.rules:

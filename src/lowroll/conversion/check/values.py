@@ -14,7 +14,6 @@ from lowroll.conversion.check.checked import CheckedCheckpoint, without_opaque_m
 from lowroll.conversion.check.issues import Issue, IssueType
 from lowroll.errors import LowrollError
 from lowroll.planning import Role
-from lowroll.planning.modules import parent_of
 
 
 def check_values(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Iterator[Issue]:
@@ -76,8 +75,12 @@ def check_kv_scales(ckpt: CheckedCheckpoint) -> Iterator[Issue]:
         yield issues.UNCALIBRATED_KV.at(str(ckpt.quant_config.path))
         return
     on_disk = parents_on_disk(ckpt.bf16_plan)
-    key_weights = (e.name for e in ckpt.bf16_plan.entries if e.name.endswith(".k_proj.weight"))
-    attention = [module for module in map(parent_of, key_weights) if module in on_disk]
+    # A layer that shares another's keys has no `k_proj`, but servers read its scales too.
+    names = {entry.name for entry in ckpt.bf16_plan.entries}
+    marks = {"k_proj"}, {"q_proj", "q_norm"}
+    attention = [
+        m for m in on_disk if any({f"{m}.{x}.weight" for x in xs} <= names for xs in marks)
+    ]
     for module in dict.fromkeys([*attention, *stored]):
         sides = zip(("key", "value"), stored.get(module, [None, None]), strict=True)
         if missing := " or ".join(side for side, header in sides if header is None):
