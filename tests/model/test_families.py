@@ -92,7 +92,17 @@ def fresh_load(hf_model, folder, format):
     return Engine(folder, format, keep=keep)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+def each_format():
+    """Pair every family with every format. CI has the two main ones, and the others in turn."""
+    for index, case in enumerate(families.params()):
+        (name,) = case.values
+        main = "fp8_block", "nvfp4", list(FORMATS)[index % len(FORMATS)]
+        for format in FORMATS:
+            in_ci = format in main or name in ("granitemoe", "gpt_oss")
+            yield pytest.param(name, format, marks=case.marks if in_ci else pytest.mark.long)
+
+
+@pytest.mark.parametrize(("name", "format"), list(each_format()))
 def test_a_conversion_and_a_sync_equal_a_fresh_load(name, family, format, tmp_path):
     hf_model, folder = family
     converted = Engine(folders.convert(folder, tmp_path / "out", format))

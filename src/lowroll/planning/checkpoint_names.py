@@ -16,6 +16,9 @@ from lowroll.planning.roles import TensorUse
 
 _IDENTITY_OPS = (aten.alias, aten.clone, aten.detach, aten.squeeze)
 
+_latest: dict[object, dict[str, list[CheckpointTensor]]] = {}
+"""The result for the model that was planned last."""
+
 
 class _Slice(NamedTuple):
     """One of the `total` results of a split, along a dimension that is counted from the end."""
@@ -50,7 +53,22 @@ class _SplitTracer(DataFlow):
 def checkpoint_tensors(
     hf_model: PreTrainedModel, tensors: dict[str, Tensor], uses: Mapping[Tensor, TensorUse]
 ) -> dict[str, list[CheckpointTensor]]:
-    """Find, for each of a meta model's tensors, those that a checkpoint holds it in."""
+    """Find, for each of a meta model's tensors, those that a checkpoint holds it in.
+
+    A large model takes seconds, and a command may plan it several times, so the result is kept.
+    """
+    layout = tuple((name, tensor.shape, uses[tensor]) for name, tensor in tensors.items())
+    key = type(hf_model), hf_model.config.model_type, layout
+    if (found := _latest.get(key)) is None:
+        found = _trace_saving(hf_model, tensors, uses)
+        _latest.clear()
+        _latest[key] = found
+    return found
+
+
+def _trace_saving(
+    hf_model: PreTrainedModel, tensors: dict[str, Tensor], uses: Mapping[Tensor, TensorUse]
+) -> dict[str, list[CheckpointTensor]]:
     model_type = hf_model.config.model_type
     try:
         with _SplitTracer(tensors) as tracer:

@@ -113,6 +113,7 @@ def _find_router(name: str, block: nn.Module, stacks: list[str], hidden: int) ->
         f"{key}.{tensor}": role
         for key, child in block.named_children()
         if not any(stack.startswith(f"{key}.") for stack in stacks)
+        if any(tensor.ndim > 1 for tensor in child.state_dict().values())  # as a router's matrix is
         for tensor, role in _trace(child, hidden)[0].items()
     }
     if router:
