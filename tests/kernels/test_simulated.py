@@ -31,7 +31,14 @@ def test_the_simulator_and_one_family():
 
 @pytest.mark.exhaustive
 def test_every_family():
-    assert count_passes(TESTS / "simulated", "-m", "exhaustive") > 3 * len(families.SETTINGS)
+    passes = count_passes(TESTS / "simulated", "-m", "exhaustive and not long")
+    assert passes > len(families.SETTINGS) + 2 * len(families.QUICK)
+
+
+@pytest.mark.long
+def test_audits_and_training_steps_of_the_other_families():
+    passes = count_passes(TESTS / "simulated", "-m", "long")
+    assert passes == 2 * (len(families.SETTINGS) - len(families.QUICK))
 
 
 @pytest.mark.exhaustive

@@ -25,7 +25,13 @@ SMALL_STEPS = (
 )
 
 
-@pytest.fixture(scope="module", params=families.SETTINGS)
+FAMILIES = [
+    pytest.param(name, marks=() if name in families.QUICK else pytest.mark.long)
+    for name in families.SETTINGS
+]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
 def model(request, tmp_path_factory):
     return tiny.save(families.model(request.param), tmp_path_factory.mktemp(request.param))
 
