@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lowroll.checkpoint.decoding import decode, header_errors, read_scale
 from lowroll.checkpoint.dialects import (
@@ -185,13 +185,16 @@ class Checkpoint:
         return (values.reciprocal() if is_divisor(header.name) else values).max().item()
 
 
-def check_before_download(model: str | os.PathLike[str], hf_model: PreTrainedModel) -> None:
+def check_before_download(model: str | os.PathLike[str], config: PreTrainedConfig) -> None:
     """Refuse a declaration that cannot be followed, or an unknown name in a Hub model's index.
 
     A folder's headers cost nothing to read, and `Checkpoint` finds more in them.
     """
     read_quant_config(model)
-    if is_folder(model) or not (names := indexed_names(model)):
+    if is_folder(model):
+        return
+    hf_model = meta_model(config)  # refuses an architecture that cannot be built
+    if not (names := indexed_names(model)):
         return
     plan = make_plan(hf_model)
     extras = ExtraKeys(hf_model)

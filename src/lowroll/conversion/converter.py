@@ -117,7 +117,7 @@ def convert(
     # Bad settings and destinations are refused before any weight is downloaded or loaded.
     source_files = []
     if isinstance(model, str | os.PathLike):
-        check_before_download(model, meta_model(read_config(model)))
+        check_before_download(model, read_config(model))
     if adapter is not None:
         source_files = adapter_files(adapter)
         staging.check(source_files)

@@ -67,17 +67,16 @@ class ModelLoader:
         """Read and plan the model. `as_stored` means that no format was named."""
         self.config = planning.read_config(model)
         planning.family_of(self.config)  # refuses an unknown architecture before any download
-        self.hf_model = planning.meta_model(self.config)
         if not isinstance(model, nn.Module):
             check_fixed_settings(self.config)
-            check_before_download(model, self.hf_model)
+            check_before_download(model, self.config)
             if as_stored and (declared := read_quant_config(model)):
                 declared.check_runnable()
         self._model = model if adapter is None else load_with_adapter(model, adapter)
         if adapter is not None or not (isinstance(model, nn.Module) or is_folder(model)):
             # Only the weights show whether the LM head is tied, and now they may be fetched.
             self.config = planning.read_config(self._model, download=True)
-            self.hf_model = planning.meta_model(self.config)
+        self.hf_model = planning.meta_model(self.config)
 
         self._checkpoint: Checkpoint | None = None
         self.scales = CalibratedScales.empty()

@@ -38,12 +38,11 @@ class _Probe(nn.Module):
 
 def _adds_as_llama(hf_module: Any) -> bool:
     """Run a layer's own code on stand-ins for its four children, and compare it with Llama's."""
-    mlp = _mlp_of(hf_module)
     phases = {name: phase for phase, name in enumerate(_NAMED_CHILDREN)}
     layer = copy.copy(hf_module)
     layer._modules = {}
     for name, child in hf_module.named_children():
-        returns_pair = name == "self_attn" or (isinstance(child, Moe) and mlp.block.returns_pair)
+        returns_pair = name == "self_attn" or (isinstance(child, Moe) and child.block.returns_pair)
         layer.add_module(name, _Probe(phases.get(name, len(phases)), returns_pair))
     x = expected = torch.linspace(-100, 100, 64, dtype=torch.float64).view(1, 4, 16)
     multiplier = getattr(hf_module, "residual_multiplier", 1.0)

@@ -53,9 +53,8 @@ def find_indexers(decoder: nn.Module, prefix: str, blocks: Collection[str]) -> d
     layer_calls = cache(partial(_layer_calls, decoder))
     by_signature: dict[Hashable, dict[str, Caution]] = {}
     for name, layer, sublayer in _compound_sublayers(decoder, prefix, blocks):
-        if (
-            signature := (module_signature(sublayer), *map(type, sublayer.children()))
-        ) not in by_signature:
+        signature = module_signature(sublayer), *map(type, sublayer.children())
+        if signature not in by_signature:
             by_signature[signature] = _trace(layer, sublayer, layer_calls())
         found |= {f"{name}.{key}": caution for key, caution in by_signature[signature].items()}
     return found

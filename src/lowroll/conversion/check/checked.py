@@ -42,7 +42,7 @@ class CheckedCheckpoint:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)
-        check_before_download(location, meta_model(read_config(location)))
+        check_before_download(location, read_config(location))
         self.config = read_config(location, download=True)
         self.config_path = config_path(location)
         self.reader = Checkpoint(location)
