@@ -1,4 +1,4 @@
-"""The number types that codes and scales are stored in. All but fp32 are held as uint8."""
+"""The number types that codes and scales are stored in. Those of a byte or less are uint8."""
 
 import math
 from enum import Enum
@@ -17,6 +17,8 @@ class Element(Enum):
     E2M1 = 4, 1, 6.0  # two in a byte along K, the even one in the low nibble
     E8M0 = 8, 0, 2.0**127
     INT4 = 4, 0, 7.0  # packed like E2M1; a nibble holds its value plus 8
+    INT8 = 8, 0, 127.0  # in two's complement
+    BF16 = 16, 7, torch.finfo(torch.bfloat16).max
 
     def __init__(self, bits: int, fraction_bits: int, largest: float) -> None:
         self.bits = bits
@@ -28,12 +30,19 @@ class Element(Enum):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self is FP32 else torch.uint8
+        return {32: torch.float32, 16: torch.bfloat16}.get(self.bits, torch.uint8)
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether this is an integer. Its lowest value, -8 or -128, is read but never made."""
+        return self in (INT4, INT8)
 
     def decode(self, stored: Tensor) -> Tensor:
         """Decode stored numbers to fp32."""
-        if self is FP32:
-            return stored
+        if self.bits > 8:
+            return stored.float()
+        if self is INT8:
+            return stored.view(torch.int8).float()
         # A table of all 256 bytes is several times faster than torch's own casts.
         table = torch.arange(256, dtype=torch.uint8, device="cpu")
         if self.bits == 4:
@@ -46,27 +55,35 @@ class Element(Enum):
         return decoded.view(*stored.shape[:-1], stored.shape[-1] * 8 // self.bits)
 
     def encode(self, values: Tensor) -> Tensor:
-        """Encode fp32 values as E4M3 or E2M1 codes: clamped, and rounded to nearest even."""
+        """Encode fp32 values as codes: clamped, and rounded to nearest even."""
         values = values.clamp(-self.largest, self.largest).contiguous()
         if self is E4M3:
             return values.to(torch.float8_e4m3fn).view(torch.uint8)
+        if self is INT8:
+            return values.round().to(torch.int8).view(torch.uint8)
+        if self is INT4:
+            return _paired((values.round() + 8).to(torch.uint8))
         assert self is E2M1
         steps = torch.tensor(_E2M1_MAGNITUDES, device=values.device, dtype=torch.float32)
         midpoints = (steps[:-1] + steps[1:]) / 2
         magnitudes = values.abs()
         down, up = (torch.bucketize(magnitudes, midpoints, right=right) for right in (False, True))
-        codes = (torch.where(down % 2 == 0, down, up) + 8 * values.signbit()).to(torch.uint8)
-        return codes[..., 0::2] | codes[..., 1::2] << 4
+        codes = torch.where(down % 2 == 0, down, up) + 8 * values.signbit()
+        return _paired(codes.to(torch.uint8))
 
     def holds_nan(self, stored: Tensor) -> bool:
         """Say whether anything stored is NaN or infinite."""
-        if self is FP32:
+        if self.bits > 8:
             return not math.isfinite(stored.sum(dtype=torch.float64))
-        if self.bits == 4 or stored.numel() == 0:
+        if self.bits == 4 or self is INT8 or stored.numel() == 0:
             return False
         return _largest(stored) == 255 or (
             self is E4M3 and _largest(stored.view(torch.int8)) == 127
         )
+
+
+def _paired(nibbles: Tensor) -> Tensor:
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
 
 
 def _largest(values: Tensor) -> int:
@@ -74,4 +91,4 @@ def _largest(values: Tensor) -> int:
     return int(values.numpy().max() if values.is_cpu else values.max())
 
 
-FP32, E4M3, E2M1, E8M0, INT4 = Element
+FP32, E4M3, E2M1, E8M0, INT4, INT8, BF16 = Element

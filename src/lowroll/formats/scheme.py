@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError, check_choice, check_integer
-from lowroll.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, Element
+from lowroll.formats.elements import BF16, E2M1, E4M3, E8M0, FP32, INT4, INT8, Element
 
 # These names are stored in files, so they are spelled out apart from the enum's own.
-_ELEMENTS = {"FP32": FP32, "E4M3": E4M3, "E2M1": E2M1, "E8M0": E8M0, "INT4": INT4}
+_ELEMENTS = {"FP32": FP32, "E4M3": E4M3, "E2M1": E2M1, "E8M0": E8M0, "BF16": BF16}
+_ELEMENTS |= {"INT4": INT4, "INT8": INT8}
 _ELEMENT_NAMES = {element: name for name, element in _ELEMENTS.items()}
+# The scale rules of integer codes, and those of other codes by the type of their scales.
 _RULES = {
+    INT4: ("amax/7",),
+    INT8: ("amax/127",),
     FP32: ("amax/448", "ue8m0"),
     E4M3: ("modelopt", "mse"),
     E8M0: ("even", "floor", "rceil", "mse"),
@@ -53,10 +57,10 @@ class Scheme:
         for side in self.block:
             if side is not None:
                 check_integer("A block's side", side, least=1, most=2**31)
-        rules = ("amax/7",) if self.is_int4 else _RULES[self.scale_type]
+        rules = _RULES[self.element if self.is_integer else self.scale_type]
         check_choice("scale rule", self.scale_rule, rules)
         if self.scale_rule == "mse" and not self.is_fp4:
-            raise LowrollError("The scale rule 'mse' is for the 4-bit formats.")
+            raise LowrollError("The scale rule 'mse' is for nvfp4 and mxfp4.")
         object.__setattr__(self, "block", tuple(side and int(side) for side in self.block))
 
     def document(self) -> dict[str, Any]:
@@ -95,6 +99,8 @@ class Scheme:
             return names[0]
         if self.is_int4:
             return "int4"
+        if self.is_int8:
+            return "int8" if self.is_grouped else "int8_channel"
         return "fp8_block" if self.is_block_fp8 else self.fingerprint
 
     @property
@@ -114,8 +120,18 @@ class Scheme:
 
     @property
     def is_int4(self) -> bool:
-        """Whether the codes are 4-bit integers, which can be decoded, but not made or run."""
+        """Whether the codes are 4-bit integers, whatever their scales are."""
         return self.element is INT4
+
+    @property
+    def is_int8(self) -> bool:
+        """Whether the codes are 8-bit integers, whatever their scales are."""
+        return self.element is INT8
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether the codes are integers of either width."""
+        return self.element.is_integer
 
     @property
     def is_mx(self) -> bool:
@@ -142,15 +158,19 @@ class Scheme:
 
     @property
     def is_grouped(self) -> bool:
-        """Whether each row is cut into short, whole groups, as in NVFP4 and the MX formats."""
+        """Whether each row is cut into short, whole groups, as in NVFP4, `int8` and `int4`."""
         return not (self.is_per_tensor or self.is_per_channel or self.is_block_fp8)
 
     @property
     def activation_choices(self) -> list[str]:
         """The ways in which a layer's input may be quantized. The first is the default."""
-        choices = ["dynamic", "none"] if self.is_fp8 else ["none", "dynamic"]
+        if self.is_int4:
+            return ["none", "int8"]
+        choices = ["none", "dynamic"] if self.is_fp4 else ["dynamic", "none"]
         # A static scale is one number for a whole input. The others have nowhere to put it.
-        return [*choices, "static"] if self.has_global_scale or self.block[1] is None else choices
+        if self.has_global_scale or self.block[1] is None:
+            choices.append("static")
+        return [*choices, "int8"] if self.is_fp4 else choices
 
     @property
     def has_global_scale(self) -> bool:
@@ -210,10 +230,22 @@ class Scheme:
         """Return the scheme of a layer's input, in which each token is its own matrix [1, K]."""
         if activations == "none":
             return None
+        if activations == "int8" or (self.is_int8 and self.is_grouped):
+            return INT8_INPUTS
         if self.scale_rule == "mse":
             return _FORMATS[self.name]
         return replace(self, block=(None, None)) if self.block[1] is None else self
 
+
+def integer_scheme(bits: int, group_size: int | None, scale_type: Element = BF16) -> Scheme:
+    """Return a scheme of symmetric integers, with a scale for each group or else for each row."""
+    element = {4: INT4, 8: INT8}[bits]
+    rule = _RULES[element][0]
+    return Scheme(element=element, block=(1, group_size), scale_type=scale_type, scale_rule=rule)
+
+
+INT8_INPUTS = integer_scheme(8, 32, FP32)
+"""The inputs of `int8`, and of `activations="int8"`. A token's last group may be partial."""
 
 _FORMATS = {
     "bf16": None,
@@ -224,6 +256,9 @@ _FORMATS = {
     "nvfp4": Scheme(element=E2M1, block=(1, 16), scale_type=E4M3, scale_rule="modelopt"),
     "mxfp4": Scheme(element=E2M1, block=(1, 32), scale_type=E8M0, scale_rule="even"),
     "mxfp8": Scheme(block=(1, 32), scale_type=E8M0, scale_rule="rceil"),
+    "int8": integer_scheme(8, 32),
+    "int8_channel": integer_scheme(8, None, FP32),
+    "int4": integer_scheme(4, 32),
 }
 _SEARCHED = {
     f"{name}_mse": replace(scheme, scale_rule="mse")
@@ -243,11 +278,6 @@ def format_name(format: str) -> str:
 def scheme_for(format: str) -> Scheme | None:
     """Look up a format's scheme. It is None for `bf16`, which quantizes nothing."""
     return (_FORMATS | _SEARCHED)[format_name(format)]
-
-
-def int4_scheme(group_size: int) -> Scheme:
-    """Return the scheme of symmetric INT4, which checkpoints may hold though it is no format."""
-    return Scheme(element=INT4, block=(1, group_size), scale_rule="amax/7")
 
 
 def full_name(scheme: Scheme | None) -> str:

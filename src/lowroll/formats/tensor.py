@@ -16,7 +16,8 @@ class QuantizedTensor:
 
     Attributes:
         codes: uint8 [..., N, K], unpadded; for 4-bit formats [..., N, K/2], low nibble first.
-        scale: one for each block: fp32, or bytes of E4M3 (NVFP4) or E8M0 (MX). It multiplies.
+            INT8 is in two's complement, and an INT4 nibble holds its value plus 8.
+        scale: one for each block: fp32, BF16, or bytes of E4M3 (NVFP4) or E8M0 (MX). It multiplies.
         scheme: the types, the block size and the scale rule.
         global_scale: NVFP4's second scale, fp32 [..., 1]. Other formats have none.
         inverted: whether the global scale divides, as in compressed-tensors, or multiplies.

@@ -102,7 +102,7 @@ class Weight(Protocol):
         """Copy a weight of the same shape into this one's memory. CUDA graphs need this."""
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Look up rows of an unquantized matrix, in fp32, as an embedding does."""
+        """Look up rows of a matrix, plain or in `int8`, in fp32, as an embedding does."""
 
 
 @dataclass(frozen=True)

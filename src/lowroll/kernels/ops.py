@@ -32,10 +32,10 @@ def quantize(
         tensor: [..., N, K] in bf16, fp16 or fp32, with any strides. It is only read. A quantized
             tensor is decoded first, so its codes are recomputed for the new scales.
         format: `fp8_block` (also `fp8`), `fp8_block_ue8m0`, `fp8_tensor`, `fp8_channel`, `nvfp4`,
-            `mxfp4` or `mxfp8`.
+            `mxfp4`, `mxfp8`, `int8`, `int8_channel` or `int4`.
         block: for block FP8, the rows and columns that share a scale; (128, 128) by default.
         scale_rule: another rule than the format's own: `ue8m0` for FP8; `even`, `floor` or
-            `rceil` for the MX formats; or, for 4 bits, `mse`, which searches for the best scales.
+            `rceil` for the MX formats; or, for FP4, `mse`, which searches for the best scales.
         amax: for `fp8_tensor` and `nvfp4`, the magnitude that the overall scale is to cover, so
             that fused matrices can share it. By default, each matrix's own largest.
         name: what an error calls the tensor.

@@ -5,8 +5,8 @@ from typing import Any
 
 from lowroll.checkpoint.dialects.base import SCHEMES, QuantConfig, QuantRule, Suffixes, kv_format_of
 from lowroll.checkpoint.json_section import JsonSection
-from lowroll.formats import Scheme
-from lowroll.formats.scheme import int4_scheme
+from lowroll.formats import FP32, Scheme
+from lowroll.formats.scheme import integer_scheme
 
 NAME = "compressed-tensors"
 QUANT_METHODS: tuple[str, ...] = ("compressed-tensors", "compressed_tensors")
@@ -72,7 +72,7 @@ def _parse_int4(weights: JsonSection) -> Scheme:
     size = weights.require("group_size", int)
     if not 0 < size < 2**31 or size % 8:
         raise weights.error("group_size", "it must be a positive multiple of 8")
-    return int4_scheme(size)
+    return integer_scheme(4, size, FP32)
 
 
 def _parse_bits(arguments: JsonSection) -> int:

@@ -41,8 +41,12 @@ class PlainWeight:
         return matrix.dequantize() if isinstance(matrix, QuantizedTensor) else matrix.float()
 
     def rows(self, indices: Tensor) -> Tensor:
-        assert isinstance(self.matrices[0], Tensor)
-        return self.matrices[0][indices].float()
+        matrix = self.matrices[0]
+        if isinstance(matrix, Tensor):
+            return matrix[indices].float()
+        return QuantizedTensor(
+            matrix.codes[indices], matrix.scale[indices], matrix.scheme
+        ).dequantize()
 
     def multiply(self, x: Tensor, index: int) -> Tensor:
         """Quantize the input if the weight asks for that, and multiply it by one matrix."""

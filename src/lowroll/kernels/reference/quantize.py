@@ -55,6 +55,7 @@ def _scales(maxima: Tensor, scheme: Scheme, overall: Tensor | None) -> Tensor:
     scale = maxima / largest
     if overall is not None:
         scale = torch.where(maxima.isfinite(), overall[..., None], scale)
+    scale = scale.to(scheme.scale_type.dtype)
     scale = torch.where(scale == 0, 1.0, scale)
     if scheme.scale_rule == "ue8m0":
         powers = (_exponent(scale, upwards) << _FRACTION_BITS).view(torch.float32)
@@ -93,7 +94,10 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
     quantized = QuantizedTensor(codes, scale, scheme, overall if scheme.has_global_scale else None)
     divisors = spread(quantized.block_scales(), scheme, values.shape)
     # A product of scales may underflow to zero. What lies under it is then zero too.
-    codes.copy_(scheme.element.encode(values / torch.where(divisors == 0, 1.0, divisors)))
+    ratios = values / torch.where(divisors == 0, 1.0, divisors)
+    if scheme.is_int4:  # Kimi divides in BF16
+        ratios = ratios.bfloat16().float()
+    codes.copy_(scheme.element.encode(ratios))
     return quantized
 
 
