@@ -10,12 +10,12 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 
-class _Fp8(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
     """Rounding, through which a gradient passes unchanged."""
 
     @staticmethod
-    def forward(ctx, x, scale):
-        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+    def forward(ctx, x, rounded):
+        return rounded
 
     @staticmethod
     def backward(ctx, gradient):
@@ -23,7 +23,16 @@ class _Fp8(torch.autograd.Function):
 
 
 def _fp8(x, scale):
-    return _Fp8.apply(x, scale)
+    codes = (x.detach() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return _StraightThrough.apply(x, codes.float() * scale)
+
+
+def int8_groups(x, scale_dtype=torch.float32):
+    """Round [..., K] to INT8, with a scale for each 32 values."""
+    groups = x.detach().unflatten(-1, (-1, 32))
+    scale = (groups.abs().amax(-1, keepdim=True) / 127).to(scale_dtype).float()
+    codes = (groups / scale).nan_to_num().round().clamp(-127, 127)
+    return _StraightThrough.apply(x, (codes * scale).flatten(-2))
 
 
 def fp8_blocks(x, rows=128, columns=128):

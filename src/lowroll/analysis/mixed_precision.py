@@ -25,6 +25,8 @@ from lowroll.weights import CalibratedScales
 
 BASELINE = "bf16"
 """The name of the weight set that is not quantized."""
+HEAD = "LM head"
+"""The key of the LM head in an assignment. It is none of the groups."""
 Assignment = Mapping[str, str]
 """A mix of formats: the name of a weight set for each group. Other groups stay in `BASELINE`."""
 
@@ -143,6 +145,9 @@ class MixedPrecisionModel:
         self._config = read_config(model)
         self.kv_format = kv_format
         self.groups = fused_groups(plans[BASELINE])
+        self._entries = {name: group.entries for name, group in self.groups.items()}
+        if head := plans[BASELINE].head:
+            self._entries[HEAD] = (head,)
         hf_model = meta_model(self._config)
         backend = "cpu" if device.type == "cpu" else "triton"
         self.kernels = empty_weights(hf_model, plans[BASELINE], backend, device, kv_format).kernels
@@ -163,8 +168,12 @@ class MixedPrecisionModel:
         return build_model(meta_model(self._config), weights)
 
     def uniform(self, weight_set: str) -> Assignment:
-        """Assign every group to one weight set."""
-        return dict.fromkeys(self.groups, weight_set)
+        """Assign every group to one weight set, and the LM head too if that holds it in INT8."""
+        return dict.fromkeys(self.groups, weight_set) | self.head_of(weight_set)
+
+    def head_of(self, weight_set: str) -> dict[str, str]:
+        """Assign only the LM head to a weight set, if that holds it in INT8."""
+        return {HEAD: weight_set} if self.weight_sets[weight_set].plan.int8_head else {}
 
     def reference_batches(self, rollouts: list[Rollout]) -> list[ReferenceBatch]:
         """Pack rollouts into batches, and run the baseline on each."""
@@ -191,9 +200,10 @@ class MixedPrecisionModel:
     ) -> tuple[Tensor, Tensor]:
         """Return an assignment's logprobs and experts. `replay` forces the baseline's experts."""
         sources = {
-            entry.name: self.weight_sets[weight_set]
+            name: self.weight_sets[weight_set]
             for group, weight_set in assignment.items()
-            for entry in self.groups[group].entries
+            for entry in self._entries[group]
+            for name in (entry.name, *entry.tied)
         }
         self._selected.select(sources)
         self._router.replayed = iter(batch.experts.unbind(1)) if replay else None

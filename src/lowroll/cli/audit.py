@@ -34,7 +34,11 @@ def audit(
     ] = None,
     formats: Annotated[
         list[str] | None,
-        Option("--format", help="Compare this with bf16. Repeatable; fp8_block unless --against."),
+        Option(
+            "--format",
+            help=f"{options.FORMATS} or a plan's .json, to compare with bf16. Repeatable; "
+            "fp8_block unless --against.",
+        ),
     ] = None,
     prompts: options.PromptFile = None,
     column: options.Column = None,
@@ -50,6 +54,7 @@ def audit(
     kv_format: options.KvFormat = "bf16",
     calibration: options.Calibration = None,
     keep: options.Keep = None,
+    quantize_head: options.QuantizeHead = False,
     device: options.Device = "cpu",
     explain: Annotated[
         bool, Option("--explain", help="Also say which roundings and tensors cause the mismatch.")
@@ -86,7 +91,7 @@ def audit(
         url = model
         trainer_model = None
     if rollouts or url:
-        others = [explain, out, activations, calibration, keep, len(formats) > 1]
+        others = [explain, out, activations, calibration, keep, quantize_head, len(formats) > 1]
         if any(others) or (rollouts and (prompts or url)):
             raise LowrollError(
                 f"{'--rollouts only scores a file' if rollouts else 'A server is only compared'}. "
@@ -127,6 +132,7 @@ def audit(
         raw=raw,
         device=device,
         against=against,
+        quantize_head=quantize_head,
     )
     calibration_ids = calibration_prompts(
         settings.source, calibration, column, activations, kv_format

@@ -77,6 +77,7 @@ def evaluate(
     kv_format: options.KvFormat = "bf16",
     calibration: options.Calibration = None,
     keep: options.Keep = None,
+    quantize_head: options.QuantizeHead = False,
     device: options.Device = "cpu",
     api_key: options.ApiKey = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where answers are kept.")] = _DEFAULT_OUT,
@@ -142,20 +143,25 @@ def evaluate(
 
         sets_precision = activations or keep or calibration or kv_format != "bf16"
         if is_url(model):
-            if formats or sets_precision or adapter or device != "cpu":
+            if formats or sets_precision or quantize_head or adapter or device != "cpu":
                 raise LowrollError(
                     "A server's format is settled when it starts, so give none here."
                 )
             models = [evaluation.served_model(model, api_key)]
         else:
             device = choose_device(context, device)
-            precision = Precision(activations=activations, keep=keep, kv_format=kv_format)
+            precision = Precision(
+                activations=activations, keep=keep, quantize_head=quantize_head, kv_format=kv_format
+            )
             calibration_ids = calibration_prompts(model, calibration, None, activations, kv_format)
+            compared = list(dict.fromkeys(formats or ()))
             models = [
-                evaluation.local_model(model, format, precision, calibration_ids, device, adapter)
-                for format in (dict.fromkeys(formats) if formats else (None,))
+                evaluation.local_model(
+                    model, format, compared, precision, calibration_ids, device, adapter
+                )
+                for format in compared or (None,)
             ]
-            if sets_precision and all(each.format == "bf16" for each in models):
+            if sets_precision and all(each.format.partition("+")[0] == "bf16" for each in models):
                 raise LowrollError(
                     "Those options apply to quantized formats; give one with --format."
                 )

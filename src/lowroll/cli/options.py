@@ -10,16 +10,17 @@ from lowroll.chat import ChatOptions
 from lowroll.errors import LowrollError
 
 FORMATS = (
-    "fp8_block (also fp8), fp8_block_ue8m0, fp8_tensor, fp8_channel, nvfp4, nvfp4_mse, mxfp4, "
-    "mxfp4_mse, mxfp8"
+    "fp8_block (also fp8), fp8_block_ue8m0, fp8_tensor, fp8_channel, int8, int8_channel, int4, "
+    "nvfp4, nvfp4_mse, mxfp4, mxfp4_mse, mxfp8"
+)
+ACTIVATIONS = (
+    "dynamic (the default for 8 bits), static, none (the default for 4 bits), or int8 (for 4 bits, "
+    "and fast on a CPU)."
 )
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face Hub name or a folder.")]
 Format = Annotated[str, Option("--format", help=f"{FORMATS}, bf16 or a plan's .json.")]
-Activations = Annotated[
-    str | None,
-    Option(help="dynamic (the default for FP8), static, or none (the default for 4 bits)."),
-]
+Activations = Annotated[str | None, Option(help=ACTIVATIONS)]
 KvFormat = Annotated[str, Option(help="The KV cache's format: bf16, fp8 or fp32.")]
 Calibration = Annotated[
     Path | None,
@@ -31,6 +32,9 @@ Keep = Annotated[
 ]
 QuantizeRouter = Annotated[
     bool, Option("--quantize-router", help="Quantize the routers too, for comparison.")
+]
+QuantizeHead = Annotated[
+    bool, Option("--quantize-head", help="Hold the LM head in int8, whatever the format.")
 ]
 PromptFile = Annotated[
     Path | None,

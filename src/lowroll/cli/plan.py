@@ -36,6 +36,7 @@ def plan(
     activations: options.Activations = None,
     keep: options.Keep = None,
     quantize_router: options.QuantizeRouter = False,
+    quantize_head: options.QuantizeHead = False,
     target: Target = None,
     tensor_parallel: TensorParallel = 1,
     expert_parallel: ExpertParallel = False,
@@ -75,7 +76,11 @@ def plan(
     elif has_budget:
         raise LowrollError("A search needs --out FILE.json, to keep the plan that it finds.")
     precision = Precision(
-        format, activations=activations, keep=keep, quantize_router=quantize_router
+        format,
+        activations=activations,
+        keep=keep,
+        quantize_router=quantize_router,
+        quantize_head=quantize_head,
     )
     settings: dict[str, Any] = {"target": target, "tensor_parallel": tensor_parallel}
     deployment = Deployment(target, tensor_parallel, expert_parallel, colocate)

@@ -36,6 +36,7 @@ def serve(
     ] = "bf16",
     calibration: options.Calibration = None,
     keep: options.Keep = None,
+    quantize_head: options.QuantizeHead = False,
     device: options.Device = "cpu",
     backend: options.Backend = "auto",
     kv_cache_tokens: options.KvCacheTokens = None,
@@ -81,6 +82,8 @@ def serve(
             "device": device,
             "adapter": adapter,
         }
+        if quantize_head:  # Without it, the fingerprint is that of earlier releases.
+            numerics["quantize_head"] = True
         terminal.echo_err(f"Loading {model}.")
         engine = Engine(
             model,

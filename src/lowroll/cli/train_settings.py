@@ -5,7 +5,7 @@ They are written out because importing `train.config` imports torch. A test keep
 
 from textwrap import TextWrapper
 
-from lowroll.cli.options import FORMATS
+from lowroll.cli.options import ACTIVATIONS, FORMATS
 
 SETTINGS = {
     "": "model out steps=100 seed=0 device=cpu tensorboard=false samples=8",
@@ -15,9 +15,10 @@ SETTINGS = {
         "reward_weights reward_kwargs reward_workers=8 reward_timeout=300 reward_on_timeout"
     ),
     "rollout": (
-        "format=fp8_block activations keep quantize_router=false kv_format=bf16 prompts=8 n=8 "
-        "max_tokens=128 temperature=1 top_p=1 top_k=0 stop skip_special_tokens=true url "
-        "served_model sync_folder transport colocate=false tolerance staleness=0"
+        "format=fp8_block activations keep quantize_router=false quantize_head=false "
+        "kv_format=bf16 prompts=8 n=8 max_tokens=128 temperature=1 top_p=1 top_k=0 stop "
+        "skip_special_tokens=true url served_model sync_folder transport colocate=false tolerance "
+        "staleness=0"
     ),
     "mismatch": (
         "handling=tis bypass=false loss_type=ppo_clip rollout_is=token rollout_is_threshold=2 "
@@ -44,6 +45,7 @@ _CHOICES = {
     "task.name": "gsm8k or arithmetic. For your own, give task.prompts=FILE and "
     "task.reward=file.py:function.",
     "rollout.format": f"{FORMATS}, bf16 or a plan's .json.",
+    "rollout.activations": ACTIVATIONS,
     "mismatch.handling": "none, tis, rejection, replay or exact.",
 }
 

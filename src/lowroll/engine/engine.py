@@ -49,13 +49,16 @@ class Engine(Handle):
             other in BF16.
         adapter: a folder that PEFT saved, or a checkpoint of a LoRA run. It is merged into the
             model in fp32 before quantizing, as `sync` does.
-        activations: how the input of a quantized layer is quantized. `dynamic` (the
-            default for FP8) gives each token scales of its own, `static` uses a stored or
-            calibrated one, and `none` (the default for 4 bits) leaves the input in fp32.
+        activations: how the input of a quantized layer is quantized. `dynamic` (the default for
+            8 bits) gives each token scales of its own, `static` uses a stored or calibrated one,
+            and `none` (the default for 4 bits) leaves the input in fp32. `int8` rounds the input
+            of a 4-bit layer to 8-bit integers, which is the fast choice on a CPU.
         calibration: prompts to find static activation scales and FP8 KV scales on.
         progress: called during calibration with the number of tokens just done.
         keep: more tensors to leave unquantized; see `plan`.
         quantize_router: quantize the routers too, for comparison.
+        quantize_head: hold the LM head in `int8`, whatever the format of the rest. An embedding
+            that is tied to it is read from the same copy.
         tokenizer: by default, the one stored with the model.
         device: `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one.
         backend: `auto` for the fastest kernels that fit, or `cpu`, `triton`, `reference` (slow,
@@ -93,6 +96,7 @@ class Engine(Handle):
         progress: Advance | None = None,
         keep: Iterable[str] | None = None,
         quantize_router: bool = False,
+        quantize_head: bool = False,
         tokenizer: PreTrainedTokenizerBase | None = None,
         device: str | torch.device = "cpu",
         backend: str = "auto",
@@ -106,6 +110,7 @@ class Engine(Handle):
             activations=activations,
             keep=keep,
             quantize_router=quantize_router,
+            quantize_head=quantize_head,
             kv_format=kv_format,
         )
         check_choice("kv_format", kv_format, KV_FORMATS)

@@ -19,6 +19,7 @@ from lowroll.checkpoint.reader import check_before_download
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
 from lowroll.planning import Model, Plan, Precision, PrecisionMap
+from lowroll.planning.head import with_int8_head
 from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.planning.publishers import check_fixed_settings
 from lowroll.weights import CalibratedScales, WeightShard, named_tensors, shards_of
@@ -82,6 +83,8 @@ class ModelLoader:
         self.scales = CalibratedScales.empty()
         if stored := self._stored_plan(precision, as_stored):
             self.plan = _with_activations(stored, precision.activations)
+            if precision.quantize_head:
+                self.plan = with_int8_head(self.plan)
         else:
             # Stored input scales belong to the stored format, but those of the KV cache still hold.
             self.scales = CalibratedScales(inputs={}, kv=self.scales.kv)

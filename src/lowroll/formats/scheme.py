@@ -293,5 +293,7 @@ def activations_for(scheme: Scheme | None, activations: str | None) -> str:
     choices = scheme.activation_choices if scheme else ["none"]
     if activations is None:
         return choices[0]
+    if activations == "int8" and scheme and scheme.is_int8:  # It names the same inputs.
+        return "dynamic"
     check_choice(f"{scheme.name if scheme else 'bf16'} activations", activations, choices)
     return activations

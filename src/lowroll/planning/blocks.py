@@ -108,6 +108,8 @@ def _router_keys(members: dict[str, Entry]) -> RouterKeys:
 def requirements_of(plan: Plan, blocks: dict[str, MoeBlock], device: str) -> Requirements:
     """Collect what a planned model needs of its kernels on this type of device."""
     linears = [entry for entry in plan.entries if entry.role in (Role.LINEAR, Role.ROUTER)]
+    if head := plan.int8_head:
+        linears.append(head)
     moes = dict.fromkeys(block.requirements for block in blocks.values())
     return Requirements(device, _distinct_precisions(linears), tuple(moes))
 

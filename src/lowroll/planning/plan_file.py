@@ -10,8 +10,9 @@ from typing import Any
 from lowroll.errors import LowrollError, short_list
 from lowroll.formats import Scheme, activations_for, format_name, scheme_for
 from lowroll.formats.scheme import full_name
+from lowroll.planning.head import head_name, with_int8_head
 from lowroll.planning.multimodal import multimodal_type, text_name
-from lowroll.planning.plans import Entry, Plan, Role
+from lowroll.planning.plans import HEAD_SCHEME, HEAD_SUFFIX, Entry, Plan, Role
 from lowroll.utils.documents import DocumentFormat
 from lowroll.utils.files import translate_io_errors, write_text_atomically
 
@@ -58,7 +59,8 @@ class PrecisionMap:
         source: what errors call it.
         model: the name of the model that it was made for.
         model_type: that model's type.
-        tensors: the decision for each matrix that can be quantized, by its name in memory.
+        tensors: the decision for each matrix that can be quantized, by its name in memory. The LM
+            head is among them only if it is held in INT8.
     """
 
     source: str
@@ -69,8 +71,12 @@ class PrecisionMap:
     @classmethod
     def of(cls, plan: Plan) -> "PrecisionMap":
         """Extract a plan's decisions."""
-        matrices = (entry for entry in plan.entries if entry.role in _QUANTIZABLE)
-        tensors = {e.name: TensorPrecision(e.shape, e.scheme, e.activations) for e in matrices}
+        matrices = {entry.name: entry for entry in plan.entries if entry.role in _QUANTIZABLE}
+        if head := plan.int8_head:
+            matrices[head_name(head)] = head
+        tensors = {
+            n: TensorPrecision(e.shape, e.scheme, e.activations) for n, e in matrices.items()
+        }
         return cls("The plan", "another model", plan.model_type, tensors)
 
     @property
@@ -89,6 +95,8 @@ class PrecisionMap:
     def apply(self, unquantized: Plan, model: str) -> Plan:
         """Apply the decisions to the `bf16` plan of the named model, or of its text part."""
         decisions = {text_name(name): decision for name, decision in self.tensors.items()}
+        # The head's shape is not compared: a vocabulary that has grown takes the same decision.
+        head = unquantized.head and decisions.pop(text_name(head_name(unquantized.head)), None)
         planned = {name: decision.shape for name, decision in decisions.items()}
         actual = {text_name(e.name): e.shape for e in unquantized.entries if e.role in _QUANTIZABLE}
         differing = [name for name in actual | planned if actual.get(name) != planned.get(name)]
@@ -99,7 +107,14 @@ class PrecisionMap:
                 f"{model or 'this one'} ({unquantized.model_type}){detail}."
             )
         entries = [_decide(e, decisions.get(text_name(e.name))) for e in unquantized.entries]
-        return with_entries(unquantized, entries)
+        plan = with_entries(unquantized, entries)
+        if not (head and head.scheme):
+            return plan
+        if head.scheme != HEAD_SCHEME:
+            raise LowrollError(
+                f"{self.source} gives the LM head {head.scheme.name}. It takes only int8 or bf16."
+            )
+        return with_int8_head(plan, head.activations)
 
 
 def _decide(entry: Entry, decision: TensorPrecision | None) -> Entry:
@@ -114,8 +129,10 @@ def _decide(entry: Entry, decision: TensorPrecision | None) -> Entry:
 
 def with_entries(plan: Plan, entries: list[Entry]) -> Plan:
     """Replace a plan's entries, and name its format after their schemes."""
-    formats = sorted({entry.scheme.name for entry in entries if entry.scheme})
-    return Plan(plan.model_type, "+".join(formats) or "bf16", tuple(entries))
+    plan = replace(plan, entries=tuple(entries))
+    head = plan.int8_head
+    formats = sorted({e.scheme.name for e in entries if e.scheme and e is not head})
+    return replace(plan, format=("+".join(formats) or "bf16") + (HEAD_SUFFIX if head else ""))
 
 
 Format = str | os.PathLike[str] | Plan | PrecisionMap

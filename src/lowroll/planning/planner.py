@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for, scheme_for
 from lowroll.planning.checkpoint_names import checkpoint_tensors
+from lowroll.planning.head import with_int8_head
 from lowroll.planning.keep import match_keep
 from lowroll.planning.modules import fused_group, served_caution
 from lowroll.planning.plan_file import Format, resolve_format
@@ -35,6 +36,8 @@ def make_plan(hf_model: PreTrainedModel, precision: Precision = _UNQUANTIZED) ->
         )
     else:
         plan = format.apply(make_plan(hf_model), hf_model.config.name_or_path)
+    if precision.quantize_head:
+        plan = with_int8_head(plan)
 
     for entry in plan.entries:
         if entry.scheme:
@@ -75,7 +78,13 @@ def _plan_in_format(hf_model: PreTrainedModel, format: str, precision: Precision
         if entry.scheme and entry.name in kept:
             reason = f"matches the keep pattern {kept[entry.name]!r}"
             entries[index] = replace(entry, scheme=None, activations="none", reason=reason)
-    return Plan(hf_model.config.model_type, format, tuple(entries))
+    plan = Plan(hf_model.config.model_type, format, tuple(entries))
+    if precision.quantize_head and plan.head and plan.head.name in kept:
+        raise LowrollError(
+            f"The keep pattern {kept[plan.head.name]!r} keeps the LM head, or an embedding that is "
+            "tied to it, which quantize_head (--quantize-head) quantizes. Give only one of them."
+        )
+    return plan
 
 
 def _unquantized_entries(hf_model: PreTrainedModel, uses: dict[Tensor, TensorUse]) -> list[Entry]:

@@ -7,7 +7,12 @@ from functools import cached_property
 
 import torch
 
-from lowroll.formats import Scheme
+from lowroll.formats import Scheme, scheme_for
+
+HEAD_SCHEME = scheme_for("int8")
+"""The scheme of an LM head that is quantized on request."""
+HEAD_SUFFIX = "+int8_head"
+"""What such a head adds to the name of a plan's format."""
 
 
 class Role(Enum):
@@ -79,7 +84,7 @@ class Entry:
         pieces: the checkpoint tensors that hold it.
         group: the first of the entries that servers fuse it with, or its own name. Those read the
             same input, and share any scale that covers a whole matrix or input.
-        activations: how its input is rounded: `none`, `dynamic` or `static`.
+        activations: how its input is rounded: `none`, `dynamic`, `static` or `int8`.
         tied: other names for the same tensor.
         parts: 2 where gate and up are fused. They never share a block.
         transposed: whether its matrices are stored [K, N] rather than [N, K].
@@ -147,7 +152,8 @@ class Entry:
 class Plan:
     """The decision for each of a model's tensors: quantized or kept, and why. `plan` makes it.
 
-    The `format` of a checkpoint that holds several is their names joined by `+`.
+    The `format` of a checkpoint that holds several is their names joined by `+`. It ends in
+    `+int8_head` if the LM head is held in INT8.
     """
 
     model_type: str
@@ -157,6 +163,19 @@ class Plan:
     def __repr__(self) -> str:
         counts = f"{len(self.quantized)} tensors quantized, {len(self.kept)} kept"
         return f"<Plan for {self.model_type} in {self.format}: {counts}>"
+
+    @property
+    def head(self) -> Entry | None:
+        """The LM head's entry, which is the embedding's if the two are tied."""
+        heads = [entry for entry in self.entries if entry.role is Role.HEAD]
+        heads += [entry for entry in self.entries if entry.role is Role.EMBEDDING and entry.tied]
+        return next(iter(heads), None)
+
+    @property
+    def int8_head(self) -> Entry | None:
+        """The LM head's entry if that is held in INT8, as `quantize_head` asks."""
+        head = self.head
+        return head if head and head.scheme == HEAD_SCHEME else None
 
     @cached_property
     def quantized(self) -> dict[str, str]:

@@ -89,6 +89,7 @@ class RolloutConfig(ConfigSection):
     activations: str | None = None
     keep: StrList = []
     quantize_router: bool = False
+    quantize_head: bool = False
     kv_format: str = "bf16"
     prompts: PositiveInt = 8
     n: Annotated[int, Field(ge=2, le=MAX_SAMPLES)] = 8
@@ -115,7 +116,7 @@ class RolloutConfig(ConfigSection):
     @property
     def precision(self) -> Precision:
         """The settings that say what the engine quantizes, and how."""
-        keys = {"format", "activations", "keep", "quantize_router", "kv_format"}
+        keys = {"format", "activations", "keep", "quantize_router", "quantize_head", "kv_format"}
         return Precision(**self.model_dump(include=keys))
 
     def model_post_init(self, context: object) -> None:

@@ -16,6 +16,7 @@ from lowroll.engine.loading import is_quantized
 from lowroll.errors import LowrollError, short_message
 from lowroll.planning import Entry, Plan, Role, needs_calibration, read_config
 from lowroll.planning.keep import match_keep
+from lowroll.planning.plans import HEAD_SUFFIX
 from lowroll.policy import make_exact, trainer_model
 from lowroll.remote import connect
 from lowroll.sync import RolloutEngine
@@ -66,6 +67,11 @@ def build_engine(config: Config, task: Task, plan: Plan, ranks: Ranks) -> Rollou
             tolerance=rollout.tolerance,
             transport=rollout.transport or ("ipc" if shares_memory else None),
         )
+        if plan.int8_head and not server.about.format.endswith(HEAD_SUFFIX):
+            raise LowrollError(
+                "This run holds the LM head in INT8, and the server does not. Start it as "
+                "`lowroll serve --quantize-head`; vLLM and SGLang take no such head."
+            )
         if config.is_exact and server.about.format != plan.format:
             raise LowrollError(f"Exact mode needs `lowroll serve` with the format {plan.format}.")
         if rollout.colocate and ranks.is_rank_zero:

@@ -225,7 +225,10 @@ class RunFolder:
         """Write the settings, the inputs' hashes and the step of the latest checkpoint."""
         if self._writes:
             info = RunInfo(config=self._config, inputs=self._digests, saved_step=saved_step)
-            text = json.dumps(info.model_dump(), indent=2)
+            fields = info.model_dump()
+            if not self._config.rollout.quantize_head:  # Earlier releases refuse the key.
+                del fields["config"]["rollout"]["quantize_head"]
+            text = json.dumps(fields, indent=2)
             with translate_io_errors(self.path):
                 write_text_atomically(self.path / _RUN_JSON, text)
 

@@ -19,6 +19,7 @@ from lowroll.analysis.audit.results import (
     VariantResult,
 )
 from lowroll.analysis.statistics import Estimate, ratio_of_sums
+from lowroll.formats import scheme_for
 from lowroll.planning import needs_calibration, resolve_format
 
 TIS_KL = 0.01
@@ -44,6 +45,18 @@ _MADE_ANEW = (
 _OTHER_WEIGHTS = (
     "The checkpoint holds other weights than its source would give, so this is only the safe "
     "choice. Name the right source, or add --format to measure a format made from this one."
+)
+_INT8_FOR_FP8 = (
+    "On a CPU, int8 is usually faster than FP8, with a far lower KL in about the same memory: add "
+    "--format int8 to compare them."
+)
+_INT8_INPUTS = (
+    "On a CPU, 4-bit weights usually run faster with INT8 inputs, which add little KL: audit again "
+    "with --activations int8."
+)
+_CHANNEL_ON_SERVERS = (
+    "The W8A8 that vLLM and SGLang run on a GPU is int8_channel: add --format int8_channel to "
+    "compare them."
 )
 
 
@@ -88,8 +101,15 @@ def recommend(
 
     def training_for(variant: VariantResult) -> _Training:
         if recipe is None or variant.router != "stored":
-            return _Training(variant.format, settings, _obstacle(settings, variant, baseline))
-        own = replace(settings, activations=recipe.activations, keep=(), kv_format=recipe.kv_format)
+            own = replace(settings, activations=settings.precision(variant.format).activations)
+            return _Training(variant.format, own, _obstacle(own, variant, baseline))
+        own = replace(
+            settings,
+            activations=recipe.activations,
+            keep=(),
+            quantize_head=False,
+            kv_format=recipe.kv_format,
+        )
         obstacle = _obstacle(own, variant, baseline) if recipe.format else _FROM_A_PLAN
         return _Training(recipe.format or str(folder / CHECKPOINT_PLAN), own, obstacle)
 
@@ -114,6 +134,8 @@ def recommend(
         )
     if chosen.speed and chosen.speed.ratio and max(chosen.speed.ratios) < 1:
         sentences.append("On this machine it saves memory, but bf16 is faster.")
+    if not is_stored and (hint := _faster_choice(settings, chosen.format)):
+        sentences.append(hint)
     is_decoded = bool(checkpoint and checkpoint.source_format)
     name = f"the checkpoint's {chosen.format}" if is_stored else chosen.format
     return Recommendation(
@@ -131,6 +153,20 @@ def recommend(
         ),
         plan=recipe.plan if is_stored and recipe and not recipe.format else None,
     )
+
+
+def _faster_choice(settings: AuditSettings, format: str) -> str | None:
+    """Point to what runs faster than a format on the audit's device, unless it was audited too."""
+    resolved = resolve_format(format)
+    if not isinstance(resolved, str) or not (scheme := scheme_for(resolved)):
+        return None
+    if settings.device != "cpu":
+        is_unserved = format == "int8" and "int8_channel" not in settings.formats
+        return _CHANNEL_ON_SERVERS if is_unserved else None
+    if scheme.is_fp8 and "int8" not in settings.formats:
+        return _INT8_FOR_FP8
+    has_float_inputs = settings.precision(format).activations in (None, "none")
+    return _INT8_INPUTS if scheme.bits == 4 and has_float_inputs else None
 
 
 def _commands(training: _Training, handling: str, folder: Path, is_decoded: bool) -> list[str]:

@@ -136,6 +136,12 @@ def _check_settings(settings: AuditSettings, calibration: list[list[int]] | None
     check_choice("kv_format", settings.kv_format, KV_FORMATS)
     if calibration and not needs_calibration(settings.activations, settings.kv_format):
         raise LowrollError("Calibration is for --activations static or --kv-format fp8.")
+    if settings.quantize_head and set(settings.formats) <= {"bf16"}:
+        raise LowrollError(
+            "--quantize-head applies to a --format other than bf16, which is the baseline. To "
+            "audit the head alone, give the file from `lowroll plan --format bf16 --quantize-head "
+            "--out FILE.json` as the --format."
+        )
     if not settings.against:
         check_unquantized(settings.model)
         return

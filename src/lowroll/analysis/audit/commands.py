@@ -18,7 +18,7 @@ def train_command(
 ) -> str:
     """Write the command that trains with the audit's settings.
 
-    With `is_searched`, `format` is a plan's file, which settles `keep` and `activations` itself.
+    With `is_searched`, `format` is a plan's file, which settles all that is quantized.
     """
     overrides: dict[str, str | float | tuple[str, ...] | None] = {"model": settings.model}
     if settings.prompt_file:
@@ -29,6 +29,7 @@ def train_command(
     overrides |= {"task.raw": settings.raw, "rollout.format": format}
     if format != "bf16" and not is_searched:
         overrides |= {"rollout.activations": settings.activations, "rollout.keep": settings.keep}
+        overrides["rollout.quantize_head"] = settings.quantize_head
     if format != "bf16" and settings.kv_format != "bf16":
         overrides["rollout.kv_format"] = settings.kv_format
     if settings.temperature != 1:
@@ -59,6 +60,7 @@ def search_command(settings: AuditSettings, format: str, max_kl: float, out: str
         ("--out", out),
     ]
     words = ["--raw"] if settings.raw else []
+    words += ["--quantize-head"] if settings.quantize_head else []
     words += [word for flag, value in options if value for word in (flag, str(value))]
     return _line("plan", settings.model, *words)
 

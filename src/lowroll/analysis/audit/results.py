@@ -41,6 +41,7 @@ class AuditSettings:
     raw: bool = False
     device: str = "cpu"
     against: str | None = None
+    quantize_head: bool = False
 
     @property
     def source(self) -> str:
@@ -51,9 +52,13 @@ class AuditSettings:
         """Return the precision in which a format is audited. The baseline stays plain BF16."""
         if format == "bf16":
             return Precision(keep=self.keep)
-        return Precision(
-            format, activations=self.activations, keep=self.keep, kv_format=self.kv_format
+        shared = Precision(
+            activations=self.activations,
+            keep=self.keep,
+            quantize_head=self.quantize_head,
+            kv_format=self.kv_format,
         )
+        return shared.in_format(format, self.formats)
 
 
 @dataclass(frozen=True)
@@ -254,6 +259,8 @@ class AuditResult:
         """Return the content of audit.json."""
         fields = asdict(replace(self, recommendation=replace(self.recommendation, plan=None)))
         del fields["recommendation"]["plan"]
+        if not self.settings.quantize_head:
+            del fields["settings"]["quantize_head"]
         for variant in fields["variants"]:
             del variant["gaps"], variant["kl_by_prompt"]
         return AUDIT_FORMAT.stamp(fields)

@@ -1,7 +1,7 @@
 """Asking models the questions that they have not yet answered, and scoring all answers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from lowroll.engine.loading import fingerprint, is_quantized
 from lowroll.errors import LowrollError
 from lowroll.planning import Precision, family_of, read_config
 from lowroll.planning.plan_file import format_label
+from lowroll.planning.plans import HEAD_SUFFIX
 from lowroll.remote import connect
 from lowroll.rollout import Rollout
 from lowroll.sync import RolloutEngine
@@ -41,6 +42,7 @@ class EvalModel:
 def local_model(
     model: str,
     format: str | None,
+    compared: Collection[str],
     precision: Precision,
     calibration: list[list[int]] | None,
     device: str,
@@ -48,24 +50,31 @@ def local_model(
 ) -> EvalModel:
     """Describe a model that runs in this process, in `format` or else as it is stored.
 
-    `precision` gives the settings other than the format. They leave `bf16` as it is.
+    `precision` gives the other settings for all the formats that are `compared`. They leave `bf16`
+    as it is, except that it takes an INT8 head where it is no baseline for another format.
     """
     config = read_config(model)
     family_of(config)  # refuses an unknown architecture
     if format is not None or not is_quantized(model, config):
         format = format_label(format or "bf16")
-        precision = Precision() if format == "bf16" else replace(precision, format=format)
+        if format == "bf16":
+            precision = Precision(quantize_head=precision.quantize_head and len(compared) < 2)
+        else:
+            precision = precision.in_format(format, compared)
         checked_plan(model, precision)  # so that no format is refused after others have run
     # These keywords go into the fingerprint, so one more would orphan all stored answers.
     options: dict[str, Any] = {}
     if format != "bf16":
         options = {key: precision.keywords[key] for key in ("activations", "kv_format", "keep")}
         options["calibration"] = calibration
+    if precision.quantize_head:
+        options["quantize_head"] = True
     if (device := device_name(device)) != "cpu":
         options["device"] = device
     start = partial(Engine, model, format, adapter=adapter, **options)
     digest = fingerprint(model, format, adapter=adapter, **options)
-    return EvalModel(model, format or "as stored", digest, 0, start)
+    label = (format or "as stored") + (HEAD_SUFFIX if precision.quantize_head else "")
+    return EvalModel(model, label, digest, 0, start)
 
 
 def served_model(url: str, api_key: str | None) -> EvalModel:

@@ -18,6 +18,7 @@ from lowroll.errors import LowrollError
 from lowroll.formats import activations_for, scheme_for
 from lowroll.kernels import kernel_device
 from lowroll.planning import Plan, Precision, read_config
+from lowroll.planning.head import check_head_is_kept
 from lowroll.planning.plan_file import with_entries
 from lowroll.rollout import Rollout, Sampling
 from lowroll.utils import memory
@@ -44,7 +45,7 @@ class _SearchSpace:
         plans: the plan of each weight set, and the format's default plan.
         candidates: the quantized weight sets, the smallest first.
         sizes: each group's bytes in each weight set that it may take, the smallest first.
-        fixed_bytes: the size of all that is in no group.
+        fixed_bytes: the size of all that is in no group, such as the LM head.
     """
 
     def __init__(self, model: str, precision: Precision, target: str | None, tp_size: int) -> None:
@@ -61,12 +62,16 @@ class _SearchSpace:
         if scheme.is_fp4:
             # Searched scales take the same bytes as the default's, and have less error.
             candidates = {"searched": replace(precision, format=f"{scheme.name}_mse")}
-            # Servers are only known to load one quantized format beside BF16.
-            if not targets:
-                activations = activations_for(scheme, precision.activations)
-                candidates["fp8"] = replace(precision, format="fp8_block", activations=activations)
+        # Servers are only known to load one quantized format beside BF16.
+        if scheme.bits == 4 and not targets:
+            # The step up keeps the kind of arithmetic, and the way in which inputs are rounded.
+            activations = activations_for(scheme, precision.activations)
+            wider = "int8" if scheme.is_integer or activations == "int8" else "fp8_block"
+            candidates["8 bits"] = replace(precision, format=wider, activations=activations)
         precisions = {_DEFAULT: precision, **candidates, BASELINE: Precision(keep=precision.keep)}
         self.plans = {name: checked_plan(model, each) for name, each in precisions.items()}
+        if targets:
+            check_head_is_kept(self.plans[_DEFAULT])
         self.candidates = list(candidates)
         self._groups = {name: fused_groups(plan) for name, plan in self.plans.items()}
 
@@ -79,7 +84,7 @@ class _SearchSpace:
                 if is_allowed or name == BASELINE:
                     self.sizes[group][name] = sum(entry.bytes_after for entry in module.entries)
         group_bytes = sum(own[BASELINE] for own in self.sizes.values())
-        self.fixed_bytes = self.plans[BASELINE].bytes_after - group_bytes
+        self.fixed_bytes = self.plan_of({}).bytes_after - group_bytes
 
     def byte_limit(self, budget: Budget) -> int | None:
         """Return the bytes that a budget leaves for the groups, or None if it limits the KL."""
@@ -103,12 +108,18 @@ class _SearchSpace:
             for group, weight_set in assignment.items()
             for entry in self._groups[weight_set][group].entries
         }
+        if head := self.plans[_DEFAULT].int8_head:
+            chosen[head.name] = head
         baseline = self.plans[BASELINE]
         return with_entries(baseline, [chosen.get(entry.name, entry) for entry in baseline.entries])
 
 
 class _Split:
-    """The rollouts of half of the prompts, `n` of each, on which assignments are measured."""
+    """The rollouts of half of the prompts, `n` of each, on which assignments are measured.
+
+    Attributes:
+        head: what is added to every assignment, so that its LM head is the default plan's.
+    """
 
     def __init__(
         self, mixed: MixedPrecisionModel, rollouts: list[Rollout], n: int, advance: Advance
@@ -116,6 +127,7 @@ class _Split:
         self._mixed = mixed
         self._advance = advance
         self._kl_sums: dict[object, np.ndarray] = {}
+        self.head = mixed.head_of(_DEFAULT)
         self.batches = mixed.reference_batches(rollouts)
         lengths = [len(rollout.token_ids) for rollout in rollouts]
         self._prompt_indices = np.repeat(np.arange(len(rollouts)) // n, lengths)
@@ -125,7 +137,7 @@ class _Split:
         """Sum the KL over each prompt's tokens. An assignment is run only once."""
         key = tuple(assignment.items())
         if key not in self._kl_sums:
-            kl = self._mixed.kl(self.batches, assignment)
+            kl = self._mixed.kl(self.batches, {**assignment, **self.head})
             self._kl_sums[key] = np.bincount(self._prompt_indices, kl)
             self._advance(1)
         return self._kl_sums[key]
@@ -200,7 +212,7 @@ def search_plan(
 
     progress.begin("measuring", len(_CURVE) + 3)
     held_out = _Split(mixed, rollouts[held_out_start:], n, progress.advance)
-    return _compare(chosen, mixed.uniform(_DEFAULT), space, frontier, held_out)
+    return _compare(chosen, dict.fromkeys(mixed.groups, _DEFAULT), space, frontier, held_out)
 
 
 def _smallest_within_kl(frontier: Frontier, split: _Split, max_kl: float) -> Assignment:
@@ -214,8 +226,9 @@ def _smallest_within_kl(frontier: Frontier, split: _Split, max_kl: float) -> Ass
     if kl_bound(low) <= max_kl:
         return frontier.within(low)
     if (floor := kl_bound(high)) > max_kl:
+        quantized = "only the LM head" if split.head else "nothing"
         raise LowrollError(
-            f"No plan has a KL of at most {max_kl:g}: with nothing quantized, rounding the KV "
+            f"No plan has a KL of at most {max_kl:g}: with {quantized} quantized, rounding the KV "
             f"cache leaves up to {floor:.3g} (--max-kl {floor * 1.01:.3g})."
         )
     for _ in range(_BISECTIONS):

@@ -11,6 +11,7 @@ from lowroll.checkpoint.writer.ignore_list import module_names
 from lowroll.errors import LowrollError, check_choice, short_list
 from lowroll.formats import Scheme, activations_for, scheme_for
 from lowroll.planning import Plan, Precision, Role, make_plan, resolve_format
+from lowroll.planning.head import check_head_is_kept
 from lowroll.planning.modules import served_modules
 from lowroll.planning.planner import warn_if_unlike_converted
 
@@ -68,6 +69,7 @@ def output_spec(hf_model: PreTrainedModel, precision: Precision, dialect: str | 
             activations = activations_for(scheme, precision.activations)
             _check_dialect(DIALECTS[dialect], scheme.name, activations, kv_format)
     plan = make_plan(hf_model, precision)
+    check_head_is_kept(plan)
     if plan.format == "bf16":
         if dialect or kv_format != "bf16":
             what = f"the {dialect} dialect" if dialect else "scales for an FP8 KV cache"

@@ -39,6 +39,7 @@ def make_exact(
     activations: str | None = None,
     keep: Iterable[str] | None = None,
     quantize_router: bool = False,
+    quantize_head: bool = False,
     kv_format: str = "bf16",
     backend: str = "auto",
 ) -> Module:
@@ -58,10 +59,15 @@ def make_exact(
     planning.family_of(config)  # refuses a model that the engine does not run
     hf_model = meta_model(config)
     precision = Precision(
-        activations=activations, keep=keep, quantize_router=quantize_router, kv_format=kv_format
+        activations=activations,
+        keep=keep,
+        quantize_router=quantize_router,
+        quantize_head=quantize_head,
+        kv_format=kv_format,
     )
     if isinstance(format, Engine):
-        if activations or precision.selects_tensors or (kv_format, backend) != ("bf16", "auto"):
+        is_adjusted = activations or precision.selects_tensors or quantize_head
+        if is_adjusted or (kv_format, backend) != ("bf16", "auto"):
             raise LowrollError("The engine settles every setting, so give make_exact no other.")
         weights = core_of(format).weights
     else:
