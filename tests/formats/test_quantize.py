@@ -171,7 +171,7 @@ def test_each_matrix_of_a_stack_is_quantized_as_it_is_alone(format):
     assert (q.block_scales() > 0).all()
     assert not q[0].dequantize().any()
     error = (q.dequantize() - x).norm() / x.norm()
-    assert error < (0.125 if "fp4" in format else 0.03)
+    assert error < (0.125 if q.scheme.bits == 4 else 0.03)
     assert q.nbytes == sum(t.nbytes for t in (q.codes, q.scale, q.global_scale) if t is not None)
 
 

@@ -72,5 +72,5 @@ def test_the_files_are_standard_and_a_sync_searches_too(tmp_path):
 
 
 def test_the_search_is_refused_for_8_bit_formats():
-    with pytest.raises(LowrollError, match="for the 4-bit formats"):
+    with pytest.raises(LowrollError, match="for nvfp4 and mxfp4"):
         quantize(torch.ones(1, 32), "mxfp8", scale_rule="mse")

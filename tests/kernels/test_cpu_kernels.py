@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lowroll.formats import FORMATS, Scheme, scheme_for
-from lowroll.formats.elements import E4M3
+from lowroll.formats.elements import E4M3, FP32
+from lowroll.formats.scheme import integer_scheme
 from lowroll.kernels import (
     PAGE_SIZE,
     ActivationFunction,
@@ -35,8 +36,21 @@ PRECISIONS = {
     "fp8 blocks of 64x256": (Scheme(block=(64, 256)), "none"),
     **{
         f"{format}, inputs too": (SCHEMES[format], "dynamic")
-        for format in ("fp8_block", "fp8_channel", "mxfp8", "nvfp4")
+        for format in (
+            "fp8_block",
+            "fp8_channel",
+            "mxfp8",
+            "nvfp4",
+            "mxfp4",
+            "int8",
+            "int8_channel",
+        )
     },
+    **{
+        f"{format}, INT8 inputs": (SCHEMES[format], "int8") for format in ("nvfp4", "mxfp4", "int4")
+    },
+    "int4 in groups of 96": (integer_scheme(4, 96, FP32), "none"),
+    "int4 in groups of 256, INT8 inputs": (integer_scheme(4, 256, FP32), "int8"),
 }
 SILU = ActivationFunction()
 EACH_CACHE = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.float32], ids=str)
@@ -60,6 +74,10 @@ def whole_groups(size, precision):
     storage, _ = precision
     group = storage.block[1] if isinstance(storage, Scheme) and storage.block[0] == 1 else None
     return size + -size % (group or 1)
+
+
+def input_scheme(format):
+    return SCHEMES[format].for_inputs("int8" if format == "int4" else "dynamic")
 
 
 def random_matrices(*shape):
@@ -192,7 +210,7 @@ def test_each_function_of_the_experts(function, biased):
 @given(rows=st.integers(1, 5), size=st.integers(1, 300), exponent=st.integers(-30, 30))
 def test_inputs_are_rounded_to_the_bits_of_the_reference(format, static, rows, size, exponent):
     torch.manual_seed(size)
-    scheme = SCHEMES[format].for_inputs("dynamic")
+    scheme = input_scheme(format)
     x = torch.randn(rows, whole_groups(size, (scheme, None))) * 2.0 ** (exponent * (not static))
     x[0, :40] = 0
     static = static if scheme.has_overall_scale else None
@@ -206,7 +224,7 @@ def test_inputs_are_rounded_to_the_bits_of_the_reference(format, static, rows, s
 def test_rounding_does_not_hide_an_overflow(backend, format):
     x = torch.ones(2, 32)
     x[1, 3] = torch.inf
-    rounded = backend.round_inputs(x, SCHEMES[format].for_inputs("dynamic"), None)
+    rounded = backend.round_inputs(x, input_scheme(format), None)
     assert rounded.isfinite().all(1).tolist() == [True, False]
 
 

@@ -10,8 +10,8 @@ import torch
 from lowroll.formats import Scheme
 from lowroll.kernels import cpu
 from lowroll.kernels.cpu.jit import helper
+from lowroll.kernels.cpu.packing import ROOM
 from lowroll.kernels.cpu.threads import parallel_for
-from lowroll.kernels.cpu.tile import LEAD, PANEL
 
 
 @helper
@@ -55,4 +55,4 @@ def test_a_copied_weight_has_memory_of_its_own():
 
 def test_a_copied_weight_keeps_its_room_to_read_ahead():
     codes = copy.deepcopy(cpu.allocate((1, 64, 128), Scheme()))._data
-    assert codes.untyped_storage().nbytes() >= codes.nbytes + LEAD * PANEL
+    assert codes.untyped_storage().nbytes() >= codes.nbytes + ROOM

@@ -73,10 +73,12 @@ class Element(Enum):
 
     def holds_nan(self, stored: Tensor) -> bool:
         """Say whether anything stored is NaN or infinite."""
-        if self.bits > 8:
+        if self is FP32:
             return not math.isfinite(stored.sum(dtype=torch.float64))
         if self.bits == 4 or self is INT8 or stored.numel() == 0:
             return False
+        if self is BF16:
+            return _largest(stored.view(torch.int16) & 0x7FFF) >= 0x7F80
         return _largest(stored) == 255 or (
             self is E4M3 and _largest(stored.view(torch.int8)) == 127
         )
@@ -87,7 +89,7 @@ def _paired(nibbles: Tensor) -> Tensor:
 
 
 def _largest(values: Tensor) -> int:
-    """Find the largest of some bytes, which on a CPU NumPy does many times faster than torch."""
+    """Find the largest of some integers, which on a CPU NumPy does many times faster than torch."""
     return int(values.numpy().max() if values.is_cpu else values.max())
 
 

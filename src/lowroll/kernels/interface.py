@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -103,6 +103,14 @@ class Weight(Protocol):
 
     def rows(self, indices: Tensor) -> Tensor:
         """Look up rows of a matrix, plain or in `int8`, in fp32, as an embedding does."""
+
+
+@runtime_checkable
+class SelfQuantizing(Protocol):
+    """A `Weight` that quantizes and packs in one pass, and so moves fewer bytes."""
+
+    def quantize_from(self, first: int, source: Tensor, overall: Tensor | None) -> Tensor:
+        """Do `Backend.quantize` and `Weight.write`. Return the scales, in any order."""
 
 
 @dataclass(frozen=True)

@@ -60,14 +60,11 @@ def can_fuse(hf_module: Any, weights: ModelWeights) -> bool:
     attention, mlp = hf_module.self_attn, _mlp_of(hf_module)
     if not (isinstance(attention, GroupedAttention) and attention.is_plain):
         return False
-    quantizers = (weights.input_quantizers.get(f"{attention.name}.{p}_proj.weight") for p in "qkv")
-    qkv_schemes = {quantizer.scheme if quantizer else None for quantizer in quantizers}
     input_norm, _, mlp_norm = (getattr(hf_module, name) for name in _NAMED_CHILDREN)
     norms = input_norm, mlp_norm, *filter(None, (attention.q_norm, attention.k_norm))
     has_plain_norms = all(isinstance(n, RMSNorm) and n.width and not n.zero_centered for n in norms)
     is_plain_moe = isinstance(mlp, Moe) and bool(mlp.fused) and not mlp.shared
-    # The call quantizes the input of q, k and v once for all three.
-    fits = (isinstance(mlp, Mlp) or is_plain_moe) and len(qkv_schemes) == 1 and has_plain_norms
+    fits = (isinstance(mlp, Mlp) or is_plain_moe) and has_plain_norms
     return fits and _adds_as_llama(hf_module)
 
 

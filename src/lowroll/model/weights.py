@@ -14,7 +14,8 @@ from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.multimodal import name_translator, rename_plan
 from lowroll.utils import memory
 from lowroll.utils.memory import HOST
-from lowroll.weights import CalibratedScales, WeightShard, quantize_weights
+from lowroll.weights import CalibratedScales, WeightShard
+from lowroll.weights.quantizing import quantize_shard, with_overall_scales, write_shard
 
 Rearrangement = Callable[[Tensor], list[Tensor]]
 """A function that cuts a matrix [N, K] into the stacks that a layer multiplies by."""
@@ -183,9 +184,11 @@ class ModelWeights:
         matrices: _Matrices = {}
         vectors = {}
         originals = {}
-        for shard in quantize_weights(self.plan, shards, self.kernels.base, self.device):
+        backend = self.kernels.base
+        for shard, overall in with_overall_scales(self.plan, shards, backend, self.device):
             entry, values = shard.entry, shard.values
             if entry.name in self.rearranged:
+                values = quantize_shard(shard, backend, overall).values
                 original = values.clone() if isinstance(values, Tensor) else values
                 originals[entry.name] = original.to(where)
                 dequantized = values if isinstance(values, Tensor) else values.dequantize()
@@ -196,7 +199,7 @@ class ModelWeights:
                 if entry.name not in matrices:
                     parts = spare.get(entry.name) or self._allocate(entry, where)
                     matrices |= dict.fromkeys((entry.name, *entry.tied), parts)
-                matrices[entry.name][shard.part].write(shard.first_expert, values)
+                write_shard(matrices[entry.name][shard.part], shard, backend, overall)
             elif entry.role is not Role.TOWER:
                 assert isinstance(values, Tensor)
                 vectors[entry.name] = values.to(where, torch.float32, copy=True).contiguous()

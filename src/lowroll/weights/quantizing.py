@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
-from lowroll.kernels import Backend, backend_for, check_finite
+from lowroll.kernels import Backend, Weight, backend_for, check_finite
+from lowroll.kernels.interface import SelfQuantizing
 from lowroll.planning import Plan
 from lowroll.weights.shards import WeightShard
 
@@ -28,10 +29,18 @@ def quantize_on_own_device(plan: Plan, shards: Iterable[WeightShard]) -> Iterato
 def quantize_weights(
     plan: Plan, shards: Iterable[WeightShard], backend: Backend, device: torch.device | str = "cpu"
 ) -> Iterator[WeightShard]:
-    """Move each shard to the device, check that it is finite, and give it its entry's scheme.
+    """Move each shard to the device, check that it is finite, and give it its entry's scheme."""
+    for shard, overall_scale in with_overall_scales(plan, shards, backend, device):
+        yield quantize_shard(shard, backend, overall_scale)
 
-    A shard that is already in that scheme passes as it is. Where one scale covers a whole matrix, a
-    shard waits for the rest of its fused group, and they all share one scale.
+
+def with_overall_scales(
+    plan: Plan, shards: Iterable[WeightShard], backend: Backend, device: torch.device | str
+) -> Iterator[tuple[WeightShard, Tensor | None]]:
+    """Yield each shard on the device, in its entry's scheme or plain, with any overall scale.
+
+    Where one scale covers a whole matrix, a shard waits for the rest of its fused group, and they
+    all share one scale.
     """
     group_sizes = Counter((e.group, e.scheme) for e in plan.entries for _ in range(e.parts))
     waiting: dict[object, list[tuple[WeightShard, Tensor]]] = defaultdict(list)
@@ -42,15 +51,14 @@ def quantize_weights(
         shard = replace(shard, values=shard.values.to(device))
         if isinstance(shard.values, QuantizedTensor):
             if shard.values.scheme == scheme:
-                yield shard
+                yield shard, None
                 continue
             shard = replace(shard, values=shard.values.dequantize(), origin=None)
         assert isinstance(shard.values, Tensor)
         if scheme is None:
             check_finite_shard(shard)
-            yield shard
-        elif not scheme.has_overall_scale:
-            yield _quantize(shard, backend, None)
+        if scheme is None or not scheme.has_overall_scale:
+            yield shard, None
         else:
             if not (amax := backend.amax(shard.values)).isfinite().all():
                 check_finite_shard(shard)
@@ -63,7 +71,7 @@ def quantize_weights(
                 continue
             group = [*waiting.pop(key), (shard, amax)]
             overall_scale = scheme.overall_scale(torch.stack([amax for _, amax in group]).amax(0))
-            yield from (_quantize(member, backend, overall_scale) for member, _ in group)
+            yield from ((member, overall_scale) for member, _ in group)
 
     if stranded := [shard.name for group in waiting.values() for shard, _ in group]:
         raise LowrollError(
@@ -72,15 +80,35 @@ def quantize_weights(
         )
 
 
-def _quantize(shard: WeightShard, backend: Backend, overall_scale: Tensor | None) -> WeightShard:
+def quantize_shard(shard: WeightShard, backend: Backend, overall: Tensor | None) -> WeightShard:
+    """Quantize a shard from `with_overall_scales`, if it still has to be."""
     scheme = shard.entry.scheme
-    assert scheme
-    assert isinstance(shard.values, Tensor)
-    quantized = backend.quantize(shard.values, scheme, overall_scale)
-    # Any value that is not finite shows in its block's scale, which is far cheaper to look at.
-    if scheme.scale_type.holds_nan(quantized.scale):
-        check_finite_shard(shard)
+    if scheme is None or not isinstance(shard.values, Tensor):
+        return shard
+    quantized = backend.quantize(shard.values, scheme, overall)
+    _check_scales(shard, quantized.scale)
     return replace(shard, values=quantized, origin=None)
+
+
+def write_shard(
+    weight: Weight, shard: WeightShard, backend: Backend, overall: Tensor | None
+) -> None:
+    """Quantize a shard from `with_overall_scales` into a weight, in one pass if that can."""
+    if (
+        shard.entry.scheme
+        and isinstance(shard.values, Tensor)
+        and isinstance(weight, SelfQuantizing)
+    ):
+        _check_scales(shard, weight.quantize_from(shard.first_expert, shard.values, overall))
+    else:
+        weight.write(shard.first_expert, quantize_shard(shard, backend, overall).values)
+
+
+def _check_scales(shard: WeightShard, scales: Tensor) -> None:
+    """Refuse a value that is not finite. It shows in its scale, which is far cheaper to look at."""
+    assert shard.entry.scheme
+    if shard.entry.scheme.scale_type.holds_nan(scales):
+        check_finite_shard(shard)
 
 
 def check_finite_shard(shard: WeightShard) -> None:

@@ -4,130 +4,113 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import types
 from torch import Tensor
 
-from lowroll.formats import Element, Scheme
-from lowroll.kernels.cpu import bf16_dot, encodings, simd
-from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
-from lowroll.kernels.cpu.encodings import E2M1, E4M3
-from lowroll.kernels.cpu.jit import Array, array, helper, parallel
-from lowroll.kernels.cpu.scales import Recipe, find_scales, recipe_for, to_divisors
+from lowroll.formats import Scheme
+from lowroll.kernels.cpu import bf16_dot, encodings, integer_tile, simd
+from lowroll.kernels.cpu.emit import F32, I32, LANES, Value
+from lowroll.kernels.cpu.gemm import row_words
+from lowroll.kernels.cpu.jit import Array, array, helper, kernel, routine
+from lowroll.kernels.cpu.panels import BLOCK_K, WeightKind
+from lowroll.kernels.cpu.routines import read_arguments, run_routine
+from lowroll.kernels.cpu.scales import find_scales, one_for_zero, to_divisors
 from lowroll.kernels.cpu.threads import parallel_for
-from lowroll.kernels.cpu.tile import BLOCK_K, SPAN
-
-_LARGEST_SCALE = Element.E4M3.largest
+from lowroll.kernels.cpu.tile import SPAN
 
 
-@operation(VECTOR)
-def _nearest(values: Value, element: Value) -> Value:
-    """Round to the nearest value of an element type that is known only at run time."""
-    result = values.variable()
-    for code, candidate in ((E4M3, Element.E4M3), (E2M1, Element.E2M1)):
-        with element.equals(code).when():
-            result.set(encodings.nearest(values, candidate))
-    return result.get()
+def _largest(values: Value, count: Value) -> Value:
+    """Find the largest magnitude of so many values, in every lane."""
+    largest = values.constant(F32, 0).variable()
+    with count.ceil_div(LANES).times() as i:
+        vector = simd.load(values, i * LANES, count - i * LANES)
+        largest.set(simd.larger_magnitude(largest.get(), vector))
+    return simd.max_magnitude(largest.get()).broadcast()
 
 
-@operation(types.none)
-def _store_codes(out: Value, block: Value, first: Value, codes: Value) -> None:
-    """Store codes in the form that this CPU multiplies, from input `first` of a block on."""
+def _write_floats(out: Value, k: Value, codes: Value, scale: Value) -> None:
+    """Write the codes from input k on, in the form that this CPU multiplies, and their scale."""
+    block, first = out.at(k / BLOCK_K * SPAN, F32), k & (BLOCK_K - 1)
     if bf16_dot.is_fast(out):
-        out.at(block + first / 2, F32).write(bf16_dot.input_pairs(codes))
+        block.at(first / 2, F32).write(bf16_dot.input_pairs(codes))
     else:
-        out.at(block + first, F32).write(codes)
+        block.at(first, F32).write(codes)
+    block.at(first / LANES + BLOCK_K, F32).write(scale)
+
+
+def _emit_row(scheme: Scheme, kind: WeightKind | None, arguments: Value) -> None:
+    """Emit the routine that quantizes one token: for a kind of weight, or else to its values."""
+    x, width, static, out = read_arguments(arguments, 4)
+    x, out = x.pointer(), out.pointer()
+    overall = static.convert("trunc", I32).convert("bitcast", F32).broadcast()
+    if scheme.has_global_scale:
+        own = _largest(x, width) / (scheme.element.largest * scheme.scale_type.largest)
+        overall = overall.equals(0).select(one_for_zero(own), overall)
+    run = kind.group if kind and kind.has_integer_sums else LANES
+
+    def quantize_group(first: Value, count: Value) -> None:
+        scales = find_scales(_largest(x.at(first, F32), count), scheme, overall)
+        divisor = to_divisors(scales, scheme, overall)
+        with count.ceil_div(run).times() as i:
+            k, rest = first + i * run, count - i * run
+            values = (simd.load(x, k + at, rest - at) for at in range(0, run, LANES))
+            codes = [encodings.nearest(each / divisor, scheme.element) for each in values]
+            if kind is None:
+                simd.store(out, k, codes[0] * divisor, rest)
+            elif kind.has_integer_sums:
+                joined = codes[0].shuffle(list(range(run)), codes[-1])
+                integer_tile.write_record(kind, out, k, joined, divisor.lane(0))
+            else:
+                _write_floats(out, k, codes[0], divisor.lane(0))
+
+    done = width.like(0)
+    if side := scheme.block[1]:
+        with (width / side).times() as g:
+            quantize_group(g * side, width.like(side))
+        done = width / side * side
+    with (done < width).when():
+        quantize_group(done, width - done)
 
 
 class InputRecipe(NamedTuple):
     """An `ActivationQuantizer` as a kernel sees it.
 
-    A `group` of 0 quantizes nothing, and a `static` scale of 0 stands for none.
+    Attributes:
+        routine: the address of the routine for one token. With 0, nothing is quantized.
+        words: how many it writes.
+        static: the bits of the static scale, in fp32; 0 if there is none.
     """
 
-    group: int
-    static: float
-    recipe: Recipe
+    routine: int = 0
+    words: int = 0
+    static: int = 0
 
 
-def input_recipe(scheme: Scheme, width: int, static: float | None) -> InputRecipe:
-    return InputRecipe(scheme.block[1] or width, static or 0.0, recipe_for(scheme))
-
-
-UNQUANTIZED = InputRecipe(0, 0.0, recipe_for(Scheme()))
-
-
-@helper
-def _group_maxima(values: Array, start: int, count: int, side: int, maxima: Array) -> int:
-    """Find the largest magnitude in each group of `side` values, and return the groups' number."""
-    groups = (count + side - 1) // side
-    for group in range(groups):
-        end = start + min(count, (group + 1) * side)
-        largest = simd.splat(0.0)
-        for i in range(start + group * side, end, LANES):
-            largest = simd.larger_magnitude(largest, simd.load(values, i, end - i))
-        maxima[group] = simd.max_magnitude(largest)
-    return groups
-
-
-@helper
-def _row_scales(row: int, x: Array, inputs: InputRecipe) -> Array:
-    """Compute what each group of one token's values is divided by."""
-    side, static, recipe = inputs
-    width = x.shape[1]
-    origin = row * width
-    scales = np.empty(width // side + 1, np.float32)
-    overall = np.float32(static)
-    if recipe.scale_type == E4M3 and not static:
-        _group_maxima(x, origin, width, width, scales)
-        overall = scales[0] / np.float32(recipe.divisor * _LARGEST_SCALE)
-        overall = overall if overall != 0 else np.float32(1)
-    groups = _group_maxima(x, origin, width, side, scales)
-    find_scales(scales, groups, recipe, overall)
-    to_divisors(scales, groups, recipe, overall)
-    return scales[:groups]
+def input_recipe(
+    scheme: Scheme, kind: WeightKind | None, width: int, static: float | None
+) -> InputRecipe:
+    """Describe the input of a kind of weight. For none, it is the values that codes stand for."""
+    words = row_words(kind, width) if kind else width
+    # All weights that multiply floats take their inputs alike.
+    form = kind if kind and kind.has_integer_sums else kind and WeightKind(encodings.E4M3)
+    bits = int(np.float32(static or 0).view(np.int32))
+    return InputRecipe(routine(_emit_row, scheme, form), words, bits)
 
 
 @helper
 def _quantize_row(row: int, x: Array, inputs: InputRecipe, out: Array) -> None:
-    """Write one token's codes and scales. Its groups begin at multiples of LANES."""
-    scales = _row_scales(row, x, inputs)
-    side = inputs.group
-    width = x.shape[1]
-    for group in range(len(scales)):
-        scale = simd.splat(scales[group])
-        for k in range(group * side, min(width, (group + 1) * side), LANES):
-            values = simd.load(x, row * width + k, width - k)
-            codes = _nearest(values / scale, inputs.recipe.element)
-            block, first = k // BLOCK_K * SPAN, k % BLOCK_K
-            _store_codes(out, row * out.shape[1] + block, first, codes)
-            out[row, block + BLOCK_K + first // LANES] = scales[group]
+    run_routine(inputs.routine, (x[row], x.shape[1], inputs.static, out[row]))
 
 
-@helper
+@kernel
 def quantize_input(x: Array, inputs: InputRecipe) -> Array:
-    """Return a matmul's input: `x` itself, or its codes and scales in blocks of SPAN floats."""
-    if inputs.group == 0:
+    """Return a matmul's input: `x` itself, or its codes and scales."""
+    if inputs.routine == 0:
         return x
-    out = np.empty((len(x), (x.shape[1] + BLOCK_K - 1) // BLOCK_K * SPAN), np.float32)
+    out = np.empty((len(x), inputs.words), np.float32)
     parallel_for(_quantize_row, len(x), (x, inputs, out))
     return out
 
 
-@parallel
-def _round_row(row: int, x: Array, inputs: InputRecipe, out: Array) -> None:
-    """Quantize one token, and write the values that its codes stand for."""
-    scales = _row_scales(row, x, inputs)
-    side = inputs.group
-    width = x.shape[1]
-    for group in range(len(scales)):
-        scale = simd.splat(scales[group])
-        end = row * width + min(width, (group + 1) * side)
-        for i in range(row * width + group * side, end, LANES):
-            nearest = _nearest(simd.load(x, i, end - i) / scale, inputs.recipe.element)
-            simd.store(out, i, nearest * scale, end - i)
-
-
 def round_inputs(x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
-    out = np.empty(x.shape, np.float32)
-    _round_row(len(x), array(x), input_recipe(scheme, x.shape[1], overall), out)
-    return torch.from_numpy(out)
+    recipe = input_recipe(scheme, None, x.shape[1], overall)
+    return torch.from_numpy(quantize_input(array(x), recipe))

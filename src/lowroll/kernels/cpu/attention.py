@@ -13,9 +13,10 @@ import torch
 from numba import types
 from torch import Tensor
 
+from lowroll.formats import E4M3
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import F32, LANES, Value, call_outlined, has_avx512, operation
-from lowroll.kernels.cpu.encodings import E4M3_DECODED, FP32
+from lowroll.kernels.cpu.encodings import DECODED, FP32
 from lowroll.kernels.cpu.jit import Array, array, helper, optional, parallel
 from lowroll.kernels.cpu.kv_cache import PAIR, encoding_of, pages_of
 from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
@@ -266,7 +267,7 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     out = np.empty(queries.shape, np.float32)
-    key_scale, value_scale = (s * (E4M3_DECODED if cache.is_fp8 else 1) for s in cache.scales)
+    key_scale, value_scale = (s * (DECODED[E4M3] if cache.is_fp8 else 1) for s in cache.scales)
     scales = scale * key_scale, value_scale
     context = pages_of(cache), *map(array, (batch.block_tables, batch.sequences, batch.positions))
     starts = np.empty(0, np.int64) if window_start is None else array(window_start)

@@ -1,4 +1,4 @@
-"""The BF16 dot instruction, which does two multiply-adds at once on quantized weights and inputs.
+"""The BF16 dot instruction, which does two multiply-adds at once on FP8 weights and inputs.
 
 BF16 holds every code exactly. AVX-512's `vdpbf16ps` multiplies a pair of them by a pair and adds
 one product after the other, the high half's first, rounding each time. So it gives the bits of two
@@ -9,11 +9,10 @@ import numpy as np
 from llvmlite import ir
 
 from lowroll.formats import Element
-from lowroll.kernels.cpu.emit import I8, I16, I32, LANES, Value, has_features
-from lowroll.kernels.cpu.encodings import E2M1, decoded_values
+from lowroll.kernels.cpu.emit import I8, I32, LANES, Value, has_features
+from lowroll.kernels.cpu.encodings import decoded_values
 
 _BYTES = ir.VectorType(I8, 4 * LANES)
-_WORDS = ir.VectorType(I16, 2 * LANES)
 
 
 def is_fast(anchor: Value) -> bool:
@@ -36,14 +35,11 @@ def input_pairs(codes: Value) -> Value:
     return earlier | ((later >> 16) & 0xFFFF)
 
 
-def weight_pairs(encoding: int, stored: Value) -> list[Value]:
+def weight_pairs(stored: Value) -> list[Value]:
     """Decode a panel's codes for two inputs to four vectors of BF16 pairs.
 
     It takes tables: shifted into a BF16, small codes would be subnormal, which counts as zero.
     """
-    if encoding == E2M1:
-        starts = (stored.at(left, I8) for left in range(0, _BYTES.count, LANES))
-        return [_from_e2m1(start.read(ir.VectorType(I8, LANES))) for start in starts]
     earlier, later = (stored.at(row, _BYTES).read(_BYTES) for row in (0, 1))
     return [pairs for left in (0, 2 * LANES) for pairs in _from_e4m3(earlier, later, left)]
 
@@ -51,14 +47,6 @@ def weight_pairs(encoding: int, stored: Value) -> list[Value]:
 def _bf16(element: Element) -> list[int]:
     """List the BF16 bits of what each code decodes to."""
     return (np.array(decoded_values(element), np.float32).view(np.uint32) >> 16).tolist()
-
-
-def _from_e2m1(both: Value) -> Value:
-    """Decode both nibbles of each byte. The table repeats, so higher bits do not matter."""
-    wide = both.convert("zext", I32)
-    table = both.wrap(ir.Constant(_WORDS, _bf16(Element.E2M1) * 2))
-    codes = ((wide << 16) | (wide >> 4)).reinterpret(I16)
-    return table.call("llvm.x86.avx512.permvar.hi.512", _WORDS, codes.ir).reinterpret(I32)
 
 
 def _from_e4m3(earlier: Value, later: Value, left: int) -> list[Value]:

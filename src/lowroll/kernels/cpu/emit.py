@@ -66,7 +66,8 @@ class Value:
 
     __add__, __sub__ = _binary("fadd", "add"), _binary("fsub", "sub")
     __mul__, __truediv__ = _binary("fmul", "mul"), _binary("fdiv", "sdiv")
-    __and__, __or__ = _binary("", "and_"), _binary("", "or_")
+    __floordiv__ = _binary("", "sdiv")
+    __and__, __or__, __xor__ = _binary("", "and_"), _binary("", "or_"), _binary("", "xor")
     __lshift__, __rshift__ = _binary("", "shl"), _binary("", "ashr")
     __lt__, __gt__, __ge__ = _comparison("<"), _comparison(">"), _comparison(">=")
     equals = _comparison("==")
@@ -86,9 +87,16 @@ class Value:
     def wrap(self, value: Any) -> "Value":
         return Value(self.context, self.builder, value)
 
-    def like(self, other: "Value | float") -> "Value":
+    def like(self, other: "Value | float | list[int]") -> "Value":
         """Make a Python number a constant of this value's type. A `Value` passes through."""
         return other if isinstance(other, Value) else self.wrap(ir.Constant(self.ir.type, other))
+
+    def ceil_div(self, other: "Value | int") -> "Value":
+        """Divide an integer that is not negative, rounding up."""
+        return (self + other - 1) / other
+
+    def lane(self, index: int) -> "Value":
+        return self.wrap(self.builder.extract_element(self.ir, I32(index)))
 
     def constant(self, element: Any, number: float | list[float]) -> "Value":
         """Make a vector of these numbers, or with the same number in every lane."""
@@ -234,7 +242,7 @@ def call_outlined(name: str, emit: Callable[..., None], *arguments: Value) -> No
     caller.call(function, [argument.ir for argument in arguments])
 
 
-def _argument(context: Any, builder: Any, kind: Any, value: Any) -> Value:
+def wrap_argument(context: Any, builder: Any, kind: Any, value: Any) -> Value:
     """Wrap an argument. An array becomes a pointer to its data, an integer int64, a float fp32."""
     if isinstance(kind, types.Array):
         value = context.make_array(kind)(context, builder, value).data
@@ -254,7 +262,7 @@ def operation(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
         def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             pairs = zip(signature.args, arguments, strict=True)
-            value = emit(*(_argument(context, builder, *pair) for pair in pairs))
+            value = emit(*(wrap_argument(context, builder, *pair) for pair in pairs))
             return context.get_dummy_value() if value is None else value.ir
 
         typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]

@@ -14,12 +14,12 @@ from torch import Tensor
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.activations import quantize_input
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.gemm import WeightView, alloc_sums, multiply_panel
+from lowroll.kernels.cpu.gemm import alloc_sums, multiply_panel
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
 from lowroll.kernels.cpu.linear import num_chunks
 from lowroll.kernels.cpu.packing import Operand, unpack
+from lowroll.kernels.cpu.panels import PANEL, WeightView
 from lowroll.kernels.cpu.threads import num_workers, parallel_for
-from lowroll.kernels.cpu.tile import PANEL
 from lowroll.kernels.interface import ActivationFunction, ExpertWeights
 
 
@@ -188,7 +188,7 @@ def fused_moe(x: Array, ids: Array, topk_weights: Array, block: MoeArgs) -> tupl
     pairs, chunks = _sort_pairs(ids, up.matrices)
     up_x = quantize_input(x, up_recipe)
     hidden = np.empty((ids.size, up.outputs), np.float32)
-    xs = up_x if operands[0][1:] == operands[1][1:] else quantize_input(x, gate_recipe), up_x
+    xs = up_x if operands[0][1] == operands[1][1] else quantize_input(x, gate_recipe), up_x
     items = len(chunks) * up.panels
     parallel_for(_activate, items, (xs, pairs, chunks, gate, up, biases, _Activation(*act), hidden))
     down_x = quantize_input(hidden, down_recipe)

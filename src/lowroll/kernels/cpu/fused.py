@@ -76,6 +76,20 @@ def _add_residual(y: Array, multiplier: float, x: Array) -> None:
         simd.store(y, i, simd.load(x, i, x.size - i) + scaled, x.size - i)
 
 
+@helper
+def _project_all(x: Array, operands: tuple[Operand, ...]) -> tuple[Array, Array, Array]:
+    """Multiply by q, k and v, with one quantized input for those that take it alike."""
+    (q, first), (k, second), (v, third) = (
+        unpack(operands[0]),
+        unpack(operands[1]),
+        unpack(operands[2]),
+    )
+    shared = quantize_input(x, first)
+    for_k = shared if second == first else quantize_input(x, second)
+    for_v = shared if third == first else quantize_input(x, third)
+    return matmul(shared, q), matmul(for_k, k), matmul(for_v, v)
+
+
 @kernel
 def _decoder_layer(
     x: Array,
@@ -91,13 +105,11 @@ def _decoder_layer(
     """Run attention and then the MLP or experts, each with its norm and residual."""
     positions, sequences, slots, tables = batch
     dim, scale, multiplier = scalars
-    q, inputs = unpack(projections[0])
-    k, v = unpack(projections[1])[0], unpack(projections[2])[0]
     tokens = len(x)
-    normed = quantize_input(_rms_norm(x, norms[0]), inputs)
-    queries = _rms_norm(matmul(normed, q), norms[1]).reshape(tokens, q.outputs // dim, dim)
-    keys = _rms_norm(matmul(normed, k), norms[2]).reshape(tokens, k.outputs // dim, dim)
-    values = matmul(normed, v).reshape(keys.shape)
+    q, k, v = _project_all(_rms_norm(x, norms[0]), projections[:3])
+    queries = _rms_norm(q, norms[1]).reshape(tokens, q.shape[1] // dim, dim)
+    keys = _rms_norm(k, norms[2]).reshape(tokens, k.shape[1] // dim, dim)
+    values = v.reshape(keys.shape)
     for part in (queries, keys):
         parallel_for(rotate, tokens, (part, angles[0], angles[1], part))
     parallel_for(store_token, tokens, (pages, (1.0, 1.0), keys, values, slots))
@@ -105,7 +117,7 @@ def _decoder_layer(
     no_window, no_sinks = slots[:0], x[0, :0]
     context = queries, pages, tables, sequences, positions, (scale, 1.0), no_window, no_sinks, out
     parallel_for(attend, num_items(queries, pages), context)
-    middle = project(out.reshape(tokens, q.outputs), projections[3])
+    middle = project(out.reshape(q.shape), projections[3])
     _add_residual(middle, multiplier, x)
 
     normed = _rms_norm(middle, norms[3])
@@ -127,7 +139,6 @@ def decoder_layer(layer: DecoderLayer) -> Callable[..., tuple[Tensor, Tensor]]:
     It holds the weights by their addresses, so it is good for as long as they are.
     """
     projections = tuple(weight.operand for weight in layer.projections)
-    assert projections[0][1:] == projections[1][1:] == projections[2][1:]  # they quantize alike
     # A dense MLP has a top_k of 0, and stand-ins of the right types for the rest.
     router = projections[0], optional(None), (0, *routing_args(Routing(top_k=1), 1, None)[1:])
     if layer.routing:

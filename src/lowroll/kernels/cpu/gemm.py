@@ -1,131 +1,110 @@
 """The matmul of rows with one panel of a packed weight, compiled once for each `WeightKind`."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from lowroll.kernels.cpu import simd, tile
+from lowroll.kernels.cpu import integer_tile, simd, tile
 from lowroll.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I64, LANES, Value, operation
 from lowroll.kernels.cpu.encodings import ENCODINGS
-from lowroll.kernels.cpu.jit import routine
-from lowroll.kernels.cpu.tile import BLOCK_K, LEAD, PANEL, SPAN, InputRows, WeightBlock
+from lowroll.kernels.cpu.integer_dot import WORD
+from lowroll.kernels.cpu.panels import (
+    BLOCK_K,
+    PANEL,
+    WeightKind,
+    WeightView,
+    codes_at,
+    factor_at,
+    scales_at,
+)
+from lowroll.kernels.cpu.routines import call_routine, read_arguments
+from lowroll.kernels.cpu.tile import LEAD, SPAN, InputRows, WeightBlock
 
 MAX_ROWS = 48
 """The most rows multiplied at once: their inputs stay in L2, and their sums in L1."""
 
 
-class WeightKind(NamedTuple):
-    """A way to store weights. A weight is its code × its factor × its own scale, if it has one.
-
-    Attributes:
-        encoding: the codes' encoding.
-        scale_type: the scales' encoding, if each output has its own.
-        group: the inputs within a block that share a scale.
-        quantized_x: whether the input is quantized, and so comes as codes and scales.
-    """
-
-    encoding: int
-    scale_type: int | None = None
-    group: int = BLOCK_K
-    quantized_x: bool = False
+def row_words(kind: WeightKind, width: Any) -> Any:
+    """Count the words in a row of input, as this kind of weight takes it."""
+    if kind.inputs is None:
+        return width
+    side, words = (BLOCK_K, SPAN)
+    if kind.has_integer_sums:
+        side, words = kind.group, integer_tile.record_words(kind)
+    return (width + (side - 1)) // side * words
 
 
-class WeightView(NamedTuple):
-    """A packed weight as a kernel sees it. Panels are numbered through the whole stack.
-
-    Attributes:
-        multiply: the address of the routine for its `WeightKind`. It must come first.
-        data: the address of [E, panels, K, PANEL]. 4-bit codes are [E, panels, K/2, PANEL], with
-            two inputs in a byte. Outputs past N are zero.
-        factors: the address of fp32 [E × panels, K / BLOCK_K], which a panel's outputs share.
-        scales: the address of [E, panels, groups, PANEL].
-        inputs: K.
-        outputs: N.
-        panels: the number of panels in one matrix.
-        matrices: E.
-    """
-
-    multiply: int
-    data: int
-    factors: int
-    scales: int
-    inputs: int
-    outputs: int
-    panels: int
-    matrices: int
-
-
-def _codes_at(kind: WeightKind, weight: Any, panel: Value, k: Value) -> Value:
-    pitch = PANEL * ENCODINGS[kind.encoding].bits // 8
-    return weight.data.pointer().at((panel * weight.inputs + k) * pitch, I8)
-
-
-def _scales_at(kind: WeightKind, weight: Any, panel: Value, k: Value) -> Value:
-    assert kind.scale_type is not None
-    first = panel if kind.group == BLOCK_K else (panel * weight.inputs + k) / kind.group
-    return weight.scales.pointer().at(first * PANEL, ENCODINGS[kind.scale_type].element)
+def _out_of_words(kind: WeightKind, words: Value, depth: Value) -> Value:
+    """Copy a block to the stack, with a byte for each output in turn, as floats are multiplied."""
+    block = depth.stack(I8, (BLOCK_K + LEAD) * PANEL)
+    with (depth * kind.bits).ceil_div(8 * WORD).times() as step:
+        for left in range(0, PANEL, LANES):
+            stored = words.at((step * PANEL + left) * WORD, I8).read(
+                ir.VectorType(I8, WORD * LANES)
+            )
+            for byte in range(WORD):
+                row = stored.shuffle(list(range(byte, stored.lanes, WORD)))
+                block.at((step * WORD + byte) * PANEL + left, I8).write(row)
+    return block
 
 
 def _block(kind: WeightKind, weight: Any, panel: Value, k: Value) -> WeightBlock:
     """Locate the block that begins at input k, and compute all that multiplies its codes."""
     depth = simd.minimum(weight.inputs - k, k.like(BLOCK_K))
-    blocks = (weight.inputs + (BLOCK_K - 1)) / BLOCK_K
-    factor = simd.splat_at(weight.factors.pointer(), panel * blocks + k / BLOCK_K)
+    factor = factor_at(weight, panel, k).read(F32).broadcast()
     scales = k.stack(F32, BLOCK_K // kind.group * PANEL)
-    with ((depth + (kind.group - 1)) / kind.group).times() as g:
+    with depth.ceil_div(kind.group).times() as g:
         for left in range(0, PANEL, LANES):
-            at = g * PANEL + left
             scale = factor
             if kind.scale_type is not None:
-                scale *= simd.load_as(kind.scale_type, _scales_at(kind, weight, panel, k), at)
-            scales.at(at, F32).write(scale)
+                own = scales_at(kind, weight, panel, k + g * kind.group)
+                scale *= simd.load_as(kind.scale_type, own, left)
+            scales.at(g * PANEL + left, F32).write(scale)
     halves = k.stack(I16, (BLOCK_K + LEAD * ENCODINGS[kind.encoding].per_element) * PANEL)
-    return WeightBlock(_codes_at(kind, weight, panel, k), depth, scales, halves)
+    codes = codes_at(kind, weight, panel, k)
+    codes = _out_of_words(kind, codes, depth) if kind.in_words else codes
+    return WeightBlock(codes, depth, scales, halves)
 
 
-def _read_arguments(arguments: Value, count: int) -> tuple[Any, list[Value]]:
+def _read_weight(arguments: Value, count: int) -> tuple[Any, list[Value]]:
     """Read a weight's fields from a routine's arguments, and `count` more numbers."""
     size = len(WeightView._fields)
-    values: Any = [arguments.at(i, I64).read(I64) for i in range(size + count)]
+    values: Any = read_arguments(arguments, size + count)
     return WeightView(*values[:size]), values[size:]
 
 
-def _call(address: Value, weight: Value, *rest: Value) -> None:
-    """Call a routine, with its arguments in an array of int64."""
-    values = [*weight.parts(), *(value.address() for value in rest)]
-    arguments = weight.stack(I64, len(values))
-    for i, value in enumerate(values):
-        arguments.at(i, I64).write(value)
-    address.call_address(arguments)
-
-
-def _emit_matmul(kind: WeightKind, arguments: Value) -> None:
+def emit_matmul(kind: WeightKind, arguments: Value) -> None:
     """Emit the routine behind `multiply_panel`."""
-    weight, (panel, next_panel, x, indices, count, sums) = _read_arguments(arguments, 6)
+    weight, (panel, next_panel, x, indices, count, sums) = _read_weight(arguments, 6)
     x, indices, sums = x.pointer(), indices.pointer(), sums.pointer()
-    blocks = (weight.inputs + (BLOCK_K - 1)) / BLOCK_K
-    span, pitch = (SPAN, blocks * SPAN) if kind.quantized_x else (BLOCK_K, weight.inputs)
+    rows = InputRows(x, row_words(kind, weight.inputs), indices, count)
     with (count * (PANEL // LANES)).times() as i:
         sums.at(i * LANES, F32).write(i.constant(F32, 0))
-    with blocks.times() as number:
+    if kind.has_integer_sums:
+        starts = x.stack(I64, MAX_ROWS)
+        with count.times() as r:
+            starts.at(r, I64).write(rows.start(r).address())
+        integer_tile.multiply_panel(kind, weight, (panel, next_panel), starts, count, sums)
+        return
+    quantized_x = kind.inputs is not None
+    with weight.inputs.ceil_div(BLOCK_K).times() as number:
         k = number * BLOCK_K
         has_more = k + BLOCK_K < weight.inputs
         upcoming = has_more.select(panel, next_panel), has_more.select(k + BLOCK_K, 0)
         if kind.scale_type is not None:
             size = BLOCK_K // kind.group * PANEL * ENCODINGS[kind.scale_type].bits // 8
             for line in range(0, size, CACHE_LINE):
-                simd.prefetch(_scales_at(kind, weight, *upcoming).at(line, I8))
+                simd.prefetch(scales_at(kind, weight, *upcoming).at(line, I8))
         block = _block(kind, weight, panel, k)
-        ahead = _codes_at(kind, weight, *upcoming)
-        rows = InputRows(x.at(number * span, F32), pitch, indices, count)
-        tile.multiply_block(kind.encoding, kind.group, kind.quantized_x, block, rows, sums, ahead)
+        ahead = codes_at(kind, weight, *upcoming)
+        inputs = rows._replace(x=x.at(number * (SPAN if quantized_x else BLOCK_K), F32))
+        tile.multiply_block(kind.encoding, kind.group, quantized_x, block, inputs, sums, ahead)
 
 
-def _emit_decoding(kind: WeightKind, arguments: Value) -> None:
+def emit_decoding(kind: WeightKind, arguments: Value) -> None:
     """Emit the routine behind `decode_block`."""
-    weight, (panel, k, out, stride) = _read_arguments(arguments, 4)
+    weight, (panel, k, out, stride) = _read_weight(arguments, 4)
     block = _block(kind, weight, panel, k)
     encoding = ENCODINGS[kind.encoding]
     with (block.depth / encoding.per_element).times() as step:
@@ -138,18 +117,6 @@ def _emit_decoding(kind: WeightKind, arguments: Value) -> None:
                 out.pointer().at(row * stride + left, F32).write(codes * scale)
 
 
-@functools.cache
-def gemm_routine(kind: WeightKind, decodes: bool = False) -> Any:
-    """Compile the routine that `multiply_panel` calls, or the one that `decode_block` does."""
-    emit = _emit_decoding if decodes else _emit_matmul
-
-    @operation(types.none)
-    def specialized(arguments: Value) -> None:
-        emit(kind, arguments)
-
-    return routine(specialized, "_".join([emit.__name__, *map(str, kind)]))
-
-
 @operation(types.none)
 def multiply_panel(
     weight: Value, panel: Value, next_panel: Value, x: Value, rows: Value, count: Value, sums: Value
@@ -158,7 +125,7 @@ def multiply_panel(
 
     Towards the end, `next_panel` is prefetched.
     """
-    _call(weight.parts()[0], weight, panel, next_panel, x, rows, count, sums)
+    call_routine(weight.parts()[0], *weight.parts(), panel, next_panel, x, rows, count, sums)
 
 
 @operation(types.none)
@@ -166,7 +133,7 @@ def decode_block(
     address: Value, weight: Value, panel: Value, k: Value, out: Value, at: Value, stride: Value
 ) -> None:
     """Write the values of the block that begins at input k, as rows `stride` apart from `at`."""
-    _call(address, weight, panel, k, out.at(at, F32), stride)
+    call_routine(address, *weight.parts(), panel, k, out.at(at, F32), stride)
 
 
 @operation(types.CPointer(types.float32))

@@ -1,6 +1,7 @@
 """Compiling CPU kernels, caching them on disk and giving them threads."""
 
 import functools
+import hashlib
 import os
 import signal
 import threading
@@ -13,11 +14,13 @@ import numba
 import numpy as np
 import numpy.typing as npt
 import torch
+from numba import types
 from numba.core import sigutils
 from numba.core.ccallback import CFunc
 from torch import Tensor
 
 from lowroll.kernels.cpu.disk_cache import KernelCache
+from lowroll.kernels.cpu.emit import Value, operation
 from lowroll.kernels.cpu.threads import LAUNCHER, POOL, WORKERS, launch, parallel_for
 
 Array = npt.NDArray[Any]
@@ -154,9 +157,23 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
     return _callable_from_python(_copy_with(_for_each, one, f"{module}.{function.__name__}"), one)
 
 
-def routine(emit: Callable[..., None], name: str) -> Any:
-    """Compile an operation on an array of int64 by itself. Kernels call it at its `address`."""
-    return _at_address(_copy_with(_pass_on, emit, name), "void(CPointer(int64))")
+@functools.cache
+def _compiled_routine(emit: Callable[..., None], *settings: object) -> Any:
+    @operation(types.none)
+    def specialized(arguments: Value) -> None:
+        emit(*settings, arguments)
+
+    name = f"{emit.__name__}_{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}"
+    return _at_address(_copy_with(_pass_on, specialized, name), "void(CPointer(int64))")
+
+
+def routine(emit: Callable[..., None], *settings: object) -> int:
+    """Compile `emit(*settings, arguments)` once, and return the address at which kernels call it.
+
+    The settings' `repr` names it on disk, so it must say all about them.
+    """
+    with _running:  # a second copy would be freed while its address is in use
+        return _compiled_routine(emit, *settings).address
 
 
 def array(tensor: Tensor) -> Array:

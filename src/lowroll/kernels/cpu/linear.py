@@ -9,11 +9,11 @@ from torch import Tensor
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.activations import quantize_input
 from lowroll.kernels.cpu.emit import LANES
-from lowroll.kernels.cpu.gemm import MAX_ROWS, WeightView, alloc_sums, multiply_panel
+from lowroll.kernels.cpu.gemm import MAX_ROWS, alloc_sums, multiply_panel
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel
 from lowroll.kernels.cpu.packing import Operand, PackedWeight, unpack
+from lowroll.kernels.cpu.panels import PANEL, WeightView
 from lowroll.kernels.cpu.threads import parallel_for
-from lowroll.kernels.cpu.tile import PANEL
 
 
 @helper

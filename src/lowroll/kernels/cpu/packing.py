@@ -5,21 +5,24 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lowroll.formats import Element, QuantizedTensor, Scheme
-from lowroll.kernels.cpu.activations import UNQUANTIZED, InputRecipe, input_recipe
+from lowroll.formats import E4M3, QuantizedTensor, Scheme
+from lowroll.kernels.cpu.activations import InputRecipe, input_recipe
 from lowroll.kernels.cpu.emit import CACHE_LINE
-from lowroll.kernels.cpu.encodings import CODED, E2M1_DECODED, E4M3_DECODED, PLAIN
-from lowroll.kernels.cpu.gemm import WeightKind, WeightView, decode_block, gemm_routine
-from lowroll.kernels.cpu.jit import Array, helper, parallel
-from lowroll.kernels.cpu.scales import Recipe
-from lowroll.kernels.cpu.tile import BLOCK_K, LEAD, PANEL
+from lowroll.kernels.cpu.encodings import CODED, DECODED, PLAIN
+from lowroll.kernels.cpu.gemm import decode_block, emit_decoding, emit_matmul
+from lowroll.kernels.cpu.integer_dot import WORD
+from lowroll.kernels.cpu.jit import Array, helper, parallel, routine
+from lowroll.kernels.cpu.panels import BLOCK_K, LONGEST_SUM, PANEL, WeightKind, WeightView
+from lowroll.kernels.cpu.quantize import is_transposed, quantize, quantize_into
 from lowroll.kernels.cpu.transpose import read_panels, write_panels
 from lowroll.kernels.inputs import ActivationQuantizer
 from lowroll.kernels.interface import StackShape, Storage
 
-_DECODED = {Element.E4M3: E4M3_DECODED, Element.E2M1: E2M1_DECODED}
+ROOM = LONGEST_SUM * PANEL
+"""The bytes that may be read past a weight's end: the rest of a group, or a tile's `LEAD`."""
 
 Operand = tuple[Any, ...]
 """A `WeightView` and an `InputRecipe` as plain tuples, which Numba takes faster than named ones."""
@@ -28,27 +31,36 @@ Operand = tuple[Any, ...]
 @helper
 def unpack(operand: Operand) -> tuple[WeightView, InputRecipe]:
     """Give an operand's fields their names again."""
-    view, group, static, recipe = operand
-    return WeightView(*view), InputRecipe(group, static, Recipe(*recipe))
+    return WeightView(*operand[0]), InputRecipe(*operand[1])
 
 
 @parallel
-def _decode(block: int, routine: int, weight: WeightView, index: int, out: Array) -> None:
+def _decode(block: int, address: int, weight: WeightView, index: int, out: Array) -> None:
     """Decode one block of inputs of one matrix, transposed, into out[K, panels × PANEL]."""
     k = block * BLOCK_K
     width = out.shape[1]
     for part in range(weight.panels):
         panel = index * weight.panels + part
-        decode_block(routine, weight, panel, k, out, k * width + part * PANEL, width)
+        decode_block(address, weight, panel, k, out, k * width + part * PANEL, width)
 
 
 def _zeros(layout: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Allocate zeros from a cache line on, with room to read ahead. NumPy asks for huge pages."""
     size = math.prod(layout) * dtype.itemsize
-    memory = np.zeros(size + CACHE_LINE + LEAD * PANEL, np.uint8)
+    memory = np.zeros(size + CACHE_LINE + ROOM, np.uint8)
     # The room is part of the tensor's storage, so that a copy has it too.
     data = torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :])[:size]
     return data.view(dtype).view(layout) if size else torch.empty(0)
+
+
+def _kind_of(storage: Storage, quantizer: ActivationQuantizer | None) -> WeightKind:
+    if not isinstance(storage, Scheme):
+        return WeightKind(PLAIN[storage])
+    inputs = quantizer.scheme.element if quantizer else None
+    if storage.block[0] != 1:
+        return WeightKind(CODED[storage.element], inputs=inputs)
+    encodings = CODED[storage.element], CODED[storage.scale_type]
+    return WeightKind(*encodings, storage.block[1], inputs, in_words=inputs not in (None, E4M3))
 
 
 class PackedWeight:
@@ -60,27 +72,23 @@ class PackedWeight:
         count, outputs, inputs = shape
         self.quantizer = quantizer
         self._storage = storage
+        self._kind = _kind_of(storage, quantizer)
         # The scales that `_factors` are made from.
         self._shared = torch.ones(count, 1, dtype=torch.float32)
         panels = -(-outputs // PANEL)
         scale_dtype = torch.uint8
         groups = 0  # unless each output has scales of its own
         if isinstance(storage, Scheme):
-            kind = WeightKind(CODED[storage.element])
-            dtype = torch.uint8
-            length = storage.codes_shape(shape)[-1]
-            if storage.block[0] == 1:
-                group = storage.block[1] or BLOCK_K
-                kind = WeightKind(kind.encoding, CODED[storage.scale_type], group)
+            dtype = torch.int32 if self._kind.in_words else torch.uint8
+            length = -(-storage.codes_shape(shape)[-1] // dtype.itemsize)
+            if self._kind.scale_type is None:
+                self._shared = torch.ones(storage.scale_shape(shape), dtype=torch.float32)
+            else:
                 scale_dtype = storage.scale_type.dtype
                 groups = storage.grid_shape(shape)[-1]
-            else:
-                self._shared = torch.ones(storage.scale_shape(shape), dtype=torch.float32)
         else:
-            kind = WeightKind(PLAIN[storage])
             dtype = storage
             length = inputs
-        self._kind = kind
         self._sizes = inputs, outputs, panels, count
         self._data = _zeros((count, panels, length, PANEL), dtype)
         self._scales = _zeros((count, panels, groups, PANEL), scale_dtype)
@@ -90,8 +98,7 @@ class PackedWeight:
     def _update_addresses(self) -> None:
         """Point `view` and `operand` at this object's own tensors."""
         addresses = self._data.data_ptr(), self._factors.data_ptr(), self._scales.data_ptr()
-        kind = self._kind._replace(quantized_x=self.quantizer is not None)
-        self.view = WeightView(gemm_routine(kind).address, *addresses, *self._sizes)
+        self.view = WeightView(routine(emit_matmul, self._kind), *addresses, *self._sizes)
         is_static = self.quantizer and self.quantizer.static
         self._operand = None if is_static else self._make_operand()
 
@@ -106,17 +113,57 @@ class PackedWeight:
 
     def write(self, first: int, source: Tensor | QuantizedTensor) -> None:
         matrices = slice(first, first + source.shape[0])
-        if isinstance(source, QuantizedTensor):
-            self._factors[matrices] = self._panel_scales(source) * _DECODED[source.scheme.element]
-            if self._scales.numel():
-                write_panels(self._scales[matrices], source.scale)
-            else:
-                self._shared[matrices] = source.scale
-            if source.global_scale is not None:
-                overall = source.global_scale
-                self._shared[matrices] = 1 / overall if source.inverted else overall
-            source = source.codes
-        write_panels(self._data[matrices], source)
+        if isinstance(source, Tensor):
+            write_panels(self._data[matrices], source.to(self._data.dtype))
+            return
+        codes = source.codes
+        if self._kind.in_words:
+            codes = F.pad(codes, (0, rest)) if (rest := -codes.shape[-1] % WORD) else codes
+        write_panels(self._data[matrices], codes)
+        if self._scales.numel():
+            write_panels(self._scales[matrices], source.scale)
+        self._set_factors(matrices, source.scale, source.global_scale, source.inverted)
+
+    def quantize_from(self, first: int, source: Tensor, overall: Tensor | None) -> Tensor:
+        scheme = self._storage
+        assert isinstance(scheme, Scheme)
+        if is_transposed(source) or self._data.shape[2] * self._data.itemsize != self._row_bytes:
+            self.write(first, quantized := quantize(source, scheme, overall))
+            return quantized.scale
+        matrices = slice(first, first + len(source))
+        own_scales = self._scales[matrices] if self._scales.numel() else None
+        scales = quantize_into(source, scheme, overall, self._data[matrices], own_scales)
+        self._set_factors(matrices, scales, overall if scheme.has_global_scale else None, False)
+        return scales
+
+    @property
+    def _row_bytes(self) -> int:
+        """The bytes of one output's codes, without the padding to a whole word."""
+        return self.view.inputs * self._kind.bits // 8
+
+    def _set_factors(
+        self, matrices: slice, scales: Tensor, global_scale: Tensor | None, inverted: bool
+    ) -> None:
+        """Compute the scale that all outputs of a panel share, for each block of inputs."""
+        scheme = self._storage
+        assert isinstance(scheme, Scheme)
+        factors: Tensor | float = 1.0
+        if global_scale is not None:
+            self._shared[matrices] = 1 / global_scale if inverted else global_scale
+            # Dialects store g or 1/g. Going by way of 1/g gives both the same bits.
+            divisor = global_scale if inverted else 1 / global_scale
+            factors = (DECODED[E4M3] / divisor)[..., None]
+        elif not self._scales.numel():
+            self._shared[matrices] = scales
+            inputs, outputs, *_ = self._sizes
+            rows, columns = scheme.block_of((outputs, inputs))
+            assert outputs <= rows or rows % PANEL == 0
+            assert inputs <= columns or columns % BLOCK_K == 0
+            grid = scales.numpy().reshape(scheme.grid_shape((len(scales), outputs, inputs)))
+            bands = np.arange(0, outputs, PANEL) // rows
+            blocks = np.arange(0, inputs, BLOCK_K) // columns
+            factors = torch.from_numpy(grid.take(bands, 1).take(blocks, 2))
+        self._factors[matrices] = factors * DECODED[scheme.element]
 
     def read(self, index: int) -> Tensor | QuantizedTensor:
         matrix = slice(index, index + 1)
@@ -126,44 +173,33 @@ class PackedWeight:
         shared = self._shared[matrix]
         if not isinstance(scheme, Scheme):
             return values
+        codes = values.view(torch.uint8)[..., : self._row_bytes]
         scale = read_panels(self._scales[matrix], outputs) if self._scales.numel() else shared
-        return QuantizedTensor(values, scale, scheme, shared if scheme.has_global_scale else None)
+        return QuantizedTensor(codes, scale, scheme, shared if scheme.has_global_scale else None)
 
     def decoded(self, index: int) -> Tensor:
         out = torch.empty(self.view.inputs, self.view.panels * PANEL, dtype=torch.float32)
-        routine = gemm_routine(self._kind, decodes=True).address
-        _decode(self._factors.shape[2], routine, self.view, index, out.numpy())
+        address = routine(emit_decoding, self._kind._replace(inputs=None))
+        _decode(self._factors.shape[2], address, self.view, index, out.numpy())
         return out[:, : self.view.outputs].T
 
-    def _panel_scales(self, source: QuantizedTensor) -> Tensor:
-        """Compute the scale that all outputs of a panel share, for each block of inputs."""
-        if source.global_scale is not None:
-            # Dialects store g or 1/g. Going by way of 1/g gives both the same bits.
-            divisor = source.global_scale if source.inverted else 1 / source.global_scale
-            return (E4M3_DECODED / divisor)[..., None]
-        if self._scales.numel():
-            return torch.ones((), dtype=torch.float32)
-        rows, columns = source.scheme.block_of(source.shape)
-        assert self.view.outputs <= rows or rows % PANEL == 0
-        assert self.view.inputs <= columns or columns % BLOCK_K == 0
-        bands = np.arange(0, self.view.outputs, PANEL) // rows
-        blocks = np.arange(0, self.view.inputs, BLOCK_K) // columns
-        return torch.from_numpy(source.block_scales().numpy().take(bands, 1).take(blocks, 2))
-
     def rows(self, indices: Tensor) -> Tensor:
-        return self._data[0, indices // PANEL, :, indices % PANEL].float()
+        at = 0, indices // PANEL, slice(None), indices % PANEL
+        if not isinstance(self._storage, Scheme):
+            return self._data[at].float()
+        codes = self._data[at].contiguous().view(torch.uint8)
+        return QuantizedTensor(codes, self._scales[at], self._storage).dequantize()
 
     def _make_operand(self) -> Operand:
-        quantizer = self.quantizer
-        view = self.view
-        inputs = UNQUANTIZED
+        quantizer, kind, view = self.quantizer, self._kind, self.view
+        inputs = InputRecipe()
         if quantizer and quantizer.is_observing:
-            view = view._replace(multiply=gemm_routine(self._kind).address)
+            view = view._replace(multiply=routine(emit_matmul, kind._replace(inputs=None)))
         elif quantizer:
-            inputs = input_recipe(quantizer.scheme, view.inputs, quantizer.static_scale)
-            # A chain of codes has one scale.
-            assert inputs.group >= view.inputs or inputs.group % self._kind.group == 0
-        return tuple(view), inputs.group, inputs.static, tuple(inputs.recipe)
+            side = quantizer.scheme.block[1] or view.inputs
+            assert side >= view.inputs or side % kind.group == 0  # a sum has one scale
+            inputs = input_recipe(quantizer.scheme, kind, view.inputs, quantizer.static_scale)
+        return tuple(view), tuple(inputs)
 
     @property
     def operand(self) -> Operand:

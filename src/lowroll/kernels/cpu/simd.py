@@ -34,18 +34,18 @@ def _gather(start: Value, element: Any, count: Value, stride: Value) -> Value:
 
 
 def scatter(array: Value, index: Value, vector: Value, count: Value, stride: Value) -> None:
-    """Write up to LANES elements, `stride` apart."""
+    """Write up to `count` of a vector's elements, `stride` apart."""
     start = array.at(index, vector.element)
-    whole = (count >= LANES) & stride.equals(1)
+    whole = (count >= vector.lanes) & stride.equals(1)
     with start.builder.if_else(whole.ir, likely=True) as (at_once, one_by_one):
         with at_once:
             start.write(vector)
-        with one_by_one, minimum(count, count.like(LANES)).times() as lane:
+        with one_by_one, minimum(count, count.like(vector.lanes)).times() as lane:
             item = vector.wrap(vector.builder.extract_element(vector.ir, lane.ir))
             start.at(lane * stride, vector.element).write(item)
 
 
-def load_as(encoding: int, array: Value, index: Value) -> Value:
+def load_as(encoding: int, array: Value, index: Value | int) -> Value:
     """Read a whole vector in this encoding, and decode it to fp32."""
     kind = ENCODINGS[encoding]
     return kind.decode(array.at(index, kind.element).read(ir.VectorType(kind.element, LANES)))
@@ -144,7 +144,7 @@ def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while half:
         vector = combine(vector, vector.shuffle([lane ^ half for lane in range(LANES)]))
         half //= 2
-    return vector.wrap(vector.builder.extract_element(vector.ir, I32(0)))
+    return vector.lane(0)
 
 
 @operation(types.float32)

@@ -1,10 +1,10 @@
-"""The inner loops of every matmul: rows of input times one block of weights.
+"""The inner loops of a matmul in floats: rows of input times one block of weights.
 
 Each output is one chain of fused multiply-adds along K within a group of inputs that share a scale,
 and then one more that adds the scaled chain to the running total. The shape of a tile decides only
 which chains run side by side, so no output's bits depend on how many rows there are.
 
-An input that is quantized to the weights' format comes as codes, and its scale joins the weights'.
+An input that is quantized to FP8 comes as codes, and its scale joins the weights'.
 
 A block's first tile widens its codes to fp16, and all tiles read them from there: fp16 becomes fp32
 on its way from memory, in half the instructions that it takes in a register. Where the CPU
@@ -19,12 +19,9 @@ from llvmlite import ir
 from lowroll.kernels.cpu import bf16_dot, emit, encodings
 from lowroll.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I32, I64, LANES, Value, Variable
 from lowroll.kernels.cpu.encodings import BF16, E2M1, ENCODINGS, FP16, FP32, e2m1_by_table
+from lowroll.kernels.cpu.panels import BLOCK_K, PANEL
 from lowroll.kernels.cpu.simd import fma, load_as, prefetch, splat_at
 
-PANEL = 64
-"""The width of a panel: the outputs whose weights are stored side by side, as [K, PANEL]."""
-BLOCK_K = 128
-"""The inputs in a block, and the most that a chain runs over."""
 SPAN = BLOCK_K + LANES
 """The floats in a block of quantized input: room for its codes, then a scale for each LANES."""
 LEAD = 2
@@ -170,8 +167,7 @@ class _DotTile(_FmaTile):
         if self.codes == "leave":
             columns = [place.read(ir.VectorType(I32, LANES)) for place in places]
         else:
-            size = self.step_k * PANEL * ENCODINGS[self.encoding].bits // 8
-            columns = bf16_dot.weight_pairs(self.encoding, block.weights.at(step * size, I8))
+            columns = bf16_dot.weight_pairs(block.weights.at(step * (self.step_k * PANEL), I8))
         if self.codes == "widen":
             for place, column in zip(places, columns, strict=True):
                 place.write(column)

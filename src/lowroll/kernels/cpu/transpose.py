@@ -1,21 +1,17 @@
-"""Transposing between rows [count, N, K] and panels [count, panels, K, PANEL].
-
-A kernel does the whole squares of LANES × LANES, and torch does the edges.
-"""
+"""Transposing between rows [count, N, K] and panels [count, panels, K, PANEL]."""
 
 import torch
-import torch.nn.functional as F
 from llvmlite import ir
-from numba import types
 from torch import Tensor
 
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import I8, I16, I32, LANES, Value, operation
-from lowroll.kernels.cpu.jit import Array, parallel
-from lowroll.kernels.cpu.tile import PANEL
+from lowroll.kernels.cpu.emit import I8, LANES, Value
+from lowroll.kernels.cpu.jit import Array, parallel, routine
+from lowroll.kernels.cpu.panels import PANEL
+from lowroll.kernels.cpu.routines import read_arguments, run_routine
 
-# Inputs packed at a time. What they fill of a panel stays in L1 until all its rows have come.
-_RUN = 128
+# Columns taken at a time. What they fill of a panel stays in L1 until all its rows have come.
+_RUN = 64
 
 
 def _emit_squares(
@@ -29,70 +25,67 @@ def _emit_squares(
             target.at(step * (left + k), element).write(column)
 
 
-@operation(types.none)
-def _transpose_band(
-    size: Value, width: Value, source: Value, stride: Value, target: Value, step: Value
-) -> None:
-    """Transpose the whole squares of LANES rows. An element has `size` bytes."""
-    count = width / LANES
-    for element in (I8, I16, I32):
-        with size.equals(element.width // 8).when():
-            done = count.like(0)
-            for squares in (2, 1) if element is I8 else (1,):  # two of bytes fill a register
-                with ((count - done) / squares).times() as i:
-                    left = (done + i * squares) * LANES
-                    at, to = source.at(left, element), target.at(left * step, element)
-                    _emit_squares(element, squares, at, stride, to, step)
-                done = count / squares * squares
+def _emit_transpose(size: int, arguments: Value) -> None:
+    """Emit target[c × step + r] = source[r × stride + c], for elements of `size` bytes."""
+    source, stride, target, step, rows, columns = read_arguments(arguments, 6)
+    element = ir.IntType(8 * size)
+
+    def places(r: Value, c: Value) -> tuple[Value, Value]:
+        return source.pointer().at(r * stride + c, element), target.pointer().at(
+            c * step + r, element
+        )
+
+    squares = 2 if element is I8 else 1  # two of bytes fill a register
+    width = squares * LANES
+    whole = columns / width * width
+    with whole.ceil_div(_RUN).times() as run:
+        count = simd.minimum(whole - run * _RUN, run.like(_RUN)) / width
+        with (rows / LANES).times() as band, count.times() as i:
+            at, to = places(band * LANES, run * _RUN + i * width)
+            _emit_squares(element, squares, at, stride, to, step)
+    with rows.times() as r:
+        done = (r < rows / LANES * LANES).select(whole, 0)
+        with (columns - done).times() as i:
+            at, to = places(r, done + i)
+            to.write(at.read(element))
+
+
+def transposer(size: int) -> int:
+    """Return the routine that takes (source, stride, target, step, rows, columns)."""
+    return routine(_emit_transpose, size)
 
 
 @parallel
-def _transpose_squares(
-    item: int, plain: Array, panels: Array, shape: tuple[int, int], size: int, packs: bool
+def _transpose_panel(
+    item: int, address: int, plain: Array, panels: Array, size: int, packs: bool
 ) -> None:
-    """Transpose one panel's whole squares: into the panel if it `packs`, or else out of it."""
-    rows, columns = shape
-    across = (shape[0] + PANEL - 1) // PANEL
-    matrix, panel = divmod(item, across)
-    height = min(PANEL, rows - panel * PANEL)
-    top = (matrix * rows + panel * PANEL) * columns
-    own = panels[(matrix * across + panel) * columns * PANEL * size :]
+    """Transpose one panel: into it if it `packs`, or else out of it. The arrays hold bytes."""
+    matrix, panel = divmod(item, panels.shape[1])
+    height, columns = min(PANEL, plain.shape[1] - panel * PANEL), plain.shape[2] // size
+    rows, own = plain[matrix, panel * PANEL], panels[matrix, panel]
     if packs:
-        for k in range(0, columns, _RUN):
-            width = min(_RUN, columns - k)
-            for r in range(0, height - LANES + 1, LANES):
-                at, to = (top + r * columns + k) * size, (k * PANEL + r) * size
-                _transpose_band(size, width, plain[at:], columns, own[to:], PANEL)
+        run_routine(address, (rows, columns, own, PANEL, height, columns))
     else:
-        for k in range(0, columns - LANES + 1, LANES):
-            at, to = k * PANEL * size, (top + k) * size
-            _transpose_band(size, height, own[at:], PANEL, plain[to:], columns)
+        run_routine(address, (own, PANEL, rows, columns, columns, height))
 
 
 def _transpose(plain: Tensor, panels: Tensor, packs: bool) -> None:
-    count, rows, columns = plain.shape
-    a, b = (tensor.view(-1).view(torch.uint8).numpy() for tensor in (plain, panels))
-    _transpose_squares(count * panels.shape[1], a, b, (rows, columns), plain.itemsize, packs)
+    if plain.numel():
+        size, items = panels.itemsize, len(panels) * panels.shape[1]
+        arrays = (
+            each.view(-1).view(torch.uint8).numpy().reshape(*each.shape[:2], -1)
+            for each in (plain, panels)
+        )
+        _transpose_panel(items, transposer(size), *arrays, size, packs)
 
 
 def write_panels(panels: Tensor, source: Tensor) -> None:
-    """Pack matrices into panels."""
-    _, rows, columns = source.shape
-    source = source.to(panels.dtype).contiguous()
-    _transpose(source, panels, packs=True)
-    if rest := columns % LANES:
-        edge = F.pad(source[..., -rest:], (0, 0, 0, -rows % PANEL))
-        panels[:, :, -rest:] = edge.unflatten(1, (-1, PANEL)).mT
-    if rest := rows % LANES:
-        left = (rows - rest) % PANEL
-        panels[:, -1, :, left : left + rest] = source[:, -rest:].mT
+    """Pack the bytes of matrices into panels, whose type says how many stay together."""
+    _transpose(source.contiguous(), panels, packs=True)
 
 
 def read_panels(panels: Tensor, rows: int) -> Tensor:
     """Unpack panels into matrices of so many rows."""
-    count, across, columns, _ = panels.shape
-    plain = panels.new_empty(count, across * PANEL, columns)
+    plain = panels.new_empty(len(panels), rows, panels.shape[2])
     _transpose(plain, panels, packs=False)
-    if rest := columns % LANES:
-        plain[..., -rest:] = panels[:, :, -rest:].mT.flatten(1, 2)
-    return plain[:, :rows]
+    return plain
