@@ -175,6 +175,25 @@ def test_each_matrix_of_a_stack_is_quantized_as_it_is_alone(format):
     assert q.nbytes == sum(t.nbytes for t in (q.codes, q.scale, q.global_scale) if t is not None)
 
 
+def test_int4_is_kimis_grid_and_its_decoded_weights_stay_on_it():
+    w = (torch.randn(64, 40, 32) * 2.0 ** torch.randint(-40, 8, (64, 40, 1))).bfloat16()
+    scales = w.abs().amax(-1, keepdim=True) / 7
+    codes = (w / scales).round().clamp(-7, 7)  # all of it in BF16
+    q = lowroll.quantize(w.flatten(1), "int4")
+    assert same_bits(q.scale, scales[..., 0])
+    assert torch.equal(q.scheme.element.decode(q.codes), codes.flatten(1).float())
+    assert not torch.equal((w.float() / scales).round(), codes.float())
+    assert same_bytes(lowroll.quantize((codes * scales).flatten(1), "int4"), q)
+
+
+@pytest.mark.parametrize("format", ["int8", "int8_channel"])
+def test_int8_rounds_ties_to_even_and_never_makes_minus_128(format):
+    x = torch.tensor([[-127.0, 0.5, 1.5, -2.5, 126.5] + [0] * 27])
+    q = lowroll.quantize(x / 4, format)
+    assert q.scale.item() == 0.25
+    assert q.codes.view(torch.int8)[0, :6].tolist() == [-127, 0, 2, -2, 126, 0]
+
+
 def test_a_parameter_is_quantized_without_a_gradient():
     assert not lowroll.quantize(torch.nn.Parameter(torch.ones(4, 4))).dequantize().requires_grad
 

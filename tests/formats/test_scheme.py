@@ -30,6 +30,21 @@ def test_each_format_says_what_it_is(format, bits, kind, is_mx, has_global_scale
     assert (scheme.is_mx, scheme.has_global_scale) == (is_mx, has_global_scale)
 
 
+@pytest.mark.parametrize(
+    ("format", "kind", "bits_a_weight", "activations"),
+    [
+        ("int8", "is_grouped", 8.5, ["dynamic", "none"]),
+        ("int8_channel", "is_per_channel", 8.25, ["dynamic", "none", "static"]),
+        ("int4", "is_grouped", 4.5, ["none", "int8"]),
+    ],
+)
+def test_each_integer_format_says_what_it_is(format, kind, bits_a_weight, activations):
+    scheme = scheme_for(format)
+    assert (scheme.name, kinds_of(scheme), scheme.is_integer) == (format, [kind], True)
+    assert (scheme.nbytes((1, 128)) / 16, scheme.activation_choices) == (bits_a_weight, activations)
+    assert Scheme.from_document(scheme.document()) == scheme
+
+
 def test_another_block_size_is_still_block_fp8():
     scheme = Scheme(block=(1, 128))
     assert (scheme.name, kinds_of(scheme)) == ("fp8_block", ["is_block_fp8"])

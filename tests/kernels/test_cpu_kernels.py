@@ -19,6 +19,7 @@ from lowroll.kernels import (
     ExpertWeights,
     LayerCache,
     PagedBatch,
+    StaticScale,
     cases,
     cpu,
     reference,
@@ -131,6 +132,49 @@ def test_a_packed_weight_reads_back_as_it_was_written(precision, outputs, inputs
         assert same_bits(ours.block_scales(), theirs.block_scales())
 
 
+@EACH_PRECISION
+def test_a_packed_weight_decodes_to_the_values_of_its_codes(precision):
+    stack = random_matrices(2, 70, whole_groups(201, precision))
+    ours, theirs = (make_weight(b, stack, precision).decoded(1) for b in (cpu, reference))
+    assert_close(ours, theirs, rtol=2**-22, atol=0)
+
+
+@pytest.mark.parametrize("name", [k for k, (s, _) in PRECISIONS.items() if isinstance(s, Scheme)])
+@given(outputs=st.integers(1, 300), inputs=st.integers(1, 1300), transposed=st.booleans())
+def test_one_pass_packs_what_two_do(name, outputs, inputs, transposed):
+    scheme, _ = precision = PRECISIONS[name]
+    stack = random_matrices(3, outputs, whole_groups(inputs, precision)).bfloat16()
+    stack = stack.mT.contiguous().mT if transposed and outputs < 100 else stack
+    expected, weight = (make_weight(cpu, each, precision) for each in (stack, stack.flip(0)))
+    for part in (slice(1), slice(1, 3)):
+        overall = scheme.overall_scale(cpu.amax(stack[part])) if scheme.has_overall_scale else None
+        weight.quantize_from(part.start or 0, stack[part], overall)
+    for field in ("_data", "_scales", "_factors", "_shared"):
+        assert torch.equal(getattr(weight, field), getattr(expected, field)), field
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int8_channel"])
+def test_calibration_multiplies_unrounded_inputs_by_integer_weights(format):
+    scheme, x, stack = SCHEMES[format], torch.randn(5, 208), random_matrices(1, 70, 208)
+    static = StaticScale(inputs := scheme.for_inputs("static"), amax=torch.zeros(()))
+    weight = cpu.allocate(
+        stack.shape, scheme, ActivationQuantizer(cpu.round_inputs, inputs, static)
+    )
+    weight.write(0, reference.quantize(stack, scheme))
+    assert same_bits(
+        cpu.linear(x, weight), cpu.linear(x, make_weight(cpu, stack, (scheme, "none")))
+    )
+    assert static.amax == x.abs().max()
+
+
+def test_rows_are_looked_up_in_int8():
+    stack, ids = random_matrices(1, 200, 96), torch.tensor([199, 0, 64, 0])
+    weight = make_weight(cpu, stack, PRECISIONS["int8, inputs too"])
+    assert same_bits(
+        weight.rows(ids), reference.quantize(stack[0], SCHEMES["int8"]).dequantize()[ids]
+    )
+
+
 def test_each_matrix_of_a_stack_takes_its_own_part_of_the_input():
     x, stack = torch.randn(9, 3, 40), random_matrices(3, 70, 40)
     expected = torch.einsum("tek,enk->ten", x, stack).flatten(1)
@@ -141,7 +185,7 @@ def test_each_matrix_of_a_stack_takes_its_own_part_of_the_input():
     assert_close(*(b.linear(x.flatten(1), make_weight(b, stack, fp8)) for b in (cpu, reference)))
 
 
-@pytest.mark.parametrize("format", ["fp8_block", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp8", "nvfp4", "int8", "int8_channel"])
 def test_a_matmul_does_not_hide_an_overflow_in_an_input_that_it_rounds(format):
     x, weight = (
         torch.ones(2, 160),

@@ -54,8 +54,8 @@ def search_scales(
     for i, step in enumerate(listed):
         steps.at(i, I32).write(steps.wrap(I32(step)))
     best, least = usual.variable(), usual.like(math.inf).variable()
-    with steps.wrap(I64(len(listed))).times() as i:
-        tried = _neighbours(usual, steps.at(i, I32).read(I32), scheme)
+    with steps.wrap(I64(len(listed))).times() as turn:
+        tried = _neighbours(usual, steps.at(turn, I32).read(I32), scheme)
         growth = tried / usual
         error = _squared_error(columns, side, to_divisors(tried, scheme, overall)) * growth * growth
         is_better = error < least.get()
