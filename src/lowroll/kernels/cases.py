@@ -43,12 +43,16 @@ class Held(NamedTuple):
     def __repr__(self) -> str:
         weights = _describe(self.storage) if isinstance(self.storage, Scheme) else self.storage
         activations = "static" if self.is_static else "dynamic" if self.inputs else "none"
+        if self.inputs and self.inputs.is_int8 and not getattr(self.storage, "is_int8", False):
+            activations = "int8"
         return f"{weights}, activations {activations}"
 
 
 def _describe(value: object) -> str:
+    """Describe a size in a case's name. Passes are remembered by name, so each must be distinct."""
     if isinstance(value, Scheme):
-        return f"{value.name} in blocks of {value.block} by {value.scale_rule}"
+        scales = f" in {value.scale_type.name}" if value.is_integer else ""
+        return f"{value.name} in blocks of {value.block} by {value.scale_rule}{scales}"
     return repr(value)
 
 
@@ -176,9 +180,16 @@ def round_inputs_case(scheme: Scheme, width: int, ctx: CaseContext) -> _Results:
     return [(run(x, scheme, static), run(x[-3:], scheme, static)) for static in statics]
 
 
+@_case(0)
+def rows_case(scheme: Scheme, width: int, ctx: CaseContext) -> _Results:
+    weight = ctx.weight((1, 9, width), Held(scheme))
+    indices = ctx.tensor([8, 0, 3] * 12)
+    return _twice(lambda rows: weight.rows(indices[rows].clone()))
+
+
 def _linear_tolerance(held: Held, count: int, heights: tuple[int, ...], width: int) -> float:
     """FP8 tensor cores keep about 14 bits of a sum. Others truncate, which adds up along a row."""
-    return 1e-3 if held.inputs else 1e-5 * max(1, width / 512)
+    return 1e-3 if held.inputs and not held.inputs.is_integer else 1e-5 * max(1, width / 512)
 
 
 @_case(_linear_tolerance)

@@ -2,6 +2,9 @@
 
 K is walked in an order that only the weight decides, and the tensor cores sum each output alike in
 a tile of any shape. So the tile may follow the batch, and no token's sum can tell.
+
+Integers are summed in int32 for one step at a time, which is too short to overflow. Those sums are
+scaled and added in fp32.
 """
 
 from collections.abc import Sequence
@@ -16,8 +19,8 @@ from lowroll.kernels import cases
 from lowroll.kernels.interface import ActivationFunction
 from lowroll.kernels.triton import fp4, numerics, operands, runtime, tiles
 from lowroll.kernels.triton.combine import combine
-from lowroll.kernels.triton.numerics import E2M1, E4M3, PLAIN, dot, sigmoid
-from lowroll.kernels.triton.operands import BLOCK_K, Operand, load_coarse, load_rows
+from lowroll.kernels.triton.numerics import E2M1, E4M3, INT8, PLAIN, dot, sigmoid
+from lowroll.kernels.triton.operands import Operand, load_coarse, load_rows
 from lowroll.kernels.triton.runtime import ceil_div
 from lowroll.kernels.triton.selftest import checked
 from lowroll.kernels.triton.weights import DeviceWeight
@@ -62,17 +65,34 @@ def _by_token(values: tl.tensor, at: _Place) -> tl.tensor:
 
 
 @triton.jit
+def _weight_rows(weight: Operand, at: _Place) -> tl.tuple:
+    """Return a program's rows of a stack, as `load_rows` takes them."""
+    return at.matrix * weight.height + at.first_output, at.outputs - at.first_output
+
+
+@triton.jit
+def _oriented(weights: tl.tensor, inputs: tl.tensor, at: _Place) -> tuple[tl.tensor, tl.tensor]:
+    """Return the left and the right operand of a step."""
+    if at.output_axis == 0:
+        return weights, tl.trans(inputs)
+    else:
+        return inputs, tl.trans(weights)
+
+
+@triton.jit
 def _load_weights(
     weight: Operand, at: _Place, k: tl.tensor, STEP: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
-    """Load a step [outputs, STEP] of a weight in its input's type, with any fine scales."""
-    rows = at.matrix * weight.height + at.first_output, at.outputs - at.first_output
+    """Load a step [outputs, STEP] of a weight in its input's type. BF16 has any fine scales."""
+    rows = _weight_rows(weight, at)
     if weight.element == PLAIN or tl.float8e4nv == TYPE:
         return load_rows(weight.data.to(tl.pointer_type(TYPE)), rows, k, weight.width, STEP)
+    elif tl.int8 == TYPE:
+        return numerics.integers(operands.load_stored(weight, rows, k, STEP), weight.element)
     elif weight.element == E2M1:
         return fp4.load_step(weight, rows, k)
     else:
-        values = operands.load_codes(weight, rows, k)
+        values = operands.load_codes(weight, rows, k, STEP)
         if weight.scale != PLAIN:
             values *= operands.spread(operands.load_fine(weight, rows, k), STEP)
         return numerics.to_bf16(values)
@@ -91,22 +111,44 @@ def _times_coarse(total: tl.tensor, weight: Operand, x: Operand, at: _Place, k: 
 
 
 @triton.jit
+def _fp4_product(
+    weight: Operand, codes: tl.tensor, inputs: tl.tensor, at: _Place, k: tl.tensor
+) -> tl.tensor:
+    """Multiply a step of 32 doubled FP4 codes by INT8 inputs, and apply the fine scales.
+
+    The tensor cores sum no fewer than 32 integers. So each of NVFP4's two groups has a matmul of
+    its own, in which the other's codes are zeros.
+    """
+    fine = operands.load_fine(weight, _weight_rows(weight, at), k, 32) * 0.5
+    if weight.scale == E4M3:
+        is_first = tl.arange(0, 32)[None, :] < 16
+        first = numerics.product(*_oriented(tl.where(is_first, codes, 0), inputs, at))
+        second = numerics.product(*_oriented(tl.where(is_first, 0, codes), inputs, at))
+        first_scales, second_scales = tl.split(fine)
+        second_scales = tl.broadcast_to(_by_output(second_scales, at), second.shape)
+        return tl.fma(second, second_scales, first * _by_output(first_scales, at))
+    else:
+        scales = _by_output(tl.reshape(fine, at.outputs.shape), at)
+        return numerics.product(*_oriented(codes, inputs, at)) * scales
+
+
+@triton.jit
 def _step(
     total: tl.tensor, weight: Operand, x: Operand, inputs: tl.tensor, at: _Place, k: tl.tensor
 ) -> tl.tensor:
     """Add one step's products to the sums. `inputs` are that step of `x`."""
     weights = _load_weights(weight, at, k, inputs.shape[1], inputs.dtype)
-    if at.output_axis == 0:
-        a, b = weights, tl.trans(inputs)
-    else:
-        a, b = inputs, tl.trans(weights)
+    a, b = _oriented(weights, inputs, at)
     if weight.element == PLAIN:
         return dot(a, b, total)
     elif (
         weight.scale == PLAIN
     ):  # which also takes each step out of the FP8 units' short accumulators
         scales = _times_coarse(total, weight, x, at, k)
-        return tl.fma(dot(a, b, tl.zeros_like(total)), scales, total)
+        return tl.fma(numerics.product(a, b), scales, total)
+    elif x.element == INT8:
+        scales = tl.broadcast_to(_by_token(load_coarse(x, at.tokens, 0, k), at), total.shape)
+        return tl.fma(_fp4_product(weight, weights, inputs, at, k), scales, total)
     else:
         return numerics.wait_for(dot(a, b, total))
 
@@ -114,7 +156,9 @@ def _step(
 @triton.jit
 def _finish(total: tl.tensor, weight: Operand, x: Operand, at: _Place) -> tl.tensor:
     """Apply the global scales of NVFP4, the one format whose coarse scales wait for the end."""
-    if weight.scale == E4M3:
+    if weight.scale == E4M3 and x.element == INT8:
+        total = total * load_coarse(weight, at.matrix, 0, 0)
+    elif weight.scale == E4M3:
         total = total * fp4.NVFP4_FACTOR * _times_coarse(total, weight, x, at, 0)
     return total
 
@@ -124,7 +168,8 @@ def _sums(weight: Operand, gate: Operand, x: Operand, at: _Place) -> tuple[tl.te
     """Multiply a tile by a weight, and in the same pass over K by its gate, unless that is None."""
     # A step of plain floats is 128 bytes: it has to fit into shared memory several times over.
     BITS: tl.constexpr = weight.data.dtype.element_ty.primitive_bitwidth
-    STEP: tl.constexpr = 1024 // BITS if weight.element == PLAIN else BLOCK_K
+    SCALED: tl.constexpr = operands.step_within(weight.block_columns, x.block_columns)
+    STEP: tl.constexpr = 1024 // BITS if weight.element == PLAIN else SCALED
     total = tl.zeros((_by_output(at.outputs, at) + _by_token(at.tokens, at)).shape, tl.float32)
     gates = total
     for k in range(at.first_input, at.end_input, STEP):

@@ -1,4 +1,4 @@
-"""Low-precision floats and shared arithmetic within a kernel.
+"""Low-precision numbers and shared arithmetic within a kernel.
 
 The interpreter's casts to FP8 and BF16 round wrongly, and sm_80 has none to FP8. There, and for 4
 bits, integer arithmetic gives the reference's bytes.
@@ -13,15 +13,23 @@ from lowroll.formats import Element
 from lowroll.kernels import interface
 from lowroll.kernels.triton.runtime import INTERPRETED
 
-PLAIN, FP32, E4M3, E2M1, E8M0 = map(tl.constexpr, range(5))
+PLAIN, FP32, E4M3, E2M1, E8M0, INT4, INT8, BF16 = map(tl.constexpr, range(8))
 """How values or scales are stored. PLAIN values are floats, and have no scales."""
 KINDS = {Element.FP32: FP32, Element.E4M3: E4M3, Element.E2M1: E2M1, Element.E8M0: E8M0}
+KINDS |= {Element.INT4: INT4, Element.INT8: INT8, Element.BF16: BF16}
 INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(math.log2(math.e))
 GELU_LINEAR, GELU_CUBIC = tl.constexpr(interface.GELU_LINEAR), tl.constexpr(interface.GELU_CUBIC)
 LOWEST = tl.constexpr(-1e30)
 """A softmax's largest score before it has seen any. -inf would give NaN."""
 SIGN = tl.constexpr(-(2**31))
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # a small number plus this has its integer in the lowest bits
+
+
+@triton.constexpr_function
+def element_of(kind: int) -> Element:
+    """Return the type that a kind stands for, whose `bits` and `largest` a kernel may then read."""
+    return next(element for element, each in KINDS.items() if each == kind)
 
 
 @triton.jit
@@ -127,13 +135,44 @@ def to_e4m3(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_codes(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """Encode fp32 as any type of codes that are only to be stored, one in each integer."""
+    if ELEMENT == E4M3:
+        return to_e4m3(values)
+    elif ELEMENT == E2M1:
+        return encode(values, E2M1)
+    else:
+        top = bits_of(tl.full(values.shape, element_of(ELEMENT).largest, tl.float32))
+        clamped = float_of(tl.minimum(magnitude_bits(values), top) | (bits_of(values) & SIGN))
+        if ELEMENT == INT4:  # Kimi divides in BF16
+            return (bits_of(widen(to_bf16(clamped)) + _ROUNDER) + 8) & 0xF
+        else:
+            return bits_of(clamped + _ROUNDER).to(tl.uint8)
+
+
+@triton.jit
+def integers(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """Decode codes, one in each byte, to int8. Those of E2M1 come out doubled."""
+    if ELEMENT == INT8:
+        return codes.to(tl.int8, bitcast=True)
+    elif ELEMENT == INT4:
+        return codes.to(tl.int8, bitcast=True) - 8
+    else:
+        table = tl.full(codes.shape, 0xC8643210, tl.uint32)  # a nibble for each magnitude
+        magnitudes = ((table >> (codes.to(tl.uint32) & 7) * 4) & 0xF).to(tl.int8)
+        return tl.where(codes < 8, magnitudes, -magnitudes)
+
+
+@triton.jit
 def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """Decode codes to fp32.
 
     In an fp16, a code's bits mean a fixed fraction of its value, subnormals too.
     """
     wide = codes.to(tl.int32)
-    if ELEMENT == E8M0:
+    if element_of(ELEMENT).is_integer:
+        return integers(codes, ELEMENT).to(tl.float32)
+    elif ELEMENT == E8M0:
         return float_of(tl.maximum(wide << 23, 1 << 22))
     elif ELEMENT == E4M3:
         half = ((wide & 0x80) << 8) | ((wide & 0x7F) << 7)
@@ -145,14 +184,26 @@ def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Compute total + a @ b on tensor cores. fp32 takes three TF32 matmuls, which loses little."""
-    if INTERPRETED:  # NumPy orders a sum by the shape of a tile, which float64 keeps from showing
+    """Compute total + a @ b on tensor cores. fp32 takes three TF32 matmuls, which loses little.
+
+    The products of int8 are summed exactly, in int32.
+    """
+    if a.dtype == tl.int8:
+        return tl.dot(a, b, total, out_dtype=tl.int32)
+    elif INTERPRETED:  # NumPy orders a sum by the shape of a tile, which float64 keeps from showing
         wide = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
         return (wide + total.to(tl.float64)).to(tl.float32)
     elif a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="tf32x3")
     else:
         return tl.dot(a, b, total)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Compute a @ b in fp32, which holds any sum of up to 1,024 products of int8 exactly."""
+    TYPE: tl.constexpr = tl.int32 if a.dtype == tl.int8 else tl.float32
+    return dot(a, b, tl.zeros((a.shape[0], b.shape[1]), TYPE)).to(tl.float32)
 
 
 @triton.jit

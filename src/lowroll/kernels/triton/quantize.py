@@ -12,7 +12,17 @@ from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.formats.scheme import SEARCH_CAP, SEARCH_GRID, SEARCH_STEPS
 from lowroll.kernels import cases
 from lowroll.kernels.triton import numerics, runtime
-from lowroll.kernels.triton.numerics import E2M1, E4M3, E8M0, bits_of, decode, encode, float_of
+from lowroll.kernels.triton.numerics import (
+    BF16,
+    E2M1,
+    E4M3,
+    E8M0,
+    INT4,
+    bits_of,
+    decode,
+    encode,
+    float_of,
+)
 from lowroll.kernels.triton.runtime import INTERPRETED, arange64, ceil_div, pid64, power_of_two
 from lowroll.kernels.triton.selftest import checked
 
@@ -20,7 +30,8 @@ _TILE = 128 * 128
 _INPUT_TILE, _WEIGHT_TILE = 2048, 4096  # a few tokens are done sooner by many small programs
 _AMAX, _POWER_ABOVE, _EVEN, _FLOOR, _MSE = map(tl.constexpr, range(5))
 _CAP, _GRID = tl.constexpr(SEARCH_CAP), tl.constexpr(SEARCH_GRID)
-_RULES = {"amax/448": 0, "modelopt": 0, "ue8m0": 1, "rceil": 1, "even": 2, "floor": 3, "mse": 4}
+_RULES = dict.fromkeys(("amax/448", "amax/127", "amax/7", "modelopt"), 0)
+_RULES |= {"ue8m0": 1, "rceil": 1, "even": 2, "floor": 3, "mse": 4}
 
 
 @triton.jit
@@ -34,7 +45,7 @@ def _scales(
     """Compute the stored scales, and the divisors, from the bits of blocks' largest magnitudes."""
     finite = largest < 0x7F800000
     maxima = float_of(largest)
-    top = tl.full(largest.shape, 448.0 if ELEMENT == E4M3 else 6.0, tl.float32)
+    top = tl.full(largest.shape, numerics.element_of(ELEMENT).largest, tl.float32)
     if SCALE == E8M0:
         if RULE == _POWER_ABOVE:
             exponent = (bits_of(tl.div_rn(maxima, top)) + 0x7FFFFF) >> 23
@@ -51,10 +62,14 @@ def _scales(
     else:
         given = tl.zeros_like(top) + overall
         stored = tl.where(finite & (given != 0), given, tl.div_rn(maxima, top))
+        if SCALE == BF16:
+            stored = numerics.widen(numerics.to_bf16(stored))
         stored = tl.where(stored == 0, 1.0, stored)
         if RULE == _POWER_ABOVE:
             stored = tl.where(finite, float_of((bits_of(stored) + 0x7FFFFF) & 0x7F800000), stored)
         divisors = stored
+        if SCALE == BF16:
+            stored = numerics.to_bf16(stored)
     return stored, tl.where(divisors == 0, 1.0, divisors)
 
 
@@ -111,6 +126,13 @@ def _read(
     return numerics.widen(tl.load(pointers, mask, other=0.0))
 
 
+@triton.jit
+def _paired(nibbles: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Pack rows of so many 4-bit codes, two in a byte."""
+    low, high = tl.split(tl.reshape(nibbles, (nibbles.shape[0], COLUMNS // 2, 2)))
+    return low | (high << 4)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _quantize_groups(
     codes: tl.tensor,
@@ -147,15 +169,34 @@ def _quantize_groups(
         stored, divisors = _search_scales(values, stored, overall, steps, SCALE)
     tl.store(scales + rows[:, None] * per_row + groups, stored, valid & (groups < per_row))
 
-    ratios = _divide(values, divisors[:, :, None])
-    if ELEMENT == E2M1:
-        low, high = tl.split(tl.reshape(encode(ratios, E2M1), (ROWS, COLUMNS // 2, 2)))
+    result = numerics.to_codes(_divide(values, divisors[:, :, None]), ELEMENT)
+    if numerics.element_of(ELEMENT).bits == 4:
         pairs = arange64(left * (COLUMNS // 2), COLUMNS // 2)
         target = codes + rows[:, None] * (width // 2) + pairs
-        tl.store(target, low | (high << 4), valid & (pairs < width // 2))
+        tl.store(target, _paired(result, COLUMNS), valid & (pairs < width // 2))
     else:
-        result = tl.reshape(numerics.to_e4m3(ratios), (ROWS, COLUMNS))
+        result = tl.reshape(result, (ROWS, COLUMNS))
         tl.store(codes + rows[:, None] * width + columns, result, valid & (columns < width))
+
+
+@triton.jit
+def _store_codes(
+    codes: tl.tensor,
+    ratios: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    width: tl.tensor,
+    mask: tl.tensor,
+    ELEMENT: tl.constexpr,
+) -> None:
+    """Encode a tile of a matrix of this width, and store it from column `first` on."""
+    COLUMNS: tl.constexpr = ratios.shape[1]
+    result = numerics.to_codes(ratios, ELEMENT)
+    if ELEMENT == INT4:
+        target = codes + rows[:, None] * (width // 2) + arange64(first // 2, COLUMNS // 2)
+        tl.store(target, _paired(result, COLUMNS), _paired(mask.to(tl.int32), COLUMNS) != 0)
+    else:
+        tl.store(codes + rows[:, None] * width + arange64(first, COLUMNS), result, mask)
 
 
 @triton.jit
@@ -167,12 +208,14 @@ def _quantize_blocks(
     strides: tl.tuple,
     shape: tl.tuple,
     block: tl.tuple,
+    ELEMENT: tl.constexpr,
+    SCALE: tl.constexpr,
     RULE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FITS: tl.constexpr,
 ) -> None:
-    """Quantize one block to FP8, reading it once if it FITS a tile.
+    """Quantize one block to FP8 or integers, reading it once if it FITS a tile.
 
     Without `codes`, only its largest magnitude is stored.
     """
@@ -200,38 +243,47 @@ def _quantize_blocks(
         tl.store(own, float_of(largest))
     else:
         overall = 0.0 if overalls is None else tl.load(overalls + matrix)
-        stored, divisor = _scales(largest, overall, E4M3, numerics.FP32, RULE)
+        stored, divisor = _scales(largest, overall, ELEMENT, SCALE, RULE)
         tl.store(own, stored)
-        codes += matrix * shape[1] * shape[2]
+        codes += matrix * shape[1] * (shape[2] // 2 if ELEMENT == INT4 else shape[2])
         if FITS:
-            result = numerics.to_e4m3(_divide(values, divisor))
-            tl.store(codes + rows[:, None] * shape[2] + columns, result, mask)
+            _store_codes(codes, _divide(values, divisor), rows, left, shape[2], mask, ELEMENT)
         else:
             for row in range(top, bottom, ROWS):
                 for column in range(left, right, COLUMNS):
                     rows, columns = arange64(row, ROWS), arange64(column, COLUMNS)
                     mask = (rows < bottom)[:, None] & (columns < right)
                     ratios = _divide(_read(x, strides, rows, columns, mask), divisor)
-                    pointers = codes + rows[:, None] * shape[2] + columns
-                    tl.store(pointers, numerics.to_e4m3(ratios), mask)
+                    _store_codes(codes, ratios, rows, column, shape[2], mask, ELEMENT)
 
 
 def _as_stack(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-2]), *tensor.shape[-2:])
 
 
+def _kinds(scheme: Scheme) -> tuple[int, int, int]:
+    """Name a scheme's codes, scales and scale rule as the kernels do."""
+    element, scale = numerics.KINDS[scheme.element], numerics.KINDS[scheme.scale_type]
+    return element.value, scale.value, _RULES[scheme.scale_rule]
+
+
 def _launch_blocks(
-    stack: Tensor, block: tuple[int, int], codes: Tensor | None, overall: Tensor | None, rule: int
+    stack: Tensor,
+    block: tuple[int, int],
+    codes: Tensor | None,
+    overall: Tensor | None,
+    scheme: Scheme,
 ) -> Tensor:
     """Run `_quantize_blocks`. Return the scales, or largest magnitudes, as [matrices, blocks]."""
     count, height, width = stack.shape
     blocks = ceil_div(height, block[0]) * ceil_div(width, block[1])
-    scales = stack.new_empty(count, blocks, dtype=torch.float32)
+    scales = stack.new_empty(count, blocks, dtype=scheme.scale_type.dtype)
     columns = power_of_two(min(block[1], width), most=_TILE)
     rows = power_of_two(min(block[0], height), most=_TILE // columns)
     fits = rows >= min(block[0], height) and columns >= min(block[1], width)
     tensors = scales, codes, stack, overall
-    arguments = *tensors, stack.stride(), (count, height, width), block, rule, rows, columns, fits
+    sizes = stack.stride(), (count, height, width), block
+    arguments = *tensors, *sizes, *_kinds(scheme), rows, columns, fits
     # So few registers let two programs share an SM, and one loads while the other computes.
     warps = 8 if rows * columns > 4096 else 4
     runtime.launch(_quantize_blocks, (scales.numel(),), *arguments, num_warps=warps, maxnreg=128)
@@ -246,7 +298,7 @@ def _tile_shape(stack: Tensor) -> tuple[int, int]:
 def amax(tensor: Tensor) -> Tensor:
     if not (stack := _as_stack(tensor)).numel():
         return tensor.new_zeros(*tensor.shape[:-2], 1, dtype=torch.float32)
-    maxima = _launch_blocks(stack, _tile_shape(stack), None, None, 0)
+    maxima = _launch_blocks(stack, _tile_shape(stack), None, None, Scheme())
     return maxima.amax(1).view(*tensor.shape[:-2], 1)
 
 
@@ -264,7 +316,6 @@ def _sizes(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> tup
 def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> QuantizedTensor:
     stack = _as_stack(tensor)
     shape = tensor.shape
-    rule = _RULES[scheme.scale_rule]
     rows, group = scheme.block_of(shape)
     if overall is None and (scheme.has_global_scale or (scheme.is_per_tensor and rows > 1)):
         overall = scheme.overall_scale(amax(tensor))
@@ -282,14 +333,13 @@ def quantize(tensor: Tensor, scheme: Scheme, overall: Tensor | None = None) -> Q
         tensors = codes, scales, stack, overalls
         sizes = stack.stride(), *stack.shape
         steps = SEARCH_STEPS[scheme.scale_type] if scheme.scale_rule == "mse" else (0,)
-        kinds = numerics.KINDS[scheme.element].value, numerics.KINDS[scheme.scale_type].value, rule
         tile = height, columns // group, group
-        runtime.launch(_quantize_groups, grid, *tensors, *sizes, steps, *kinds, *tile)
+        runtime.launch(_quantize_groups, grid, *tensors, *sizes, steps, *_kinds(scheme), *tile)
     elif scheme.is_per_tensor:
         # The tiles' scales are all alike, but for one that is not finite.
-        scales = _launch_blocks(stack, _tile_shape(stack), codes, overalls, rule).amax(1)
+        scales = _launch_blocks(stack, _tile_shape(stack), codes, overalls, scheme).amax(1)
     else:
         block = min(rows, shape[-2]), min(group, shape[-1])
-        scales = _launch_blocks(stack, block, codes, overalls, rule)
+        scales = _launch_blocks(stack, block, codes, overalls, scheme)
     scales = scales.view(scheme.scale_shape(shape))
     return QuantizedTensor(codes, scales, scheme, overall if scheme.has_global_scale else None)

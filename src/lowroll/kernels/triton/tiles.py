@@ -10,7 +10,7 @@ import torch
 
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.numerics import E2M1, PLAIN
-from lowroll.kernels.triton.operands import Operand
+from lowroll.kernels.triton.operands import BLOCK_K, Operand, step_within
 
 
 class MatmulTile(NamedTuple):
@@ -49,6 +49,9 @@ def tokens_for_experts(pairs: int, count: int) -> int:
 
 def matmul_tile(weight: Operand, x: Operand, tokens: int, is_gated: bool) -> MatmulTile:
     """Choose a tile of so many tokens, or of half as many."""
+    # Short steps need more stages to keep as many loads in flight. This tile has not been timed.
+    if step_within(weight.block_columns, x.block_columns) < BLOCK_K.value:
+        return MatmulTile(min(tokens, 64), 64, 0, 4, 8)
     if not _is_roomy(x.data.device):
         return MatmulTile(min(tokens, 64), 64, 0, 4, 2)
     # Few tokens cannot fill the left operand, and weights that are decoded have to be it.

@@ -12,7 +12,7 @@ from lowroll.kernels import cases
 from lowroll.kernels.inputs import ActivationQuantizer
 from lowroll.kernels.interface import StackShape, Storage
 from lowroll.kernels.triton import fp4, numerics, operands, runtime
-from lowroll.kernels.triton.numerics import E2M1, PLAIN
+from lowroll.kernels.triton.numerics import E2M1, INT8, PLAIN
 from lowroll.kernels.triton.operands import BLOCK_K, Operand, decode_rows, operand_of
 from lowroll.kernels.triton.quantize import quantize
 from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64
@@ -30,6 +30,13 @@ def _quantize_tokens(x: Tensor, scheme: Scheme, overall: float | None) -> Operan
 @checked(cases.round_inputs_case, lambda x, scheme, overall: (scheme, x.shape[1]))
 def round_inputs(x: Tensor, scheme: Scheme, overall: float | None) -> Tensor:
     return decode_rows(_quantize_tokens(x, scheme, overall), 0, len(x))
+
+
+@checked(cases.rows_case, lambda indices, stack: (stack.scheme, stack.shape[2]))
+def _look_up(indices: Tensor, stack: QuantizedTensor) -> Tensor:
+    """Decode some rows of a stack's first matrix, whose rows share no scale."""
+    codes, scale = (x[0].index_select(0, indices)[:, None] for x in (stack.codes, stack.scale))
+    return decode_rows(operand_of(QuantizedTensor(codes, scale, stack.scheme)), 0, len(indices))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -116,8 +123,9 @@ class DeviceWeight:
         return decode_rows(self.operand, 0, count * height, torch.bfloat16).view(self.shape)
 
     def rows(self, indices: Tensor) -> Tensor:
-        assert isinstance(self._stack, Tensor)
-        return self._stack[0].index_select(0, indices).float()
+        if isinstance(self._stack, Tensor):
+            return self._stack[0].index_select(0, indices).float()
+        return _look_up(indices, self._stack)
 
     @property
     def held(self) -> cases.Held:
@@ -143,12 +151,14 @@ class DeviceWeight:
     def prepare_input(self, x: Tensor) -> Operand:
         """Quantize an input [T, K] if this weight's are, and lay it out for the tensor cores.
 
-        They take FP8 codes if they can, and fp32 for fp32 weights. All else they take in BF16, in
-        rows that are padded with zeros to whole steps.
+        They take INT8 codes, FP8 codes if they can, and fp32 for fp32 weights. All else they take
+        in BF16, in rows that are padded with zeros to whole steps.
         """
         quantizer = self.quantizer
         if quantizer and not (quantizer.static and quantizer.static.observes(x)):
             tokens = _quantize_tokens(x, quantizer.scheme, quantizer.static_scale)
+            if tokens.element is INT8:
+                return tokens._replace(data=tokens.data.view(torch.int8))
             if tokens.scale is PLAIN and runtime.has_fp8(x.device):
                 return tokens._replace(data=tokens.data.view(torch.float8_e4m3fn))
         else:
