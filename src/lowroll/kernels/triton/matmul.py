@@ -3,8 +3,8 @@
 K is walked in an order that only the weight decides, and the tensor cores sum each output alike in
 a tile of any shape. So the tile may follow the batch, and no token's sum can tell.
 
-Integers are summed in int32 for one step at a time, which is too short to overflow. Those sums are
-scaled and added in fp32.
+Integers are summed in int32 for as long as their scales hold and no sum can overflow: for a whole
+row, or else for one step. The steps' sums are scaled and added in fp32.
 """
 
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ _NONE, _SILU, _CLAMPED_SILU, _GPT_OSS, _RELU2, _GELU = map(tl.constexpr, range(l
 _BAND = tl.constexpr(8)  # so many tiles of tokens meet a dense weight while it is in the L2 cache
 _NARROW = 1024  # the most outputs of a matrix whose K is cut into parts
 _DEPTH = tl.constexpr(256)  # the inputs in such a part
+_MOST_TERMS = tl.constexpr(2**17)  # so many products of -128 and -127 fit into an int32
 
 
 class _Place(NamedTuple):
@@ -85,7 +86,11 @@ def _load_weights(
 ) -> tl.tensor:
     """Load a step [outputs, STEP] of a weight in its input's type. BF16 has any fine scales."""
     rows = _weight_rows(weight, at)
-    if weight.element == PLAIN or tl.float8e4nv == TYPE:
+    if (
+        weight.element == PLAIN
+        or tl.float8e4nv == TYPE
+        or (tl.int8 == TYPE and weight.element == INT8)
+    ):
         return load_rows(weight.data.to(tl.pointer_type(TYPE)), rows, k, weight.width, STEP)
     elif tl.int8 == TYPE:
         return numerics.integers(operands.load_stored(weight, rows, k, STEP), weight.element)
@@ -139,7 +144,7 @@ def _step(
     """Add one step's products to the sums. `inputs` are that step of `x`."""
     weights = _load_weights(weight, at, k, inputs.shape[1], inputs.dtype)
     a, b = _oriented(weights, inputs, at)
-    if weight.element == PLAIN:
+    if weight.element == PLAIN or total.dtype == tl.int32:
         return dot(a, b, total)
     elif (
         weight.scale == PLAIN
@@ -155,12 +160,15 @@ def _step(
 
 @triton.jit
 def _finish(total: tl.tensor, weight: Operand, x: Operand, at: _Place) -> tl.tensor:
-    """Apply the global scales of NVFP4, the one format whose coarse scales wait for the end."""
-    if weight.scale == E4M3 and x.element == INT8:
-        total = total * load_coarse(weight, at.matrix, 0, 0)
-    elif weight.scale == E4M3:
-        total = total * fp4.NVFP4_FACTOR * _times_coarse(total, weight, x, at, 0)
-    return total
+    """Apply the coarse scales that wait for the end: those of whole rows of INT8, and NVFP4's."""
+    if total.dtype == tl.int32:
+        return total.to(tl.float32) * _times_coarse(total, weight, x, at, 0)
+    elif weight.scale != E4M3:
+        return total
+    elif x.element == INT8:
+        return total * load_coarse(weight, at.matrix, 0, 0)
+    else:
+        return total * fp4.NVFP4_FACTOR * _times_coarse(total, weight, x, at, 0)
 
 
 @triton.jit
@@ -170,7 +178,10 @@ def _sums(weight: Operand, gate: Operand, x: Operand, at: _Place) -> tuple[tl.te
     BITS: tl.constexpr = weight.data.dtype.element_ty.primitive_bitwidth
     SCALED: tl.constexpr = operands.step_within(weight.block_columns, x.block_columns)
     STEP: tl.constexpr = 1024 // BITS if weight.element == PLAIN else SCALED
-    total = tl.zeros((_by_output(at.outputs, at) + _by_token(at.tokens, at)).shape, tl.float32)
+    EXACT: tl.constexpr = min(weight.block_columns, x.block_columns, _MOST_TERMS)
+    IS_WHOLE: tl.constexpr = weight.element == INT8 and x.element == INT8 and weight.width <= EXACT
+    TYPE: tl.constexpr = tl.int32 if IS_WHOLE else tl.float32
+    total = tl.zeros((_by_output(at.outputs, at) + _by_token(at.tokens, at)).shape, TYPE)
     gates = total
     for k in range(at.first_input, at.end_input, STEP):
         inputs = load_rows(x.data, (0, at.tokens), k, x.width, STEP)

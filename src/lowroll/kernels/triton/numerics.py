@@ -17,6 +17,7 @@ PLAIN, FP32, E4M3, E2M1, E8M0, INT4, INT8, BF16 = map(tl.constexpr, range(8))
 """How values or scales are stored. PLAIN values are floats, and have no scales."""
 KINDS = {Element.FP32: FP32, Element.E4M3: E4M3, Element.E2M1: E2M1, Element.E8M0: E8M0}
 KINDS |= {Element.INT4: INT4, Element.INT8: INT8, Element.BF16: BF16}
+_ELEMENTS = {kind.value: element for element, kind in KINDS.items()}
 INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(math.log2(math.e))
 GELU_LINEAR, GELU_CUBIC = tl.constexpr(interface.GELU_LINEAR), tl.constexpr(interface.GELU_CUBIC)
@@ -29,7 +30,7 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # a small number plus this has its integer
 @triton.constexpr_function
 def element_of(kind: int) -> Element:
     """Return the type that a kind stands for, whose `bits` and `largest` a kernel may then read."""
-    return next(element for element, each in KINDS.items() if each == kind)
+    return _ELEMENTS[kind]
 
 
 @triton.jit
