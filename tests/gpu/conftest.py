@@ -1,5 +1,6 @@
 """Tests that run on a GPU, or under TRITON_INTERPRET=1, as in tests/kernels/test_triton.py."""
 
+import dataclasses
 import os
 
 import pytest
@@ -36,4 +37,7 @@ def _patch_once_a_launch():
         return None
 
     interpreter._patch_lang = patch_once
+    # It would also redo every integer operation in 64 bits, for an assertion that it then drops.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
     interpreter.InterpretedFunction.run = lambda *a, **k: done.clear() or run(*a, **k)

@@ -51,11 +51,12 @@ def _reference_rounds_inputs(monkeypatch):
 MODELS = [("gpt_oss", "fp8_block"), ("deepseek_v3", "nvfp4")]
 ONE_LAYER = {"gpt_oss", "deepseek_v3", "granitemoe", "qwen2_moe", "glm4_moe"}
 FORMATS = ("bf16", "fp8_block", "nvfp4")
+INTEGERS = [("granitemoe", "int8"), ("qwen2_moe", "int8_channel"), ("glm4_moe", "int4")]
 if ON_A_GPU:
-    MODELS = list(itertools.product(families.NAMES, FORMATS))
+    MODELS = [*itertools.product(families.NAMES, FORMATS), *INTEGERS]
 else:
     whole = zip((n for n in families.NAMES if n not in ONE_LAYER), itertools.cycle(FORMATS))
-    MODELS += [pytest.param(*case, marks=pytest.mark.long) for case in whole]
+    MODELS += [pytest.param(*case, marks=pytest.mark.long) for case in (*whole, *INTEGERS)]
 
 
 def model(name):

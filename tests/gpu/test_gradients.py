@@ -128,6 +128,8 @@ def linear(side, format, shape, tokens, activations="none", transposed=False, **
         {"format": "nvfp4", "shape": (1, 1, 32), "tokens": 1, "dtype": FP16},
         {"format": "mxfp4", "shape": (1, 40, 64), "tokens": 5, "frozen": True},
         {"format": "fp32", "shape": (1, 70, 67), "tokens": 67},
+        {"format": "int8_channel", "shape": (2, 9, 40), "tokens": 3, "activations": "dynamic"},
+        {"format": "int4", "shape": (1, 40, 160), "tokens": 5, "activations": "int8"},
     ],
     [
         {"format": "fp8_block", "shape": (1, 4096, 2048), "tokens": 701, "dtype": BF16},
@@ -196,6 +198,7 @@ GPT_OSS = {"function": ("gpt_oss", 1.2, 1.702), "biased": True, "interleaved": T
         {"function": ("gelu_tanh",), "format": "fp32", "shape": (4, 24, 70)},
         {"function": ("relu2",), "format": "nvfp4", "shape": (5, 48, 32), "top_k": 3},
         {"format": "mxfp4", "shape": (1, 32, 64), "top_k": 1, "frozen": True},
+        {"format": "int8", "shape": (4, 32, 64), "activations": "dynamic"},
     ],
     [
         {"shape": (16, 768, 2048), "tokens": 301, "top_k": 8, "format": "fp8_block", "dtype": BF16},

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from lowroll import LowrollError, Routing
-from lowroll.formats import E2M1, E4M3, FORMATS, Scheme, scheme_for
-from lowroll.kernels import reference, triton
+from lowroll.formats import E2M1, E4M3, FORMATS, QuantizedTensor, Scheme, scheme_for
+from lowroll.kernels import ActivationQuantizer, cases, reference, triton
 from lowroll.kernels.ops import _variant
 from lowroll.kernels.triton import matmul, selftest
 from lowroll.kernels.triton.experts import dispatch_pairs
@@ -17,15 +17,67 @@ from lowroll.kernels.triton.experts import dispatch_pairs
 import triton_cases
 from checks import same_bits
 
-CASES = triton_cases.every_case()
+CASES, FURTHER = triton_cases.every_case(), triton_cases.further_cases()
+LONG = () if torch.cuda.is_available() else pytest.mark.long
 SCHEMES = [
     scheme_for(format) for format in (*FORMATS, "nvfp4_mse", "mxfp4_mse") if format != "bf16"
 ]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, *(pytest.param(x, marks=LONG) for x in FURTHER)])
 def test_on_ragged_shapes_and_in_any_batch(device, name):
-    assert CASES[name].fault(triton, device) is None
+    assert (CASES | FURTHER)[name].fault(triton, device) is None
+
+
+def test_no_two_kinds_of_weight_share_the_name_that_a_pass_is_remembered_by():
+    schemes = *SCHEMES, *triton_cases.OTHER_INTEGERS
+    kinds = {triton_cases.held_as(s, choice) for s in schemes for choice in s.activation_choices}
+    assert len({cases.linear_case(held, 1, (8,), 96).name for held in kinds}) == len(kinds)
+
+
+def weight_of(stack, activations, device):
+    inputs = stack.scheme.for_inputs(activations)
+    quantizer = inputs and ActivationQuantizer(triton.round_inputs, inputs)
+    with device:
+        weight = triton.allocate(tuple(stack.shape), stack.scheme, quantizer)
+    weight.write(0, stack)
+    return weight
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [*map(scheme_for, ("int8", "int8_channel", "int4", "mxfp4")), *triton_cases.OTHER_INTEGERS],
+    ids=lambda scheme: f"{scheme.name}-{scheme.block[1]}-{scheme.scale_type.name}",
+)
+def test_every_code_and_scales_of_either_sign_multiply_exactly(device, scheme):
+    """Other writers use -8, -128 and negative scales. With small powers of two, no sum rounds."""
+    shape = 1, 8, 192
+    codes = torch.arange(8 * 192).byte()[: 192 * scheme.bits].view(scheme.codes_shape(shape))
+    exponents = torch.randint(2, scheme.scale_shape(shape))
+    if scheme.is_mx:
+        scale = (exponents + 127).byte()
+    else:
+        scale = 2.0**exponents * (torch.randint(2, exponents.shape) * 2 - 1)
+    stack = QuantizedTensor(codes, scale.to(scheme.scale_type.dtype), scheme)
+    x = torch.randint(-127, 128, (3, 192)).float()
+    x[:, ::32] = 127  # so that every scale of the input is 1
+    expected = (x.double() @ stack.dequantize()[0].double().T).float()
+    for activations in ("none", "int8" if scheme.bits == 4 else "dynamic"):
+        weight = weight_of(stack, activations, device)
+        assert torch.equal(triton.linear(x.to(device), weight).cpu(), expected)
+    assert same_bits(weight.decoded(0).cpu(), stack.dequantize()[0])
+    assert torch.equal(weight.as_floats().cpu(), stack.dequantize().bfloat16())
+    assert_same_bytes(weight.read(0), stack)
+
+
+@pytest.mark.parametrize("width", [1152, *(pytest.param(n, marks=LONG) for n in (2**17, 133120))])
+def test_no_sum_of_the_largest_products_overflows(device, width):
+    """These sums pass 2²⁴, come near 2³¹ and pass that, and yet fp32 holds each."""
+    codes = torch.full((1, 1, width), 0x80, dtype=torch.uint8)
+    stack = QuantizedTensor(codes, torch.ones(1, 1, 1), scheme_for("int8_channel"))
+    x = torch.full((1, width), -127.0, device=device)
+    (result,) = matmul.multiply(x, [weight_of(stack, "dynamic", device)])
+    assert result.item() == 128 * 127 * width
 
 
 def assert_same_bytes(ours, theirs):
@@ -101,6 +153,20 @@ def test_quotients_next_to_a_tie_round_as_the_references_do(device):
     assert_same_bytes(ours, reference.quantize(x, scheme, scales))
 
 
+@pytest.mark.parametrize("format", ["int8", "int8_channel", "int4"])
+def test_integers_next_to_a_tie_round_as_the_references_do(device, format):
+    """INT4's quotients are rounded twice, so its ties are as wide as a step of BF16."""
+    scheme = scheme_for(format)
+    largest = scheme.element.largest
+    count = 2**12 if device.type == "cuda" else 4
+    scales = torch.randint(1, 0x7B00, (count, 1, 1)).short().view(torch.bfloat16).float()
+    nudges = torch.tensor([0, 2**-23, 2**-9, 2**-8, 2**-7])
+    halves = torch.randint(-int(largest), int(largest), (count, 32, 1)) + 0.5
+    x = (scales * halves * (1 + torch.cat([nudges, -nudges[1:]]))).mT.flatten(1)
+    x[:, ::32] = scales[:, 0] * largest
+    assert_same_bytes(triton.quantize(x.to(device), scheme), reference.quantize(x, scheme))
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.name)
 def test_views_types_extremes_and_faults(device, scheme):
     base = torch.randn(2, 64, 70)
@@ -119,7 +185,7 @@ def test_views_types_extremes_and_faults(device, scheme):
         x = torch.ones(2, 64, device=device)
         x[1, 3] = fault
         assert scheme.scale_type.holds_nan(triton.quantize(x, scheme).scale)
-        rounded = triton.round_inputs(x, scheme.for_inputs("dynamic"), None)
+        rounded = triton.round_inputs(x, triton_cases.quantized_inputs(scheme), None)
         assert rounded.isfinite().all(1).tolist() == [True, False]
 
 

@@ -13,11 +13,18 @@ from checks import assert_exact, same_rollouts
 
 SIZES = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
 EXPERTS = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+INTEGERS = ("int8", "int8_channel", "int4")
 LENGTHS = (2500, 1, 510, 17, 1023, 100)
 
 
 @pytest.mark.parametrize(
-    ("format", "kv_format"), [("fp8_block", "bf16"), ("nvfp4", "fp8"), ("bf16", "bf16")]
+    ("format", "kv_format"),
+    [
+        ("fp8_block", "bf16"),
+        ("nvfp4", "fp8"),
+        ("bf16", "bf16"),
+        *((each, "bf16") for each in INTEGERS),
+    ],
 )
 def test_no_bit_depends_on_the_step_and_every_binary_was_checked(
     device, format, kv_format, monkeypatch, tmp_path

@@ -17,6 +17,8 @@ TESTS = Path(__file__).parents[1]
 SMALL_CASES = r"^(rms_norm|rotary|convolve|sampling \(300|scan.*True|quantize \(nvfp4.*mse)"
 OTHER_CASES = r"|softplus'\)$|^attention \(torch.uint8.*True|^quantize \(fp8_block .*128, 128"
 LARGEST = r"^Qwen3: (fp8_block experts, 4096|nvfp4 experts, 1|attention, 8192|backward)|^DeepSeek"
+# Groups, whole rows, and 4-bit codes that are decoded to BF16 and to INT8, in the largest tiles.
+INTEGERS = r"^Integers: (int8|int8_channel|int4|nvfp4\+int8) experts, 4096"
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 100: "tcgen05.mma"}
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 # An H100 has 132 SMs, each of which issues 4 warp-instructions in a clock of 1.755 GHz.
@@ -51,10 +53,29 @@ def assert_has_every_kernel(compiled):
     assert {each["kernel"] for each in compiled} == launched
 
 
-@pytest.mark.parametrize("architecture", TENSOR_CORES)
-def test_on_other_gpus_every_kernel_compiles_and_matmuls_use_tensor_cores(architecture):
-    compiled = compile_kernels(TRITON, architecture, f"{SMALL_CASES}{OTHER_CASES}|{LARGEST}")
-    assert_has_every_kernel(compiled)
+def assert_integers_use_their_tensor_cores(compiled):
+    """Only matmuls with INT8 inputs may, and all of those must. A block's first is its router."""
+    calls = {each["call"] for each in compiled if each["call"].startswith("Integers")}
+    assert calls
+    for call in calls:
+        has_int8_inputs = not re.search(r"(int4|none) experts", call)
+        _, gate_and_up, down = find(compiled, call)
+        for each in (gate_and_up, down):
+            kinds = {bool(re.search(r"s32\.s8\.s8|::i8", name)) for name in each["tensor_cores"]}
+            assert kinds == {has_int8_inputs}, each
+
+
+@pytest.mark.parametrize(
+    ("architecture", "is_whole"),
+    # sm_89 differs from sm_80 in having FP8 and less shared memory, which the largest tiles show.
+    [(80, True), (89, False), (100, True), pytest.param(89, True, marks=pytest.mark.long)],
+)
+def test_on_other_gpus_every_kernel_compiles_and_matmuls_use_tensor_cores(architecture, is_whole):
+    pattern = f"{SMALL_CASES}{OTHER_CASES}|{LARGEST}" if is_whole else LARGEST
+    compiled = compile_kernels(TRITON, architecture, rf"{pattern}|^Integers: int8 experts, 4096")
+    if is_whole:
+        assert_has_every_kernel(compiled)
+    assert_integers_use_their_tensor_cores(compiled)
     assert all(x["tensor_cores"] for x in compiled if x["kernel"] in ("_matmul", "_attention"))
     used = {
         name for each in compiled if each["kernel"] == "_matmul" for name in each["tensor_cores"]
@@ -67,6 +88,8 @@ def test_on_other_gpus_every_kernel_compiles_and_matmuls_use_tensor_cores(archit
 def for_hopper(request):
     """Every kernel compiled for sm_90, with those of Qwen3-30B-A3B at its real shapes."""
     pattern = f"{SMALL_CASES}{OTHER_CASES}|^Qwen3|^gpt-oss"
+    if request.param is OLDEST_TRITON:  # whose wgmmas have had the hazard
+        pattern += f"|{INTEGERS}"
     return compile_kernels(request.param, 90, pattern)
 
 
@@ -80,6 +103,11 @@ def test_every_kernel_compiles_and_forward_matmuls_use_wgmma(for_hopper):
     for each in for_hopper:
         if each["kernel"] in ("_matmul", "_attention"):
             assert {name.partition(".")[0] for name in each["tensor_cores"]} == {"wgmma"}, each
+
+
+@pytest.mark.parametrize("for_hopper", [OLDEST_TRITON], ids=["oldest"], indirect=True)
+def test_int8_inputs_go_to_hoppers_integer_tensor_cores(for_hopper):
+    assert_integers_use_their_tensor_cores(for_hopper)
 
 
 def test_at_real_shapes_no_loop_spills(for_hopper):
@@ -128,6 +156,19 @@ def test_the_widest_heads_fit_on_every_gpu_with_either_cache(triton, architectur
     kernels = [each["kernel"] for each in compile_kernels(triton, architecture, pattern)]
     assert kernels.count("_attention") == 16
     assert {"_activation_grads", "_rms_norm_grads", "_route_grads"} <= set(kernels)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("triton", "architecture"),
+    [(OLDEST_TRITON, 90), *((TRITON, sm) for sm in (80, 90, 100))],
+    ids=str,
+)
+def test_every_integer_format_compiles(triton, architecture):
+    pattern = r"^Integers|^rows|^quantize \(int.*False, False"
+    compiled = compile_kernels(triton, architecture, pattern)
+    assert_integers_use_their_tensor_cores(compiled)
+    assert not any(each["spills_in_loop"] for each in compiled)
 
 
 def test_the_checks_at_first_use_run_the_binaries_that_the_model_will():

@@ -18,13 +18,13 @@ from simulated_device import SimulatedTensor
 
 PROMPTS = [[3, 10, 17, 24, 31, 38, 45, 52], [5, 6]]
 SAMPLING = {"n": 3, "max_tokens": 3, "temperature": 0.8, "top_p": 0.9, "ignore_eos": True}
-FORMATS = ("fp8_block", "nvfp4", "bf16")
+FORMATS = ("fp8_block", "nvfp4", "bf16", "int8", "int4", "int8_channel")
 QUICK = "granitemoe"
 # The formats take turns, since none of the paths of one is particular to a family.
 each_family = pytest.mark.parametrize(
     ("name", "format"),
     [
-        pytest.param(name, FORMATS[i % 3], marks=[] if name == QUICK else pytest.mark.exhaustive)
+        pytest.param(name, FORMATS[i % 6], marks=[] if name == QUICK else pytest.mark.exhaustive)
         for i, name in enumerate(families.SETTINGS)
     ],
 )

@@ -3,19 +3,51 @@
 import torch
 
 from lowroll import Routing
-from lowroll.formats import FORMATS, Scheme, scheme_for
+from lowroll.formats import FORMATS, FP32, Scheme, scheme_for
+from lowroll.formats.scheme import integer_scheme
 from lowroll.kernels import KV_FORMATS, ActivationFunction, cases
 from lowroll.kernels.cases import Held
 from lowroll.kernels.interface import POINTWISE
 
+
+def held_as(format, activations):
+    """Describe a weight by its format or its scheme, and by its activations."""
+    scheme = scheme_for(format) if isinstance(format, str) else format
+    return Held(scheme, scheme.for_inputs(activations), activations == "static")
+
+
+def quantized_inputs(scheme):
+    """Return the scheme of a format's inputs when they are quantized, token by token."""
+    return scheme.for_inputs("int8" if scheme.is_int4 else "dynamic")
+
+
 SCHEMES = [scheme_for(format) for format in FORMATS if format != "bf16"]
+OTHER_INTEGERS = [
+    integer_scheme(4, 96, FP32),
+    integer_scheme(4, None),
+    integer_scheme(8, 64),
+    integer_scheme(8, None),
+]
 FP8 = Held(Scheme(), Scheme())
 BF16 = Held(torch.bfloat16)
 HELD = [
     BF16,
     *(Held(scheme_for(format)) for format in ("fp8_block", "nvfp4", "mxfp4")),
-    *(Held(scheme, scheme.for_inputs("dynamic")) for scheme in SCHEMES),
-    Held(scheme_for("nvfp4"), scheme_for("nvfp4"), is_static=True),
+    *(Held(scheme_for(format)) for format in ("int8", "int8_channel", "int4")),
+    *(Held(scheme, quantized_inputs(scheme)) for scheme in SCHEMES),
+    *(held_as(format, "int8") for format in ("nvfp4", "mxfp4")),
+    *(held_as(format, "static") for format in ("nvfp4", "int8_channel")),
+]
+# Experts add a gate, and a matrix's place among the scales. These have each layout of scales once.
+IN_EXPERTS = [
+    BF16,
+    FP8,
+    held_as("fp8_tensor", "dynamic"),
+    held_as("nvfp4", "none"),
+    held_as("mxfp4", "dynamic"),
+    held_as("nvfp4", "int8"),
+    held_as("int8", "dynamic"),
+    held_as("int8_channel", "dynamic"),
 ]
 ROUTINGS = [
     Routing(top_k=2, renormalize=True),
@@ -32,7 +64,19 @@ UNBIASED = (False, False, False)
 
 def width(size, held):
     """Round a width up to whole groups, in the formats that need them."""
-    return size + -size % 32 if getattr(held.storage, "is_grouped", False) else size
+    is_grouped = getattr(held.storage, "is_grouped", False)
+    return size + -size % max(32, held.storage.block[1]) if is_grouped else size
+
+
+def ragged_experts(held):
+    return cases.experts_case((held,) * 3, SILU, UNBIASED, width(70, held), width(131, held), 2)
+
+
+def quantizer(scheme, dtype, shape, *layout):
+    """Make a quantizer's case. Where each row has a program of its own, a few rows show as much."""
+    is_by_row = scheme.block[0] == 1 and scheme.block[1] not in (16, 32, 64)
+    rows = 16 + shape[0] % 16 if is_by_row else shape[0]
+    return cases.quantize_case(scheme, dtype, (rows, shape[1]), *layout)
 
 
 def matmul_cases():
@@ -40,7 +84,8 @@ def matmul_cases():
     yield cases.linear_case(Held(torch.float32), 3, (9,), 150)
     for held in HELD:
         yield cases.linear_case(held, 1, (131, 9), width(150, held))
-        yield cases.experts_case((held,) * 3, SILU, UNBIASED, width(70, held), width(131, held), 2)
+    yield cases.linear_case(held_as("nvfp4", "int8"), 2, (9,), 48)  # its last step is half a one
+    yield from map(ragged_experts, IN_EXPERTS)
     gpt_oss = ActivationFunction("gpt_oss", 1.2, 1.702)
     yield cases.experts_case((FP8,) * 3, gpt_oss, (True,) * 3, 70, 131, 2)
     yield cases.experts_case((None, FP8, FP8), ActivationFunction("relu2"), UNBIASED, 70, 131, 2)
@@ -69,16 +114,26 @@ def other_cases():
         yield cases.attention_case(torch.bfloat16, heads, kv_shape, False, False)
     blocks = (Scheme(block=block) for block in ((64, 128), (131, 200), (1, 100)))
     searched = map(scheme_for, ("nvfp4_mse", "mxfp4_mse"))
-    for scheme in (*SCHEMES, *blocks, *searched):
+    for scheme in (*SCHEMES, *blocks, *searched, *OTHER_INTEGERS):
         shape = 131, width(150, Held(scheme))
-        yield cases.quantize_case(scheme, torch.bfloat16, shape, False, False)
+        yield quantizer(scheme, torch.bfloat16, shape, False, False)
+    yield cases.quantize_case(integer_scheme(4, None), torch.bfloat16, (2, 16390), False, False)
     for scheme in SCHEMES:  # as gpt-oss's experts lie
-        yield cases.quantize_case(scheme, torch.float32, (128, 96), True, False)
-        yield cases.quantize_case(scheme, torch.bfloat16, (96, 128), True, True)
+        yield quantizer(scheme, torch.float32, (128, 96), True, False)
+        yield quantizer(scheme, torch.bfloat16, (96, 128), True, True)
     for scheme in SCHEMES:
-        yield cases.round_inputs_case(scheme.for_inputs("dynamic"), width(150, Held(scheme)))
+        yield cases.round_inputs_case(quantized_inputs(scheme), width(150, Held(scheme)))
+    yield cases.round_inputs_case(quantized_inputs(scheme_for("int8")), 150)
+    yield cases.rows_case(scheme_for("int8"), 160)
 
 
 def every_case():
     """Return the cases by name."""
     return {case.name: case for case in (*matmul_cases(), *other_cases())}
+
+
+def further_cases():
+    """Return, by name, the cases that only combine paths which `every_case` takes."""
+    others = (Held(s, inputs) for s in OTHER_INTEGERS for inputs in (None, quantized_inputs(s)))
+    further = (ragged_experts(held) for held in (*HELD, *others) if held not in IN_EXPERTS)
+    return {case.name: case for case in further}

@@ -7,7 +7,7 @@ also given their checks at first use, to see whether these would run the same bi
 import json
 import re
 import sys
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -38,23 +38,29 @@ def record(kernel, grid):
     if vars(selftest._thread):
         checked.add(kernel.hash)
     elif (name, kernel.hash) not in compiled:
-        ptx, code = kernel.asm["ptx"], sass.MachineCode.of(kernel)
-        loops = code.matmul_loops()
-        instructions = re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", ptx)
-        compiled[name, kernel.hash] = {
-            "call": name,
-            "kernel": kernel.name,
-            "is_checked": kernel.hash in checked,
-            "warps": kernel.metadata.num_warps,
-            "shared": kernel.metadata.shared,
-            "registers": code.registers,
-            "stack": code.stack,
-            "loop": max(map(len, loops), default=0),
-            "spills_in_loop": sum(text.startswith(("LDL", "STL")) for x in loops for text in x),
-            "hazard": any(map(sass.overwrites_a_running_wgmma, loops)),
-            "tensor_cores": sorted(set(instructions)),
-            "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
-        }
+        facts = {"call": name, "is_checked": kernel.hash in checked}
+        compiled[name, kernel.hash] = facts | describe(kernel)
+
+
+@cache
+def describe(kernel):
+    """Read what a binary shows. Only loops that use Hopper's tensor cores are looked into."""
+    ptx = kernel.asm["ptx"]
+    instructions = re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", ptx)
+    code = sass.MachineCode.of(kernel, bool(instructions) and kernel.metadata.target.arch == 90)
+    loops = code.matmul_loops()
+    return {
+        "kernel": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        "shared": kernel.metadata.shared,
+        "registers": code.registers,
+        "stack": code.stack,
+        "loop": max(map(len, loops), default=0),
+        "spills_in_loop": sum(text.startswith(("LDL", "STL")) for x in loops for text in x),
+        "hazard": any(map(sass.overwrites_a_running_wgmma, loops)),
+        "tensor_cores": sorted(set(instructions)),
+        "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
+    }
 
 
 def launch_check(case, device):
@@ -65,8 +71,10 @@ def launch_check(case, device):
 
 
 def weight(format, *shape):
+    """Allocate a weight in a format, which may name its activations, as `nvfp4+int8` does."""
+    format, _, activations = format.partition("+")
     scheme = scheme_for(format)
-    inputs = scheme and scheme.for_inputs(scheme.activation_choices[0])
+    inputs = scheme and scheme.for_inputs(activations or scheme.activation_choices[0])
     quantizer = inputs and ActivationQuantizer(triton.round_inputs, inputs)
     return triton.allocate(shape, scheme or torch.bfloat16, quantizer)
 
@@ -102,7 +110,14 @@ WIDE_HEADS = {
     "Next: gated": {"heads": 16, "kv_shape": (2, 256, 0)},
     "GLM-4.7-Flash: latent": {"heads": 20, "kv_shape": (1, 576, 512)},
 }
+INTEGERS = ("int8", "int8_channel", "int4", "int4+int8", "nvfp4+int8", "mxfp4+int8")
+INTEGERS += ("int8+none", "int8_channel+none")
 REAL_CALLS = {
+    **{
+        f"Integers: {format} experts, {tokens}": partial(experts, format, tokens)
+        for format in INTEGERS
+        for tokens in (1, 4096)
+    },
     **{
         f"Qwen3: {format} experts, {tokens}": partial(experts, format, tokens)
         for format in ("fp8_block", "nvfp4")

@@ -48,13 +48,15 @@ class MachineCode:
     instructions: dict[int, str]
 
     @classmethod
-    def of(cls, kernel):
+    def of(cls, kernel, has_instructions=True):
+        """Read a kernel's binary. Listing its instructions is the slow part."""
         with tempfile.NamedTemporaryFile() as file:
             file.write(kernel.asm["cubin"])
             file.flush()
             tools = triton.knobs.nvidia
             usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name])
-            listing = subprocess.check_output([tools.cuobjdump.path, "-sass", file.name])
+            command = tools.cuobjdump.path, "-sass", file.name
+            listing = subprocess.check_output(command) if has_instructions else b""
         registers, stack = re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups()
         lines = re.findall(r"/\*(\w+)\*/\s+(?:@\S+ )?([^;\n]+);", listing.decode())
         return cls(int(registers), int(stack), {int(at, 16): text.strip() for at, text in lines})
