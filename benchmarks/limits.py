@@ -1,7 +1,8 @@
-"""The machine's fp32 multiply-add peak and read bandwidth, and the expert matmul's share of each.
+"""The machine's fp32 multiply-add peak and read bandwidth, and the kernels' shares of them.
 
-The experts have the shapes of Granite and of Qwen3-30B-A3B. Each gets the same number of rows, and
-together they are far larger than the caches. All figures are the best of several runs.
+The shapes are those of Granite and of Qwen3-30B-A3B. Each expert gets the same number of rows.
+Attention is a step of 32 samples, each over 1,024 tokens of its own in BF16, on pages that they
+took in turns. Both read far more than the caches hold. All figures are the best of several runs.
 
 python benchmarks/limits.py
 """
@@ -16,15 +17,31 @@ import torch
 
 import lowroll
 from lowroll.formats import scheme_for
-from lowroll.kernels import ActivationQuantizer, ExpertWeights, load_backend
+from lowroll.kernels import (
+    PAGE_SIZE,
+    ActivationQuantizer,
+    ExpertWeights,
+    LayerCache,
+    PagedBatch,
+    load_backend,
+)
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.emit import F32, LANES, VECTOR, Value, operation
 from lowroll.kernels.cpu.encodings import FP32
+from lowroll.utils.memory import host_zeros
 
 from harness import THREADS, TOY, show
 
 SHAPES = {"Granite": (1024, 512), "Qwen3-30B-A3B": (2048, 768)}
-FORMATS = ("fp8_block", "nvfp4", "bf16")
+HEADS = {"Granite": (16, 8, 64), "Qwen3-30B-A3B": (32, 4, 128)}
+PRECISIONS = {
+    "int8": ("int8", "dynamic"),
+    "nvfp4, INT8 inputs": ("nvfp4", "int8"),
+    "fp8_block": ("fp8_block", "dynamic"),
+    "nvfp4": ("nvfp4", "none"),
+    "bf16": ("bf16", "none"),
+}
+SAMPLES, CONTEXT, LAYERS = 32, 1024, 8
 ROWS = (1, 8, 32, 128)
 TOP_K = 8
 WEIGHTS = 2**29
@@ -32,6 +49,9 @@ STEPS = 10**7
 VALUES = 2**28
 if TOY:
     SHAPES = {"Toy": (128, 128)}
+    HEADS = {"Toy": (4, 2, 32)}
+    PRECISIONS = {"int8": PRECISIONS["int8"]}
+    SAMPLES, CONTEXT, LAYERS = 2, 32, 1
     ROWS = (1, 8)
     WEIGHTS = 2**19
     STEPS = 100
@@ -100,14 +120,16 @@ def limits() -> tuple[float, float]:
     )
 
 
-def utilization(hidden: int, inner: int, format: str, peak: float, bandwidth: float) -> list[str]:
+def utilization(
+    hidden: int, inner: int, format: str, activations: str, peak: float, bandwidth: float
+) -> list[str]:
     backend = load_backend("cpu")
     scheme = scheme_for(format)
     stacks = []
     count = WEIGHTS // (3 * hidden * inner * TOP_K) * TOP_K
     inputs = None
-    if format == "fp8_block":
-        inputs = ActivationQuantizer(backend.round_inputs, scheme.for_inputs("dynamic"))
+    if activations != "none":
+        inputs = ActivationQuantizer(backend.round_inputs, scheme.for_inputs(activations))
     for shape in ((inner, hidden), (inner, hidden), (hidden, inner)):
         one = torch.randn(1, *shape).bfloat16() / 32
         one = lowroll.quantize(one, format) if scheme else one
@@ -126,16 +148,33 @@ def utilization(hidden: int, inner: int, format: str, peak: float, bandwidth: fl
     return cells
 
 
+def attention_rate(heads: int, kv_heads: int, dim: int) -> float:
+    """Measure the bytes of keys and values that attention reads in a second."""
+    backend = load_backend("cpu")
+    tables = torch.arange(SAMPLES * CONTEXT // PAGE_SIZE).view(-1, SAMPLES).T.contiguous()
+    shape = tables.numel(), *backend.page_shape(kv_heads, dim)
+    layers = [LayerCache(host_zeros(shape, torch.bfloat16).normal_()) for _ in range(LAYERS)]
+    samples, queries = torch.arange(SAMPLES), torch.randn(SAMPLES, heads, dim)
+    batch = PagedBatch(torch.full_like(samples, CONTEXT - 1), samples, samples, tables)
+    seconds = best(
+        lambda: [backend.attention(queries, each, batch, dim**-0.5) for each in layers], 10
+    )
+    return sum(each.pages.nbytes for each in layers) / seconds
+
+
 def main() -> None:
     torch.set_num_threads(THREADS)
     peak, bandwidth = limits()
     print(f"{peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
     rows = (
-        [f"{name}, {format}", *utilization(*shape, format, peak, bandwidth)]
+        [f"{name}, {label}", *utilization(*shape, *precision, peak, bandwidth)]
         for name, shape in SHAPES.items()
-        for format in FORMATS
+        for label, precision in PRECISIONS.items()
     )
     show(["Rows an expert", *map(str, ROWS)], *rows)
+    rates = {name: attention_rate(*heads) for name, heads in HEADS.items()}
+    rows = ([name, f"{rate / 1e9:.1f}", f"{rate / bandwidth:.0%}"] for name, rate in rates.items())
+    show(["Attention over own tokens", "GB/s", "Of reading"], *rows)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from torch import Tensor
 from lowroll.engine.sequence import Sequence
 from lowroll.kernels import PAGE_SIZE
 from lowroll.model import InferenceModel
+from lowroll.utils.memory import HOST, host_zeros
 
 
 def pages_for(tokens: int) -> int:
@@ -39,8 +40,9 @@ class KVCache:
         self.num_states = states if model.state_shapes else 0
         self.device = model.device
         empty = partial(torch.empty, device=model.device)
+        allocate = host_zeros if model.device == HOST else empty
         self.pages = {
-            name: empty(pages + 1, *model.backend.page_shape(*shape), dtype=dtype)
+            name: allocate((pages + 1, *model.backend.page_shape(*shape)), dtype=dtype)
             for name, shape in model.kv_shapes.items()
         }
         self.states = {

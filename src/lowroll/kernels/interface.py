@@ -142,7 +142,7 @@ class ExpertWeights:
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """Llama's layer, for a backend that has `decoder_layer`. No scale in it is static.
+    """Llama's layer, for a backend that has `decoder_layers`. No scale in it is static.
 
     Attributes:
         norms: the weights and epsilons of the norms of the input, queries, keys and experts.
@@ -289,5 +289,10 @@ class FusedKernels(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Run `linear`, `route` and `experts` on [1, T, K]. Return the result and the ids."""
 
-    def decoder_layer(self, layer: DecoderLayer) -> Callable[..., tuple[Tensor, Tensor]]:
-        """Bind a layer to its weights, as a function from its input to its output and its ids."""
+    def decoder_layers(
+        self, layers: Sequence[DecoderLayer]
+    ) -> Callable[..., tuple[Tensor, Tensor]]:
+        """Bind consecutive layers, whose caches have one shape, to their weights.
+
+        The result maps their input to their output and their experts' ids [layers, T, top_k].
+        """

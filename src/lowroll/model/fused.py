@@ -1,17 +1,16 @@
-"""A whole decoder layer as one kernel call, where it is Llama's and the backend has such a call."""
+"""Decoder layers as one kernel call, where they are Llama's and the backend has such a call."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowroll.kernels import DecoderLayer, LayerCache
+from lowroll.kernels import DecoderLayer
 from lowroll.model.attention import GroupedAttention
 from lowroll.model.layers import ForwardBatch, Layer, LayerContext, RMSNorm
 from lowroll.model.moe import Mlp, Moe
-from lowroll.model.positions import CosSin
+from lowroll.model.positions import CosSin, PositionTable
 from lowroll.model.weights import ModelWeights
 
 _NAMED_CHILDREN = ("input_layernorm", "self_attn", "post_attention_layernorm")
@@ -51,7 +50,7 @@ def _adds_as_llama(hf_module: Any) -> bool:
     return torch.allclose(layer(x.clone(), position_embeddings=None), expected, rtol=1e-9)
 
 
-def can_fuse(hf_module: Any, weights: ModelWeights) -> bool:
+def _can_fuse(hf_module: Any, weights: ModelWeights) -> bool:
     """Say whether a module, whose children have been replaced, is a layer that one call runs."""
     if weights.input_scales or not weights.kernels.fused:
         return False
@@ -68,41 +67,60 @@ def can_fuse(hf_module: Any, weights: ModelWeights) -> bool:
     return fits and _adds_as_llama(hf_module)
 
 
-class FusedLayer(Layer):
-    """A decoder layer in one call: norm, attention, residual, norm, MLP or experts, residual."""
+def fuse_layers(context: LayerContext, decoder: nn.Module, weights: ModelWeights) -> None:
+    """Replace the decoder layers that the backend can run in one call.
+
+    If all of them can, on the same angles and with like caches, a single call runs them all.
+    """
+    fusable = {name: each for name, each in decoder.named_modules() if _can_fuse(each, weights)}
+    shapes = {each.self_attn.kv_shape for each in fusable.values()}
+    tables = sum(isinstance(each, PositionTable) for each in decoder.modules())
+    if [*fusable.values()] == [*getattr(decoder, "layers", [])] and len(shapes) == tables == 1:
+        decoder.layers = nn.ModuleList(
+            [FusedLayers(context, "layers", [*fusable.values()], weights)]
+        )
+        return
+    for name, hf_module in fusable.items():
+        decoder.set_submodule(name, FusedLayers(context, name, [hf_module], weights))
+
+
+class FusedLayers(Layer):
+    """Decoder layers in one call: norm, attention, residual, norm, MLP or experts, residual."""
 
     def __init__(
-        self, context: LayerContext, name: str, hf_module: Any, weights: ModelWeights
+        self, context: LayerContext, name: str, hf_modules: list[Any], weights: ModelWeights
     ) -> None:
-        super().__init__(context, name, hf_module)
-        self.hf_module = hf_module
+        super().__init__(context, name, None)
+        self.hf_modules = nn.ModuleList(hf_modules)
         self._fused_calls = weights.fused_calls
-        self._attention_name = hf_module.self_attn.name
-        self._mlp_name = _mlp_of(hf_module).name
+        self._attention_names = [each.self_attn.name for each in hf_modules]
+        self._mlp_names = [_mlp_of(each).name for each in hf_modules]
 
-    def _bind(self) -> Callable[..., tuple[Tensor, Tensor]]:
-        """Bind the backend's call to the present weights."""
-        input_norm, attention, mlp_norm = (getattr(self.hf_module, key) for key in _NAMED_CHILDREN)
+    def _describe(self, hf_module: Any) -> DecoderLayer:
+        """Describe a layer with its present weights."""
+        input_norm, attention, mlp_norm = (getattr(hf_module, key) for key in _NAMED_CHILDREN)
         norms = input_norm, attention.q_norm, attention.k_norm, mlp_norm
-        mlp = _mlp_of(self.hf_module)
-        layer = DecoderLayer(
+        mlp = _mlp_of(hf_module)
+        return DecoderLayer(
             [(norm.vector("weight"), norm.epsilon) if norm else (None, 0.0) for norm in norms],
             [self.weights.matrices[f"{attention.name}.{p}_proj.weight"][0] for p in "qkvo"],
             attention.kv_shape[1],
             attention.scale,
-            getattr(self.hf_module, "residual_multiplier", 1.0),
+            getattr(hf_module, "residual_multiplier", 1.0),
             mlp.expert_weights(),
             *(mlp.router_arguments() if isinstance(mlp, Moe) else ()),
         )
-        assert self.weights.kernels.fused
-        return self.weights.kernels.fused.decoder_layer(layer)
 
     def forward(
         self, hidden_states: Tensor, batch: ForwardBatch, position_embeddings: CosSin, **_: object
     ) -> Tensor:
         if (call := self._fused_calls.get(self.name)) is None:
-            call = self._fused_calls[self.name] = self._bind()
-        cache = LayerCache(batch.pages[self._attention_name])
-        y, topk_ids = call(hidden_states, position_embeddings, cache, batch.paged)
-        self.context.topk_ids[self._mlp_name] = topk_ids  # a dense MLP's are never read
+            fused = self.weights.kernels.fused
+            assert fused
+            call = fused.decoder_layers([self._describe(each) for each in self.hf_modules])
+            self._fused_calls[self.name] = call
+        pages = [batch.pages[name] for name in self._attention_names]
+        y, topk_ids = call(hidden_states, position_embeddings, pages, batch.paged)
+        # A dense MLP's are never read.
+        self.context.topk_ids.update(zip(self._mlp_names, topk_ids.unbind(), strict=True))
         return y

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowroll.model.attention import Attention
-from lowroll.model.fused import FusedLayer, can_fuse
+from lowroll.model.fused import fuse_layers
 from lowroll.model.layers import ForwardBatch, Layer, LayerContext
 from lowroll.model.positions import POSITION_CHUNK, PositionTable
 from lowroll.model.recurrent import Recurrent
@@ -48,10 +48,8 @@ class InferenceModel:
         self._num_positions = 0
 
     def fuse_layers(self, weights: ModelWeights) -> None:
-        """Replace each decoder layer that the backend can run in one call by a `FusedLayer`."""
-        for name, module in list(self.decoder.named_modules()):
-            if can_fuse(module, weights):
-                self.decoder.set_submodule(name, FusedLayer(self._context, name, module, weights))
+        """Replace the decoder layers that the backend can run in one call."""
+        fuse_layers(self._context, self.decoder, weights)
 
     def ensure_positions(self, length: int) -> int:
         """Grow the position tables to cover `length` tokens, and return how many they now cover."""

@@ -1,11 +1,13 @@
-"""Measuring memory, and refusing work that does not fit in it."""
+"""Measuring and allocating memory, and refusing work that does not fit in it."""
 
 import gc
+import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -14,6 +16,7 @@ from lowroll.errors import LowrollError
 HOST = torch.device("cpu")
 """The device of host memory. Any other counts as a GPU."""
 
+_CACHE_LINE = 64
 _CGROUP = Path("/sys/fs/cgroup")
 # A container's limit, and the line of memory.stat that counts what it cannot drop: v2, then v1.
 _CGROUP_FILES = (
@@ -68,6 +71,20 @@ def release(device: torch.device) -> None:
     if device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def host_zeros(shape: Sequence[int], dtype: torch.dtype, room: int = 0) -> torch.Tensor:
+    """Allocate zeros from a cache line on, with `room` bytes after. They take memory once used.
+
+    Unlike torch, NumPy asks for huge pages, in which scattered reads are much faster.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
+        return torch.empty(shape, dtype=dtype, device=HOST)
+    memory = np.zeros(size + _CACHE_LINE + room, np.uint8)
+    # The room is part of the tensor's storage, so that a copy has it too.
+    data = torch.from_numpy(memory[-memory.ctypes.data % _CACHE_LINE :])[:size]
+    return data.view(dtype).view(*shape)
 
 
 def format_bytes(nbytes: float) -> str:

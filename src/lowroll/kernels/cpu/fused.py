@@ -1,9 +1,9 @@
-"""A Llama-style layer and a plain MoE block, each in one call and with the bits of its parts.
+"""Llama-style layers, or a plain MoE block, in one call and with the bits of their parts.
 
 Weights push Python out of the caches, so with few tokens the calls cost as much as the work.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from lowroll.kernels.cpu.linear import matmul, project
 from lowroll.kernels.cpu.packing import Operand, PackedWeight, unpack
 from lowroll.kernels.cpu.routing import RoutingArgs, routing_args, select_experts
 from lowroll.kernels.cpu.rowwise import normalize, rotate
+from lowroll.kernels.cpu.tables import array_at, read_row, table_of
 from lowroll.kernels.cpu.threads import parallel_for
 from lowroll.kernels.interface import DecoderLayer, ExpertWeights, LayerCache, PagedBatch
 from lowroll.routing import Routing
@@ -90,21 +91,23 @@ def _project_all(x: Array, operands: tuple[Operand, ...]) -> tuple[Array, Array,
     return matmul(shared, q), matmul(for_k, k), matmul(for_v, v)
 
 
-@kernel
+_LayerArgs = tuple[
+    tuple[_Norm, ...],
+    tuple[Operand, ...],
+    tuple[int, float, float],
+    tuple[Operand, Array, RoutingArgs],
+    MoeArgs,
+]
+"""A layer's norms, projections, scalars, router and experts."""
+
+
+@helper
 def _decoder_layer(
-    x: Array,
-    angles: tuple[Array, Array],
-    pages: Array,
-    batch: tuple[Array, ...],
-    norms: tuple[_Norm, ...],
-    projections: tuple[Operand, ...],
-    scalars: tuple[int, float, float],
-    router: tuple[Operand, Array, RoutingArgs],
-    block: MoeArgs,
+    x: Array, angles: tuple[Array, Array], pages: Array, batch: tuple[Array, ...], layer: _LayerArgs
 ) -> tuple[Array, Array]:
     """Run attention and then the MLP or experts, each with its norm and residual."""
     positions, sequences, slots, tables = batch
-    dim, scale, multiplier = scalars
+    norms, projections, (dim, scale, multiplier), router, block = layer
     tokens = len(x)
     q, k, v = _project_all(_rms_norm(x, norms[0]), projections[:3])
     queries = _rms_norm(q, norms[1]).reshape(tokens, q.shape[1] // dim, dim)
@@ -133,11 +136,26 @@ def _decoder_layer(
     return y, ids
 
 
-def decoder_layer(layer: DecoderLayer) -> Callable[..., tuple[Tensor, Tensor]]:
-    """Bind a layer, as a function from its input [1, T, K] to its output and its experts' ids.
+@kernel
+def _decoder_layers(
+    x: Array,
+    angles: tuple[Array, Array],
+    caches: tuple[Array, Array],
+    batch: tuple[Array, ...],
+    layers: tuple[Array, _LayerArgs],
+    topk_ids: Array,
+) -> Array:
+    """Run the layers in a table. They and their caches come with the first, as a pattern."""
+    for index in range(len(topk_ids)):
+        pages, layer = array_at(caches[0][index], caches[1]), read_row(layers[0][index], layers[1])
+        x, ids = _decoder_layer(x, angles, pages, batch, layer)
+        for token in range(len(ids)):
+            for rank in range(ids.shape[1]):
+                topk_ids[index, token, rank] = ids[token, rank]
+    return x
 
-    It holds the weights by their addresses, so it is good for as long as they are.
-    """
+
+def _layer_args(layer: DecoderLayer) -> _LayerArgs:
     projections = tuple(weight.operand for weight in layer.projections)
     # A dense MLP has a top_k of 0, and stand-ins of the right types for the rest.
     router = projections[0], optional(None), (0, *routing_args(Routing(top_k=1), 1, None)[1:])
@@ -146,18 +164,30 @@ def decoder_layer(layer: DecoderLayer) -> Callable[..., tuple[Tensor, Tensor]]:
         router = layer.router.operand, optional(layer.bias), method
     norms = tuple((optional(weight), epsilon) for weight, epsilon in layer.norms)
     scalars = layer.head_dim, float(layer.scale), float(layer.multiplier)
-    fixed = norms, projections, scalars, router, moe_args(layer.experts)
+    return norms, projections, scalars, router, moe_args(layer.experts)
+
+
+def decoder_layers(layers: Sequence[DecoderLayer]) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Bind layers, as a function from their input [1, T, K] to their output and experts' ids.
+
+    It holds the weights by their addresses, so it is good for as long as they are.
+    """
+    bound = [_layer_args(layer) for layer in layers]
+    table = table_of(bound)
+    top_k = max(layer.routing.top_k if layer.routing else 1 for layer in layers)
 
     def run(
-        x: Tensor, angles: tuple[Tensor, Tensor], cache: LayerCache, batch: PagedBatch
+        x: Tensor, angles: tuple[Tensor, Tensor], pages: Sequence[Tensor], batch: PagedBatch
     ) -> tuple[Tensor, Tensor]:
         values = array(x)[0]
         cos, sin = array(angles[0]), array(angles[1])
-        assert values.shape == (len(cos), len(norms[0][0]))
+        assert values.shape == (len(cos), len(bound[0][0][0][0]))
         assert values.dtype == np.float32
+        caches = np.array([each.data_ptr() for each in pages]), pages_of(LayerCache(pages[0]))
         indices = batch.positions, batch.sequences, batch.slots, batch.block_tables
+        ids = np.empty((len(bound), len(values), top_k), np.int64)
         arrays = tuple(map(array, indices))
-        out, ids = _decoder_layer(values, (cos, sin), pages_of(cache), arrays, *fixed)
+        out = _decoder_layers(values, (cos, sin), caches, arrays, (table, bound[0]), ids)
         return torch.from_numpy(out[None]), torch.from_numpy(ids)
 
     return run

@@ -1,6 +1,5 @@
 """Packed weights: the layout in which the CPU kernels read them."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from lowroll.formats import E4M3, QuantizedTensor, Scheme
 from lowroll.kernels.cpu.activations import InputRecipe, input_recipe
-from lowroll.kernels.cpu.emit import CACHE_LINE
 from lowroll.kernels.cpu.encodings import CODED, DECODED, PLAIN
 from lowroll.kernels.cpu.gemm import decode_block, emit_decoding, emit_matmul
 from lowroll.kernels.cpu.integer_dot import WORD
@@ -20,6 +18,7 @@ from lowroll.kernels.cpu.quantize import is_transposed, quantize, quantize_into
 from lowroll.kernels.cpu.transpose import read_panels, write_panels
 from lowroll.kernels.inputs import ActivationQuantizer
 from lowroll.kernels.interface import StackShape, Storage
+from lowroll.utils.memory import host_zeros
 
 ROOM = LONGEST_SUM * PANEL
 """The bytes that may be read past a weight's end: the rest of a group, or a tile's `LEAD`."""
@@ -42,15 +41,6 @@ def _decode(block: int, address: int, weight: WeightView, index: int, out: Array
     for part in range(weight.panels):
         panel = index * weight.panels + part
         decode_block(address, weight, panel, k, out, k * width + part * PANEL, width)
-
-
-def _zeros(layout: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Allocate zeros from a cache line on, with room to read ahead. NumPy asks for huge pages."""
-    size = math.prod(layout) * dtype.itemsize
-    memory = np.zeros(size + CACHE_LINE + ROOM, np.uint8)
-    # The room is part of the tensor's storage, so that a copy has it too.
-    data = torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :])[:size]
-    return data.view(dtype).view(layout) if size else torch.empty(0)
 
 
 def _kind_of(storage: Storage, quantizer: ActivationQuantizer | None) -> WeightKind:
@@ -90,8 +80,8 @@ class PackedWeight:
             dtype = storage
             length = inputs
         self._sizes = inputs, outputs, panels, count
-        self._data = _zeros((count, panels, length, PANEL), dtype)
-        self._scales = _zeros((count, panels, groups, PANEL), scale_dtype)
+        self._data = host_zeros((count, panels, length, PANEL), dtype, ROOM)
+        self._scales = host_zeros((count, panels, groups, PANEL), scale_dtype)
         self._factors = torch.ones(count, panels, -(-inputs // BLOCK_K), dtype=torch.float32)
         self._update_addresses()
 
