@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from lowroll import Engine
 from lowroll.analysis.audit import auditor, report, trainer
 from lowroll.analysis.audit.results import AUDIT_FORMAT
 from lowroll.analysis.audit.variant_run import VariantRun
+from lowroll.formats import FP32
+from lowroll.formats.scheme import integer_scheme
 from lowroll.tasks import BUILT_IN_PROMPTS
 
 import families
@@ -110,6 +113,19 @@ def test_the_checkpoint_runs_as_stored_and_the_command_trains_in_its_precision(
     trained = Engine(source, config["rollout"]["format"], calibration=folders.PROMPTS)
     layouts = ([(e.scheme, e.activations) for e in each.plan.entries] for each in (trained, engine))
     assert next(layouts) == next(layouts)
+
+
+@pytest.mark.long
+def test_integers_with_fp32_scales_are_audited_as_stored(audit, command, source):
+    plan = Engine(source, "int4").plan
+    theirs = integer_scheme(4, 32, FP32)
+    entries = tuple(replace(e, scheme=e.scheme and theirs) for e in plan.entries)
+    checkpoint = folders.convert(source, "theirs", replace(plan, entries=entries))
+    found = audit(checkpoint, source)
+    assert (found["checkpoint"]["format"], found["checkpoint"]["findings"]) == ("int4", [])
+    kl = kl_by_hand(Engine(checkpoint), source, families.model("qwen3_moe"))
+    assert found["variants"][1]["full_kl"]["value"] == kl
+    assert run_recommended(command, found)["model"] == str(source)
 
 
 @pytest.mark.long

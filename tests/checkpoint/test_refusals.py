@@ -115,11 +115,14 @@ def test_no_published_index_stops_the_download(shared, name, downloads, tmp_path
         (FP8 | {"moe_quant_algo": "NVFP4"}, 'moe_quant_algo is "NVFP4"'),
         (FP8 | {"store_dtype": "mxfp4"}, 'store_dtype is "mxfp4"'),
         (compressed(symmetric=False), "symmetric is false"),
-        (compressed(num_bits=8), "num_bits is 8"),
+        (compressed(num_bits=3), "num_bits is 3"),
         (compressed(actorder="group"), 'actorder is "group"'),
-        (compressed(strategy="channel"), 'strategy is "channel"'),
+        (compressed(strategy="tensor"), 'strategy is "tensor"'),
         (compressed(group_size=-1), "group_size is -1"),
-        (compressed({"type": "int", "num_bits": 8}), "input_activations is"),
+        (compressed({"type": "int", "num_bits": 8}), "int4 takes no static activations"),
+        (compressed({"type": "int", "num_bits": 4, "dynamic": True}), "num_bits is 4"),
+        (compressed({"type": "float", "num_bits": 8, "dynamic": True}), 'type is "float"'),
+        (compressed({"type": "int", "num_bits": 8, "symmetric": False}), "symmetric is false"),
     ],
 )
 def test_a_declaration_that_cannot_be_followed_stops_the_download(

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import lowroll
-from lowroll import Engine, LowrollError
+from lowroll import Engine
 from lowroll.checkpoint import TensorHeader, pretrained
 from lowroll.checkpoint.writer.layout import Layout
 from lowroll.conversion.check import check
-from lowroll.formats import FORMATS
+from lowroll.formats import FORMATS, scheme_for
 from lowroll.weights import named_tensors
 
 import folders
@@ -217,18 +217,28 @@ def test_int4_converts_to_every_format_as_its_values_do(written, format, tmp_pat
     assert all(same_bits(ours[key], values) for key, values in expected.items())
 
 
-def test_int4_is_compared_with_its_source_and_is_not_run_as_stored(written, tmp_path):
+def test_int4_is_compared_with_its_source(written, tmp_path):
     files = written(K25)
     key = "language_model.model.layers.1.mlp.experts.2.up_proj.weight"
     swapped = files.stored | {f"{key}_packed": files.stored[f"{key}_packed"].flip(-1)}
     folder = vendors.save(tmp_path / "faulty", files.configs, swapped)
     assert findings(folder, against=files.twin) == {"large-error": [key]}
-    with pytest.raises(LowrollError, match="declares int4, which lowroll reads, but neither runs"):
-        Layout.load(files.folder)
+
+
+def test_an_update_of_kimis_int4_with_its_own_values_has_the_published_bytes(written):
+    files = written(K25)
+    layout = Layout.load(files.folder)
+    sent = dict(layout.tensors(layout.quantize(files.right.items())))
+    experts = {key for key in files.stored if ".mlp.experts." in key}
+    assert experts == {key for key in sent if ".mlp.experts." in key}
+    for key in experts:
+        # Moonshot's shapes are int32, and llm-compressor's int64. Servers copy either.
+        ours = sent[key].int() if key.endswith("_shape") else sent[key]
+        assert same_bits(ours, files.stored[key]), key
 
 
 @pytest.mark.exhaustive
-def test_the_engine_quantizes_a_text_model_in_int4_again(written, tmp_path):
+def test_the_engine_runs_kimis_int4_as_stored_or_quantizes_it_again(written, tmp_path):
     """Kimi K2 Thinking is K2.5's text model by itself."""
     files = written(K25)
     prefix = "language_model."
@@ -239,8 +249,9 @@ def test_the_engine_quantizes_a_text_model_in_int4_again(written, tmp_path):
             del config["quantization_config"]
         text = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
         sources.append(vendors.save(tmp_path / label, {"config.json": config}, text))
-    with pytest.raises(LowrollError, match=r"declares int4.*Name a format"):
-        Engine(sources[0])
+    stored = Engine(sources[0])
+    assert {entry.scheme for entry in stored.plan.entries} == {None, scheme_for("int4")}
+    assert same_rollouts(*map(folders.sample, (stored, Engine(sources[1], stored.plan))))
     assert same_rollouts(*(folders.sample(Engine(source, "fp8_block")) for source in sources))
 
 

@@ -18,6 +18,9 @@ CONVERTED += ("Super-120B-A12B-FP8", "Qwen3.5-35B", "Step-3.7-Flash-FP8")
 CASES = [(name, None) for name in vendors.RELEASES]
 CASES += [("deepseek-ai--DeepSeek-R1", "fp8_channel")]
 CASES += [
+    (name, "int4") for name in vendors.RELEASES if re.search("tai--Kimi-K2.5|Flash-FP8", name)
+]
+CASES += [
     (name, format)
     for name in vendors.RELEASES
     for format in ("fp8_block", "nvfp4")
@@ -54,7 +57,8 @@ def results(shared, tmp_path_factory):
         folder = folders.convert(folder, root / "out", format, keep=keep) if format else folder
         loaded[name, format] = as_vllm_takes_it(folder, root / "served")
         # We do not know how Step's own ignore list names its prediction layers.
-        is_known = format or not name.endswith("Flash-FP8")
+        # From compressed-tensors, vLLM cannot load them at all.
+        is_known = format not in (None, "int4") or not name.endswith("Flash-FP8")
         tasks[str(root / "served")] = is_known and any(part in name for part in WITH_DRAFT)
     run_beside(VLLM, PEER_PROGRAMS / "vllm_load.py", json.dumps(tasks), **VLLM_VARIABLES)
     return {

@@ -146,7 +146,8 @@ def test_what_convert_writes_passes_and_has_its_formats_error(source, converted,
     report = check(converted(spec, model_type), against=source(model_type))
     assert (report.dialect, report.format, report.findings) == (*spec, ())
     assert len(report.errors) == report.weights
-    least, most = (0.09, 0.125) if "fp4" in spec[1] else (0.02, 0.03)
+    by_type = {"int8": (0.004, 0.008), "int4": (0.09, 0.105), "fp4": (0.09, 0.125)}
+    least, most = next((by_type[key] for key in by_type if key in spec[1]), (0.02, 0.03))
     for name, error in report.errors.items():
         linear = name.endswith("proj.weight") and spec != GPT_OSS
         assert least < error < most if linear or name.endswith("_proj") else error == 0, name

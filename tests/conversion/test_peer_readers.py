@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 import lowroll
 from lowroll import Engine
 from lowroll.checkpoint import Checkpoint
+from lowroll.conversion.check import check
+from lowroll.formats import scheme_for
 from lowroll.weights import shards_of
 from lowroll.weights.shards import split_parts
 
@@ -25,6 +27,7 @@ from outside import PEER_PROGRAMS, run_beside
 WHOLE_BLOCKS = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4}
 QWEN = {**WHOLE_BLOCKS, "moe_intermediate_size": 128, "head_dim": 64, "num_experts": 3}
 BF16_STEP = 2**-7
+COMPANIONS = ("_scale", "_point", "_shape")
 
 
 def run_peer(requirements, program, *arguments):
@@ -37,7 +40,7 @@ def assert_same_weights(folder, theirs, tolerance=BF16_STEP):
     plan = lowroll.plan(folder, "bf16")
     stored = Checkpoint(folder).stored_plan(plan)
     whole = {name: t for name, t in folders.tensors(folder).items() if name in stored.kept}
-    whole |= {name: t for name, t in theirs.items() if not name.endswith(("_scale", "_point"))}
+    whole |= {name: t for name, t in theirs.items() if not name.endswith(COMPANIONS)}
     for shard in shards_of(plan, whole.items()):  # which refuses an incomplete set
         if shard.entry.is_matrix:
             matrix = ours[shard.entry.name]
@@ -103,14 +106,19 @@ def test_where_transformers_loads_wrong_weights_there_is_a_warning(
 
 # Each case is a reader of read.py, a model type, a dialect, a format and activations.
 READ = [
-    *(("dequantizer", "qwen3_moe", *each) for each in folders.WRITABLE if "compressed" in each[0]),
+    *(
+        ("dequantizer", "qwen3_moe", *each)
+        for each in folders.WRITABLE
+        # It ignores the declared format, and takes all W8A8 for unpacked. transformers reads this.
+        if "compressed" in each[0] and each[1:] != ("int8", "dynamic")
+    ),
     ("dequantizer", "granitemoe", "compressed-tensors", "nvfp4", "none"),
     *(("modelopt", "qwen3_moe", *each) for each in folders.WRITABLE if each[0] == "modelopt"),
     *(
         ("transformers", model_type, "compressed-tensors", format, None)
         for model_type, formats in {
-            "qwen3_moe": ["fp8_tensor", "fp8_channel", "mxfp4"],
-            "llama": ["fp8_block", "nvfp4", "mxfp8"],
+            "qwen3_moe": ["fp8_tensor", "fp8_channel", "mxfp4", "int8", "int4"],
+            "llama": ["fp8_block", "nvfp4", "mxfp8", "int8_channel"],
         }.items()
         for format in formats
     ),
@@ -136,6 +144,8 @@ def test_a_peer_reads_what_lowroll_writes(read_by_peers, case):
     reader = case[0]
     folder = read_by_peers[case]
     tolerance = 2**-22 if reader == "modelopt" else BF16_STEP
+    if reader == "dequantizer" and case[3].startswith("int"):
+        tolerance = 0 if case[3] == "int8_channel" else BF16_STEP / 2  # in the scales' dtype
     assert_same_weights(folder, torch.load(folder / f"{reader}.pt"), tolerance)
 
 
@@ -151,6 +161,7 @@ MIXED = {
         "weights": NVFP4 | {"scale_dtype": "torch.float8_e4m3fn"},
     },
 }
+INT4_32 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
 STATIC = {"calibrate": True, "kv_cache_scheme": FLOAT8 | {"strategy": "tensor"}}
 WRITTEN = {
     ("granitemoe", "fp8_block", "dynamic"): {"scheme": "FP8_BLOCK"},
@@ -164,6 +175,13 @@ WRITTEN = {
     ("qwen3_moe", "mxfp4", "none"): {"scheme": "MXFP4A16"},
     ("llama", "mxfp8", "dynamic"): {"scheme": "MXFP8"},
     ("qwen3_moe", "fp8_channel+nvfp4", "none"): {"config_groups": MIXED},
+    ("qwen3_moe", "int8_channel", "dynamic"): {"scheme": "W8A8"},
+    ("qwen3_moe", "int8", "none"): {"scheme": "W8A16", "dtype": "float16"},
+    ("qwen3_moe", "int4", "none"): {"scheme": "W4A16"},
+    ("llama", "int4", "int8"): {"scheme": "W4A8", "dtype": "float32"},
+    ("granitemoe", "int4", "none"): {
+        "config_groups": {"all": {"targets": ["Linear"], "weights": INT4_32}}
+    },
 }
 
 
@@ -178,6 +196,17 @@ def compressed(sources, tmp_path_factory):
     return outs
 
 
+def assert_held_as_stored(engine, folder, source):
+    """Check that llm-compressor's integers keep their scheme, and the code that we never make."""
+    checkpoint = Checkpoint(folder)
+    shard = next(shard for shard in checkpoint.shards(engine.plan) if shard.entry.scheme)
+    scheme = shard.values.scheme
+    assert scheme == shard.entry.scheme
+    assert scheme.element.decode(shard.values.codes).min() == -scheme.element.largest - 1
+    assert (scheme == scheme_for(scheme.name)) == (scheme.block[1] in (None, 32))
+    assert not check(folder, against=source).findings
+
+
 @pytest.mark.peer
 @pytest.mark.parametrize("case", WRITTEN, ids="-".join)
 def test_lowroll_reads_what_llm_compressor_writes(sources, compressed, case):
@@ -186,7 +215,7 @@ def test_lowroll_reads_what_llm_compressor_writes(sources, compressed, case):
     if "+" not in format:
         assert_same_weights(folder, torch.load(folder / "dequantizer.pt"))
     source = folders.matrices(sources[model_type])
-    limit = 0.13 if "fp4" in format else 0.04
+    limit = 0.13 if "4" in format else 0.04
     assert max(folders.error(v, source[k]) for k, v in folders.matrices(folder).items()) < limit
 
     has_kv = "kv_cache_scheme" in WRITTEN[case]
@@ -194,6 +223,8 @@ def test_lowroll_reads_what_llm_compressor_writes(sources, compressed, case):
     engine = Engine(folder, kv_format=kv_format)
     assert engine.plan.format == format
     assert {e.activations for e in engine.plan.entries if e.scheme} == {activations}
+    if format.startswith("int"):
+        assert_held_as_stored(engine, folder, sources[model_type])
     assert len(Checkpoint(folder).scales(engine.plan).kv) == 3 * has_kv
     # A scale taken the wrong way round would leave far less of the model than our own codes do.
     calibration = [list(range(1, 33)), list(range(200, 232))] if activations == "static" else None

@@ -43,6 +43,18 @@ def test_each_release_gets_the_tensors_of_convert_by_its_own_routes(mock, versio
     )
 
 
+def test_experts_in_int4_get_the_tensors_of_convert(tmp_path):
+    old, new = (tiny.model("qwen3_moe", seed, **tiny.BLOCKS) for seed in (0, 1))
+    only_experts = {"keep": ["self_attn", "layers.1"]}
+    source = tiny.save(old, tmp_path / "model")
+    mock = MockSglang(folders.convert(source, tmp_path / "served", "int4", **only_experts))
+    with running(mock) as url:
+        assert lowroll.connect(url, transport="ipc").sync(new) == 1
+    converted = folders.convert(new, tmp_path / "new", "int4", **only_experts)
+    assert any(name.endswith(".weight_shape") for name in mock.received)
+    assert_same_tensors(mock.received, folders.tensors(converted))
+
+
 @pytest.mark.parametrize(
     ("format", "info", "message"),
     [
@@ -50,6 +62,7 @@ def test_each_release_gets_the_tensors_of_convert_by_its_own_routes(mock, versio
         ("fp8", {"dp_size": 2}, "a broadcast does not reach"),
         ("fp8_channel", {"version": "0.5.12"}, "does not repack fp8_channel"),
         ("nvfp4", {}, "cannot take updates in NVFP4 with BF16 inputs"),
+        ("int4", {}, "cannot take updates of linear layers in int4"),
     ],
 )
 def test_what_a_release_cannot_take_is_refused_before_the_pause(tmp_path, format, info, message):

@@ -33,7 +33,7 @@ def start_vllm(model, format, *options, tp_size=1, plugin=True, name=None):
     # This build's `vllm serve` does not start, and on a CPU it cannot return experts.
     arguments = ["-m", "vllm.entrypoints.openai.api_server", "--enforce-eager", "--model"]
     arguments += [w for w in words[words.index("serve") + 1 :] if "routed-experts" not in w]
-    if format != "bf16":
+    if format == "fp8_block":
         arguments += ["--quantization", "lowroll"]
     if not plugin:
         arguments += ["--weight-transfer-config", '{"backend": "nccl"}']

@@ -120,12 +120,12 @@ def _as_published(config):
         config |= {"use_mixed_mlp_moe": True, "use_qk_norm": True}
 
 
-def convert(model_type, root, seed=0):
-    """Write a family's checkpoint in block FP8, and return its folder."""
-    _, keep = FAMILIES[model_type]
+def convert(model_type, root, seed=0, format="fp8_block", keep=None):
+    """Write a family's checkpoint, and return its folder."""
+    keep = keep or FAMILIES[model_type][1]
     source = tiny.save(policy(model_type, seed), root / f"{model_type}-{seed}-source")
     folders.edit_json(source / "config.json", _as_published)
-    return folders.convert(source, root / f"{model_type}-{seed}", "fp8_block", keep=keep)
+    return folders.convert(source, root / f"{model_type}-{seed}", format, keep=keep)
 
 
 def write_buckets(folder, hf_model):

@@ -74,7 +74,16 @@ def expose(request, tmp_path):
     return serving.served if request.param == "http" else watched
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("expose", "format"),
+    [
+        # The stream is the same on both, so each format takes turns.
+        pytest.param(transport, format, marks=pytest.mark.long if (i + j) % 2 else ())
+        for i, transport in enumerate(("http", "folder"))
+        for j, format in enumerate(FORMATS)
+    ],
+    indirect=["expose"],
+)
 def test_after_any_updates_the_engine_equals_a_fresh_load(expose, format):
     model = tiny.model("qwen3_moe", seed=1, **tiny.GROUPED)
     engine = Engine(tiny.model("qwen3_moe", **tiny.GROUPED), format)

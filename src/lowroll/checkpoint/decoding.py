@@ -14,7 +14,7 @@ from lowroll.checkpoint.files import TensorHeader, TensorStore
 from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.checkpoint.storage import WeightStorage
 from lowroll.errors import LowrollError
-from lowroll.formats import E2M1, E4M3, E8M0, FP32, INT4, QuantizedTensor, Scheme
+from lowroll.formats import BF16, E2M1, E4M3, E8M0, FP32, INT4, INT8, QuantizedTensor, Scheme
 from lowroll.formats.tensor import spread
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -22,10 +22,17 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 STORAGE_DTYPES = {
     E4M3: (torch.float8_e4m3fn,),
     E2M1: (torch.uint8, torch.int8),
-    INT4: (torch.int32,),
+    INT4: (torch.int8,),
+    INT8: (torch.int8,),
     E8M0: (torch.uint8, torch.float8_e8m0fnu),
     FP32: (*_FLOATS, torch.float8_e8m0fnu),
+    BF16: (torch.bfloat16,),
 }
+
+
+def codes_dtypes(storage: WeightStorage) -> tuple[torch.dtype, ...]:
+    """List the dtypes that a weight's codes may be stored as. The first is the one written."""
+    return (torch.int32,) if storage.in_words else STORAGE_DTYPES[storage.scheme.element]
 
 
 class HeaderFault(IntEnum):
@@ -59,7 +66,7 @@ def header_errors(weight: StoredWeight, config: QuantConfig | None) -> Iterator[
     declared = f"{config.path} declares {_describe(scheme)}"
     overall_shapes = storage.overall_shapes
     for what, header, dtypes, shapes, is_needed in (
-        ("codes", weight.codes, STORAGE_DTYPES[scheme.element], [storage.codes_shape], True),
+        ("codes", weight.codes, codes_dtypes(storage), [storage.codes_shape], True),
         ("scale", weight.scale, STORAGE_DTYPES[scheme.scale_type], storage.scale_shapes, True),
         ("global scale", weight.global_scale, _FLOATS, overall_shapes, scheme.has_global_scale),
         ("input scale", weight.input_scale, _FLOATS, overall_shapes, weight.has_static_inputs),
@@ -83,7 +90,7 @@ def header_errors(weight: StoredWeight, config: QuantConfig | None) -> Iterator[
             expected = TensorHeader(header.name, dtypes[0], shapes[0])
             message = f"{subject} is {header}, but {declared}: it should be {expected}."
             yield HeaderError(message, fault)
-    if scheme.is_grouped and storage.columns % (scheme.block[1] or 1):
+    if storage.columns % storage.column_multiple:
         yield HeaderError(f"The width of {module} is {storage.columns}, but {declared}.")
     if _parts_may_share_blocks(storage):
         yield HeaderError(
@@ -119,10 +126,15 @@ def decode(weight: StoredWeight, tensors: TensorStore, experts: range) -> list[Q
     assert weight.scale
     storage = WeightStorage.of(weight)
     scheme = storage.scheme
-    codes = storage.split(tensors.read(weight.codes.name).view(torch.uint8), experts)
+    stored = tensors.read(weight.codes.name)
+    stored = stored if storage.in_words else stored.view(torch.uint8)
+    stored_parts = storage.split(stored, experts)
+    if any(map(storage.exceeds_its_bits, stored_parts)):
+        raise LowrollError(f"The tensor {weight.codes.name} holds codes that do not fit 4 bits.")
+    codes = list(map(storage.to_codes, stored_parts))
 
     scale = tensors.read(weight.scale.name)
-    scale = scale.view(torch.uint8) if scale.itemsize == 1 else scale.float()
+    scale = scale.view(torch.uint8) if scale.itemsize == 1 else scale.to(scheme.scale_type.dtype)
     split = storage.split_overall if scheme.is_per_tensor else storage.split
     scales = split(scale, experts)
     if scheme.scale_type is FP32 and scale.itemsize == 1:  # powers of two, stored as exponents
@@ -136,7 +148,7 @@ def decode(weight: StoredWeight, tensors: TensorStore, experts: range) -> list[Q
         inverted = is_divisor(weight.global_scale.name)
 
     parts = [
-        QuantizedTensor(codes[i].contiguous(), scales[i].contiguous(), scheme, overall, inverted)
+        QuantizedTensor(codes[i], scales[i].contiguous(), scheme, overall, inverted)
         for i, overall in enumerate(global_scales)
     ]
     for part in parts:
@@ -157,7 +169,7 @@ def invalid_scale(tensor: QuantizedTensor) -> str | None:
         return None
     # An E4M3 byte has the sign of the same byte as an integer.
     lowest = (scale if scale.is_floating_point() else scale.view(torch.int8)).min()
-    if lowest < 0 and not scheme.is_int4:  # whose writers may flip a group, to make use of -8
+    if lowest < 0 and not scheme.is_integer:  # whose writers may flip a group, to use -8 or -128
         return "negative"
     if lowest <= 0:
         # Some writers give a block of zeros a scale of zero, which loses nothing.

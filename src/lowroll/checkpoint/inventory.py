@@ -154,6 +154,8 @@ def take_inventory(
         mapping = weight_map.get(name, headers[name].shape if name in headers else ())
         modules = [module_of(name), module_of(mapping.entry.name)] if mapping else [module_of(name)]
         rule = quant_config.rule_for(modules) if quant_config else None
+        if rule and "scale" in tensors:
+            rule = rule.with_scale_dtype(tensors["scale"].dtype)
         weights = inventory.by_entry[mapping.entry.name] if mapping else inventory.unexpected
         weights.append(StoredWeight(name, mapping, rule, **tensors))
     for weights in inventory.by_entry.values():

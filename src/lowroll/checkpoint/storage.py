@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from lowroll.checkpoint.dialects import mxfp4
+from lowroll.checkpoint.dialects import compressed_tensors, mxfp4
 from lowroll.checkpoint.inventory import StoredWeight
 from lowroll.formats import Scheme
 from lowroll.weights.mapping import WeightMapping
+
+_INT4_OFFSET = 8
+_INT8_OFFSET = 128  # which turns two's complement into a byte that holds its value plus 128
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class WeightStorage:
         transposed: whether its codes and scales have their last two axes swapped.
         interleaved: whether the rows of gate and up alternate.
         in_byte_groups: whether its codes have a last axis of 16 bytes, as gpt-oss's do.
+        in_words: whether its codes are integers that fill int32s from the low end, each with half
+            of its range added. Other integers have an int8 each, even those of 4 bits.
     """
 
     scheme: Scheme
@@ -30,6 +36,7 @@ class WeightStorage:
     transposed: bool = False
     interleaved: bool = False
     in_byte_groups: bool = False
+    in_words: bool = False
 
     @classmethod
     def of(cls, weight: StoredWeight) -> "WeightStorage":
@@ -43,7 +50,10 @@ class WeightStorage:
         shape = weight.codes.shape
         rows, width = (1, 1, *shape)[-2:]  # The ones pad a scalar or a vector.
         stack = shape[:1] if len(shape) > 2 else ()
-        return cls(scheme, stack, rows, width * _word_bytes(scheme) * 8 // scheme.bits)
+        in_words = _is_in_words(scheme, weight.codes.name)
+        return cls(
+            scheme, stack, rows, width * _codes_per_item(scheme, in_words), in_words=in_words
+        )
 
     @classmethod
     def for_mapping(
@@ -56,7 +66,10 @@ class WeightStorage:
         transposed = mapping.transposed and not in_byte_groups
         interleaved = mapping.entry.interleaved and parts == 2
         stack = mapping.tensor.shape[:-2]
-        return cls(scheme, stack, rows, columns, parts, transposed, interleaved, in_byte_groups)
+        in_words = _is_in_words(scheme, codes_name)
+        return cls(
+            scheme, stack, rows, columns, parts, transposed, interleaved, in_byte_groups, in_words
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,9 +87,35 @@ class WeightStorage:
 
     @property
     def codes_shape(self) -> tuple[int, ...]:
-        rows, width = self.scheme.codes_shape((self.rows, self.columns))
-        shape = self._shape_on_disk(rows, width // _word_bytes(self.scheme))
+        width = self.columns // _codes_per_item(self.scheme, self.in_words)
+        shape = self._shape_on_disk(self.rows, width)
         return (*shape[:-1], shape[-1] // 16, 16) if self.in_byte_groups else shape
+
+    @property
+    def column_multiple(self) -> int:
+        """What the width must be a multiple of, to end on a whole group, int32 or byte."""
+        if self.scheme.is_grouped:
+            return self.scheme.block[1] or 1
+        return (32 if self.in_words else 8) // self.scheme.bits
+
+    def exceeds_its_bits(self, stored: Tensor) -> bool:
+        """Say whether stored codes that have an int8 each do not all fit their 4 bits."""
+        if self.in_words or not self.scheme.is_int4:
+            return False
+        return bool((stored.view(torch.uint8) + _INT4_OFFSET > 15).any())
+
+    def to_codes(self, stored: Tensor) -> Tensor:
+        """Turn stored codes [..., N, width] into the bytes that a `QuantizedTensor` holds."""
+        codes = stored.contiguous().view(torch.uint8)
+        if self.scheme.is_int4 and not self.in_words:
+            nibbles = codes + _INT4_OFFSET
+            return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+        return codes ^ _INT8_OFFSET if self.in_words and self.scheme.is_int8 else codes
+
+    def from_codes(self, codes: Tensor) -> Tensor:
+        """Turn a `QuantizedTensor`'s bytes into words if they are written so, or leave them."""
+        # Flipping the top bit is its own inverse.
+        return self.to_codes(codes).view(torch.int32) if self.in_words else codes
 
     @property
     def overall_shapes(self) -> list[tuple[int, ...]]:
@@ -118,6 +157,12 @@ class WeightStorage:
             yield from zip(experts, part.flatten().tolist(), strict=True)
 
 
-def _word_bytes(scheme: Scheme) -> int:
-    """Count the bytes in an element of stored codes. INT4 fills an int32 from its low end."""
-    return 4 if scheme.is_int4 else 1
+def _is_in_words(scheme: Scheme, codes_name: str) -> bool:
+    return scheme.is_integer and codes_name.endswith(compressed_tensors.PACKED.codes)
+
+
+def _codes_per_item(scheme: Scheme, in_words: bool) -> int:
+    """Count the codes in one element of the stored tensor."""
+    if in_words:
+        return 32 // scheme.bits
+    return 1 if scheme.is_integer else 8 // scheme.bits

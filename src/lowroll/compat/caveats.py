@@ -46,8 +46,9 @@ def _faults(spec: OutputSpec, target: str) -> Iterator[LoaderFault]:
         if entry.scheme:
             # An entry's tensors are all written alike, so the first stands for the rest.
             mapping = written_mappings(entry, unstacked)[0]
-            scale = dialect.suffixes(entry.scheme).scale
             rule = QuantRule(entry.scheme, entry.activations)
+            suffixes = dialect.suffixes(rule)
+            names = suffixes.codes, suffixes.scale
             yield from loader_faults(
-                target, dialect.NAME, spec.plan.model_type, mapping, rule, scale
+                target, dialect.NAME, spec.plan.model_type, mapping, rule, names, spec.rules
             )

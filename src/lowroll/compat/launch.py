@@ -117,9 +117,14 @@ def _sglang_command(folder: str, plan: Plan, deployment: Deployment) -> list[str
     words += ["--tp-size", str(deployment.tp_size), "--admin-api-key", API_KEY]
     if deployment.expert_parallel:
         words += ["--ep-size", str(deployment.tp_size)]
-    experts = (entry for entry in plan.entries if entry.role is Role.EXPERTS)
-    if any(e.scheme and e.scheme.name == "nvfp4" and e.activations == "none" for e in experts):
-        words += ["--moe-runner-backend", "marlin"]  # its choice on SM100 would round the inputs
+    experts = {
+        (entry.scheme.name, entry.activations)
+        for entry in plan.entries
+        if entry.scheme and entry.role is Role.EXPERTS
+    }
+    # On SM100, its own choice would round NVFP4's inputs, and would repack INT4 for good.
+    if experts & {("nvfp4", "none"), ("int4", "none"), ("int4", "int8")}:
+        words += ["--moe-runner-backend", "marlin"]
     if deployment.colocate:
         words += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
         words += ["--mem-fraction-static", _COLOCATED_SHARE]

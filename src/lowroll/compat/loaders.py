@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from lowroll.planning import Role
 from lowroll.planning.modules import is_never_quantized, module_of
 
 if TYPE_CHECKING:  # `plan` needs only `partial_blocks`, and should not wait for these.
-    from lowroll.checkpoint.dialects.base import QuantRule
+    from lowroll.checkpoint.dialects.base import QuantConfig, QuantRule
     from lowroll.checkpoint.inventory import StoredWeight
     from lowroll.weights.mapping import WeightMapping
 
@@ -36,13 +36,21 @@ class LoaderFault:
 
 
 def reported_fault(
-    target: str, dialect: str, model_type: str, weight: "StoredWeight"
+    target: str, config: "QuantConfig", model_type: str, weight: "StoredWeight"
 ) -> LoaderFault | None:
     """Find the fault that `check` reports for one of a checkpoint's quantized weights."""
     if weight.mapping is None or weight.rule is None:
         return None
-    scale = weight.scale.name if weight.scale else ""
-    faults = loader_faults(target, dialect, model_type, weight.mapping, weight.rule, scale)
+    codes, scale = (header.name if header else "" for header in (weight.codes, weight.scale))
+    faults = loader_faults(
+        target,
+        config.dialect,
+        model_type,
+        weight.mapping,
+        weight.rule,
+        (codes, scale),
+        config.rules,
+    )
     return next((fault for fault in faults if fault.cause), None)
 
 
@@ -52,14 +60,28 @@ def loader_faults(
     model_type: str,
     mapping: "WeightMapping",
     rule: "QuantRule",
-    scale_name: str,
+    names: tuple[str, str],
+    all_rules: Sequence["QuantRule"],
 ) -> Iterator[LoaderFault]:
-    """Yield each fault of a target's loader on a quantized tensor whose scales have this name."""
+    """Yield each fault of a target's loader on a quantized tensor.
+
+    `names` are those of its codes and its scale, or only their suffixes. `all_rules` are the whole
+    checkpoint's.
+    """
+    codes_name, scale_name = names
     entry = mapping.entry
     scheme = rule.scheme
+    has_plain_integers = scheme.is_integer and not codes_name.endswith(".weight_packed")
+    if entry.role is Role.EXPERTS and dialect == "compressed-tensors" and len(all_rules) > 1:
+        yield from _experts_in_a_mix(target, rule, all_rules)
     if target != "transformers":
         if gap := missing_scheme(target, dialect, entry.role, scheme.name, rule.activations):
             yield LoaderFault(gap.cause, gap.remedy)
+        if has_plain_integers and scheme.is_grouped and (target == "sglang" or scheme.is_int8):
+            yield LoaderFault(
+                f"This server loads groups of {scheme.name} only if they are packed.",
+                f"Convert with --format {scheme.name}, which packs them.",
+            )
         yield from _unquantized_in_server(target, dialect, model_type, mapping, rule)
         if mapping.tensor.name.endswith(("moe.input_linear.weight", "moe.output_linear.weight")):
             yield LoaderFault(
@@ -100,6 +122,11 @@ def loader_faults(
                 "transformers silently leaves out the global scale of NVFP4 experts.",
                 warning=_silently("drops the experts' global scales"),
             )
+        if has_plain_integers:
+            yield LoaderFault(
+                "transformers loads integer experts only if they are packed.",
+                "Convert with --activations none, which packs them.",
+            )
         if format := {"fp8_block": "block FP8", "mxfp8": "MXFP8"}.get(scheme.name):
             yield LoaderFault(
                 f"transformers fails to load experts in {format} from compressed-tensors.",
@@ -110,6 +137,38 @@ def loader_faults(
         if not all(partial_blocks(zip(shape, scheme.block_of(shape), strict=True)).values()):
             effect = f"puts the edges of the blocks of {entry.pieces[0].name} in the wrong place"
             yield LoaderFault("", warning=_silently(effect))
+
+
+def _experts_in_a_mix(
+    target: str, rule: "QuantRule", all_rules: Sequence["QuantRule"]
+) -> Iterator[LoaderFault]:
+    """Yield a fault if a target takes some other config group's word for how experts are stored."""
+    from lowroll.checkpoint.dialects.compressed_tensors import packs_integers, storage_format
+
+    if target == "sglang" and packs_integers(rule.scheme, rule.activations):
+        if any(storage_format(other) != storage_format(rule) for other in all_rules):
+            yield LoaderFault(
+                "SGLang loads experts in packed integers only if all else is packed integers too.",
+                "Use int4 or int8 for the other layers, or keep them.",
+            )
+    elif target == "transformers":
+        used = min(all_rules, key=_rank_for_experts)
+        is_same_grid = used.scheme.is_fp8 or used.scheme.block == rule.scheme.block
+        is_same_type = used.scheme.element is rule.scheme.element
+        if not (is_same_grid and is_same_type and storage_format(used) == storage_format(rule)):
+            yield LoaderFault(
+                f"transformers decodes all experts by one config group, here {used.scheme.name}'s.",
+                warning="Do not load this checkpoint with transformers: it decodes experts in "
+                f"{rule.scheme.name} as {used.scheme.name}, and may not fail.",
+            )
+
+
+def _rank_for_experts(rule: "QuantRule") -> int:
+    """Rank a rule as transformers does for experts: a pattern for them, then names, then others."""
+    patterns = [target for target in rule.targets if target.startswith("re:")]
+    if any("experts" in pattern for pattern in patterns):
+        return 0
+    return 1 if len(patterns) < len(rule.targets) else 2
 
 
 def _unquantized_in_server(

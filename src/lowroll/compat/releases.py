@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from lowroll.errors import LowrollError
-from lowroll.planning import Plan
+from lowroll.planning import Plan, Role
 from lowroll.utils.isolation import warn
 
 
@@ -90,6 +90,13 @@ class SglangRelease(Release):
             raise LowrollError(
                 f"{self} cannot take updates in NVFP4 with BF16 inputs: it repacks such weights "
                 "for Marlin when it starts, and cannot undo that. Use vLLM, or fp8_block."
+            )
+        linears = (e for e in plan.entries if e.role is Role.LINEAR)
+        if integers := [e.scheme.name for e in linears if e.scheme and e.scheme.is_integer]:
+            raise LowrollError(
+                f"{self} cannot take updates of linear layers in {integers[0]}: it rearranges them "
+                "when it starts, and cannot undo that. Quantize only the routed experts, or use "
+                "vLLM."
             )
         repacked = sorted({format for format, _ in precisions} - {"fp8_block"})
         if repacked and not (self.has_sessions or from_disk):

@@ -11,6 +11,7 @@ _FP8 = ("fp8_block", "fp8_tensor", "fp8_channel")
 _WEIGHT_ONLY = ("none",)
 _ANY_ACTIVATIONS = ("none", "dynamic", "static")
 _DYNAMIC = "Convert with --activations dynamic."
+_NO_ROUNDING = "Convert with --activations none."
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,33 @@ _GAPS = (
         (Role.LINEAR, Role.EXPERTS),
         "SGLang does not know modelopt's FP8 with a scale for each channel.",
         "Convert with --dialect compressed-tensors.",
+    ),
+    SchemeGap(
+        ("sglang",),
+        "compressed-tensors",
+        ("int8_channel",),
+        ("dynamic", "static"),
+        (Role.EXPERTS,),
+        "On a GPU, SGLang has no scheme for INT8 experts with INT8 inputs.",
+        _NO_ROUNDING,
+    ),
+    SchemeGap(
+        ("vllm",),
+        "compressed-tensors",
+        ("int8_channel",),
+        ("static",),
+        (Role.EXPERTS,),
+        "vLLM has no scheme for INT8 experts with static inputs.",
+        _DYNAMIC,
+    ),
+    SchemeGap(
+        ("vllm",),
+        "compressed-tensors",
+        ("int8", "int4"),
+        ("dynamic", "int8"),
+        (Role.EXPERTS,),
+        "On a GPU, vLLM has no scheme for experts in groups of integers with INT8 inputs.",
+        _NO_ROUNDING,
     ),
 )
 

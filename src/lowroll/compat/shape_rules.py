@@ -10,6 +10,7 @@ from lowroll.planning.modules import TensorSplit
 _FAILS = "loading fails"
 _TRITON_ONLY = "only the Triton kernels run them, with each scale repeated over smaller blocks"
 _SMALLEST_TRITON_BLOCK = 32
+_MARLIN_TILE = 64
 _NO_BLOCKS = "fp8_channel and fp8_tensor have no blocks."
 _KEEP_OR_CHANGE = f"Keep these layers, or change the format: {_NO_BLOCKS}"
 
@@ -80,7 +81,30 @@ def shape_fault(shape: ModuleShape, target: str, tp_size: int, dialect: str) -> 
         tp_size = 1 if shape.whole_experts else tp_size
         return _experts_fault(shape, tp_size, is_deepseek_fp8 and _refines(shape, target, tp_size))
     is_strict = target == "sglang" and dialect == "fp8"
-    return _split_fault(shape, tp_size) or _fusion_fault(shape, is_strict)
+    fault = _split_fault(shape, tp_size) or _fusion_fault(shape, is_strict)
+    return fault or (_marlin_fault(shape, tp_size) if target == "sglang" else None)
+
+
+def _marlin_fault(shape: ModuleShape, tp_size: int) -> ShapeFault | None:
+    """Check that a rank's share of a layer in groups of integers fits one of Marlin's tiles.
+
+    Those are 64 by 128, either way round, and only rows are padded. vLLM has other kernels too.
+    """
+    if not (shape.scheme and shape.scheme.is_integer and shape.scheme.is_grouped):
+        return None
+    rows, columns = sum(shape.rows), shape.columns
+    if shape.split is TensorSplit.COLUMNS:
+        columns //= tp_size
+    elif shape.split is not TensorSplit.NONE:
+        heads = shape.heads or [tp_size] * len(shape.rows)
+        rows = sum(r // min(tp_size, count) for r, count in zip(shape.rows, heads, strict=True))
+    tiles = math.ceil(rows / _MARLIN_TILE) * (columns // _MARLIN_TILE)
+    if columns % _MARLIN_TILE == 0 and tiles % 2 == 0:
+        return None
+    return ShapeFault(
+        f"A rank's {rows}×{columns} of {shape.name} fit none of Marlin's tiles",
+        remedy="Keep these layers.",
+    )
 
 
 def _dequantizing_fault(shape: ModuleShape) -> ShapeFault | None:

@@ -13,15 +13,17 @@ _ACTIVATIONS = {
     "nvfp4": ["static", "dynamic"],
     "mxfp4": ["none"],
     "mxfp8": ["dynamic"],
+    "int4": ["none"],
 }
 _MXFP4_METHODS = (Method.Renormalize, Method.DeepSeekV3, Method.RenormalizeNaive)
 _BLOCK_METHODS = (*_MXFP4_METHODS, Method.SigmoidRenorm, Method.MiniMax2, Method.Sigmoid)
 _ALL_METHODS = sorted([*_BLOCK_METHODS, Method.Llama4])
 _METHODS = {**dict.fromkeys(("bf16", "fp8_tensor", "nvfp4"), _ALL_METHODS), "mxfp4": _MXFP4_METHODS}
+_METHODS["int4"] = sorted([*_MXFP4_METHODS, Method.Llama4])
 _ALL_FUNCTIONS = ("silu", "relu2", "clamped_silu", "gpt_oss")
 _FUNCTIONS = {
     **dict.fromkeys(("bf16", "fp8_tensor"), ("silu", "relu2")),
-    "mxfp4": ("silu", "gpt_oss"),
+    **dict.fromkeys(("mxfp4", "int4"), ("silu", "gpt_oss")),
 }
 # The most experts and the largest top-k, by routing method.
 _LIMITS = {
@@ -46,13 +48,14 @@ def judge(requirements: Requirements) -> Verdict:
         supports = Supports(
             formats=_ACTIVATIONS,
             functions=_FUNCTIONS.get(format, _ALL_FUNCTIONS),
+            biases=format != "int4",
             routing_methods=list(_METHODS.get(format, _BLOCK_METHODS)),
             max_experts=max_experts,
             max_top_k=max_top_k,
         )
         reasons += supports.against_experts(moe)
         against_routing = supports.against_routing(moe) + _against_deepseek_routing(moe, format)
-        if format == "fp8_tensor":  # It has no kernel that is handed the chosen experts.
+        if format in ("fp8_tensor", "int4"):  # These have no kernel that is handed the experts.
             reasons += against_routing
         else:
             routing_reasons += against_routing

@@ -43,7 +43,7 @@ class Conversion:
         path: the checkpoint's folder.
         plan: what is quantized in it, and why the rest is not.
         dialect: the dialect's name; None for `bf16`.
-        activations: `none`, `dynamic` or `static`.
+        activations: `none`, `dynamic`, `static` or `int8`.
         kv_format: `fp8` if it has scales for the KV cache, else `bf16`.
         shards: the names of its weight files.
         bytes_before: the size of the source's tensors.
@@ -94,7 +94,7 @@ def convert(
         format: one of those that `quantize` takes, or `bf16`, which dequantizes; or a plan.
         adapter: a folder to merge in first, as for `Engine`. The model must then fit in memory.
         dialect: `fp8`, `modelopt`, `compressed-tensors` or `mxfp4`; the default suits the format.
-        activations: what targets are told to do with inputs: `none`, `dynamic` or `static`.
+        activations: what targets are told to do with inputs, as for `Engine`.
         calibration: prompts, as for `Engine.generate`, from which static and KV scales are found.
             That runs the model, so it must fit in memory. Without them, the source's scales serve.
         kv_format: `fp8` also writes scales for the KV cache.

@@ -72,7 +72,7 @@ class ModelLoader:
             check_fixed_settings(self.config)
             check_before_download(model, self.config)
             if as_stored and (declared := read_quant_config(model)):
-                declared.check_runnable()
+                declared.check_group_sizes()
         self._model = model if adapter is None else load_with_adapter(model, adapter)
         if adapter is not None or not (isinstance(model, nn.Module) or is_folder(model)):
             # Only the weights show whether the LM head is tied, and now they may be fetched.
@@ -104,7 +104,9 @@ class ModelLoader:
                 "Give a format to quantize it again, or start from the unquantized model."
             )
         self.scales = self._checkpoint.scales(stored)
-        same_format = as_stored or precision.format == stored.format
+        assert self._checkpoint.quant_config
+        is_runnable = not self._checkpoint.quant_config.odd_group_size
+        same_format = as_stored or (precision.format == stored.format and is_runnable)
         return stored if same_format and not precision.selects_tensors else None
 
     def shards(self, loss: RoundingLoss) -> Iterator[WeightShard]:

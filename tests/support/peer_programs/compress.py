@@ -1,6 +1,8 @@
 """A program that quantizes models with llm-compressor, and saves each result's dequantized weights.
 
 python compress.py '[[SOURCE, OUT, {keywords of QuantizationModifier}], ...]'
+
+The keywords may also have `calibrate`, and the `dtype` to load the model in, which its scales get.
 """
 
 import json
@@ -20,7 +22,7 @@ for source, out, recipe in json.loads(sys.argv[1]):
         ids = [list(range(1, 33)), list(range(200, 232))]
         dataset = Dataset.from_dict({"input_ids": ids, "attention_mask": [[1] * 32] * 2})
         data = {"dataset": dataset, "num_calibration_samples": 2, "pipeline": "basic"}
-    model = AutoModelForCausalLM.from_pretrained(source)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=recipe.pop("dtype", "auto"))
     oneshot(model=model, recipe=QuantizationModifier(**recipe), output_dir=out, **data)
-    if "config_groups" not in recipe:  # its dequantizer takes one scheme only
+    if len(recipe.get("config_groups", ())) < 2:  # its dequantizer takes one scheme only
         torch.save(dequantizer(Path(out), "re:.*(gate|router.*)$"), Path(out) / "dequantizer.pt")

@@ -29,14 +29,17 @@ UNFILLED = 0xA5
 
 def mock_kernels():
     get_quantization_config("fp8")  # which imports most methods
-    import_module(
-        f"{METHODS}compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_wna16"
-    )
+    for scheme in ("wna16", "w8a8_int8"):
+        import_module(
+            f"{METHODS}compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_{scheme}"
+        )
     for name, module in list(sys.modules.items()):
         if name.startswith((METHODS, "vllm.model_executor.layers.fused_moe.unquantized")):
             for function in vars(module):
                 if re.fullmatch(r"init_\w+_kernel", function):
                     setattr(module, function, MagicMock())
+                elif function == "choose_mp_linear_kernel":
+                    setattr(module, function, MagicMock(return_value=MagicMock(__name__="mock")))
                 elif re.fullmatch(r"select_\w+_moe_backend", function):
                     setattr(module, function, MagicMock(return_value=(MagicMock(), MagicMock())))
     # On a CPU, vLLM would refuse experts without a gate.

@@ -96,7 +96,7 @@ class AuditedCheckpoint:
         family_of(config)  # refuses a model that the engine does not run
         declared = read_quant_config(location)
         assert declared
-        declared.check_runnable()
+        declared.check_group_sizes()
         self.kv_format = declared.kv_format
         plan, source_plan = (make_plan(meta_model(each)) for each in self._configs)
         check_same_model(plan, source_plan, location, source)

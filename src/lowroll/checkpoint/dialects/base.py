@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from lowroll.checkpoint.json_section import JsonSection
 from lowroll.errors import LowrollError
-from lowroll.formats import FORMATS, Scheme, scheme_for
+from lowroll.formats import BF16, FORMATS, FP32, Scheme, scheme_for
 
 SCHEMES = {name: scheme for name in FORMATS if (scheme := scheme_for(name))}
 """The scheme of each format that a checkpoint can declare."""
 ALL_LINEAR = "Linear"
 """The target that covers every linear layer."""
+_GROUP_MULTIPLE = 32  # of the integers that the kernels take
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,19 @@ class QuantRule:
 
     Attributes:
         scheme: the scheme of their weights.
-        activations: `none`, `dynamic` or `static`.
+        activations: `none`, `dynamic`, `static` or `int8`.
         targets: names of modules, which cover their children; `re:` patterns; or class names.
     """
 
     scheme: Scheme
     activations: str
     targets: tuple[str, ...] = (ALL_LINEAR,)
+
+    def with_scale_dtype(self, dtype: torch.dtype) -> "QuantRule":
+        """Fit the rule to stored scales. No config says what type those of integers have."""
+        if self.scheme.scale_type is not BF16 or dtype is torch.bfloat16:
+            return self
+        return replace(self, scheme=replace(self.scheme, scale_type=FP32))
 
 
 @dataclass(frozen=True)
@@ -81,12 +90,19 @@ class QuantConfig:
         classes = (target for target in rules if target.isidentifier() and target[0].isupper())
         return rules.get(ALL_LINEAR) or rules.get(next(classes, ALL_LINEAR))
 
-    def check_runnable(self) -> None:
-        """Refuse to run or update weights in a scheme that lowroll can only decode."""
-        if any(rule.scheme.is_int4 for rule in self.rules):
+    @property
+    def odd_group_size(self) -> int | None:
+        """A size of integer groups that can be decoded, but that no kernel takes, if it has one."""
+        sizes = (rule.scheme.block[1] for rule in self.rules if rule.scheme.is_integer)
+        return next((size for size in sizes if size and size % _GROUP_MULTIPLE), None)
+
+    def check_group_sizes(self) -> None:
+        """Refuse to run or update weights that have an `odd_group_size`."""
+        if size := self.odd_group_size:
             raise LowrollError(
-                f"{self.path} declares int4, which lowroll reads, but neither runs nor writes. "
-                "Name a format to quantize it to, with `lowroll convert` or for the engine."
+                f"{self.path} declares integers in groups of {size}, but lowroll's kernels take "
+                f"multiples of {_GROUP_MULTIPLE}. Name a format to quantize it to, with "
+                "`lowroll convert` or for the engine."
             )
 
     def rule_for(self, module_names: Sequence[str]) -> QuantRule | None:
@@ -126,7 +142,7 @@ class Dialect(Protocol):
     KV_SUFFIXES: tuple[str, ...]
     """The suffixes of an attention module's key and value scales."""
 
-    def suffixes(self, scheme: Scheme) -> Suffixes:
+    def suffixes(self, rule: QuantRule) -> Suffixes:
         """Return the naming of tensors that is written."""
 
     def parse(self, config: JsonSection) -> QuantConfig:

@@ -5,8 +5,8 @@ from typing import Any
 
 from lowroll.checkpoint.dialects.base import SCHEMES, QuantConfig, QuantRule, Suffixes, kv_format_of
 from lowroll.checkpoint.json_section import JsonSection
-from lowroll.formats import FP32, Scheme
-from lowroll.formats.scheme import integer_scheme
+from lowroll.formats import BF16, FP32, Scheme
+from lowroll.formats.scheme import INT8_INPUTS, integer_scheme
 
 NAME = "compressed-tensors"
 QUANT_METHODS: tuple[str, ...] = ("compressed-tensors", "compressed_tensors")
@@ -17,8 +17,13 @@ WRITES: dict[str, tuple[str, ...]] = {
     "nvfp4": ("none", "static"),
     "mxfp4": ("none", "dynamic"),
     "mxfp8": ("dynamic", "none"),
+    "int8": ("dynamic", "none"),
+    "int8_channel": ("dynamic", "none", "static"),
+    "int4": ("none", "int8"),
 }
 PACKED = Suffixes(".weight_packed", ".weight_scale", ".weight_global_scale", ".input_global_scale")
+SHAPE_SUFFIX = ".weight_shape"
+"""The suffix of the tensor that holds the shape of a weight whose integers are packed."""
 READ_SUFFIXES: tuple[Suffixes, ...] = (Suffixes(), PACKED)
 KEEPS_UNIT_AXIS = True
 KV_SUFFIXES: tuple[str, ...] = (".k_scale", ".v_scale")
@@ -30,8 +35,22 @@ _STORAGE_FORMATS = {
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
 
 
-def suffixes(scheme: Scheme) -> Suffixes:
-    return PACKED if scheme.is_fp4 else Suffixes()
+def packs_integers(scheme: Scheme, activations: str) -> bool:
+    """Say whether codes are written in int32s. Servers take plain int8 only for W8A8 by channel."""
+    is_w8a8 = scheme.is_int8 and scheme.is_per_channel and activations != "none"
+    return scheme.is_integer and not is_w8a8
+
+
+def storage_format(rule: QuantRule) -> str:
+    """Name the way in which a rule's codes are written, as the key `format` does."""
+    if packs_integers(rule.scheme, rule.activations):
+        return "pack-quantized"
+    usual = "int-quantized" if rule.scheme.is_integer else "float-quantized"
+    return _STORAGE_FORMATS.get(rule.scheme.name, usual)
+
+
+def suffixes(rule: QuantRule) -> Suffixes:
+    return PACKED if storage_format(rule).endswith("pack-quantized") else Suffixes()
 
 
 def parse(config: JsonSection) -> QuantConfig:
@@ -53,33 +72,27 @@ def _parse_rule(group: JsonSection) -> QuantRule:
                 re.compile(target.removeprefix("re:"))
         except re.error as error:
             raise group.error("targets", f"{target!r} is no pattern: {error}") from error
-    if scheme.is_int4 and group.get("input_activations", dict):
-        raise group.error("input_activations", "lowroll reads INT4 only with unquantized inputs")
     activations = _parse_activations(group.section("input_activations"), scheme)
     return QuantRule(scheme, activations, targets)
 
 
-def _check_symmetric(arguments: JsonSection) -> None:
-    if not arguments.get("symmetric", bool, True):
-        raise arguments.error("symmetric", "lowroll reads no zero points")
-
-
-def _parse_int4(weights: JsonSection) -> Scheme:
-    _check_symmetric(weights)
-    if weights.require("num_bits", int) != 4:
-        raise weights.error("num_bits", "lowroll reads integers of 4 bits")
-    weights.choice("strategy", ("group",))
+def _parse_integers(weights: JsonSection) -> Scheme:
+    """Parse a scheme of integers. Groups are taken to have BF16 scales until a header is seen."""
+    bits = _parse_bits(weights, "int")
+    if weights.choice("strategy", ("group", "channel")) == "channel":
+        return integer_scheme(bits, None, FP32)
     size = weights.require("group_size", int)
     if not 0 < size < 2**31 or size % 8:
         raise weights.error("group_size", "it must be a positive multiple of 8")
-    return integer_scheme(4, size, FP32)
+    return integer_scheme(bits, size, BF16)
 
 
-def _parse_bits(arguments: JsonSection) -> int:
-    arguments.choice("type", ("float",))
-    _check_symmetric(arguments)
+def _parse_bits(arguments: JsonSection, number_type: str) -> int:
+    arguments.choice("type", (number_type,))
+    if not arguments.get("symmetric", bool, True):
+        raise arguments.error("symmetric", "lowroll reads no zero points")
     if (bits := arguments.require("num_bits", int)) not in (4, 8):
-        raise arguments.error("num_bits", "lowroll reads floats of 4 or 8 bits")
+        raise arguments.error("num_bits", "lowroll reads codes of 4 or 8 bits")
     return bits
 
 
@@ -88,8 +101,8 @@ def _parse_scheme(weights: JsonSection) -> Scheme:
     if weights.values.get("actorder") not in (None, False, "weight", "static"):
         raise weights.error("actorder", "lowroll reads no reordered groups")
     if weights.choice("type", ("float", "int")) == "int":
-        return _parse_int4(weights)
-    if _parse_bits(weights) == 4:
+        return _parse_integers(weights)
+    if _parse_bits(weights, "float") == 4:
         strategy = weights.choice("strategy", ("tensor_group", "group"))
         scheme = SCHEMES["nvfp4" if strategy == "tensor_group" else "mxfp4"]
     else:
@@ -105,22 +118,30 @@ def _parse_scheme(weights: JsonSection) -> Scheme:
 def _parse_activations(inputs: JsonSection, scheme: Scheme) -> str:
     if not inputs.values:
         return "none"
-    if _parse_bits(inputs) != scheme.bits:
-        raise inputs.error("num_bits", f"lowroll rounds the inputs of {scheme.name} to its type")
+    bits = 8 if scheme.is_integer else scheme.bits
+    if _parse_bits(inputs, _number_type(scheme)) != bits:
+        raise inputs.error("num_bits", f"lowroll rounds the inputs of {scheme.name} to {bits} bits")
     if inputs.values.get("dynamic") == "local" and scheme.has_global_scale:
         return "static"
     if inputs.get("dynamic", bool):
-        return "dynamic"
+        return "int8" if scheme.is_int4 else "dynamic"
     if "static" not in scheme.activation_choices:
-        raise inputs.error("dynamic", "weights in blocks take only dynamic activations")
+        raise inputs.error("dynamic", f"{scheme.name} takes no static activations")
     return "static"
+
+
+def _number_type(scheme: Scheme) -> str:
+    return "int" if scheme.is_integer else "float"
 
 
 def serialize(rule: QuantRule, ignore: list[str], kv_format: str) -> dict[str, Any]:
     scheme = rule.scheme
-    weights = inputs = _FLOAT8 | {"num_bits": scheme.bits}
-    dynamic: bool | str = rule.activations == "dynamic"
-    if scheme.is_grouped:
+    weights = inputs = _FLOAT8 | {"num_bits": scheme.bits, "type": _number_type(scheme)}
+    dynamic: bool | str = rule.activations != "static"
+    if scheme.is_grouped and scheme.is_integer:
+        weights = weights | {"strategy": "group", "group_size": scheme.block[1]}
+        inputs = weights | {"num_bits": 8, "group_size": INT8_INPUTS.block[1]}
+    elif scheme.is_grouped:
         weights = inputs = weights | {
             "strategy": "group" if scheme.is_mx else "tensor_group",
             "group_size": scheme.block[1],
@@ -133,8 +154,9 @@ def serialize(rule: QuantRule, ignore: list[str], kv_format: str) -> dict[str, A
     else:
         weights = weights | {"strategy": "channel" if scheme.is_per_channel else "tensor"}
         # vLLM's experts take scales by token only beside weights with scales by channel.
-        inputs = inputs | {"strategy": "token" if scheme.is_per_channel and dynamic else "tensor"}
-    storage = _STORAGE_FORMATS.get(scheme.name, "float-quantized")
+        strategy = "token" if scheme.is_per_channel and dynamic else "tensor"
+        inputs = inputs | {"num_bits": 8, "strategy": strategy}
+    storage = storage_format(rule)
     group = {
         "targets": list(rule.targets),
         "format": storage,
@@ -154,4 +176,7 @@ def serialize(rule: QuantRule, ignore: list[str], kv_format: str) -> dict[str, A
 def merge_configs(configs: list[dict[str, Any]]) -> dict[str, Any]:
     """Merge results of `serialize`, whose rules name their targets, for mixed precision."""
     groups = {f"group_{i}": config["config_groups"]["group_0"] for i, config in enumerate(configs)}
-    return configs[0] | {"format": "mixed-precision", "config_groups": groups}
+    # SGLang loads packed experts only if the whole checkpoint is declared packed.
+    is_packed = all(config["format"] == "pack-quantized" for config in configs)
+    storage = "pack-quantized" if is_packed else "mixed-precision"
+    return configs[0] | {"format": storage, "config_groups": groups}

@@ -30,10 +30,10 @@ _FP4_EXPERTS = QuantRule(SCHEMES["mxfp4"], "none", (r"re:.*\.experts\.",))
 _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert")
 
 
-def suffixes(scheme: Scheme) -> Suffixes:
-    if scheme.is_fp4:
+def suffixes(rule: QuantRule) -> Suffixes:
+    if rule.scheme.is_fp4:
         return Suffixes(scale=".scale")
-    return Suffixes() if scheme.is_per_tensor else _BLOCKWISE
+    return Suffixes() if rule.scheme.is_per_tensor else _BLOCKWISE
 
 
 def parse(config: JsonSection) -> QuantConfig:

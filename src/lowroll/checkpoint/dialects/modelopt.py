@@ -35,7 +35,7 @@ _ALGORITHMS = {
 _MIXED = "MIXED_PRECISION"
 
 
-def suffixes(scheme: Scheme) -> Suffixes:
+def suffixes(rule: QuantRule) -> Suffixes:
     return Suffixes()
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from lowroll.checkpoint.dialects.base import SCHEMES, QuantConfig, QuantRule, Suffixes
 from lowroll.checkpoint.json_section import JsonSection
-from lowroll.formats import Scheme
 
 NAME = "mxfp4"
 QUANT_METHODS: tuple[str, ...] = ("mxfp4",)
@@ -15,7 +14,7 @@ KEEPS_UNIT_AXIS = False
 KV_SUFFIXES: tuple[str, ...] = ()
 
 
-def suffixes(scheme: Scheme) -> Suffixes:
+def suffixes(rule: QuantRule) -> Suffixes:
     return BLOCKS
 
 

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from lowroll.checkpoint import TensorHeader, WeightStorage
-from lowroll.checkpoint.decoding import STORAGE_DTYPES
-from lowroll.checkpoint.dialects import Dialect, Suffixes, fp8, is_divisor, mxfp4
+from lowroll.checkpoint.decoding import STORAGE_DTYPES, codes_dtypes
+from lowroll.checkpoint.dialects import Dialect, QuantRule, Suffixes, fp8, is_divisor, mxfp4
+from lowroll.checkpoint.dialects.compressed_tensors import SHAPE_SUFFIX
 from lowroll.checkpoint.inventory import parents_on_disk
-from lowroll.formats import QuantizedTensor, Scheme
+from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.modules import experts_module, module_of
 from lowroll.weights import CalibratedScales, WeightShard
@@ -39,18 +40,34 @@ class OutputWeight:
     Attributes:
         mapping: where it lies in the plan.
         headers: its one tensor if it is kept; else its codes, its scale and any global scale.
+        storage: the arrangement of its codes and scales; None if it is kept.
         input_scale: its static input scale, if it has one.
     """
 
     mapping: WeightMapping
     headers: list[TensorHeader]
+    storage: WeightStorage | None = None
     input_scale: Constants = field(default_factory=dict)
+
+    @property
+    def constant_headers(self) -> list[TensorHeader]:
+        """Its tensors that do not depend on its values: any input scale, and any stored shape."""
+        return [*self.input_scale, *self._shapes]
+
+    @property
+    def _shapes(self) -> dict[TensorHeader, tuple[int, ...]]:
+        """The tensor that gives each matrix's rows and columns, if its integers are packed."""
+        if not (self.storage and self.storage.in_words):
+            return {}
+        name = module_of(self.mapping.tensor.name) + SHAPE_SUFFIX
+        return {TensorHeader(name, torch.int64, (*self.storage.stack, 2)): self.storage.shape[-2:]}
 
     def encode(self, start: int, parts: list[Tensor | QuantizedTensor]) -> Iterator[TensorChunk]:
         """Encode the experts from `start` on, given a stack of them for each part."""
         quantized = [part for part in parts if isinstance(part, QuantizedTensor)]
         if quantized:
-            tensors = [self._fuse([part.codes for part in quantized])]
+            assert self.storage
+            tensors = [self.storage.from_codes(self._fuse([part.codes for part in quantized]))]
             tensors.append(self._fuse([part.scale for part in quantized]))
             for header in self.headers[2:]:
                 (part,) = quantized  # a weight with a global scale is never written fused
@@ -65,6 +82,9 @@ class OutputWeight:
             yield TensorChunk(header.name, tensor, start)
         if start == 0:
             yield from encode_constants(self.input_scale)
+            for header, shape in self._shapes.items():
+                values = torch.tensor(shape, dtype=header.dtype, device="cpu")
+                yield TensorChunk(header.name, values.expand(header.shape))
 
     def _fuse(self, parts: list[Tensor]) -> Tensor:
         """Join [..., N, K] for each of gate and up into one [..., 2N, K]."""
@@ -86,7 +106,9 @@ def output_weights(
         mappings = written_mappings(entry, unstacked)
         if entry.scheme:
             assert dialect
-            suffixes = _suffixes(dialect, entry.scheme, plan.model_type)
+            suffixes = _suffixes(
+                dialect, QuantRule(entry.scheme, entry.activations), plan.model_type
+            )
             outputs[entry.name] = [
                 _quantized_output(m, dialect, suffixes, scales) for m in mappings
             ]
@@ -115,10 +137,10 @@ def unstacked_modules(plan: Plan, dialect: Dialect | None) -> set[str]:
     return modules
 
 
-def _suffixes(dialect: Dialect, scheme: Scheme, model_type: str) -> Suffixes:
+def _suffixes(dialect: Dialect, rule: QuantRule, model_type: str) -> Suffixes:
     """Choose the ends of the names of a quantized weight's tensors."""
-    suffixes = dialect.suffixes(scheme)
-    if model_type == "deepseek_v4" and dialect is fp8 and scheme.is_block_fp8:
+    suffixes = dialect.suffixes(rule)
+    if model_type == "deepseek_v4" and dialect is fp8 and rule.scheme.is_block_fp8:
         # As published. On Hopper, SGLang dequantizes wo_a, and drops scales of any other name.
         return suffixes._replace(scale=".scale")
     return suffixes
@@ -138,15 +160,15 @@ def _quantized_output(
     if scheme.is_per_channel and not dialect.KEEPS_UNIT_AXIS:
         scale_shape = scale_shape[:-1]
     headers = [
-        TensorHeader(names.codes, STORAGE_DTYPES[scheme.element][0], storage.codes_shape),
+        TensorHeader(names.codes, codes_dtypes(storage)[0], storage.codes_shape),
         TensorHeader(names.scale, STORAGE_DTYPES[scheme.scale_type][0], scale_shape),
     ]
     if scheme.has_global_scale:
         headers.append(TensorHeader(names.global_scale, torch.float32, overall_shape))
     if entry.activations != "static":
-        return OutputWeight(mapping, headers)
+        return OutputWeight(mapping, headers, storage)
     input_scale = TensorHeader(names.input_scale, torch.float32, overall_shape)
-    return OutputWeight(mapping, headers, {input_scale: scales.inputs[entry.group]})
+    return OutputWeight(mapping, headers, storage, {input_scale: scales.inputs[entry.group]})
 
 
 def _scalar_shape(dialect: Dialect) -> tuple[int, ...]:

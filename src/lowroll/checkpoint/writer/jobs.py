@@ -58,7 +58,7 @@ class WritePlanner:
             if all(e.is_matrix and not any(p.rearranged for p in e.pieces) for e in entries):
                 group = [output for entry in entries for output in outputs[entry.name]]
                 headers = [header for output in group for header in output.headers]
-                headers += [header for output in group for header in output.input_scale]
+                headers += [header for output in group for header in output.constant_headers]
                 yield WriteJob(headers, self._quantize(entries, group))
             else:
                 for entry in entries:

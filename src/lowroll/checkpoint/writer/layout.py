@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowroll.checkpoint import Checkpoint, TensorHeader
+from lowroll.checkpoint import Checkpoint, TensorHeader, WeightStorage
 from lowroll.checkpoint.dialects import DIALECTS, Dialect, read_quant_config
+from lowroll.checkpoint.dialects.compressed_tensors import packs_integers
 from lowroll.checkpoint.writer import encoding
 from lowroll.checkpoint.writer.shard_files import SHARD_SIZE, ShardFiles
 from lowroll.errors import LowrollError, short_message
@@ -53,9 +54,10 @@ class Layout:
         bf16_plan = make_plan(meta_model(read_config(model)))
         if (quant_config := read_quant_config(model)) is None:
             return cls(bf16_plan, None, CalibratedScales.empty())
-        quant_config.check_runnable()
+        quant_config.check_group_sizes()
         checkpoint = Checkpoint(model)
         plan = checkpoint.stored_plan(bf16_plan) or bf16_plan
+        _check_packing(checkpoint, plan)
         return cls(plan, DIALECTS[quant_config.dialect], checkpoint.scales(plan))
 
     @classmethod
@@ -115,7 +117,9 @@ class Layout:
     @cached_property
     def headers(self) -> dict[str, TensorHeader]:
         """The header of every tensor that is sent, by its name."""
-        headers = [h for output in self._outputs for h in (*output.headers, *output.input_scale)]
+        headers = [
+            h for output in self._outputs for h in (*output.headers, *output.constant_headers)
+        ]
         return {header.name: header for header in (*headers, *self._kv_scales)}
 
     @cached_property
@@ -148,6 +152,21 @@ class Layout:
         files = ShardFiles(folder, self.headers.values(), SHARD_SIZE)
         files.create()
         files.write_all(self._encode(shards))
+
+
+def _check_packing(checkpoint: Checkpoint, plan: Plan) -> None:
+    """Refuse integers that are packed where an update's would not be, or the reverse."""
+    if not any(entry.scheme and entry.scheme.is_integer for entry in plan.entries):
+        return
+    for weight in checkpoint.inventory(plan).expected:
+        if (rule := weight.rule) and weight.quantized:
+            is_packed = WeightStorage.of(weight).in_words
+            if is_packed != packs_integers(rule.scheme, rule.activations):
+                raise LowrollError(
+                    f"{weight.header.name} is {weight.header}, but lowroll would send it "
+                    f"{'unpacked' if is_packed else 'packed'}. Serve the output of "
+                    f"`lowroll convert --format {rule.scheme.name}` instead."
+                )
 
 
 def _engine_dtype(entry: Entry) -> torch.dtype:

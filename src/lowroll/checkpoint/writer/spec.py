@@ -24,6 +24,9 @@ _DEFAULT_DIALECTS = {
     "nvfp4": "modelopt",
     "mxfp4": "compressed-tensors",
     "mxfp8": "modelopt",
+    "int8": "compressed-tensors",
+    "int8_channel": "compressed-tensors",
+    "int4": "compressed-tensors",
 }
 
 
@@ -109,7 +112,9 @@ def _rules_of(plan: Plan) -> tuple[QuantRule, ...]:
     targets: dict[tuple[Scheme, str], list[str]] = {}
     for entry in plan.entries:
         if entry.scheme:
-            key = SCHEMES[entry.scheme.name], entry.activations
+            # A checkpoint's own plan may have other blocks or groups than its format has.
+            usual = SCHEMES[entry.scheme.name]
+            key = usual if usual.decodes_as(entry.scheme) else entry.scheme, entry.activations
             targets.setdefault(key, []).extend(module_names(entry))
     if len(targets) == 1:
         return (QuantRule(*next(iter(targets))),)
@@ -123,6 +128,11 @@ def _check_dialect(dialect: Dialect, format: str, activations: str, kv_format: s
         raise LowrollError(
             f"The {dialect.NAME} dialect holds {', '.join(dialect.WRITES)}, not {format}. "
             f"Use --dialect {' or '.join(others)}."
+        )
+    if activations == "int8" and activations not in dialect.WRITES[format]:
+        raise LowrollError(
+            f"No server runs {format} with activations 'int8', so no checkpoint declares that. "
+            "Convert with --activations none, and give --activations int8 to lowroll's engine."
         )
     if activations not in dialect.WRITES[format]:
         others = [d.NAME for d in DIALECTS.values() if activations in d.WRITES.get(format, ())]
@@ -172,3 +182,10 @@ def _check_loadable(plan: Plan) -> None:
                 f"{entry.pieces[0].name} is transposed or rearranged as it is loaded, which no "
                 "reader does to its scales. Keep it (--keep)."
             )
+        if entry.scheme and compressed_tensors.packs_integers(entry.scheme, entry.activations):
+            width, per_word = entry.part_shape[2], 32 // entry.scheme.bits
+            if width % per_word:
+                raise LowrollError(
+                    f"The codes of {entry.pieces[0].name} are stored {per_word} in an int32, but "
+                    f"its width is {width}. Keep it (--keep)."
+                )

@@ -14,13 +14,14 @@ from lowroll.conversion.check.checked import CheckedCheckpoint, Values, without_
 from lowroll.conversion.check.issues import Issue
 from lowroll.conversion.check.structure import ROUTING_ROLES, check_headers
 from lowroll.errors import LowrollError
-from lowroll.formats import E2M1, E4M3, INT4, QuantizedTensor
+from lowroll.formats import E2M1, E4M3, INT4, INT8, QuantizedTensor
 from lowroll.planning import Plan, Role
 from lowroll.planning.multimodal import multimodal_type, text_name
 
 # The largest relative error of a matrix, and of any one row. Rounding gives a matrix about 0.027
-# in E4M3 and up to 0.12 in 4 bits; a row under one outlier may reach 0.125 and 0.37.
-_ERROR_LIMITS = {E4M3: (0.07, 0.15), E2M1: (0.25, 0.5), INT4: (0.25, 0.5)}
+# in E4M3 and up to 0.12 in 4 bits; a row under one outlier may reach 0.125 and 0.37. INT8 gives
+# about 0.01, but where one scale covers a row of 8,192, an outlier may cost it 0.34.
+_ERROR_LIMITS = {E4M3: (0.07, 0.15), INT8: (0.07, 0.35), E2M1: (0.25, 0.5), INT4: (0.25, 0.5)}
 _VALUES_PER_STEP = 2**20  # bounds the memory that decoding takes
 
 

@@ -99,12 +99,12 @@ def check_loading(
     required = shapes.required_targets(target, tp_size)
     targets = required or tuple(shapes.TARGETS)
     fails = bool(required)
-    dialect = ckpt.dialect
+    config = ckpt.quant_config
     quantized = [weight for weight in ckpt.weights if weight.quantized]
     for name, weight in product(targets, quantized):
-        if dialect and (fault := reported_fault(name, dialect, ckpt.plan.model_type, weight)):
+        if config and (fault := reported_fault(name, config, ckpt.plan.model_type, weight)):
             yield IssueType("unsupported", fault.cause, fault.remedy, fails).at(weight.name)
     for problem in shapes.shape_problems(
-        ckpt.plan, ckpt.config, targets, tp_size, dialect, expert_parallel
+        ckpt.plan, ckpt.config, targets, tp_size, ckpt.dialect, expert_parallel
     ):
         yield from map(IssueType("shape", problem.cause, problem.remedy, fails).at, problem.modules)

@@ -7,7 +7,7 @@ import torch
 
 from lowroll.checkpoint import StoredWeight, TensorHeader, WeightStorage
 from lowroll.checkpoint.decoding import read_scale
-from lowroll.checkpoint.dialects import modelopt
+from lowroll.checkpoint.dialects import compressed_tensors, modelopt
 from lowroll.checkpoint.inventory import parents_on_disk
 from lowroll.conversion.check import issues
 from lowroll.conversion.check.checked import CheckedCheckpoint, without_opaque_mapping
@@ -28,11 +28,15 @@ def check_values(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Iterator[Issu
 
     assert weight.rule
     assert weight.scale
+    yield from _check_stored_shape(ckpt, weight)
     if weight.has_static_inputs:
         yield from _check_scales(ckpt, [weight.input_scale])
     found = list(_check_scales(ckpt, [weight.global_scale]))
     if weight.rule.scheme.element.holds_nan(tensor.view(torch.uint8)):
         found.append(issues.NAN_CODES.at(weight.header.name))
+    if WeightStorage.of(weight).exceeds_its_bits(tensor):
+        detail = f"{weight.header.name} holds codes that do not fit 4 bits."
+        found.append(issues.CONTRADICTION.at(weight.name, detail))
     yield from found
     if not found:
         try:
@@ -40,6 +44,19 @@ def check_values(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Iterator[Issu
                 pass
         except LowrollError as error:  # only the block scales are left to be at fault
             yield issues.BAD_SCALE.at(weight.scale.name, str(error))
+
+
+def _check_stored_shape(ckpt: CheckedCheckpoint, weight: StoredWeight) -> Iterator[Issue]:
+    """Find a `weight_shape` that is absent or wrong. compressed-tensors unpacks by it."""
+    storage = WeightStorage.of(without_opaque_mapping(weight))
+    if not storage.in_words or storage.stack:
+        return
+    name = weight.module + compressed_tensors.SHAPE_SUFFIX
+    header = ckpt.tensors.headers.get(name)
+    found = ckpt.tensors.read(name).tolist() if header and header.shape == (2,) else header
+    if found != list(storage.shape):
+        detail = f"{name} is {found or 'missing'}, but the weight is {list(storage.shape)}."
+        yield issues.CONTRADICTION.at(name, detail)
 
 
 def _check_scales(ckpt: CheckedCheckpoint, scales: list[TensorHeader | None]) -> Iterator[Issue]:
