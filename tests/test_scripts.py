@@ -26,6 +26,7 @@ SCRIPTS = {
     "benchmarks/attribution.py": (["--toy"], "mxfp4"),
     "benchmarks/convert.py": (["--toy", "--large"], "lowroll nvfp4"),
     "benchmarks/growth.py": (["--toy"], "640 new tokens"),
+    "benchmarks/head.py": (["--toy"], "INT8, untied"),
     "benchmarks/learning.py": (["--toy", "runs"], "NVFP4, exact"),
     "benchmarks/limits.py": (["--toy"], "Toy, bf16"),
     "benchmarks/moe.py": (["--toy"], "batched_mm"),

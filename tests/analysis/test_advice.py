@@ -150,8 +150,8 @@ def recommend_among(formats, floor=1e-4, **changes):
             format=format, router=None, weight_bytes=nbytes, speed=None, **figures
         )
 
-    settings = {"model": "m", "formats": (), "activations": None, "kv_format": "bf16", "keep": ()}
-    settings |= {"n": 1, "max_tokens": 64, "temperature": 1.0, "seed": 0, **changes}
+    settings = {"model": "m", "formats": tuple(formats), "activations": None, "kv_format": "bf16"}
+    settings |= {"keep": (), "n": 1, "max_tokens": 64, "temperature": 1.0, "seed": 0, **changes}
     variants = [variant("bf16", 200, floor), *(variant(k, *v) for k, v in formats.items())]
     return recommend(AuditSettings(**settings), variants, 12, Path("a"))
 
@@ -177,6 +177,34 @@ def recommend_among(formats, floor=1e-4, **changes):
 def test_the_format_and_the_handling_follow_the_rule(formats, options, expected):
     found = recommend_among(formats, **options)
     assert f"{found.format} {found.handling}" == expected
+
+
+@pytest.mark.parametrize(
+    ("audited", "options", "hint"),
+    [
+        (["fp8_block"], {}, "--format int8 "),
+        (["fp8_block", "int8"], {}, None),
+        (["int8"], {}, None),
+        (["int4"], {}, "--activations int8"),
+        (["nvfp4"], {"activations": "int8"}, None),
+        (["fp8_block"], {"device": "cuda"}, None),
+        (["int8"], {"device": "cuda"}, "--format int8_channel"),
+    ],
+)
+def test_a_faster_choice_is_named_unless_it_was_audited(audited, options, hint):
+    formats = {format: (100 * place, 0.001) for place, format in enumerate(audited, start=1)}
+    reason = recommend_among(formats, **options).reason
+    assert hint in reason if hint else "--" not in reason
+
+
+@pytest.mark.parametrize(("kl", "flag"), [(0.005, "rollout.quantize_head=true"), (0.02, "-head")])
+def test_the_commands_have_int8_inputs_only_for_a_format_that_takes_them(kl, flag):
+    options = {"activations": "int8", "quantize_head": True}
+    for nvfp4_kl, chosen in ((kl, "nvfp4"), (0.2, "fp8_block")):
+        found = recommend_among({"fp8_block": (100, kl), "nvfp4": (56, nvfp4_kl)}, **options)
+        assert found.format == chosen
+        assert ("activations" in found.commands[0]) == (chosen == "nvfp4")
+        assert flag in found.commands[0]
 
 
 @pytest.mark.parametrize(("kl", "handling"), [(0.005, "tis"), (0.02, "plan"), (0.5, "exact")])

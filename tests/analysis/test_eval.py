@@ -153,6 +153,34 @@ def test_lm_eval_gets_our_texts_and_scores_from_the_server(evaluate, model, data
         assert math.isclose(ours[name]["stderr"], totals[f"exact_match_stderr,{theirs}"])
 
 
+def test_int8_inputs_and_head_go_to_the_formats_that_take_them(
+    evaluate, command, data, monkeypatch
+):
+    def record(engine, *arguments, **options):
+        linear = next(e for e in engine.plan.entries if "q_proj" in e.name)
+        used.append((engine.plan.format, linear.activations))
+        return generate(engine, *arguments, **options)
+
+    used = []
+    generate = Engine.generate
+    monkeypatch.setattr(evaluator.Engine, "generate", record)
+    hf_model = tiny.model("llama", max_position_embeddings=1024, **tiny.GROUPED)
+    model = tiny.save(hf_model, Path("m"))
+    options = "--limit=1", "--max-tokens=1", "--quantize-head"
+    formats = [f"--format={format}" for format in ("bf16", "fp8", "int8", "int4")]
+    results = evaluate(model, *options, *formats, "--activations=int8") + evaluate(model, *options)
+    assert used == [
+        ("bf16", "none"),
+        ("fp8_block+int8_head", "dynamic"),
+        ("int8+int8_head", "dynamic"),
+        ("int4+int8_head", "int8"),
+        ("bf16+int8_head", "none"),
+    ]
+    assert [result["format"] for result in results] == [format for format, _ in used]
+    refusal = command("eval", model, "--data", data, *formats[:2], "--activations=int8")
+    assert "Unknown fp8_block activations 'int8'" in refusal.stderr
+
+
 def test_a_run_resumes_even_after_half_a_line(evaluate, model, monkeypatch):
     options = "--format", "bf16", "--format", "fp8", "--max-tokens", "8", "--fixed-shots"
     first, second = whole = evaluate(model, *options, "--keep", "experts")

@@ -148,6 +148,38 @@ def test_a_budget_of_kl_is_met_and_a_target_gets_one_format(model, command):
     )
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--format=nvfp4", "--activations=int8"], {("nvfp4_mse", "int8"), ("int8", None)}),
+        pytest.param(
+            ["--format=int4"], {("int4", None), ("int8", "none")}, marks=pytest.mark.exhaustive
+        ),
+    ],
+)
+def test_a_search_on_integers_rises_to_int8_and_counts_the_head(model, command, options, expected):
+    budget = ["--quantize-head", "--max-bytes=+7%", "--out=p.json"]
+    result = command("plan", model, *options, *budget, *SHORT)
+    assert result.returncode == 0, result.stderr
+    document = json.loads(Path("p.json").read_text())
+    assert document["tensors"].pop("lm_head.weight")["format"] == "int8"
+    found = {(each["format"], each.get("activations")) for each in document["tensors"].values()}
+    assert found - {("bf16", None)} == expected
+    chosen, default = (document["measured"][name]["nbytes"] for name in ("chosen", "default"))
+    assert 1.05 * default < lowroll.plan(model, "p.json").bytes_after == chosen <= 1.07 * default
+
+
+@pytest.mark.exhaustive
+def test_an_explanation_includes_an_int8_head(command):
+    model = tiny.save(tiny.model("qwen2", tie_word_embeddings=True, **tiny.GROUPED), Path("m"))
+    options = ["--format=int8", "--keep=layers", "--kv-format=fp32", "--quantize-head"]
+    audit = json.loads(command("audit", model, *options, *SHORT, "--explain", "--json").stdout)
+    (found,) = audit["explanations"]
+    assert audit["settings"]["quantize_head"]
+    assert min(found["sources"]["weights"], found["sources"]["activations"]) > 1e-6
+    assert "other than bf16" in command("audit", model, "--format=bf16", options[-1]).stderr
+
+
 def test_an_explanation_adds_up_and_names_the_costliest_group(model, command):
     Path("prompts.txt").write_text(
         "".join(f"<script>alert({n})</script> $x^{n}$\n" for n in range(6))

@@ -36,10 +36,18 @@ def hf_model(request):
     return families.model(request.param)
 
 
-def test_no_bit_differs_in_any_format(hf_model):
-    for index, format in enumerate(FORMATS):
-        rollouts = sample(Engine(hf_model, format), **(TRUNCATED if index % 2 else {}))
-        assert_exact(make_exact(copy.deepcopy(hf_model), format), rollouts)
+PRECISIONS = [{"format": format} for format in FORMATS]
+PRECISIONS += [{"format": format, "activations": "int8"} for format in ("nvfp4", "mxfp4", "int4")]
+
+
+@pytest.mark.parametrize("is_rest", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_no_bit_differs_in_any_format(hf_model, is_rest, request):
+    """Each family takes every third precision in turn, and the others in the long tier."""
+    turn = list(families.NAMES).index(request.node.callspec.params["hf_model"])
+    for index, precision in enumerate(PRECISIONS):
+        if bool((index + turn) % 3) == is_rest:
+            rollouts = sample(Engine(hf_model, **precision), **(TRUNCATED if index % 2 else {}))
+            assert_exact(make_exact(copy.deepcopy(hf_model), **precision), rollouts)
 
 
 def test_no_bit_differs_with_calibrated_scales_after_an_update(hf_model):
@@ -85,6 +93,26 @@ def test_gradients_pass_straight_through_rounded_activations_and_cache():
     assert_gradients_match(ours, gradients(simulated, rollouts), 1e-3)
     with pytest.raises(AssertionError):
         assert_gradients_match(ours, unrounded, 1e-2)
+
+
+@pytest.mark.parametrize(("format", "activations"), [("int8", "dynamic"), ("nvfp4", "int8")])
+def test_gradients_pass_straight_through_int8_inputs(format, activations):
+    hf_model = tiny.model("granitemoe", num_hidden_layers=1, **tiny.GROUPED)
+    engine = Engine(hf_model, format, activations=activations, kv_format="fp32")
+    simulated = copy.deepcopy(hf_model)
+    if format == "int8":
+        rounded = partial(simulation.int8_groups, scale_dtype=torch.bfloat16)
+        simulation.quantize_weights(simulated, rounded)
+    else:
+        simulation.with_nvfp4_weights(simulated, engine.plan.entries)
+    weight_only = copy.deepcopy(simulated)
+    simulation.quantize_activations(simulated, simulation.int8_groups)
+    rollouts = [r for r in sample(engine) if simulation.gaps(simulated, [r]).max() < 1e-4]
+    assert len(rollouts) >= 2
+    ours = gradients(make_exact(hf_model, engine), rollouts)
+    assert_gradients_match(ours, gradients(simulated, rollouts), 1e-3)
+    with pytest.raises(AssertionError):
+        assert_gradients_match(ours, gradients(weight_only, rollouts), 1e-3)
 
 
 DATA_MOVEMENT = """_to_copy _unsafe_view alias cat clone detach empty expand full index index_select
