@@ -148,13 +148,12 @@ def test_a_budget_of_kl_is_met_and_a_target_gets_one_format(model, command):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
         (["--format=nvfp4", "--activations=int8"], {("nvfp4_mse", "int8"), ("int8", None)}),
-        pytest.param(
-            ["--format=int4"], {("int4", None), ("int8", "none")}, marks=pytest.mark.exhaustive
-        ),
+        (["--format=int4"], {("int4", None), ("int8", "none")}),
     ],
 )
 def test_a_search_on_integers_rises_to_int8_and_counts_the_head(model, command, options, expected):

@@ -92,7 +92,7 @@ def test_a_checkpoint_as_stored_takes_it_and_a_tied_matrix_is_held_once(folder, 
     assert same_rollouts(folders.sample(engine), expected)
 
 
-@BOTH
+@pytest.mark.parametrize("name", [TIED, pytest.param(UNTIED, marks=pytest.mark.exhaustive)])
 def test_after_each_kind_of_sync_the_engine_equals_a_fresh_load(name):
     engine, policy = Engine(model(name), "fp8", quantize_head=True), model(name, seed=1)
 
@@ -123,6 +123,7 @@ def test_generate_and_plan_take_the_flag(folder, command):
     assert "only for lowroll's own engine" in refusal.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_run_trains_it_exactly_and_refuses_a_server_without_it(folder, train):
     settings = f"model='{folder}'", "rollout.format=int4", "rollout.activations=int8"
     settings += "rollout.quantize_head=true", "mismatch.handling=exact", "eval.every=0"

@@ -17,6 +17,7 @@ from lowroll.formats import FORMATS
 from lowroll.policy.exact.digest import row_sums
 from lowroll.policy.exact.tree import build_prefix_tree
 from lowroll.policy.trainer_model import checkpoint_activations
+from lowroll.weights.quantizing import write_shard
 
 import families
 import simulation
@@ -183,10 +184,12 @@ def test_weights_are_quantized_once_an_update(monkeypatch):
     policy = make_exact(tiny.model("granitemoe"))
     calls = []
     rollouts = sample(Engine(policy, "fp8"))
-    quantize = policy.forward.backend.quantize
-    monkeypatch.setattr(
-        policy.forward.backend, "quantize", lambda *a: calls.append(1) or quantize(*a)
-    )
+
+    def write(weight, shard, *others):
+        calls.append(shard.entry.scheme)
+        write_shard(weight, shard, *others)
+
+    monkeypatch.setattr("lowroll.model.weights.write_shard", write)
     gradients(policy, rollouts)
     stale = torch.cat(score(policy, rollouts)).sum()
     assert not calls
@@ -194,7 +197,7 @@ def test_weights_are_quantized_once_an_update(monkeypatch):
         policy.model.layers[0].self_attn.q_proj.weight.mul_(2)
     score(policy, rollouts)
     score(policy, rollouts)
-    assert len(calls) == 2 * (4 + 3)
+    assert sum(map(bool, calls)) == 2 * (4 + 3)
     with pytest.raises(LowrollError, match="between this forward pass and its backward"):
         stale.backward()
 

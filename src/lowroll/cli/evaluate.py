@@ -157,7 +157,7 @@ def evaluate(
             compared = list(dict.fromkeys(formats or ()))
             models = [
                 evaluation.local_model(
-                    model, format, compared, precision, calibration_ids, device, adapter
+                    model, format, precision, calibration_ids, device, adapter, compared
                 )
                 for format in compared or (None,)
             ]

@@ -42,11 +42,11 @@ class EvalModel:
 def local_model(
     model: str,
     format: str | None,
-    compared: Collection[str],
     precision: Precision,
     calibration: list[list[int]] | None,
     device: str,
     adapter: Path | None,
+    compared: Collection[str] = (),
 ) -> EvalModel:
     """Describe a model that runs in this process, in `format` or else as it is stored.
 
