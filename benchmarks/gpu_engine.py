@@ -30,7 +30,7 @@ QWEN = Qwen3MoeConfig(
     norm_topk_prob=True,
     max_position_embeddings=40960,
 )
-FORMATS = ("bf16", "fp8_block") if TOY else ("bf16", "fp8_block", "nvfp4")
+FORMATS = ("bf16", "fp8_block", *(() if TOY else ("nvfp4", "int8", "int8_channel", "int4")))
 LAYERS, DISTINCT_LAYERS = (1, 1) if TOY else (48, 2)
 LONG, SHORT, NEW = (4, 2, 2) if TOY else (8000, 256, 64)
 BATCH = 2 if TOY else 128

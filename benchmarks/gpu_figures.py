@@ -34,7 +34,10 @@ SIDE = 128 if TOY else 16384
 VLLM_EXPERTS = {
     "fp8_block": {1: 43, 128: 265, 512: 296, 4096: 827},
     "bf16": {1: 49, 128: 450, 512: 480, 4096: 836},
-    "nvfp4": dict.fromkeys((1, 128, 512, 4096)),
+    **{
+        format: dict.fromkeys((1, 128, 512, 4096))
+        for format in ("nvfp4", "nvfp4+int8", "int8", "int8_channel", "int4", "int4+int8")
+    },
 }
 # And for its attention, by the numbers of sequences, of queries in each, and of keys.
 VLLM_ATTENTION = {
@@ -48,7 +51,7 @@ VLLM_ATTENTION = {
 }
 VLLM_LATENT_ATTENTION = {(1, 1, 8192): 27, (64, 1, 8192): 259}  # at DeepSeek-V3's shapes
 if TOY:
-    VLLM_EXPERTS = {"fp8_block": {2: 1}}
+    VLLM_EXPERTS = {"fp8_block": {2: 1}, "int4+int8": {1: None}}
     VLLM_ATTENTION = VLLM_LATENT_ATTENTION = {(1, 1, 16): 1}
 ROUNDS = 1 if TOY else 8  # of other inputs each, or the same few would be read from the L2 cache
 
@@ -96,9 +99,10 @@ def grouped_mm(
 
 
 def expert_weights(stacks: list[torch.Tensor], format: str) -> ExpertWeights:
-    """Hold gate and up, and down, in a format with its default activations."""
+    """Hold gate and up, and down, in a format. Other activations than its own follow a `+`."""
+    format, _, activations = format.partition("+")
     scheme = scheme_for(format)
-    inputs = scheme and scheme.for_inputs(scheme.activation_choices[0])
+    inputs = scheme and scheme.for_inputs(activations or scheme.activation_choices[0])
     quantizer = inputs and ActivationQuantizer(triton.round_inputs, inputs)
     weights = []
     for stack in (*stacks[0].chunk(2, dim=1), stacks[1]):

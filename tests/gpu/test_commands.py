@@ -66,7 +66,9 @@ def run_on_device(command, device, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("format", ["fp8_block", "fp8_tensor", "nvfp4", "nvfp4_mse", "mxfp4"])
+@pytest.mark.parametrize(
+    "format", ["fp8_block", "fp8_tensor", "nvfp4", "nvfp4_mse", "mxfp4", "int4"]
+)
 def test_a_conversion_has_the_cpus_bytes(run_on_device, model, format, monkeypatch):
     run_on_device("convert", model, "found", "--format", format)
     # The CPU's kernels have the reference's bytes, and would take a while to compile.

@@ -92,6 +92,18 @@ def test_exact_mode_holds(device, name, format):
         assert_gradients_match(gradients(policy, rollouts), gradients(oracle, rollouts), 0.05)
 
 
+def test_a_tied_head_in_int8_is_exact_beside_4_bit_weights_with_int8_inputs(device):
+    hf_model = model("granitemoe")
+    options = {"activations": "int8", "quantize_head": True}
+    engine = Engine(hf_model, "nvfp4", device=device, backend="triton", **options)
+    rollouts = engine.generate(PROMPTS[1:], max_tokens=2, ignore_eos=True)
+    policy = make_exact(copy.deepcopy(hf_model).to(device), engine)
+    assert_exact(policy, rollouts)
+    oracle = Engine(hf_model, "nvfp4", backend="reference", **options)
+    found = {name: gradient.cpu() for name, gradient in gradients(policy, rollouts).items()}
+    assert_gradients_match(found, gradients(make_exact(hf_model, oracle), rollouts), 0.05)
+
+
 @pytest.mark.usefixtures("_reference_rounds_inputs")
 @pytest.mark.parametrize(
     "name", families.SETTINGS if ON_A_GPU else ["granitemoe", "gpt_oss", "qwen2_moe", "glm4_moe"]
@@ -153,8 +165,17 @@ class OnlyOnTheDevice(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", [*families.SETTINGS, *families.VARIANTS])
-def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        *((name, Precision("fp8_block")) for name in (*families.SETTINGS, *families.VARIANTS)),
+        ("granitemoe", Precision("int8", quantize_head=True)),
+        ("granitemoe", Precision("int8_channel")),
+        ("granitemoe", Precision("int4", activations="int8")),
+    ],
+    ids=lambda value: value.format if isinstance(value, Precision) else value,
+)
+def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, precision, monkeypatch):
     """On the meta device no value can be read, so any step that the host waits on raises."""
 
     def launch(kernel, grid, *arguments, **options):
@@ -169,7 +190,7 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, monke
     monkeypatch.setattr(Element, "holds_nan", lambda *_: False)
     config = read_config(hf_model)
     empty = meta_model(config)
-    plan = make_plan(empty, Precision("fp8_block"))
+    plan = make_plan(empty, precision)
     weights = ModelWeights(plan, Kernels("triton", triton, triton, triton, meta), "fp8")
     model = build_model(empty, weights)
     weights.stage(shards_of(plan, hf_model.state_dict().items()))()

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from lowroll import LowrollError, Routing
 from lowroll.formats import E2M1, E4M3, FORMATS, QuantizedTensor, Scheme, scheme_for
+from lowroll.formats.scheme import integer_scheme
 from lowroll.kernels import ActivationQuantizer, cases, reference, triton
 from lowroll.kernels.ops import _variant
 from lowroll.kernels.triton import matmul, selftest
@@ -68,6 +69,11 @@ def test_every_code_and_scales_of_either_sign_multiply_exactly(device, scheme):
     assert same_bits(weight.decoded(0).cpu(), stack.dequantize()[0])
     assert torch.equal(weight.as_floats().cpu(), stack.dequantize().bfloat16())
     assert_same_bytes(weight.read(0), stack)
+
+
+def test_groups_that_the_tensor_cores_cannot_sum_are_refused():
+    with pytest.raises(LowrollError, match="multiples of 32, not 48"):
+        triton.allocate((1, 8, 96), integer_scheme(4, 48))
 
 
 @pytest.mark.parametrize("width", [1152, *(pytest.param(n, marks=LONG) for n in (2**17, 133120))])

@@ -32,13 +32,13 @@ def test_the_simulator_and_one_family():
 @pytest.mark.exhaustive
 def test_every_family():
     passes = count_passes(TESTS / "simulated", "-m", "exhaustive and not long")
-    assert passes > len(families.SETTINGS) + 2 * len(families.QUICK)
+    assert passes > len(families.SETTINGS) + len(families.QUICK)
 
 
 @pytest.mark.long
 def test_audits_and_training_steps_of_the_other_families():
     passes = count_passes(TESTS / "simulated", "-m", "long")
-    assert passes == 2 * (len(families.SETTINGS) - len(families.QUICK))
+    assert passes == 2 * len(families.SETTINGS) - len(families.QUICK)
 
 
 @pytest.mark.exhaustive

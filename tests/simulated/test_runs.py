@@ -25,13 +25,14 @@ SMALL_STEPS = (
 )
 
 
-FAMILIES = [
-    pytest.param(name, marks=() if name in families.QUICK else pytest.mark.long)
-    for name in families.SETTINGS
-]
+def each_family(quick):
+    """Parametrize a test by `model`. All but these are `long`, as test_flows.py runs each."""
+    marks = {name: () if name in quick else pytest.mark.long for name in families.SETTINGS}
+    cases = [pytest.param(name, marks=mark) for name, mark in marks.items()]
+    return pytest.mark.parametrize("model", cases, indirect=True)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture
 def model(request, tmp_path_factory):
     return tiny.save(families.model(request.param), tmp_path_factory.mktemp(request.param))
 
@@ -43,6 +44,7 @@ def _draw_no_plots(monkeypatch):
     monkeypatch.setattr(plots, "plot", lambda *_: None)
 
 
+@each_family(families.QUICK[1::2])
 def test_an_audit_of_a_family(command, model, device):
     Path("short.txt").write_text("a\nb\n")
     sampling = "--prompts", "short.txt", "--raw", "--max-tokens", 3
@@ -72,6 +74,7 @@ def test_a_search_frees_its_engine_before_it_loads_the_formats(command, saved, d
     assert alive == [0]
 
 
+@each_family(families.QUICK[::2])
 def test_a_training_step_of_a_family(train, model, device):
     (step,) = train(f"model={model}", *SMALL_STEPS, "steps=1", "--device", device)
     assert 0 < step["actor/grad_norm"] < math.inf

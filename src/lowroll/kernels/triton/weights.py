@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.kernels import cases
 from lowroll.kernels.inputs import ActivationQuantizer
@@ -70,6 +71,11 @@ class DeviceWeight:
         self.quantizer = quantizer
         self._stack: Tensor | QuantizedTensor
         if isinstance(storage, Scheme):
+            if storage.is_integer and (group := storage.block[1] or 0) % 32:
+                raise LowrollError(
+                    f"The backend triton takes integers in groups that are multiples of 32, not "
+                    f"{group}. Convert the checkpoint to another format first."
+                )
             codes = torch.empty(storage.codes_shape(shape), dtype=torch.uint8)
             scale = torch.empty(storage.scale_shape(shape), dtype=storage.scale_type.dtype)
             overall = torch.empty(shape[0], 1, dtype=torch.float32)
