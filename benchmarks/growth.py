@@ -19,7 +19,7 @@ from transformers import AutoConfig
 import lowroll
 
 from harness import GRANITE, TOY, measure_apart, report, show
-from rollout import Work, add_questions, workloads
+from workloads import Work, add_questions, workloads
 
 LENGTHS = (4, 40) if TOY else (400, 4000)
 

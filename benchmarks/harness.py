@@ -11,6 +11,8 @@ import resource
 import runpy
 import subprocess
 import sys
+import tarfile
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
@@ -19,8 +21,6 @@ from typing import Any
 from unittest import mock
 
 import psutil
-
-from lowroll.cli.terminal import echo_table
 
 import toy
 
@@ -31,6 +31,7 @@ peers = import_module("peers")
 if TOY := "--toy" in sys.argv:
     sys.argv.remove("--toy")  # before the script reads its arguments
 THREADS = 2
+RELEASE = "0399256"
 _MARK = "Measured: "  # marks the result, since peers print too
 # glibc otherwise returns each large temporary to the kernel, which slows the peers up to 4×.
 FAIR_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
@@ -47,12 +48,30 @@ def toy_folder() -> Path:
 GRANITE = str(toy_folder()) if TOY else "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
+def release_source() -> Path:
+    """Return the first release's `src`, taking it from this repository's history at first use."""
+    folder = peers.peer_folder("lowroll", RELEASE)
+    if not folder.exists():
+        command = "git", "archive", RELEASE, "src"
+        archive = subprocess.check_output(command, cwd=Path(__file__).parents[1])
+        folder.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+                tar.extractall(draft := Path(scratch, "release"), filter="data")
+            draft.rename(folder)
+    return folder / "src"
+
+
 def measure_apart(
-    *arguments: object, python: str | Path = sys.executable, **environment: str
+    *arguments: object,
+    script: Path | None = None,
+    label: str = "",
+    python: str | Path = sys.executable,
+    **environment: str,
 ) -> Any:
-    """Run this script again with these arguments, and return what it passes to `report`."""
-    print("measuring", *arguments, file=sys.stderr)
-    command = [sys.argv[0], *map(str, arguments)]
+    """Run a script, by default this one again, and return what it passes to `report`."""
+    print("measuring", *([label] if label else arguments), file=sys.stderr)
+    command = [str(script or sys.argv[0]), *map(str, arguments)]
     if TOY:  # a new process would spend nearly all of its time on imports
         with mock.patch.object(sys, "argv", command), redirect_stdout(io.StringIO()) as text:
             runpy.run_path(command[0], run_name="__main__")
@@ -93,6 +112,8 @@ def report(**figures: object) -> None:
 
 def show(*rows: list[str]) -> None:
     """Print a table whose first row is the header, and whose first column holds the labels."""
+    from lowroll.cli.terminal import echo_table  # which the first release lacks
+
     echo_table(rows, numeric=range(1, len(rows[0])))
 
 

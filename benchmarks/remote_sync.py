@@ -7,12 +7,10 @@ up. The memory is the growth of the sender's resident size at its peak. The rele
 python benchmarks/remote_sync.py [vllm] [lowroll]
 """
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -22,20 +20,12 @@ from typing import Any
 import lowroll
 from lowroll.compat.launch import Deployment, launch_settings
 
-from harness import GRANITE, THREADS, TOY, peers, server, show
+from harness import GRANITE, THREADS, TOY, peers, release_source, server, show
 
-RELEASE = "0399256"
 ROOT = Path(__file__).parents[1]
 ROUNDS = 1 if TOY else 3
 # glibc would otherwise keep a varying part of the freed memory, and so hide the peak.
 EXACT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
-
-
-def unpack_release(folder: Path) -> Path:
-    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extractall(folder, filter="data")
-    return folder / "src"
 
 
 def vllm_server(checkpoint: Path, source: Path) -> AbstractContextManager[Any]:
@@ -64,7 +54,7 @@ def main() -> None:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or each side's idle threads would spin on the cores
     rows = [["server, sender", "seconds", "of the release's", "sender's MiB"]]
     with tempfile.TemporaryDirectory() as scratch:
-        sources = {} if TOY else {"the release": unpack_release(Path(scratch))}
+        sources = {} if TOY else {"the release": release_source()}
         sources["this version"] = ROOT / "src"
         checkpoint = Path(scratch, "fp8")
         if "vllm" in servers:

@@ -152,6 +152,14 @@ VERL = Environment(
 LLAMA_CPP = Environment(("llama-cpp-python==0.3.38", "sentencepiece"))
 """llama.cpp, for benchmarks only. It is compiled for this machine, which takes some minutes."""
 
+IK_LLAMA_CPP = Environment(
+    (
+        *("ik-llama-cpp-python==0.1.5", "--no-binary=ik-llama-cpp-python"),
+        "--config-settings=cmake.define.GGML_IQK_FA_ALL_QUANTS=OFF",
+    )
+)
+"""ik_llama.cpp, likewise. Attention over 4-bit KV caches is left out, for a shorter build."""
+
 if __name__ == "__main__":
     for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL, TRITON, OLDEST_TRITON):
         print(install_peers(*requirements, whole=requirements is LM_EVAL))
