@@ -4,6 +4,7 @@ The first release of lowroll runs this file too, so it uses only the public API.
 """
 
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any, Protocol
 
 import torch
@@ -36,6 +37,11 @@ class Engine(Protocol):
         """Return the logprobs [answer tokens, vocabulary] that the answer would be drawn from."""
 
 
+def shared_length(prompts: list[list[int]]) -> int:
+    """Count the first tokens that all prompts have in common, short of any prompt's last."""
+    return len(commonprefix([prompt[:-1] for prompt in prompts]))
+
+
 class Lowroll:
     def __init__(self, setup: Setup) -> None:
         self.model = setup.model
@@ -43,8 +49,9 @@ class Lowroll:
         self.engine = lowroll.Engine(setup.model, setup.format, **options)
 
     def sample(self, prompts: list[list[int]], n: int, tokens: int) -> list[Sample]:
+        allowed = self.engine.stats.cached_tokens + shared_length(prompts) * (len(prompts) - 1)
         rollouts = self.engine.generate(prompts, n=n, max_tokens=tokens, ignore_eos=True)
-        assert not self.engine.stats.cached_tokens, "the prefix cache did some of the work"
+        assert self.engine.stats.cached_tokens <= allowed, "an earlier call did some of the work"
         assert not self.engine.stats.preemptions, "the KV cache is too small"
         return [(rollout.token_ids, rollout.logprobs.tolist()) for rollout in rollouts]
 

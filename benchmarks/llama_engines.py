@@ -15,7 +15,7 @@ import lowroll
 from lowroll.engine.sampler import log_softmax
 from lowroll.kernels import load_backend
 
-from engines import Sample, Setup
+from engines import Sample, Setup, shared_length
 from gguf_files import gguf
 from harness import THREADS
 
@@ -29,7 +29,9 @@ _SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p
 
 
 class GgmlEngine:
-    """Samples with either library, sharing each prompt's KV cache. Our kernel draws the tokens.
+    """Samples with either library. Our kernel draws the tokens.
+
+    As in lowroll, a prompt is computed once for its samples, and a common start once for all.
 
     Args:
         api: the library's binding.
@@ -82,10 +84,13 @@ class GgmlEngine:
             halves = prompts[: len(prompts) // 2], prompts[len(prompts) // 2 :]
             return [sample for half in halves for sample in self.sample(half, n, tokens)]
         self.clear()
-        rows = [
+        shared = shared_length(prompts)
+        everyone = range(len(prompts) * n)
+        rows = [(token, i, everyone, False) for i, token in enumerate(prompts[0][:shared])]
+        rows += [
             (token, position, range(i * n, (i + 1) * n), position == len(prompt) - 1)
             for i, prompt in enumerate(prompts)
-            for position, token in enumerate(prompt)
+            for position, token in enumerate(prompt[shared:], shared)
         ]
         logits = self.decode(rows).repeat_interleave(n, 0)
         drawn = []
