@@ -4,7 +4,7 @@ The first release of lowroll runs this file too, so it uses only the public API.
 """
 
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any, Protocol
 
 import torch
@@ -39,7 +39,8 @@ class Engine(Protocol):
 
 def shared_length(prompts: list[list[int]]) -> int:
     """Count the first tokens that all prompts have in common, short of any prompt's last."""
-    return len(commonprefix([prompt[:-1] for prompt in prompts]))
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
 
 
 class Lowroll:
