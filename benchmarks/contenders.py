@@ -14,6 +14,7 @@ import torch
 
 from lowroll.policy.trainer_model import has_bf16_matmul
 
+from gguf_files import make_gguf
 from harness import FAIR_MALLOC, RELEASE, measure_apart, peers, release_source
 from workloads import Text, Work
 
@@ -96,6 +97,8 @@ def measure(
     setup = {"model": model, "format": format, "options": options, "capacity": capacity(works)}
     job = {"engine": ENGINES[engine], "setup": setup, "works": works, "texts": texts}
     python, variables = environment(engine, capacity(works), avx2)
+    if engine.endswith("llama.cpp"):
+        make_gguf(model, format)
     script = Path(__file__).with_name("timing.py")
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, "job.json")).write_text(json.dumps(job))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import peers
 
-FOLDER = peers.LLAMA_CPP.folder / "models"
+FOLDER = peers.peer_folder("GGUF files", *peers.LLAMA_CPP.requirements)
 DRAFT = FOLDER / "draft.gguf"
 
 
@@ -17,12 +17,11 @@ def path_of(model: str, format: str) -> Path:
     return FOLDER / f"{Path(model).name}-{format}.gguf"
 
 
-def gguf(model: str, format: str) -> Path:
-    """Return the model as a GGUF file. The first call makes it, in llama.cpp's environment."""
+def make_gguf(model: str, format: str) -> None:
+    """Make the model's GGUF file if it is missing, in llama.cpp's environment."""
     if not path_of(model, format).exists():
         python = peers.LLAMA_CPP.install() / "bin/python"
         subprocess.run([python, __file__, model, format], stdout=sys.stderr, check=True)
-    return path_of(model, format)
 
 
 def convert(model: str) -> None:

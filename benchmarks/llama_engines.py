@@ -16,7 +16,7 @@ from lowroll.engine.sampler import log_softmax
 from lowroll.kernels import load_backend
 
 from engines import Sample, Setup, shared_length
-from gguf_files import gguf
+from gguf_files import path_of
 from harness import THREADS
 
 BATCH = 2048
@@ -55,7 +55,7 @@ class GgmlEngine:
             for owner in owners:
                 setattr(owner, name, value)
         api.llama_backend_init()
-        weights = api.llama_model_load_from_file(bytes(gguf(setup.model, setup.format)), loading)
+        weights = api.llama_model_load_from_file(bytes(path_of(setup.model, setup.format)), loading)
         assert weights, "the model did not load"
         self.api = api
         self.vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
