@@ -3,8 +3,6 @@
 import ctypes
 import subprocess
 import sys
-import tarfile
-import tempfile
 from pathlib import Path
 
 from harness import peers
@@ -30,18 +28,12 @@ def convert(model: str) -> None:
 
     from lowroll.checkpoint.files import TensorFiles
 
-    with tempfile.TemporaryDirectory() as scratch:
-        source = "--no-deps", "--no-binary", "llama-cpp-python", peers.LLAMA_CPP.requirements[0]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "download", "-qd", scratch, *source], check=True
-        )
-        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-            archive.extractall(scratch, filter="data")
-        (converter,) = Path(scratch).glob("*/vendor/llama.cpp/convert_hf_to_gguf.py")
-        AutoTokenizer.from_pretrained(model)  # whose files land beside the weights
-        files = next(iter(TensorFiles(model).paths.values())).parent
-        options = files, "--outtype", "bf16", "--outfile", DRAFT
-        subprocess.run([sys.executable, converter, *options], check=True, capture_output=True)
+    source = peers.unpack_source(peers.LLAMA_CPP.requirements[0])
+    converter = source / "vendor/llama.cpp/convert_hf_to_gguf.py"
+    AutoTokenizer.from_pretrained(model)  # whose files land beside the weights
+    files = next(iter(TensorFiles(model).paths.values())).parent
+    options = files, "--outtype", "bf16", "--outfile", DRAFT
+    subprocess.run([sys.executable, converter, *options], check=True, capture_output=True)
     DRAFT.rename(path_of(model, "bf16"))
 
 

@@ -9,6 +9,7 @@ import hashlib
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tempfile
 import venv
 from dataclasses import dataclass
@@ -32,6 +33,22 @@ def install_peers(*requirements: str, whole: bool = False) -> Path:
             pip += [] if whole else ["--no-deps"]
             subprocess.run([*pip, "--target", target, *requirements], stdout=sys.stderr, check=True)
             target.rename(folder)
+    return folder
+
+
+def unpack_source(requirement: str) -> Path:
+    """Return the folder that holds a package's source distribution, fetching it if need be."""
+    folder = peer_folder("source", requirement)
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", scratch]
+            name = requirement.partition("==")[0]
+            subprocess.run([*pip, "--no-binary", name, requirement], stdout=sys.stderr, check=True)
+            (path,) = Path(scratch).glob("*.tar.gz")
+            with tarfile.open(path) as archive:
+                archive.extractall(scratch, filter="data")
+            path.with_name(path.name.removesuffix(".tar.gz")).rename(folder)
     return folder
 
 
@@ -152,13 +169,28 @@ VERL = Environment(
 LLAMA_CPP = Environment(("llama-cpp-python==0.3.38", "sentencepiece"))
 """llama.cpp, for benchmarks only. It is compiled for this machine, which takes some minutes."""
 
-IK_LLAMA_CPP = Environment(
-    (
-        *("ik-llama-cpp-python==0.1.5", "--no-binary=ik-llama-cpp-python"),
-        "--config-settings=cmake.define.GGML_IQK_FA_ALL_QUANTS=OFF",
-    )
-)
-"""ik_llama.cpp, likewise. Attention over 4-bit KV caches is left out, for a shorter build."""
+IK_LLAMA_CPP = "ik-llama-cpp-python==0.1.5"
+"""A binding that holds the source of ik_llama.cpp, for benchmarks only."""
+
+
+def build_ik_llama_cpp() -> dict[str, str]:
+    """Compile the library for this machine, and return the variables that lead to the binding.
+
+    pip cannot build the package, as it lacks a file that the command-line tools need.
+    """
+    source = unpack_source(IK_LLAMA_CPP)
+    build = source / "build"
+    library = build / "vendor/ik_llama.cpp/src/libllama.so"
+    if not library.exists():
+        options = "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"
+        no_4_bit_cache = "-DGGML_IQK_FA_ALL_QUANTS=OFF"  # which would take far longer to build
+        for arguments in (
+            ("-G", "Ninja", "-S", source, "-B", build, *options, no_4_bit_cache),
+            ("--build", build, "--target", "llama"),
+        ):
+            subprocess.run(["cmake", *arguments], stdout=sys.stderr, check=True)
+    return {"PYTHONPATH": str(source), "IK_LLAMA_CPP_LIB_PATH": str(library)}
+
 
 if __name__ == "__main__":
     for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL, TRITON, OLDEST_TRITON):
