@@ -24,6 +24,13 @@ ON_A_GPU = torch.cuda.is_available()
 MODELS = [("granitemoe", "fp8_block"), ("deepseek_v3", "nvfp4"), ("qwen2_moe", "bf16")]
 
 
+def each_model(*long):
+    """Parametrize a test by MODELS. The interpreter leaves these to the `long` tier."""
+    marks = dict.fromkeys(long, () if ON_A_GPU else pytest.mark.long)
+    cases = [pytest.param(*case, marks=marks.get(case[0], ())) for case in MODELS]
+    return pytest.mark.parametrize(("name", "format"), cases)
+
+
 def model(name, seed=0):
     """Build a model. On a GPU it is deep, so that it outweighs what quantizing one tensor takes."""
     return families.model(name, seed, num_hidden_layers=24 if ON_A_GPU else 1)
@@ -103,7 +110,7 @@ def full(device):
             yield
 
 
-@pytest.mark.parametrize(("name", "format"), MODELS)
+@each_model("granitemoe")  # which sleeps beside a trainer, below
 def test_sleep_gives_the_memory_back_and_wake_restores_every_bit(device, name, format):
     engine = build(model(name), format, device)
     before, held, on_device = sample(engine), contents(engine), set(map(id, parts(engine)))
@@ -132,7 +139,7 @@ def test_sleep_gives_the_memory_back_and_wake_restores_every_bit(device, name, f
     assert same_rollouts(sample(engine), before)
 
 
-@pytest.mark.parametrize(("name", "format"), MODELS)
+@each_model("deepseek_v3", "qwen2_moe")
 def test_a_sync_that_does_not_fit_on_the_device_stages_on_the_host(device, name, format):
     first, second = model(name), model(name, seed=1)
     engine, fresh = build(first, format, device), build(second, format, device)

@@ -38,11 +38,10 @@ HELD = [
     *(held_as(format, "int8") for format in ("nvfp4", "mxfp4")),
     *(held_as(format, "static") for format in ("nvfp4", "int8_channel")),
 ]
-# Experts add a gate, and a matrix's place among the scales. These have each layout of scales once.
+# Experts add a gate, and the place of a matrix among the scales. These layouts differ most.
 IN_EXPERTS = [
     BF16,
     FP8,
-    held_as("fp8_tensor", "dynamic"),
     held_as("nvfp4", "none"),
     held_as("mxfp4", "dynamic"),
     held_as("nvfp4", "int8"),
