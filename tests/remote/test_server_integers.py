@@ -100,5 +100,5 @@ def test_sglangs_loader_takes_an_update_of_kimis_experts_in_int4(tmp_path):
     # The tiny model's routing bias is saved in BF16.
     assert [each.kind for each in check(folder, target="sglang").findings] == ["rounded-bias"]
     assert not result["unwritten"]
-    total = sum(tensor.double().abs().sum().item() for tensor in sent.values())
-    assert result["total"] == pytest.approx(total, rel=1e-9)
+    total = sum(t.double().abs().sum().item() for name, t in sent.items() if "_shape" not in name)
+    assert result["total"] == pytest.approx(total, rel=1e-12)

@@ -11,21 +11,28 @@ import sys
 import forking
 import torch
 
-_NOT_SENT = re.compile(r"\.[kvq]_scale$|\.prob_scale$|vision|visual|mm_projector")
+_NOT_COUNTED = re.compile(
+    r"\.[kvq]_scale$|\.prob_scale$|vision|visual|mm_projector|g_idx|weight_shape"
+)
+
+
+def magnitudes(parameter):
+    """Give NaN for each element that is as it was filled."""
+    values = parameter.double()
+    return (
+        values if parameter.is_floating_point() else values.where(values != -1, torch.nan)
+    ).abs()
 
 
 def load_and_finish(model, folder):
     named = model.named_parameters()
-    parameters = {name: each for name, each in named if not _NOT_SENT.search(name)}
+    parameters = {name: each for name, each in named if not _NOT_COUNTED.search(name)}
     for parameter in parameters.values():
         parameter.data.fill_(torch.nan if parameter.is_floating_point() else -1)
     model._prewarm_mhc_kernels = lambda: None  # SGLang's DeepSeek-V4 would compile for a GPU.
     for bucket in forking.buckets_of(folder):
         model.load_weights(bucket)
-    sums = {
-        name: (each.double().abs() if each.is_floating_point() else each.double().sqrt() ** 2).sum()
-        for name, each in parameters.items()
-    }
+    sums = {name: magnitudes(each).sum() for name, each in parameters.items()}
     unwritten = [name for name, total in sums.items() if total.isnan()]
     total = sum(total.item() for total in sums.values() if not total.isnan())
     forking.finish(
