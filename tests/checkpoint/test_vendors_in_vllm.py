@@ -28,7 +28,9 @@ CASES += [
 ]
 CASES.remove(("deepseek-ai--DeepSeek-V4-Flash", "nvfp4"))  # Its loader expects FP8 attention.
 # These have defaults, or are shared with the main model.
-OPTIONAL = re.compile(r"attn\.[qkv]_scale$|\.prob_scale$|layers\.\d+\.shared_head\.head\.weight$")
+OPTIONAL = re.compile(
+    r"attn\.[qkv]_(scale|zero_point)$|\.prob_scale$|layers\.\d+\.shared_head\.head\.weight$"
+)
 
 
 def as_vllm_takes_it(folder, out):

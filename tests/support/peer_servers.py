@@ -1,5 +1,8 @@
 """Starting real vLLM and SGLang servers on a CPU, on loopback."""
 
+import os
+from pathlib import Path
+
 import lowroll
 from lowroll.compat.launch import Deployment, launch_settings
 
@@ -39,7 +42,9 @@ def start_vllm(model, format, *options, tp_size=1, plugin=True, name=None):
         arguments += ["--weight-transfer-config", '{"backend": "nccl"}']
         arguments += ["--worker-extension-cls", "gloo_for_nccl.NoExtension"]
     variable, value = words[1].split("=")  # the one that the command sets
-    variables = VLLM_VARIABLES | {variable: value, "PYTHONPATH": str(PEER_PROGRAMS)}
+    # The server's plugin is to be the code under test, wherever lowroll is installed from.
+    path = os.pathsep.join(map(str, (PEER_PROGRAMS, Path(lowroll.__file__).parents[1])))
+    variables = VLLM_VARIABLES | {variable: value, "PYTHONPATH": path}
     log = model.with_name(f"{name}.log")
     return peer_server(VLLM, [*arguments, *options], "startup complete", log, variables)
 

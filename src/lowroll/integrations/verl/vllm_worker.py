@@ -35,7 +35,7 @@ class WorkerExtension(vLLMColocateWorkerExtension):
                 failures.append(traceback.format_exc())
 
         receiver = BucketedWeightReceiver(self._get_zmq_handle(), self.device, use_shm)
-        with set_current_vllm_config(self.vllm_config):
+        with set_current_vllm_config(self.vllm_config), reload.loading():
             reload.start()
             receiver.receive_weights(on_bucket_received=load)
             if failures:

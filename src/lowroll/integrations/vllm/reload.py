@@ -1,9 +1,12 @@
 """Loading a checkpoint's tensors into a running vLLM model, whose kernels have repacked it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
@@ -35,12 +38,29 @@ class ModelReload:
         with torch.device(self.device):
             getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self.model)
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Give vLLM's INT8 kernel for a CPU what it has at the first load, while layers repack.
+
+        It takes its output's type from the default dtype, and keeps only the address of its scales.
+        """
+        if self.device.type != "cpu":
+            yield
+            return
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(self.model_config.dtype)
+        try:
+            with register_module_parameter_registration_hook(_hold_int8_scales):
+                yield
+        finally:
+            torch.set_default_dtype(before)
+
     @torch.no_grad()
     def finish(self) -> None:
         """Repack what has been loaded, if a reload has been started."""
         if not self.is_open:
             return
-        with torch.device(self.device):
+        with torch.device(self.device), self.loading():
             if hasattr(reload, "finish_reload"):
                 reload.finish_reload(self.model, self.model_config, self.device)
             else:
@@ -48,6 +68,13 @@ class ModelReload:
         self.is_open = False
         if self.device.type == "cpu":
             repack_for_cpu(self.model)
+
+
+def _hold_int8_scales(layer: Any, name: str, parameter: Any) -> None:
+    """Keep a layer's new scales alive. A reload copies them into the old ones, and drops them."""
+    is_int8 = getattr(getattr(layer, "weight", None), "dtype", None) is torch.int8
+    if name == "weight_scale" and is_int8 and not parameter.is_meta:
+        layer.lowroll_held_scales = parameter.untyped_storage()
 
 
 @torch.no_grad()

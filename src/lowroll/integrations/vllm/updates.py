@@ -136,7 +136,8 @@ class PluginEngine(WeightTransferEngine):
     def receive_weights(self, message: _UpdateMessage, load_weights: Any = None) -> None:
         with self._reporting_errors():
             if message.bucket is not None:
-                self._receive_bucket(message.bucket)
+                with self._reload.loading():
+                    self._receive_bucket(message.bucket)
             elif message.load:
                 self._load()
             elif message.discard:
@@ -193,7 +194,8 @@ class PluginEngine(WeightTransferEngine):
     def _finish_reload(self) -> None:
         if self._is_backend_open:
             self._is_backend_open = False
-            self._backend.finish_weight_update()
+            with self._reload.loading():
+                self._backend.finish_weight_update()
         self._reload.finish()
 
     def _load(self) -> None:
@@ -202,7 +204,7 @@ class PluginEngine(WeightTransferEngine):
         if not (self._is_backend_open or self._reload.is_open):
             layout = self._layout.for_vllm_reload()
             self._reload.start()
-            with torch.no_grad():
+            with torch.no_grad(), self._reload.loading():
                 self.model.load_weights(layout.tensors(self._store.shards()))
         self._finish_reload()
 
