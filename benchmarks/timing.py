@@ -9,8 +9,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from numba.core import event
-
 import lowroll
 
 from engines import TOP, Engine, Lowroll, Sample, Setup
@@ -38,6 +36,8 @@ def unseen(prompts: list[list[int]]) -> list[list[int]]:
 
 def time_calls(engine: Engine, work: Work) -> dict[str, Any]:
     """Time a workload by the median of enough calls, after a short one with the same batch."""
+    from numba.core import event  # only now, as vLLM does not start once Numba is imported
+
     prompts, n, tokens = work
     engine.sample(altered(prompts), n, min(tokens, 3))
     seconds: list[float] = []

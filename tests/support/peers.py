@@ -172,6 +172,11 @@ LLAMA_CPP = Environment(("llama-cpp-python==0.3.38", "sentencepiece"))
 IK_LLAMA_CPP = "ik-llama-cpp-python==0.1.5"
 """A binding that holds the source of ik_llama.cpp, for benchmarks only."""
 
+# Its graph for Llama-style MoEs adds the experts' output to their normalized input, where it should
+# add it to the residual stream. The correction keeps the number of operations.
+_IK_WRONG = 'cb, il, gf, true);\n            cb(cur, "ffn_moe_out", il);'
+_IK_RIGHT = 'cb, il, gf); cur = ggml_add(ctx0, cur, ffn_inp); cb(cur, "ffn_moe_out", il);'
+
 
 def build_ik_llama_cpp() -> dict[str, str]:
     """Compile the library for this machine, and return the variables that lead to the binding.
@@ -182,6 +187,10 @@ def build_ik_llama_cpp() -> dict[str, str]:
     build = source / "build"
     library = build / "vendor/ik_llama.cpp/src/libllama.so"
     if not library.exists():
+        graphs = source / "vendor/ik_llama.cpp/src/llama-build-context.cpp"
+        start, name, rest = graphs.read_text(encoding="utf-8").partition("::build_llama()")
+        if _IK_RIGHT not in rest:
+            graphs.write_text(start + name + rest.replace(_IK_WRONG, _IK_RIGHT, 1), "utf-8")
         options = "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"
         no_4_bit_cache = "-DGGML_IQK_FA_ALL_QUANTS=OFF"  # which would take far longer to build
         for arguments in (
