@@ -137,7 +137,7 @@ def main() -> None:
         for name, own in runs.items():
             own.append(contenders.measure(name, model, works, [] if turn else texts, options.avx2))
             print({work: round(speeds(own, work)[-1], 1) for work in works}, file=sys.stderr)
-        if "Decode" in works:
+        if "Decode" in works and any(own[0]["bytes_per_token"] for own in runs.values()):
             bandwidths.append(limits()[1])
 
     columns = list(works)

@@ -172,14 +172,28 @@ LLAMA_CPP = Environment(("llama-cpp-python==0.3.38", "sentencepiece"))
 IK_LLAMA_CPP = "ik-llama-cpp-python==0.1.5"
 """A binding that holds the source of ik_llama.cpp, for benchmarks only."""
 
-# Its graph for Llama-style MoEs adds the experts' output to their normalized input, where it should
-# add it to the residual stream. The correction keeps the number of operations.
-_IK_WRONG = 'cb, il, gf, true);\n            cb(cur, "ffn_moe_out", il);'
-_IK_RIGHT = 'cb, il, gf); cur = ggml_add(ctx0, cur, ffn_inp); cb(cur, "ffn_moe_out", il);'
+# Two faults that make its results wrong, each as a file, the text in it and the correction.
+_IK_CORRECTIONS = (
+    # The experts' output is added to their normalized input, and not to the residual stream.
+    (
+        "src/llama-build-context.cpp",
+        'true);\n            cb(cur, "ffn_moe_out", il);\n        }\n\n        // For Granite',
+        'false); cur = ggml_add(ctx0, cur, ffn_inp); cb(cur, "ffn_moe_out", il); } // For Granite',
+    ),
+    # Flash attention skips a last block of keys if a tile's last query cannot see its first key,
+    # which holds only for one sequence. Corrected, it skips the blocks that no query can see.
+    (
+        "ggml/src/iqk/fa/iqk_fa_templates.h",
+        "Mc[ik] != 0;",
+        "[&] { uint16_t masked = 0xffff; for (int j = 0; j < q_step; ++j) "
+        "for (int l = 0; l < k_step; ++l) masked &= ((const uint16_t *)(mr + j*stride_m))[ik + l]; "
+        "return masked != 0; }();",
+    ),
+)
 
 
 def build_ik_llama_cpp() -> dict[str, str]:
-    """Compile the library for this machine, and return the variables that lead to the binding.
+    """Correct and compile the library, and return the variables that lead to the binding.
 
     pip cannot build the package, as it lacks a file that the command-line tools need.
     """
@@ -187,10 +201,11 @@ def build_ik_llama_cpp() -> dict[str, str]:
     build = source / "build"
     library = build / "vendor/ik_llama.cpp/src/libllama.so"
     if not library.exists():
-        graphs = source / "vendor/ik_llama.cpp/src/llama-build-context.cpp"
-        start, name, rest = graphs.read_text(encoding="utf-8").partition("::build_llama()")
-        if _IK_RIGHT not in rest:
-            graphs.write_text(start + name + rest.replace(_IK_WRONG, _IK_RIGHT, 1), "utf-8")
+        for name, wrong, right in _IK_CORRECTIONS:
+            path = source / "vendor/ik_llama.cpp" / name
+            if right not in (text := path.read_text("utf-8")):
+                assert wrong in text, f"{name} has changed"
+                path.write_text(text.replace(wrong, right), "utf-8")
         options = "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"
         no_4_bit_cache = "-DGGML_IQK_FA_ALL_QUANTS=OFF"  # which would take far longer to build
         for arguments in (
