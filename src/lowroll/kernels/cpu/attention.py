@@ -22,6 +22,7 @@ from lowroll.kernels.cpu.kv_cache import PAIR, encoding_of, pages_of
 from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
 
 _ROWS = 16  # the rows that a thread takes at a time
+_AHEAD = 12288  # about how many bytes further on keys and values are prefetched
 _NO_SINK = np.float32(-np.inf)
 # For each height of a tile, the vectors that it takes side by side.
 _NARROW, _WIDE = {4: 1, 2: 2, 1: 2}, {8: 2, 4: 2, 2: 2, 1: 2}
@@ -67,7 +68,7 @@ def _emit_tile(rows: int, vectors: int, accumulate: bool, *arguments: Value) -> 
         with tile.depth.times() as i:
             columns = []
             for start, ahead in sides[first : first + vectors]:
-                simd.prefetch(pages.at(ahead + i * tile.step, pages.ir.type.pointee))
+                simd.prefetch(pages.at(ahead + i * tile.step, pages.ir.type.pointee), level=1)
                 columns.append(simd.load_as(encoding_of(pages), pages, start + i * tile.step))
             for r, own in enumerate(chains):
                 x = simd.splat_at(tile.x, tile.x_stride * r + i)
@@ -139,20 +140,28 @@ def _visits(spans: Array, tables: Array, longest: int) -> Array:
 
 
 @helper
+def _lead(visits: Array, pages: Array) -> int:
+    """Count the visits by which prefetching runs ahead."""
+    return min(len(visits), max(1, _AHEAD // (2 * pages.shape[3] * pages.itemsize)))
+
+
+@helper
 def _compute_scores(visits: Array, queries: Array, pages: Array, head: int, scores: Array) -> None:
     """Compute all scores of one KV head's rows.
 
-    Pages are scattered, so each visit prefetches the next one's keys, and the last one prefetches
+    Pages are scattered, so each visit prefetches a later one's keys, and the last ones prefetch
     the first values.
     """
     dim, width = queries.shape[1], scores.shape[1]
     size = pages.shape[3]
     pitch = pages.shape[1] * 2 * size
-    keys = head * 2 * size
+    keys, lead = head * 2 * size, _lead(visits, pages)
     for i in range(len(visits)):
         row, count = visits[i, 0], visits[i, 1] - visits[i, 0]
         top = visits[i, 2] // PAIR * PAIR
-        upcoming, base = (i + 1, keys) if i + 1 < len(visits) else (0, keys + size)
+        upcoming, base = i + lead, keys
+        if upcoming >= len(visits):
+            upcoming, base = upcoming - len(visits), keys + size
         here = visits[i, 4] * pitch + keys, visits[i, 5] * pitch + keys
         ahead = visits[upcoming, 4] * pitch + base, visits[upcoming, 5] * pitch + base
         _qk_matmul(count, queries[row], dim, scores[row, top:], width, pages, here + ahead)
@@ -164,10 +173,10 @@ def _sum_values(visits: Array, scores: Array, pages: Array, head: int, sums: Arr
     dim, width = sums.shape[1], scores.shape[1]
     size = pages.shape[3]
     pitch = pages.shape[1] * 2 * size
-    values = (head * 2 + 1) * size
+    values, lead = (head * 2 + 1) * size, _lead(visits, pages)
     for i in range(len(visits)):
         row, count = visits[i, 0], visits[i, 1] - visits[i, 0]
-        upcoming = min(i + 1, len(visits) - 1)
+        upcoming = min(i + lead, len(visits) - 1)
         low, high = visits[i, 2], visits[i, 3]
         for side in range((high - 1) // PAGE_SIZE - low // PAGE_SIZE + 1):
             start = (low // PAGE_SIZE + 1) * PAGE_SIZE if side else low

@@ -53,9 +53,9 @@ def _add_rows(
 
 
 def _prefetch(start: Value, size: int, part: Value, parts: int) -> None:
-    """Prefetch one of several parts of so many bytes."""
+    """Prefetch one of several parts of so many bytes. Into L2, a burst is half as fast on Zen 5."""
     for line in range(0, size // parts, CACHE_LINE):
-        simd.prefetch(start.at(part * (size // parts) + line, I8))
+        simd.prefetch(start.at(part * (size // parts) + line, I8), level=1)
 
 
 def multiply_panel(

@@ -80,9 +80,9 @@ def sweep(
         visit(raw, offset, count - offset)
 
 
-def prefetch(address: Value) -> None:
-    """Ask for a cache line in L2. Any address will do: a wrong one is ignored."""
-    address.at(0, I8).call("llvm.prefetch.p0", ir.VoidType(), I32(0), I32(2), I32(1))
+def prefetch(address: Value, level: int = 2) -> None:
+    """Ask for a cache line in L2 or L1. Any address will do: a wrong one is ignored."""
+    address.at(0, I8).call("llvm.prefetch.p0", ir.VoidType(), I32(0), I32(4 - level), I32(1))
 
 
 @operation(types.none)
