@@ -48,8 +48,9 @@ def extreme_operands(case):
 
 
 def expected(case, weights, x):
-    """Sum each group's products as integers, and add the groups by fused multiply-adds."""
+    """Sum each group's products as integers, and apply the scales by fused multiply-adds."""
     group, mode = CASES[case]
+    record = 16 if "W4A4" in case else 32
     inputs = reference.quantize(x[:, None], weights.scheme.for_inputs(mode))
     (w, w_scales), (a, a_scales) = (
         (
@@ -61,9 +62,12 @@ def expected(case, weights, x):
         for each in (weights, inputs)
     )
     total = torch.zeros(len(a), len(w))
-    for k in range(0, WIDTH, group):
-        sums = a[:, k : k + group] @ w[:, k : k + group].T
-        total = (sums * (a_scales[:, k, None] * w_scales[:, k]).double() + total).float()
+    for first in range(0, WIDTH, record):
+        scaled = torch.zeros_like(total)
+        for k in range(first, first + record, group):
+            sums = a[:, k : k + group] @ w[:, k : k + group].T
+            scaled = (sums * w_scales[:, k].double() + scaled).float()
+        total = (scaled * a_scales[:, first, None].double() + total).float()
     return total
 
 

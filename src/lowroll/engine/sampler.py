@@ -12,6 +12,8 @@ from lowroll.engine.sequence import Sequence
 from lowroll.kernels import Backend
 from lowroll.rollout import Rollout, Sampling
 
+_DRAWN_TOGETHER = 32  # starting a generator takes longer than all their random numbers
+
 TopLogprobs = list[tuple[int, float]]
 """The likeliest tokens at one position with their logprobs, best first."""
 
@@ -45,6 +47,7 @@ class SampleState(Sequence):
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
     versions: list[tuple[int, int]] = field(default_factory=list)
     rollout: Rollout | None = None
+    _drawn: tuple[int, list[int]] = field(default=(-1, []), init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.ids)
@@ -57,9 +60,13 @@ class SampleState(Sequence):
 
     def uniform(self) -> float:
         """Return the next token's random number, a function of seed, index and position alone."""
-        counter = [len(self.logprobs), *self.index, 0]
-        bits = np.random.Philox(key=int(self.sampling.seed), counter=counter).random_raw()
-        return (int(bits) >> 11) * 2.0**-53
+        run, offset = divmod(len(self.logprobs), _DRAWN_TOGETHER)
+        if self._drawn[0] != run:
+            counter = [run * _DRAWN_TOGETHER, *self.index, 0]
+            stream = np.random.Philox(key=int(self.sampling.seed), counter=counter)
+            # Each count gives four numbers, of which a position takes the first.
+            self._drawn = run, stream.random_raw(4 * _DRAWN_TOGETHER)[::4].tolist()
+        return (self._drawn[1][offset] >> 11) * 2.0**-53
 
 
 def _send(values: Iterable[float], dtype: torch.dtype, device: torch.device) -> Tensor:

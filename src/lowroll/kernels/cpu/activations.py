@@ -11,11 +11,13 @@ from lowroll.kernels.cpu import bf16_dot, encodings, integer_tile, simd
 from lowroll.kernels.cpu.emit import F32, I32, LANES, Value
 from lowroll.kernels.cpu.gemm import row_words
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, routine
-from lowroll.kernels.cpu.panels import BLOCK_K, WeightKind
+from lowroll.kernels.cpu.panels import BLOCK_K, PANEL, WeightKind
 from lowroll.kernels.cpu.routines import read_arguments, run_routine
 from lowroll.kernels.cpu.scales import find_scales, one_for_zero, to_divisors
 from lowroll.kernels.cpu.threads import parallel_for
 from lowroll.kernels.cpu.tile import SPAN
+
+_FLOATS = WeightKind(encodings.E4M3)
 
 
 def _largest(values: Value, count: Value) -> Value:
@@ -45,11 +47,12 @@ def _emit_row(scheme: Scheme, kind: WeightKind | None, arguments: Value) -> None
     if scheme.has_global_scale:
         own = _largest(x, width) / (scheme.element.largest * scheme.scale_type.largest)
         overall = overall.equals(0).select(one_for_zero(own), overall)
-    run = kind.group if kind and kind.has_integer_sums else LANES
+    run = kind.record if kind and kind.has_integer_sums else LANES
 
-    def quantize_group(first: Value, count: Value) -> None:
-        scales = find_scales(_largest(x.at(first, F32), count), scheme, overall)
-        divisor = to_divisors(scales, scheme, overall)
+    def to_divisor(maxima: Value) -> Value:
+        return to_divisors(find_scales(maxima, scheme, overall), scheme, overall)
+
+    def write_group(first: Value, count: Value, divisor: Value) -> None:
         with count.ceil_div(run).times() as i:
             k, rest = first + i * run, count - i * run
             values = (simd.load(x, k + at, rest - at) for at in range(0, run, LANES))
@@ -62,13 +65,21 @@ def _emit_row(scheme: Scheme, kind: WeightKind | None, arguments: Value) -> None
             else:
                 _write_floats(out, k, codes[0], divisor.lane(0))
 
-    done = width.like(0)
-    if side := scheme.block[1]:
-        with (width / side).times() as g:
-            quantize_group(g * side, width.like(side))
-        done = width / side * side
-    with (done < width).when():
-        quantize_group(done, width - done)
+    done, side = width.like(0), scheme.block[1]
+    if side and scheme.is_grouped:  # short groups, whose scales are found LANES at a time
+        groups, divisors = width / side, x.stack(F32, LANES)
+        with groups.ceil_div(LANES).times() as i:
+            numbers = (simd.minimum(i * LANES + lane, groups - 1) for lane in range(LANES))
+            starts = [x.at(number * side, F32) for number in numbers]
+            divisors.write(to_divisor(simd.group_maxima(encodings.FP32, starts, side)))
+            with simd.minimum(groups - i * LANES, i.like(LANES)).times() as g:
+                write_group((i * LANES + g) * side, g.like(side), simd.splat_at(divisors, g))
+        done = groups * side
+    longest = width.like(side) if side else simd.maximum(width, width.like(1))
+    with (width - done).ceil_div(longest).times() as g:
+        first = done + g * longest
+        count = simd.minimum(width - first, longest)
+        write_group(first, count, to_divisor(_largest(x.at(first, F32), count)))
 
 
 class InputRecipe(NamedTuple):
@@ -78,22 +89,27 @@ class InputRecipe(NamedTuple):
         routine: the address of the routine for one token. With 0, nothing is quantized.
         words: how many it writes.
         static: the bits of the static scale, in fp32; 0 if there is none.
+        panel_words: how many it writes for PANEL inputs, if those can be quantized by themselves.
     """
 
     routine: int = 0
     words: int = 0
     static: int = 0
+    panel_words: int = 0
 
 
 def input_recipe(
     scheme: Scheme, kind: WeightKind | None, width: int, static: float | None
 ) -> InputRecipe:
     """Describe the input of a kind of weight. For none, it is the values that codes stand for."""
-    words = row_words(kind, width) if kind else width
-    # All weights that multiply floats take their inputs alike.
-    form = kind if kind and kind.has_integer_sums else kind and WeightKind(encodings.E4M3)
     bits = int(np.float32(static or 0).view(np.int32))
-    return InputRecipe(routine(_emit_row, scheme, form), words, bits)
+    if kind is None or not kind.has_integer_sums:
+        words = row_words(kind, width) if kind else width
+        # All weights that multiply floats take their inputs alike.
+        return InputRecipe(routine(_emit_row, scheme, kind and _FLOATS), words, bits)
+    is_local = scheme.is_grouped and (bool(bits) or not scheme.has_global_scale)
+    panel_words = row_words(kind, PANEL) if is_local else 0
+    return InputRecipe(routine(_emit_row, scheme, kind), row_words(kind, width), bits, panel_words)
 
 
 @helper

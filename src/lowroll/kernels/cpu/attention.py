@@ -68,7 +68,13 @@ def _emit_tile(rows: int, vectors: int, accumulate: bool, *arguments: Value) -> 
         with tile.depth.times() as i:
             columns = []
             for start, ahead in sides[first : first + vectors]:
-                simd.prefetch(pages.at(ahead + i * tile.step, pages.ir.type.pointee), level=1)
+                if not accumulate or ahead is tile.left_ahead:
+                    simd.prefetch(
+                        pages.at(
+                            ahead + i * (PAIR if accumulate else LANES), pages.ir.type.pointee
+                        ),
+                        level=1,
+                    )
                 columns.append(simd.load_as(encoding_of(pages), pages, start + i * tile.step))
             for r, own in enumerate(chains):
                 x = simd.splat_at(tile.x, tile.x_stride * r + i)
@@ -184,7 +190,7 @@ def _sum_values(visits: Array, scores: Array, pages: Array, head: int, sums: Arr
             at = visits[i, 4 + side] * pitch + values + start % PAGE_SIZE * dim
             ahead = visits[upcoming, 4 + side] * pitch + values
             for d in range(0, dim, PAIR):
-                offsets = at + d, ahead + d, depth
+                offsets = at + d, ahead + d * PAGE_SIZE, depth
                 _pv_matmul(count, scores[row, start:], width, sums[row, d:], dim, pages, offsets)
 
 

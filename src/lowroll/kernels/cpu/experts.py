@@ -12,15 +12,18 @@ import torch
 from torch import Tensor
 
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.activations import quantize_input
+from lowroll.kernels.cpu.activations import InputRecipe, quantize_input
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.gemm import alloc_sums, multiply_panel
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
 from lowroll.kernels.cpu.linear import num_chunks
 from lowroll.kernels.cpu.packing import Operand, unpack
 from lowroll.kernels.cpu.panels import PANEL, WeightView
+from lowroll.kernels.cpu.routines import run_routine
 from lowroll.kernels.cpu.threads import num_workers, parallel_for
 from lowroll.kernels.interface import ActivationFunction, ExpertWeights
+
+_IN_L2 = 2**18
 
 
 class _Activation(NamedTuple):
@@ -104,9 +107,13 @@ def _activate(
     up: WeightView,
     biases: tuple[Array, ...],
     act: _Activation,
+    recipe: InputRecipe,
     hidden: Array,
 ) -> None:
-    """Compute hidden[pair] = f(gate(x), up(x)), for one chunk and one panel of channels."""
+    """Compute hidden[pair] = f(gate(x), up(x)), for one chunk and one panel of channels.
+
+    Where the down projection's `recipe` allows, that is quantized at once.
+    """
     chunk, part = divmod(item, up.panels)
     width = up.outputs
     expert, first, end = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
@@ -134,7 +141,18 @@ def _activate(
                 u = simd.clamp(u, -act.limit, act.limit) + shift
             else:
                 g = u = simd.clamp(u, 0.0, np.inf)
-            simd.store(hidden, pair * width + c, g * u, right - c)
+            simd.store(ups, at, g * u, LANES)
+    results, words = ups, PANEL
+    if recipe.panel_words:
+        run_routine(recipe.routine, (ups, rows * PANEL, recipe.static, gates))
+        results, words = gates, recipe.panel_words
+    count = min(words, hidden.shape[1] - part * words)
+    for row in range(rows):
+        at = (first + row) * hidden.shape[1] + part * words
+        for c in range(0, count, LANES):
+            # The last vector overlaps the one before it, if there is one.
+            start = max(0, min(c, count - LANES))
+            simd.store(hidden, at + start, simd.load(results, row * words + start, LANES), count)
 
 
 @helper
@@ -180,21 +198,22 @@ def _combine(
 
 @kernel
 def fused_moe(x: Array, ids: Array, topk_weights: Array, block: MoeArgs) -> tuple[Array, Array]:
-    """Run each token's experts. Return their weighted sum, and the hidden activations."""
+    """Run each token's experts. Return their weighted sum, and what calibration observes."""
     operands, biases, act = block
     gate, gate_recipe = unpack(operands[0])
     up, up_recipe = unpack(operands[1])
     down, down_recipe = unpack(operands[2])
     pairs, chunks = _sort_pairs(ids, up.matrices)
     up_x = quantize_input(x, up_recipe)
-    hidden = np.empty((ids.size, up.outputs), np.float32)
+    width = down_recipe.words if down_recipe.panel_words else up.outputs
+    hidden = np.empty((ids.size, width), np.float32)
     xs = up_x if operands[0][1] == operands[1][1] else quantize_input(x, gate_recipe), up_x
-    items = len(chunks) * up.panels
-    parallel_for(_activate, items, (xs, pairs, chunks, gate, up, biases, _Activation(*act), hidden))
-    down_x = quantize_input(hidden, down_recipe)
-    # Each item reads all of that, so there are only enough for threads to even out.
+    first_pass = xs, pairs, chunks, gate, up, biases, _Activation(*act), down_recipe, hidden
+    parallel_for(_activate, len(chunks) * up.panels, first_pass)
+    down_x = hidden if down_recipe.panel_words else quantize_input(hidden, down_recipe)
     out = np.empty(x.shape, np.float32)
-    items = min(down.panels, 2 * num_workers(down.panels))
+    # Each item reads all of that. Unless it stays in L2, there are only enough to even out.
+    items = min(down.panels, num_workers(down.panels) * (8 if down_x.nbytes < _IN_L2 else 2))
     arguments = items, down_x, pairs, chunks, topk_weights, down, biases[2], out
     parallel_for(_combine, items, arguments)
     return out, hidden

@@ -14,10 +14,11 @@ from lowroll.kernels.cpu.activations import quantize_input
 from lowroll.kernels.cpu.attention import attend, num_items
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.experts import MoeArgs, fused_moe, moe_args, observed_moe_args
-from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
+from lowroll.kernels.cpu.jit import Array, array, helper, inlined, kernel, optional
 from lowroll.kernels.cpu.kv_cache import pages_of, store_token
-from lowroll.kernels.cpu.linear import matmul, project
+from lowroll.kernels.cpu.linear import first_rows, multiply_chunk, num_chunks, project
 from lowroll.kernels.cpu.packing import Operand, PackedWeight, unpack
+from lowroll.kernels.cpu.panels import WeightView
 from lowroll.kernels.cpu.routing import RoutingArgs, routing_args, select_experts
 from lowroll.kernels.cpu.rowwise import normalize, rotate
 from lowroll.kernels.cpu.tables import array_at, read_row, table_of
@@ -78,17 +79,47 @@ def _add_residual(y: Array, multiplier: float, x: Array) -> None:
 
 
 @helper
+def _multiply_any(
+    item: int,
+    xs: tuple[Array, ...],
+    indices: Array,
+    weights: tuple[WeightView, ...],
+    outs: tuple[Array, ...],
+) -> None:
+    """Do one work item of several matmuls, whose items follow each other."""
+    which, chunks = 0, num_chunks(len(indices))
+    while item >= chunks * weights[which].panels:
+        item, which = item - chunks * weights[which].panels, which + 1
+    multiply_chunk(item, xs[which], indices, weights[which], outs[which])
+
+
+@helper
 def _project_all(x: Array, operands: tuple[Operand, ...]) -> tuple[Array, Array, Array]:
-    """Multiply by q, k and v, with one quantized input for those that take it alike."""
-    (q, first), (k, second), (v, third) = (
-        unpack(operands[0]),
-        unpack(operands[1]),
-        unpack(operands[2]),
-    )
+    """Multiply by q, k and v in one loop, with one quantized input for those that take it alike."""
+    q, first = unpack(operands[0])
+    k, second = unpack(operands[1])
+    v, third = unpack(operands[2])
     shared = quantize_input(x, first)
     for_k = shared if second == first else quantize_input(x, second)
     for_v = shared if third == first else quantize_input(x, third)
-    return matmul(shared, q), matmul(for_k, k), matmul(for_v, v)
+    outs = (
+        np.empty((len(x), q.outputs), np.float32),
+        np.empty((len(x), k.outputs), np.float32),
+        np.empty((len(x), v.outputs), np.float32),
+    )
+    items = num_chunks(len(x)) * (q.panels + k.panels + v.panels)
+    arguments = (shared, for_k, for_v), first_rows(len(x), np.int64(1)), (q, k, v), outs
+    parallel_for(_multiply_any, items, arguments)
+    return outs
+
+
+@helper
+def _rotate_and_store(
+    token: int, qkv: tuple[Array, ...], angles: tuple[Array, Array], pages: Array, slots: Array
+) -> None:
+    for part in qkv[:2]:
+        rotate(token, part, angles[0], angles[1], part)
+    store_token(token, pages, (1.0, 1.0), qkv[1], qkv[2], slots)
 
 
 _LayerArgs = tuple[
@@ -101,7 +132,7 @@ _LayerArgs = tuple[
 """A layer's norms, projections, scalars, router and experts."""
 
 
-@helper
+@inlined
 def _decoder_layer(
     x: Array, angles: tuple[Array, Array], pages: Array, batch: tuple[Array, ...], layer: _LayerArgs
 ) -> tuple[Array, Array]:
@@ -113,9 +144,7 @@ def _decoder_layer(
     queries = _rms_norm(q, norms[1]).reshape(tokens, q.shape[1] // dim, dim)
     keys = _rms_norm(k, norms[2]).reshape(tokens, k.shape[1] // dim, dim)
     values = v.reshape(keys.shape)
-    for part in (queries, keys):
-        parallel_for(rotate, tokens, (part, angles[0], angles[1], part))
-    parallel_for(store_token, tokens, (pages, (1.0, 1.0), keys, values, slots))
+    parallel_for(_rotate_and_store, tokens, ((queries, keys, values), angles, pages, slots))
     out = np.empty(queries.shape, np.float32)
     no_window, no_sinks = slots[:0], x[0, :0]
     context = queries, pages, tables, sequences, positions, (scale, 1.0), no_window, no_sinks, out

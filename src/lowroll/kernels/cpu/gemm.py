@@ -31,7 +31,7 @@ def row_words(kind: WeightKind, width: Any) -> Any:
         return width
     side, words = (BLOCK_K, SPAN)
     if kind.has_integer_sums:
-        side, words = kind.group, integer_tile.record_words(kind)
+        side, words = kind.record, integer_tile.record_words(kind)
     return (width + (side - 1)) // side * words
 
 

@@ -1,9 +1,11 @@
 """The matmul of integer codes: rows of quantized input times one panel of weights.
 
-A group's products are summed exactly, and one fused multiply-add adds the scaled sum to the running
-total. Groups go in the order of K, so no output's bits depend on the other rows or on the CPU.
+Input comes in records: codes that share a scale. The products within a record and a group of
+weights are summed exactly. The sums, times the weights' scales, are added up, and one fused
+multiply-add with the input's scale adds that to the running total. Records go in the order of K, so
+no output's bits depend on the other rows or on the CPU.
 
-A group's weights are decoded once, and stay in registers while all the rows pass.
+A record's weights are decoded once, and stay in registers while all the rows pass.
 """
 
 from typing import Any
@@ -16,46 +18,77 @@ from lowroll.kernels.cpu.encodings import DECODED, ENCODINGS, FP32
 from lowroll.kernels.cpu.integer_dot import WORD, Dot
 from lowroll.kernels.cpu.panels import PANEL, WeightKind, codes_at, factor_at, scales_at
 
-_AHEAD = 4096
-"""How many bytes further on the weights are prefetched."""
+_AHEAD = 6144  # how many bytes further on the weights are prefetched
+_BURST = 2  # the lines prefetched at once; of many more, a CPU drops some
 _WORDS = ir.VectorType(I32, LANES)
 
 
 def record_words(kind: WeightKind) -> int:
-    """Count the words of one group of input: its codes, the sum to start from, and its scale."""
-    return kind.group // WORD + 2
+    """Count the words of a record: its codes, its scale, and what each of its sums starts from."""
+    return kind.record // WORD + 1 + kind.record // kind.group
 
 
 def write_record(kind: WeightKind, row: Value, k: Value, codes: Value, scale: Value) -> None:
-    """Write the group of input that begins at k. `codes` are its values, in fp32."""
+    """Write the record that begins at input k. `codes` are its values, in fp32."""
     assert kind.inputs
-    record = row.at(k / kind.group * record_words(kind), I32)
-    whole = (codes * (1 / integer_dot.unit(kind.inputs))).convert("fptosi", I32)
+    record = row.at(k / kind.record * record_words(kind), I32)
+    whole = (codes * (1 / integer_dot.unit(kind.inputs.element))).convert("fptosi", I32)
     record.write(integer_dot.in_word_order(whole.convert("trunc", I8), kind.element))
-    total = whole.call(f"llvm.vector.reduce.add.v{whole.lanes}i32", I32)
-    record.at(kind.group // WORD, I32).write(total * -integer_dot.fastest(k, kind.element).offset)
-    record.at(kind.group // WORD + 1, F32).write(scale)
+    record.at(kind.record // WORD, F32).write(scale)
+    offset = integer_dot.fastest(k, kind.element).offset
+    for i, first in enumerate(range(0, kind.record, kind.group)):
+        own = whole.shuffle(list(range(first, first + kind.group)))
+        total = own.call(f"llvm.vector.reduce.add.v{own.lanes}i32", I32)
+        record.at(kind.record // WORD + 1 + i, I32).write(total * -offset)
 
 
 def _add_rows(
-    dot: Dot, weights: list[list[Value]], scales: list[Value], records: list[Value], out: Value
+    dot: Dot,
+    weights: list[list[Value]],
+    scales: list[list[Value]],
+    records: list[Value],
+    out: Value,
 ) -> None:
-    """Add one group's products to the totals of some rows, which lie PANEL apart from `out` on."""
+    """Add a record's products to the totals of some rows, which lie PANEL apart from `out` on.
+
+    The weights are [vector][step], and their scales [group][vector].
+    """
     steps = len(weights[0])
-    starts = (record.at(steps, I32).read(I32).broadcast() for record in records)
-    sums = dot.add([[start] * len(weights) for start in starts], weights, records)
-    for r, (record, own) in enumerate(zip(records, sums, strict=True)):
-        input_scale = record.at(steps + 1, F32).read(F32).broadcast()
-        for v, (total, scale) in enumerate(zip(own, scales, strict=True)):
-            at = r * PANEL + v * LANES
-            before = simd.load_as(FP32, out, at)
-            out.at(at, F32).write(total.convert("sitofp", F32).fma(scale * input_scale, before))
+    run = steps // len(scales)
+    scaled: dict[tuple[int, int], Value] = {}
+    for g, own_scales in enumerate(scales):
+        starts = [
+            [each.at(steps + 1 + g, I32).read(I32).broadcast()] * len(weights) for each in records
+        ]
+        own = [column[g * run :][:run] for column in weights]
+        for r, row in enumerate(dot.add(starts, own, [each.at(g * run, I32) for each in records])):
+            for v, (total, scale) in enumerate(zip(row, own_scales, strict=True)):
+                exact = total.convert("sitofp", F32)
+                scaled[r, v] = exact.fma(scale, scaled[r, v]) if g else exact * scale
+    for (r, v), value in scaled.items():
+        at = r * PANEL + v * LANES
+        out.at(at, F32).write(
+            value.fma(simd.splat_at(records[r], steps), simd.load_as(FP32, out, at))
+        )
 
 
-def _prefetch(start: Value, size: int, part: Value, parts: int) -> None:
-    """Prefetch one of several parts of so many bytes. Into L2, a burst is half as fast on Zen 5."""
-    for line in range(0, size // parts, CACHE_LINE):
-        simd.prefetch(start.at(part * (size // parts) + line, I8), level=1)
+class _Prefetcher:
+    """Prefetches some bytes into L1, in bursts. Into L2, that is half as fast on Zen 5."""
+
+    def __init__(self, start: Value, size: int) -> None:
+        self._start, self._size = start, size
+        self._done = start.address().like(0).variable()
+
+    def burst(self) -> None:
+        """Prefetch the next few lines, if any are left."""
+        with ((done := self._done.get()) < self._size).when():
+            for line in range(0, min(self._size, _BURST * CACHE_LINE), CACHE_LINE):
+                simd.prefetch(self._start.at(done + line, I8), level=1)
+            self._done.set(done + _BURST * CACHE_LINE)
+
+    def finish(self) -> None:
+        for _ in range(0, self._size, _BURST * CACHE_LINE):
+            self.burst()
 
 
 def multiply_panel(
@@ -74,37 +107,47 @@ def multiply_panel(
     assert kind.scale_type is not None
     panel, next_panel = panels
     dot = integer_dot.fastest(out, kind.element)
-    vectors = max(1, dot.registers * WORD // kind.group)
-    parts, height = PANEL // LANES // vectors, dot.chains // vectors
-    size = kind.group * PANEL * kind.bits // 8
-    units = integer_dot.unit(kind.element) * integer_dot.unit(kind.inputs) / DECODED[kind.element]
-    factor = factor_at(weight, panel, panel.like(0)).read(F32).broadcast() * units
-    groups = weight.inputs.ceil_div(kind.group)
-    lead = simd.minimum(groups, groups.like(_AHEAD // size))
-    with groups.times() as g, g.like(parts).times() as part:
-        has_more = g + lead < groups
-        later = has_more.select(g + lead, g + lead - groups) * kind.group
+    vectors = max(1, dot.registers * WORD // kind.record)
+    parts = PANEL // LANES // vectors
+    groups = range(0, kind.record, kind.group)
+    tallest = max(1, dot.chains // vectors // len(groups))
+    size = kind.record * PANEL * kind.bits // 8
+    scales_size = len(groups) * PANEL * ENCODINGS[kind.scale_type].bits // 8
+    units = integer_dot.unit(kind.element) * integer_dot.unit(kind.inputs.element)
+    factor = simd.splat_at(factor_at(weight, panel, panel.like(0)), 0) * (
+        units / DECODED[kind.element]
+    )
+    length = weight.inputs.ceil_div(kind.record)
+    lead = simd.minimum(length, length.like(_AHEAD // size))
+    with length.times() as number:
+        has_more = number + lead < length
+        later = has_more.select(number + lead, number + lead - length) * kind.record
         upcoming = kind, weight, has_more.select(panel, next_panel), later
-        _prefetch(codes_at(*upcoming), size, part, parts)
-        _prefetch(scales_at(*upcoming), PANEL * ENCODINGS[kind.scale_type].bits // 8, part, parts)
-
-        here = kind, weight, panel, g * kind.group
-        lefts = [(part * vectors + v) * LANES for v in range(vectors)]
-        scales = [simd.load_as(kind.scale_type, scales_at(*here), at) * factor for at in lefts]
-        stored = (
-            [
-                codes_at(*here).at(left + at, I32).read(_WORDS)
-                for at in range(0, size // WORD, PANEL)
+        _Prefetcher(scales_at(*upcoming), scales_size).finish()
+        k = number * kind.record
+        codes = codes_at(kind, weight, panel, k)
+        with k.like(parts).times() as part:
+            ahead = _Prefetcher(codes_at(*upcoming).at(part * (size // parts), I8), size // parts)
+            ahead.burst()
+            lefts = [(part * vectors + v) * LANES for v in range(vectors)]
+            places = (scales_at(kind, weight, panel, k + first) for first in groups)
+            scales = [
+                [simd.load_as(kind.scale_type, at, left) * factor for left in lefts]
+                for at in places
             ]
-            for left in lefts
-        )
-        weights = [[step for words in column for step in dot.decode(words)] for column in stored]
+            steps = range(0, size // WORD, PANEL)
+            stored = ([codes.at(left + at, I32).read(_WORDS) for at in steps] for left in lefts)
+            weights = [
+                [each for words in column for each in dot.decode(words)] for column in stored
+            ]
 
-        done = count.like(0)
-        for tall in sorted({height, 1}, reverse=True):
-            with ((count - done) / tall).times() as i:
-                first = done + i * tall
-                starts = (rows.at(first + r, I64).read(I64).pointer() for r in range(tall))
-                records = [start.at(g * record_words(kind), I32) for start in starts]
-                _add_rows(dot, weights, scales, records, out.at(first * PANEL + lefts[0], F32))
-            done = count / tall * tall
+            done = count.like(0)
+            for height in (tallest >> halvings for halvings in range(tallest.bit_length())):
+                with ((count - done) / height).times() as i:
+                    first = done + i * height
+                    starts = (rows.at(first + r, I64).read(I64).pointer() for r in range(height))
+                    records = [start.at(number * record_words(kind), I32) for start in starts]
+                    _add_rows(dot, weights, scales, records, out.at(first * PANEL + lefts[0], F32))
+                    ahead.burst()
+                done = count / height * height
+            ahead.finish()

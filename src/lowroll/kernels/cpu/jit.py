@@ -31,6 +31,7 @@ _OPTIONS = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
 _calling_thread = threading.local()
 # Kernels take turns: each uses every core, and they share one `POOL`.
 _running = threading.RLock()
+_KEPT_BYTES = 15 * 2**20
 _EMPTY = np.empty(0, np.float32)
 task: Any = None
 """A placeholder in the templates below, which `_copy_with` fills in."""
@@ -94,6 +95,9 @@ def _pass_on(arguments: Any) -> None:
 
 @functools.cache
 def _launcher() -> Any:
+    # glibc keeps freed blocks up to the size of the largest so far. Without this one, which is
+    # never touched, a step's arrays would be mapped and zeroed anew, in a tenth of its time.
+    np.empty(_KEPT_BYTES, np.uint8)
     return _at_address(launch, "void(int64, int64, int64)", parallel=True, error_model="numpy")
 
 
@@ -112,6 +116,11 @@ def _prepare_threads() -> None:
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call."""
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def inlined(function: Function) -> Function:
+    """Mark a large helper with one caller. By itself, it would be compiled twice over."""
+    return numba.njit(inline="always")(function)
 
 
 def _raised_by_a_signal(error: BaseException) -> BaseException:

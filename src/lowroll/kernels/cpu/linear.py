@@ -23,7 +23,7 @@ def num_chunks(rows: int) -> int:
 
 
 @helper
-def _multiply(item: int, x: Array, indices: Array, weight: WeightView, out: Array) -> None:
+def multiply_chunk(item: int, x: Array, indices: Array, weight: WeightView, out: Array) -> None:
     """Multiply one chunk of rows by one panel."""
     rows = len(out)
     outputs = weight.outputs
@@ -41,14 +41,21 @@ def _multiply(item: int, x: Array, indices: Array, weight: WeightView, out: Arra
 
 
 @helper
-def matmul(x: Array, weight: WeightView) -> Array:
+def first_rows(tokens: int, rows_each: int) -> Array:
+    """List each token's first row of an input."""
+    indices = np.empty(tokens, np.int64)
+    for token in range(tokens):
+        indices[token] = token * rows_each
+    return indices
+
+
+@helper
+def _matmul(x: Array, weight: WeightView) -> Array:
     """Multiply what `quantize_input` gave, in which each token has a row for each matrix."""
-    indices = np.empty(len(x) // weight.matrices, np.int64)
-    for token in range(len(indices)):
-        indices[token] = token * weight.matrices
+    indices = first_rows(len(x) // weight.matrices, weight.matrices)
     out = np.empty((len(indices), weight.matrices * weight.outputs), np.float32)
     items = num_chunks(len(out)) * weight.matrices * weight.panels
-    parallel_for(_multiply, items, (x, indices, weight, out))
+    parallel_for(multiply_chunk, items, (x, indices, weight, out))
     return out
 
 
@@ -56,7 +63,7 @@ def matmul(x: Array, weight: WeightView) -> Array:
 def project(x: Array, operand: Operand) -> Array:
     """Quantize the input if the weight asks for that, and multiply."""
     weight, inputs = unpack(operand)
-    return matmul(quantize_input(x, inputs), weight)
+    return _matmul(quantize_input(x, inputs), weight)
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:

@@ -13,15 +13,15 @@ from lowroll.kernels.cpu.encodings import CODED, DECODED, PLAIN
 from lowroll.kernels.cpu.gemm import decode_block, emit_decoding, emit_matmul
 from lowroll.kernels.cpu.integer_dot import WORD
 from lowroll.kernels.cpu.jit import Array, helper, parallel, routine
-from lowroll.kernels.cpu.panels import BLOCK_K, LONGEST_SUM, PANEL, WeightKind, WeightView
+from lowroll.kernels.cpu.panels import BLOCK_K, LONGEST_RECORD, PANEL, WeightKind, WeightView
 from lowroll.kernels.cpu.quantize import is_transposed, quantize, quantize_into
 from lowroll.kernels.cpu.transpose import read_panels, write_panels
 from lowroll.kernels.inputs import ActivationQuantizer
 from lowroll.kernels.interface import StackShape, Storage
 from lowroll.utils.memory import host_zeros
 
-ROOM = LONGEST_SUM * PANEL
-"""The bytes that may be read past a weight's end: the rest of a group, or a tile's `LEAD`."""
+ROOM = LONGEST_RECORD * PANEL
+"""The bytes that may be read past a weight's end: the rest of a record, or a tile's `LEAD`."""
 
 Operand = tuple[Any, ...]
 """A `WeightView` and an `InputRecipe` as plain tuples, which Numba takes faster than named ones."""
@@ -46,11 +46,12 @@ def _decode(block: int, address: int, weight: WeightView, index: int, out: Array
 def _kind_of(storage: Storage, quantizer: ActivationQuantizer | None) -> WeightKind:
     if not isinstance(storage, Scheme):
         return WeightKind(PLAIN[storage])
-    inputs = quantizer.scheme.element if quantizer else None
+    inputs = quantizer.scheme if quantizer else None
     if storage.block[0] != 1:
         return WeightKind(CODED[storage.element], inputs=inputs)
     encodings = CODED[storage.element], CODED[storage.scale_type]
-    return WeightKind(*encodings, storage.block[1], inputs, in_words=inputs not in (None, E4M3))
+    in_words = inputs is not None and not inputs.is_fp8
+    return WeightKind(*encodings, storage.block[1], inputs, in_words)
 
 
 class PackedWeight:
@@ -81,7 +82,7 @@ class PackedWeight:
             length = inputs
         self._sizes = inputs, outputs, panels, count
         self._data = host_zeros((count, panels, length, PANEL), dtype, ROOM)
-        self._scales = host_zeros((count, panels, groups, PANEL), scale_dtype)
+        self._scales = host_zeros((count, panels, groups, PANEL), scale_dtype, ROOM)
         self._factors = torch.ones(count, panels, -(-inputs // BLOCK_K), dtype=torch.float32)
         self._update_addresses()
 
@@ -174,11 +175,16 @@ class PackedWeight:
         return out[:, : self.view.outputs].T
 
     def rows(self, indices: Tensor) -> Tensor:
-        at = 0, indices // PANEL, slice(None), indices % PANEL
+        panels, lanes = np.divmod(indices.numpy(), PANEL)
+        at = 0, panels, slice(None), lanes
         if not isinstance(self._storage, Scheme):
             return self._data[at].float()
-        codes = self._data[at].contiguous().view(torch.uint8)
-        return QuantizedTensor(codes, self._scales[at], self._storage).dequantize()
+        assert self._storage.is_int8
+        assert self._kind.side
+        scales = self._scales[at].float()
+        codes = np.ascontiguousarray(self._data.numpy()[at]).view(np.int8)
+        values = codes.reshape(*scales.shape, self._kind.side) * scales.numpy()[..., None]
+        return torch.from_numpy(values.reshape(codes.shape))
 
     def _make_operand(self) -> Operand:
         quantizer, kind, view = self.quantizer, self._kind, self.view

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from lowroll.formats import Element
+from lowroll.formats import Element, Scheme
 from lowroll.kernels.cpu.emit import I8, Value
 from lowroll.kernels.cpu.encodings import CODED, ENCODINGS
 from lowroll.kernels.cpu.integer_dot import WORD
@@ -12,8 +12,8 @@ PANEL = 64
 """The width of a panel: the outputs whose weights are stored side by side, as [K, PANEL]."""
 BLOCK_K = 128
 """The inputs in a block, and the most that a chain of multiply-adds runs over."""
-LONGEST_SUM = 32
-"""The most inputs that a sum of integers runs over."""
+LONGEST_RECORD = 32
+"""The most inputs that integer sums take at a time."""
 
 
 class WeightKind(NamedTuple):
@@ -23,14 +23,14 @@ class WeightKind(NamedTuple):
         encoding: the codes' encoding.
         scale_type: the scales' encoding, if each output has its own.
         side: the inputs that share one of those scales; None for all.
-        inputs: the type of the input's codes, if it is quantized.
+        inputs: the input's scheme, if it is quantized.
         in_words: whether an output's codes lie four bytes together, as integer sums take them.
     """
 
     encoding: int
     scale_type: int | None = None
     side: int | None = None
-    inputs: Element | None = None
+    inputs: Scheme | None = None
     in_words: bool = False
 
     @property
@@ -47,9 +47,15 @@ class WeightKind(NamedTuple):
         return self.in_words and self.inputs is not None
 
     @property
+    def record(self) -> int:
+        """The inputs that integer sums take at a time. They share a scale."""
+        assert self.inputs
+        return math.gcd(self.inputs.block[1] or 0, LONGEST_RECORD)
+
+    @property
     def group(self) -> int:
-        """The inputs whose products are added up before a scale is applied."""
-        return math.gcd(self.side or 0, LONGEST_SUM if self.has_integer_sums else BLOCK_K)
+        """The inputs whose products are added up before the weights' scale is applied."""
+        return math.gcd(self.side or 0, self.record if self.has_integer_sums else BLOCK_K)
 
 
 class WeightView(NamedTuple):

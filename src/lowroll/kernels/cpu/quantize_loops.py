@@ -140,11 +140,8 @@ def _emit_groups(scheme: Scheme, encoding: int, arguments: Value) -> None:
             copy.at(offset, kind.element).write(raw)
 
         simd.sweep(start, count, tile.stride, visit)
-        groups = []
-        for first in range(0, LANES * side, side):
-            a, b = (copy.at(at, kind.element).read(vector) for at in (first, first + side - LANES))
-            groups.append(simd.larger_magnitude(simd.larger_magnitude(a.like(0), a), b))
-        scales = find_scales(kind.decode(simd.max_magnitudes(groups)), scheme, overall)
+        groups = [copy.at(first, kind.element) for first in range(0, LANES * side, side)]
+        scales = find_scales(simd.group_maxima(encoding, groups, side), scheme, overall)
         if scheme.scale_rule == "mse":
             scales = search_scales(scheme, encoding, copy, scales, overall)
         tile.write_scales(r, i * LANES, count / side, stored_scales(scales, scheme))

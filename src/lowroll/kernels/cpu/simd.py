@@ -97,7 +97,7 @@ def splat(scalar: Value) -> Value:
 
 
 @operation(VECTOR)
-def splat_at(array: Value, index: Value) -> Value:
+def splat_at(array: Value, index: Value | int) -> Value:
     return array.at(index, F32).read(F32).broadcast()
 
 
@@ -162,14 +162,21 @@ def max_magnitude(vector: Value) -> Value:
     return _fold(vector, larger_magnitude)
 
 
-def max_magnitudes(vectors: list[Value]) -> Value:
-    """Reduce each of LANES vectors of magnitudes, in any encoding, to one lane of the result."""
+def group_maxima(encoding: int, starts: list[Value], side: int) -> Value:
+    """Find the largest magnitudes of the LANES groups of `side` values at these addresses."""
+    kind = ENCODINGS[encoding]
+    vectors = []
+    for start in starts:
+        largest = start.constant(kind.element, 0)
+        for at in range(0, side, LANES):
+            largest = larger_magnitude(largest, start.at(at, kind.element).read(largest.ir.type))
+        vectors.append(largest)
     while half := len(vectors) // 2:
         low = [lane + (LANES - half) * bool(lane & half) for lane in range(LANES)]
         high = [lane + half for lane in low]
         pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors = [larger_magnitude(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
-    return vectors[0]
+    return kind.decode(vectors[0])
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
