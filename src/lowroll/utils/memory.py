@@ -16,7 +16,7 @@ from lowroll.errors import LowrollError
 HOST = torch.device("cpu")
 """The device of host memory. Any other counts as a GPU."""
 
-_CACHE_LINE = 64
+_PAGE = 4096
 _CGROUP = Path("/sys/fs/cgroup")
 # A container's limit, and the line of memory.stat that counts what it cannot drop: v2, then v1.
 _CGROUP_FILES = (
@@ -74,16 +74,16 @@ def release(device: torch.device) -> None:
 
 
 def host_zeros(shape: Sequence[int], dtype: torch.dtype, room: int = 0) -> torch.Tensor:
-    """Allocate zeros from a cache line on, with `room` bytes after. They take memory once used.
+    """Allocate zeros from the start of a page, and `room` bytes more. They take memory once used.
 
     Unlike torch, NumPy asks for huge pages, in which scattered reads are much faster.
     """
     size = math.prod(shape) * dtype.itemsize
     if not size:
         return torch.empty(shape, dtype=dtype, device=HOST)
-    memory = np.zeros(size + _CACHE_LINE + room, np.uint8)
+    memory = np.zeros(size + _PAGE + room, np.uint8)
     # The room is part of the tensor's storage, so that a copy has it too.
-    data = torch.from_numpy(memory[-memory.ctypes.data % _CACHE_LINE :])[:size]
+    data = torch.from_numpy(memory[-memory.ctypes.data % _PAGE :])[:size]
     return data.view(dtype).view(*shape)
 
 

@@ -15,8 +15,16 @@ from torch import Tensor
 
 from lowroll.formats import E4M3
 from lowroll.kernels.cpu import simd
-from lowroll.kernels.cpu.emit import F32, LANES, Value, call_outlined, has_avx512, operation
-from lowroll.kernels.cpu.encodings import DECODED, FP32
+from lowroll.kernels.cpu.emit import (
+    CACHE_LINE,
+    F32,
+    LANES,
+    Value,
+    call_outlined,
+    has_avx512,
+    operation,
+)
+from lowroll.kernels.cpu.encodings import DECODED, ENCODINGS, FP32
 from lowroll.kernels.cpu.jit import Array, array, helper, optional, parallel
 from lowroll.kernels.cpu.kv_cache import PAIR, encoding_of, pages_of
 from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
@@ -24,16 +32,16 @@ from lowroll.kernels.interface import PAGE_SIZE, LayerCache, PagedBatch
 _ROWS = 16  # the rows that a thread takes at a time
 _AHEAD = 12288  # about how many bytes further on keys and values are prefetched
 _NO_SINK = np.float32(-np.inf)
-# For each height of a tile, the vectors that it takes side by side.
-_NARROW, _WIDE = {4: 1, 2: 2, 1: 2}, {8: 2, 4: 2, 2: 2, 1: 2}
+# For each height of a tile, the most vectors that it takes side by side.
+_NARROW, _WIDE = {4: 1, 2: 2, 1: 2}, {8: 2, 4: 2, 2: 4, 1: 4}
 
 
 class _TileArgs(NamedTuple):
     """The arguments of a tile, which is a small matmul of rows of `x` with parts of pages.
 
-    sums[r, :PAIR] is the chain, over i below `depth`, of x[r, i] times the two vectors at `left`
-    and `right` plus i × `step`. Meanwhile, those of the next tile are prefetched from `left_ahead`
-    and `right_ahead`.
+    sums[r, v] is the chain, over i below `depth`, of x[r, i] times the vector in `pages` at
+    `start` + v × `apart` + i × `step`. Meanwhile, as much is prefetched from `ahead` on: of keys
+    in two runs, `ahead_apart` from each other, and of values in one.
     """
 
     x: Value
@@ -41,60 +49,66 @@ class _TileArgs(NamedTuple):
     sums: Value
     sums_stride: Value
     pages: Value
-    left: Value
-    right: Value
-    left_ahead: Value
-    right_ahead: Value
+    start: Value
+    apart: Value
+    ahead: Value
+    ahead_apart: Value
     step: Value
     depth: Value
 
 
-def _emit_tile(rows: int, vectors: int, accumulate: bool, *arguments: Value) -> None:
-    """Emit a tile of so many rows. Unless it is to `accumulate`, its sums start from zero."""
+def _emit_tile(rows: int, vectors: int, of_values: bool, *arguments: Value) -> None:
+    """Emit a tile of so many rows. Sums of values go on, and those of keys start from zero."""
     tile = _TileArgs(*arguments)
-    pages = tile.pages
-    sides = (tile.left, tile.left_ahead), (tile.right, tile.right_ahead)
-    for first in range(0, 2, vectors):
-        pointers = [
-            [tile.sums.at(tile.sums_stride * r + (first + v) * LANES, F32) for v in range(vectors)]
-            for r in range(rows)
-        ]
-        zero = pages.constant(F32, 0)
-        origin = tile.step.like(0)
-        chains = [
-            [(simd.load_as(FP32, at, origin) if accumulate else zero).variable() for at in row]
-            for row in pointers
-        ]
-        with tile.depth.times() as i:
-            columns = []
-            for start, ahead in sides[first : first + vectors]:
-                if not accumulate or ahead is tile.left_ahead:
-                    simd.prefetch(
-                        pages.at(
-                            ahead + i * (PAIR if accumulate else LANES), pages.ir.type.pointee
-                        ),
-                        level=1,
-                    )
-                columns.append(simd.load_as(encoding_of(pages), pages, start + i * tile.step))
-            for r, own in enumerate(chains):
-                x = simd.splat_at(tile.x, tile.x_stride * r + i)
-                for column, chain in zip(columns, own, strict=True):
-                    chain.set(simd.fma(x, column, chain.get()))
-        for row, own in zip(pointers, chains, strict=True):
-            for at, chain in zip(row, own, strict=True):
-                at.write(chain.get())
+    pages, element = tile.pages, tile.pages.ir.type.pointee
+    per_line = CACHE_LINE * 8 // ENCODINGS[encoding_of(pages)].bits
+    pointers = [
+        [tile.sums.at(tile.sums_stride * r + v * LANES, F32) for v in range(vectors)]
+        for r in range(rows)
+    ]
+    zero = pages.constant(F32, 0)
+    chains = [
+        [(simd.load_as(FP32, at, 0) if of_values else zero).variable() for at in row]
+        for row in pointers
+    ]
+    with tile.depth.times() as i:
+        if of_values:
+            ahead = [i * (vectors * LANES) + at for at in range(0, vectors * LANES, per_line)]
+        else:
+            ahead = [i * LANES + tile.ahead_apart * v for v in range(vectors)]
+        for at in ahead:
+            simd.prefetch(pages.at(tile.ahead + at, element), level=1)
+        step, apart = (tile.step, i.like(LANES)) if of_values else (i.like(LANES), tile.apart)
+        places = (tile.start + apart * v + i * step for v in range(vectors))
+        columns = [simd.load_as(encoding_of(pages), pages, at) for at in places]
+        for r, own in enumerate(chains):
+            x = simd.splat_at(tile.x, tile.x_stride * r + i)
+            for column, chain in zip(columns, own, strict=True):
+                chain.set(simd.fma(x, column, chain.get()))
+    for row, own in zip(pointers, chains, strict=True):
+        for at, chain in zip(row, own, strict=True):
+            at.write(chain.get())
 
 
-def _multiply(accumulate: bool, count: Value, tile: _TileArgs) -> None:
-    """Emit the matmul for `count` rows, in tiles that are as tall as can be."""
+def _multiply(of_values: bool, count: Value, across: Value, tile: _TileArgs) -> None:
+    """Emit the matmul for `count` rows and an even number of vectors, in the largest tiles."""
     done = count.like(0)
-    for rows, vectors in (_WIDE if has_avx512(count) else _NARROW).items():
-        name = f"attention.{encoding_of(tile.pages)}.{accumulate}.{rows}"
+    for rows, most in (_WIDE if has_avx512(count) else _NARROW).items():
+        widths = (4, 2) if most == 4 and of_values else (min(most, 2),)
         with (tiles := (count - done) / rows).times() as number:
-            row = done + number * rows
-            x, sums = tile.x.at(row * tile.x_stride, F32), tile.sums.at(row * tile.sums_stride, F32)
-            emit = partial(_emit_tile, rows, vectors, accumulate)
-            call_outlined(name, emit, *tile._replace(x=x, sums=sums))
+            row, left = done + number * rows, count.like(0)
+            for vectors in widths:
+                with (parts := (across - left) / vectors).times() as part:
+                    v = left + part * vectors
+                    own = tile._replace(
+                        x=tile.x.at(row * tile.x_stride, F32),
+                        sums=tile.sums.at(row * tile.sums_stride + v * LANES, F32),
+                        start=tile.start + v * tile.apart,
+                        ahead=tile.ahead + v * tile.ahead_apart,
+                    )
+                    name = f"attention.{encoding_of(tile.pages)}.{of_values}.{rows}.{vectors}"
+                    call_outlined(name, partial(_emit_tile, rows, vectors, of_values), *own)
+                left += parts * vectors
         done += tiles * rows
 
 
@@ -104,18 +118,18 @@ def _qk_matmul(
 ) -> None:
     """Multiply queries by two pages of keys."""
     left, right, left_ahead, right_ahead = offsets.parts()
-    sides = left, right, left_ahead, right_ahead
-    _multiply(False, count, _TileArgs(x, dim, sums, width, pages, *sides, dim.like(PAGE_SIZE), dim))
+    places = left, right - left, left_ahead, right_ahead - left_ahead, dim.like(PAGE_SIZE)
+    _multiply(False, count, dim.like(2), _TileArgs(x, dim, sums, width, pages, *places, dim))
 
 
 @operation(types.none)
 def _pv_matmul(
     count: Value, x: Value, width: Value, sums: Value, dim: Value, pages: Value, offsets: Value
 ) -> None:
-    """Add probabilities times PAIR channels of one page's values, of so many tokens."""
+    """Add probabilities times one page's values, of so many tokens."""
     at, ahead, tokens = offsets.parts()
-    sides = at, at + LANES, ahead, ahead + LANES
-    _multiply(True, count, _TileArgs(x, width, sums, dim, pages, *sides, dim, tokens))
+    places = at, dim.like(LANES), ahead, dim.like(LANES * PAGE_SIZE), dim
+    _multiply(True, count, dim / LANES, _TileArgs(x, width, sums, dim, pages, *places, tokens))
 
 
 @helper
@@ -189,9 +203,7 @@ def _sum_values(visits: Array, scores: Array, pages: Array, head: int, sums: Arr
             depth = min(high, (start // PAGE_SIZE + 1) * PAGE_SIZE) - start
             at = visits[i, 4 + side] * pitch + values + start % PAGE_SIZE * dim
             ahead = visits[upcoming, 4 + side] * pitch + values
-            for d in range(0, dim, PAIR):
-                offsets = at + d, ahead + d * PAGE_SIZE, depth
-                _pv_matmul(count, scores[row, start:], width, sums[row, d:], dim, pages, offsets)
+            _pv_matmul(count, scores[row, start:], width, sums[row], dim, pages, (at, ahead, depth))
 
 
 @helper

@@ -213,7 +213,7 @@ def fused_moe(x: Array, ids: Array, topk_weights: Array, block: MoeArgs) -> tupl
     down_x = hidden if down_recipe.panel_words else quantize_input(hidden, down_recipe)
     out = np.empty(x.shape, np.float32)
     # Each item reads all of that. Unless it stays in L2, there are only enough to even out.
-    items = min(down.panels, num_workers(down.panels) * (8 if down_x.nbytes < _IN_L2 else 2))
+    items = min(down.panels, num_workers(down.panels) * (4 if down_x.nbytes < _IN_L2 else 2))
     arguments = items, down_x, pairs, chunks, topk_weights, down, biases[2], out
     parallel_for(_combine, items, arguments)
     return out, hidden

@@ -18,7 +18,7 @@ from lowroll.kernels.cpu.encodings import DECODED, ENCODINGS, FP32
 from lowroll.kernels.cpu.integer_dot import WORD, Dot
 from lowroll.kernels.cpu.panels import PANEL, WeightKind, codes_at, factor_at, scales_at
 
-_AHEAD = 6144  # how many bytes further on the weights are prefetched
+_AHEAD = 4096  # how many bytes further on the weights are prefetched; twice that for several rows
 _BURST = 2  # the lines prefetched at once; of many more, a CPU drops some
 _WORDS = ir.VectorType(I32, LANES)
 
@@ -118,7 +118,7 @@ def multiply_panel(
         units / DECODED[kind.element]
     )
     length = weight.inputs.ceil_div(kind.record)
-    lead = simd.minimum(length, length.like(_AHEAD // size))
+    lead = simd.minimum(length, (count > 2).select(count.like(2), 1) * (_AHEAD // size))
     with length.times() as number:
         has_more = number + lead < length
         later = has_more.select(number + lead, number + lead - length) * kind.record
