@@ -56,7 +56,7 @@ class Dot:
 
     Attributes:
         registers: how many vectors of decoded weights stay in registers, if any can.
-        chains: how many vectors of sums are run side by side.
+        chains: how many vectors of sums there is room for.
     """
 
     registers, chains = 0, 1
@@ -167,7 +167,7 @@ class _AvxVnni(_WordDot):
 
 
 class _Avx512Vnni(_AvxVnni):
-    registers, chains = 16, 8
+    registers, chains = 16, 16
     shuffle = "llvm.x86.avx512.pshuf.b.512", 512
     instruction = "llvm.x86.avx512.vpdpbusd.512", 512
 

@@ -20,6 +20,7 @@ from lowroll.kernels.cpu.panels import PANEL, WeightKind, codes_at, factor_at, s
 
 _AHEAD = 4096  # how many bytes further on the weights are prefetched; twice that for several rows
 _BURST = 2  # the lines prefetched at once; of many more, a CPU drops some
+_TALLEST = 4  # the most rows taken at a time
 _WORDS = ir.VectorType(I32, LANES)
 
 
@@ -110,7 +111,7 @@ def multiply_panel(
     vectors = max(1, dot.registers * WORD // kind.record)
     parts = PANEL // LANES // vectors
     groups = range(0, kind.record, kind.group)
-    tallest = max(1, dot.chains // vectors // len(groups))
+    tallest = min(_TALLEST, max(1, dot.chains // vectors // len(groups)))
     size = kind.record * PANEL * kind.bits // 8
     scales_size = len(groups) * PANEL * ENCODINGS[kind.scale_type].bits // 8
     units = integer_dot.unit(kind.element) * integer_dot.unit(kind.inputs.element)
