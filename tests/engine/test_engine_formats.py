@@ -16,6 +16,8 @@ import tiny
 from checks import same_rollouts
 
 QUANTIZED = [format for format in FORMATS if format != "bf16"]
+ROUNDED = [(format, "dynamic") for format in QUANTIZED if format != "int4"]
+ROUNDED += [(format, "int8") for format in ("nvfp4", "mxfp4", "int4")]
 STATIC = ["fp8_tensor", "fp8_channel", "nvfp4"]
 CALIBRATION = [[(11 * i + n) % 250 for i in range(40)] for n in range(4)]
 SHORT = [[token, token + 1] for token in range(0, 200, 5)]
@@ -63,22 +65,24 @@ def typical_gap(engine, hf_model):
     return simulation.gaps(hf_model, rollouts).quantile(0.7)
 
 
-@pytest.mark.parametrize("format", QUANTIZED)
-def test_weights_and_dynamic_activations_are_the_simulated_ones(format):
+@pytest.mark.parametrize(("format", "activations"), ROUNDED)
+def test_weights_and_dynamic_activations_are_the_simulated_ones(format, activations):
     hf_model = model()
     for layer in hf_model.model.layers:  # so that a scale that is not shared would show
         layer.self_attn.v_proj.weight.data *= 1.3
-    plain, dynamic = (Engine(hf_model, format, activations=a) for a in ("none", "dynamic"))
+    plain, dynamic = (Engine(hf_model, format, activations=a) for a in ("none", activations))
     assert typical_gap(plain, quantize_weights(hf_model, format)) < 2e-5
     assert typical_gap(dynamic, hf_model) > 5e-3
-    simulation.quantize_activations(hf_model, partial(fake_quantize_tokens, format=format))
+    in_groups = "int8" in (format, activations)
+    rounded = simulation.int8_groups if in_groups else partial(fake_quantize_tokens, format=format)
+    simulation.quantize_activations(hf_model, rounded)
     assert typical_gap(dynamic, hf_model) < 2e-5
 
 
 @pytest.mark.parametrize("format", QUANTIZED)
-def test_by_default_fp8_quantizes_activations_and_fp4_does_not(format):
+def test_by_default_8_bit_formats_quantize_activations_and_4_bit_ones_do_not(format):
     used = {entry.activations for entry in lowroll.plan(model(), format).entries if entry.scheme}
-    assert used == {"none" if "fp4" in format else "dynamic"}
+    assert used == {"none" if format.endswith("4") else "dynamic"}
 
 
 @pytest.mark.parametrize("format", STATIC)
@@ -127,7 +131,7 @@ def test_an_fp8_cache_without_scales_says_so():
 
 @pytest.mark.parametrize(
     ("format", "activations"),
-    [(format, "dynamic") for format in QUANTIZED] + [(format, "static") for format in STATIC],
+    ROUNDED + [(format, "static") for format in STATIC],
 )
 def test_the_bits_depend_on_neither_batch_nor_threads_nor_syncs(format, activations):
     options = {"activations": activations, "kv_format": "fp8", "calibration": CALIBRATION}

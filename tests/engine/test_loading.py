@@ -79,7 +79,7 @@ def test_without_a_tokenizer_only_ids_are_taken():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "int4"}, "Unknown format 'int4'"),
+        ({"format": "int3"}, "Unknown format 'int3'"),
         ({"format": "bf16", "activations": "dynamic"}, "bf16 activations 'dynamic'"),
         ({"backend": "cuda"}, "Unknown backend"),
         ({"device": "mps"}, "it runs on cpu, not mps"),

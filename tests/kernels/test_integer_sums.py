@@ -63,11 +63,13 @@ def expected(case, weights, x):
     )
     total = torch.zeros(len(a), len(w))
     for first in range(0, WIDTH, record):
-        scaled = torch.zeros_like(total)
-        for k in range(first, first + record, group):
-            sums = a[:, k : k + group] @ w[:, k : k + group].T
-            scaled = (sums * w_scales[:, k].double() + scaled).float()
-        total = (scaled * a_scales[:, first, None].double() + total).float()
+        starts = range(first, first + record, group)
+        sums = [(a[:, k : k + group] @ w[:, k : k + group].T).double() for k in starts]
+        value, scale = sums[0], a_scales[:, first, None] * w_scales[:, first]
+        if len(sums) == 2:
+            value = (sums[0] * w_scales[:, first]).float() + sums[1] * w_scales[:, starts[1]]
+            value, scale = value.float().double(), a_scales[:, first, None]
+        total = (value * scale + total).float()
     return total
 
 

@@ -1,9 +1,9 @@
 """The matmul of integer codes: rows of quantized input times one panel of weights.
 
 Input comes in records: codes that share a scale. The products within a record and a group of
-weights are summed exactly. The sums, times the weights' scales, are added up, and one fused
-multiply-add with the input's scale adds that to the running total. Records go in the order of K, so
-no output's bits depend on the other rows or on the CPU.
+weights are summed exactly. One fused multiply-add with both scales adds such a sum to the running
+total. A record of two groups applies their scales first, which saves an instruction. Records go in
+the order of K, so no output's bits depend on the other rows or on the CPU.
 
 A record's weights are decoded once, and stay in registers while all the rows pass.
 """
@@ -56,21 +56,22 @@ def _add_rows(
     """
     steps = len(weights[0])
     run = steps // len(scales)
-    scaled: dict[tuple[int, int], Value] = {}
-    for g, own_scales in enumerate(scales):
-        starts = [
-            [each.at(steps + 1 + g, I32).read(I32).broadcast()] * len(weights) for each in records
-        ]
+    sums = []
+    for g in range(len(scales)):
+        starts = (record.at(steps + 1 + g, I32).read(I32).broadcast() for record in records)
         own = [column[g * run :][:run] for column in weights]
-        for r, row in enumerate(dot.add(starts, own, [each.at(g * run, I32) for each in records])):
-            for v, (total, scale) in enumerate(zip(row, own_scales, strict=True)):
-                exact = total.convert("sitofp", F32)
-                scaled[r, v] = exact.fma(scale, scaled[r, v]) if g else exact * scale
-    for (r, v), value in scaled.items():
-        at = r * PANEL + v * LANES
-        out.at(at, F32).write(
-            value.fma(simd.splat_at(records[r], steps), simd.load_as(FP32, out, at))
-        )
+        words = [record.at(g * run, I32) for record in records]
+        sums.append(dot.add([[start] * len(weights) for start in starts], own, words))
+    for r, record in enumerate(records):
+        for v in range(len(weights)):
+            value, *others = (each[r][v].convert("sitofp", F32) for each in sums)
+            scale = simd.splat_at(record, steps)
+            if others:
+                value = others[0].fma(scales[1][v], value * scales[0][v])
+            else:
+                scale *= scales[0][v]
+            at = r * PANEL + v * LANES
+            out.at(at, F32).write(value.fma(scale, simd.load_as(FP32, out, at)))
 
 
 class _Prefetcher:
