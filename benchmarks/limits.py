@@ -2,11 +2,14 @@
 
 The shapes are those of Granite and of Qwen3-30B-A3B. Each expert gets the same number of rows.
 Attention is a step of 32 samples, each over 1,024 tokens of its own in BF16, on pages that they
-took in turns. Both read far more than the caches hold. All figures are the best of several runs.
+took in turns. Both read far more than the caches hold. Shares of arithmetic compare the best of
+several runs. A shared machine's bandwidth swings from second to second, so a share of it is the
+median over runs that each follow a plain read, in whichever way is the fastest just then.
 
 python benchmarks/limits.py
 """
 
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -44,6 +47,7 @@ PRECISIONS = {
 SAMPLES, CONTEXT, LAYERS = 32, 1024, 8
 ROWS = (1, 8, 32, 128)
 TOP_K = 8
+TURNS = 9
 WEIGHTS = 2**29
 STEPS = 10**7
 VALUES = 2**28
@@ -107,22 +111,28 @@ def read(values: np.ndarray, streams: int, ahead: int, out: np.ndarray) -> None:
         out[thread] = simd.sum_lanes(total)
 
 
+def read_bandwidth(values: np.ndarray, times: int) -> float:
+    out = np.ones(THREADS, np.float32)
+    return values.nbytes / min(best(partial(read, values, *way, out), times) for way in READINGS)
+
+
+def share_of_reading(run: Callable[[], object], nbytes: int) -> float:
+    """Measure a kernel that reads so many bytes, in turns with the plain read."""
+    values = np.ones(VALUES // 2, np.float32)
+    turns = ((read_bandwidth(values, 1), best(run, len(READINGS))) for _ in range(TURNS))
+    return statistics.median(nbytes / seconds / bandwidth for bandwidth, seconds in turns)
+
+
 def limits() -> tuple[float, float]:
     """Measure the machine's peak FLOP a second, and its read bandwidth in bytes a second."""
     numba.set_num_threads(THREADS)
     steps = STEPS
-    values = np.ones(VALUES, np.float32)
     flops = 2 * LANES * CHAINS * steps * THREADS
-    out = np.ones(THREADS, np.float32)
-    return (
-        flops / best(lambda: multiply(steps, np.ones(THREADS, np.float32)), 10),
-        values.nbytes / min(best(partial(read, values, *way, out)) for way in READINGS),
-    )
+    seconds = best(lambda: multiply(steps, np.ones(THREADS, np.float32)), 10)
+    return flops / seconds, read_bandwidth(np.ones(VALUES, np.float32), 4)
 
 
-def utilization(
-    hidden: int, inner: int, format: str, activations: str, peak: float, bandwidth: float
-) -> list[str]:
+def utilization(hidden: int, inner: int, format: str, activations: str, peak: float) -> list[str]:
     backend = load_backend("cpu")
     scheme = scheme_for(format)
     stacks = []
@@ -141,25 +151,30 @@ def utilization(
         ids = torch.arange(count).repeat(rows).view(-1, TOP_K)
         x = torch.randn(len(ids), hidden)
         weights = torch.ones(ids.shape)
-        seconds = best(partial(backend.experts, x, ids, weights, ExpertWeights(*stacks)))
-        flops = 6 * hidden * inner * ids.numel() / seconds
-        rate = sum(stack.nbytes for stack in stacks) / seconds
-        cells.append(f"{rate / bandwidth:.0%} of read" if rows == 1 else f"{flops / peak:.0%}")
+        run = partial(backend.experts, x, ids, weights, ExpertWeights(*stacks))
+        if rows == 1:
+            cells.append(
+                f"{share_of_reading(run, sum(each.nbytes for each in stacks)):.0%} of read"
+            )
+        else:
+            cells.append(f"{6 * hidden * inner * ids.numel() / best(run) / peak:.0%}")
     return cells
 
 
-def attention_rate(heads: int, kv_heads: int, dim: int) -> float:
-    """Measure the bytes of keys and values that attention reads in a second."""
+def attention_share(heads: int, kv_heads: int, dim: int) -> float:
+    """Measure attention's reading of keys and values, as a share of the read bandwidth."""
     backend = load_backend("cpu")
     tables = torch.arange(SAMPLES * CONTEXT // PAGE_SIZE).view(-1, SAMPLES).T.contiguous()
     shape = tables.numel(), *backend.page_shape(kv_heads, dim)
     layers = [LayerCache(host_zeros(shape, torch.bfloat16).normal_()) for _ in range(LAYERS)]
     samples, queries = torch.arange(SAMPLES), torch.randn(SAMPLES, heads, dim)
     batch = PagedBatch(torch.full_like(samples, CONTEXT - 1), samples, samples, tables)
-    seconds = best(
-        lambda: [backend.attention(queries, each, batch, dim**-0.5) for each in layers], 10
-    )
-    return sum(each.pages.nbytes for each in layers) / seconds
+
+    def run() -> None:
+        for layer in layers:
+            backend.attention(queries, layer, batch, dim**-0.5)
+
+    return share_of_reading(run, sum(each.pages.nbytes for each in layers))
 
 
 def main() -> None:
@@ -167,14 +182,13 @@ def main() -> None:
     peak, bandwidth = limits()
     print(f"{peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
     rows = (
-        [f"{name}, {label}", *utilization(*shape, *precision, peak, bandwidth)]
+        [f"{name}, {label}", *utilization(*shape, *precision, peak)]
         for name, shape in SHAPES.items()
         for label, precision in PRECISIONS.items()
     )
     show(["Rows an expert", *map(str, ROWS)], *rows)
-    rates = {name: attention_rate(*heads) for name, heads in HEADS.items()}
-    rows = ([name, f"{rate / 1e9:.1f}", f"{rate / bandwidth:.0%}"] for name, rate in rates.items())
-    show(["Attention over own tokens", "GB/s", "Of reading"], *rows)
+    rows = ([name, f"{attention_share(*heads):.0%}"] for name, heads in HEADS.items())
+    show(["Attention over own tokens", "Of reading"], *rows)
 
 
 if __name__ == "__main__":

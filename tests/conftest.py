@@ -27,6 +27,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These take minutes each. Started last, they would leave the other workers idle.
+_LONGEST = ("test_verl_training.py", "test_triton.py", "test_simulated.py", "test_trl_and_verl.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in _LONGEST)
+
 
 @pytest.fixture(scope="session")
 def shared():
