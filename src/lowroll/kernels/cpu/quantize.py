@@ -19,8 +19,9 @@ from lowroll.kernels.cpu.quantize_loops import MAX_BLOCKS, has_short_groups, til
 from lowroll.kernels.cpu.routines import run_routine
 from lowroll.kernels.cpu.transpose import transposer
 
-# The width of a tile of tall blocks. It is read twice, and has to stay in L2 beside the next.
-_SWEEP = 1024
+# The width of a tile of tall blocks. That reads memory in long runs, and what was fetched for the
+# maxima is still in a cache for the codes.
+_SWEEP = 4096
 
 
 class _Source(NamedTuple):
