@@ -28,7 +28,7 @@ SCRIPTS = {
     "benchmarks/growth.py": (["--toy"], "640 new tokens"),
     "benchmarks/head.py": (["--toy"], "INT8, untied"),
     "benchmarks/learning.py": (["--toy", "runs"], "NVFP4, exact"),
-    "benchmarks/limits.py": (["--toy"], "Toy, bf16"),
+    "benchmarks/limits.py": (["--toy"], "Attention over own tokens"),
     "benchmarks/moe.py": (["--toy"], "batched_mm"),
     "benchmarks/plan.py": (["--toy"], "Step-3.7-Flash"),
     "benchmarks/quantize.py": (["--toy"], "nvfp4"),

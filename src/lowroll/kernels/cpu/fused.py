@@ -108,7 +108,7 @@ def _project_all(x: Array, operands: tuple[Operand, ...]) -> tuple[Array, Array,
         np.empty((len(x), v.outputs), np.float32),
     )
     items = num_chunks(len(x)) * (q.panels + k.panels + v.panels)
-    arguments = (shared, for_k, for_v), first_rows(len(x), np.int64(1)), (q, k, v), outs
+    arguments = (shared, for_k, for_v), first_rows(len(x), q.matrices), (q, k, v), outs
     parallel_for(_multiply_any, items, arguments)
     return outs
 
