@@ -1,5 +1,6 @@
 """Asking models the questions that they have not yet answered, and scoring all answers."""
 
+import gc
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -96,6 +97,7 @@ def evaluate(
         settings |= {"task": task.name, **task.settings}
         with open_answers(folder, f"{task.name}_{model.format}", settings) as answers:
             _ask_missing(model, task, answers, progress.advance)
+            gc.collect()  # An engine is part of a reference cycle, and the next needs its memory.
             scores = task.score([answers[question.key] for question in task.questions])
         baseline = baseline or scores
         summary = task.summarize(scores, baseline)
