@@ -52,7 +52,7 @@ class _Tile(NamedTuple):
 
     def write_scales(self, band: Value, first: Value, count: Value, stored: Value) -> None:
         row = self.scales.pointer().at(band * self.scales_pitch, I8)
-        simd.scatter(row, first, stored, count, count.like(1))
+        simd.store(row, first, stored, count)
 
 
 def _find_maxima(tile: _Tile, encoding: int, top: Value, rows: Value, maxima: Value) -> None:
@@ -112,9 +112,7 @@ def _emit_blocks(scheme: Scheme, encoding: int, arguments: Value) -> None:
             def visit(raw: Value, offset: Value, lanes: Value) -> None:
                 simd.prefetch(start.at(ahead + offset, element))
                 encoded = encode(raw, scheme.element, encoding, divisor.shuffle([0] * raw.lanes))
-                simd.scatter(
-                    codes, (left + offset) / per_byte, encoded, lanes / per_byte, r.like(1)
-                )
+                simd.store(codes, (left + offset) / per_byte, encoded, lanes / per_byte)
 
             count = simd.minimum(tile.side, tile.columns - left)
             simd.sweep(start, count, tile.stride, visit, int16_lanes(start))
