@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lowroll.kernels import MoeBackend, Supports, quantize, route
     from lowroll.offpolicy import correct, mismatch
     from lowroll.planning import Plan
-    from lowroll.policy import make_exact, score
+    from lowroll.policy import lora_policy, make_exact, score
     from lowroll.remote import connect
     from lowroll.rollout import Rollout, Sampling
     from lowroll.routing import Routing, RoutingMethod
@@ -36,6 +36,7 @@ __all__ = [
     "connect",
     "convert",
     "correct",
+    "lora_policy",
     "make_exact",
     "mismatch",
     "plan",
@@ -57,6 +58,7 @@ _HOMES = {
     "connect": "remote",
     "convert": "conversion",
     "correct": "offpolicy",
+    "lora_policy": "policy",
     "make_exact": "policy",
     "mismatch": "offpolicy",
     "plan": "compat",

@@ -59,8 +59,7 @@ class _FrozenMatrix(TrainedMatrix):
     """An unquantized matrix that gets no gradient, with its `versions` in all weight sets."""
 
     def __init__(self, versions: dict[str, Weight], group: str | None) -> None:
-        # `torch.Tensor()` is an empty parameter that needs no gradient, so `view` is never called.
-        super().__init__(versions[BASELINE], torch.Tensor, torch.Tensor, None, None)
+        super().__init__(versions[BASELINE])
         self.versions = versions
         self.group = group
 

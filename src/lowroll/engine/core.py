@@ -60,6 +60,7 @@ class EngineCore:
         self._use_cache(kv_cache)
         self.is_asleep = False
         self.receiver = Receiver(weights, self._commit)
+        weights.on_move = self.clear_graphs
         self.num_sampled_tokens = 0
         self._input_queue: deque[EngineRequest] = deque()
         self._active: dict[SampleRequest, None] = {}  # an ordered set

@@ -9,6 +9,7 @@ from lowroll.kernels.interface import (
     DecoderLayer,
     ExpertWeights,
     LayerCache,
+    LowRank,
     PagedBatch,
     Weight,
 )

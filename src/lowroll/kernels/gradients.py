@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lowroll.kernels.inputs import ActivationQuantizer
-from lowroll.kernels.interface import ExpertWeights, PagedBatch
+from lowroll.kernels.interface import ExpertWeights, LowRank, PagedBatch
 from lowroll.routing import Routing
 
 
@@ -26,6 +26,8 @@ class Projection:
         d_weight: [E, N, K] in any float type and with any strides; None if the weight is frozen.
         bias: [E, N] in fp32, if it has one.
         d_bias: [E, N] in fp32; None if there is no bias, or if it is frozen.
+        adapter: the adapter that `weight` has, if it has one. Gate and up may share its `a`.
+        d_adapter: room for the gradients of its `a` and `b`, contiguous and of their shapes.
     """
 
     weight: Any
@@ -33,6 +35,8 @@ class Projection:
     d_weight: Tensor | None = None
     bias: Tensor | None = None
     d_bias: Tensor | None = None
+    adapter: LowRank | None = None
+    d_adapter: tuple[Tensor, Tensor] | None = None
 
     def round_input(self, x: Tensor) -> Tensor:
         """Return an input as the forward pass multiplied it."""
@@ -65,10 +69,10 @@ class TreeAttention:
 
 
 class MatmulGradients(Protocol):
-    """The gradients of matmuls. Each overwrites every `d_weight` and `d_bias` that it gets."""
+    """The gradients of matmuls. Each overwrites every gradient that it is given room for."""
 
     def linear(self, dy: Tensor, x: Tensor, projection: Projection) -> Tensor:
-        """Return the gradient of x. The projection has no bias."""
+        """Return the gradient of x. The projection has no bias, and its adapter is left out."""
 
     def experts(
         self, dy: Tensor, x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights

@@ -105,6 +105,33 @@ class Weight(Protocol):
         """Look up rows of a matrix, plain or in `int8`, in fp32, as an embedding does."""
 
 
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """The adapter of a stack [E, N, K], which adds (`scale` × x aᵀ) b to each matrix's output.
+
+    x is the input before any quantizing. `a` is [E, rank, K] and `b` is [E, rank, N]. Both are
+    fp32, with a last stride of 1; their other strides are free, and may be 0.
+    """
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+    def detach(self) -> "LowRank":
+        """Return the same adapter outside autograd, as kernels take it."""
+        return LowRank(self.a.detach(), self.b.detach(), self.scale)
+
+
+class Adaptable(Protocol):
+    """A `Weight` that can take an adapter, which every operation on it then applies."""
+
+    def adapted(self, adapter: LowRank) -> Weight:
+        """Return this weight with an adapter. It shares the memory of both, and copies nothing.
+
+        `read` and `decoded` go on giving the weight alone.
+        """
+
+
 @runtime_checkable
 class SelfQuantizing(Protocol):
     """A `Weight` that quantizes and packs in one pass, and so moves fewer bytes."""

@@ -89,7 +89,9 @@ def build_model(
         raise LowrollError(
             f"Unsupported architecture: the engine has no operation for {short_list(left)}."
         )
-    return InferenceModel(context, decoder, Layer(context, names[hf_head], hf_head))
+    return InferenceModel(
+        context, hf_model.config, decoder, Layer(context, names[hf_head], hf_head)
+    )
 
 
 def _replace_children(

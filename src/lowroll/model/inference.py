@@ -19,6 +19,7 @@ class InferenceModel:
     What remains of transformers is the order of the layers, the residuals and the multipliers.
 
     Attributes:
+        config: the configuration of the whole model.
         decoder: the model's text part, without its LM head.
         kv_shapes: each attention layer's arguments for `Backend.page_shape`, by the layer's name.
         state_shapes: the shapes of each recurrent layer's states for one sequence.
@@ -26,8 +27,9 @@ class InferenceModel:
         routing_shape: the number of MoE blocks, and top_k; (0, 0) for a dense model.
     """
 
-    def __init__(self, context: LayerContext, decoder: Any, lm_head: Layer) -> None:
+    def __init__(self, context: LayerContext, config: Any, decoder: Any, lm_head: Layer) -> None:
         layers = list(decoder.modules())
+        self.config = config
         self.decoder = decoder
         self.backend = lm_head.backend
         self.device = context.weights.kernels.device
@@ -68,6 +70,13 @@ class InferenceModel:
         Returns the logits [len(logits_indices), V] of the tokens at those indices, and every
         token's experts [T, MoE layers, top_k].
         """
+        hidden_states, topk_ids = self.decode(input_ids, batch, logits_indices)
+        return self.logits(hidden_states), topk_ids
+
+    def decode(
+        self, input_ids: Tensor, batch: ForwardBatch, logits_indices: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Do all of a call but the LM head, and return that one's input in place of the logits."""
         hidden_states = self.decoder(
             input_ids=input_ids[None],
             position_ids=batch.paged.positions[None],
@@ -79,11 +88,16 @@ class InferenceModel:
             batch=batch,
             seq_idx=batch,  # In transformers 5.19, LFM2 hands its convolutions no other keyword.
         )[0]
-        logits = self._lm_head.linear(hidden_states[0].index_select(0, logits_indices))
+        hidden_states = hidden_states[0].index_select(0, logits_indices)
+        if topk_ids := [self._context.topk_ids.pop(name) for name in self._context.blocks]:
+            return hidden_states, torch.stack(topk_ids, 1)
+        return hidden_states, input_ids.new_empty(len(input_ids), 0, 0)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Apply the LM head to [T, K], with any scaling and soft cap."""
+        logits = self._lm_head.linear(hidden_states)
         if self._logits_scaling != 1:
             logits = logits.div_(self._logits_scaling)
         if cap := self._logits_cap:
             logits = self.backend.pointwise(logits.div_(cap), "tanh") * cap
-        if topk_ids := [self._context.topk_ids.pop(name) for name in self._context.blocks]:
-            return logits, torch.stack(topk_ids, 1)
-        return logits, input_ids.new_empty(len(input_ids), 0, 0)
+        return logits

@@ -13,7 +13,7 @@ from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTraine
 
 from lowroll.kernels import Kernels, StaticScale, reference
 from lowroll.kernels.reference.linear import PlainWeight
-from lowroll.model.weights import Rearrangement
+from lowroll.model.adapters import Rearrangement
 from lowroll.planning import Plan, Role, meta_model
 from lowroll.weights.shards import split_parts
 

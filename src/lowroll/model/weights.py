@@ -10,15 +10,14 @@ from torch import Tensor
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.kernels import ActivationQuantizer, Kernels, StaticScale, Weight
+from lowroll.model.adapters import HeldAdapters, Rearrangement, adapt
 from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.multimodal import name_translator, rename_plan
 from lowroll.utils import memory
 from lowroll.utils.memory import HOST
 from lowroll.weights import CalibratedScales, WeightShard
+from lowroll.weights.lora import Lora, fingerprinted, fingerprints
 from lowroll.weights.quantizing import quantize_shard, with_overall_scales, write_shard
-
-Rearrangement = Callable[[Tensor], list[Tensor]]
-"""A function that cuts a matrix [N, K] into the stacks that a layer multiplies by."""
 
 _Matrices = dict[str, list[Weight]]
 
@@ -62,7 +61,11 @@ class ModelWeights:
     It is a `WeightSource` for the layers, and a `WeightStore` for a sync's receiver.
 
     Attributes:
-        matrices: each matrix's parts: one, or gate and up.
+        packed: each matrix's parts: one, or gate and up.
+        matrices: the same, each with its adapter if it has one.
+        adapters: the adapters in use, if there are any.
+        epoch: how many times the packed weights have been replaced.
+        on_move: called when the kernels' arguments change although the weights are pinned.
         vectors: norms and biases, in fp32.
         is_pinned: whether new weights must be copied into the memory of the old, which CUDA
             graphs read.
@@ -80,7 +83,11 @@ class ModelWeights:
         self.kernels = kernels
         self.kv_format = kv_format
         self.device = kernels.device
+        self.packed: _Matrices = {}
         self.matrices: _Matrices = {}
+        self.adapters: HeldAdapters | None = None
+        self.epoch = 0
+        self.on_move: Callable[[], None] = lambda: None
         self.vectors: dict[str, Tensor] = {}
         self.is_pinned = False
         self.location = self.device
@@ -91,6 +98,9 @@ class ModelWeights:
         self.rearranged: dict[str, Rearrangement] = {}
         self.fused_calls: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {}
         self._retired: _Matrices = {}  # always on the host
+        self._retired_adapters: HeldAdapters | None = None
+        self._entries = {entry.name: entry for entry in plan.entries}
+        self._fingerprints: dict[str, str] = {}
         self._allocators: dict[tuple[str, ...], list[Callable[[], Weight]]] = {}  # by tied names
         self._originals: dict[str, Tensor | QuantizedTensor] = {}  # of rearranged matrices
         for entry in plan.entries:
@@ -117,9 +127,14 @@ class ModelWeights:
     @property
     def nbytes(self) -> int:
         """The memory that the weights take. A tied matrix counts once."""
-        parts = {id(part): part for matrix in self.matrices.values() for part in matrix}
+        parts = {id(part): part for matrix in self.packed.values() for part in matrix}
         held: list[Weight | Tensor] = [*parts.values(), *self.vectors.values()]
-        return sum(each.nbytes for each in held)
+        return sum(each.nbytes for each in held) + (self.adapters.nbytes if self.adapters else 0)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """What tells these weights from another model's of the same shapes, in any format."""
+        return self._fingerprints
 
     def rearrange(self, name: str, into_stacks: Rearrangement) -> None:
         """Hold a matrix as these stacks. Scales do not survive that, so it is dequantized."""
@@ -165,7 +180,7 @@ class ModelWeights:
         that a swap retires on the host are filled by the next call: fresh memory would cost a third
         of a sync's time. A GPU's are freed at once.
         """
-        if not self.matrices:
+        if not self.packed:
             return self._stage(shards, self.device, {})
         needed = self.plan.bytes_after
         what, remedy = "staging the new weights", "Free some, or use a smaller format."
@@ -184,9 +199,13 @@ class ModelWeights:
         matrices: _Matrices = {}
         vectors = {}
         originals = {}
+        marks: dict[str, str] = {}
+        marked = {entry.name for entry in fingerprinted(self.plan)}
         backend = self.kernels.base
         for shard, overall in with_overall_scales(self.plan, shards, backend, self.device):
             entry, values = shard.entry, shard.values
+            if entry.name in marked and isinstance(values, Tensor):
+                marks |= fingerprints([(entry, values)])
             if entry.name in self.rearranged:
                 values = quantize_shard(shard, backend, overall).values
                 original = values.clone() if isinstance(values, Tensor) else values
@@ -208,7 +227,10 @@ class ModelWeights:
                     matrices[entry.name] = gate
 
         def swap() -> None:
-            self._originals = originals
+            self._originals, self._fingerprints = originals, marks
+            self.epoch += 1
+            if self.adapters:  # they belonged to the old weights
+                self._use_adapters(None)
             if where != self.location or (self.is_pinned and where == self.device):
                 self._copy_in(matrices, vectors)
                 if where == HOST:
@@ -218,10 +240,58 @@ class ModelWeights:
 
         return swap
 
+    def stage_adapters(self, lora: Lora) -> Callable[[], None]:
+        """Check and copy adapters beside those in use. Return the function that swaps them in.
+
+        They replace all of those, and the packed weights stay. As with matrices, the memory that a
+        swap retires is filled by the next call.
+        """
+        lora.check_shapes(self.plan)
+        lora.check_base(self._fingerprints)
+        staged, self._retired_adapters = self._retired_adapters, None
+        staged = self._hold(lora, self.location, staged)
+        self._with_adapters(staged)  # refuses kernels that apply none
+
+        def swap() -> None:
+            in_use = self.adapters
+            if self.is_pinned and in_use and in_use.fits(lora, self.device):
+                in_use.fill(staged.lora)
+            else:
+                self._use_adapters(staged)
+                self._retired_adapters = in_use if self.location == HOST else None
+
+        return swap
+
+    def _hold(self, lora: Lora, where: torch.device, spare: HeldAdapters | None) -> HeldAdapters:
+        """Copy adapters to a device, into the `spare` memory if that fits them."""
+        if not (spare and spare.fits(lora, where)):
+            needed = sum(tensor.numel() for tensor in lora.tensors) * torch.float32.itemsize
+            memory.require(needed, "holding the adapters", "Lower their rank.", where)
+            spare = HeldAdapters(lora, self._entries, self.rearranged, where)
+        spare.fill(lora)
+        return spare
+
+    def _with_adapters(self, adapters: HeldAdapters | None) -> _Matrices:
+        """Return the table of the packed weights with these adapters."""
+        if not adapters:
+            return self.packed
+        return self.packed | {
+            name: [
+                adapt(self.kernels, self._entries[name], weight, adapter)
+                for weight, adapter in zip(self.packed[name], parts, strict=True)
+            ]
+            for name, parts in adapters.parts.items()
+        }
+
+    def _use_adapters(self, adapters: HeldAdapters | None) -> None:
+        self.fused_calls.clear()
+        self.matrices, self.adapters = self._with_adapters(adapters), adapters
+        self.on_move()
+
     def _copy_in(self, matrices: _Matrices, vectors: dict[str, Tensor]) -> None:
         """Copy staged weights into those in use, whose addresses stay the same."""
         self.fused_calls.clear()
-        self._assign(self.matrices, matrices)
+        self._assign(self.packed, matrices)
         for name, vector in vectors.items():
             self.vectors[name].copy_(vector)
 
@@ -237,20 +307,22 @@ class ModelWeights:
         """Put other weights, which are on the device `where`, in the place of those in use."""
         self.fused_calls.clear()
         if self.location == HOST:
-            self._retired = self.matrices
+            self._retired = self.packed
         elif where == HOST:
             self._retired = {}  # they have been filled, and are now in use
-        self.matrices, self.vectors, self.location = matrices, vectors, where
+        self.packed, self.vectors, self.location = matrices, vectors, where
+        self.matrices = self._with_adapters(self.adapters)
 
     def overwrite(self, shards: Iterable[WeightShard]) -> None:
         """Quantize a whole model into the memory of the one in use. An error leaves it broken."""
-        swap = self._stage(shards, self.device, self.matrices)
+        swap = self._stage(shards, self.device, self.packed)
         swap()
         self.trim()
 
     def trim(self) -> None:
-        """Free the retired matrices, which are kept for the next update."""
+        """Free the retired matrices and adapters, which are kept for the next update."""
         self._retired = {}
+        self._retired_adapters = None
 
     def offload(self) -> None:
         """Move the weights to the host, unless they are there. An error changes nothing."""
@@ -275,21 +347,23 @@ class ModelWeights:
         matrices: _Matrices = {}
         for names in self._allocators:
             matrices |= dict.fromkeys(names, spare.get(names[0]) or self._empty(names, where))
-        self._assign(matrices, self.matrices)
+        self._assign(matrices, self.packed)
         vectors = {name: vector.to(where) for name, vector in self.vectors.items()}
         # Only `read` needs these, and it takes them from anywhere.
         self._originals = {name: values.to(HOST) for name, values in self._originals.items()}
+        if self.adapters:
+            self.adapters = self._hold(self.adapters.lora, where, None)
         self._replace(matrices, vectors, where)
 
     @property
     def _is_movable(self) -> bool:
         """Whether weights can be copied between devices. A third party's need not support it."""
-        return all(hasattr(matrix[0], "assign") for matrix in self.matrices.values())
+        return all(hasattr(matrix[0], "assign") for matrix in self.packed.values())
 
     @property
     def is_readable(self) -> bool:
         """Whether `read` works. A third party's backend need not support it."""
-        return all(hasattr(matrix[0], "read") for matrix in self.matrices.values())
+        return all(hasattr(matrix[0], "read") for matrix in self.packed.values())
 
     def read(self, entry: Entry, part: int, expert: int) -> Tensor | QuantizedTensor:
         """Return one matrix [1, N, K], or a small tensor, as it was staged."""
@@ -297,7 +371,7 @@ class ModelWeights:
             return self.vectors[entry.name]
         if entry.name in self._originals:
             return self._originals[entry.name]
-        return self.matrices[entry.name][part].read(expert)
+        return self.packed[entry.name][part].read(expert)
 
     def _allocate(self, entry: Entry, where: torch.device) -> list[Weight]:
         """Allocate each part of an entry, in the layout of the kernels that will read it."""

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lowroll.engine.sampler import log_softmax
 from lowroll.errors import LowrollError
 from lowroll.kernels import Backend
 from lowroll.kernels.reference.sampling import truncation_mask
 from lowroll.planning import unwrap_model
-from lowroll.policy.exact import ExactForward
-from lowroll.policy.exact.ste import straight_through
+from lowroll.policy.exact import EngineForward
+from lowroll.policy.exact.logprobs import sampled_logprobs
 from lowroll.policy.replay import check_routes, replaying
 from lowroll.rollout import Rollout, check_rollouts
 from lowroll.utils.batching import token_batches
@@ -38,7 +37,7 @@ def score(policy: nn.Module, rollouts: Iterable[Rollout], *, replay: bool = Fals
         raise LowrollError(f"The policy must be a transformers model, not {type(policy).__name__}.")
     all_batches = list(rollout_batches(policy, rollouts))
     forwards = (module.forward for module in policy.modules())
-    if exact := next((each for each in forwards if isinstance(each, ExactForward)), None):
+    if exact := next((each for each in forwards if isinstance(each, EngineForward)), None):
         if replay:
             raise LowrollError("An exact policy routes as the engine does; it replays nothing.")
         return [row for batch in all_batches for row in _exact_scores(policy, exact.backend, batch)]
@@ -91,19 +90,15 @@ def full_logprobs(
         yield _log_softmax(row[start : start + len(rollout.token_ids)], rollout)
 
 
-def _log_softmax(logits: Tensor, rollout: Rollout, cut_off: Tensor | None = None) -> Tensor:
-    """Apply a rollout's temperature, top-k and top-p in torch, but keep every sampled token.
-
-    `cut_off` [tokens, V] says which tokens top-k and top-p remove, if that is known.
-    """
+def _log_softmax(logits: Tensor, rollout: Rollout) -> Tensor:
+    """Apply a rollout's temperature, top-k and top-p in torch, but keep every sampled token."""
     temperature, top_k, top_p = rollout.sampling.distribution
     logits = logits.float() / temperature
     if top_k == 0 and top_p == 1:
         return logits.log_softmax(-1)
     tensor = partial(torch.tensor, device=logits.device)
-    if cut_off is None:
-        limits = tensor([top_k]), tensor([top_p], dtype=torch.float64)
-        cut_off = truncation_mask(logits.detach(), *limits)
+    limits = tensor([top_k]), tensor([top_p], dtype=torch.float64)
+    cut_off = truncation_mask(logits.detach(), *limits)
     cut_off.scatter_(1, tensor(rollout.token_ids)[:, None], False)
     return logits.masked_fill(cut_off, -torch.inf).log_softmax(-1)
 
@@ -114,22 +109,13 @@ def _exact_scores(policy: nn.Module, backend: Backend, batch: list[Rollout]) -> 
     spans = [(len(rollout.prompt_ids) - 1, len(rollout.fed_ids)) for rollout in batch]
     starts, ends = torch.tensor(spans, device=ids.device).T[..., None]
     columns = torch.arange(ids.shape[1], device=ids.device)
-    output = policy(input_ids=ids, attention_mask=columns < ends, logits_at=columns >= starts)
-    lengths = [len(rollout.token_ids) for rollout in batch]
-    for logits, rollout in zip(output.logits.split(lengths), batch, strict=True):
-        kernel = partial(_kernel_logprobs, backend, rollout)
-        yield straight_through(kernel, partial(_torch_logprobs, backend, rollout), logits)
+    tokens = torch.tensor([token for r in batch for token in r.token_ids], device=ids.device)
+    settings = [rollout.sampling for rollout in batch for _ in rollout.token_ids]
 
+    def logprobs(logits: Tensor, rows: slice) -> Tensor:
+        return sampled_logprobs(backend, logits, tokens[rows], settings[rows])
 
-def _kernel_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
-    """Compute the sampled tokens' logprobs with the engine's kernel, and so with its bits."""
-    logprobs = gather_sampled(log_softmax(backend, logits, [rollout.sampling]), rollout)
-    if (cut_off := logprobs == -torch.inf).any():  # the weights have moved since it was sampled
-        return torch.where(cut_off, _torch_logprobs(backend, rollout, logits), logprobs)
-    return logprobs
-
-
-def _torch_logprobs(backend: Backend, rollout: Rollout, logits: Tensor) -> Tensor:
-    """Compute the sampled tokens' logprobs in torch, over the tokens that the kernel keeps."""
-    kept = log_softmax(backend, logits.detach(), [rollout.sampling])
-    return gather_sampled(_log_softmax(logits, rollout, kept == -torch.inf), rollout)
+    mask, selected = columns < ends, columns >= starts
+    output = policy(input_ids=ids, attention_mask=mask, logits_at=selected, per_token=logprobs)
+    # Each is a tensor of its own, which the caller may change in place.
+    return (row.clone() for row in output.logits.split([len(r.token_ids) for r in batch]))

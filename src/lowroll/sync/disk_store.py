@@ -9,11 +9,13 @@ from typing import IO
 import numpy as np
 from torch import Tensor
 
+from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor
 from lowroll.planning import Entry, Plan
 from lowroll.sync import slots
 from lowroll.utils.files import translate_io_errors
 from lowroll.weights import WeightShard
+from lowroll.weights.lora import Lora
 
 
 class DiskWeightStore:
@@ -44,6 +46,10 @@ class DiskWeightStore:
             self._file = file
 
         return swap
+
+    def stage_adapters(self, lora: Lora) -> Callable[[], None]:
+        """Refuse adapters, which reach a server by its own routes."""
+        raise LowrollError("This receiver takes whole weights, and no adapters by themselves.")
 
     def read(self, entry: Entry, part: int, expert: int) -> Tensor | QuantizedTensor:
         """Read one matrix [1, N, K], or a small tensor."""

@@ -19,6 +19,7 @@ from lowroll.sync import frames, slots
 from lowroll.utils import memory
 from lowroll.utils.documents import validate
 from lowroll.weights import Policy, ShardSplitter, WeightShard, named_tensors
+from lowroll.weights.lora import Lora, lora_of
 from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
 
 BUSY = "Another update is in progress. Send this one again when that has ended."
@@ -55,6 +56,9 @@ class WeightStore(Protocol):
 
     def stage(self, shards: Iterable[WeightShard], /) -> Swap:
         """Quantize a whole model beside the one in use. Return the function that swaps it in."""
+
+    def stage_adapters(self, lora: Lora, /) -> Swap:
+        """Check and copy adapters beside those in use. Return the function that swaps them in."""
 
     def read(self, entry: Entry, part: int, expert: int, /) -> Tensor | QuantizedTensor:
         """Return one matrix [1, N, K], or a small tensor, as it was staged."""
@@ -141,6 +145,9 @@ class Receiver:
         """Take a policy from this process. Nothing travels, so nothing is checksummed."""
         check_choice("running", running, RUNNING_MODES)
         with one_update_at_a_time(self._lock), self.weights_lock:
+            if lora := lora_of(policy):
+                # The digest is that of the packed weights, which stay.
+                return self._swap_in(self._weights.stage_adapters(lora), running, self._current[1])
             shards = self._splitter.split(named_tensors(policy, self.rounding_loss))
             swap = self._stage(shards)
             self.rounding_loss.warn(self._weights.plan, ENGINE_REMEDY)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.activations import InputRecipe, quantize_input
+from lowroll.kernels.cpu.adapters import AdapterView, expand, shrink
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.gemm import alloc_sums, multiply_panel
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
@@ -45,6 +46,8 @@ class _Activation(NamedTuple):
 _ActivationFields = tuple[bool, bool, float, float, float, float, float]
 MoeArgs = tuple[tuple[Operand, ...], tuple[Array, ...], _ActivationFields]
 """A block as kernels take it: gate, up and down, their biases, and the activation function."""
+_Projection = tuple[Array, WeightView, Array, AdapterView, Array]
+"""What `quantize_input` gave and the weight, what `shrink` gave and the adapter, and the bias."""
 
 
 @functools.cache
@@ -56,11 +59,26 @@ def _activation_fields(function: ActivationFunction) -> _ActivationFields:
 
 
 @helper
-def _add_bias(sums: Array, rows: int, bias: Array, start: int, count: int) -> None:
-    for c in range(0, count if len(bias) else 0, LANES):
-        values = simd.load(bias, start + c, count - c)
-        for at in range(c, rows * PANEL, PANEL):
-            simd.store(sums, at, simd.load(sums, at, LANES) + values, LANES)
+def _project_panel(
+    projection: _Projection,
+    panel: int,
+    next_panel: int,
+    rows: Array,
+    first: int,
+    end: int,
+    sums: Array,
+) -> None:
+    """Compute one panel's outputs for some pairs, whose inputs are these `rows`, in `sums`."""
+    x, weight, inner, adapter, bias = projection
+    multiply_panel(weight, panel, next_panel, x, rows[first:], end - first, sums)
+    expand(adapter, weight.outputs, panel, next_panel, inner, first, end - first, sums)
+    if len(bias):
+        expert, left = panel // weight.panels, panel % weight.panels * PANEL
+        count = min(PANEL, weight.outputs - left)
+        for c in range(0, count, LANES):
+            values = simd.load(bias, expert * weight.outputs + left + c, count - c)
+            for at in range(c, (end - first) * PANEL, PANEL):
+                simd.store(sums, at, simd.load(sums, at, LANES) + values, LANES)
 
 
 @helper
@@ -100,12 +118,10 @@ def _sort_pairs(ids: Array, experts: int) -> tuple[Array, Array]:
 @helper
 def _activate(
     item: int,
-    xs: tuple[Array, Array],
     pairs: Array,
     chunks: Array,
-    gate: WeightView,
-    up: WeightView,
-    biases: tuple[Array, ...],
+    gate: _Projection,
+    up: _Projection,
     act: _Activation,
     recipe: InputRecipe,
     hidden: Array,
@@ -114,21 +130,19 @@ def _activate(
 
     Where the down projection's `recipe` allows, that is quantized at once.
     """
-    chunk, part = divmod(item, up.panels)
-    width = up.outputs
+    panels, width = up[1].panels, up[1].outputs
+    chunk, part = divmod(item, panels)
     expert, first, end = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
     left, right = part * PANEL, min(width, (part + 1) * PANEL)
     rows = end - first
-    panel = expert * up.panels + part
+    panel = expert * panels + part
     next_panel = panel + 1
     if right == width:
-        next_panel = chunks[min(chunk + 1, len(chunks) - 1), 0] * up.panels
+        next_panel = chunks[min(chunk + 1, len(chunks) - 1), 0] * panels
     gates, ups = alloc_sums(item), alloc_sums(item)
     if act.gated:
-        multiply_panel(gate, panel, next_panel, xs[0], pairs[1, first:], rows, gates)
-        _add_bias(gates, rows, biases[0], expert * width + left, right - left)
-    multiply_panel(up, panel, next_panel, xs[1], pairs[1, first:], rows, ups)
-    _add_bias(ups, rows, biases[1], expert * width + left, right - left)
+        _project_panel(gate, panel, next_panel, pairs[1], first, end, gates)
+    _project_panel(up, panel, next_panel, pairs[1], first, end, ups)
     alpha, shift = simd.splat(act.alpha), simd.splat(act.shift)
     for pair in range(first, end):
         for c in range(left, right, LANES):
@@ -159,12 +173,10 @@ def _activate(
 def _combine(
     item: int,
     items: int,
-    hidden: Array,
     pairs: Array,
     chunks: Array,
     topk_weights: Array,
-    down: WeightView,
-    bias: Array,
+    projection: _Projection,
     out: Array,
 ) -> None:
     """Add weight × down(hidden[pair]) to out[token], for some panels of outputs and all experts.
@@ -172,6 +184,7 @@ def _combine(
     So no two threads write to one place, and each token's experts are added in the order of their
     ids.
     """
+    down = projection[1]
     width = down.outputs
     sums = alloc_sums(item)
     start, stop = item * down.panels // items, (item + 1) * down.panels // items
@@ -185,8 +198,7 @@ def _combine(
             left, right = part * PANEL, min(width, (part + 1) * PANEL)
             panel = expert * down.panels + part
             next_panel = panel + 1 if part + 1 < stop else next_first
-            multiply_panel(down, panel, next_panel, hidden, pairs[2, first:], end - first, sums)
-            _add_bias(sums, end - first, bias, expert * width + left, right - left)
+            _project_panel(projection, panel, next_panel, pairs[2], first, end, sums)
             for pair in range(first, end):
                 weight = simd.splat_at(topk_weights, pairs[0, pair])
                 origin = pairs[1, pair] * width
@@ -200,22 +212,26 @@ def _combine(
 def fused_moe(x: Array, ids: Array, topk_weights: Array, block: MoeArgs) -> tuple[Array, Array]:
     """Run each token's experts. Return their weighted sum, and what calibration observes."""
     operands, biases, act = block
-    gate, gate_recipe = unpack(operands[0])
-    up, up_recipe = unpack(operands[1])
-    down, down_recipe = unpack(operands[2])
+    gate, gate_recipe, gate_lora = unpack(operands[0])
+    up, up_recipe, up_lora = unpack(operands[1])
+    down, down_recipe, down_lora = unpack(operands[2])
     pairs, chunks = _sort_pairs(ids, up.matrices)
     up_x = quantize_input(x, up_recipe)
+    gate_x = up_x if operands[0][1] == operands[1][1] else quantize_input(x, gate_recipe)
+    up_inner = shrink(x, pairs[1], chunks, up_lora)
+    gate_inner = up_inner if gate_lora.a == up_lora.a else shrink(x, pairs[1], chunks, gate_lora)
+    gating = gate_x, gate, gate_inner, gate_lora, biases[0]
+    upward = up_x, up, up_inner, up_lora, biases[1]
     width = down_recipe.words if down_recipe.panel_words else up.outputs
     hidden = np.empty((ids.size, width), np.float32)
-    xs = up_x if operands[0][1] == operands[1][1] else quantize_input(x, gate_recipe), up_x
-    first_pass = xs, pairs, chunks, gate, up, biases, _Activation(*act), down_recipe, hidden
+    first_pass = pairs, chunks, gating, upward, _Activation(*act), down_recipe, hidden
     parallel_for(_activate, len(chunks) * up.panels, first_pass)
     down_x = hidden if down_recipe.panel_words else quantize_input(hidden, down_recipe)
+    downward = down_x, down, shrink(hidden, pairs[2], chunks, down_lora), down_lora, biases[2]
     out = np.empty(x.shape, np.float32)
     # Each item reads all of that. Unless it stays in L2, there are only enough to even out.
     items = min(down.panels, num_workers(down.panels) * (4 if down_x.nbytes < _IN_L2 else 2))
-    arguments = items, down_x, pairs, chunks, topk_weights, down, biases[2], out
-    parallel_for(_combine, items, arguments)
+    parallel_for(_combine, items, (items, pairs, chunks, topk_weights, downward, out))
     return out, hidden
 
 

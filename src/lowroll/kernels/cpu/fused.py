@@ -16,9 +16,15 @@ from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.experts import MoeArgs, fused_moe, moe_args, observed_moe_args
 from lowroll.kernels.cpu.jit import Array, array, helper, inlined, kernel, optional
 from lowroll.kernels.cpu.kv_cache import pages_of, store_token
-from lowroll.kernels.cpu.linear import first_rows, multiply_chunk, num_chunks, project
+from lowroll.kernels.cpu.linear import (
+    Matmul,
+    first_rows,
+    multiply_chunk,
+    num_chunks,
+    prepare_matmul,
+    project,
+)
 from lowroll.kernels.cpu.packing import Operand, PackedWeight, unpack
-from lowroll.kernels.cpu.panels import WeightView
 from lowroll.kernels.cpu.routing import RoutingArgs, routing_args, select_experts
 from lowroll.kernels.cpu.rowwise import normalize, rotate
 from lowroll.kernels.cpu.tables import array_at, read_row, table_of
@@ -79,38 +85,25 @@ def _add_residual(y: Array, multiplier: float, x: Array) -> None:
 
 
 @helper
-def _multiply_any(
-    item: int,
-    xs: tuple[Array, ...],
-    indices: Array,
-    weights: tuple[WeightView, ...],
-    outs: tuple[Array, ...],
-) -> None:
+def _multiply_any(item: int, indices: Array, matmuls: tuple[Matmul, ...]) -> None:
     """Do one work item of several matmuls, whose items follow each other."""
     which, chunks = 0, num_chunks(len(indices))
-    while item >= chunks * weights[which].panels:
-        item, which = item - chunks * weights[which].panels, which + 1
-    multiply_chunk(item, xs[which], indices, weights[which], outs[which])
+    while item >= chunks * matmuls[which][1].panels:
+        item, which = item - chunks * matmuls[which][1].panels, which + 1
+    multiply_chunk(item, indices, matmuls[which])
 
 
 @helper
 def _project_all(x: Array, operands: tuple[Operand, ...]) -> tuple[Array, Array, Array]:
     """Multiply by q, k and v in one loop, with one quantized input for those that take it alike."""
-    q, first = unpack(operands[0])
-    k, second = unpack(operands[1])
-    v, third = unpack(operands[2])
+    first, second, third = unpack(operands[0])[1], unpack(operands[1])[1], unpack(operands[2])[1]
     shared = quantize_input(x, first)
-    for_k = shared if second == first else quantize_input(x, second)
-    for_v = shared if third == first else quantize_input(x, third)
-    outs = (
-        np.empty((len(x), q.outputs), np.float32),
-        np.empty((len(x), k.outputs), np.float32),
-        np.empty((len(x), v.outputs), np.float32),
-    )
-    items = num_chunks(len(x)) * (q.panels + k.panels + v.panels)
-    arguments = (shared, for_k, for_v), first_rows(len(x), q.matrices), (q, k, v), outs
-    parallel_for(_multiply_any, items, arguments)
-    return outs
+    q = prepare_matmul(x, shared, operands[0])
+    k = prepare_matmul(x, shared if second == first else quantize_input(x, second), operands[1])
+    v = prepare_matmul(x, shared if third == first else quantize_input(x, third), operands[2])
+    items = num_chunks(len(x)) * (q[1].panels + k[1].panels + v[1].panels)
+    parallel_for(_multiply_any, items, (first_rows(len(x), q[1].matrices), (q, k, v)))
+    return q[-1], k[-1], v[-1]
 
 
 @helper

@@ -8,12 +8,16 @@ from torch import Tensor
 
 from lowroll.kernels.cpu import simd
 from lowroll.kernels.cpu.activations import quantize_input
+from lowroll.kernels.cpu.adapters import AdapterView, expand, shrink_slices
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.gemm import MAX_ROWS, alloc_sums, multiply_panel
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel
 from lowroll.kernels.cpu.packing import Operand, PackedWeight, unpack
 from lowroll.kernels.cpu.panels import PANEL, WeightView
 from lowroll.kernels.cpu.threads import parallel_for
+
+Matmul = tuple[Array, WeightView, Array, AdapterView, Array]
+"""What `quantize_input` gave and the weight, what `shrink` gave and the adapter, and the output."""
 
 
 @helper
@@ -23,8 +27,9 @@ def num_chunks(rows: int) -> int:
 
 
 @helper
-def multiply_chunk(item: int, x: Array, indices: Array, weight: WeightView, out: Array) -> None:
+def multiply_chunk(item: int, indices: Array, matmul: Matmul) -> None:
     """Multiply one chunk of rows by one panel."""
+    x, weight, inner, adapter, out = matmul
     rows = len(out)
     outputs = weight.outputs
     sums = alloc_sums(item)
@@ -33,6 +38,7 @@ def multiply_chunk(item: int, x: Array, indices: Array, weight: WeightView, out:
     matrix = panel // weight.panels
     left = panel % weight.panels * PANEL
     multiply_panel(weight, panel, panel + 1, x[matrix:], indices[first:], end - first, sums)
+    expand(adapter, outputs, panel, panel + 1, inner, matrix * rows + first, end - first, sums)
     for row in range(first, end):
         origin = (row * weight.matrices + matrix) * outputs + left
         for c in range(0, min(PANEL, outputs - left), LANES):
@@ -50,20 +56,22 @@ def first_rows(tokens: int, rows_each: int) -> Array:
 
 
 @helper
-def _matmul(x: Array, weight: WeightView) -> Array:
-    """Multiply what `quantize_input` gave, in which each token has a row for each matrix."""
-    indices = first_rows(len(x) // weight.matrices, weight.matrices)
-    out = np.empty((len(indices), weight.matrices * weight.outputs), np.float32)
-    items = num_chunks(len(out)) * weight.matrices * weight.panels
-    parallel_for(multiply_chunk, items, (x, indices, weight, out))
-    return out
+def prepare_matmul(x: Array, quantized: Array, operand: Operand) -> Matmul:
+    """Allocate the output for an input in which each token has a row for each matrix."""
+    weight, _, adapter = unpack(operand)
+    out = np.empty((len(x) // weight.matrices, weight.matrices * weight.outputs), np.float32)
+    return quantized, weight, shrink_slices(x, weight.matrices, adapter), adapter, out
 
 
 @kernel
 def project(x: Array, operand: Operand) -> Array:
     """Quantize the input if the weight asks for that, and multiply."""
-    weight, inputs = unpack(operand)
-    return _matmul(quantize_input(x, inputs), weight)
+    weight, inputs, _ = unpack(operand)
+    matmul = prepare_matmul(x, quantize_input(x, inputs), operand)
+    out = matmul[-1]
+    items = num_chunks(len(out)) * weight.matrices * weight.panels
+    parallel_for(multiply_chunk, items, (first_rows(len(out), weight.matrices), matmul))
+    return out
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:

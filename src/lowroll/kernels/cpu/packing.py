@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowroll.formats import E4M3, QuantizedTensor, Scheme
 from lowroll.kernels.cpu.activations import InputRecipe, input_recipe
+from lowroll.kernels.cpu.adapters import AdapterView, adapter_view
 from lowroll.kernels.cpu.encodings import CODED, DECODED, PLAIN
 from lowroll.kernels.cpu.gemm import decode_block, emit_decoding, emit_matmul
 from lowroll.kernels.cpu.integer_dot import WORD
@@ -17,20 +18,20 @@ from lowroll.kernels.cpu.panels import BLOCK_K, LONGEST_RECORD, PANEL, WeightKin
 from lowroll.kernels.cpu.quantize import is_transposed, quantize, quantize_into
 from lowroll.kernels.cpu.transpose import read_panels, write_panels
 from lowroll.kernels.inputs import ActivationQuantizer
-from lowroll.kernels.interface import StackShape, Storage
+from lowroll.kernels.interface import LowRank, StackShape, Storage
 from lowroll.utils.memory import host_zeros
 
 ROOM = LONGEST_RECORD * PANEL
 """The bytes that may be read past a weight's end: the rest of a record, or a tile's `LEAD`."""
 
 Operand = tuple[Any, ...]
-"""A `WeightView` and an `InputRecipe` as plain tuples, which Numba takes faster than named ones."""
+"""What `unpack` returns, as plain tuples, which Numba takes faster than named ones."""
 
 
 @helper
-def unpack(operand: Operand) -> tuple[WeightView, InputRecipe]:
+def unpack(operand: Operand) -> tuple[WeightView, InputRecipe, AdapterView]:
     """Give an operand's fields their names again."""
-    return WeightView(*operand[0]), InputRecipe(*operand[1])
+    return WeightView(*operand[0]), InputRecipe(*operand[1]), AdapterView(*operand[2])
 
 
 @parallel
@@ -62,6 +63,7 @@ class PackedWeight:
     ) -> None:
         count, outputs, inputs = shape
         self.quantizer = quantizer
+        self._adapter: LowRank | None = None
         self._storage = storage
         self._kind = _kind_of(storage, quantizer)
         # The scales that `_factors` are made from.
@@ -92,6 +94,18 @@ class PackedWeight:
         self.view = WeightView(routine(emit_matmul, self._kind), *addresses, *self._sizes)
         is_static = self.quantizer and self.quantizer.static
         self._operand = None if is_static else self._make_operand()
+
+    def adapted(self, adapter: LowRank) -> "PackedWeight":
+        inputs, outputs, _, count = self._sizes
+        rank = adapter.a.shape[1]
+        for factor, width in ((adapter.a, inputs), (adapter.b, outputs)):
+            assert factor.shape == (count, rank, width)
+            assert factor.dtype == torch.float32
+            assert factor.stride(2) == 1 or width == 1
+        other = object.__new__(PackedWeight)
+        vars(other).update(vars(self), _adapter=adapter)
+        other._operand = self._operand and other._with_adapter(*self._operand[:2])
+        return other
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Restore a copy, whose tensors have other addresses."""
@@ -195,7 +209,14 @@ class PackedWeight:
             side = quantizer.scheme.block[1] or view.inputs
             assert side >= view.inputs or side % kind.group == 0  # a sum has one scale
             inputs = input_recipe(quantizer.scheme, kind, view.inputs, quantizer.static_scale)
-        return tuple(view), tuple(inputs)
+        return self._with_adapter(tuple(view), tuple(inputs))
+
+    def _with_adapter(self, view: tuple[int, ...], inputs: tuple[int, ...]) -> Operand:
+        """Complete an operand. An adapter reads its input whole, before that is quantized."""
+        if not self._adapter:
+            return view, inputs, tuple(AdapterView())
+        inputs = tuple(InputRecipe(*inputs)._replace(panel_words=0))
+        return view, inputs, tuple(adapter_view(self._adapter))
 
     @property
     def operand(self) -> Operand:

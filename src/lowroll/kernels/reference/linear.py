@@ -1,5 +1,6 @@
 """Matmuls: with one matrix, or with a token's experts."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -8,11 +9,19 @@ from torch import Tensor
 
 from lowroll.formats import QuantizedTensor
 from lowroll.kernels.inputs import ActivationQuantizer
-from lowroll.kernels.interface import ActivationFunction, ExpertWeights, StackShape, Storage
+from lowroll.kernels.interface import (
+    ActivationFunction,
+    ExpertWeights,
+    LowRank,
+    StackShape,
+    Storage,
+)
 
 
 class PlainWeight:
     """A stack that keeps each matrix as it was written."""
+
+    adapter: LowRank | None = None
 
     def __init__(
         self, shape: StackShape, storage: Storage, quantizer: ActivationQuantizer | None = None
@@ -48,11 +57,19 @@ class PlainWeight:
             matrix.codes[indices], matrix.scale[indices], matrix.scheme
         ).dequantize()
 
+    def adapted(self, adapter: LowRank) -> "PlainWeight":
+        other = copy.copy(self)
+        other.adapter = adapter
+        return other
+
     def multiply(self, x: Tensor, index: int) -> Tensor:
         """Quantize the input if the weight asks for that, and multiply it by one matrix."""
-        if self.quantizer:
-            x = self.quantizer(x)
-        return F.linear(x.double(), self.decoded(index).double()).float()
+        rounded = self.quantizer(x) if self.quantizer else x
+        y = F.linear(rounded.double(), self.decoded(index).double())
+        if adapter := self.adapter:
+            inner = adapter.scale * F.linear(x.double(), adapter.a[index].double())
+            y += inner @ adapter.b[index].double()
+        return y.float()
 
 
 allocate = PlainWeight

@@ -6,17 +6,19 @@ quantized, and a weight's gradient uses the input as it was quantized.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lowroll.kernels import ActivationQuantizer, Backend, ExpertWeights, Weight
+from lowroll.kernels import ActivationQuantizer, Backend, ExpertWeights, LowRank, Weight
 from lowroll.kernels.gradients import MatmulGradients, Projection
 from lowroll.kernels.interface import MoeKernels
 from lowroll.policy.exact.indexing import sum_rows
 from lowroll.policy.exact.ste import detached
+from lowroll.policy.exact.torch_matmuls import adapter_gradients
 from lowroll.utils.isolation import isolated
 
 
@@ -27,21 +29,26 @@ class TrainedMatrix:
     Attributes:
         packed: what the kernels read.
         parameter: returns the whole tensor in the policy, differentiably. Gate and up may share it.
+            It is None if the weight is frozen.
         view: picks this weight's [E, N, K] out of a tensor of the parameter's shape.
         input_quantizer: what is done to its input, if anything is.
         padding_idx: the row of an embedding that gets no gradient, if there is one.
         restore: makes `packed` hold what it held in the forward pass, or refuses.
+        adapter: the adapter that `packed` has, if it has one, as differentiable views.
     """
 
     packed: Weight
-    parameter: Callable[[], Tensor]
-    view: Callable[[Tensor], Tensor]
-    input_quantizer: ActivationQuantizer | None
-    padding_idx: int | None
+    parameter: Callable[[], Tensor] | None = None
+    view: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    input_quantizer: ActivationQuantizer | None = None
+    padding_idx: int | None = None
     restore: Callable[[], None] = lambda: None
+    adapter: LowRank | None = None
 
     def rows(self, indices: Tensor) -> Tensor:
         """Look up an embedding's rows, differentiably."""
+        if not self.parameter:
+            return self.packed.rows(indices)
         return _Lookup.apply(self, indices, self.parameter())
 
 
@@ -51,15 +58,16 @@ class _WeightGrads:
     def __init__(self, kernels: MatmulGradients, weights: list[TrainedMatrix]) -> None:
         self.kernels = kernels
         self._weights = weights
-        self._sources = list(dict.fromkeys(weight.parameter for weight in weights))
+        self._sources = list(dict.fromkeys(w.parameter for w in weights if w.parameter))
+        self.factors = [x for w in weights if w.adapter for x in (w.adapter.a, w.adapter.b)]
         # Each parameter's shape and type, or None if it needs no gradient.
         self._layouts: list[tuple[torch.Size, torch.dtype] | None] = []
 
     def parameters(self) -> list[Tensor]:
-        """Return the parameters to tie into the graph. None is merged without a graph."""
+        """Return the parameters, then the factors, for the graph. None is merged without one."""
         parameters = [source() for source in self._sources] if torch.is_grad_enabled() else []
         self._layouts = [(p.shape, p.dtype) if p.requires_grad else None for p in parameters]
-        return parameters
+        return parameters + self.factors
 
     def allocate(self, device: torch.device) -> tuple[list[Any], dict[TrainedMatrix, Projection]]:
         """Return room for each gradient that is needed, and each weight with its view of that."""
@@ -74,10 +82,15 @@ class _WeightGrads:
                 if sum(map(Tensor.numel, parts.values())) < grad.numel():
                     grad.zero_()  # the rest belongs to another matmul, as in MLA's `kv_b_proj`
                 views.update(parts)
-        return grads, {
-            weight: Projection(weight.packed, weight.input_quantizer, views.get(weight))
-            for weight in self._weights
-        }
+        projections = {}
+        for weight in self._weights:
+            projection = Projection(weight.packed, weight.input_quantizer, views.get(weight))
+            if adapter := weight.adapter:
+                d_a, d_b = (x.new_empty(x.shape) for x in (adapter.a, adapter.b))
+                projection = replace(projection, adapter=adapter.detach(), d_adapter=(d_a, d_b))
+                grads += [d_a, d_b]
+            projections[weight] = projection
+        return grads, projections
 
 
 class _Lookup(torch.autograd.Function):
@@ -109,7 +122,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.weight = weight
         ctx.grads = grads
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x, *grads.factors)  # so that autograd notices if those change
         return backend.linear(x.detach(), weight.packed)
 
     @staticmethod
@@ -118,8 +131,19 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         ctx.weight.restore()
         grads, projections = ctx.grads.allocate(dy.device)
-        dx = ctx.grads.kernels.linear(dy, ctx.saved_tensors[0].detach(), projections[ctx.weight])
+        x, projection = ctx.saved_tensors[0].detach(), projections[ctx.weight]
+        dx = None
+        if ctx.needs_input_grad[3] or projection.d_weight is not None:
+            dx = ctx.grads.kernels.linear(dy, x, projection)
+        if projection.adapter:
+            stacked = partial(_by_matrix, count=len(projection.adapter.a))
+            adapter_gradients(projection, slice(None), *map(stacked, (dy, x, dx)))
         return None, None, None, dx, *grads
+
+
+def _by_matrix(x: Tensor | None, count: int) -> Any:
+    """View [T, E × width] as [E, T, width], as a stack's matrices each take a slice."""
+    return None if x is None else x.unflatten(1, (count, -1)).transpose(0, 1)
 
 
 def linear(
@@ -142,7 +166,7 @@ class _RoutedExperts(torch.autograd.Function):
     ) -> Tensor:
         ctx.block = replace(block, biases=())
         ctx.grads = grads
-        ctx.save_for_backward(*tensors[:6])
+        ctx.save_for_backward(*tensors[:6], *grads.factors)
         x, topk_ids, topk_weights, *biases = detached(*tensors[:6])
         gate, up, down = (each and each.packed for each in (block.gate, block.up, block.down))
         packed = ExpertWeights(gate, up, down, block.function, tuple(biases))
@@ -152,7 +176,7 @@ class _RoutedExperts(torch.autograd.Function):
     @once_differentiable
     @isolated()
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, topk_ids, topk_weights, *biases = detached(*ctx.saved_tensors)
+        x, topk_ids, topk_weights, *biases = detached(*ctx.saved_tensors[:6])
         ctx.block.up.restore()
         grads, projections = ctx.grads.allocate(x.device)
         d_biases = [

@@ -1,20 +1,20 @@
 """A policy's parameters as the engine's layers look them up, quantized again when they change."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from lowroll.errors import LowrollError
-from lowroll.model.weights import ModelWeights, Rearrangement
+from lowroll.model.adapters import Rearrangement
+from lowroll.model.weights import ModelWeights
 from lowroll.planning import Entry
-from lowroll.policy.exact.backend import DifferentiableBackend
 from lowroll.policy.exact.digest import digest
 from lowroll.policy.exact.linear import TrainedMatrix
+from lowroll.policy.exact.source import DifferentiableWeights
 from lowroll.utils.isolation import isolated
 from lowroll.weights import ShardSplitter
 from lowroll.weights.merging import MergedParameter, merged_parameters
@@ -78,7 +78,7 @@ def _signature(sources: dict[str, MergedParameter], tensors: list[Tensor]) -> ob
     return adapters, list(map(id, tensors)), digest(tensors)
 
 
-class TrainedWeights:
+class TrainedWeights(DifferentiableWeights):
     """A `WeightSource` that ties quantized weights to a policy's parameters, for gradients.
 
     Only one snapshot is held. If a backward pass needs an earlier one, such as that from before
@@ -86,23 +86,9 @@ class TrainedWeights:
     """
 
     def __init__(self, quantized: ModelWeights) -> None:
-        self._quantized = quantized
+        super().__init__(quantized)
         self._splitter = ShardSplitter(quantized.plan)
-        base: Any = DifferentiableBackend(quantized.kernels)
-        moe: Any = DifferentiableBackend(quantized.kernels, routed=True)
-        self.plan = quantized.plan
-        self.kernels = replace(quantized.kernels, base=base, moe=moe, router=base, fused=None)
-        self.rearrange = quantized.rearrange
-        self.cache_scales = quantized.cache_scales
-        self.matrices: dict[str, list[TrainedMatrix]] = {}
-        self.vectors: Mapping[str, Tensor] = {}
         self._snapshot: _Snapshot | None = None
-
-    def round_input(self, name: str, x: Tensor) -> Tensor:
-        """Quantize and dequantize the input of a matrix, with a straight-through gradient."""
-        if quantizer := self._quantized.input_quantizers.get(name):
-            return replace(quantizer, round_inputs=self.kernels.base.round_inputs)(x)
-        return x
 
     def refresh(self, model: PreTrainedModel) -> Callable[[], None]:
         """Quantize the model's weights if they have changed. Return what restores them later."""
@@ -130,30 +116,29 @@ class TrainedWeights:
         self._snapshot = None
         with torch.no_grad():
             tensors = ((name, source()) for name, source in snapshot.sources.items())
-            self._quantized.overwrite(self._splitter.split(tensors))
+            self.quantized.overwrite(self._splitter.split(tensors))
         self.vectors = _Vectors(snapshot.sources)
         self.matrices = {
             name: self._trained(entry, name, snapshot)
             for entry in self.plan.entries
-            if entry.name in self._quantized.matrices
+            if entry.name in self.quantized.packed
             for name in (entry.name, *entry.tied)
         }
         self._snapshot = snapshot
 
     def _trained(self, entry: Entry, name: str, snapshot: _Snapshot) -> list[TrainedMatrix]:
         """Tie each part of an entry to the parameter `name`, which is its own or a tied one."""
-        into_stacks = self._quantized.rearranged.get(entry.name)
-        quantizer = None if into_stacks else self._quantized.input_quantizers.get(entry.name)
+        into_stacks = self.quantized.rearranged.get(entry.name)
         return [
             TrainedMatrix(
                 packed=packed,
                 parameter=snapshot.sources[name],
                 view=partial(_view, entry, into_stacks, index),
-                input_quantizer=quantizer,
+                input_quantizer=self._input_quantizer(entry.name),
                 padding_idx=snapshot.padding_idx,
                 restore=partial(self._restore, snapshot),
             )
-            for index, packed in enumerate(self._quantized.matrices[entry.name])
+            for index, packed in enumerate(self.quantized.packed[entry.name])
         ]
 
 

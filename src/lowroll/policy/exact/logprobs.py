@@ -1,0 +1,57 @@
+"""The logprobs of sampled tokens with the engine's bits, and their gradient."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lowroll.engine.sampler import log_softmax
+from lowroll.kernels import Backend
+from lowroll.policy.exact.ste import with_gradients
+from lowroll.rollout import Sampling
+
+
+def sampled_logprobs(
+    backend: Backend, logits: Tensor, tokens: Tensor, settings: list[Sampling]
+) -> Tensor:
+    """Return the logprob of each row's token, under that row's temperature, top-k and top-p.
+
+    A token that those cut off, since the weights have moved, is added to the ones that they keep.
+    """
+    temperatures = [sampling.distribution[0] for sampling in settings]
+    arguments = backend, tokens[:, None], settings, logits.new_tensor(temperatures)[:, None]
+    return with_gradients(partial(_values, *arguments), partial(_gradients, *arguments), logits)
+
+
+def _distribution(
+    backend: Backend, tokens: Tensor, settings: list[Sampling], temperatures: Tensor, logits: Tensor
+) -> Tensor:
+    """Compute logprobs [rows, V] by the engine's kernel, or in torch where a token is cut off."""
+    logprobs = log_softmax(backend, logits, settings)
+    if (lost := logprobs.gather(1, tokens)[:, 0] == -torch.inf).any():
+        cut_off = (logprobs[lost] == -torch.inf).scatter_(1, tokens[lost], False)
+        scaled = logits[lost] / temperatures[lost]
+        logprobs[lost] = scaled.masked_fill_(cut_off, -torch.inf).log_softmax(1)
+    return logprobs
+
+
+def _values(
+    backend: Backend, tokens: Tensor, settings: list[Sampling], temperatures: Tensor, logits: Tensor
+) -> Tensor:
+    logprobs = _distribution(backend, tokens, settings, temperatures, logits)
+    return logprobs.gather(1, tokens).squeeze(1).clone()
+
+
+def _gradients(
+    backend: Backend,
+    tokens: Tensor,
+    settings: list[Sampling],
+    temperatures: Tensor,
+    dy: Tensor,
+    logits: Tensor,
+) -> list[Tensor]:
+    """Compute dy × (one-hot − probabilities) / temperature, in the memory of the logprobs."""
+    factors = dy[:, None] / temperatures
+    probabilities = _distribution(backend, tokens, settings, temperatures, logits).exp_()
+    own = factors * (1 - probabilities.gather(1, tokens))
+    return [probabilities.mul_(-factors).scatter_(1, tokens, own)]
