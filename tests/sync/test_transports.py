@@ -315,7 +315,7 @@ def expert(items):
         (lambda m, items: items[0][1].fill(0xFF), "nan in model.embed_tokens.weight"),
         (lambda m, items: m.update(plan="other"), "another plan"),
         (lambda m, items: m.update(base="other"), "a delta on other weights"),
-        (lambda m, items: m.update(format_version=2), "format version 2"),
+        (lambda m, items: m.update(format_version=3), "format version 3"),
     ],
 )
 def test_the_receiver_trusts_no_sender(engine, edit, message):

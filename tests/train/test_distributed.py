@@ -9,11 +9,12 @@ import threading
 from functools import partial
 from pathlib import Path
 
+import lora
 import psutil
 import pytest
 import torch
 
-from lowroll import Engine
+from lowroll import Engine, LowrollError
 from lowroll.train import checkpoints, run_folder
 from lowroll.train.ray import driver
 
@@ -130,12 +131,16 @@ def test_two_replicas_give_the_bits_of_one_even_if_one_is_killed_while_it_sample
     settings = {"n": 4, "max_tokens": 400, "ignore_eos": True}
     engine = build()
     engine.sync(policy)
+    adapters = [lora.trained(engine, seed) for seed in (0, 1)]
+    engine.sync(adapters[1])
     expected = engine.generate(prompts, **settings)
     with driver.private_cluster(cpus=2):
         from lowroll.train.ray.replicas import Replicas, ray_get
 
         replicas = Replicas(2, build, {"num_cpus": 1})
-        assert replicas.sync(policy) == 1
+        assert [replicas.sync(each) for each in (policy, *adapters)] == [1, 2, 3]
+        with pytest.raises(LowrollError, match="another model"):  # which no restart may replay
+            replicas.sync(lora.trained(build()))
         assert same_rollouts(replicas.generate(prompts, **settings), expected)
 
         victim = psutil.Process(
@@ -153,4 +158,4 @@ def test_two_replicas_give_the_bits_of_one_even_if_one_is_killed_while_it_sample
             again = replicas.generate(prompts, **settings, finished=lambda i, _: seen.append(i))
     assert same_rollouts(again, expected)
     assert sorted(seen) == list(range(20))
-    assert {rollout.version for rollout in again} == {1}
+    assert {rollout.version for rollout in again} == {3}

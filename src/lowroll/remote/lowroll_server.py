@@ -54,7 +54,7 @@ class HttpTransport(Transport):
                 state = self.wait_until_idle(self.http.timeout)
             except Unreachable:
                 raise Unreachable(f"{error} The update may or may not have landed.") from error
-            if state.digest != update.digest:
+            if not state.holds(update):
                 raise
             return state.version
 

@@ -14,6 +14,7 @@ from lowroll.rollout import Rollout
 from lowroll.utils.batching import split_evenly
 from lowroll.utils.isolation import warn
 from lowroll.weights import Policy
+from lowroll.weights.lora import lora_of
 
 
 class PoolMember(Protocol):
@@ -95,6 +96,10 @@ class EnginePool(RemoteEngine, Generic[Member]):
 class ServerPool(EnginePool[RemoteEngine]):
     """A pool of servers, as `lowroll.connect` returns it for several URLs."""
 
+    def __init__(self, members: Sequence[RemoteEngine]) -> None:
+        super().__init__(members)
+        self._lack_the_base: set[RemoteEngine] = set()  # They missed the last whole model.
+
     @property
     def about(self) -> ServerInfo:
         infos = [member.about for member in self._usable_members()]
@@ -117,11 +122,17 @@ class ServerPool(EnginePool[RemoteEngine]):
             member.wake()
 
     def sync(self, policy: Policy, *, running: str = "wait", delta: bool = True) -> int:
-        """Sync one server after the other. All are tried, and then the first refusal is raised."""
+        """Sync one server after the other. All are tried, and then the first refusal is raised.
+
+        Adapters pass over a server that missed the last whole model, which so stays left out.
+        """
+        is_whole = lora_of(policy) is None
         policy = list(policy) if isinstance(policy, Iterator) else policy
         versions = []
         failures: dict[RemoteEngine, LowrollError] = {}
         for member in self._members:
+            if not is_whole and member in self._lack_the_base:
+                continue
             try:
                 versions.append(member.sync(policy, running=running, delta=delta))
                 self._left_out.discard(member)
@@ -129,6 +140,8 @@ class ServerPool(EnginePool[RemoteEngine]):
                 failures[member] = error
         if versions:  # otherwise the update itself is at fault, and all servers still agree
             self._left_out |= failures.keys()
+            if is_whole:
+                self._lack_the_base = set(failures)
         for failure in failures.values():
             if not (versions and isinstance(failure, Unreachable)):
                 raise failure

@@ -41,10 +41,13 @@ class AsyncEngine:
     def model_card(self) -> dict[str, Any]:
         """Describe the model for /v1/models.
 
-        The same weights under the same settings have the same fingerprint, also after a restart.
+        The same weights under the same settings have the same fingerprint, also after a restart if
+        they were loaded or came whole from a remote sender.
         """
         state = self.core.receiver.state
-        synced = state.digest or f"{self._instance_id}-{state.version}"
+        synced = f"{self._instance_id}-{state.version}"
+        if state.digest:
+            synced = state.digest + (state.adapters or "")
         return {
             "id": self.config.name,
             "object": "model",

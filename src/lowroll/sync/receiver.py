@@ -1,6 +1,7 @@
 """The engine's side of an update: staged apart, checked, and then swapped in whole."""
 
 import json
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from lowroll.planning import Entry, Plan
 from lowroll.planning.plan_document import to_document
 from lowroll.rollout import RUNNING_MODES
 from lowroll.sync import frames, slots
+from lowroll.sync.adapter_frames import OutgoingAdapters, read_adapters
 from lowroll.utils import memory
 from lowroll.utils.documents import validate
 from lowroll.weights import Policy, ShardSplitter, WeightShard, named_tensors
@@ -76,12 +78,14 @@ class ReceiverState:
         plan: the checksum of its plan.
         digest: the digest of its weights, if it can take a delta on them.
         busy: whether it is in an update.
+        adapters: the digest of the adapters that have been synced since those weights, if any have.
     """
 
     version: int
     plan: str
     digest: str | None
     busy: bool
+    adapters: str | None = None
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> Self:
@@ -92,6 +96,12 @@ class ReceiverState:
 
     def document(self) -> dict[str, Any]:
         return asdict(self)
+
+    def holds(self, update: frames.OutgoingUpdate) -> bool:
+        """Say whether the receiver holds what an update carried, once all of that was sent."""
+        if isinstance(update, OutgoingAdapters):
+            return self.adapters == update.digest
+        return (self.digest, self.adapters) == (update.digest, None)
 
 
 class Receiver:
@@ -112,8 +122,9 @@ class Receiver:
         self._splitter = ShardSplitter(weights.plan)
         self._lock = threading.Lock()
         self.weights_lock = threading.Lock()
-        # The version and the digest are one value, so that no thread sees only one of them change.
-        self._current: tuple[int, str | None] = (0, None)
+        # The version and the digests of the weights and of the adapters are one value, so that no
+        # thread sees only one of them change.
+        self._current: tuple[int, str | None, str | None] = (0, None, None)
         self.rounding_loss = RoundingLoss()
 
     @cached_property
@@ -137,17 +148,16 @@ class Receiver:
     @property
     def state(self) -> ReceiverState:
         busy = self._lock.locked()  # read first, so that an idle state is never out of date
-        version, digest = self._current
+        version, digest, adapters = self._current
         digest = digest if self._weights.is_readable else None
-        return ReceiverState(version, self._plan_checksum, digest, busy)
+        return ReceiverState(version, self._plan_checksum, digest, busy, adapters)
 
     def sync(self, policy: Policy, running: str) -> int:
         """Take a policy from this process. Nothing travels, so nothing is checksummed."""
         check_choice("running", running, RUNNING_MODES)
         with one_update_at_a_time(self._lock), self.weights_lock:
             if lora := lora_of(policy):
-                # The digest is that of the packed weights, which stay.
-                return self._swap_in(self._weights.stage_adapters(lora), running, self._current[1])
+                return self._take_adapters(lora, running, secrets.token_hex(16))
             shards = self._splitter.split(named_tensors(policy, self.rounding_loss))
             swap = self._stage(shards)
             self.rounding_loss.warn(self._weights.plan, ENGINE_REMEDY)
@@ -156,13 +166,23 @@ class Receiver:
     def receive(self, read: frames.Read) -> int:
         """Take an update from the stream that a `Sender` made."""
         with one_update_at_a_time(self._lock), self.weights_lock:
-            update = frames.IncomingUpdate(read, self._entries, self._read_slot)
-            if update.manifest.get("plan") != self._plan_checksum:
+            stream = frames.StreamReader(read)
+            manifest = stream.manifest
+            if manifest["format_version"] == frames.ADAPTERS_VERSION:
+                if manifest.get("base") not in (None, self._current[1]):
+                    raise Conflict(
+                        "The engine no longer holds the weights that this connection sent before "
+                        "these adapters. Sync the whole model again, or connect anew."
+                    )
+                lora, digest = read_adapters(stream, self._weights.plan)
+                return self._take_adapters(lora, manifest["running"], digest)
+            if manifest.get("plan") != self._plan_checksum:
                 raise Conflict("The update was quantized by another plan than this engine's.")
-            if update.manifest.get("base") not in (None, self.state.digest):
+            if manifest.get("base") not in (None, self.state.digest):
                 raise Conflict("The update is a delta on other weights than this engine holds.")
+            update = frames.IncomingWeights(stream, self._entries, self._read_slot)
             swap = self._stage(update.shards())
-            return self._swap_in(swap, update.manifest["running"], update.digest)
+            return self._swap_in(swap, manifest["running"], update.digest)
 
     def trim(self) -> None:
         """Free what is kept for the next update, once any update in progress has ended."""
@@ -175,16 +195,25 @@ class Receiver:
         with memory.translate_out_of_memory("staging the new weights", remedy):
             return self._weights.stage(shards)
 
+    def _take_adapters(self, lora: Lora, running: str, digest: str) -> int:
+        """Stage adapters and swap them in. The packed weights stay, and so does their digest."""
+        remedy = "The old ones are kept. Lower their rank, or kv_cache_tokens."
+        with memory.translate_out_of_memory("staging the new adapters", remedy):
+            swap = self._weights.stage_adapters(lora)
+        return self._swap_in(swap, running, self._current[1], digest)
+
     def _read_slot(self, slot: slots.Slot) -> slots.ByteArray:
         entry = self._entries[slot]
         return slots.to_bytes(entry, self._weights.read(entry, slot.part, slot.expert))
 
-    def _swap_in(self, swap: Swap, running: str, digest: str | None) -> int:
+    def _swap_in(
+        self, swap: Swap, running: str, digest: str | None, adapters: str | None = None
+    ) -> int:
         """Commit staged weights, so that the version rises between the same two steps."""
 
         def swap_and_count() -> None:
             swap()
-            self._current = (self.version + 1, digest)
+            self._current = (self.version + 1, digest, adapters)
 
         self._commit(swap_and_count, running)
         return self.version

@@ -11,11 +11,13 @@ from lowroll.planning import Plan
 from lowroll.planning.plan_document import from_document
 from lowroll.rollout import RUNNING_MODES
 from lowroll.sync import slots
-from lowroll.sync.frames import OutgoingUpdate
+from lowroll.sync.adapter_frames import OutgoingAdapters
+from lowroll.sync.frames import OutgoingUpdate, OutgoingWeights
 from lowroll.sync.receiver import BUSY, Conflict, ReceiverState, one_update_at_a_time
 from lowroll.utils import memory
 from lowroll.utils.handles import Handle
 from lowroll.utils.isolation import isolated
+from lowroll.weights.lora import lora_of
 from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
 from lowroll.weights.policy import NamedTensors, Policy, send_once
 
@@ -63,7 +65,7 @@ class Sender(Handle):
 
     Attributes:
         last_update: the latest update that landed, if one has.
-        plan: the receiver's plan, which is there from the first update on.
+        plan: the receiver's plan, which is there from the first update of the weights on.
     """
 
     _not_copyable = (
@@ -77,6 +79,7 @@ class Sender(Handle):
         self._plan_checksum: str | None = None
         self._snapshot: dict[slots.Slot, slots.ByteArray] = {}  # what deltas are taken from
         self._snapshot_digest: str | None = None
+        self._base_digest: str | None = None  # of the last weights that landed
         self._broke_off = False  # whether the last update failed on its way
         self._lock = threading.Lock()
         self._rounding_loss = RoundingLoss()
@@ -87,18 +90,20 @@ class Sender(Handle):
 
         With a sharded policy, every rank calls this and the first one sends. With `delta`, this
         side keeps a quantized copy, and sends only what differs from it while the receiver still
-        holds the same.
+        holds the same. Of a LoRA policy only the adapters are sent, and always whole.
         """
         check_choice("running", running, RUNNING_MODES)
         with one_update_at_a_time(self._lock):
+            if lora := lora_of(policy):
+                update = OutgoingAdapters({"base": self._base_digest, "running": running}, lora)
+                self._idle_state()
+                return self._deliver(update, is_delta=False)
             send = partial(self.send, running=running, delta=delta)
             return send_once(policy, send, self._rounding_loss)
 
     def send(self, tensors: NamedTensors, running: str, delta: bool) -> int:
         """Send whole tensors from this rank alone. The caller keeps other updates out."""
-        wait_seconds = _GRACE_SECONDS if self._broke_off else self._transport.lag_seconds
-        if (state := self._transport.wait_until_idle(wait_seconds)).busy:
-            raise Conflict(BUSY)
+        state = self._idle_state()
         if state.plan != self._plan_checksum:
             self.plan = from_document(self._transport.plan_document())
             self._plan_checksum = state.plan
@@ -112,13 +117,25 @@ class Sender(Handle):
             memory.require(self.plan.bytes_after, purpose, "Pass delta=False.")
 
         manifest = {"plan": state.plan, "base": self._snapshot_digest, "running": running}
-        update = OutgoingUpdate(self.plan, manifest, tensors, self._snapshot if delta else None)
-        self._broke_off = True
+        update = OutgoingWeights(manifest, self.plan, tensors, self._snapshot if delta else None)
         try:
-            version = self._transport.send(update)
+            version = self._deliver(update, is_delta)
         finally:  # an update that broke off midway has no digest, and left the snapshot mixed
             self._snapshot_digest = update.digest if delta else None
+        self._base_digest = update.digest
+        self._rounding_loss.warn(self.plan, ENGINE_REMEDY)
+        return version
+
+    def _idle_state(self) -> ReceiverState:
+        """Fetch the receiver's state, and refuse if it is in another update."""
+        wait_seconds = _GRACE_SECONDS if self._broke_off else self._transport.lag_seconds
+        if (state := self._transport.wait_until_idle(wait_seconds)).busy:
+            raise Conflict(BUSY)
+        return state
+
+    def _deliver(self, update: OutgoingUpdate, is_delta: bool) -> int:
+        self._broke_off = True
+        version = self._transport.send(update)
         self._broke_off = False
         self.last_update = UpdateInfo(version, is_delta, update.nbytes)
-        self._rounding_loss.warn(self.plan, ENGINE_REMEDY)
         return version

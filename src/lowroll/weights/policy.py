@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lowroll.errors import LowrollError, Unreachable
+from lowroll.weights.lora import Lora, lora_of
 from lowroll.weights.merge_error import RoundingLoss
 from lowroll.weights.merging import MergedParameter, full_tensor, hf_name, merged_parameters
 
 NamedTensors = Iterable[tuple[str, Tensor]]
-Policy = nn.Module | NamedTensors | Mapping[str, Tensor]
-"""A model in any of its usual wrappers, its state dict, or the items of that."""
+Policy = nn.Module | NamedTensors | Mapping[str, Tensor] | Lora
+"""A model in any of its usual wrappers, its state dict or the items of that; or adapters alone."""
 
 # The sending rank tells the others one of these in place of a version.
 _REFUSED, _UNANSWERED = -2, -1
@@ -34,6 +35,11 @@ def merge_adapters(name: str, parameter: MergedParameter, loss: RoundingLoss | N
 
 def _local_tensors(policy: Any, loss: RoundingLoss | None) -> Iterator[tuple[str, Tensor]]:
     """Yield a policy's tensors under transformers' names. They may still be sharded."""
+    if lora_of(policy):
+        raise LowrollError(
+            "A LoRA policy holds only adapters, and this needs a whole model. Save them with "
+            "save_pretrained, and merge them with `lowroll convert --adapter`."
+        )
     if isinstance(policy, nn.Module):
         for name, parameter in merged_parameters(policy, keep_vars=False).items():
             yield name, merge_adapters(name, parameter, loss)

@@ -18,6 +18,7 @@ from lowroll.remote.base import ServerInfo
 from lowroll.remote.pool import EnginePool
 from lowroll.rollout import Rollout
 from lowroll.sync import OutgoingUpdate, ReceiverState, Sender, Transport, frames
+from lowroll.sync.adapter_frames import OutgoingAdapters
 from lowroll.weights import Policy
 
 _MAX_RESTARTS = 3  # of one replica, within one call
@@ -39,6 +40,7 @@ class _StoredUpdate:
 
     version: int
     buckets: list[Any]
+    is_adapters: bool
 
 
 class _EngineActor:
@@ -71,10 +73,10 @@ class _EngineActor:
 
 
 class Replica:
-    """A handle on one actor. If that dies, a new one takes the `latest` update and the call."""
+    """A handle on one actor. If that dies, a new one takes the kept updates and the call."""
 
     def __init__(self, build: Callable[[], Engine], resources: dict[str, Any]) -> None:
-        self.latest: _StoredUpdate | None = None
+        self._kept: list[_StoredUpdate] = []  # the latest weights, and the latest adapters on them
         self._build = build
         self._actor_class = ray.remote(_EngineActor).options(**resources)
         self._restart_lock = threading.Lock()
@@ -84,9 +86,16 @@ class Replica:
         """Start an actor. It takes its calls in order, so its setup comes before any other."""
         actor = self._actor_class.remote()
         self._setup = [actor.start.remote(self._build, Path.cwd())]
-        if self.latest:
-            self._setup.append(actor.receive.remote(self.latest))
+        self._setup += [actor.receive.remote(update) for update in self._kept]
         self.actor = actor
+
+    def receive(self, update: _StoredUpdate) -> None:
+        """Apply an update, and keep it for a restart unless it is refused."""
+        self.call("receive", update)
+        with self._restart_lock:
+            weights = [old for old in self._kept if update.is_adapters and not old.is_adapters]
+            self._kept = [*weights, update]
+            self.actor.receive.remote(update)  # in case another thread has just restarted it
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call one of the actor's methods, restarting the actor if it has died."""
@@ -129,12 +138,12 @@ class ObjectStoreTransport(Transport):
         return json.loads(self.replicas[0].call("plan_document"))
 
     def send(self, update: OutgoingUpdate) -> int:
-        stored = _StoredUpdate(self.version + 1, [ray.put(bucket) for bucket in update.buckets()])
+        buckets = [ray.put(bucket) for bucket in update.buckets()]
+        stored = _StoredUpdate(self.version + 1, buckets, isinstance(update, OutgoingAdapters))
         for replica in self.replicas:
-            replica.latest = stored
             replica.actor.receive.remote(stored)  # not waited for, so that all read it at once
         for replica in self.replicas:
-            replica.call("receive", stored)
+            replica.receive(stored)
         self.version = stored.version
         return self.version
 
