@@ -53,7 +53,6 @@ def test_a_peft_model_and_its_folder_are_planned_loaded_and_converted(saved, tmp
     random_state = torch.get_rng_state()
     for engine in (
         Engine(torch.compile(policy), "fp8"),
-        Engine(base, "fp8", adapter=adapter),
         Engine(folders.convert(policy, tmp_path / "out", "fp8")),
         Engine("merged"),
     ):
@@ -76,7 +75,7 @@ def test_an_adapter_of_a_text_part_fits_the_whole_model(tmp_path):
     families.model("qwen3_5_moe").save_pretrained(base := tmp_path / "model")
     policy = with_lora(AutoModelForCausalLM.from_pretrained(base))
     policy.save_pretrained(tmp_path / "a")
-    engine = Engine(base, "fp8", adapter=tmp_path / "a")
+    engine = Engine(folders.convert(base, tmp_path / "out", "fp8", adapter=tmp_path / "a"))
     assert same_rollouts(sample(engine), sample_after_sync(base, policy))
 
 
@@ -101,7 +100,7 @@ def test_prompt_learning_is_refused_by_name(saved, tmp_path):
         lowroll.plan,
         Engine(saved("llama")).sync,
         lambda model: lowroll.convert(model, tmp_path / "out"),
-        lambda _: Engine(saved("llama"), adapter=tmp_path / "a"),
+        lambda _: lowroll.convert(saved("llama"), tmp_path / "out", adapter=tmp_path / "a"),
     ):
         with pytest.raises(LowrollError, match="PROMPT_TUNING learns a prompt"):
             call(policy)
@@ -147,10 +146,11 @@ def test_a_sync_into_an_external_engine_says_what_bf16_loses(saved, tmp_path):
         remote.sync(policy)
 
 
-def test_an_adapter_that_cannot_be_used_is_refused(saved, tmp_path):
+def test_an_adapter_that_was_trained_merged_and_cannot_be_used_is_refused(saved, tmp_path):
     base = saved("llama")
     adapter = tmp_path / "adapter"
     with_lora(tiny.model("llama")).save_pretrained(adapter)
+    (adapter / "base_model.json").write_text('{"format_version": 1, "dtype": "bfloat16"}')
     weights = adapter / "adapter_model.safetensors"
 
     def assert_refused(message, model=base):

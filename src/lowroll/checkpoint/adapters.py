@@ -5,7 +5,7 @@ import filecmp
 import json
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -28,41 +28,58 @@ from lowroll.weights.merging import full_tensor, merged_parameters
 
 FOLDER = "adapter"
 """The folder in which a checkpoint of `lowroll train` keeps its adapter."""
-_CONFIG = "adapter_config.json"
-_WEIGHTS = "adapter_model.safetensors"
-_BASE_INFO = "base_model.json"
+CONFIG_NAME = "adapter_config.json"
+WEIGHTS_NAME = "adapter_model.safetensors"
+BASE_INFO_NAME = "base_model.json"
 
 
 @dataclass(frozen=True)
-class _BaseInfo:
+class BaseInfo:
     """The contents of base_model.json, which describes the model that an adapter was trained on.
 
     Attributes:
-        dtype: the dtype that the model was held in, which decides how the merged weights round.
-        digest: its `base_digest`.
+        merged: whether training merged the adapter into the weights before it quantized them.
+        dtype: if so, the dtype that the model was held in, which decides how the sum rounds.
+        digest: and its `base_digest`.
+        model: if not, its name or folder.
+        format: and the format that it was held in.
+        fingerprints: and its `fingerprints`.
     """
 
-    dtype: Literal["bfloat16", "float16", "float32"]
+    merged: bool = True
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
     digest: str | None = None
+    model: str | None = None
+    format: str | None = None
+    fingerprints: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def document(self) -> dict[str, Any]:
+        """What the file holds."""
+        fields = asdict(self).items()
+        return _BASE_INFO_FORMAT.stamp({k: v for k, v in fields if v not in (None, {})})
 
 
-_BASE_INFO_FORMAT = DocumentFormat("a description of an adapter's base model", _BaseInfo)
+_BASE_INFO_FORMAT = DocumentFormat("a description of an adapter's base model", BaseInfo)
 
 
 def save_base_info(folder: Path, dtype: torch.dtype, digest: str) -> None:
-    """Record beside an adapter what it was trained on."""
-    fields = {"dtype": str(dtype).removeprefix("torch."), "digest": digest}
-    (folder / _BASE_INFO).write_text(json.dumps(_BASE_INFO_FORMAT.stamp(fields), indent=2) + "\n")
+    """Record beside an adapter that was trained merged what it was trained on."""
+    info = BaseInfo(dtype=_dtype_name(dtype), digest=digest)
+    (folder / BASE_INFO_NAME).write_text(json.dumps(info.document, indent=2) + "\n")
 
 
-def _read_base_info(folder: Path) -> tuple[torch.dtype | None, str | None]:
-    """Return the dtype and the digest of an adapter's base model, as far as they are known."""
-    if (folder / _BASE_INFO).is_file():
-        info = _BASE_INFO_FORMAT.read(folder / _BASE_INFO)
-        return getattr(torch, info.dtype), info.digest
+def read_base_info(folder: Path) -> BaseInfo:
+    """Return what is known of the model that an adapter was trained on."""
+    if (folder / BASE_INFO_NAME).is_file():
+        return _BASE_INFO_FORMAT.read(folder / BASE_INFO_NAME)
     if (folder.parent / "trainer/state.json").is_file():  # a checkpoint of version 1
-        return read_config(folder.parent).dtype, None
-    return None, None
+        return BaseInfo(dtype=_dtype_name(read_config(folder.parent).dtype))
+    return BaseInfo(merged=False)
+
+
+def _dtype_name(dtype: torch.dtype | None) -> Any:
+    return dtype and str(dtype).removeprefix("torch.")
 
 
 def base_digest(policy: nn.Module) -> str:
@@ -75,30 +92,37 @@ def base_digest(policy: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def adapter_files(adapter: str | os.PathLike[str]) -> list[Path]:
-    """Find an adapter's files, given its folder or a checkpoint that has one."""
+def adapter_folder(adapter: str | os.PathLike[str]) -> Path:
+    """Find an adapter, given its folder or a checkpoint that has one."""
     if not isinstance(adapter, str | os.PathLike) or not os.fspath(adapter):
         raise LowrollError(f"An adapter is the path of a folder, not {adapter!r:.80}.")
     # Unlike Path, os.path never raises on a long name or an unknown user.
     folder = Path(os.path.realpath(os.path.expanduser(adapter)))  # noqa: PTH111
-    if not os.path.isfile(folder / _CONFIG):  # noqa: PTH113
+    if not os.path.isfile(folder / CONFIG_NAME):  # noqa: PTH113
         folder /= FOLDER
-    if not os.path.isfile(folder / _CONFIG):  # noqa: PTH113
+    if not os.path.isfile(folder / CONFIG_NAME):  # noqa: PTH113
         raise LowrollError(
-            f"Found no {_CONFIG} in {adapter}, or in {FOLDER}/ there. Give a folder that PEFT "
+            f"Found no {CONFIG_NAME} in {adapter}, or in {FOLDER}/ there. Give a folder that PEFT "
             "saved, or a checkpoint that `lowroll train` made with lora.rank."
         )
-    if not (folder / _WEIGHTS).is_file():
+    if not (folder / WEIGHTS_NAME).is_file():
         raise LowrollError(
-            f"Found no {_WEIGHTS} in {folder}. An adapter must be safetensors: lowroll never "
+            f"Found no {WEIGHTS_NAME} in {folder}. An adapter must be safetensors: lowroll never "
             "unpickles a .bin or .pt file."
         )
-    return [folder / name for name in (_CONFIG, _WEIGHTS, _BASE_INFO) if (folder / name).is_file()]
+    return folder
+
+
+def adapter_files(adapter: str | os.PathLike[str]) -> list[Path]:
+    """List the files of whatever `adapter_folder` takes."""
+    folder = adapter_folder(adapter)
+    files = (folder / name for name in (CONFIG_NAME, WEIGHTS_NAME, BASE_INFO_NAME))
+    return [path for path in files if path.is_file()]
 
 
 def load_with_adapter(model: Model, adapter: str | os.PathLike[str]) -> nn.Module:
     """Load a model and its adapter on the CPU, as their trainer held them."""
-    folder = adapter_files(adapter)[0].parent
+    folder = adapter_folder(adapter)
     if not isinstance(model, str | os.PathLike):
         raise LowrollError(
             "An adapter goes with a model's name or folder. For a model in memory, load the "
@@ -107,8 +131,8 @@ def load_with_adapter(model: Model, adapter: str | os.PathLike[str]) -> nn.Modul
     if not find_spec("peft"):
         raise LowrollError("An adapter needs peft: install lowroll's `lora` extra.")
     hf_model = meta_model(read_config(model))
-    dtype, digest = _read_base_info(folder)
-    dtype = dtype or hf_model.dtype
+    info = read_base_info(folder)
+    dtype = getattr(torch, info.dtype) if info.dtype else hf_model.dtype
     _check_base_model(model, folder)
     config = _read_peft_config(folder)
     model_class = _model_class(hf_model, folder)
@@ -118,7 +142,7 @@ def load_with_adapter(model: Model, adapter: str | os.PathLike[str]) -> nn.Modul
         "Convert the two on a larger machine, and load the result.",
     )
     policy = _attach_adapter(pretrained.load(model, dtype, model_class), config, folder)
-    if digest not in (None, base_digest(policy)):
+    if info.digest not in (None, base_digest(policy)):
         raise LowrollError(
             f"The adapter {folder} was trained on other weights than those of {model}. Give the "
             f"model that the run started from, {config.base_model_name_or_path}."
@@ -133,8 +157,8 @@ def _check_base_model(model: str | os.PathLike[str], folder: Path) -> None:
             f"{model} is quantized, and an adapter is merged before quantizing. Give the "
             "unquantized model that it was trained on, and a format."
         )
-    own_adapter = config_path(model).parent / FOLDER / _WEIGHTS
-    if own_adapter.is_file() and filecmp.cmp(own_adapter, folder / _WEIGHTS, shallow=False):
+    own_adapter = config_path(model).parent / FOLDER / WEIGHTS_NAME
+    if own_adapter.is_file() and filecmp.cmp(own_adapter, folder / WEIGHTS_NAME, shallow=False):
         raise LowrollError(
             f"{model} has this adapter merged in already, so it would count twice. Give the model "
             "that the run started from, with this checkpoint as the adapter."
@@ -144,7 +168,7 @@ def _check_base_model(model: str | os.PathLike[str], folder: Path) -> None:
 def _read_peft_config(folder: Path) -> Any:
     import peft
 
-    raw = JsonSection.read(folder / _CONFIG)
+    raw = JsonSection.read(folder / CONFIG_NAME)
     if raw.values.get("megatron_config"):
         raise raw.error("megatron_config", "that makes PEFT import a module that it names")
     try:
@@ -158,7 +182,7 @@ def _read_peft_config(folder: Path) -> Any:
 
 def _model_class(hf_model: PreTrainedModel, folder: Path) -> type[PreTrainedModel]:
     """Choose the text part of a multimodal model, if the adapter has that one's names."""
-    with open_safetensors(folder / _WEIGHTS, "adapter's file") as file:
+    with open_safetensors(folder / WEIGHTS_NAME, "adapter's file") as file:
         names = file.keys()
     if all(name == text_name(name) for name in names):
         return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_model.config), type(hf_model))

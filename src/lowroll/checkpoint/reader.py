@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lowroll.checkpoint.decoding import decode, header_errors, read_scale
@@ -28,6 +29,7 @@ from lowroll.planning import Entry, Plan, make_plan, meta_model, read_config
 from lowroll.planning.plan_file import with_entries
 from lowroll.weights import CalibratedScales, WeightShard
 from lowroll.weights.extra_keys import ExtraKeys
+from lowroll.weights.lora import fingerprinted, fingerprints
 from lowroll.weights.mapping import WeightMap
 from lowroll.weights.shards import (
     Coverage,
@@ -159,6 +161,12 @@ class Checkpoint:
         for copy in weights[1:]:
             check_tied(first, self.tensors.read(first), copy.name, self.tensors.read(copy.name))
         return weights[:1]
+
+    def fingerprints(self, plan: Plan) -> dict[str, str]:
+        """Return what tells this model from another of the same shapes. A few rows are read."""
+        by_entry = self.inventory(plan).by_entry
+        shards = (s for entry in fingerprinted(plan) for s in self.read(by_entry[entry.name][:1]))
+        return fingerprints((s.entry, s.values) for s in shards if isinstance(s.values, Tensor))
 
     def scales(self, plan: Plan) -> CalibratedScales:
         """Read the stored input and KV scales. Where several must be one, take the largest."""

@@ -47,8 +47,9 @@ class Engine(Handle):
         format: one of those that `quantize` takes, or `bf16`; or a plan, or its file. By default
             the model is held as it is stored: a quantized checkpoint in its own codes, and any
             other in BF16.
-        adapter: a folder that PEFT saved, or a checkpoint of a LoRA run. It is merged into the
-            model in fp32 before quantizing, as `sync` does.
+        adapter: a LoRA adapter in PEFT's layout: its folder, or a run or checkpoint that has one.
+            It is applied unmerged, on any base. One that `lowroll train` trained merged is merged
+            in fp32 before quantizing, as it was then.
         activations: how the input of a quantized layer is quantized. `dynamic` (the default for
             8 bits) gives each token scales of its own, `static` uses a stored or calibrated one,
             and `none` (the default for 4 bits) leaves the input in fp32. `int8` rounds the input
@@ -147,6 +148,8 @@ class Engine(Handle):
             calibration = _calibration_ids(weights, text, calibration)
         rounding_loss = RoundingLoss()
         weights.stage(loader.shards(rounding_loss))()  # swapped in at once
+        if loader.lora:
+            weights.stage_adapters(loader.lora)()
 
         memory.release(weights.device)
         self._core = EngineCore(

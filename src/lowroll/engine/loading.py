@@ -12,9 +12,15 @@ from transformers import PreTrainedConfig
 
 from lowroll import planning
 from lowroll.checkpoint import Checkpoint
-from lowroll.checkpoint.adapters import adapter_files, load_with_adapter
+from lowroll.checkpoint.adapters import (
+    adapter_files,
+    adapter_folder,
+    load_with_adapter,
+    read_base_info,
+)
 from lowroll.checkpoint.dialects import CONFIG_KEYS, read_quant_config
 from lowroll.checkpoint.files import TensorFiles, file_signatures, is_folder
+from lowroll.checkpoint.lora_files import read_lora
 from lowroll.checkpoint.reader import check_before_download
 from lowroll.errors import LowrollError
 from lowroll.formats import activations_for
@@ -23,6 +29,7 @@ from lowroll.planning.head import with_int8_head
 from lowroll.planning.planner import warn_if_unlike_converted
 from lowroll.planning.publishers import check_fixed_settings
 from lowroll.weights import CalibratedScales, WeightShard, named_tensors, shards_of
+from lowroll.weights.lora import Lora
 from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
 
 Folder = str | PathLike[str]
@@ -60,6 +67,7 @@ class ModelLoader:
         hf_model: the transformers model, on the meta device.
         plan: the plan that a quantized checkpoint was written by if that fits, or else a new one.
         scales: the stored static scales that hold under this plan.
+        lora: the adapters to apply unmerged, if there are any.
     """
 
     def __init__(
@@ -73,8 +81,15 @@ class ModelLoader:
             check_before_download(model, self.config)
             if as_stored and (declared := read_quant_config(model)):
                 declared.check_group_sizes()
-        self._model = model if adapter is None else load_with_adapter(model, adapter)
-        if adapter is not None or not (isinstance(model, nn.Module) or is_folder(model)):
+        folder = None if adapter is None else adapter_folder(adapter)
+        self._model = model
+        self.lora: Lora | None = None
+        if folder and read_base_info(folder).merged:
+            self._model = load_with_adapter(model, folder)
+        elif folder:
+            bf16_plan = planning.make_plan(planning.meta_model(self.config))
+            self.lora = read_lora(folder, self.config, bf16_plan)
+        if self._model is not model or not (isinstance(model, nn.Module) or is_folder(model)):
             # Only the weights show whether the LM head is tied, and now they may be fetched.
             self.config = planning.read_config(self._model, download=True)
         self.hf_model = planning.meta_model(self.config)
@@ -90,6 +105,9 @@ class ModelLoader:
             self.scales = CalibratedScales(inputs={}, kv=self.scales.kv)
             self.plan = planning.make_plan(self.hf_model, precision)
             warn_if_unlike_converted(self.plan, precision.format)
+        if self.lora and self.lora.base and not isinstance(model, nn.Module):
+            self._checkpoint = self._checkpoint or Checkpoint(model)
+            self.lora.check_base(self._checkpoint.fingerprints(self.plan))
 
     def _stored_plan(self, precision: Precision, as_stored: bool) -> Plan | None:
         """Open a quantized checkpoint and read its scales. Return its plan if that applies."""

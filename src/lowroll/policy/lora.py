@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from lowroll.checkpoint.lora_files import save_lora
 from lowroll.engine import Engine, core_of
 from lowroll.errors import LowrollError, check_integer
 from lowroll.model import InferenceModel, ModelWeights
@@ -185,7 +186,8 @@ class LoraPolicy(LoraModule):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Save the adapters in PEFT's layout, which `Engine(..., adapter=folder)` reads too."""
-        raise NotImplementedError
+        factors = {name: adapter.factors for name, adapter in self._adapters.items()}
+        save_lora(folder, Lora(factors, self.lora.base), self.config, self.plan)
 
 
 def _insert(root: nn.Module, path: str, module: nn.Module) -> None:
