@@ -132,6 +132,18 @@ class Adaptable(Protocol):
         """
 
 
+class Multiplying(Protocol):
+    """A `Weight` that multiplies by one of its matrices, so that gradients need not decode it."""
+
+    shape: StackShape
+
+    def multiply(self, x: Tensor, index: int) -> Tensor:
+        """Do to [T, K] what `linear` does, with any quantizer and adapter."""
+
+    def multiply_transposed(self, dy: Tensor, index: int) -> Tensor:
+        """Compute dy [T, N] @ the matrix [N, K], without any adapter."""
+
+
 @runtime_checkable
 class SelfQuantizing(Protocol):
     """A `Weight` that quantizes and packs in one pass, and so moves fewer bytes."""

@@ -41,6 +41,11 @@ class AdapterView(NamedTuple):
     b_row: int = 0
     scale: int = 0
 
+    def of_matrix(self, index: int) -> "AdapterView":
+        """View the adapter of one matrix of the stack."""
+        step = index * np.float32().itemsize
+        return self._replace(a=self.a + step * self.a_matrix, b=self.b + step * self.b_matrix)
+
 
 def adapter_view(adapter: LowRank) -> AdapterView:
     """Describe an adapter by its addresses, which are good for as long as its tensors are."""

@@ -18,7 +18,7 @@ from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.gemm import alloc_sums, multiply_panel
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel, optional
 from lowroll.kernels.cpu.linear import num_chunks
-from lowroll.kernels.cpu.packing import Operand, unpack
+from lowroll.kernels.cpu.operands import Operand, unpack
 from lowroll.kernels.cpu.panels import PANEL, WeightView
 from lowroll.kernels.cpu.routines import run_routine
 from lowroll.kernels.cpu.threads import num_workers, parallel_for

@@ -24,7 +24,8 @@ from lowroll.kernels.cpu.linear import (
     prepare_matmul,
     project,
 )
-from lowroll.kernels.cpu.packing import Operand, PackedWeight, unpack
+from lowroll.kernels.cpu.operands import Operand, unpack
+from lowroll.kernels.cpu.packing import PackedWeight
 from lowroll.kernels.cpu.routing import RoutingArgs, routing_args, select_experts
 from lowroll.kernels.cpu.rowwise import normalize, rotate
 from lowroll.kernels.cpu.tables import array_at, read_row, table_of

@@ -1,6 +1,7 @@
 """The matmul of activations with a packed weight."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from lowroll.kernels.cpu.adapters import AdapterView, expand, shrink_slices
 from lowroll.kernels.cpu.emit import LANES
 from lowroll.kernels.cpu.gemm import MAX_ROWS, alloc_sums, multiply_panel
 from lowroll.kernels.cpu.jit import Array, array, helper, kernel
-from lowroll.kernels.cpu.packing import Operand, PackedWeight, unpack
+from lowroll.kernels.cpu.operands import Operand, unpack
 from lowroll.kernels.cpu.panels import PANEL, WeightView
 from lowroll.kernels.cpu.threads import parallel_for
 
@@ -74,7 +75,7 @@ def project(x: Array, operand: Operand) -> Array:
     return out
 
 
-def linear(x: Tensor, weight: PackedWeight) -> Tensor:
+def linear(x: Tensor, weight: Any) -> Tensor:
     values = array(x)
     assert values.shape[1] == weight.view.matrices * weight.view.inputs
     assert values.dtype == np.float32
@@ -83,5 +84,5 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     return torch.from_numpy(project(parts, weight.operand))
 
 
-def linears(x: Tensor, weights: Sequence[PackedWeight]) -> list[Tensor]:
+def linears(x: Tensor, weights: Sequence[Any]) -> list[Tensor]:
     return [linear(x, weight) for weight in weights]

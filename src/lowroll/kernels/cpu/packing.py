@@ -1,7 +1,5 @@
 """Packed weights: the layout in which the CPU kernels read them."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,8 +10,11 @@ from lowroll.kernels.cpu.activations import InputRecipe, input_recipe
 from lowroll.kernels.cpu.adapters import AdapterView, adapter_view
 from lowroll.kernels.cpu.encodings import CODED, DECODED, PLAIN
 from lowroll.kernels.cpu.gemm import decode_block, emit_decoding, emit_matmul
+from lowroll.kernels.cpu.input_gradients import multiply_transposed
 from lowroll.kernels.cpu.integer_dot import WORD
-from lowroll.kernels.cpu.jit import Array, helper, parallel, routine
+from lowroll.kernels.cpu.jit import Array, array, parallel, routine
+from lowroll.kernels.cpu.linear import project
+from lowroll.kernels.cpu.operands import Operand
 from lowroll.kernels.cpu.panels import BLOCK_K, LONGEST_RECORD, PANEL, WeightKind, WeightView
 from lowroll.kernels.cpu.quantize import is_transposed, quantize, quantize_into
 from lowroll.kernels.cpu.transpose import read_panels, write_panels
@@ -23,15 +24,6 @@ from lowroll.utils.memory import host_zeros
 
 ROOM = LONGEST_RECORD * PANEL
 """The bytes that may be read past a weight's end: the rest of a record, or a tile's `LEAD`."""
-
-Operand = tuple[Any, ...]
-"""What `unpack` returns, as plain tuples, which Numba takes faster than named ones."""
-
-
-@helper
-def unpack(operand: Operand) -> tuple[WeightView, InputRecipe, AdapterView]:
-    """Give an operand's fields their names again."""
-    return WeightView(*operand[0]), InputRecipe(*operand[1]), AdapterView(*operand[2])
 
 
 @parallel
@@ -62,6 +54,7 @@ class PackedWeight:
         self, shape: StackShape, storage: Storage, quantizer: ActivationQuantizer | None = None
     ) -> None:
         count, outputs, inputs = shape
+        self.shape = shape
         self.quantizer = quantizer
         self._adapter: LowRank | None = None
         self._storage = storage
@@ -184,9 +177,26 @@ class PackedWeight:
 
     def decoded(self, index: int) -> Tensor:
         out = torch.empty(self.view.inputs, self.view.panels * PANEL, dtype=torch.float32)
-        address = routine(emit_decoding, self._kind._replace(inputs=None))
-        _decode(self._factors.shape[2], address, self.view, index, out.numpy())
+        _decode(self._factors.shape[2], self._decoder, self.view, index, out.numpy())
         return out[:, : self.view.outputs].T
+
+    @property
+    def _decoder(self) -> int:
+        return routine(emit_decoding, self._kind._replace(inputs=None))
+
+    def multiply_transposed(self, dy: Tensor, index: int) -> Tensor:
+        return torch.from_numpy(multiply_transposed(array(dy), self.view, self._decoder, index))
+
+    def multiply(self, x: Tensor, index: int) -> Tensor:
+        own, inputs, adapter = self.operand
+        view = WeightView(*own)
+        tensors = {"data": self._data, "factors": self._factors, "scales": self._scales}
+        offsets = {key: index * x.stride(0) * x.itemsize for key, x in tensors.items()}
+        view = view._replace(matrices=1, **{k: getattr(view, k) + n for k, n in offsets.items()})
+        assert x.shape[1] == view.inputs
+        assert x.dtype == torch.float32
+        operand = tuple(view), inputs, tuple(AdapterView(*adapter).of_matrix(index))
+        return torch.from_numpy(project(array(x), operand))
 
     def rows(self, indices: Tensor) -> Tensor:
         panels, lanes = np.divmod(indices.numpy(), PANEL)

@@ -17,7 +17,7 @@ from lowroll.kernels import ActivationQuantizer, Backend, ExpertWeights, LowRank
 from lowroll.kernels.gradients import MatmulGradients, Projection
 from lowroll.kernels.interface import MoeKernels
 from lowroll.policy.exact.indexing import sum_rows
-from lowroll.policy.exact.ste import detached
+from lowroll.policy.exact.ste import detached, save_early
 from lowroll.policy.exact.torch_matmuls import adapter_gradients
 from lowroll.utils.isolation import isolated
 
@@ -157,7 +157,8 @@ def linear(
 class _RoutedExperts(torch.autograd.Function):
     """A block of experts. It saves only its input, and recomputes gate and up in backward.
 
-    Its tensors are x, topk_ids, topk_weights, the three biases, and then the parameters.
+    Its tensors are x, topk_ids, topk_weights, the three biases, the parameters, and last what
+    `save_early` gave for the first six.
     """
 
     @staticmethod
@@ -166,7 +167,7 @@ class _RoutedExperts(torch.autograd.Function):
     ) -> Tensor:
         ctx.block = replace(block, biases=())
         ctx.grads = grads
-        ctx.save_for_backward(*tensors[:6], *grads.factors)
+        ctx.inputs = tensors[-1] is not None and tensors[-1].grad_fn
         x, topk_ids, topk_weights, *biases = detached(*tensors[:6])
         gate, up, down = (each and each.packed for each in (block.gate, block.up, block.down))
         packed = ExpertWeights(gate, up, down, block.function, tuple(biases))
@@ -176,7 +177,7 @@ class _RoutedExperts(torch.autograd.Function):
     @once_differentiable
     @isolated()
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, topk_ids, topk_weights, *biases = detached(*ctx.saved_tensors[:6])
+        x, topk_ids, topk_weights, *biases = ctx.inputs.saved_tensors[:6]
         ctx.block.up.restore()
         grads, projections = ctx.grads.allocate(x.device)
         d_biases = [
@@ -190,7 +191,7 @@ class _RoutedExperts(torch.autograd.Function):
         )
         block = ExpertWeights(gate, up, down, ctx.block.function)
         dx, d_topk_weights = ctx.grads.kernels.experts(dy, x, topk_ids, topk_weights, block)
-        return None, None, None, dx, None, d_topk_weights, *d_biases, *grads
+        return None, None, None, dx, None, d_topk_weights, *d_biases, *grads, None
 
 
 def _by_expert(bias: Tensor | None) -> Tensor | None:
@@ -209,4 +210,7 @@ def experts(
     """Run `kernels.experts` on a block of `TrainedMatrix`, with gradients."""
     grads = _WeightGrads(gradients, [each for each in (block.gate, block.up, block.down) if each])
     tensors = x, topk_ids, topk_weights, *block.biases, *grads.parameters()
-    return _RoutedExperts.apply(kernels, block, grads, *tensors)
+    saved = None
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        saved = save_early(*tensors[:6], *grads.factors)
+    return _RoutedExperts.apply(kernels, block, grads, *tensors, saved)

@@ -33,6 +33,30 @@ class _WithGradients(torch.autograd.Function):
         return None, None, None, *ctx.gradients(dy, *detached(*ctx.saved_tensors))
 
 
+class _Saved(torch.autograd.Function):
+    """A node that does nothing but save tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor | None]) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def save_early(*tensors: Tensor | None) -> Tensor:
+    """Save an operation's inputs before it runs, as the result's `grad_fn.saved_tensors`.
+
+    Activation checkpointing runs a layer again only until its last tensor is saved, and a function
+    saves its own once it has run. So this spares the second run of an operation that ends a layer.
+    That takes the result as one more input.
+    """
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    return _Saved.apply(anchor, detached(*tensors))
+
+
 def detached(*tensors: Tensor | None) -> list[Any]:
     """Detach each tensor, and pass None through."""
     return [None if tensor is None else tensor.detach() for tensor in tensors]
