@@ -385,6 +385,8 @@ def test_eval_takes_the_same_prompts_and_reward(train_on_verl, command, saved, m
     arguments += ["--format", "fp8", "--format", "bf16", "--reward"]
     first, second = json.loads(command(*arguments, "verl.py:with_keys", "--json").stdout)["results"]
     assert first["scores"]["reward"]["value"] == held_out["val-core/prompts/reward/mean@1"]
+    error = held_out["val-aux/prompts/reward/stderr@1"]
+    assert first["scores"]["reward"]["stderr"] == pytest.approx(error)
     even = second["data_sources"]["even"]
     assert (even["questions"], even["scores"]["acc"]["value"]) == (2, 1)
     assert even["scores"]["acc"]["difference"]["value"] == 0

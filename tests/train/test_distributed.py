@@ -124,6 +124,24 @@ def test_ray_with_two_ranks_and_two_replicas_trains_as_one_process_does(train):
     assert Path("ray/checkpoints/step-000001/adapter/adapter_model.safetensors").is_file()
 
 
+def test_ranks_and_replicas_with_unmerged_adapters_train_as_one_process_does(train):
+    settings = "lora.rank=4", "lora.merge=false", "steps=2", "grpo.mini_batches=2"
+    train("one", *settings)
+    rows = train("ray", *settings, "--ray", "local", "cluster.ranks=2", "cluster.replicas=2")
+    assert [row["training/rollout_probs_diff_max"] for row in rows[1:]] == [0, 0]
+    assert_alike("ray", "one", 1e-4)
+
+
+@pytest.mark.long
+def test_unmerged_adapters_resume_on_ranks_that_each_have_an_engine(train):
+    settings = "lora.rank=4", "lora.merge=false"
+    train("one", *settings, "steps=2")
+    train("two", *settings)
+    rows = train("two", *settings, "steps=2", ranks=2)
+    assert rows[-1]["training/rollout_probs_diff_max"] == 0
+    assert_alike("two", "one", 1e-4)
+
+
 def test_two_replicas_give_the_bits_of_one_even_if_one_is_killed_while_it_samples(saved):
     build = partial(Engine, saved("granitemoe"), "fp8")
     policy = tiny.model("granitemoe", seed=1)

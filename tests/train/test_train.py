@@ -14,7 +14,6 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -26,24 +25,16 @@ from lowroll.utils import memory
 
 import families
 import tiny
-from training import REWARDS
-
-
-def weights(run):
-    """Load every tensor of a run's last checkpoint, with those of the optimizer."""
-    last = checkpoints.latest(Path(run))
-    return {k: v for file in last.rglob("*.safetensors") for k, v in load_file(file).items()}
-
-
-def untimed(rows):
-    return [{k: v for k, v in row.items() if not k.startswith("timing_s")} for row in rows]
+from training import REWARDS, checkpoint_tensors, untimed
 
 
 def first_gradient(train, *overrides):
     """Run one step, and return its gradient and metrics. Adam's first moment is a tenth of it."""
     out = f"gradient-{len(list(Path().glob('gradient-*')))}"
     rows = train("steps=1", "eval.every=0", "optimizer.dtype=float32", *overrides, out=out)
-    means = [v.flatten() for k, v in sorted(weights(out).items()) if k.startswith("mean.")]
+    means = [
+        v.flatten() for k, v in sorted(checkpoint_tensors(out).items()) if k.startswith("mean.")
+    ]
     return torch.cat(means) * 10, rows[-1]
 
 
@@ -101,7 +92,7 @@ def test_exact_mode_has_no_mismatch_and_resumes_to_the_same_weights(train, overr
     assert rows[3]["actor/kl_loss"] > 0
     train("steps=1", "eval.every=1", *overrides, out="twice")
     assert untimed(train("steps=3", "eval.every=1", *overrides, out="twice")) == untimed(rows)
-    assert_close(weights("twice"), weights("out"), rtol=0, atol=0)
+    assert_close(checkpoint_tensors("twice"), checkpoint_tensors("out"), rtol=0, atol=0)
 
 
 def test_a_lora_checkpoint_holds_the_merged_model_and_the_adapter(train, saved):
@@ -164,7 +155,7 @@ def test_a_large_mismatch_is_warned_of_once(train, monkeypatch):
 def test_after_any_failure_the_last_checkpoint_is_whole_and_the_run_goes_on(train, monkeypatch):
     expected = train(out="whole")
     train("steps=1")
-    before = weights("out")
+    before = checkpoint_tensors("out")
     score = trainer.score
 
     def full_disk(tensors, path):
@@ -193,9 +184,9 @@ def test_after_any_failure_the_last_checkpoint_is_whole_and_the_run_goes_on(trai
             patch.setattr(module, name, fault)
             assert message in train(fails=True)
     assert [path.name for path in Path("out/checkpoints").iterdir()] == ["step-000001"]
-    assert_close(weights("out"), before, rtol=0, atol=0)
+    assert_close(checkpoint_tensors("out"), before, rtol=0, atol=0)
     assert untimed(train())[-1] == untimed(expected)[-1]
-    assert_close(weights("out"), weights("whole"), rtol=0, atol=0)
+    assert_close(checkpoint_tensors("out"), checkpoint_tensors("whole"), rtol=0, atol=0)
 
     assert "with seed = 0, not 1" in train("seed=1", fails=True)
     assert "finished run with rollout.n = 4" in train("rollout.n=2", fails=True)
@@ -215,7 +206,7 @@ def test_a_run_killed_and_resumed_ends_with_the_same_weights(train):
     assert process.returncode == -signal.SIGKILL
     assert checkpoints.latest(Path("out")).name < "step-000008"
     assert untimed(train(*overrides)) == untimed(train(*overrides, out="whole"))
-    assert_close(weights("out"), weights("whole"), rtol=0, atol=0)
+    assert_close(checkpoint_tensors("out"), checkpoint_tensors("whole"), rtol=0, atol=0)
 
 
 def test_plots_average_seeds_and_name_what_differs(train, command):
@@ -278,7 +269,7 @@ def test_a_model_that_will_not_fit_and_a_folder_in_use_are_refused(train, monkey
     with run_folder.open_run_folder(config_loader.load_config(Path("run.toml"), ["out=out"])):
         assert "Another run is writing" in train(fails=True)
     monkeypatch.setattr(memory, "available", lambda: 2**20)
-    assert "Train adapters instead (lora.rank=16)" in train(fails=True)
+    assert "Train adapters instead (lora.rank=16 lora.merge=false)" in train(fails=True)
 
 
 def test_a_configuration_reads_the_same_however_it_was_saved(tmp_path):

@@ -113,8 +113,11 @@ class _TerminalLogger:
         self._bars = bars
         self._run_bar = bars.add_task("Training", total=config.steps)
         self._stage_bar = bars.add_task("", total=None)
-        held_out = f"val-core/{config.task.name or 'prompts'}/reward/mean@{config.eval.n}"
-        self._formats = _METRIC_FORMATS | {held_out: "held out {:.3f}"}
+        reward = f"{config.task.name or 'prompts'}/reward"
+        self._formats = _METRIC_FORMATS | {
+            f"val-core/{reward}/mean@{config.eval.n}": "held out {:.3f}",
+            f"val-aux/{reward}/stderr@{config.eval.n}": "standard error {:.3f}",
+        }
 
     def begin(self, stage: str, total: int | None = None) -> None:
         self._bars.reset(self._stage_bar, description=stage, total=total or 1)

@@ -34,7 +34,7 @@ SETTINGS = {
         "lr=1e-6 warmup_steps=0 betas=[0.9,0.999] eps=1e-8 weight_decay=0 grad_clip=1 "
         "dtype=bfloat16 micro_batch_tokens=2048 activation_checkpointing"
     ),
-    "lora": "rank=0 alpha=32 targets",
+    "lora": "rank=0 alpha=32 targets merge=true",
     "eval": "every=10 limit=128 n=1 temperature=0",
     "checkpoint": "every=10 keep=1",
     "cluster": "ray ranks=1 replicas=1 cpus=1",
@@ -44,9 +44,12 @@ SETTINGS = {
 _CHOICES = {
     "task.name": "gsm8k or arithmetic. For your own, give task.prompts=FILE and "
     "task.reward=file.py:function.",
-    "rollout.format": f"{FORMATS}, bf16 or a plan's .json.",
+    "rollout.format": f"{FORMATS}, bf16, a plan's .json, or stored, which is the default for a "
+    "quantized model.",
     "rollout.activations": ACTIVATIONS,
     "mismatch.handling": "none, tis, rejection, replay or exact.",
+    "lora.merge": "false trains the adapters on the engine's packed weights, with no mismatch. A "
+    "quantized model implies it.",
 }
 
 

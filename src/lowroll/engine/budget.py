@@ -76,8 +76,12 @@ class MemoryBudget:
             return _CPU_RESERVE_BYTES
         matrices = (entry for entry in self._plan.entries if entry.is_matrix)
         quantizing = 2 * _FP32 * max(math.prod(entry.part_shape) for entry in matrices)
-        graphs = self._step_bytes(min(self.max_batch_tokens, MAX_GRAPH_TOKENS))
-        return _SCRATCH_BYTES + graphs + max(self._step_bytes(self.max_batch_tokens), quantizing)
+        return self.idle_bytes + max(self._step_bytes(self.max_batch_tokens), quantizing)
+
+    @property
+    def idle_bytes(self) -> int:
+        """The part of a GPU's reserve that stays taken between steps: scratch and graphs."""
+        return _SCRATCH_BYTES + self._step_bytes(min(self.max_batch_tokens, MAX_GRAPH_TOKENS))
 
     def _step_bytes(self, tokens: int) -> int:
         """Estimate a step's peak on a GPU: the widest layer's activations, and the logits."""

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lowroll.checkpoint.lora_files import save_lora
+from lowroll.checkpoint.lora_files import read_lora, save_lora
 from lowroll.engine import Engine, core_of
 from lowroll.errors import LowrollError, check_integer
 from lowroll.model import InferenceModel, ModelWeights
@@ -188,6 +188,26 @@ class LoraPolicy(LoraModule):
         """Save the adapters in PEFT's layout, which `Engine(..., adapter=folder)` reads too."""
         factors = {name: adapter.factors for name, adapter in self._adapters.items()}
         save_lora(folder, Lora(factors, self.lora.base), self.config, self.plan)
+
+
+@torch.no_grad()
+def load_adapters(policy: LoraPolicy, folder: str | os.PathLike[str]) -> None:
+    """Copy what a policy of the same settings saved into this one's parameters, all or nothing."""
+    own, stored = policy.lora, read_lora(folder, policy.config, policy.plan)
+    stored.check_base(own.base)
+    stored.check_finite()
+
+    def settings(lora: Lora) -> dict[str, tuple[int, str]]:
+        """Give each rank, and each scale as far as it survives being stored as an alpha."""
+        return {name: (each.rank, f"{each.scale:.9g}") for name, each in lora.factors.items()}
+
+    if settings(stored) != settings(own):
+        raise LowrollError(
+            f"The adapters in {folder} have another rank, alpha or targets than the policy's."
+        )
+    for name, factors in own.factors.items():
+        factors.a.copy_(stored.factors[name].a)
+        factors.b.copy_(stored.factors[name].b)
 
 
 def _insert(root: nn.Module, path: str, module: nn.Module) -> None:

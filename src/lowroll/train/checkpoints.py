@@ -1,7 +1,8 @@
 """Saving, verifying and restoring a run's checkpoints.
 
-A checkpoint is a model that transformers loads, with what resuming needs in `trainer/`. It is
-written as `checkpoints/partial`, and renamed to `checkpoints/step-N` once it is whole.
+A checkpoint is a model that transformers loads, or unmerged adapters alone in `adapter/`, with what
+resuming needs in `trainer/`. It is written as `checkpoints/partial`, and renamed to
+`checkpoints/step-N` once it is whole.
 """
 
 import hashlib
@@ -19,9 +20,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from lowroll.checkpoint import adapters
 from lowroll.checkpoint.files import TensorFiles
 from lowroll.checkpoint.json_section import JsonSection
 from lowroll.errors import LowrollError, short_list, short_message
+from lowroll.policy.lora import LoraPolicy, load_adapters
 from lowroll.train.ranks import local_tensor
 from lowroll.train.saving import SHARD_BYTES, has_adapters, save_policy
 from lowroll.train.trainer import PolicyTrainer
@@ -90,14 +93,19 @@ def save(
                 shutil.rmtree(draft, ignore_errors=True)
                 (draft / "trainer").mkdir(parents=True)
             ranks.barrier()
-            save_policy(trainer.policy, draft, ranks)
-            _save_trainer_tensors(trainer, draft / "trainer")
+            if not isinstance(trainer.policy, LoraPolicy):
+                save_policy(trainer.policy, draft, ranks)
+                _save_trainer_tensors(trainer, draft / "trainer")
+                if ranks.is_rank_zero:
+                    tokenizer.save_pretrained(draft)
+            elif ranks.is_rank_zero:  # the others hold the same
+                trainer.policy.save_pretrained(draft / adapters.FOLDER)
+                _save_trainer_tensors(trainer, draft / "trainer")
             ranks.barrier()
             names = _tensor_files(draft)[ranks.rank :: ranks.world_size]
             checksums = [(name, _checksum(draft / name)) for name in names]
             files = dict(sorted(ranks.all_gather(checksums)))
             if ranks.is_rank_zero:
-                tokenizer.save_pretrained(draft)
                 updates = trainer.optimizer.steps
                 state = TrainerState(step=step, drawn=drawn, updates=updates, files=files)
                 (draft / _STATE_JSON).write_text(state.model_dump_json(), encoding="utf-8")
@@ -111,15 +119,15 @@ def save(
 
 
 def _trainer_tensors(trainer: PolicyTrainer) -> dict[str, tuple[Tensor, int]]:
-    """Map each optimizer state and adapter to this rank's rows of it, and the first row's index."""
+    """Map each optimizer state and merged adapter to this rank's rows, and the first's index."""
     parameters = trainer.optimizer.parameters
     tensors = dict(trainer.optimizer.state)
-    if has_adapters(trainer.policy):
+    if trainer.config.lora.merge and has_adapters(trainer.policy):
         tensors |= {f"value.{name}": local_tensor(value) for name, value in parameters.items()}
     with_first_row = {}
     for key, rows in tensors.items():
         _, _, name = key.partition(".")  # The key is such as `mean.NAME`.
-        with_first_row[key] = rows, trainer.ranks.first_row(parameters[name])
+        with_first_row[key] = rows, trainer.shards.first_row(parameters[name])
     return with_first_row
 
 
@@ -192,8 +200,11 @@ def read_state(checkpoint: Path) -> TrainerState:
         except (OSError, SafetensorError) as error:
             raise _unreadable(checkpoint, Path(name).name, error) from error
     try:
-        JsonSection.read(checkpoint / "config.json")
-        TensorFiles(checkpoint)
+        if state.files and all("/" in name for name in state.files):  # it holds no model
+            adapters.adapter_files(checkpoint)
+        else:
+            JsonSection.read(checkpoint / "config.json")
+            TensorFiles(checkpoint)
     except LowrollError as error:
         raise _damaged(checkpoint, str(error).removesuffix(".")) from error
     return state
@@ -203,6 +214,8 @@ def read_state(checkpoint: Path) -> TrainerState:
 def restore(trainer: PolicyTrainer, checkpoint: Path, state: TrainerState) -> None:
     """Restore the optimizer and any adapters. Full parameters were loaded with the model."""
     trainer.optimizer.steps = state.updates
+    if isinstance(trainer.policy, LoraPolicy):
+        load_adapters(trainer.policy, checkpoint / adapters.FOLDER)
     tensors = _trainer_tensors(trainer)
     rows_left = {name: len(rows) for name, (rows, _) in tensors.items()}
     for path in sorted(checkpoint.glob("trainer/*.safetensors")):

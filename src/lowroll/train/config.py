@@ -4,6 +4,7 @@ pydantic checks each value by its annotation, and then a section's `model_post_i
 values against each other.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
@@ -17,6 +18,7 @@ from lowroll.planning import Precision, needs_calibration, resolve_format
 from lowroll.rewards.scoring import DEFAULT_TIMEOUT_SECONDS, DEFAULT_WORKERS
 from lowroll.rollout import MAX_SAMPLES, Sampling, make_sampling
 from lowroll.utils.devices import device_name
+from lowroll.weights.lora import MAX_RANK
 
 PositiveInt = Annotated[int, Field(ge=1, le=2**31)]
 NonNegativeInt = Annotated[int, Field(ge=0, le=2**31)]
@@ -29,6 +31,8 @@ StrOrList = NonEmptyStr | Annotated[list[NonEmptyStr], Field(min_length=1)]
 # `auto` is settled as the settings are read, so that every rank and actor gets the same device.
 DeviceName = Annotated[NonEmptyStr, AfterValidator(device_name)]
 
+STORED = "stored"
+"""The value of `rollout.format` that holds the model as its files do."""
 HANDLINGS = ("none", "tis", "rejection", "replay", "exact")
 _CORRECT_KWARGS = {
     "tis": ("rollout_is", "rollout_is_threshold", "rollout_is_batch_normalize"),
@@ -117,10 +121,18 @@ class RolloutConfig(ConfigSection):
     def precision(self) -> Precision:
         """The settings that say what the engine quantizes, and how."""
         keys = {"format", "activations", "keep", "quantize_router", "quantize_head", "kv_format"}
-        return Precision(**self.model_dump(include=keys))
+        settings = self.model_dump(include=keys)
+        if self.format == STORED:  # which is BF16, unless the model is quantized
+            settings["format"] = "bf16"
+        return Precision(**settings)
+
+    @property
+    def engine_keywords(self) -> dict[str, Any]:
+        """The same settings, as `Engine` takes them."""
+        return self.precision.keywords | ({"format": None} if self.format == STORED else {})
 
     def model_post_init(self, context: object) -> None:
-        if isinstance(format := resolve_format(self.format), str):
+        if self.format != STORED and isinstance(format := resolve_format(self.format), str):
             activations_for(scheme_for(format), self.activations)
         check_choice("kv_format", self.kv_format, KV_FORMATS)
         make_sampling(seed=0, **self.sampling)  # which validates them
@@ -200,6 +212,13 @@ class LoraConfig(ConfigSection):
     rank: NonNegativeInt = 0
     alpha: PositiveFloat = 32.0
     targets: StrList = []
+    merge: bool = True
+
+    def model_post_init(self, context: object) -> None:
+        if not self.merge and self.rank > MAX_RANK:
+            raise LowrollError(f"lora.rank must be at most {MAX_RANK}, not {self.rank}.")
+        if not (self.merge or self.rank):
+            raise LowrollError("lora.merge = false trains adapters, so set lora.rank, such as 16.")
 
 
 class EvalConfig(ConfigSection):
@@ -261,13 +280,26 @@ class Config(ConfigSection):
 
     @property
     def is_exact(self) -> bool:
-        return "exact" in self.mismatch.handling
+        """True if the policy's logprobs at the start of a step are known to be the engine's.
+
+        Unmerged adapters make them so, unless the engine is someone's server or lags behind.
+        """
+        by_construction = not (self.lora.merge or self.rollout.url or self.rollout.staleness)
+        return by_construction or "exact" in self.mismatch.handling
 
     @property
     def checkpoints_activations(self) -> bool:
-        """True if activations are recomputed. Exact mode gains little, so there it is opt-in."""
+        """True if activations are recomputed. It gains little with `make_exact`, so is opt-in."""
         setting = self.optimizer.activation_checkpointing
-        return not self.is_exact if setting is None else setting
+        return not (self.is_exact and self.lora.merge) if setting is None else setting
+
+    def updated(self, settings: Mapping[str, Any]) -> "Config":
+        """Validate a copy with other values for some dotted keys, such as `rollout.n`."""
+        document = self.model_dump(exclude_unset=True)
+        for dotted, value in settings.items():
+            section, key = dotted.split(".")
+            document.setdefault(section, {})[key] = value
+        return Config.model_validate(document)
 
     def flatten(self) -> dict[str, Any]:
         """Map each setting's dotted key, such as `rollout.n`, to its value."""
@@ -291,5 +323,17 @@ class Config(ConfigSection):
         if self.rollout.colocate and (self.rollout.staleness or not self.rollout.url):
             raise LowrollError("rollout.colocate needs rollout.url, and no rollout.staleness.")
         calibrates = needs_calibration(self.rollout.activations, self.rollout.kv_format)
-        if self.is_exact and self.samples_elsewhere and calibrates:
+        # The trainer's own packed copy finds the same scales as Ray's replicas do.
+        has_other_scales = self.samples_elsewhere if self.lora.merge else self.rollout.url
+        if self.is_exact and has_other_scales and calibrates:
             raise LowrollError("Exact mode with calibrated scales needs the engine in the trainer.")
+        if not self.lora.merge and "replay" in self.mismatch.handling:
+            raise LowrollError(
+                "With lora.merge = false the policy routes as lowroll's engine does, and replays "
+                "nothing. Take replay out of mismatch.handling."
+            )
+        if self.is_exact and self.mismatch.normalizes_weights:
+            raise LowrollError(
+                "With lora.merge = false this run has no mismatch, so there are no importance "
+                "weights to normalize. Leave mismatch.rollout_is_batch_normalize out."
+            )

@@ -45,6 +45,7 @@ def run_training(config: Config, logger: RunLogger) -> Metrics:
     """Train on this rank, resuming from any checkpoint in `config.out`. Return the last metrics."""
     logger.begin("Reading the task")
     with init_distributed(config.device) as ranks, ExitStack() as stack:
+        config = models.with_implied_settings(config)
         plan = models.checked_plan(config, ranks)
         task = stack.enter_context(open_task(config))
         folder = stack.enter_context(open_run_folder(config, writes=ranks.is_rank_zero))
@@ -137,7 +138,11 @@ class Run:
         build = partial(models.build_policy, config, engine, plan, self.ranks)
         # LoRA never changes the base weights, so the policy is its own reference model.
         is_lora = config.lora.rank > 0
-        policy = build(checkpoint if checkpoint and not is_lora else config.model, trained=True)
+        source = checkpoint if checkpoint and not is_lora else config.model
+        if config.lora.merge:
+            policy = build(source, trained=True)
+        else:
+            policy = models.build_lora_policy(config, self.task, engine, plan)
         needs_reference = config.grpo.kl_coef > 0 and not is_lora
         reference = build(config.model, trained=False) if needs_reference else None
         advance = self.logger.advance

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -50,6 +50,13 @@ class Ranks:
     def barrier(self) -> None:
         """Block until every rank has got here."""
         self.all_gather([])
+
+    def average_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Average the gradients of parameters that every rank holds whole. All must call this."""
+        for parameter in parameters:
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = own.contiguous().div_(self.world_size)
+            distributed.all_reduce(parameter.grad)
 
     def first_row(self, parameter: Tensor) -> int:
         """Compute the row at which this rank's FSDP shard of a parameter begins."""

@@ -66,7 +66,9 @@ class RolloutBuffer:
 
     def sync(self, policy: nn.Module) -> None:
         """Give the engine the policy's weights. Every rank must call this."""
-        self.engine.sync(policy)
+        # A shared engine needs every rank only to gather a sharded policy.
+        if self.ranks.is_rank_zero or self.config.lora.merge or not self.config.samples_elsewhere:
+            self.engine.sync(policy)
         self._syncs += 1
         if isinstance(self.engine, Engine):
             self.engine.trim()  # frees the replaced weights, as the gradients need that memory

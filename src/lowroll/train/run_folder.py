@@ -36,6 +36,8 @@ _LOCK = ".lock"
 _TAIL_BYTES = 2**20
 # These cannot change on resuming: a checkpoint's tensors and place in the prompts depend on them.
 _FIXED_KEYS = ("model", "seed", "task.", "lora.", "optimizer.dtype")
+# Earlier releases refuse these keys, so run.json has them only where they are not the defaults.
+_LATER_SETTINGS = (("rollout", "quantize_head", False), ("lora", "merge", True))
 BOOKKEEPING_KEYS = (
     *("out", "steps", "tensorboard", "samples", "eval.", "checkpoint.", "cluster."),
     *("task.reward_workers", "task.reward_timeout", "task.reward_on_timeout"),
@@ -106,7 +108,7 @@ def input_digests(config: Config, prompt_digests: Mapping[str, str]) -> dict[str
     for source in (name.rpartition(":")[0] for name in as_iterable(config.task.reward or ())):
         if source.endswith(".py"):
             digests[source] = _tail_digest([Path(source).expanduser()])
-    if isinstance(format := resolve_format(config.rollout.format), PrecisionMap):
+    if isinstance(format := resolve_format(config.rollout.precision.format), PrecisionMap):
         digests[config.rollout.format] = hashlib.sha256(format.fingerprint.encode()).hexdigest()
     digests[config.model] = _tail_digest(sorted(set(TensorFiles(config.model).paths.values())))
     return digests
@@ -226,8 +228,9 @@ class RunFolder:
         if self._writes:
             info = RunInfo(config=self._config, inputs=self._digests, saved_step=saved_step)
             fields = info.model_dump()
-            if not self._config.rollout.quantize_head:  # Earlier releases refuse the key.
-                del fields["config"]["rollout"]["quantize_head"]
+            for section, key, default in _LATER_SETTINGS:
+                if fields["config"][section][key] == default:
+                    del fields["config"][section][key]
             text = json.dumps(fields, indent=2)
             with translate_io_errors(self.path):
                 write_text_atomically(self.path / _RUN_JSON, text)

@@ -1,7 +1,7 @@
 """A step's rollouts: sampled in groups, rewarded, and compared within each group."""
 
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 import torch
@@ -83,6 +83,11 @@ class GroupSampler:
             for key, values in collect_metrics(scores).items():
                 section = "val-core" if key in ("reward", "acc") else "val-aux"
                 metrics[f"{section}/{source}/{key}/mean@{config.n}"] = fmean(values)
+        # A prompt's samples are alike, so the standard error is taken over the prompts.
+        means = self.ranks.all_gather([fmean(s.value for s in group.scores) for group in groups])
+        if len(means) > 1:
+            name = f"val-aux/{self.task.name}/reward/stderr@{config.n}"
+            metrics[name] = stdev(means) / len(means) ** 0.5
         return metrics
 
     def _next_groups(self, step: int) -> list[RolloutGroup]:

@@ -53,7 +53,9 @@ class PolicyTrainer:
         policy: the model that is trained.
         reference: the frozen model of the KL penalty. It is None without one, and with LoRA, where
             the policy serves with its adapters switched off.
-        ranks: the processes that share the policy.
+        ranks: the processes that share the work.
+        shards: those among which the policy is sharded: the same, or this one alone if each holds
+            unmerged adapters whole.
         progress: is told how many samples each micro-batch of an update had.
     """
 
@@ -66,7 +68,8 @@ class PolicyTrainer:
     def __post_init__(self) -> None:
         config = self.config
         trained = {name: p for name, p in self.policy.named_parameters() if p.requires_grad}
-        self.optimizer = AdamW(trained, config.optimizer, self.ranks)
+        self.shards = self.ranks if config.lora.merge else Ranks()
+        self.optimizer = AdamW(trained, config.optimizer, self.shards)
         self._policy_loss = PolicyLoss(config.grpo, config.mismatch, config.rollout.max_tokens)
 
     @torch.no_grad()
@@ -105,6 +108,8 @@ class PolicyTrainer:
         history = []
         for index, mini_batch in enumerate(mini_batches):
             denominator, metrics = self._forward_backward(mini_batch, index == 0, mean_weight)
+            if self.shards != self.ranks:  # or else FSDP has done it
+                self.ranks.average_gradients(self.optimizer.parameters.values())
             grad_norm = self.optimizer.step(lr, divisor=denominator / self.ranks.world_size)
             history.append(metrics | {"actor/grad_norm": grad_norm})
         means = {name: fmean(metrics[name] for metrics in history) for name in history[0]}
@@ -122,10 +127,10 @@ class PolicyTrainer:
         `score` takes in one, and a rank with fewer micro-batches than another gets empty ones.
         """
         limit = self.config.optimizer.micro_batch_tokens
-        if self.ranks.world_size > 1:
+        if self.shards.world_size > 1:
             limit = min(limit, BATCH_TOKENS)
         batches = list(token_batches(samples, lambda s: len(s.rollout.fed_ids), limit, padded=True))
-        most = max(self.ranks.all_gather([len(batches)]))
+        most = max(self.shards.all_gather([len(batches)]))
         return batches + [[] for _ in range(most - len(batches))]
 
     def _forward(self, model: nn.Module, micro_batch: Samples) -> list[Tensor]:
@@ -141,7 +146,7 @@ class PolicyTrainer:
     def _forward_backward(
         self, mini_batch: Samples, is_on_policy: bool, mean_weight: float
     ) -> tuple[float, Metrics]:
-        """Accumulate the gradient of a mini-batch's summed loss, which FSDP averages over ranks.
+        """Accumulate the gradient of a mini-batch's summed loss, which the ranks then average.
 
         While the mini-batch `is_on_policy`, no weight has moved, so this pass also gives its old
         logprobs. Returns the loss's denominator and the metrics, both over all ranks.

@@ -26,7 +26,12 @@ PerToken = Callable[[Tensor, slice], Tensor]
 
 # Trainers pass these keywords, which change no logit.
 _IGNORED = ("use_cache", "return_dict", "num_items_in_batch", "cache_position", "shift_labels")
-_HOST_LOGITS, _DEVICE_LOGITS = 2**24, 2**27  # the most that exist at a time, given a `PerToken`
+_HOST_LOGITS, _DEVICE_LOGITS = 2**24, 2**27
+
+
+def logits_at_once(device: torch.device) -> int:
+    """Count the most logits that exist at a time on a device, given a `PerToken`."""
+    return _HOST_LOGITS if device.type == "cpu" else _DEVICE_LOGITS
 
 
 class EngineForward(ABC):
@@ -87,8 +92,7 @@ class EngineForward(ABC):
 
     def _per_token(self, function: PerToken, hidden_states: Tensor) -> Tensor:
         """Run the LM head and a function on a few tokens at a time, and keep no logits."""
-        most = _HOST_LOGITS if hidden_states.is_cpu else _DEVICE_LOGITS
-        step = max(1, most // self._vocab_size)
+        step = max(1, logits_at_once(hidden_states.device) // self._vocab_size)
 
         def run(hidden_states: Tensor, first: int) -> Tensor:
             return function(self._model.logits(hidden_states), slice(first, first + step))
