@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pyarrow
@@ -19,10 +20,18 @@ from training import read_lines
 pytestmark = pytest.mark.peer
 
 
-def test_trl_trains_and_the_rollouts_logprobs_reach_its_gradient(saved, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    output = run_beside(TRL, PEER_PROGRAMS / "trl_steps.py", saved("qwen3_moe"))
-    logs = json.loads(output.rpartition("RESULT ")[2])
+@pytest.fixture(scope="module")
+def trl_runs(saved, tmp_path_factory):
+    """The logs of TRL's runs, the messages of its refusals, and the folder that it ran in."""
+    folder = tmp_path_factory.mktemp("trl")
+    quantized = folders.convert(saved("qwen3_moe"), folder / "quantized", "fp8_block")
+    with chdir(folder):
+        output = run_beside(TRL, PEER_PROGRAMS / "trl_steps.py", saved("qwen3_moe"), quantized)
+    return *json.loads(output.rpartition("RESULT ")[2]), folder
+
+
+def test_trl_trains_and_the_rollouts_logprobs_reach_its_gradient(trl_runs):
+    logs, _, _ = trl_runs
     norms = {name: rows[0]["grad_norm"] for name, rows in logs.items()}
     assert norms["shifted, plain"] == norms["plain"] != norms["tis"]
     assert norms["shifted"] == pytest.approx(norms["tis"] / math.e, rel=0.02)
@@ -32,6 +41,21 @@ def test_trl_trains_and_the_rollouts_logprobs_reach_its_gradient(saved, tmp_path
         assert tis["version"] == 2
         assert 0 < tis["rollout_corr/k3_kl"] < 0.05
         assert exact["rollout_corr/kl"] == exact["rollout_corr/k3_kl"] == 0
+
+
+def test_trl_trains_a_lora_policy_and_resumes_it_to_the_same_bits(trl_runs):
+    logs, refusals, folder = trl_runs
+    first, second = logs["packed"]
+    assert first["rollout_corr/kl"] == second["rollout_corr/kl"] == 0
+    assert first["kl"] == 0 < second["kl"]  # from the same weights without the adapters
+    names = ("whole/checkpoint-1", "whole/checkpoint-2", "resumed/checkpoint-2")
+    early, whole, resumed = (folders.tensors(folder / name) for name in names)
+    assert all(".lora_" in name for name in whole)
+    assert_same_tensors(resumed, whole)
+    assert not any(early[name].equal(whole[name]) for name in whole if "q_proj" in name)
+    assert logs["packed, another engine"][0]["rollout_corr/rollout_is_max"] > 1
+    for message, cause in zip(refusals, ("Give engine=", "peft_config", "entropies"), strict=True):
+        assert cause in message
 
 
 def test_verl_loads_the_plugin_and_its_engine_carries_our_checkpoint(saved, command, tmp_path):

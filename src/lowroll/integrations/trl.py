@@ -1,19 +1,24 @@
 """TRL's GRPO on lowroll's rollouts, with their mismatch corrected or removed."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import trl
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.trainer import TRAINING_ARGS_NAME
 
-from lowroll.engine import Engine
+from lowroll.engine import Engine, core_of
 from lowroll.errors import LowrollError, short_list
+from lowroll.integrations.trainer_policy import ReferencePolicy, TrainerPolicy
 from lowroll.offpolicy import correct, mismatch
 from lowroll.planning import Format, unwrap_model
 from lowroll.policy import make_exact, score
+from lowroll.policy.lora import LoraPolicy, load_adapters
 from lowroll.remote import RemoteEngine
 from lowroll.rollout import Rollout, Sampling
 
@@ -25,6 +30,9 @@ _WEIGHTS_KEY = "rollout_weights"
 
 class GRPOTrainer(trl.GRPOTrainer):
     """TRL's trainer, sampling from a lowroll engine. It takes all of TRL's arguments, and these.
+
+    The model may be what `lowroll.lora_policy` gives. On its own engine that is always exact. The
+    reference of a KL penalty is the same policy without its adapters, and only those are saved.
 
     Args:
         engine: a format or a plan, for an engine in this process; or an `Engine`; or what
@@ -45,7 +53,14 @@ class GRPOTrainer(trl.GRPOTrainer):
         exact: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(*arguments, **options)
+        given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
+        model = given["model"]
+        self._lora_policy = model if isinstance(model, LoraPolicy) else None
+        if self._lora_policy:
+            exact = _is_on_own_engine(model, engine, exact)
+            self._init_on_adapters(model, given)
+        else:
+            super().__init__(*arguments, **options)
         if correction is None:
             correction = {} if exact else _TOKEN_TIS
         self._correction = dict(correction)
@@ -61,9 +76,23 @@ class GRPOTrainer(trl.GRPOTrainer):
         )
         self.engine = self._set_up_engine(engine)
 
+    def _init_on_adapters(self, policy: LoraPolicy, given: dict[str, Any]) -> None:
+        """Construct TRL's trainer, but hide its `beta`, for which it would load a second model."""
+        args = given.get("args") or trl.GRPOConfig(bf16=False, router_aux_loss_coef=0.0)
+        settings = ("sync_ref_model", "cast_lm_head_to_fp32", "use_liger_kernel", "fsdp")
+        unsupported = {name: getattr(args, name) for name in settings}
+        unsupported["peft_config"] = given.get("peft_config")
+        _refuse({f"{name} with a lora_policy": value for name, value in unsupported.items()})
+        beta, args.beta = args.beta, 0.0
+        try:
+            super().__init__(**given | {"model": TrainerPolicy(policy), "args": args})
+        finally:
+            self.beta = args.beta = beta
+        self.ref_model = ReferencePolicy(policy) if beta else None
+
     def _set_up_engine(self, engine: Format | Engine | RemoteEngine) -> Engine | RemoteEngine:
         """Build an engine for a format, and in exact mode put the policy on its kernels."""
-        if isinstance(engine, RemoteEngine):
+        if isinstance(engine, RemoteEngine) or (self._lora_policy and isinstance(engine, Engine)):
             return engine
         model = unwrap_model(self.model)
         if not isinstance(engine, Engine):
@@ -86,17 +115,17 @@ class GRPOTrainer(trl.GRPOTrainer):
             "DeepSpeed": self.is_deepspeed_enabled,
             "a correction with the loss vespo": self._correction and args.loss_type == "vespo",
         }
-        if self._is_exact:
+        if self._is_exact or self._lora_policy:
+            mode = "a lora_policy" if self._lora_policy else "exact"
             unsupported |= {
-                "exact with a remote engine": is_remote,
-                "exact with autocast (set bf16=False)": self.accelerator.native_amp,
-                "exact with router_aux_loss_coef above 0": self.aux_loss_enabled,
-                "exact with a loss that uses entropies": self._entropy_bonus_enabled
+                "exact with a remote engine": self._is_exact and is_remote,
+                "a lora_policy with FSDP": self._lora_policy and self.is_fsdp_enabled,
+                f"{mode} with autocast (set bf16=False)": self.accelerator.native_amp,
+                f"{mode} with router_aux_loss_coef above 0": self.aux_loss_enabled,
+                f"{mode} with a loss that uses entropies": self._entropy_bonus_enabled
                 or args.top_entropy_quantile < 1,
             }
-        if found := [name for name, is_set in unsupported.items() if is_set]:
-            names = short_list(found, len(found))
-            raise LowrollError(f"lowroll's GRPOTrainer does not take {names}.")
+        _refuse(unsupported)
 
     def _generate_single_turn(
         self, prompt_ids: list[list[int]], images: Any, *_: Any, **__: Any
@@ -150,7 +179,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self, model: Any, ids: Tensor, mask: Tensor, width: int, *rest: Any, **options: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Score the last `width` tokens of each row: in exact mode, as the engine drew them."""
-        if not self._is_exact or unwrap_model(model) is not unwrap_model(self.model):
+        if not self._runs_on_our_kernels(model):
             return super()._get_per_token_logps_and_entropies(
                 model, ids, mask, width, *rest, **options
             )
@@ -167,3 +196,48 @@ class GRPOTrainer(trl.GRPOTrainer):
         padded = pad_sequence(score(model, rollouts), batch_first=True)
         logprobs = torch.nn.functional.pad(padded, (0, width - padded.shape[1]))
         return logprobs, -logprobs.detach(), None  # on average, the second is the entropy
+
+    def _runs_on_our_kernels(self, model: Any) -> bool:
+        """Say whether a model is a `lora_policy` or its reference, or the policy in exact mode."""
+        if self._lora_policy:
+            return True
+        return self._is_exact and unwrap_model(model) is unwrap_model(self.model)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """Save the model. Of a `lora_policy`, that is its adapters in PEFT's layout."""
+        if not self._lora_policy:
+            super()._save(output_dir, state_dict)
+        elif self.args.should_save:
+            folder = Path(output_dir or self.args.output_dir)
+            self._lora_policy.save_pretrained(folder)
+            self.processing_class.save_pretrained(folder)
+            torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Load a checkpoint's weights, which the engine gets before it next samples."""
+        if self._lora_policy:
+            load_adapters(self._lora_policy, resume_from_checkpoint)
+        else:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        self._synced_step = -1
+
+    def _load_best_model(self) -> None:
+        if self._lora_policy:
+            self._load_from_checkpoint(self.state.best_model_checkpoint)
+        else:
+            super()._load_best_model()
+
+
+def _is_on_own_engine(policy: LoraPolicy, engine: object, must_be: bool) -> bool:
+    """Say whether an engine holds the very weights that a policy's adapters are on."""
+    is_own = isinstance(engine, Engine) and core_of(engine).weights is policy.forward.quantized
+    if not is_own and (must_be or not isinstance(engine, Engine | RemoteEngine)):
+        other = "" if must_be else ", or what lowroll.connect gives"
+        raise LowrollError(f"Give engine= the Engine that this lora_policy was made from{other}.")
+    return is_own
+
+
+def _refuse(unsupported: Mapping[str, object]) -> None:
+    """Refuse, by their names, all the settings that are set."""
+    if found := [name for name, is_set in unsupported.items() if is_set]:
+        raise LowrollError(f"lowroll's GRPOTrainer does not take {short_list(found, len(found))}.")

@@ -1,12 +1,13 @@
 """Run two steps of real TRL in several settings, and print each one's log.
 
-python trl_steps.py MODEL
+python trl_steps.py MODEL QUANTIZED_MODEL
 """
 
 import json
 import sys
 from dataclasses import replace
 
+import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
@@ -23,10 +24,9 @@ class Shifted(lowroll.Engine):
         return [replace(rollout, logprobs=rollout.logprobs + 1) for rollout in rollouts]
 
 
-def train(**options):
-    """Take two steps, and return the log of each with the engine's final version."""
+def build(model=sys.argv[1], out="out", settings=(), **options):
     args = trl.GRPOConfig(
-        "out",
+        out,
         use_cpu=True,
         bf16=False,
         max_steps=2,
@@ -38,22 +38,53 @@ def train(**options):
         temperature=0.8,
         router_aux_loss_coef=0.0,
         logging_steps=1,
-        save_strategy="no",
         report_to="none",
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": "float32"} if isinstance(model, str) else None,
+        **{"save_strategy": "no", **dict(settings)},
     )
-    trainer = GRPOTrainer(
-        sys.argv[1],
+    return GRPOTrainer(
+        model,
         lambda completions, **_: [float(len(text.encode())) for text in completions],
         args,
         Dataset.from_dict({"prompt": ["a", "bc d", "efg", "hello there"]}),
         **options,
     )
-    trainer.train()
+
+
+def train(*arguments, resume=None, **options):
+    """Take two steps, and return the log of each with the engine's final version."""
+    trainer = build(*arguments, **options)
+    trainer.train(resume)
     return [row | {"version": trainer.engine.version} for row in trainer.state.log_history[:2]]
 
 
+def on_packed_weights(out, seed, resume=None):
+    """Train a `lora_policy` on a quantized checkpoint, which transformers could not load."""
+    engine = lowroll.Engine(sys.argv[2])
+    torch.manual_seed(seed)
+    policy = lowroll.lora_policy(engine, rank=4, targets=["q_proj", "experts"])
+    settings = {"beta": 0.1, "save_strategy": "steps", "save_steps": 1}
+    return train(policy, out, settings, engine=engine, resume=resume)
+
+
+def refusal(*arguments, **options):
+    try:
+        build(*arguments, **options)
+    except lowroll.LowrollError as error:
+        return str(error)
+
+
+own = lowroll.Engine(sys.argv[2])
+adapters = lowroll.lora_policy(own)
+refusals = [
+    refusal(adapters),
+    refusal(adapters, engine=own, peft_config=LoraConfig()),
+    refusal(adapters, settings={"top_entropy_quantile": 0.5}, engine=own),
+]
 results = {
+    "packed": on_packed_weights("whole", seed=0),
+    "packed, resumed": on_packed_weights("resumed", seed=1, resume="whole/checkpoint-1"),
+    "packed, another engine": train(adapters, engine=lowroll.Engine(sys.argv[1], "int8_channel")),
     "plain": train(correction={}),
     "tis": train(),
     "shifted": train(engine=Shifted(sys.argv[1], "fp8_block")),
@@ -61,4 +92,4 @@ results = {
     "exact": train(exact=True),
     "exact, LoRA": train(exact=True, peft_config=LoraConfig(target_modules=["q_proj", "o_proj"])),
 }
-print("RESULT", json.dumps(results))
+print("RESULT", json.dumps([results, refusals]))
