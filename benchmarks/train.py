@@ -3,8 +3,8 @@
 python benchmarks/train.py GSM8K [STEPS]
 
 GSM8K is a folder with train.jsonl and test.jsonl. Each mode is one process that runs
-examples/gsm8k.toml with 2 prompts a step. Their first steps have the same rollouts. The peak is the
-process's resident memory, with loading and a checkpoint.
+examples/gsm8k_full.toml with 2 prompts a step. Their first steps have the same rollouts. The peak
+is the process's resident memory, with loading and a checkpoint.
 """
 
 import sys
@@ -14,7 +14,7 @@ from statistics import fmean
 
 from harness import GRANITE, TOY, SilentLogger, measure_apart, report, show, toy_folder
 
-EXAMPLE = Path(__file__).parents[1] / "examples/gsm8k.toml"
+EXAMPLE = Path(__file__).parents[1] / "examples/gsm8k_full.toml"
 PHASES = {"gen": "Sample", "update_actor": "Update", "update_weights": "Sync", "step": "Step"}
 
 

@@ -29,6 +29,7 @@ SCRIPTS = {
     "benchmarks/head.py": (["--toy"], "INT8, untied"),
     "benchmarks/learning.py": (["--toy", "runs"], "NVFP4, exact"),
     "benchmarks/limits.py": (["--toy"], "Attention over own tokens"),
+    "benchmarks/lora_step.py": (["--toy"], "lowroll nvfp4"),
     "benchmarks/moe.py": (["--toy"], "batched_mm"),
     "benchmarks/plan.py": (["--toy"], "Step-3.7-Flash"),
     "benchmarks/quantize.py": (["--toy"], "nvfp4"),
@@ -59,7 +60,8 @@ RUN_BY = {
     "benchmarks/toy.py": "every benchmark",
     "benchmarks/workloads.py": "benchmarks/rollout.py",
     "examples/arithmetic.toml": "a test below",
-    "examples/gsm8k.toml": "benchmarks/train.py",
+    "examples/gsm8k.toml": "benchmarks/lora_step.py",
+    "examples/gsm8k_full.toml": "benchmarks/train.py",
     "examples/tiny_adder.toml": "benchmarks/learning.py",
 }
 
