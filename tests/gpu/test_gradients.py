@@ -24,7 +24,7 @@ from lowroll.kernels.gradients import Projection
 from lowroll.kernels.triton import backward, runtime
 from lowroll.model import ModelWeights
 from lowroll.planning import Precision, make_plan, meta_model
-from lowroll.policy.exact import ExactForward, weights
+from lowroll.policy.exact import ExactForward, snapshot
 from lowroll.policy.exact.attention import tree_batch
 from lowroll.policy.exact.backend import DifferentiableBackend
 from lowroll.policy.exact.linear import TrainedMatrix
@@ -383,7 +383,7 @@ def backward_operations(monkeypatch, layers, format):
     monkeypatch.setattr(quantizing, "check_finite_shard", lambda part: None)
     monkeypatch.setattr(shards, "check_tensor", lambda tensor, name: None)
     monkeypatch.setattr(Element, "holds_nan", lambda *_: False)
-    monkeypatch.setattr(weights, "digest", lambda tensors: b"")
+    monkeypatch.setattr(snapshot, "digest", lambda tensors: b"")
     config = moe_types.config(
         "qwen3_moe",
         num_hidden_layers=layers,

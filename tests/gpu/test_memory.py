@@ -11,13 +11,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowroll import Engine, LowrollError, make_exact
+from lowroll import Engine, LowrollError, make_exact, score
 from lowroll.engine import core_of
 from lowroll.sync import slots
 from lowroll.utils import memory
 
 import families
-from checks import assert_exact, gradients, same_rollouts
+from checks import assert_exact, gradients, same_bits, same_rollouts
 
 ON_A_GPU = torch.cuda.is_available()
 # These have a tied head, a matrix that is held as other stacks, and a shared expert's gate.
@@ -186,18 +186,32 @@ def test_a_trainer_takes_a_step_while_the_engine_sleeps(device):
     engine = build(hf_model, "fp8_tensor", device, **options)
     policy = make_exact(copy.deepcopy(hf_model).to(device), engine)
     before = sample(engine)
+    own = policy.forward.quantized
+    expected = gradients(policy, before)
+    assert not own.packed
+
+    # A sync writes into the very memory that the forward pass has read.
+    policy.zero_grad()
+    logprobs = torch.cat(score(policy, before))
+    engine.sync(families.model("granitemoe", seed=1, num_hidden_layers=1))
+    logprobs.backward(torch.arange(len(logprobs)).cos().to(logprobs))
+    assert all(same_bits(p.grad, expected[name]) for name, p in policy.named_parameters())
+    engine.sync(policy)
 
     engine.sleep()
     assert_exact(policy, before)
     gradients(policy, before)
+    assert own.packed
     torch.optim.Adam(policy.parameters(), lr=0.01, foreach=False).step()
-    assert engine.sync(policy) == 1
+    assert engine.sync(policy) == 3
     assert core_of(engine).weights.location == memory.HOST
+    assert not own.packed
 
     engine.wake()
     after = sample(engine)
     assert not same_rollouts(after, before)
     assert_exact(policy, after)
+    assert not own.packed
 
 
 def test_running_out_of_memory_is_a_refusal_and_the_engine_goes_on(device):

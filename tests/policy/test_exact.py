@@ -56,6 +56,7 @@ def test_no_bit_differs_with_calibrated_scales_after_an_update(hf_model):
     policy = make_exact(copy.deepcopy(hf_model), engine)
     before = sample(engine, **TRUNCATED)
     gradients(policy, before)
+    assert not policy.forward.quantized.packed  # it has read the engine's
     torch.optim.AdamW(policy.parameters(), lr=1e-2).step()
     with pytest.raises(AssertionError):
         assert_exact(policy, before)

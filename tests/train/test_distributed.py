@@ -108,6 +108,22 @@ def test_two_ranks_match_one_and_a_run_resumes_on_another_world_size(train):
     assert_alike("resumed", "two", 1e-4)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "more", [(), ("lora.rank=4",), ("optimizer.dtype=bfloat16", "--ray", "local")], ids=str
+)
+def test_two_exact_ranks_have_no_mismatch_and_match_one(train, more):
+    settings = "mismatch.handling=exact", "grpo.mini_batches=2", "grpo.kl_coef=0.1", *more
+    run = partial(train, "two", *settings, "steps=3")
+    rows = run("cluster.ranks=2") if "--ray" in more else run(ranks=2)
+    assert [row["training/rollout_probs_diff_max"] for row in rows[1:]] == [0, 0, 0]
+    assert all(row["actor/grad_norm"] > 0 for row in rows[1:])
+    if "--ray" not in more:  # later steps may sample from codes that have rounded otherwise
+        train("first", *settings, "grpo.mini_batches=1", ranks=2)
+        train("one", *settings, "grpo.mini_batches=1")
+        assert_alike("first", "one", 1e-4)
+
+
 def test_a_bf16_model_with_fp32_routers_is_sharded(train):
     tiny.save(families.model("deepseek_v3"), "deepseek")
     settings = "model=deepseek", "optimizer.dtype=bfloat16", "eval.every=0"

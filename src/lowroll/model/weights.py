@@ -319,6 +319,17 @@ class ModelWeights:
         swap()
         self.trim()
 
+    def unload(self) -> _Matrices:
+        """Let go of all weights, and return the matrices."""
+        matrices = self.packed
+        self.packed, self.matrices, self.vectors, self._originals = {}, {}, {}, {}
+        return matrices
+
+    def exchange_spare(self, matrices: _Matrices) -> _Matrices:
+        """Keep these matrices on the host for the next update. Return those kept so far."""
+        spare, self._retired = self._retired, matrices
+        return spare
+
     def trim(self) -> None:
         """Free the retired matrices and adapters, which are kept for the next update."""
         self._retired = {}

@@ -40,7 +40,8 @@ def score(policy: nn.Module, rollouts: Iterable[Rollout], *, replay: bool = Fals
     if exact := next((each for each in forwards if isinstance(each, EngineForward)), None):
         if replay:
             raise LowrollError("An exact policy routes as the engine does; it replays nothing.")
-        return [row for batch in all_batches for row in _exact_scores(policy, exact.backend, batch)]
+        batches = exact.in_step(all_batches)
+        return [row for batch in batches for row in _exact_scores(policy, exact.backend, batch)]
     if replay:
         check_routes(unwrap_model(policy), [rollout for batch in all_batches for rollout in batch])
     return [
@@ -117,5 +118,10 @@ def _exact_scores(policy: nn.Module, backend: Backend, batch: list[Rollout]) -> 
 
     mask, selected = columns < ends, columns >= starts
     output = policy(input_ids=ids, attention_mask=mask, logits_at=selected, per_token=logprobs)
+    if (dtype := output.logits.dtype) is not torch.float32:
+        raise LowrollError(
+            f"A wrapper rounds this exact policy's output to {dtype}. Under FSDP, leave "
+            "output_dtype out of the root's MixedPrecisionPolicy."
+        )
     # Each is a tensor of its own, which the caller may change in place.
     return (row.clone() for row in output.logits.split([len(r.token_ids) for r in batch]))

@@ -21,6 +21,14 @@ def decoder_layers(model: nn.Module) -> list[Any]:
     return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
 
 
+def is_checkpointed(model: nn.Module) -> bool:
+    """Say whether activation checkpointing is on: transformers' own, or torch's wrapper."""
+    layers = decoder_layers(model)
+    return any(layer.gradient_checkpointing and layer.training for layer in layers) or any(
+        "_checkpoint_wrapped_module" in module._modules for module in model.modules()
+    )
+
+
 class _Upcast:
     """Hooks that give a module fp32 copies of its parameters while it runs. Gradients flow back."""
 

@@ -4,12 +4,12 @@ import json
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowroll.errors import LowrollError, check_choice
 from lowroll.formats import QuantizedTensor
@@ -67,6 +67,23 @@ class WeightStore(Protocol):
 
     def trim(self) -> None:
         """Free what is kept for the next update."""
+
+
+@runtime_checkable
+class _SharingForward(Protocol):
+    """The `forward` of a policy that may read an engine's weights, as an exact one does."""
+
+    def syncing(self, weights: WeightStore, /) -> AbstractContextManager[None]:
+        """Surround a sync of the policy into these weights."""
+
+
+def _syncing(policy: Policy, weights: WeightStore) -> AbstractContextManager[None]:
+    """Let a policy take part in its own sync, if it would."""
+    modules = policy.modules() if isinstance(policy, nn.Module) else ()
+    for forward in filter(None, (vars(module).get("forward") for module in modules)):
+        if isinstance(forward, _SharingForward):
+            return forward.syncing(weights)
+    return nullcontext()
 
 
 @dataclass(frozen=True)
@@ -159,9 +176,10 @@ class Receiver:
             if lora := lora_of(policy):
                 return self._take_adapters(lora, running, secrets.token_hex(16))
             shards = self._splitter.split(named_tensors(policy, self.rounding_loss))
-            swap = self._stage(shards)
-            self.rounding_loss.warn(self._weights.plan, ENGINE_REMEDY)
-            return self._swap_in(swap, running, None)
+            with _syncing(policy, self._weights):
+                swap = self._stage(shards)
+                self.rounding_loss.warn(self._weights.plan, ENGINE_REMEDY)
+                return self._swap_in(swap, running, None)
 
     def receive(self, read: frames.Read) -> int:
         """Take an update from the stream that a `Sender` made."""

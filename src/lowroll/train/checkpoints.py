@@ -25,11 +25,11 @@ from lowroll.checkpoint.files import TensorFiles
 from lowroll.checkpoint.json_section import JsonSection
 from lowroll.errors import LowrollError, short_list, short_message
 from lowroll.policy.lora import LoraPolicy, load_adapters
-from lowroll.train.ranks import local_tensor
 from lowroll.train.saving import SHARD_BYTES, has_adapters, save_policy
 from lowroll.train.trainer import PolicyTrainer
 from lowroll.utils.documents import DocumentFormat, LaterVersion
 from lowroll.utils.files import fsync, publish, translate_io_errors
+from lowroll.weights.merging import local_tensor
 
 
 class FileChecksum(BaseModel):

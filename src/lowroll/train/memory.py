@@ -108,8 +108,10 @@ def _peak_bytes(config: Config, plan: Plan, world_size: int) -> int:
     per_token = 4 * (hidden_sizes * text.hidden_size + 2 * text.vocab_size)
     activations = per_token * config.optimizer.micro_batch_tokens + 8 * max(sizes)
 
-    # A local engine holds a quantized copy, and so does each model in exact mode.
-    copies = (0 if config.samples_elsewhere else 1) + (models if config.is_exact else 0)
+    # A local engine holds a quantized copy. An exact model needs one too, if it ever differs.
+    differs = config.samples_elsewhere or config.grpo.mini_batches > 1
+    own = (models - 1) + bool(differs or (config.lora.rank and config.grpo.kl_coef))
+    copies = (0 if config.samples_elsewhere else 1) + (own if config.is_exact else 0)
     return per_parameter * sum(sizes) // world_size + copies * plan.bytes_after + activations
 
 

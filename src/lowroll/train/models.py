@@ -53,8 +53,6 @@ def with_implied_settings(config: Config) -> Config:
 
 def checked_plan(config: Config, ranks: Ranks) -> Plan:
     """Plan the rollouts' precision, and refuse a run that cannot work before anything is loaded."""
-    if config.is_exact and config.lora.merge and ranks.world_size > 1:
-        raise LowrollError("Exact mode cannot shard the policy. Use one rank, or handling = 'tis'.")
     if config.lora.rank and config.lora.merge and not find_spec("peft"):
         raise LowrollError(
             "Merged LoRA needs peft: install lowroll's `lora` extra, or set lora.merge = false."
@@ -175,14 +173,15 @@ def build_policy(
     policy = _with_lora(model, config, plan) if trained and config.lora.rank else model
     computes_in_fp32 = dtype is torch.bfloat16 and not trainer_model.has_bf16_matmul(device)
     if ranks.world_size > 1:
-        ranks.shard(policy, device, torch.float32 if computes_in_fp32 else dtype)
-        return policy
-    policy.to(device)
+        upcasts = computes_in_fp32 and not config.is_exact
+        ranks.shard(policy, device, torch.float32 if upcasts else dtype)
+    else:
+        policy.to(device)
     if config.is_exact and isinstance(engine, Engine):
         make_exact(model, engine)  # which also takes its backend and its calibrated scales
     elif config.is_exact:
         make_exact(model, **config.rollout.precision.keywords)
-    elif computes_in_fp32:
+    elif computes_in_fp32 and ranks.world_size == 1:
         trainer_model.compute_in_fp32(model)
     return policy
 

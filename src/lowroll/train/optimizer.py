@@ -14,7 +14,8 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.train.config import OptimizerConfig
-from lowroll.train.ranks import Ranks, local_tensor
+from lowroll.train.ranks import Ranks
+from lowroll.weights.merging import local_tensor
 
 _CHUNK = 2**17  # the values worked on at a time, which then stay in a CPU's cache
 _GOLDEN = 40503  # 2¹⁶ / φ: its multiples spread evenly over 16 bits

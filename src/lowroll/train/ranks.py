@@ -92,12 +92,6 @@ def _fp32_modules(model: nn.Module) -> Iterator[nn.Module]:
             yield module
 
 
-def local_tensor(tensor: Tensor) -> Tensor:
-    """View this rank's FSDP shard of a DTensor, or all of a plain tensor, without autograd."""
-    tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 @contextmanager
 def init_distributed(device: str) -> Iterator[Ranks]:
     """Join the process group that torchrun's variables describe, if there is one."""

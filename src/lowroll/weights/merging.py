@@ -28,8 +28,22 @@ def hf_name(name: str) -> str:
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """Gather a tensor if it is sharded, in which case every rank must call this."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    """Gather a tensor if it is sharded, in which case every rank must call this.
+
+    Each rank has a batch of its own, so the backward pass sums their gradients.
+    """
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    from torch.distributed.tensor import Partial
+
+    sharded: Any = tensor
+    return sharded.full_tensor(grad_placements=[Partial()] * sharded.device_mesh.ndim)
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """View this rank's FSDP shard of a DTensor, or all of a plain tensor, without autograd."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ from lowroll.policy.exact.indexing import gather_rows
 from lowroll.policy.exact.source import DifferentiableWeights
 from lowroll.policy.exact.tree import build_prefix_tree
 from lowroll.policy.trainer_model import decoder_layers
+from lowroll.rollout import Rollout
 from lowroll.utils.isolation import isolated
 
 PerToken = Callable[[Tensor, slice], Tensor]
@@ -62,6 +63,10 @@ class EngineForward(ABC):
     def refresh(self) -> InferenceModel:
         """Return the engine's model, on the policy's present weights."""
 
+    def in_step(self, batches: list[list[Rollout]]) -> list[list[Rollout]]:
+        """Regroup rollouts into the forward passes that this rank is to make."""
+        return batches
+
     @cached_property
     def _hf_model(self) -> PreTrainedModel:
         """What `_model` is made of. It is built late, as a policy being copied is not whole."""
@@ -85,8 +90,9 @@ class EngineForward(ABC):
 
         @isolated()
         def run(*args: Any) -> Any:
-            restore()  # there may have been a pass on other weights since
-            return function(*args)
+            with self._weights.in_use():
+                restore()  # there may have been a pass on other weights since
+                return function(*args)
 
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 

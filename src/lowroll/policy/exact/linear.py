@@ -5,6 +5,7 @@ quantized, and a weight's gradient uses the input as it was quantized.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -34,6 +35,7 @@ class TrainedMatrix:
         input_quantizer: what is done to its input, if anything is.
         padding_idx: the row of an embedding that gets no gradient, if there is one.
         restore: makes `packed` hold what it held in the forward pass, or refuses.
+        in_use: makes a context within which `packed` stays as it is.
         adapter: the adapter that `packed` has, if it has one, as differentiable views.
     """
 
@@ -43,6 +45,7 @@ class TrainedMatrix:
     input_quantizer: ActivationQuantizer | None = None
     padding_idx: int | None = None
     restore: Callable[[], None] = lambda: None
+    in_use: Callable[[], AbstractContextManager[None]] = nullcontext
     adapter: LowRank | None = None
 
     def rows(self, indices: Tensor) -> Tensor:
@@ -93,6 +96,17 @@ class _WeightGrads:
         return grads, projections
 
 
+def _on_restored_weights(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
+    """Run a backward pass on the weights that `ctx.weight` had in the forward pass."""
+
+    def run(ctx: Any, dy: Tensor) -> Any:
+        with ctx.weight.in_use():
+            ctx.weight.restore()
+            return backward(ctx, dy)
+
+    return run
+
+
 class _Lookup(torch.autograd.Function):
     """An embedding's look-up. Its gradient is summed in fp32, and rounded once."""
 
@@ -128,8 +142,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     @isolated()
+    @_on_restored_weights
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.weight.restore()
         grads, projections = ctx.grads.allocate(dy.device)
         x, projection = ctx.saved_tensors[0].detach(), projections[ctx.weight]
         dx = None
@@ -165,6 +179,7 @@ class _RoutedExperts(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: MoeKernels, block: ExpertWeights, grads: _WeightGrads, *tensors: Any
     ) -> Tensor:
+        ctx.weight = block.up
         ctx.block = replace(block, biases=())
         ctx.grads = grads
         ctx.inputs = tensors[-1] is not None and tensors[-1].grad_fn
@@ -176,9 +191,9 @@ class _RoutedExperts(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     @isolated()
+    @_on_restored_weights
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, topk_ids, topk_weights, *biases = ctx.inputs.saved_tensors[:6]
-        ctx.block.up.restore()
         grads, projections = ctx.grads.allocate(x.device)
         d_biases = [
             bias.new_empty(bias.shape) if needs_grad else None

@@ -1,6 +1,7 @@
 """The base of the weight sources through which the engine's layers are differentiated."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +29,10 @@ class DifferentiableWeights:
         self.cache_scales = quantized.cache_scales
         self.matrices: dict[str, list[TrainedMatrix]] = {}
         self.vectors: Mapping[str, Tensor] = {}
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Return a context within which no other thread changes the packed weights."""
+        return nullcontext()
 
     def rearrange(self, name: str, into_stacks: Rearrangement) -> None:
         """Ask that a matrix be held as these stacks."""
