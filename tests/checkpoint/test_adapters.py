@@ -43,7 +43,9 @@ def sample_after_sync(model, policy):
 
 def test_a_peft_model_and_its_folder_are_planned_loaded_and_converted(saved, tmp_path, command):
     base = saved("qwen3_moe")
-    policy = with_lora(AutoModelForCausalLM.from_pretrained(base), target_parameters=EXPERTS)
+    # In a BF16 model, PEFT would round the experts' update before it is added.
+    hf_model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    policy = with_lora(hf_model, target_parameters=EXPERTS)
     policy.save_pretrained(adapter := tmp_path / "adapter")
     expected = sample_after_sync(base, policy)
     before = copy.deepcopy(policy.state_dict())

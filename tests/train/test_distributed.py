@@ -15,8 +15,9 @@ import pytest
 import torch
 
 from lowroll import Engine, LowrollError
-from lowroll.train import checkpoints, run_folder
+from lowroll.train import run_folder
 from lowroll.train.ray import driver
+from lowroll.utils import runs
 
 import families
 import folders
@@ -69,7 +70,7 @@ def train(command, saved):
 
 def first_moments(run):
     """Join every rank's rows of Adam's first moments, stored as `mean.NAME@ROW`, in one vector."""
-    tensors = folders.tensors(checkpoints.latest(Path(run)) / "trainer")
+    tensors = folders.tensors(runs.latest(Path(run)) / "trainer")
 
     def position(key):
         name, _, first_row = key.partition("@")

@@ -21,7 +21,7 @@ from lowroll import Engine
 from lowroll.tasks import arithmetic
 from lowroll.train import checkpoints, config_loader, plots, run_folder, saving, trainer
 from lowroll.train.ranks import Ranks
-from lowroll.utils import memory
+from lowroll.utils import memory, runs
 
 import families
 import tiny
@@ -204,7 +204,7 @@ def test_a_run_killed_and_resumed_ends_with_the_same_weights(train):
             time.sleep(0.005)  # until step 4 is recorded, and its checkpoint is being written
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert checkpoints.latest(Path("out")).name < "step-000008"
+    assert runs.latest(Path("out")).name < "step-000008"
     assert untimed(train(*overrides)) == untimed(train(*overrides, out="whole"))
     assert_close(checkpoint_tensors("out"), checkpoint_tensors("whole"), rtol=0, atol=0)
 

@@ -1,9 +1,10 @@
 """LoRA and other adapters on disk, as PEFT saves them. docs/adapters.md is the manual."""
 
 import copy
-import filecmp
+import hashlib
 import json
 import os
+import re
 import warnings
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
@@ -19,11 +20,12 @@ from lowroll.checkpoint import JsonSection, pretrained
 from lowroll.checkpoint.dialects import read_quant_config
 from lowroll.checkpoint.files import config_path, open_safetensors
 from lowroll.errors import LowrollError, short_list, short_message
-from lowroll.planning import Model, meta_model, read_config
+from lowroll.planning import Model, fetch, meta_model, read_config
 from lowroll.planning.hf_models import check_tuner
 from lowroll.planning.multimodal import text_name
 from lowroll.utils import memory
 from lowroll.utils.documents import DocumentFormat
+from lowroll.utils.runs import latest_if_run
 from lowroll.weights.merging import full_tensor, merged_parameters
 
 FOLDER = "adapter"
@@ -31,6 +33,8 @@ FOLDER = "adapter"
 CONFIG_NAME = "adapter_config.json"
 WEIGHTS_NAME = "adapter_model.safetensors"
 BASE_INFO_NAME = "base_model.json"
+_MERGED_NAME = "merged_adapters.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,15 @@ class BaseInfo:
         return _BASE_INFO_FORMAT.stamp({k: v for k, v in fields if v not in (None, {})})
 
 
+@dataclass(frozen=True)
+class _MergedAdapters:
+    """The contents of merged_adapters.json: a hash of each adapter that a model has merged in."""
+
+    digests: list[str]
+
+
 _BASE_INFO_FORMAT = DocumentFormat("a description of an adapter's base model", BaseInfo)
+_MERGED_FORMAT = DocumentFormat("a list of merged adapters", _MergedAdapters)
 
 
 def save_base_info(folder: Path, dtype: torch.dtype, digest: str) -> None:
@@ -73,8 +85,10 @@ def read_base_info(folder: Path) -> BaseInfo:
     """Return what is known of the model that an adapter was trained on."""
     if (folder / BASE_INFO_NAME).is_file():
         return _BASE_INFO_FORMAT.read(folder / BASE_INFO_NAME)
-    if (folder.parent / "trainer/state.json").is_file():  # a checkpoint of version 1
-        return BaseInfo(dtype=_dtype_name(read_config(folder.parent).dtype))
+    checkpoint = folder.parent
+    if all((checkpoint / name).is_file() for name in ("trainer/state.json", "config.json")):
+        # Such a checkpoint is of version 1.
+        return BaseInfo(dtype=_dtype_name(read_config(checkpoint).dtype))
     return BaseInfo(merged=False)
 
 
@@ -93,17 +107,20 @@ def base_digest(policy: nn.Module) -> str:
 
 
 def adapter_folder(adapter: str | os.PathLike[str]) -> Path:
-    """Find an adapter, given its folder or a checkpoint that has one."""
+    """Find an adapter, given its folder, its name on the Hub, or a run or checkpoint with one."""
     if not isinstance(adapter, str | os.PathLike) or not os.fspath(adapter):
         raise LowrollError(f"An adapter is the path of a folder, not {adapter!r:.80}.")
     # Unlike Path, os.path never raises on a long name or an unknown user.
-    folder = Path(os.path.realpath(os.path.expanduser(adapter)))  # noqa: PTH111
+    path = latest_if_run(adapter) or os.path.expanduser(adapter)  # noqa: PTH111
+    folder = Path(os.path.realpath(path))
+    if _HUB_NAME.fullmatch(os.fspath(adapter)) and not os.path.exists(folder.parent):  # noqa: PTH110
+        folder = _download(adapter) or folder
     if not os.path.isfile(folder / CONFIG_NAME):  # noqa: PTH113
         folder /= FOLDER
     if not os.path.isfile(folder / CONFIG_NAME):  # noqa: PTH113
         raise LowrollError(
             f"Found no {CONFIG_NAME} in {adapter}, or in {FOLDER}/ there. Give a folder that PEFT "
-            "saved, or a checkpoint that `lowroll train` made with lora.rank."
+            "or save_pretrained wrote, or a run that `lowroll train` made with lora.rank."
         )
     if not (folder / WEIGHTS_NAME).is_file():
         raise LowrollError(
@@ -111,6 +128,15 @@ def adapter_folder(adapter: str | os.PathLike[str]) -> Path:
             "unpickles a .bin or .pt file."
         )
     return folder
+
+
+def _download(name: str | os.PathLike[str]) -> Path | None:
+    """Fetch an adapter's files from the Hub, and return their folder if it has a config."""
+    try:
+        config, *_ = (fetch(name, file) for file in (CONFIG_NAME, WEIGHTS_NAME, BASE_INFO_NAME))
+    except LowrollError as error:
+        raise LowrollError(str(error).replace(" model ", " adapter ")) from error
+    return config and config.parent
 
 
 def adapter_files(adapter: str | os.PathLike[str]) -> list[Path]:
@@ -154,15 +180,38 @@ def _check_base_model(model: str | os.PathLike[str], folder: Path) -> None:
     """Refuse a model that is quantized, or that has the adapter merged in already."""
     if (quant_config := read_quant_config(model)) and quant_config.rules:
         raise LowrollError(
-            f"{model} is quantized, and an adapter is merged before quantizing. Give the "
+            f"{model} is quantized, and this adapter is merged before quantizing. Give the "
             "unquantized model that it was trained on, and a format."
         )
-    own_adapter = config_path(model).parent / FOLDER / WEIGHTS_NAME
-    if own_adapter.is_file() and filecmp.cmp(own_adapter, folder / WEIGHTS_NAME, shallow=False):
+    check_not_merged_in(model, folder)
+
+
+def check_not_merged_in(model: Model, folder: Path) -> None:
+    """Refuse a model that `lowroll train` or `convert` wrote with this adapter merged in."""
+    if not isinstance(model, str | os.PathLike):
+        return
+    own = config_path(model).parent / FOLDER / WEIGHTS_NAME
+    merged = [_digest(own)] if own.is_file() else []
+    if record := fetch(model, _MERGED_NAME):
+        merged += _MERGED_FORMAT.read(record).digests
+    if merged and _digest(folder / WEIGHTS_NAME) in merged:
         raise LowrollError(
-            f"{model} has this adapter merged in already, so it would count twice. Give the model "
-            "that the run started from, with this checkpoint as the adapter."
+            f"{model} has this adapter merged in already, so it would count twice. Give it alone, "
+            "or give the adapter with the model that it was trained on."
         )
+
+
+def record_merge(model: Path, folder: Path) -> None:
+    """Add an adapter to the list of those that a new checkpoint has merged in."""
+    path = model / _MERGED_NAME
+    digests = _MERGED_FORMAT.read(path).digests if path.is_file() else []
+    document = _MERGED_FORMAT.stamp({"digests": [*digests, _digest(folder / WEIGHTS_NAME)]})
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _read_peft_config(folder: Path) -> Any:

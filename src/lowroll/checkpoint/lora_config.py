@@ -12,6 +12,8 @@ from lowroll.errors import LowrollError
 from lowroll.planning.modules import module_of
 from lowroll.weights.lora import LoraFactors
 
+LAYOUT_VERSION = (0, 19, 1)
+"""The first release of PEFT that lays out the factors of stacked experts as lowroll does."""
 _APPLIED = (
     *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform"),
@@ -42,7 +44,11 @@ _NOT_MERGEABLE = {
     "megatron_config": "that makes PEFT import a module that it names",
 }
 _INITS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-_LAYOUT_VERSION = (0, 19, 1)  # the first PEFT to ask which way a stack of experts lies
+_INITS_THAT_PEFT_REPEATS = ("pissa", "olora", "loftq")
+_MERGE_IT = (
+    ", which lowroll does not apply unmerged. Merge it into the unquantized model with `lowroll "
+    "convert MODEL OUT --adapter`, or load it with PEFT and give that as the model."
+)
 _FIRST_INDEX = r"[^.]*"
 
 
@@ -51,11 +57,12 @@ class NeedsMerging(LowrollError):
 
     @classmethod
     def of(cls, folder: Path, what: str) -> "NeedsMerging":
-        return cls(
-            f"The adapter {folder} has {what}, which lowroll does not apply unmerged. Merge it "
-            "into the unquantized model with `lowroll convert MODEL OUT --adapter`, or load it "
-            "with PEFT and give that as the model."
-        )
+        return cls(f"The adapter {folder} has {what}{_MERGE_IT}")
+
+    @property
+    def cause(self) -> str:
+        """The message without its remedy."""
+        return str(self).removesuffix(_MERGE_IT)
 
 
 @dataclass(frozen=True)
@@ -82,10 +89,10 @@ class LoraConfig:
         return self.raw.get("base_model_name_or_path", str) or None
 
     @property
-    def takes_stacks_for_transposed(self) -> bool:
-        """Whether an early PEFT saved it, which took every stack of experts for [E, K, N]."""
+    def peft_version(self) -> tuple[int, ...]:
+        """The release of PEFT that saved it. This is empty for early ones, which did not say."""
         numbers = re.findall(r"\d{1,9}", self.raw.get("peft_version", str, ""))
-        return tuple(map(int, numbers[:3])) < _LAYOUT_VERSION
+        return tuple(map(int, numbers[:3]))
 
     def rank(self, name: str) -> float:
         """Return the rank of a module's or a parameter's adapter."""
@@ -166,9 +173,16 @@ def _refuse_other_features(raw: JsonSection) -> None:
     if raw.get("bias", str, "none") != "none":
         raise NeedsMerging.of(folder, "trained biases (bias)")
     init = raw.values.get("init_lora_weights")
-    if (init.lower() if isinstance(init, str) else init) not in _INITS_THAT_KEEP_THE_BASE:
-        what = f"an initialization that changed the base weights (init_lora_weights {init!r:.40})"
+    init = init.lower() if isinstance(init, str) else init
+    if init in _INITS_THAT_PEFT_REPEATS:
+        what = f"an initialization that changed the base weights (init_lora_weights {init})"
         raise NeedsMerging.of(folder, what)
+    if init not in _INITS_THAT_KEEP_THE_BASE:
+        reason = (
+            "the base weights may have been changed by it, in a way that cannot be repeated. Save "
+            "it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion"
+        )
+        raise raw.error("init_lora_weights", reason)
     for key, value in raw.values.items():
         if value and key not in (*_APPLIED, *_WITHOUT_EFFECT):
             feature = _MERGEABLE.get(key, "a setting that this release does not know")
@@ -188,7 +202,7 @@ def config_document(
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "peft_version": ".".join(map(str, _LAYOUT_VERSION)),
+        "peft_version": ".".join(map(str, LAYOUT_VERSION)),
         "base_model_name_or_path": base_model,
         "inference_mode": True,
         "r": rank,

@@ -24,7 +24,7 @@ from lowroll.checkpoint.adapters import (
     read_base_info,
 )
 from lowroll.checkpoint.files import open_safetensors
-from lowroll.checkpoint.lora_config import LoraConfig, NeedsMerging, config_document
+from lowroll.checkpoint.lora_config import LAYOUT_VERSION, LoraConfig, NeedsMerging, config_document
 from lowroll.errors import LowrollError, short_list, short_message
 from lowroll.kernels import check_tensor
 from lowroll.planning import Entry, Plan, Role, meta_model
@@ -144,12 +144,15 @@ class _Pair:
         return experts if self.is_stack else 1, outputs * parts, inputs
 
 
-def read_lora(folder: str | os.PathLike[str], config: PreTrainedConfig, plan: Plan) -> Lora:
+def read_lora(
+    folder: str | os.PathLike[str], config: PreTrainedConfig, plan: Plan, with_towers: bool = False
+) -> Lora:
     """Read plain LoRA adapters for the model that has this configuration and plan.
 
     `folder` is whatever `adapter_folder` takes. `NeedsMerging` refuses any other kind of adapter.
+    The adapters of a vision or audio tower are of that kind `with_towers`, and else are left out.
     """
-    return _Reader(adapter_folder(folder), config, plan).read()
+    return _Reader(adapter_folder(folder), config, plan).read(with_towers)
 
 
 class _Reader:
@@ -163,9 +166,9 @@ class _Reader:
         for entry in plan.entries:
             self._by_holder[text_name(_holder(entry.name))].append(entry)
 
-    def read(self) -> Lora:
+    def read(self, with_towers: bool) -> Lora:
         info = read_base_info(self._folder)
-        pairs = list(self._pairs())
+        pairs = list(self._pairs(with_towers))
         if not pairs:
             raise LowrollError(f"The adapter {self._folder} adapts no layer of the language model.")
         self._check_targets([pair for pair in pairs if pair.entry.role is Role.LINEAR])
@@ -208,12 +211,14 @@ class _Reader:
             wrappers[module].append((own["A"], own["B"]))
         return wrappers
 
-    def _pairs(self) -> Iterator[_Pair]:
+    def _pairs(self, with_towers: bool) -> Iterator[_Pair]:
         """Find a place for each A and B. Those of a tower, which an engine never runs, get none."""
         towers = []
         for module, tensors in self._wrappers().items():
             places = self._places(module)
             in_tower = any(entry.role is Role.TOWER for _, entry, _, _ in places)
+            if in_tower and with_towers:
+                raise NeedsMerging.of(self._folder, f"factors for {module}, which is in a tower")
             if in_tower or is_tower_tensor(self._plan.model_type, module):
                 towers.append(module)
                 continue
@@ -274,9 +279,11 @@ class _Reader:
             _, outputs, inputs = pair.shape
             if outputs != inputs:
                 return pair.a.shape[-1:] == (outputs,)
-        if self._settings.takes_stacks_for_transposed:
-            return any(not pair.entry.transposed for pair in stacks)
-        return _is_swapped_by_peft([pair.entry for pair in stacks], self._config)
+        entries = [pair.entry for pair in stacks]
+        if (version := self._settings.peft_version) < (0, 19):  # All were taken for [E, K, N].
+            return any(not entry.transposed for entry in entries)
+        # 0.19.0 read a module's `is_transposed` the wrong way round.
+        return _is_swapped_by_peft(entries, self._config) != (version < LAYOUT_VERSION)
 
     def _factors(self, pair: _Pair, is_swapped: bool) -> LoraFactors:
         """Undo PEFT's layout, and refuse shapes that are not the model's and the config's."""

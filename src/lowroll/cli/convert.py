@@ -1,7 +1,8 @@
 """The command `lowroll convert`."""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
@@ -10,6 +11,9 @@ from lowroll.cli.calibration import calibration_prompts
 from lowroll.cli.devices import choose_device
 from lowroll.cli.plan import plan_summary
 from lowroll.cli.sizes import parse_bytes
+
+if TYPE_CHECKING:
+    from lowroll.weights.merge_error import MergeReport
 
 FORMAT_VERSION = 1
 
@@ -76,6 +80,7 @@ def convert(
                 "format_version": FORMAT_VERSION,
                 "model": model,
                 "adapter": adapter and str(adapter),
+                "merge": result.merge and asdict(result.merge),
                 "format": plan.format,
                 "path": str(result.path),
                 "dialect": result.dialect,
@@ -99,3 +104,19 @@ def convert(
     details = f" ({result.dialect} dialect, activations {result.activations})"
     terminal.echo(f"Wrote {result.path} in {plan.format}{details if result.dialect else ''}.")
     terminal.echo(plan_summary(plan, result.bytes_before, result.bytes_after))
+    if result.merge:
+        _print_merge(result.merge)
+
+
+def _print_merge(merge: "MergeReport") -> None:
+    from lowroll.planning.plans import HEAD_SUFFIX
+
+    terminal.echo(
+        f"Merged the adapter into {merge.matrices:,} tensors of the {merge.into} source. Rounding "
+        f"kept {merge.kept:.1%} of its update, with an error of {merge.error:.1%} of its norm."
+    )
+    if merge.trained_on and merge.trained_on.removesuffix(HEAD_SUFFIX) not in (merge.into, "bf16"):
+        terminal.echo(
+            f"It was trained beside the weights in {merge.trained_on}, not those of the source. "
+            "For the trained policy itself, run the source in that format with --adapter."
+        )

@@ -172,6 +172,7 @@ def evaluate(
     if as_json:
         header = {"format_version": FORMAT_VERSION, "model": models[0].name, "task": eval_task.name}
         header |= {"questions": count, "fixed_shots": fixed_shots, "max_tokens": max_tokens}
+        header |= {"adapter": str(adapter)} if adapter else {}
         terminal.echo_json({**header, "results": results})
         return
     if prompts:

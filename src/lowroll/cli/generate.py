@@ -100,6 +100,7 @@ def generate(
     if as_json:
         records = [_record(r, rows[i // n].prompt, experts) for i, r in enumerate(rollouts)]
         header = {"format_version": FORMAT_VERSION, "model": model, "format": engine.plan.format}
+        header |= {"adapter": str(adapter)} if adapter else {}
         terminal.echo_json({**header, "sampling": sampling.document(), "rollouts": records})
         return
     for index, rollout in enumerate(rollouts):

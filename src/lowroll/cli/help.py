@@ -9,6 +9,7 @@ from typer import Exit
 from typer.core import TyperCommand, TyperGroup
 
 from lowroll.cli.options import FORMATS
+from lowroll.cli.runs import resolve_runs
 
 FORMAT_LIST = f"Formats: {FORMATS}, bf16 or a plan's .json."
 _WIDEST_TERM = 22  # A longer flag has its text on the next line.
@@ -101,6 +102,10 @@ class _PlainHelp:
 
 class Subcommand(_PlainHelp, TyperCommand):
     """One of lowroll's commands."""
+
+    def invoke(self, ctx: Any) -> Any:
+        resolve_runs(ctx)
+        return super().invoke(ctx)
 
 
 class RootCommand(_PlainHelp, TyperGroup):

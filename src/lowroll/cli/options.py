@@ -18,7 +18,9 @@ ACTIVATIONS = (
     "and fast on a CPU)."
 )
 
-ModelName = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face Hub name or a folder.")]
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A Hugging Face Hub name, a folder or a training run.")
+]
 Format = Annotated[str, Option("--format", help=f"{FORMATS}, bf16 or a plan's .json.")]
 Activations = Annotated[str | None, Option(help=ACTIVATIONS)]
 KvFormat = Annotated[str, Option(help="The KV cache's format: bf16, fp8 or fp32.")]
@@ -55,7 +57,7 @@ StoredFormat = Annotated[
 ]
 Adapter = Annotated[
     Path | None,
-    Option(metavar="DIR", help="A LoRA adapter in peft's layout, merged in fp32 as in training."),
+    Option(metavar="DIR", help="A LoRA adapter in PEFT's layout: a folder, a run or a Hub name."),
 ]
 ChatTemplateKwargs = Annotated[
     str | None,

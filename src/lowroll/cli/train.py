@@ -90,14 +90,15 @@ def train(
 
 def _resume_hint(folder: Path) -> str:
     """Say what an interrupted run has kept, and what the same command would do now."""
-    from lowroll.train import checkpoints, run_folder
+    from lowroll.train import run_folder
+    from lowroll.utils import runs
 
     rows = run_folder.read_metrics(folder)
     recorded = int(rows[-1][run_folder.STEP]) if rows else 0
-    if latest := checkpoints.latest(folder):
+    if latest := runs.latest(folder):
         return (
             f"The checkpoint {latest} is kept, and the metrics up to step {recorded}. The same "
-            f"command resumes after step {checkpoints.step_of(latest)}."
+            f"command resumes after step {runs.step_of(latest)}."
         )
     metrics = f" The metrics up to step {recorded} are kept in {folder}." if recorded else ""
     return (

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lowroll.checkpoint import Checkpoint, Inventory
-from lowroll.checkpoint.adapters import adapter_files, load_with_adapter
+from lowroll.checkpoint.adapters import adapter_files, record_merge
 from lowroll.checkpoint.files import config_path, file_signatures
 from lowroll.checkpoint.reader import check_before_download
 from lowroll.checkpoint.writer.ignore_list import ignore_list
@@ -22,17 +22,14 @@ from lowroll.checkpoint.writer.shard_files import SHARD_SIZE
 from lowroll.checkpoint.writer.source import open_source
 from lowroll.checkpoint.writer.spec import OutputSpec, output_spec
 from lowroll.compat.caveats import caveats
+from lowroll.conversion.merging import open_adapter, report_merge
 from lowroll.conversion.staging import Staging
 from lowroll.errors import LowrollError, check_integer, short_list
 from lowroll.kernels import kernel_device
 from lowroll.planning import Entry, Format, Model, Plan, Precision, meta_model, read_config
 from lowroll.utils.isolation import isolated, warn
-from lowroll.utils.progress import Advance
 from lowroll.weights import CalibratedScales
-
-_KEEP_THE_ADAPTER = (
-    "To keep all of it, use the base model with the adapter, or quantize those tensors."
-)
+from lowroll.weights.merge_error import MergeReport
 
 
 @dataclass(frozen=True)
@@ -51,6 +48,7 @@ class Conversion:
         bytes_resumed: how much of that an interrupted run had written.
         calibration: lines on how well the prompts covered the model, if there were any.
         caveats: the targets that would load it wrongly. Each was also given as a warning.
+        merge: if an adapter was merged, what into, and what rounding cost.
     """
 
     path: Path
@@ -64,6 +62,7 @@ class Conversion:
     bytes_resumed: int
     calibration: list[str]
     caveats: list[str]
+    merge: MergeReport | None = None
 
 
 @isolated()
@@ -92,7 +91,8 @@ def convert(
             be quantized already.
         out: the folder to make.
         format: one of those that `quantize` takes, or `bf16`, which dequantizes; or a plan.
-        adapter: a folder to merge in first, as for `Engine`. The model must then fit in memory.
+        adapter: as for `Engine`, but merged into the source's weights in fp32 before they are
+            rounded. For an adapter that is more than plain LoRA, the model must fit in memory.
         dialect: `fp8`, `modelopt`, `compressed-tensors` or `mxfp4`; the default suits the format.
         activations: what targets are told to do with inputs, as for `Engine`.
         calibration: prompts, as for `Engine.generate`, from which static and KV scales are found.
@@ -118,14 +118,17 @@ def convert(
     source_files = []
     if isinstance(model, str | os.PathLike):
         check_before_download(model, read_config(model))
+    opened = None
     if adapter is not None:
-        source_files = adapter_files(adapter)
-        staging.check(source_files)
+        staging.check(adapter_files(adapter))
         base = meta_model(read_config(model))
         base_plan = output_spec(base, precision, dialect).plan
-        policy = load_with_adapter(model, adapter)
-        source_files += open_source(model, base, base_plan).files
-        model = policy
+        opened = open_adapter(model, adapter, base_plan)
+        if isinstance(model, str | os.PathLike):
+            source_files = adapter_files(opened.folder)
+        if opened.model is not model:
+            source_files += open_source(model, base, base_plan).files
+        model = opened.model
     hf_model = meta_model(read_config(model, download=True))
     spec = output_spec(hf_model, precision, dialect)
     if calibration is not None and not spec.needs_scales:
@@ -134,6 +137,9 @@ def convert(
         staging.check([config_path(model)])
 
     source = open_source(model, hf_model, spec.plan)
+    unmerged = None
+    if opened and opened.lora:
+        source, unmerged = source.merged_with(opened.lora, spec.plan), opened.folder
     source_files += source.files
     staging.check(source_files)
     checkpoint = source.checkpoint
@@ -152,13 +158,16 @@ def convert(
                 record.scales = _stored_scales(checkpoint, inventory, spec)
             else:
                 record.scales, record.calibration = _calibrate(
-                    model, spec, precision, calibration, lambda n: report("calibrating", n, None)
+                    model, unmerged, spec, precision, calibration, report
                 )
-        jobs = list(WritePlanner(checkpoint, inventory, spec, device).jobs(record.scales))
+        sums = record.update_sums
+        planner = WritePlanner(checkpoint, inventory, spec, device, source.unmerged, sums)
+        jobs = list(planner.jobs(record.scales))
         files, resumed = staging.write(jobs, shard_size, record, partial(report, "writing"))
         source.write_metadata(staging.folder, quantization_config)
+        if opened:
+            record_merge(staging.folder, opened.folder)
         staging.publish()
-    source.warn_of_rounding(spec.plan, _KEEP_THE_ADAPTER)
 
     return Conversion(
         path=staging.out,
@@ -172,6 +181,7 @@ def convert(
         bytes_resumed=resumed,
         calibration=record.calibration,
         caveats=warnings,
+        merge=report_merge(source, opened, sums.values(), spec.plan),
     )
 
 
@@ -206,12 +216,23 @@ def _stored_scales(source: Checkpoint, inventory: Inventory, spec: OutputSpec) -
 
 
 def _calibrate(
-    model: Model, spec: OutputSpec, precision: Precision, prompts: Iterable[Any], progress: Advance
+    model: Model,
+    adapter: Path | None,
+    spec: OutputSpec,
+    precision: Precision,
+    prompts: Iterable[Any],
+    report: Callable[[str, int, int | None], None],
 ) -> tuple[CalibratedScales, list[str]]:
     """Run the model on the prompts. Return the scales, and the report on their coverage."""
     from lowroll.engine import Engine
 
-    engine = Engine(model, **precision.keywords, calibration=prompts, progress=progress)
+    engine = Engine(
+        model,
+        **precision.keywords,
+        adapter=adapter,
+        calibration=prompts,
+        progress=lambda tokens: report("calibrating", tokens, None),
+    )
     assert engine.calibration
     scales = engine.calibration.scales
     static = (entry for entry in spec.plan.entries if entry.activations == "static")

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -22,6 +22,7 @@ from lowroll.utils.files import fsync, is_draft, translate_io_errors, write_text
 from lowroll.utils.isolation import warn
 from lowroll.utils.memory import format_bytes
 from lowroll.weights import CalibratedScales
+from lowroll.weights.merge_error import UpdateSums
 
 _LOCK = "lock"
 _STATE = "state.json"
@@ -38,11 +39,13 @@ class ResumeRecord:
         jobs_done: the number of jobs whose tensors are on the disk.
         scales: the calibrated scales, so that calibration runs only once.
         calibration: the lines of its report.
+        update_sums: what rounding has cost an adapter in those jobs, by fused group.
     """
 
     jobs_done: int
     scales: CalibratedScales
     calibration: list[str]
+    update_sums: dict[str, UpdateSums] = field(default_factory=dict)
 
 
 @dataclass

@@ -47,7 +47,7 @@ class Engine(Handle):
         format: one of those that `quantize` takes, or `bf16`; or a plan, or its file. By default
             the model is held as it is stored: a quantized checkpoint in its own codes, and any
             other in BF16.
-        adapter: a LoRA adapter in PEFT's layout: its folder, or a run or checkpoint that has one.
+        adapter: a LoRA adapter in PEFT's layout: a folder, a Hub name, a run or a checkpoint.
             It is applied unmerged, on any base. One that `lowroll train` trained merged is merged
             in fp32 before quantizing, as it was then.
         activations: how the input of a quantized layer is quantized. `dynamic` (the default for

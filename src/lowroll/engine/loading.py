@@ -15,6 +15,7 @@ from lowroll.checkpoint import Checkpoint
 from lowroll.checkpoint.adapters import (
     adapter_files,
     adapter_folder,
+    check_not_merged_in,
     load_with_adapter,
     read_base_info,
 )
@@ -87,6 +88,7 @@ class ModelLoader:
         if folder and read_base_info(folder).merged:
             self._model = load_with_adapter(model, folder)
         elif folder:
+            check_not_merged_in(model, folder)
             bf16_plan = planning.make_plan(planning.meta_model(self.config))
             self.lora = read_lora(folder, self.config, bf16_plan)
         if self._model is not model or not (isinstance(model, nn.Module) or is_folder(model)):

@@ -1,7 +1,10 @@
 """Getting from a Hub name, a folder or a transformers model to its config and meta model."""
 
 import copy
+import json
 import os
+import shlex
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ from lowroll.errors import LowrollError, short_message, suggestion
 from lowroll.planning import old_transformers, ties
 from lowroll.planning.publishers import restate_config
 from lowroll.utils.isolation import isolated
+from lowroll.utils.runs import latest_if_run
 
 Model = str | os.PathLike[str] | nn.Module
 """A Hub name, a folder, or a transformers model in any of its usual wrappers."""
@@ -90,6 +94,11 @@ def unwrap_model(model: object) -> PreTrainedModel:
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 return module
+            if hasattr(type(module), "lora"):
+                raise LowrollError(
+                    "A LoRA policy holds only adapters, and this needs a whole model. Save them "
+                    "with save_pretrained, and give the base model with adapter= or --adapter."
+                )
     raise LowrollError(f"The model must be a transformers model, not {type(model).__name__}.")
 
 
@@ -111,12 +120,8 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
             f"A model is a Hub name, a folder or a transformers model, not {type(model).__name__}."
         )
     path = fetch(model, "config.json")
-    if path is None and find_local(model, "adapter_config.json"):
-        raise LowrollError(
-            f"{os.fspath(model)} holds an adapter, not a model. Name the model that it was trained "
-            "on, and give this folder as adapter= or --adapter."
-        )
     if path is None:
+        _refuse_adapter_or_run(model)
         raise LowrollError(
             f"Found no config.json for the model {os.fspath(model)!r}. Give a folder that holds "
             "one, or check the name and that the Hugging Face Hub can be reached."
@@ -132,6 +137,31 @@ def read_config(model: Model, download: bool = False) -> PreTrainedConfig:
         raise
     except Exception as error:  # transformers reports a bad value by whatever it trips over
         raise LowrollError(f"Cannot read {path}: {short_message(error)}") from error
+
+
+def _refuse_adapter_or_run(model: str | os.PathLike[str]) -> None:
+    """Say what to give in place of an adapter or a training run, if that is what a model is."""
+    checkpoint = latest_if_run(model)
+    if checkpoint and (checkpoint / "config.json").is_file():
+        raise LowrollError(f"{model} is a training run. Give its latest checkpoint, {checkpoint}.")
+    found = (find_local(checkpoint or model, f"{at}adapter_config.json") for at in ("", "adapter/"))
+    if config := next(filter(None, found), None):
+        base = _recorded(config, "base_model_name_or_path") or "MODEL"
+        format = _recorded(config.with_name("base_model.json"), "format")
+        flags = shlex.join(["--adapter", os.fspath(model)])
+        held = f" --format {format}" if format.isidentifier() else ""
+        raise LowrollError(
+            f"{model} holds an adapter, not a model. Give it as adapter= beside the model that it "
+            f"was trained on, as in `lowroll serve {shlex.quote(base)}{held} {flags}`, or merge "
+            f"the two with `lowroll convert {shlex.quote(base)} OUT {flags}`."
+        )
+
+
+def _recorded(path: Path, key: str) -> str:
+    """Read a string from a JSON file for a message, which does without it if that fails."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        return str(json.loads(path.read_bytes())[key] or "")[:500]
+    return ""
 
 
 def _has_tied_head(config: PreTrainedConfig) -> bool:

@@ -6,7 +6,6 @@ resuming needs in `trainer/`. It is written as `checkpoints/partial`, and rename
 """
 
 import hashlib
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,7 @@ from lowroll.train.saving import SHARD_BYTES, has_adapters, save_policy
 from lowroll.train.trainer import PolicyTrainer
 from lowroll.utils.documents import DocumentFormat, LaterVersion
 from lowroll.utils.files import fsync, publish, translate_io_errors
+from lowroll.utils.runs import published
 from lowroll.weights.merging import local_tensor
 
 
@@ -65,22 +65,6 @@ _STATE_FORMAT = DocumentFormat("a trainer's state", TrainerState, version=2)
 _STATE_JSON = "trainer/state.json"
 
 
-def step_of(checkpoint: Path) -> int:
-    """Read a checkpoint's step from its name, without opening or verifying it."""
-    return int(checkpoint.name.removeprefix("step-"))
-
-
-def _published(run: Path) -> list[Path]:
-    """List a run's checkpoints, oldest first."""
-    paths = run.glob("checkpoints/*")
-    return sorted((path for path in paths if re.fullmatch("step-[0-9]+", path.name)), key=step_of)
-
-
-def latest(run: Path) -> Path | None:
-    """Find the newest checkpoint in a run's folder, if it has one."""
-    return max(_published(run), key=step_of, default=None)
-
-
 def save(
     run: Path, trainer: PolicyTrainer, tokenizer: PreTrainedTokenizerBase, step: int, drawn: int
 ) -> None:
@@ -110,7 +94,7 @@ def save(
                 state = TrainerState(step=step, drawn=drawn, updates=updates, files=files)
                 (draft / _STATE_JSON).write_text(state.model_dump_json(), encoding="utf-8")
                 publish(draft, draft.with_name(f"step-{step:06d}"))
-                for old in _published(run)[: -trainer.config.checkpoint.keep]:
+                for old in published(run)[: -trainer.config.checkpoint.keep]:
                     shutil.rmtree(old.rename(draft))  # so that half of one is never taken for whole
         finally:
             if ranks.is_rank_zero:

@@ -19,6 +19,7 @@ from lowroll.train.run_folder import STEP, RunFolder, input_digests, open_run_fo
 from lowroll.train.sampling import Metrics, RolloutGroup
 from lowroll.train.task import Task, open_task
 from lowroll.train.trainer import PolicyTrainer
+from lowroll.utils import runs
 from lowroll.utils.isolation import warn
 from lowroll.utils.progress import Progress
 
@@ -79,7 +80,7 @@ class Run:
     logger: RunLogger
 
     def __post_init__(self) -> None:
-        self._checkpoint = checkpoints.latest(self.folder.path)
+        self._checkpoint = runs.latest(self.folder.path)
         self._resumed = checkpoints.read_state(self._checkpoint) if self._checkpoint else None
         self.global_step = self._resumed.step if self._resumed else 0
         self.folder.check_resume(self.global_step, self.task.digests)

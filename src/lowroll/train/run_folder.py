@@ -26,10 +26,11 @@ from lowroll.train.sampling import Metrics, RolloutGroup
 from lowroll.utils.documents import DocumentFormat, read_journal
 from lowroll.utils.files import fsync, is_draft, translate_io_errors, write_text_atomically
 from lowroll.utils.isolation import warn
+from lowroll.utils.runs import RUN_JSON
 
 STEP = "training/global_step"
 PLOT = "plot.png"
-_RUN_JSON = "run.json"
+
 _METRICS = "metrics.jsonl"
 _SAMPLES = "samples"
 _LOCK = ".lock"
@@ -70,9 +71,9 @@ _RUN_FORMAT = DocumentFormat("a run's settings", RunInfo, version=2)
 
 def read_run_info(run: Path) -> RunInfo:
     """Read the run.json of a run's folder."""
-    if not (run / _RUN_JSON).exists():
-        raise LowrollError(f"{run} is not a run: it has no {_RUN_JSON}.")
-    info = _RUN_FORMAT.read(run / _RUN_JSON)
+    if not (run / RUN_JSON).exists():
+        raise LowrollError(f"{run} is not a run: it has no {RUN_JSON}.")
+    info = _RUN_FORMAT.read(run / RUN_JSON)
     if info.format_version == 1 and (run / PLOT).exists():
         info.saved_step = info.config.steps  # only a run that ended, and so saved, has a plot
     return info
@@ -98,7 +99,7 @@ def read_metrics(run: Path) -> list[Metrics]:
 def is_unused(folder: Path) -> bool:
     """Say whether a folder holds nothing but what a run leaves there while it loads."""
     return folder.is_dir() and all(
-        path.name == _LOCK or is_draft(path, _RUN_JSON) for path in folder.iterdir()
+        path.name == _LOCK or is_draft(path, RUN_JSON) for path in folder.iterdir()
     )
 
 
@@ -131,7 +132,7 @@ class RunFolder:
         self.path = path
         self._config = config
         self._writes = writes
-        self._previous = read_run_info(path) if (path / _RUN_JSON).exists() else None
+        self._previous = read_run_info(path) if (path / RUN_JSON).exists() else None
         self._digests = dict[str, str]()
         self._tensorboard: Any = None
 
@@ -214,7 +215,7 @@ class RunFolder:
         folders = (self.path / "earlier" / str(number) for number in count(1))
         archive = next(folder for folder in folders if not folder.exists())
         archive.mkdir(parents=True)
-        for name in (_RUN_JSON, _METRICS):
+        for name in (RUN_JSON, _METRICS):
             shutil.copy2(self.path / name, archive)
         if (self.path / _SAMPLES).is_dir():
             shutil.copytree(self.path / _SAMPLES, archive / _SAMPLES)
@@ -233,7 +234,7 @@ class RunFolder:
                     del fields["config"][section][key]
             text = json.dumps(fields, indent=2)
             with translate_io_errors(self.path):
-                write_text_atomically(self.path / _RUN_JSON, text)
+                write_text_atomically(self.path / RUN_JSON, text)
 
     def add_samples(self, step: int, groups: list[RolloutGroup]) -> None:
         """Write as many of a step's samples as the setting `samples` asks for."""
@@ -277,7 +278,7 @@ def _create_and_lock(path: Path) -> AbstractContextManager[object]:
     """Create a run's folder unless it is one already, and take its lock."""
     with translate_io_errors(path):
         path.mkdir(parents=True, exist_ok=True)
-        if not (is_unused(path) or (path / _RUN_JSON).exists()):
+        if not (is_unused(path) or (path / RUN_JSON).exists()):
             raise LowrollError(f"{path} holds other files than a run's. Give another --out.")
         try:
             return FileLock(path / _LOCK).acquire(timeout=0)

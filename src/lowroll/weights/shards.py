@@ -37,6 +37,11 @@ class WeightShard:
     part: int = 0
     origin: Tensor | None = None
 
+    @property
+    def floats(self) -> Tensor:
+        """The values, dequantized if they are quantized."""
+        return self.values if isinstance(self.values, Tensor) else self.values.dequantize()
+
 
 def split_parts(entry: Entry, stack: Tensor) -> tuple[Tensor, ...]:
     """Return views of gate and up in an entry's [..., N, K], or one view if it is not fused."""

@@ -1,5 +1,6 @@
 """A model in memory, read as if it were a checkpoint."""
 
+import copy
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from lowroll.checkpoint import Checkpoint
 from lowroll.checkpoint.files import TensorHeader, TensorStore
 from lowroll.checkpoint.inventory import take_inventory
+from lowroll.checkpoint.writer.merge import Unmerged
 from lowroll.errors import LowrollError
 from lowroll.planning import Plan, Role
 from lowroll.planning.multimodal import is_tower_tensor
@@ -75,6 +77,15 @@ class InMemoryTensors:
             if origin and (checkpoint := Checkpoint(origin)).quant_config is None:
                 self._files = checkpoint.tensors
                 self.headers |= _skipped_keys(checkpoint.tensors, hf_model, plan)
+
+    @property
+    def unmerged(self) -> Unmerged | None:
+        """The same tensors without their adapters, if they have any."""
+        base = copy.copy(self)
+        base._params = {name: MergedParameter(p.base, []) for name, p in self._params.items()}
+        base._last_read = {}
+        adapted = {name for name, param in self._params.items() if param.adapters}
+        return Unmerged(Checkpoint(base), adapted) if adapted else None
 
     def read(self, name: str) -> Tensor:
         """Return a tensor on the CPU. The last is cached, as a stack is read in several shards."""

@@ -4,7 +4,8 @@ An interrupted conversion records how many jobs are done, so their order is a st
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import tee
 
 import torch
 
@@ -13,11 +14,13 @@ from lowroll.checkpoint.decoding import decode, read_scale
 from lowroll.checkpoint.reader import fused_groups
 from lowroll.checkpoint.writer import encoding
 from lowroll.checkpoint.writer.encoding import OutputWeight, TensorChunk
+from lowroll.checkpoint.writer.merge import Unmerged
 from lowroll.checkpoint.writer.spec import OutputSpec
 from lowroll.formats import QuantizedTensor
 from lowroll.kernels import backend_for, check_finite
 from lowroll.planning import Entry
 from lowroll.weights import CalibratedScales, WeightShard, quantize_weights
+from lowroll.weights.merge_error import UpdateSums
 
 _HOST = torch.device("cpu")
 
@@ -43,12 +46,18 @@ class WritePlanner:
     """The planner of the jobs that turn a checkpoint into the output that `spec` describes.
 
     Matrices are quantized on `device`. All else is done on the host.
+
+    Attributes:
+        unmerged: the checkpoint without its adapter, if the cost of rounding is to be measured.
+        update_sums: where that goes, by fused group, as each job ends.
     """
 
     checkpoint: Checkpoint
     inventory: Inventory
     spec: OutputSpec
     device: torch.device = _HOST
+    unmerged: Unmerged | None = None
+    update_sums: dict[str, UpdateSums] = field(default_factory=dict)
 
     def jobs(self, scales: CalibratedScales) -> Iterator[WriteJob]:
         """Yield a job for each fused group of matrices, each other tensor and the KV scales."""
@@ -76,18 +85,45 @@ class WritePlanner:
         return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def _quantize(self, entries: list[Entry], outputs: list[OutputWeight]) -> Iterator[TensorChunk]:
+        if self.unmerged and any(entry.name in self.unmerged.adapted for entry in entries):
+            shards = self._measured(entries, self.unmerged.checkpoint)
+        else:
+            shards = self._rounded(entries, self._read_group(entries, self.checkpoint))
+        yield from encoding.encode_shards(outputs, shards)
+
+    def _rounded(
+        self, entries: list[Entry], shards: Iterator[WeightShard]
+    ) -> Iterator[WeightShard]:
+        """Quantize a fused group's shards, and bring them to the host."""
         plan = replace(self.spec.plan, entries=tuple(entries))
         device = self.device if any(entry.scheme for entry in entries) else _HOST
-        backend = backend_for(device)
-        shards = quantize_weights(plan, self._read_group(entries), backend, device)
-        on_host = (replace(shard, values=shard.values.to(_HOST)) for shard in shards)
-        yield from encoding.encode_shards(outputs, on_host)
+        for shard in quantize_weights(plan, shards, backend_for(device), device):
+            yield replace(shard, values=shard.values.to(_HOST))
 
-    def _read_group(self, entries: list[Entry]) -> Iterator[WeightShard]:
-        """Stream a fused group from the source, dequantized if its codes cannot be kept."""
-        must_requantize = self._lacks_shared_scale(entries)
+    def _measured(self, entries: list[Entry], unmerged: Checkpoint) -> Iterator[WeightShard]:
+        """Round a group that has an adapter, and beside it the same group without."""
+        # A scale that the group shares changes, even for those in it that have no adapter.
+        shares_scale = any(e.scheme and e.scheme.has_overall_scale for e in entries)
+        base, to_round = tee(self._read_group(entries, unmerged))
+        merged, to_write = tee(self._read_group(entries, self.checkpoint, shares_scale))
+        streams = base, merged, self._rounded(entries, to_round), self._rounded(entries, to_write)
+        dtypes = {entry.name: self._kept_dtype(entry) for entry in entries if not entry.scheme}
+        sums = UpdateSums()
+        for shards in zip(*streams, strict=True):
+            assert len({(s.entry.name, s.first_expert, s.part) for s in shards}) == 1
+            dtype = dtypes.get(shards[0].entry.name, torch.float32)
+            exact, rounded = shards[:2], shards[2:]
+            sums.add(*(s.floats for s in exact), *(s.floats.to(dtype) for s in rounded))
+            yield shards[-1]
+        self.update_sums[entries[0].group] = sums
+
+    def _read_group(
+        self, entries: list[Entry], checkpoint: Checkpoint, must_requantize: bool = False
+    ) -> Iterator[WeightShard]:
+        """Stream a fused group from a source, dequantized if its codes cannot be kept."""
+        must_requantize = must_requantize or self._lacks_shared_scale(entries)
         for entry in entries:
-            for shard in self.checkpoint.read(self.inventory.by_entry[entry.name]):
+            for shard in checkpoint.read(self.inventory.by_entry[entry.name]):
                 if must_requantize and isinstance(shard.values, QuantizedTensor):
                     shard = replace(shard, values=shard.values.dequantize())
                 yield shard

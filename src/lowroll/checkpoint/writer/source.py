@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,13 @@ from lowroll.checkpoint import Checkpoint, Inventory, JsonSection, load_tokenize
 from lowroll.checkpoint.dialects import CONFIG_KEYS, fp8, modelopt
 from lowroll.checkpoint.writer.companions import companions_in, copy_companions, download_companions
 from lowroll.checkpoint.writer.in_memory import InMemoryTensors
+from lowroll.checkpoint.writer.merge import MergedCheckpoint, Unmerged
 from lowroll.errors import short_list
 from lowroll.planning import Model, Plan, unwrap_model
 from lowroll.planning.hf_models import find_local, parse_config
 from lowroll.planning.ties import is_tied
 from lowroll.utils.isolation import warn
+from lowroll.weights.lora import Lora
 from lowroll.weights.merge_error import RoundingLoss
 
 
@@ -34,6 +36,7 @@ class ConversionSource:
         files: all that is read, and so must never be written to; none for a model in memory.
         copy_companions: puts the tokenizer and the like into a folder.
         merge_loss: what rounding loses of any adapter's update; None for a model on disk.
+        unmerged: the same weights without their adapter, if one is merged into them.
     """
 
     checkpoint: Checkpoint
@@ -41,6 +44,14 @@ class ConversionSource:
     files: list[Path]
     copy_companions: Callable[[Path], None]
     merge_loss: RoundingLoss | None = None
+    unmerged: Unmerged | None = None
+
+    def merged_with(self, lora: Lora, plan: Plan) -> "ConversionSource":
+        """Merge adapters into the weights as they stream. Another model's are refused."""
+        if lora.base:
+            lora.check_base(self.checkpoint.fingerprints(plan))
+        unmerged = Unmerged(self.checkpoint, lora.factors.keys())
+        return replace(self, checkpoint=MergedCheckpoint(self.checkpoint, lora), unmerged=unmerged)
 
     def write_metadata(self, folder: Path, quantization_config: dict[str, Any]) -> None:
         """Write the configs and the companion files. `quantization_config` is empty for BF16."""
@@ -116,7 +127,8 @@ def _open_in_memory(
 
     values = _without_quant_config(json.loads(config.to_json_string()))
     tensors = InMemoryTensors(model, hf_model, plan, origin, all_gather)
-    return ConversionSource(Checkpoint(tensors), values, [], write_companions, tensors.merge_loss)
+    merging = tensors.merge_loss, tensors.unmerged
+    return ConversionSource(Checkpoint(tensors), values, [], write_companions, *merging)
 
 
 def _without_quant_config(config: dict[str, Any]) -> dict[str, Any]:
