@@ -44,6 +44,7 @@ class _Place(NamedTuple):
         first_input: where its part of K begins.
         end_input: where that ends.
         output_axis: the axis of the sums along which the outputs lie. It is a constant.
+        unroll: the steps in one turn of the loop along K, also a constant.
     """
 
     matrix: Any
@@ -53,6 +54,7 @@ class _Place(NamedTuple):
     first_input: Any
     end_input: Any
     output_axis: Any
+    unroll: Any
 
 
 @triton.jit
@@ -183,7 +185,7 @@ def _sums(weight: Operand, gate: Operand, x: Operand, at: _Place) -> tuple[tl.te
     TYPE: tl.constexpr = tl.int32 if IS_WHOLE else tl.float32
     total = tl.zeros((_by_output(at.outputs, at) + _by_token(at.tokens, at)).shape, TYPE)
     gates = total
-    for k in range(at.first_input, at.end_input, STEP):
+    for k in tl.range(at.first_input, at.end_input, STEP, loop_unroll_factor=at.unroll):
         inputs = load_rows(x.data, (0, at.tokens), k, x.width, STEP)
         total = _step(total, weight, x, inputs, at, k)
         if gate is not None:
@@ -270,6 +272,7 @@ def _matmul(
     OUTPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUT_AXIS: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     """Compute out[pair] = its matrix @ x[pair // TOP_K], for each of some weights and their outs.
 
@@ -316,7 +319,7 @@ def _matmul(
             gate,
             gate_x,
             gate_bias,
-            _Place(matrix.to(tl.int64), first_output, clamped, tokens, *depth, OUTPUT_AXIS),
+            _Place(matrix.to(tl.int64), first_output, clamped, tokens, *depth, OUTPUT_AXIS, UNROLL),
             limit,
             alpha,
             FUNCTION,
@@ -403,6 +406,7 @@ def multiply(
         OUTPUTS=tile.outputs,
         TOKENS=tile.tokens,
         OUTPUT_AXIS=tile.output_axis,
+        UNROLL=tile.unroll,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

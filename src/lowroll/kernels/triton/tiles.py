@@ -21,6 +21,7 @@ class MatmulTile(NamedTuple):
     output_axis: int
     warps: int
     stages: int
+    unroll: int = 1
 
 
 class AttentionTile(NamedTuple):
