@@ -26,6 +26,7 @@ from lowroll.kernels import (
 )
 
 import gpu_engine
+import gpu_lora
 from gpu_engine import DEVICE, QWEN
 from harness import TOY, show
 
@@ -175,7 +176,8 @@ def main() -> None:
         sys.exit("This needs an NVIDIA GPU, and a torch that was built with CUDA.")
     print("No GPU: these figures mean nothing." if TOY else torch.cuda.get_device_name(DEVICE))
     start = time.perf_counter()
-    for part in (experts, attention, quantizers, gpu_engine.rollouts, gpu_engine.exact_mode):
+    kernels = experts, attention, quantizers
+    for part in (*kernels, gpu_engine.rollouts, gpu_engine.exact_mode, gpu_lora.main):
         part()
         print(f"{time.perf_counter() - start:.0f} s so far\n")
 

@@ -17,6 +17,7 @@ from lowroll.kernels import (
     ActivationQuantizer,
     ExpertWeights,
     Kernels,
+    LowRank,
     reference,
     triton,
 )
@@ -95,6 +96,15 @@ class Side:
             matrices.append(TrainedMatrix(packed, source, view, quantizer, None))
         return matrices
 
+    def adapt(self, name, matrices, rank):
+        """Give stacks of one shape adapters that share their A, and whose B are one tensor."""
+        count, height, width = matrices[0].view(matrices[0].parameter()).shape
+        a = self.leaf(f"{name}.a", count, rank, width, std=width**-0.5)
+        b = self.leaf(f"{name}.b", count, rank, len(matrices) * height, std=rank**-0.5)
+        for matrix, part in zip(matrices, b.split(height, 2), strict=True):
+            matrix.adapter = LowRank(a, part, 0.5)
+            matrix.packed = matrix.packed.adapted(matrix.adapter.detach())
+
     def gradients(self, y, repeats=0):
         """Return the leaves' gradients on the host, having checked that their bits repeat."""
         leaves, dy = list(self.leaves.values()), self.random(*y.shape)
@@ -152,6 +162,7 @@ def experts(
     activations="none",
     biased=False,
     interleaved=False,
+    rank=0,
     **parameter,
 ):
     """Run a block in which every token takes expert 1, and none takes the first or the last.
@@ -174,6 +185,9 @@ def experts(
 
     *gate, up = stacks("gate_up", parts, inner, hidden)
     (down,) = stacks("down", 1, hidden, inner)
+    if rank:
+        side.adapt("gate_up", [*gate, up], rank)
+        side.adapt("down", [down], rank)
     biases = (None,) * 3
     if biased:
         both = side.leaf("gate_up_bias", count, 2 * inner)
@@ -199,8 +213,12 @@ GPT_OSS = {"function": ("gpt_oss", 1.2, 1.702), "biased": True, "interleaved": T
         {"function": ("relu2",), "format": "nvfp4", "shape": (5, 48, 32), "top_k": 3},
         {"format": "mxfp4", "shape": (1, 32, 64), "top_k": 1, "frozen": True},
         {"format": "int8", "shape": (4, 32, 64), "activations": "dynamic"},
+        {"format": "nvfp4", "shape": (4, 32, 64), "rank": 3, "biased": True, "frozen": True},
+        {"format": "fp32", "shape": (4, 24, 40), "rank": 17, "function": ("relu2",)},
     ],
     [
+        {"shape": (16, 768, 2048), "tokens": 301, "top_k": 8, "rank": 16, "frozen": True},
+        {"format": "fp8_block", "activations": "dynamic", "rank": 8, "frozen": True},
         {"shape": (16, 768, 2048), "tokens": 301, "top_k": 8, "format": "fp8_block", "dtype": BF16},
         {"shape": (128, 96, 160), "tokens": 1500, "top_k": 8},
         {**GPT_OSS, "shape": (8, 320, 320), "tokens": 300, "top_k": 4, "dtype": BF16},
@@ -212,10 +230,9 @@ def test_experts(device, settings):
 
 
 def test_experts_take_their_inputs_as_they_were_quantized(device):
-    """Gate and up are recomputed from operands in BF16, after which a few codes are other ones."""
     settings = {"format": "nvfp4", "shape": (4, 64, 64), "tokens": 12}
     assert_like_the_reference(
-        device, functools.partial(experts, activations="dynamic", **settings), 0.04
+        device, functools.partial(experts, activations="dynamic", **settings), IN_BF16
     )
     rounded, plain = Side(reference, CPU), Side(reference, CPU)
     first = rounded.gradients(experts(rounded, activations="dynamic", **settings))

@@ -17,6 +17,7 @@ TESTS = Path(__file__).parents[1]
 SMALL_CASES = r"^(rms_norm|rotary|convolve|sampling \(300|scan.*True|quantize \(nvfp4.*mse)"
 OTHER_CASES = r"|softplus'\)$|^attention \(torch.uint8.*True|^quantize \(fp8_block .*128, 128"
 LARGEST = r"^Qwen3: (fp8_block experts, 4096|nvfp4 experts, 1|attention, 8192|backward)|^DeepSeek"
+ADAPTED = r"^Adapters: qkv, 4096"
 # Groups, whole rows, and 4-bit codes that are decoded to BF16 and to INT8, in the largest tiles.
 INTEGERS = r"^Integers: (int8|int8_channel|int4|nvfp4\+int8) experts, 4096"
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 100: "tcgen05.mma"}
@@ -71,7 +72,7 @@ def assert_integers_use_their_tensor_cores(compiled):
     [(80, True), (89, False), (100, True), pytest.param(89, True, marks=pytest.mark.long)],
 )
 def test_on_other_gpus_every_kernel_compiles_and_matmuls_use_tensor_cores(architecture, is_whole):
-    pattern = f"{SMALL_CASES}{OTHER_CASES}|{LARGEST}" if is_whole else LARGEST
+    pattern = f"{SMALL_CASES}{OTHER_CASES}|{LARGEST}|{ADAPTED}" if is_whole else LARGEST
     compiled = compile_kernels(TRITON, architecture, rf"{pattern}|^Integers: int8 experts, 4096")
     if is_whole:
         assert_has_every_kernel(compiled)
@@ -87,7 +88,7 @@ def test_on_other_gpus_every_kernel_compiles_and_matmuls_use_tensor_cores(archit
 @pytest.fixture(scope="module", params=[OLDEST_TRITON, TRITON], ids=["oldest", "latest"])
 def for_hopper(request):
     """Every kernel compiled for sm_90, with those of Qwen3-30B-A3B at its real shapes."""
-    pattern = f"{SMALL_CASES}{OTHER_CASES}|^Qwen3|^gpt-oss"
+    pattern = f"{SMALL_CASES}{OTHER_CASES}|^Qwen3|^gpt-oss|{ADAPTED}"
     if request.param is OLDEST_TRITON:  # whose wgmmas have had the hazard
         pattern += f"|{INTEGERS}"
     return compile_kernels(request.param, 90, pattern)
@@ -169,6 +170,18 @@ def test_every_integer_format_compiles(triton, architecture):
     compiled = compile_kernels(triton, architecture, pattern)
     assert_integers_use_their_tensor_cores(compiled)
     assert not any(each["spills_in_loop"] for each in compiled)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("triton", "architecture"),
+    [(OLDEST_TRITON, 90), *((TRITON, sm) for sm in SHARED_KIB)],
+    ids=str,
+)
+def test_adapters_compile_in_every_tile_and_their_binaries_are_checked(triton, architecture):
+    compiled = compile_kernels(triton, architecture, "^Adapters", "checked")
+    assert all(x["tensor_cores"] for x in compiled if x["kernel"] in ("_matmul", "_shrink"))
+    assert [x for x in compiled if x["spills_in_loop"] or not x["is_checked"]] == []
 
 
 def test_the_checks_at_first_use_run_the_binaries_that_the_model_will():

@@ -94,6 +94,18 @@ def matmul_cases():
     yield cases.experts_case((FP8,) * 3, SILU, UNBIASED, 70, 131, 8)  # in the largest tiles
 
 
+def adapter_cases():
+    """Ranks below, at and above the tensor cores' 16, on one, some or all of a block's stacks."""
+    nvfp4 = held_as("nvfp4", "none")
+    yield cases.linear_case(BF16._replace(rank=20), 1, (131, 9), 300)
+    yield cases.linear_case(nvfp4._replace(rank=1), 3, (1,), 48)
+    yield cases.linear_case(held_as("int8_channel", "dynamic")._replace(rank=16), 1, (9,), 70)
+    yield cases.experts_case((nvfp4._replace(rank=4),) * 3, SILU, (True,) * 3, 64, 32, 2)
+    held = FP8._replace(rank=3), FP8._replace(rank=5), FP8
+    yield cases.experts_case(held, SILU, UNBIASED, 70, 40, 0)
+    yield cases.experts_case((BF16._replace(rank=3), BF16, BF16), SILU, UNBIASED, 70, 40, 0)
+
+
 def other_cases():
     yield cases.rms_norm_case(150)
     yield cases.rotary_case(3, 42, 19)
@@ -128,11 +140,12 @@ def other_cases():
 
 def every_case():
     """Return the cases by name."""
-    return {case.name: case for case in (*matmul_cases(), *other_cases())}
+    return {case.name: case for case in (*matmul_cases(), *adapter_cases(), *other_cases())}
 
 
 def further_cases():
     """Return, by name, the cases that only combine paths which `every_case` takes."""
     others = (Held(s, inputs) for s in OTHER_INTEGERS for inputs in (None, quantized_inputs(s)))
     further = (ragged_experts(held) for held in (*HELD, *others) if held not in IN_EXPERTS)
-    return {case.name: case for case in further}
+    adapted = (ragged_experts(held._replace(rank=16)) for held in IN_EXPERTS)
+    return {case.name: case for case in (*further, *adapted)}

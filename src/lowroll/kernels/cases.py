@@ -4,7 +4,7 @@ An expert gets no token, pages are scattered, and unused memory holds NaN.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from lowroll.kernels.interface import (
     ActivationFunction,
     ExpertWeights,
     LayerCache,
+    LowRank,
     PagedBatch,
     StackShape,
     Storage,
@@ -34,18 +35,23 @@ _MOST_TOKENS, _MOST_PAIRS = 1100, 2100  # no kernel changes its tile past these
 
 
 class Held(NamedTuple):
-    """How a weight is held, the scheme of its input if that is quantized, and with which scale."""
+    """How a weight is held, the scheme of its input if that is quantized, and with which scale.
+
+    `rank` is that of its adapter, or 0 if it has none.
+    """
 
     storage: Storage
     inputs: Scheme | None = None
     is_static: bool = False
+    rank: int = 0
 
     def __repr__(self) -> str:
         weights = _describe(self.storage) if isinstance(self.storage, Scheme) else self.storage
         activations = "static" if self.is_static else "dynamic" if self.inputs else "none"
         if self.inputs and self.inputs.is_int8 and not getattr(self.storage, "is_int8", False):
             activations = "int8"
-        return f"{weights}, activations {activations}"
+        adapter = f", rank {self.rank}" if self.rank else ""
+        return f"{weights}, activations {activations}{adapter}"
 
 
 def _describe(value: object) -> str:
@@ -74,7 +80,7 @@ class CaseContext:
 
     def weight(self, shape: StackShape, held: Held) -> Any:
         """Allocate a weight and fill it with random values."""
-        storage, inputs, is_static = held
+        storage, inputs, is_static, rank = held
         quantizer: Any = None
         if inputs:
             scale = StaticScale(inputs, float(inputs.overall_scale(torch.tensor(4.0))))
@@ -89,7 +95,14 @@ class CaseContext:
             matrix = self.normal(1, *shape[1:], scale=shape[2] ** -0.5, on_host=True)
             source = reference.quantize(matrix, storage) if isinstance(storage, Scheme) else matrix
             weight.write(index, source)
-        return weight
+        return weight.adapted(self.adapter(shape, rank)) if rank else weight
+
+    def adapter(self, shape: StackShape, rank: int) -> LowRank:
+        """Draw an adapter that adds about half as much as a weight, in values that BF16 lacks."""
+        count, height, width = shape
+        a = self.normal(count, rank, width, scale=width**-0.5)
+        b = self.normal(count, rank, height, scale=rank**-0.5)
+        return LowRank(a * 1.01, b * 0.99, 0.5)
 
     def in_every_batch(self, run: Callable[[Tensor], list[Tensor]], most: int) -> _Results:
         """Run on _ROWS rows, by their indices, and then on batches that cut or repeat those.
@@ -230,14 +243,17 @@ def experts_case(
     if gate and up and held[0] == held[1]:
         gate.quantizer = up.quantizer
     biases = (ctx.normal(*s[:2]) if has else None for s, has in zip(shapes, biased, strict=True))
-    block = ExpertWeights(gate, up, down, function, tuple(biases))
+    blocks = [ExpertWeights(gate, up, down, function, tuple(biases))]
+    if gate and up and gate.adapter and held[0] == held[1]:  # then the two may share their A
+        shared = replace(gate.adapter, a=up.adapter.a)
+        blocks.append(replace(blocks[0], gate=gate.adapted(shared)))
     x = ctx.normal(_ROWS, hidden)
     weights = ctx.normal(_ROWS, top_k or 1)
     choices = [([3, 2] * top_k)[:top_k]] * (_ROWS - 1) + [([2] * top_k + [1])[1:]]
     ids = ctx.tensor(choices if top_k else [[0]] * _ROWS)
 
     def run(rows: Tensor) -> list[Tensor]:
-        return [ctx.backend.experts(x[rows], ids[rows], weights[rows], block)]
+        return [ctx.backend.experts(x[rows], ids[rows], weights[rows], block) for block in blocks]
 
     return ctx.in_every_batch(run, _MOST_PAIRS // ids.shape[1])
 

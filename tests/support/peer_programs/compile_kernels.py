@@ -19,6 +19,7 @@ from lowroll.kernels import (
     ActivationQuantizer,
     ExpertWeights,
     LayerCache,
+    LowRank,
     PagedBatch,
     cases,
     triton,
@@ -70,27 +71,29 @@ def launch_check(case, device):
     del selftest._thread.case
 
 
-def weight(format, *shape):
+def weight(format, *shape, rank=0):
     """Allocate a weight in a format, which may name its activations, as `nvfp4+int8` does."""
     format, _, activations = format.partition("+")
     scheme = scheme_for(format)
     inputs = scheme and scheme.for_inputs(activations or scheme.activation_choices[0])
     quantizer = inputs and ActivationQuantizer(triton.round_inputs, inputs)
-    return triton.allocate(shape, scheme or torch.bfloat16, quantizer)
+    packed = triton.allocate(shape, scheme or torch.bfloat16, quantizer)
+    a, b = (torch.empty(shape[0], rank, side) for side in shape[:0:-1])
+    return packed.adapted(LowRank(a, b, 2.0)) if rank else packed
 
 
-def experts(format, tokens, count=128, inner=768, hidden=2048, top_k=8, function="silu"):
+def experts(format, tokens, count=128, inner=768, hidden=2048, top_k=8, function="silu", rank=0):
     shapes = [(count, inner, hidden)] * 2 + [(count, hidden, inner)]
     block = ExpertWeights(
-        *(weight(format, *shape) for shape in shapes), ActivationFunction(function)
+        *(weight(format, *shape, rank=rank) for shape in shapes), ActivationFunction(function)
     )
     x = torch.empty(tokens, hidden)
     logits = triton.linear(x, triton.allocate((1, count, hidden), torch.float32))
     triton.experts(x, *triton.route(logits, Routing(top_k=top_k), None), block)
 
 
-def qkv(tokens):
-    weights = [weight("fp8_block", 1, height, 2048) for height in (4096, 512, 512)]
+def qkv(tokens, rank=0):
+    weights = [weight("fp8_block", 1, height, 2048, rank=rank) for height in (4096, 512, 512)]
     triton.linears(torch.empty(tokens, 2048), weights)
 
 
@@ -126,6 +129,12 @@ REAL_CALLS = {
     "Qwen3: bf16 experts, 4096": partial(experts, "bf16", 4096),
     "Qwen3: qkv, 1": partial(qkv, 1),
     "Qwen3: qkv, 4096": partial(qkv, 4096),
+    **{
+        f"Adapters: {format} experts, {tokens}": partial(experts, format, tokens, rank=16)
+        for format in ("bf16", "fp8_block", "nvfp4")
+        for tokens in (1, 512, 4096)
+    },
+    **{f"Adapters: qkv, {tokens}": partial(qkv, tokens, 16) for tokens in (1, 4096)},
     "Qwen3: attention, 1": partial(attention, 1),
     "Qwen3: attention, 8192": partial(attention, 8192),
     "Qwen3: attention in FP8, 1": partial(attention, 1, torch.uint8),

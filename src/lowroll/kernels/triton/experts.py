@@ -11,7 +11,8 @@ from lowroll.kernels import cases
 from lowroll.kernels.interface import ExpertWeights
 from lowroll.kernels.triton import runtime, tiles
 from lowroll.kernels.triton.combine import combine
-from lowroll.kernels.triton.matmul import Dispatch, Gate, multiply
+from lowroll.kernels.triton.matmul import Gate, multiply
+from lowroll.kernels.triton.pairs import Dispatch
 from lowroll.kernels.triton.selftest import checked
 
 _RUN = 1024
@@ -64,9 +65,9 @@ def dispatch_pairs(ids: Tensor, count: int, tokens: int) -> Dispatch:
     return Dispatch(order, bounds, spans, tokens)
 
 
-def sort_pairs(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """List the pairs of `ids` [T, top_k] by expert. Return them, and where each expert's begin."""
-    return dispatch_pairs(ids, count, 128)[:2]
+def sort_pairs(ids: Tensor, count: int) -> Dispatch:
+    """Sort the pairs of `ids` [T, top_k] among so many experts, in tiles that suit their number."""
+    return dispatch_pairs(ids, count, tiles.tokens_for_experts(ids.numel(), count))
 
 
 def _is_dense(ids: Tensor, block: ExpertWeights) -> bool:
@@ -84,9 +85,7 @@ def _sizes(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> tup
 @checked(cases.experts_case, _sizes)
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
     count, _, width = block.up.shape
-    dispatch = None
-    if not _is_dense(ids, block):
-        dispatch = dispatch_pairs(ids, count, tiles.tokens_for_experts(ids.numel(), count))
+    dispatch = None if _is_dense(ids, block) else sort_pairs(ids, count)
     gate_bias, up_bias, down_bias = block.biases
     (hidden,) = multiply(
         x,

@@ -17,10 +17,12 @@ from torch import Tensor
 
 from lowroll.kernels import cases
 from lowroll.kernels.interface import ActivationFunction
-from lowroll.kernels.triton import fp4, numerics, operands, runtime, tiles
+from lowroll.kernels.triton import adapters, fp4, numerics, operands, runtime, tiles
+from lowroll.kernels.triton.adapters import Expansion
 from lowroll.kernels.triton.combine import combine
 from lowroll.kernels.triton.numerics import E2M1, E4M3, INT8, PLAIN, dot, sigmoid
 from lowroll.kernels.triton.operands import Operand, load_coarse, load_rows
+from lowroll.kernels.triton.pairs import Dispatch, cut_into_tiles, locate, pairs_at
 from lowroll.kernels.triton.runtime import ceil_div
 from lowroll.kernels.triton.selftest import checked
 from lowroll.kernels.triton.weights import DeviceWeight
@@ -40,6 +42,7 @@ class _Place(NamedTuple):
         matrix: its matrix within the stack.
         first_output: the first of its rows of that matrix.
         outputs: all of those.
+        pairs: its rows of the result.
         tokens: its rows of the input.
         first_input: where its part of K begins.
         end_input: where that ends.
@@ -50,6 +53,7 @@ class _Place(NamedTuple):
     matrix: Any
     first_output: Any
     outputs: Any
+    pairs: Any
     tokens: Any
     first_input: Any
     end_input: Any
@@ -196,7 +200,15 @@ def _sums(weight: Operand, gate: Operand, x: Operand, at: _Place) -> tuple[tl.te
 
 
 @triton.jit
-def _add_bias(total: tl.tensor, bias: tl.tensor, height: tl.tensor, at: _Place) -> tl.tensor:
+def _add_rest(
+    total: tl.tensor, adapter: Expansion, bias: tl.tensor, height: tl.tensor, at: _Place
+) -> tl.tensor:
+    """Add any adapter's share to the sums, and then any bias."""
+    if adapter is not None:
+        outputs = tl.multiple_of(at.first_output, 16) + tl.arange(0, at.outputs.shape[0])
+        total = adapters.expand(
+            total, adapter, at.matrix, at.pairs, outputs, height, at.output_axis
+        )
     if bias is not None:
         total += _by_output(tl.load(bias + at.matrix * height + at.outputs), at)
     return total
@@ -227,24 +239,26 @@ def _activate(
 def _tile(
     weight: Operand,
     x: Operand,
+    adapter: Expansion,
     bias: tl.tensor,
     gate: Operand,
     gate_x: Operand,
+    gate_adapter: Expansion,
     gate_bias: tl.tensor,
     at: _Place,
     limit: tl.tensor,
     alpha: tl.tensor,
     FUNCTION: tl.constexpr,
 ) -> tl.tensor:
-    """Compute a tile, with its biases and its activation function."""
+    """Compute a tile, with its adapters, its biases and its activation function."""
     if gate_x is None:
         result, gates = _sums(weight, gate, x, at)
     else:
         result, _ = _sums(weight, None, x, at)
         gates, _ = _sums(gate, None, gate_x, at)
-    result = _add_bias(result, bias, weight.height, at)
+    result = _add_rest(result, adapter, bias, weight.height, at)
     if FUNCTION != _NONE:
-        gates = _add_bias(gates, gate_bias, weight.height, at)
+        gates = _add_rest(gates, gate_adapter, gate_bias, weight.height, at)
         result = _activate(gates, result, limit, alpha, FUNCTION)
     return result
 
@@ -254,17 +268,19 @@ def _matmul(
     outs: tl.tuple,
     weights: tl.tuple,
     x: Operand,
+    expansions: tl.tuple,
     bias: tl.tensor,
     gate: Operand,
     gate_x: Operand,
+    gate_adapter: Expansion,
     gate_bias: tl.tensor,
-    order: tl.tensor,
-    spans: tl.tensor,
-    rows: tl.tensor,
     across: tl.tensor,
     limit: tl.tensor,
     alpha: tl.tensor,
     FUNCTION: tl.constexpr,
+    order: tl.tensor,
+    spans: tl.tensor,
+    rows: tl.tensor,
     COUNT: tl.constexpr,
     TOP_K: tl.constexpr,
     PARTS: tl.constexpr,
@@ -276,23 +292,22 @@ def _matmul(
 ) -> None:
     """Compute out[pair] = its matrix @ x[pair // TOP_K], for each of some weights and their outs.
 
-    Their outputs together fill `across` tiles. Without `order`, the pairs take the COUNT matrices
-    in turn, so each gets as many `rows`. With it, each of the `spans` has up to SPAN pairs. Without
-    `gate_x`, the gate reads `x`. With PARTS, each part of K has a row of `out`.
+    Their outputs together fill `across` tiles. Each has an adapter among the `expansions`, unless
+    those are None. Without `gate_x`, the gate reads `x`. With PARTS, each part of K has a row of
+    `out`.
     """
     if order is None:
         band = tl.program_id(0) // (_BAND * across) * _BAND
         within = tl.program_id(0) % (_BAND * across)
         size = tl.minimum(tl.num_programs(0) // across - band, _BAND)
         tile, first_output = band + within % size, within // size * OUTPUTS
-        matrix, first, end = tile % COUNT, tile // COUNT * TOKENS, rows
     else:
         tile, first_output = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS
-        span = spans + tile // (SPAN // TOKENS) * 3
-        first = tl.load(span + 1) + tile % (SPAN // TOKENS) * TOKENS
-        matrix, end = tl.load(span), tl.load(span + 2)
+    matrix, first, end = locate(tile, spans, rows, COUNT, SPAN, TOKENS)
     out, values, height = outs[0], weights[0].data, weights[0].height
     fine, coarse = weights[0].fine, weights[0].coarse
+    if expansions is not None:
+        inner, b = expansions[0].inner, expansions[0].b
     for index in tl.static_range(1, len(outs)):
         passed = first_output >= height
         first_output -= tl.where(passed, tl.cdiv(height, OUTPUTS) * OUTPUTS, 0)
@@ -301,13 +316,16 @@ def _matmul(
         height = tl.where(passed, weights[index].height, height)
         fine = tl.where(passed, weights[index].fine, fine)
         coarse = tl.where(passed, weights[index].coarse, coarse)
+        if expansions is not None:
+            inner = tl.where(passed, expansions[index].inner, inner)
+            b = adapters.either(passed, b, expansions[index].b)
     if first < end:
         # Lanes past an edge repeat the last row, so that the inner loop needs no mask for them.
         offsets = first + tl.arange(0, TOKENS)
         outputs = tl.multiple_of(first_output, OUTPUTS) + tl.arange(0, OUTPUTS)
-        own = tl.minimum(offsets, end - 1)
-        own = own * COUNT + matrix if order is None else tl.load(order + own)
+        own = pairs_at(offsets, matrix, end, order, COUNT)
         tokens, clamped = (own // TOP_K).to(tl.int64), tl.minimum(outputs, height - 1)
+        place = matrix.to(tl.int64), first_output, clamped, own.to(tl.int64), tokens
         first_input = tl.program_id(1) * _DEPTH if PARTS > 1 else 0
         end_input = first_input + _DEPTH if PARTS > 1 else weights[0].width
         depth = first_input, tl.minimum(end_input, weights[0].width)
@@ -315,11 +333,13 @@ def _matmul(
         result = _tile(
             Operand(values, fine, coarse, height, *weights[0][4:]),
             x,
+            None if expansions is None else Expansion(inner, b, expansions[0].rank),
             bias,
             gate,
             gate_x,
+            gate_adapter,
             gate_bias,
-            _Place(matrix.to(tl.int64), first_output, clamped, tokens, *depth, OUTPUT_AXIS, UNROLL),
+            _Place(*place, *depth, OUTPUT_AXIS, UNROLL),
             limit,
             alpha,
             FUNCTION,
@@ -329,22 +349,6 @@ def _matmul(
         target = out + (own.to(tl.int64) * PARTS + tl.program_id(1))[:, None] * height + outputs
         mask = (offsets < end)[:, None] & (outputs < height)
         tl.store(target, numerics.narrow(result, out.dtype.element_ty), mask)
-
-
-class Dispatch(NamedTuple):
-    """The pairs of a token and an expert, sorted by expert and cut into tiles.
-
-    Attributes:
-        order: [pairs], their indices.
-        bounds: [E + 1], where each expert's begin in `order`.
-        spans: [tiles, 3], each tile's expert, where it begins, and where that expert's pairs end.
-        tokens: the pairs in a tile.
-    """
-
-    order: Tensor
-    bounds: Tensor
-    spans: Tensor
-    tokens: int
 
 
 class Gate(NamedTuple):
@@ -365,27 +369,25 @@ def multiply(
     dtype: torch.dtype = torch.float32,
     parts: int = 1,
 ) -> list[Tensor]:
-    """Multiply [T, K] by some weights that read alike, in one launch, to [pairs × parts, N]."""
+    """Multiply [T, K] by some weights that read alike, in one launch, to [pairs × parts, N].
+
+    Their adapters, if they have any, are of one rank, and take one more launch.
+    """
     main = weights[0]
     count = main.shape[0]
     inputs = main.prepare_input(x)
-    gating: tuple[Any, ...] = None, None, None
+    expansions, gate_adapter = _shrink(x, weights, gate, dispatch)
+    gating: tuple[Any, ...] = None, None, None, None
     if gate:
         gate_x = None if gate.weight.reads_like(main) else gate.weight.prepare_input(x)
-        gating = gate.weight.operand, gate_x, _contiguous(gate.bias)
+        gating = gate.weight.operand, gate_x, gate_adapter, _contiguous(gate.bias)
     pairs = len(dispatch.order) if dispatch else len(x)
     heights = [weight.shape[1] for weight in weights]
     outs = tuple(x.new_empty(pairs * parts, height, dtype=dtype) for height in heights)
     span = dispatch.tokens if dispatch else tiles.tokens_for(pairs // count)
     tile = tiles.matmul_tile(main.operand, inputs, span, gate is not None)
     across = sum(ceil_div(height, tile.outputs) for height in heights)
-    layout: tuple[Any, ...]
-    if dispatch:
-        down = len(dispatch.spans) * span // tile.tokens
-        layout = dispatch.order, dispatch.spans, 0, across
-    else:
-        down = ceil_div(pairs // count, tile.tokens) * count
-        layout = None, None, pairs // count, across
+    down, layout = cut_into_tiles(x, count, dispatch, tile.tokens)
     activation = 0.0, 0.0, _NONE.value
     if function:
         activation = float(function.limit), float(function.alpha), _FUNCTIONS.index(function.name)
@@ -395,22 +397,35 @@ def multiply(
         outs,
         tuple(weight.operand for weight in weights),
         inputs,
+        expansions,
         _contiguous(bias),
         *gating,
-        *layout,
+        across,
         *activation,
-        COUNT=None if dispatch else count,
-        TOP_K=pairs // max(1, len(x)),
+        **layout,
         PARTS=parts,
-        SPAN=span if dispatch else None,
         OUTPUTS=tile.outputs,
-        TOKENS=tile.tokens,
         OUTPUT_AXIS=tile.output_axis,
         UNROLL=tile.unroll,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     return list(outs)
+
+
+def _shrink(
+    x: Tensor, weights: Sequence[DeviceWeight], gate: Gate | None, dispatch: Dispatch | None
+) -> tuple[tuple[Expansion, ...] | None, Expansion | None]:
+    """Apply the first half of the weights' adapters, and of their gate's. None stands for none."""
+    own = [weight.adapter for weight in weights if weight.adapter]
+    if not (gate and gate.weight.adapter):
+        return adapters.shrink(x, own, dispatch) if own else None, None
+    if gate.weight.rank == weights[0].rank:
+        both = adapters.shrink(x, [*own, gate.weight.adapter], dispatch)
+        return both[:-1], both[-1]
+    return _shrink(x, weights, None, dispatch)[0], adapters.shrink(
+        x, [gate.weight.adapter], dispatch
+    )[0]
 
 
 def _contiguous(bias: Tensor | None) -> Tensor | None:
@@ -431,7 +446,7 @@ def _linears(x: Tensor, weights: Sequence[DeviceWeight]) -> list[Tensor]:
         (out,) = multiply(x.reshape(len(x) * count, width), weights)
         # Not a view: layers add their bias in place, which autograd forbids on a Function's view.
         return [out.resize_(len(x), count * height)]
-    if len(weights) == 1 and weights[0].storage is torch.float32 and height <= _NARROW:
+    if len(weights) == 1 and weights[0].held == cases.Held(torch.float32) and height <= _NARROW:
         # A router is too few tiles to fill the GPU, so in every batch its K is cut alike.
         parts = ceil_div(width, _DEPTH.value)
         return [combine(multiply(x, weights, parts=parts)[0].view(len(x), parts, height))]
@@ -443,6 +458,8 @@ def linear(x: Tensor, weight: DeviceWeight) -> Tensor:
 
 
 def linears(x: Tensor, weights: Sequence[DeviceWeight]) -> list[Tensor]:
-    if all(weight.reads_like(weights[0]) and weight.storage != torch.float32 for weight in weights):
+    first = weights[0]
+    is_alike = all(weight.reads_like(first) and weight.rank == first.rank for weight in weights)
+    if is_alike and first.storage != torch.float32:
         return _linears(x, weights)
     return [linear(x, weight) for weight in weights]

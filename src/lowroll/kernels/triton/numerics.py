@@ -83,6 +83,13 @@ def narrow(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Split fp32 into two BF16s whose sum keeps 16 bits of it, for a product in three matmuls."""
+    high = to_bf16(values)
+    return high, to_bf16(values - widen(high))
+
+
+@triton.jit
 def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Multiply in BF16."""
     if INTERPRETED:

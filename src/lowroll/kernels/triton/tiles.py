@@ -73,6 +73,11 @@ def matmul_tile(weight: Operand, x: Operand, tokens: int, is_gated: bool) -> Mat
     return MatmulTile(128, 128, 1, 8, 4)
 
 
+def shrink_stages(device: torch.device) -> int:
+    """Choose the stages of an adapter's first half, each of which takes 32 KiB."""
+    return 4 if _is_roomy(device) else 2
+
+
 def attention_tile(channels: int, pages: torch.Tensor, is_latent: bool) -> AttentionTile:
     """Choose the tile for values of so many channels, a power of two.
 

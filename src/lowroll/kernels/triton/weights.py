@@ -1,5 +1,6 @@
 """Weights on a device, and their inputs in the form that the tensor cores multiply them in."""
 
+import copy
 from dataclasses import replace
 
 import torch
@@ -11,7 +12,7 @@ from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.kernels import cases
 from lowroll.kernels.inputs import ActivationQuantizer
-from lowroll.kernels.interface import StackShape, Storage
+from lowroll.kernels.interface import LowRank, StackShape, Storage
 from lowroll.kernels.triton import fp4, numerics, operands, runtime
 from lowroll.kernels.triton.numerics import E2M1, INT8, PLAIN
 from lowroll.kernels.triton.operands import BLOCK_K, Operand, decode_rows, operand_of
@@ -62,6 +63,8 @@ def _to_bf16(
 
 class DeviceWeight:
     """A stack as it is stored in a checkpoint, on whichever device was torch's default."""
+
+    adapter: LowRank | None = None
 
     def __init__(
         self, shape: StackShape, storage: Storage, quantizer: ActivationQuantizer | None = None
@@ -121,6 +124,16 @@ class DeviceWeight:
             return self._stack[index].float()
         return decode_rows(self.operand, index * self.shape[1], self.shape[1])
 
+    def adapted(self, adapter: LowRank) -> "DeviceWeight":
+        other = copy.copy(self)
+        other.adapter = adapter
+        return other
+
+    @property
+    def rank(self) -> int:
+        """The rank of its adapter, or 0 if it has none."""
+        return self.adapter.a.shape[1] if self.adapter else 0
+
     def as_floats(self) -> Tensor:
         """Return the whole stack [E, N, K]: plain floats as they are held, and codes in BF16."""
         if isinstance(self._stack, Tensor):
@@ -137,13 +150,15 @@ class DeviceWeight:
     def held(self) -> cases.Held:
         """How it and its inputs are held. While calibration runs, those are not quantized."""
         if not self.quantizer or self.quantizer.is_observing:
-            return cases.Held(self.storage)
-        return cases.Held(self.storage, self.quantizer.scheme, self.quantizer.static is not None)
+            return cases.Held(self.storage, rank=self.rank)
+        is_static = self.quantizer.static is not None
+        return cases.Held(self.storage, self.quantizer.scheme, is_static, self.rank)
 
     @property
     def input_dtype(self) -> torch.dtype:
         """The narrowest floats that an input can be handed over in with no change of result."""
-        return torch.float32 if self.quantizer or self.storage is torch.float32 else torch.bfloat16
+        is_wide = self.quantizer or self.adapter or self.storage is torch.float32
+        return torch.float32 if is_wide else torch.bfloat16
 
     def reads_like(self, other: "DeviceWeight") -> bool:
         """Say whether two weights are held alike, and `prepare_input` gives both the same."""

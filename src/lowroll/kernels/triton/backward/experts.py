@@ -1,8 +1,11 @@
 """The gradients of a block of experts. Its launches are as many for any number of experts.
 
 A pair is a token with one of its experts. Between the first step and the last, every tensor has a
-row for each pair, and the pairs are sorted by expert.
+row for each pair, and the pairs are sorted by expert. Gate and up are computed again by the forward
+kernels, on the packed weights. For the inputs' gradients, one stack at a time is decoded.
 """
+
+import functools
 
 import torch
 import triton
@@ -14,6 +17,7 @@ from lowroll.kernels.interface import ActivationFunction, ExpertWeights
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.backward.matmul import project, write_weight_grad
 from lowroll.kernels.triton.experts import sort_pairs
+from lowroll.kernels.triton.matmul import multiply
 from lowroll.kernels.triton.numerics import GELU_CUBIC, GELU_LINEAR, gelu_share, narrow, sigmoid
 from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64
 
@@ -59,6 +63,7 @@ def _gated(
 def _activation_grads(
     d_up: tl.tensor,
     d_gate: tl.tensor,
+    hidden_out: tl.tensor,
     up: tl.tensor,
     gate: tl.tensor,
     d_hidden: tl.tensor,
@@ -70,22 +75,22 @@ def _activation_grads(
     width: tl.constexpr,
     FUNCTION: tl.constexpr,
 ) -> None:
-    """Write the gradients of up and gate, and replace `up` by the activation function's value."""
+    """Write the gradients of up and gate, which come unsorted, and the function's value."""
     rows = arange64(pid64(0) * _ROWS, _ROWS)[:, None]
     columns = arange64(pid64(1) * _COLUMNS, _COLUMNS)[None, :]
     offsets, mask = rows * width + columns, (rows < pairs) & (columns < width)
-    weights = tl.load(topk_weights + tl.load(order + rows, rows < pairs, 0))
-    dy = tl.load(d_hidden + offsets, mask, 0.0) * weights
-    ups = tl.load(up + offsets, mask, 0.0)
+    unsorted = tl.load(order + rows, rows < pairs, 0).to(tl.int64)
+    dy = tl.load(d_hidden + offsets, mask, 0.0) * tl.load(topk_weights + unsorted)
+    ups = tl.load(up + unsorted * width + columns, mask, 0.0)
     if FUNCTION == _RELU2:
         positive = tl.where(ups < 0, 0.0, ups)
         hidden, by_up = positive * positive, 2.0 * positive
     else:
-        gates = tl.load(gate + offsets, mask, 0.0)
+        gates = tl.load(gate + unsorted * width + columns, mask, 0.0)
         hidden, by_gate, by_up = _gated(gates, ups, limit, alpha, FUNCTION)
         tl.store(d_gate + offsets, narrow(dy * by_gate, d_gate.dtype.element_ty), mask)
     tl.store(d_up + offsets, narrow(dy * by_up, d_up.dtype.element_ty), mask)
-    tl.store(up + offsets, hidden, mask)
+    tl.store(hidden_out + offsets, hidden, mask)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -119,6 +124,7 @@ class _SortedPairs:
     """A block's pairs in the order of their experts, and the steps that work on their rows.
 
     Attributes:
+        dispatch: the pairs, as the forward kernels take them.
         order: each row's index among the pairs [T, top_k].
         bounds: the row at which each expert's pairs begin.
         weights: the topk_weights, flattened but not sorted.
@@ -126,7 +132,8 @@ class _SortedPairs:
     """
 
     def __init__(self, ids: Tensor, weights: Tensor, count: int, dtype: torch.dtype) -> None:
-        self.order, self.bounds = sort_pairs(ids, count)
+        self.dispatch = sort_pairs(ids, count)
+        self.order, self.bounds = self.dispatch.order, self.dispatch.bounds
         self.weights = weights.contiguous().flatten()
         self.dtype = dtype
         self._tokens = self.order // ids.shape[1]
@@ -135,19 +142,32 @@ class _SortedPairs:
         """Give each pair its token's row of [T, K], as an operand."""
         return x.to(self.dtype).index_select(0, self._tokens)
 
+    def project(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply each row by its expert's matrix, of [E, inputs, outputs], to fp32."""
+        out = rows.new_empty(len(rows), matrices.shape[2], dtype=torch.float32)
+        return project(out, rows, matrices.to(self.dtype), self.bounds)
+
     def activate(
-        self, outputs: Tensor, d_hidden: Tensor, function: ActivationFunction
+        self,
+        x: Tensor,
+        up_and_gate: list[Projection],
+        d_hidden: Tensor,
+        function: ActivationFunction,
     ) -> tuple[Tensor, Tensor]:
-        """Return the activation of up and any gate, which overwrites up, and their gradients."""
-        up, gate = outputs[0], outputs[-1]
+        """Compute up and any gate from the tokens. Return their activation, and their gradients."""
+        outputs = [
+            multiply(x, [each.weight], bias=each.bias, dispatch=self.dispatch)[0]
+            for each in up_and_gate
+        ]
+        up, gate, hidden = outputs[0], outputs[-1], torch.empty_like(d_hidden)
         pairs, width = up.shape
         grads = up.new_empty(len(outputs), pairs, width, dtype=self.dtype)
         grid = ceil_div(pairs, _ROWS.value), ceil_div(width, _COLUMNS.value)
-        tensors = grads[0], grads[-1], up, gate, d_hidden, self.weights, self.order
+        tensors = grads[0], grads[-1], hidden, up, gate, d_hidden, self.weights, self.order
         limit, alpha = float(function.limit), float(function.alpha)
         scalars = pairs, limit, alpha, width, _FUNCTIONS[function.name].value
         runtime.launch(_activation_grads, grid, *tensors, *scalars)
-        return up, grads
+        return hidden, grads
 
     def write_down_grads(
         self, down: Projection, dy: Tensor, hidden: Tensor, d_hidden: Tensor
@@ -174,30 +194,67 @@ class _SortedPairs:
             write_weight_grad(projection.d_bias[..., None], dy, column[:, None], self.bounds)
 
 
+class _AdapterGrads:
+    """The gradients through one projection's adapter, given the rows `dy` of its output's."""
+
+    def __init__(self, pairs: _SortedPairs, projection: Projection, dy: Tensor) -> None:
+        assert projection.adapter
+        assert projection.d_adapter
+        self._pairs, self._dy = pairs, dy
+        self._a, self._scale = projection.adapter.a.to(pairs.dtype), projection.adapter.scale
+        self._d_a, self._d_b = projection.d_adapter
+        self._d_inner = pairs.project(dy, projection.adapter.b.mT).mul_(self._scale)
+
+    def add_to(self, dx: Tensor, order: Tensor | None = None) -> Tensor:
+        """Add the adapter's share to its input's gradient, whose rows may be in another order."""
+        d_inner = self._d_inner.to(self._pairs.dtype)
+        return project(dx, d_inner, self._a, self._pairs.bounds, order=order, adds=True)
+
+    def write(self, x: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+        """Write the factors' gradients, where each row of the output was multiplied by a weight.
+
+        Returns the adapter's share of those weights' gradients.
+        """
+        pairs = self._pairs
+        inner = pairs.project(x, self._a.mT)
+        write_weight_grad(self._d_a, (self._d_inner * weights).to(pairs.dtype), x, pairs.bounds)
+        scaled = (inner * (weights * self._scale)).to(pairs.dtype)
+        write_weight_grad(self._d_b, scaled, self._dy, pairs.bounds)
+        return (inner * self._d_inner).sum(1)
+
+
 def experts(
     dy: Tensor, x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights
 ) -> tuple[Tensor, Tensor]:
-    up_and_gate = [block.up, block.gate] if block.gate else [block.up]
-    stacks = [projection.weight.as_floats() for projection in (*up_and_gate, block.down)]
-    dtype = torch.float32 if any(s.dtype is torch.float32 for s in stacks) else torch.bfloat16
-    *matrices, down = (stack.to(dtype) for stack in stacks)
-    pairs = _SortedPairs(ids, weights, len(down), dtype)
+    up_and_gate, down = [block.up, block.gate] if block.gate else [block.up], block.down
+    is_wide = any(each.weight.storage is torch.float32 for each in (*up_and_gate, down))
+    dtype = torch.float32 if is_wide else torch.bfloat16
+    pairs = _SortedPairs(ids, weights, down.weight.shape[0], dtype)
 
-    by_quantizer = {projection.quantizer: projection for projection in up_and_gate}
-    inputs = {key: pairs.gather(each.round_input(x)) for key, each in by_quantizer.items()}
-    products = x.new_empty(len(stacks), ids.numel(), down.shape[2])
-    outputs, d_hidden = products[:-1], products[-1]
-    for out, projection, matrix in zip(outputs, up_and_gate, matrices, strict=True):
-        project(out, inputs[projection.quantizer], matrix.mT, pairs.bounds, bias=projection.bias)
     dy_rows = pairs.gather(dy)
-    project(d_hidden, dy_rows, down, pairs.bounds)
-    hidden, d_outputs = pairs.activate(outputs, d_hidden, block.function)
-    d_weights = pairs.write_down_grads(block.down, dy_rows, hidden, d_hidden).view(ids.shape)
-    if block.down.bias is not None:
-        d_weights = d_weights + (dy @ block.down.bias.T).gather(1, ids)
+    through_weight = pairs.project(dy_rows, down.weight.as_floats())
+    adapter = down.adapter and _AdapterGrads(pairs, down, dy_rows)
+    d_hidden = adapter.add_to(through_weight.clone()) if adapter else through_weight
+    hidden, d_outputs = pairs.activate(x, up_and_gate, d_hidden, block.function)
+    d_weights = pairs.write_down_grads(down, dy_rows, hidden, through_weight)
+    if adapter:
+        order = pairs.order.long()
+        shares = adapter.write(hidden.to(dtype), pairs.weights.index_select(0, order)[:, None])
+        d_weights += torch.empty_like(shares).index_copy_(0, order, shares)
+    d_weights = d_weights.view(ids.shape)
+    if down.bias is not None:
+        d_weights = d_weights + (dy @ down.bias.T).gather(1, ids)
 
+    rows_of = functools.cache(lambda quantizer: pairs.gather(quantizer(x) if quantizer else x))
     dx = x.new_empty(ids.numel(), x.shape[1])
-    for index, (projection, matrix) in enumerate(zip(up_and_gate, matrices, strict=True)):
-        pairs.write_grads(projection, d_outputs[index], inputs[projection.quantizer])
-        project(dx, d_outputs[index], matrix, pairs.bounds, order=pairs.order, adds=index > 0)
+    for index, (projection, d_output) in enumerate(zip(up_and_gate, d_outputs, strict=True)):
+        rounded = None if projection.d_weight is None else rows_of(projection.quantizer)
+        pairs.write_grads(projection, d_output, rounded)
+        matrices = projection.weight.as_floats().to(dtype)
+        project(dx, d_output, matrices, pairs.bounds, order=pairs.order, adds=index > 0)
+        del matrices  # before the next stack is decoded
+        if projection.adapter:
+            adapter = _AdapterGrads(pairs, projection, d_output)
+            adapter.write(rows_of(None))
+            adapter.add_to(dx, pairs.order)
     return dx.unflatten(0, ids.shape).sum(1), d_weights

@@ -68,7 +68,6 @@ def _project_rows(
     out_strides: tl.tuple,
     x: tl.tuple,
     matrices: tl.tuple,
-    bias: tl.tensor,
     bounds: tl.tensor,
     order: tl.tensor,
     count: tl.tensor,
@@ -103,8 +102,6 @@ def _project_rows(
         total = _tile_product(
             x, matrices, group, rows, columns, in_group, in_width, 0, inputs, STEP
         )
-        if bias is not None:
-            total += tl.load(bias + group * outputs + columns, in_width, 0.0)[None, :]
         if order is not None:
             rows = tl.load(order + rows, in_group, 0).to(tl.int64)
         target = out + group * out_strides[0] + rows[:, None] * out_strides[1] + columns[None, :]
@@ -159,7 +156,6 @@ def project(
     matrices: Tensor,
     bounds: Tensor | None = None,
     *,
-    bias: Tensor | None = None,
     order: Tensor | None = None,
     adds: bool = False,
 ) -> Tensor:
@@ -167,7 +163,6 @@ def project(
 
     Args:
         out: fp32, with contiguous rows.
-        bias: [E, outputs], which is added.
         order: the row of `out` that each row of x goes to, if that is not its own.
         adds: add to what `out` holds.
     """
@@ -179,8 +174,7 @@ def project(
         grid = ceil_div(count, tile) * across, groups
     else:
         grid = (count // tile + groups) * across, 1
-    bias = None if bias is None else bias.contiguous()
-    tensors = out, _strides(out), _stack(x), _stack(matrices), bias, bounds, order
+    tensors = out, _strides(out), _stack(x), _stack(matrices), bounds, order
     sizes = count, inputs, outputs, groups, power_of_two(groups), adds, tile, step
     runtime.launch(_project_rows, grid, *tensors, *sizes, **_options(out.device))
     return out
