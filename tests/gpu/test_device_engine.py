@@ -188,6 +188,7 @@ def test_a_decode_step_neither_waits_for_the_device_nor_copies_to_it(name, preci
     monkeypatch.setattr(runtime, "launch", launch)
     monkeypatch.setattr(quantizing, "check_finite_shard", lambda part: None)
     monkeypatch.setattr(Element, "holds_nan", lambda *_: False)
+    monkeypatch.setattr("lowroll.model.weights.fingerprints", lambda tensors: {})
     config = read_config(hf_model)
     empty = meta_model(config)
     plan = make_plan(empty, precision)

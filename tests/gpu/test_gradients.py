@@ -400,6 +400,7 @@ def backward_operations(monkeypatch, layers, format):
     monkeypatch.setattr(quantizing, "check_finite_shard", lambda part: None)
     monkeypatch.setattr(shards, "check_tensor", lambda tensor, name: None)
     monkeypatch.setattr(Element, "holds_nan", lambda *_: False)
+    monkeypatch.setattr("lowroll.model.weights.fingerprints", lambda tensors: {})
     monkeypatch.setattr(snapshot, "digest", lambda tensors: b"")
     config = moe_types.config(
         "qwen3_moe",
