@@ -1,4 +1,4 @@
-"""Attention's gradients in torch: their values, and the memory that they take."""
+"""Attention's gradients in torch and on the CPU: their values, and the memory that they take."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ from lowroll import Engine, make_exact
 from lowroll.kernels import LayerCache, cpu
 from lowroll.policy.exact import torch_attention
 from lowroll.policy.exact.attention import TreeBatch
-from lowroll.policy.exact.torch_attention import chunked_gradients, padded_attention
+from lowroll.policy.exact.torch_attention import as_cached, chunked_gradients
 from lowroll.policy.exact.tree import build_prefix_tree
 
 import families
@@ -38,9 +38,20 @@ def test_both_versions_give_the_gradients_of_the_definition(settings, monkeypatc
     _, expected = problem.solution()
     layout = problem.on(torch.device("cpu"))
     assert_close_by_token(chunked_gradients(*layout, problem.dy, *problem.inputs), expected, 1e-5)
-    inputs = [None if x is None else x.clone().requires_grad_() for x in problem.inputs]
-    padded_attention(*layout, *inputs).backward(problem.dy)
-    assert_close_by_token([x.grad for x in inputs if x is not None], expected, 1e-5)
+    queries, keys, values, sinks = problem.inputs
+    cached = as_cached(layout[1], keys, values)
+    found = cpu.attention_gradients(layout[1], problem.dy, queries, *cached, sinks)
+    assert_close_by_token(found, expected, 1e-5)
+
+
+@pytest.mark.parametrize("settings", VARIANTS[:3], ids=str)
+def test_the_cpus_kernel_takes_more_keys_than_it_multiplies_at_a_time(settings):
+    problem = Problem(300, **settings)
+    _, attention = problem.on(torch.device("cpu"))
+    queries, keys, values, sinks = problem.inputs
+    cached = as_cached(attention, keys, values)
+    found = cpu.attention_gradients(attention, problem.dy, queries, *cached, sinks)
+    assert_close_by_token(found, problem.solution()[1], 1e-5)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "llama4"])
@@ -50,7 +61,7 @@ def test_a_model_has_the_same_gradients_in_chunks(name, monkeypatch):
     rollouts = engine.generate([list(range(3, 22)), [3, 4, 9]], n=2, max_tokens=4, ignore_eos=True)
     policy = make_exact(hf_model, engine)
     whole = gradients(policy, rollouts)
-    monkeypatch.setattr(torch_attention, "_PADDED_SCORES", 0)
+    monkeypatch.delattr(cpu, "attention_gradients")
     monkeypatch.setattr(torch_attention, "_CHUNK_QUERIES", 7)
     assert_gradients_match(gradients(policy, rollouts), whole, 1e-4)
 

@@ -3,6 +3,9 @@
 Each takes `dy`, the gradient of an operation's output, and then that operation's inputs. Every
 rounding counts as the identity. Sums have a fixed order, so a gradient repeats bit for bit, but it
 need not be batch-invariant.
+
+A backend without `GradientKernels` may still offer `attention_gradients`, as the CPU's does, and
+weights that are `Multiplying`.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,7 @@
 
 from lowroll.kernels.cpu.activations import round_inputs
 from lowroll.kernels.cpu.attention import attention
+from lowroll.kernels.cpu.attention_gradients import attention_gradients
 from lowroll.kernels.cpu.experts import experts
 from lowroll.kernels.cpu.fused import can_route, decoder_layers, routed_experts
 from lowroll.kernels.cpu.kv_cache import page_shape, write_kv

@@ -4,7 +4,6 @@ Each value is one chain of multiply-adds in a fixed order. A tile decides only w
 by side, and one that lacks rows repeats its last.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,21 +61,15 @@ def _read(arguments: Value, count: int) -> tuple[Any, list[Value]]:
     return AdapterView(*values[:size]), values[size:]
 
 
-def _tiles(count: Value, side: int) -> Iterator[list[Value]]:
-    """Emit a loop over `count` indices, `side` at a time. The last tile repeats the last index."""
-    with count.ceil_div(side).times() as tile:
-        yield [simd.minimum(tile * side + i, count - 1) for i in range(side)]
-
-
 def _emit_shrink(arguments: Value) -> None:
     """Emit out[r, j] = scale × x[rows[r]] · a[matrix, j], with a vector's lanes along the input."""
     adapter, (matrix, x, width, rows, count, out) = _read(arguments, 6)
     side = 4 if has_avx512(x) else 2
     a = adapter.a.pointer().at(matrix * adapter.a_matrix, F32)
     scale = adapter.scale.convert("trunc", I32).convert("bitcast", F32)
-    for js in _tiles(adapter.rank, side):
+    for js in simd.tiles(adapter.rank, side):
         factors = [a.at(j * adapter.a_row, F32) for j in js]
-        for rs in _tiles(count, side):
+        for rs in simd.tiles(count, side):
             inputs = [x.pointer().at(rows.pointer().at(r, I64).read(I64) * width, F32) for r in rs]
             chains = [[x.constant(F32, 0).variable() for _ in js] for _ in rs]
             for first, steps, lanes in (
@@ -112,7 +105,7 @@ def _emit_expand(arguments: Value) -> None:
     with adapter.rank.times() as j:
         for c in range(0, PANEL, LANES):
             simd.prefetch(ahead.at(j * adapter.b_row + c, F32))
-    for rs in _tiles(count, side):
+    for rs in simd.tiles(count, side):
         for left in range(0, PANEL, side * LANES):
             cs = range(left, left + side * LANES, LANES)
             places = [[sums.pointer().at(r * PANEL + c, F32) for c in cs] for r in rs]

@@ -6,7 +6,7 @@ checks bounds. Vectors also take `+`, `-`, `*` and `/`.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -78,6 +78,12 @@ def sweep(
         offset = whole * run + i * LANES
         raw = _gather(start.at(offset * stride, element), element, count - offset, stride)
         visit(raw, offset, count - offset)
+
+
+def tiles(count: Value, side: int) -> Iterator[list[Value]]:
+    """Emit a loop over `count` indices, `side` at a time. The last tile repeats the last index."""
+    with count.ceil_div(side).times() as tile:
+        yield [minimum(tile * side + i, count - 1) for i in range(side)]
 
 
 def prefetch(address: Value, level: int = 2) -> None:

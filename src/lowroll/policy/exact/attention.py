@@ -18,8 +18,8 @@ from lowroll.kernels import Backend, LayerCache
 from lowroll.kernels.gradients import TreeAttention, gradient_kernels
 from lowroll.model import ForwardBatch, InferenceModel
 from lowroll.policy.exact.indexing import gather_rows
-from lowroll.policy.exact.ste import straight_through, with_gradients
-from lowroll.policy.exact.torch_attention import chunked_gradients, is_small, padded_attention
+from lowroll.policy.exact.ste import Gradients, straight_through, with_gradients
+from lowroll.policy.exact.torch_attention import as_cached, chunked_gradients
 from lowroll.policy.exact.tree import PrefixTree
 
 _SCAN_CHUNK = 32  # the backward pass holds the states of this many positions at a time
@@ -51,9 +51,8 @@ class TreeBatch(ForwardBatch):
         if backward and backward.supports_attention(kv_dtype, head_dim):
             gradients = partial(backward.attention, attention)
             return with_gradients(kernel, gradients, *inputs, saves_output=True)
-        # The padded version is the fastest on a CPU, but it would wait for a GPU.
-        if not backward and is_small(tree, heads):
-            return straight_through(kernel, partial(padded_attention, tree, attention), *inputs)
+        if own := getattr(self.backend, "attention_gradients", None):
+            return with_gradients(kernel, partial(_on_cached, own, attention), *inputs)
         return with_gradients(kernel, partial(chunked_gradients, tree, attention), *inputs)
 
     def write_kv(self, cache: LayerCache, keys: Tensor, values: Tensor) -> None:
@@ -71,6 +70,12 @@ class TreeBatch(ForwardBatch):
     def scan(self, name: str, *inputs: Tensor, delta: bool) -> Tensor:
         kernel = partial(super().scan, name, delta=delta)
         return straight_through(kernel, partial(_scan, self.tree, delta), *inputs)
+
+
+def _on_cached(gradients: Gradients, attention: TreeAttention, *tensors: Any) -> Any:
+    """Call a backend's `attention_gradients`, with keys and values as the cache rounds them."""
+    dy, queries, keys, values, sinks = tensors
+    return gradients(attention, dy, queries, *as_cached(attention, keys, values), sinks)
 
 
 def tree_batch(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from lowroll.formats import Scheme
@@ -13,6 +14,18 @@ from lowroll.policy.exact import linear, torch_matmuls
 from lowroll.policy.exact.linear import TrainedMatrix
 from lowroll.policy.exact.ste import straight_through, with_gradients
 from lowroll.routing import Routing
+
+
+def _rms_norm_gradients(
+    dy: Tensor, x: Tensor, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """Compute those of x and of the weight, in a few passes over the rows."""
+    factor = torch.linalg.vecdot(x, x)[..., None].div_(len(weight)).add_(epsilon).rsqrt_()
+    normalized = x * factor
+    products = dy * normalized
+    along = (products @ weight)[..., None].div_(-len(weight))
+    dx = normalized.mul_(along).addcmul_(dy, weight).mul_(factor)
+    return dx, products.reshape(-1, len(weight)).sum(0)
 
 
 class DifferentiableBackend:
@@ -61,10 +74,8 @@ class DifferentiableBackend:
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         kernel = partial(self._base.rms_norm, epsilon=epsilon)
-        if self._backward:
-            gradients = partial(self._backward.rms_norm, epsilon=epsilon)
-            return with_gradients(kernel, gradients, x, weight)
-        return straight_through(kernel, partial(reference.rms_norm, epsilon=epsilon), x, weight)
+        gradients = self._backward.rms_norm if self._backward else _rms_norm_gradients
+        return with_gradients(kernel, partial(gradients, epsilon=epsilon), x, weight)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         kernel = partial(self._base.layer_norm, epsilon=epsilon)
@@ -75,12 +86,10 @@ class DifferentiableBackend:
         return straight_through(kernel, in_torch, x, weight, bias)
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        rotary = self._base.rotary
-        if self._backward:  # the gradient is rotated by the opposite angle
-            return with_gradients(
-                lambda x: rotary(x, cos, sin), lambda dy, _: [rotary(dy, cos, -sin)], x
-            )
-        return straight_through(rotary, reference.rotary, x, cos, sin)
+        rotary = self._base.rotary  # the gradient is rotated by the opposite angle
+        return with_gradients(
+            lambda x: rotary(x, cos, sin), lambda dy, _: [rotary(dy, cos, -sin)], x
+        )
 
     def pointwise(self, x: Tensor, function: str) -> Tensor:
         kernel = partial(self._base.pointwise, function=function)

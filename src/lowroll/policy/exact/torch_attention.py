@@ -1,56 +1,17 @@
 """Attention over a prefix tree in torch and in fp32, for its gradients.
 
-A small tree goes through one call of torch's fused attention. That holds a mask, and perhaps
-scores, for all pairs of positions, so any other tree goes a chunk of queries at a time.
+It goes a chunk of queries at a time, so that it holds no scores for all pairs of positions.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lowroll.formats import E4M3
 from lowroll.kernels.gradients import TreeAttention
-from lowroll.policy.exact.indexing import gather_rows
 from lowroll.policy.exact.tree import PrefixTree
 
-_PADDED_SCORES = 2**27  # the most scores of a tree that is attended in one call
 _CHUNK_SCORES = 2**25  # about the most that a chunk holds
 _CHUNK_QUERIES = 256
-
-
-def is_small(tree: PrefixTree, heads: int) -> bool:
-    """Say whether the scores of all branches, padded to the longest, may be held at once."""
-    branches, longest = tree.paths.shape
-    return branches * heads * longest**2 <= _PADDED_SCORES
-
-
-def padded_attention(
-    tree: PrefixTree,
-    attention: TreeAttention,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    sinks: Tensor | None,
-) -> Tensor:
-    """Attend from each branch's own tokens to its whole path, as [S, heads, tokens, D]."""
-    padded, unpadded = tree.padding
-    paths = tree.paths.clamp(min=0)
-    keys, values = _as_cached(attention, keys, values)
-    v_dim = values.shape[2]
-    if v_dim < keys.shape[2]:  # the fused kernel takes only one size
-        values = F.pad(values, (0, keys.shape[2] - v_dim))
-    q = gather_rows(queries, padded).transpose(1, 2)
-    k, v = (gather_rows(x, paths).transpose(1, 2) for x in (keys, values))
-    positions = torch.arange(paths.shape[1], device=paths.device)
-    mask = positions <= tree.batch.positions[padded][:, None, :, None]
-    if attention.window_start is not None:
-        mask &= positions >= attention.window_start[padded][:, None, :, None]
-    if sinks is not None:  # one more key and value, both zero, whose score is the sink
-        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-        bias = torch.where(mask, q.new_zeros(()), -torch.inf).expand(*q.shape[:3], -1)
-        mask = torch.cat([bias, sinks[:, None, None].expand(*q.shape[:3], 1)], dim=-1)
-    output = F.scaled_dot_product_attention(q, k, v, mask, scale=attention.scale, enable_gqa=True)
-    return gather_rows(output.transpose(1, 2).flatten(0, 1), unpadded)[..., :v_dim]
 
 
 def chunked_gradients(
@@ -67,7 +28,7 @@ def chunked_gradients(
     All that a chunk of queries sees is the path to its first token, and then the chunk itself.
     """
     count, heads, _ = queries.shape
-    keys, values = _as_cached(attention, keys, values)
+    keys, values = as_cached(attention, keys, values)
     d_queries, d_keys, d_values = (x.new_zeros(x.shape) for x in (queries, keys, values))
     d_sinks = None if sinks is None else torch.zeros_like(sinks)
     step = min(max(_CHUNK_SCORES // (heads * tree.paths.shape[1]), 1), _CHUNK_QUERIES)
@@ -106,16 +67,15 @@ def _masked_attention(
     return torch.einsum("hgts,shd->thgd", probs, v).flatten(1, 2)
 
 
-def _as_cached(attention: TreeAttention, keys: Tensor, values: Tensor) -> list[Tensor]:
-    """Round keys and values as the KV cache does, with a straight-through gradient."""
+def as_cached(attention: TreeAttention, keys: Tensor, values: Tensor) -> list[Tensor]:
+    """Round keys and values as the KV cache does."""
     rounded = []
     for x, scale in zip((keys, values), attention.kv_scales, strict=True):
-        data = x.detach()
         if attention.kv_dtype is not torch.uint8:
-            stored = data.to(attention.kv_dtype)
+            stored = x.to(attention.kv_dtype).float()
         elif x.is_cpu:
-            stored = E4M3.decode(E4M3.encode(data / scale)) * scale
+            stored = E4M3.decode(E4M3.encode(x / scale)) * scale
         else:  # `decode` would copy its table to the device, and so wait for it
-            stored = E4M3.encode(data / scale).view(torch.float8_e4m3fn).float() * scale
-        rounded.append(x + (stored - data))
+            stored = E4M3.encode(x / scale).view(torch.float8_e4m3fn).float() * scale
+        rounded.append(stored)
     return rounded
