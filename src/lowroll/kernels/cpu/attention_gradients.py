@@ -104,11 +104,8 @@ def _head_gradients(
     positions, starts, most = tree[0], tree[3], tree[4].shape[1] + _RUN
     keys = np.empty((most, 3), np.int64)
     scores, d_scores = aligned_zeros(most * _RUN), aligned_zeros(most * _RUN)
-    rows, columns, sums = (
-        aligned_zeros(_KEYS * size),
-        aligned_zeros(_RUN * size),
-        aligned_zeros(_KEYS * size),
-    )
+    rows, sums = aligned_zeros(_KEYS * size), aligned_zeros(_KEYS * size)
+    columns = aligned_zeros(_RUN * size)
     sink = sinks[head] if len(sinks) else -np.inf
     for first in range(0, tokens, _RUN):
         count = min(_RUN, tokens - first)

@@ -64,10 +64,8 @@ def _item(
     first, end = slab * len(dy) // slabs, (slab + 1) * len(dy) // slabs
     k, count = block * BLOCK_K, end - first
     sums = aligned_zeros(count * BLOCK_K)
-    run_routine(
-        routines[0],
-        (*view, routines[1], routines[2], routines[3], matrix, k, dy[first:], count, sums),
-    )
+    own, decode, transpose, matmul = routines
+    run_routine(own, (*view, decode, transpose, matmul, matrix, k, dy[first:], count, sums))
     for row in range(count):
         for c in range(0, min(BLOCK_K, weight.inputs - k), LANES):
             total = simd.load(sums, (c // PANEL * count + row) * PANEL + c % PANEL, LANES)

@@ -39,7 +39,7 @@ class TreeBatch(ForwardBatch):
     ) -> Tensor:
         kernel = partial(super().attend, cache, scale, window_start)
         queries, keys, values, _ = inputs
-        _, heads, head_dim = queries.shape
+        head_dim = queries.shape[2]
         kv_dtype = cache.pages.dtype
         # Values that are narrower than the keys are read from the stored keys.
         kv_scales = cache.scales if values.shape == keys.shape else (cache.scales[0],) * 2
