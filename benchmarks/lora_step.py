@@ -7,6 +7,9 @@ four projections, on the same prompts. Every sample has the same length, and the
 in turn, so none lacks an advantage. TRL runs in each of `--trl`'s settings, and its fastest is the
 baseline. Each row is a process, whose first step is not timed. The peak is its resident memory,
 with loading, and for lowroll with a checkpoint.
+
+`--qwen-shape` runs lowroll alone on all of Qwen3-30B-A3B, with random weights in NVFP4. That takes
+18 GB in TMPDIR.
 """
 
 import argparse
@@ -32,6 +35,7 @@ from harness import (
 )
 
 EXAMPLE = Path(__file__).parents[1] / "examples/gsm8k.toml"
+QWEN_SHAPE = Path(__file__).with_name("qwen_shape.py")
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 TRL_SETTINGS = ["bfloat16", "float32", "bfloat16+checkpointing", "float32+checkpointing"]
 ACTIVATIONS = {"none": "lowroll nvfp4", "int8": "lowroll nvfp4, INT8 inputs"}
@@ -50,6 +54,8 @@ def parse_options() -> argparse.Namespace:
     add("--activations", nargs="+", choices=ACTIVATIONS, default=[*ACTIVATIONS][: 1 if TOY else 2])
     add("--trl", nargs="*", choices=TRL_SETTINGS, default=TRL_SETTINGS[: 1 if TOY else 2])
     add("--trl-batch", type=int, default=2 if TOY else 8, help="samples in TRL's micro-batch")
+    add("--qwen-shape", action="store_true")
+    add("--model", default=GRANITE, help=argparse.SUPPRESS)
     add("--measure", help=argparse.SUPPRESS)
     add("--chats", help=argparse.SUPPRESS)
     return parser.parse_args()
@@ -60,7 +66,7 @@ def run_config(options: argparse.Namespace, *overrides: str):
     from lowroll.train.config_loader import load_config
 
     settings = {
-        "model": GRANITE,
+        "model": options.model,
         "task.data": options.data,
         "steps": options.steps + 1,
         "rollout.prompts": options.prompts,
@@ -180,8 +186,7 @@ def trl_python() -> Path | None:
     return peers.TRL.python
 
 
-def main(options: argparse.Namespace) -> None:
-    given = sys.argv[1:]
+def main(options: argparse.Namespace, *given: object) -> None:
     results = {
         ACTIVATIONS[each]: measure_apart(*given, "--measure", each, label=ACTIVATIONS[each])
         for each in options.activations
@@ -214,8 +219,14 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     options = parse_options()
-    if not options.measure:
-        main(options)
+    if options.qwen_shape and not options.measure:
+        with tempfile.TemporaryDirectory() as scratch:
+            model = Path(scratch, "model")
+            measure_apart(model, script=QWEN_SHAPE)  # whose memory is then free again
+            options.trl, options.activations = [], options.activations[:1]
+            main(options, *sys.argv[1:], "--model", model)
+    elif not options.measure:
+        main(options, *sys.argv[1:])
     elif options.measure in ACTIVATIONS:
         measure_lowroll(options)
     else:

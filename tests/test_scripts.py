@@ -29,6 +29,7 @@ SCRIPTS = {
     "benchmarks/head.py": (["--toy"], "INT8, untied"),
     "benchmarks/learning.py": (["--toy", "runs"], "NVFP4, exact"),
     "benchmarks/limits.py": (["--toy"], "Attention over own tokens"),
+    "benchmarks/lora_rollouts.py": (["--toy"], "With the experts"),
     "benchmarks/lora_step.py": (["--toy"], "lowroll nvfp4"),
     "benchmarks/moe.py": (["--toy"], "batched_mm"),
     "benchmarks/plan.py": (["--toy"], "Step-3.7-Flash"),

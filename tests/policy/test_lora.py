@@ -179,7 +179,7 @@ def test_a_backward_pass_refuses_weights_or_adapters_that_have_changed(engine):
         policy.is_gradient_checkpointing = is_checkpointing
         loss = torch.cat(score(policy, rollouts)).sum()
         torch.nn.init.normal_(next(policy.parameters()), std=0.01)
-        with pytest.raises((LowrollError, RuntimeError), match="inplace|Call backward"):
+        with pytest.raises(LowrollError, match="The adapters were changed"):
             loss.backward()
 
 

@@ -235,7 +235,7 @@ class _AdaptedWeights(DifferentiableWeights):
                 f"The adapters are on {moved[0]}, and the engine's weights on {quantized.device}."
             )
         matrices: dict[str, list[TrainedMatrix]] = {}
-        check = partial(self._check_unchanged, quantized.packed, quantized.epoch)
+        check = _guard(quantized, lora)
         for entry in self.plan.entries:
             if entry.name in quantized.packed:
                 parts = self._parts(entry, lora.factors.get(entry.name), check)
@@ -264,12 +264,24 @@ class _AdaptedWeights(DifferentiableWeights):
             for weight, adapter in zip(weights, adapters, strict=True)
         ]
 
-    def _check_unchanged(self, packed: object, epoch: int) -> None:
-        if self.quantized.packed is not packed or self.quantized.epoch != epoch:
-            raise LowrollError(
-                "The engine's weights were replaced or moved between this forward pass and its "
-                "backward pass. Call backward() first."
-            )
+
+def _guard(quantized: ModelWeights, lora: Lora) -> Callable[[], None]:
+    """Return what refuses a backward pass if the weights or the adapters change from now on."""
+    packed, epoch = quantized.packed, quantized.epoch
+    versions = [(tensor, tensor._version) for tensor in lora.tensors]
+
+    def check() -> None:
+        if quantized.packed is not packed or quantized.epoch != epoch:
+            cause = "The engine's weights were replaced or moved"
+        elif any(tensor._version != version for tensor, version in versions):
+            cause = "The adapters were changed"
+        else:
+            return
+        raise LowrollError(
+            f"{cause} between this forward pass and its backward pass. Call backward() first."
+        )
+
+    return check
 
 
 class _LoraForward(EngineForward):

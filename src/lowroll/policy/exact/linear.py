@@ -62,7 +62,7 @@ class _WeightGrads:
         self.kernels = kernels
         self._weights = weights
         self._sources = list(dict.fromkeys(w.parameter for w in weights if w.parameter))
-        self.factors = [x for w in weights if w.adapter for x in (w.adapter.a, w.adapter.b)]
+        self._factors = [x for w in weights if w.adapter for x in (w.adapter.a, w.adapter.b)]
         # Each parameter's shape and type, or None if it needs no gradient.
         self._layouts: list[tuple[torch.Size, torch.dtype] | None] = []
 
@@ -70,7 +70,7 @@ class _WeightGrads:
         """Return the parameters, then the factors, for the graph. None is merged without one."""
         parameters = [source() for source in self._sources] if torch.is_grad_enabled() else []
         self._layouts = [(p.shape, p.dtype) if p.requires_grad else None for p in parameters]
-        return parameters + self.factors
+        return parameters + self._factors
 
     def allocate(self, device: torch.device) -> tuple[list[Any], dict[TrainedMatrix, Projection]]:
         """Return room for each gradient that is needed, and each weight with its view of that."""
@@ -136,7 +136,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.weight = weight
         ctx.grads = grads
-        ctx.save_for_backward(x, *grads.factors)  # so that autograd notices if those change
+        ctx.save_for_backward(x)
         return backend.linear(x.detach(), weight.packed)
 
     @staticmethod
@@ -193,7 +193,7 @@ class _RoutedExperts(torch.autograd.Function):
     @isolated()
     @_on_restored_weights
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, topk_ids, topk_weights, *biases = ctx.inputs.saved_tensors[:6]
+        x, topk_ids, topk_weights, *biases = ctx.inputs.saved_tensors
         grads, projections = ctx.grads.allocate(x.device)
         d_biases = [
             bias.new_empty(bias.shape) if needs_grad else None
@@ -227,5 +227,5 @@ def experts(
     tensors = x, topk_ids, topk_weights, *block.biases, *grads.parameters()
     saved = None
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-        saved = save_early(*tensors[:6], *grads.factors)
+        saved = save_early(*tensors[:6])
     return _RoutedExperts.apply(kernels, block, grads, *tensors, saved)
