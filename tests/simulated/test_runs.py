@@ -86,8 +86,9 @@ def test_a_training_step_of_a_family(train, model, device):
     [
         ("mismatch.handling=['replay', 'rejection']", "grpo.kl_coef=0.1"),
         ("mismatch.handling=exact", "lora.rank=2"),
+        ("lora.rank=2", "lora.merge=false", "grpo.kl_coef=0.1"),
     ],
-    ids=["replay", "adapters"],
+    ids=["replay", "adapters", "unmerged"],
 )
 def test_a_run_resumes_as_it_would_have_gone_on(train, device, settings):
     settings = *settings, *SMALL_STEPS, "--device", device

@@ -141,6 +141,7 @@ def test_ray_with_two_ranks_and_two_replicas_trains_as_one_process_does(train):
     assert Path("ray/checkpoints/step-000001/adapter/adapter_model.safetensors").is_file()
 
 
+@pytest.mark.long
 def test_ranks_and_replicas_with_unmerged_adapters_train_as_one_process_does(train):
     settings = "lora.rank=4", "lora.merge=false", "steps=2", "grpo.mini_batches=2"
     train("one", *settings)
@@ -149,7 +150,6 @@ def test_ranks_and_replicas_with_unmerged_adapters_train_as_one_process_does(tra
     assert_alike("ray", "one", 1e-4)
 
 
-@pytest.mark.long
 def test_unmerged_adapters_resume_on_ranks_that_each_have_an_engine(train):
     settings = "lora.rank=4", "lora.merge=false"
     train("one", *settings, "steps=2")

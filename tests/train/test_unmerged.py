@@ -82,7 +82,8 @@ def test_tis_costs_no_pass_for_old_logprobs(train, monkeypatch):
 
 
 def test_a_quantized_model_is_trained_as_it_is_stored(train, engines, saved):
-    model = folders.convert(saved("granitemoe"), Path("quantized"), "fp8_tensor")
+    static = {"activations": "static", "calibration": [[1, 2, 3]]}
+    model = folders.convert(saved("granitemoe"), Path("quantized"), "fp8_tensor", **static)
     assert "Set lora.rank" in train(f"model={model}", fails=True)
     settings = f"model={model}", "lora.rank=2", "eval.every=0"
     assert "Leave lora.merge out" in train(*settings, "lora.merge=true", fails=True)
@@ -92,11 +93,9 @@ def test_a_quantized_model_is_trained_as_it_is_stored(train, engines, saved):
     assert "Resuming after step 1" in train.stderr
     assert "From step" not in train.stderr
     train(*settings, "steps=1", "--format", "int8_channel", out="int8_channel")
-    assert [engine.plan.format for engine in engines] == [
-        "fp8_tensor",
-        "fp8_tensor",
-        "int8_channel",
-    ]
+    assert [engine.plan.format for engine in engines] == ["fp8_tensor"] * 2 + ["int8_channel"]
+    assert engines[0].calibration is None  # so the stored scales are in use
+    assert core_of(engines[0]).weights.scales.inputs
 
 
 @pytest.mark.exhaustive
