@@ -78,17 +78,25 @@ class SimulatedWeight:
     def __init__(self, shape, storage, quantizer=None):
         self.device = torch.get_default_device()
         self.quantizer = quantizer
+        self._adapter = None
         with HOST:
             self._plain = reference.allocate(shape, storage)
 
     def as_launched(self):
         """Return the weight as a launch holds it: values by address, a static scale by value."""
         plain = copy.copy(self._plain)
+        plain.adapter = _map(partial(_operand, "with an adapter"), self._adapter)
         if quantizer := self.quantizer:
             if not quantizer.is_observing:
                 quantizer = dataclasses.replace(quantizer, static=copy.copy(quantizer.static))
             plain.quantizer = lambda x: quantizer(SimulatedTensor(x)).inner
         return plain
+
+    def adapted(self, adapter):
+        """Share this weight's values, with an adapter that each launch reads by address."""
+        other = copy.copy(self)
+        other._adapter = adapter
+        return other
 
     def write(self, first, source):
         wait_for_device("new weights")
