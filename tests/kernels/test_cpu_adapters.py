@@ -69,3 +69,25 @@ def test_experts_apply_adapters_to_inputs_that_are_not_yet_rounded():
     # One hidden value on the other side of a tie changes its token, so the median counts.
     assert (run(torch.arange(70)) - expected).abs().amax(1).median() < 1e-5
     assert_invariant(run, 70)
+
+
+@settings(max_examples=6)
+@given(st.integers(384, 520), st.sampled_from([1, 13, 520]), st.sampled_from([1e-20, 1, 1e20]))
+def test_a_large_matrix_is_multiplied_within_two_parts_in_ten_thousand(outputs, tokens, size):
+    ours, theirs = weights((2, outputs, 416), 1, "nvfp4")
+    dy = size * torch.randn(tokens, outputs) * torch.randn(tokens, outputs).exp()
+    expected = dy.double() @ theirs.decoded(1).double()
+    errors = (ours.multiply_transposed(dy, 1) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 2e-4
+
+
+def test_the_largest_sums_do_not_overflow_and_nan_is_passed_on():
+    """Row r of dy is parallel to column r of the matrix, which has r + 1 ones in every 128."""
+    matrix = torch.ones(128, 128).triu().repeat(3, 3)
+    stack = cpu.allocate((1, 384, 384), torch.bfloat16)
+    stack.write(0, matrix[None])
+    dy = torch.cat([matrix.T, -matrix.T, torch.zeros(3, 384)])
+    dy[-2:, 5] = torch.tensor([torch.nan, torch.inf])
+    found = stack.multiply_transposed(dy, 0)
+    assert_close(found[:-2], dy[:-2] @ matrix, atol=0, rtol=3e-4)
+    assert not found[-2:].isfinite().any()

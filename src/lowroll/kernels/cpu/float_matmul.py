@@ -8,13 +8,13 @@ from lowroll.kernels.cpu.encodings import FP32
 from lowroll.kernels.cpu.jit import Array, helper, routine
 from lowroll.kernels.cpu.routines import read_arguments
 
-TILE_ROWS = 6
+_TILE_ROWS = 6
 
 
 def _emit_matmul(arguments: Value) -> None:
     """Emit c[r, :columns] += Σ a[r × a_row + k × a_step] × b[k, :columns], over k below `depth`."""
     a, a_row, a_step, b, b_row, c, c_row, rows, depth, columns = read_arguments(arguments, 10)
-    for rs in simd.tiles(rows, TILE_ROWS):
+    for rs in simd.tiles(rows, _TILE_ROWS):
         starts = [a.pointer().at(r * a_row, F32) for r in rs]
         for vs in simd.tiles(columns / LANES, 4 if has_avx512(a) else 1):
             places = [[c.pointer().at(r * c_row + v * LANES, F32) for v in vs] for r in rs]

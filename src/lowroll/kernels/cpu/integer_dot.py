@@ -185,3 +185,13 @@ def fastest(anchor: Value, weights: Element) -> Dot:
     """Choose the way for the CPU that is being compiled for."""
     ways = (way for features, way in _BY_FEATURES.items() if has_features(anchor, *features))
     return next(ways)(weights)
+
+
+def add_pair_products(sums: Value, x: Value, y: Value) -> Value:
+    """Add to each lane the products of its two 16-bit halves: one instruction with VNNI."""
+    halves = x.reinterpret(I16), y.reinterpret(I16)
+    if has_features(x, "avx512bw"):
+        return sums + _by_register("llvm.x86.avx512.pmaddw.d.512", 512, I32, *halves)
+    if has_features(x, "avx2"):
+        return sums + _by_register("llvm.x86.avx2.pmadd.wd", 256, I32, *halves)
+    return sums + (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16)
