@@ -23,7 +23,7 @@ FOR_FIGURES = (
     *("torch", "triton", "transformers", "numpy", "safetensors", "huggingface-hub", "filelock"),
     *("jinja2", "psutil", "rich", "typer", "xxhash", "zstandard"),
 )
-FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis")
+FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis", "peft")
 FOR_COMMANDS = ("pydantic", "httpx2", "numba", "matplotlib", "charset-normalizer")
 TEST_SECONDS = 300
 

@@ -24,7 +24,7 @@ from harness import TOY, show
 
 TARGETS = {"Attention": ["self_attn"], "Attention and experts": ["self_attn", "experts"]}
 if TOY:
-    del TARGETS["Attention"]
+    TARGETS = {"The output projection": ["o_proj"]}
 GROUPS, SAMPLES, NEW = (1, 2, 1) if TOY else (4, 8, 256)
 STEPS = 1 if TOY else 3
 GIB = 2**30

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -53,6 +54,7 @@ RUN_BY = {
     "benchmarks/gpu.py": "a test below",
     "benchmarks/gpu_engine.py": "benchmarks/gpu.py",
     "benchmarks/gpu_figures.py": "benchmarks/gpu.py",
+    "benchmarks/gpu_lora.py": "benchmarks/gpu.py",
     "benchmarks/harness.py": "every benchmark",
     "benchmarks/llama_engines.py": "benchmarks/rollout.py, in a real measurement",
     "benchmarks/qwen_shape.py": "benchmarks/rollout.py",
@@ -149,5 +151,5 @@ def test_the_gpu_benchmark_starts_where_lowroll_is_not_installed(tmp_path):
                 wheel.write(file.locate(), file)
     result = run([*command, "--wheels", tmp_path])
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    assert result.stdout.count(" 0 of 2 ") == 2  # no logprob differs, in either format
+    assert len(re.findall(r" 0 of 2\s", result.stdout)) == 3  # in two formats, and with adapters
     assert "tests/gpu/test_operations.py" in result.stdout

@@ -8,8 +8,9 @@ import torch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-# These would take the interpreter hours. The simulated device runs the commands instead.
-collect_ignore = ["test_commands.py", "test_real_shapes.py"] if INTERPRETED else []
+# These need graphs, or would take the interpreter hours. The simulated device runs the first two.
+_NOT_INTERPRETED = ["test_commands.py", "test_lora_graphs.py", "test_real_shapes.py"]
+collect_ignore = _NOT_INTERPRETED if INTERPRETED else []
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -130,3 +130,11 @@ def test_three_training_steps(train, model, device, handling):
         assert mismatch == 0 if handling == "exact" else 0 < mismatch < 0.1
     saved = Path("out/checkpoints/step-000003/model.safetensors")
     assert saved.read_bytes() != (model / saved.name).read_bytes()
+
+
+def test_three_steps_on_unmerged_adapters(train, model, device):
+    name = "cuda" if device.type == "cuda" else device
+    settings = f"model={model}", "steps=3", "lora.rank=2", "lora.merge=false", "eval.every=0"
+    steps = train(*settings, "task.reward=rewards.py:checksum", "--device", name)[-3:]
+    assert [step["rollout_corr/k3_kl"] for step in steps] == [0, 0, 0]
+    assert all(0 < step["actor/grad_norm"] < math.inf for step in steps)

@@ -42,5 +42,5 @@ def test_audits_and_training_steps_of_the_other_families():
 
 
 @pytest.mark.exhaustive
-def test_the_commands_that_a_gpu_is_tested_with():
-    assert count_passes(TESTS / "gpu/test_commands.py") > 10
+def test_the_commands_and_graphs_that_a_gpu_is_tested_with():
+    assert count_passes(TESTS / "gpu/test_commands.py", TESTS / "gpu/test_lora_graphs.py") > 10

@@ -126,6 +126,10 @@ def _dispatch(operation, *args, **kwargs):
     name = operation.overloadpacket.__name__
     if name in _COMPARE_METADATA:
         return all(map(is_on_device, args)) and operation(*map(_inner, args))
+    if name == "_foreach_copy_":  # between devices, CUDA's copies one tensor at a time
+        for target, source in zip(*args[:2], strict=True):
+            target.copy_(source)
+        return None
     _check(operation, args, kwargs)
     stays = (kwargs.get("device") or DEVICE).type == _NAME
     if stays and "device" in kwargs:
