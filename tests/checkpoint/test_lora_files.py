@@ -34,7 +34,18 @@ LAYER = "base_model.model.model.layers.0"
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
-@pytest.mark.parametrize("family", families.params())
+def tiers(params, quick):
+    """Leave only some of these cases in a plain run."""
+    params = (pytest.param(case) if isinstance(case, str) else case for case in params)
+    return [
+        p
+        if p.marks or p.values[0] in quick
+        else pytest.param(*p.values, marks=pytest.mark.exhaustive)
+        for p in params
+    ]
+
+
+@pytest.mark.parametrize("family", tiers(families.params(), ("gpt_oss", "llama4")))
 def test_a_saved_adapter_gives_the_trained_bits_and_loads_in_peft(family, tmp_path):
     hf_model = families.model(family)
     engine = Engine(hf_model, "nvfp4", kv_format="fp32")
@@ -103,7 +114,7 @@ def edit_config(folder, **changes):
 PUBLISHED = {
     "bf16": ("llama", {"dtype": torch.bfloat16, "lora_dropout": 0.1, "task_type": "CAUSAL_LM"}),
     "fp16": ("llama", {"dtype": torch.float16, "use_rslora": True}),
-    "regex": ("llama", {"target_modules": r".*\.1\.(mlp|self_attn)\.[kud].*"}),
+    "regex": ("llama", {"target_modules": r"(?i).*\.1\.(MLP|self_attn)\.[kud].*"}),
     "all-linear": ("llama", {"target_modules": "all-linear", "exclude_modules": r".*0\.mlp.*"}),
     "layers": ("llama", {"layers_to_transform": 1, "init_lora_weights": "gaussian"}),
     "layers_pattern": ("llama", {"layers_to_transform": [0], "layers_pattern": "layers"}),
@@ -121,13 +132,7 @@ PUBLISHED = {
 }
 
 
-QUICK = ("bf16", "stacks")
-
-
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(c, marks=() if c in QUICK else pytest.mark.exhaustive) for c in PUBLISHED],
-)
+@pytest.mark.parametrize("case", tiers(PUBLISHED, ("stacks",)))
 def test_what_peft_saves_is_read_as_peft_has_it(case, tmp_path):
     model_type, options = PUBLISHED[case]
     hf_model = (tiny.model if model_type in tiny.FAMILIES else families.model)(model_type)
@@ -251,7 +256,7 @@ def test_a_feature_that_is_not_applied_is_refused_by_name(refused, saved):
         refused(key, **{key: [1]})
     for init in ("pissa", "pissa_niter_4", "OLoRA", "loftq", "corda", "astra", "lora_ga", ["x"]):
         refused("base weights", init_lora_weights=init)
-    refused("the tuner IA3", peft_type="IA3")
+    refused("the tuner 'IA3'", peft_type="IA3")
     refused("trained biases", bias="lora_only")
     refused("task_type is .SEQ_CLS", task_type="SEQ_CLS")
 

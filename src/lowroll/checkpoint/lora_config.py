@@ -49,7 +49,7 @@ _MERGE_IT = (
     ", which lowroll does not apply unmerged. Merge it into the unquantized model with `lowroll "
     "convert MODEL OUT --adapter`, or load it with PEFT and give that as the model."
 )
-_FIRST_INDEX = r"[^.]*"
+_ANY_PARENT = r"[^.]*"
 
 
 class NeedsMerging(LowrollError):
@@ -106,7 +106,7 @@ class LoraConfig:
 
     def _setting(self, patterns: str, default: str, name: str) -> float:
         for pattern, value in self.raw.section(patterns).values.items():
-            if self._match(patterns, rf"(.*\.)?({pattern})$", name):
+            if self._compile(patterns, rf"(.*\.)?({pattern})$").match(name):
                 return value
         return self.raw.values[default]
 
@@ -128,15 +128,16 @@ class LoraConfig:
     def _selects(self, key: str, name: str) -> bool:
         """Match a setting that is either a regex, or a list of the ends of names."""
         if isinstance(pattern := self.raw.values.get(key), str):
-            return bool(self._match(key, rf"(?:{pattern})\Z", name))
+            return bool(self._compile(key, pattern).fullmatch(name))
         return _ends_in(name, self.raw.strings(key))
 
     def _is_in_chosen_layer(self, name: str) -> bool:
         layers, parents = map(self._as_list, ("layers_to_transform", "layers_pattern"))
         if not layers:
             return True
-        for parent in filter(None, parents) if any(parents) else [_FIRST_INDEX]:
-            if found := self._match("layers_pattern", rf"(?:.*?\.)??{parent}\.(?P<n>\d+)\.", name):
+        for parent in filter(None, parents) if any(parents) else [_ANY_PARENT]:
+            pattern = self._compile("layers_pattern", rf"(?:.*?\.)??(?:{parent})\.(?P<n>\d+)\.")
+            if found := pattern.match(name):
                 return int(found["n"]) in layers
         return False
 
@@ -144,9 +145,9 @@ class LoraConfig:
         value = self.raw.values.get(key)
         return [] if value is None else value if isinstance(value, list) else [value]
 
-    def _match(self, key: str, pattern: str, name: str) -> re.Match[str] | None:
+    def _compile(self, key: str, pattern: str) -> re.Pattern[str]:
         try:
-            return re.match(pattern, name)
+            return re.compile(pattern)
         except re.error as error:
             raise self.raw.error(key, f"that is no regular expression: {error.msg}") from None
 
@@ -167,7 +168,7 @@ def _refuse_other_features(raw: JsonSection) -> None:
         if raw.values.get(key):
             raise raw.error(key, reason)
     if (tuner := raw.require("peft_type", str)) != "LORA":
-        raise NeedsMerging.of(folder, f"the tuner {tuner:.40}")
+        raise NeedsMerging.of(folder, f"the tuner {tuner!r:.40}")
     if raw.get("task_type", str, "CAUSAL_LM") != "CAUSAL_LM":
         raise raw.error("task_type", "lowroll runs causal language models")
     if raw.get("bias", str, "none") != "none":

@@ -225,7 +225,8 @@ def _sure_causes(
         message = (
             f"The mean gap {'would still be' if causes else 'is'} {remaining:.3g}, where "
             f"{format} explains {usual:.3g}. The engine holds other weights than this model's "
-            "(a stale or broken sync?), or a coarser format, which --format would say."
+            "(a stale or broken sync, or an adapter?), or a coarser format, which --format would "
+            "say."
         )
         causes.append(Cause("weights", message))
     causes = causes or _missing_tail(tails)
