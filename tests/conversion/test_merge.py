@@ -85,7 +85,7 @@ def test_a_small_update_rounds_back_onto_the_sources_grid_and_that_is_said(saved
     with pytest.warns(UserWarning, match="to fp8_block loses .* of the adapter's update"):
         lowroll.convert(source, "again", adapter="adapter")
     result = command("convert", saved("granitemoe"), "off", "--adapter", "adapter")
-    assert "of the unquantized source. Rounding kept" in result.stdout
+    assert "of the unquantized source. Once rounded" in result.stdout
     assert "It was trained beside the weights in fp8_block" in result.stdout
 
     folders.convert("same", "further", "bf16")

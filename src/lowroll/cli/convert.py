@@ -112,8 +112,9 @@ def _print_merge(merge: "MergeReport") -> None:
     from lowroll.planning.plans import HEAD_SUFFIX
 
     terminal.echo(
-        f"Merged the adapter into {merge.matrices:,} tensors of the {merge.into} source. Rounding "
-        f"kept {merge.kept:.1%} of its update, with an error of {merge.error:.1%} of its norm."
+        f"Merged the adapter into {merge.matrices:,} tensors of the {merge.into} source. Once "
+        f"rounded, they have moved {merge.kept:.1%} of the way along its update, with an error of "
+        f"{merge.error:.2f} times the update's norm."
     )
     if merge.trained_on and merge.trained_on.removesuffix(HEAD_SUFFIX) not in (merge.into, "bf16"):
         terminal.echo(
