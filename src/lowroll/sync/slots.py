@@ -69,15 +69,19 @@ def size_of(entry: Entry) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in _fields(entry))
 
 
-def to_bytes(entry: Entry, values: Tensor | QuantizedTensor) -> ByteArray:
-    """Copy one slot's values into a flat array."""
+def byte_fields(entry: Entry, values: Tensor | QuantizedTensor) -> list[Tensor]:
+    """Return the bytes of each field of one slot's values, on their device and often as views."""
     if isinstance(values, Tensor):
         tensors = [values]
     else:
         tensors = [t for t in (values.global_scale, values.scale, values.codes) if t is not None]
     fields = zip(tensors, _fields(entry), strict=True)
-    flat = (tensor.to("cpu", dtype).reshape(-1).contiguous() for tensor, (_, dtype) in fields)
-    return np.concatenate([tensor.view(torch.uint8).numpy() for tensor in flat])
+    return [x.to(dtype).reshape(-1).contiguous().view(torch.uint8) for x, (_, dtype) in fields]
+
+
+def to_bytes(entry: Entry, values: Tensor | QuantizedTensor) -> ByteArray:
+    """Copy one slot's values into a flat array."""
+    return np.concatenate([field.cpu().numpy() for field in byte_fields(entry, values)])
 
 
 def quantize_to_slots(

@@ -36,7 +36,7 @@ _SUMMARIES = {
 _FROM_A_PLAN = "a search cannot start from a plan"
 _EXACT = (
     "Exact mode trains on the engine's own arithmetic, so that no mismatch is left. It needs "
-    "lowroll's engine, and a policy that is not sharded."
+    "lowroll's engine."
 )
 _MADE_ANEW = (
     "Training starts from the source, and quantizes it anew in the checkpoint's formats, with the "

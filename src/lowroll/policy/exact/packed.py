@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lowroll.engine.core import EngineCore
@@ -16,7 +16,7 @@ from lowroll.kernels import Weight
 from lowroll.model import ModelWeights
 from lowroll.planning.multimodal import name_translator
 from lowroll.policy.exact.snapshot import Snapshot
-from lowroll.sync.slots import to_bytes
+from lowroll.sync.slots import byte_fields
 from lowroll.utils.isolation import isolated
 from lowroll.utils.memory import HOST
 from lowroll.weights import ShardSplitter, WeightShard
@@ -166,8 +166,9 @@ class PackedWeights:
             slots = (values[i : i + 1] if entry.is_matrix else values for i in range(count))
             held = (engine.read(entry, shard.part, shard.first_expert + i) for i in range(count))
             return all(
-                np.array_equal(to_bytes(entry, ours), to_bytes(entry, theirs))
-                for ours, theirs in zip(slots, held, strict=True)
+                torch.equal(ours, theirs.to(ours.device))
+                for pair in zip(slots, held, strict=True)
+                for ours, theirs in zip(*(byte_fields(entry, x) for x in pair), strict=True)
             )
 
         shards = self._splitter.split(snapshot.weights())
