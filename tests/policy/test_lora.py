@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import lora
+import peft
 import pytest
 import torch
 
@@ -206,3 +207,11 @@ def test_bad_settings_are_refused_by_name(engine, settings, message):
 def test_a_model_is_no_engine():
     with pytest.raises(LowrollError, match="needs an Engine in this process"):
         lora_policy(tiny.model("llama"))
+
+
+def test_the_default_targets_leave_out_what_peft_cannot_load(tmp_path):
+    hf_model = families.model("nemotron_h")
+    policy = lora_policy(Engine(hf_model))
+    assert any("mixer.in_proj" in name for name in policy.state_dict())
+    policy.save_pretrained(tmp_path)
+    peft.PeftModel.from_pretrained(hf_model, tmp_path)

@@ -16,6 +16,8 @@ from lowroll.planning.multimodal import text_name
 
 MAX_RANK = 1024
 _FINGERPRINT_VALUES = 4096
+# PEFT could not load an adapter on these, so they get none unless they are named.
+_REFUSED_BY_PEFT = {"nemotron_h": (".out_proj.weight",)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +123,8 @@ def lora_targets(plan: Plan, patterns: str | Iterable[str] | None, what: str) ->
     The patterns are those of `keep=`. An error calls them `what`.
     """
     if patterns is None:
-        return [entry for entry in plan.entries if entry.role is Role.LINEAR]
+        left_out = _REFUSED_BY_PEFT.get(plan.model_type, ())
+        return [e for e in plan.entries if e.role is Role.LINEAR and not e.name.endswith(left_out)]
     entries = adaptable(plan)
     try:
         matched = match_keep(patterns, entries)
