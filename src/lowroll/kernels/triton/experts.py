@@ -56,8 +56,8 @@ def _dispatch(
 def dispatch_pairs(ids: Tensor, count: int, tokens: int) -> Dispatch:
     """Sort the pairs of `ids` [T, top_k] among so many experts, in tiles of so many tokens."""
     pairs = ids.numel()
-    order = ids.new_empty(pairs, dtype=torch.int32)
-    bounds = ids.new_empty(count + 1, dtype=torch.int32)
+    lists = ids.new_empty(4 * count + pairs, dtype=torch.int32)  # both begin on 16 bytes
+    bounds, order = lists[: count + 1], lists[4 * count :]
     spans = ids.new_empty(pairs // tokens + min(count, pairs), 3, dtype=torch.int32)
     run, warps = (_RUN, 4) if pairs <= 2 * _RUN else (8 * _RUN, 16)
     arguments = order, bounds, spans, ids.contiguous(), pairs, tokens, run

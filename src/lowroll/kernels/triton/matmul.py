@@ -457,9 +457,13 @@ def linear(x: Tensor, weight: DeviceWeight) -> Tensor:
     return _linears(x, [weight])[0]
 
 
-def linears(x: Tensor, weights: Sequence[DeviceWeight]) -> list[Tensor]:
+def share_a_launch(weights: Sequence[DeviceWeight]) -> bool:
+    """Say whether `multiply` takes these weights together."""
     first = weights[0]
-    is_alike = all(weight.reads_like(first) and weight.rank == first.rank for weight in weights)
-    if is_alike and first.storage != torch.float32:
+    return all(weight.reads_like(first) and weight.rank == first.rank for weight in weights)
+
+
+def linears(x: Tensor, weights: Sequence[DeviceWeight]) -> list[Tensor]:
+    if share_a_launch(weights) and weights[0].storage != torch.float32:
         return _linears(x, weights)
     return [linear(x, weight) for weight in weights]

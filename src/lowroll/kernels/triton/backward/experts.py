@@ -1,11 +1,11 @@
 """The gradients of a block of experts. Its launches are as many for any number of experts.
 
 A pair is a token with one of its experts. Between the first step and the last, every tensor has a
-row for each pair, and the pairs are sorted by expert. Gate and up are computed again by the forward
-kernels, on the packed weights. For the inputs' gradients, one stack at a time is decoded.
+row for each pair, sorted by expert unless it is called unsorted. The forward kernels compute gate
+and up again, on the packed weights. For the inputs' gradients, one stack at a time is decoded.
 """
 
-import functools
+from functools import cache, partial
 
 import torch
 import triton
@@ -17,7 +17,7 @@ from lowroll.kernels.interface import ActivationFunction, ExpertWeights
 from lowroll.kernels.triton import runtime
 from lowroll.kernels.triton.backward.matmul import project, write_weight_grad
 from lowroll.kernels.triton.experts import sort_pairs
-from lowroll.kernels.triton.matmul import multiply
+from lowroll.kernels.triton.matmul import multiply, share_a_launch
 from lowroll.kernels.triton.numerics import GELU_CUBIC, GELU_LINEAR, gelu_share, narrow, sigmoid
 from lowroll.kernels.triton.runtime import arange64, ceil_div, pid64
 
@@ -63,7 +63,6 @@ def _gated(
 def _activation_grads(
     d_up: tl.tensor,
     d_gate: tl.tensor,
-    hidden_out: tl.tensor,
     up: tl.tensor,
     gate: tl.tensor,
     d_hidden: tl.tensor,
@@ -75,22 +74,23 @@ def _activation_grads(
     width: tl.constexpr,
     FUNCTION: tl.constexpr,
 ) -> None:
-    """Write the gradients of up and gate, which come unsorted, and the function's value."""
+    """Write the gradients of up and gate, which are unsorted, and replace up by the activation."""
     rows = arange64(pid64(0) * _ROWS, _ROWS)[:, None]
     columns = arange64(pid64(1) * _COLUMNS, _COLUMNS)[None, :]
     offsets, mask = rows * width + columns, (rows < pairs) & (columns < width)
     unsorted = tl.load(order + rows, rows < pairs, 0).to(tl.int64)
     dy = tl.load(d_hidden + offsets, mask, 0.0) * tl.load(topk_weights + unsorted)
-    ups = tl.load(up + unsorted * width + columns, mask, 0.0)
+    places = unsorted * width + columns
+    ups = tl.load(up + places, mask, 0.0)
     if FUNCTION == _RELU2:
         positive = tl.where(ups < 0, 0.0, ups)
         hidden, by_up = positive * positive, 2.0 * positive
     else:
-        gates = tl.load(gate + unsorted * width + columns, mask, 0.0)
+        gates = tl.load(gate + places, mask, 0.0)
         hidden, by_gate, by_up = _gated(gates, ups, limit, alpha, FUNCTION)
         tl.store(d_gate + offsets, narrow(dy * by_gate, d_gate.dtype.element_ty), mask)
     tl.store(d_up + offsets, narrow(dy * by_up, d_up.dtype.element_ty), mask)
-    tl.store(hidden_out + offsets, hidden, mask)
+    tl.store(up + places, hidden, mask)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -104,7 +104,7 @@ def _topk_weight_grads(
     pairs: tl.tensor,
     width: tl.constexpr,
 ) -> None:
-    """Write the gradients of the pairs' weights, unsorted, and `hidden` times those weights."""
+    """Write the gradients of the pairs' weights, and the unsorted `hidden` times those weights."""
     rows = arange64(pid64(0) * _ROWS, _ROWS)
     exists = rows < pairs
     unsorted = tl.load(order + rows, exists, 0)
@@ -113,7 +113,7 @@ def _topk_weight_grads(
     for start in range(0, width, _COLUMNS):
         columns = start + tl.arange(0, _COLUMNS)[None, :]
         offsets, mask = rows[:, None] * width + columns, exists[:, None] & (columns < width)
-        values = tl.load(hidden + offsets, mask, 0.0)
+        values = tl.load(hidden + unsorted[:, None].to(tl.int64) * width + columns, mask, 0.0)
         total += values * tl.load(d_hidden + offsets, mask, 0.0)
         if weighted is not None:
             tl.store(weighted + offsets, narrow(values * weights, weighted.dtype.element_ty), mask)
@@ -154,20 +154,24 @@ class _SortedPairs:
         d_hidden: Tensor,
         function: ActivationFunction,
     ) -> tuple[Tensor, Tensor]:
-        """Compute up and any gate from the tokens. Return their activation, and their gradients."""
-        outputs = [
-            multiply(x, [each.weight], bias=each.bias, dispatch=self.dispatch)[0]
-            for each in up_and_gate
-        ]
-        up, gate, hidden = outputs[0], outputs[-1], torch.empty_like(d_hidden)
+        """Compute up and any gate again. Return their activation, unsorted, and their gradients."""
+        stacks, run = (
+            [each.weight for each in up_and_gate],
+            partial(multiply, dispatch=self.dispatch),
+        )
+        if share_a_launch(stacks) and all(each.bias is None for each in up_and_gate):
+            outputs = run(x, stacks)
+        else:
+            outputs = [run(x, [each.weight], bias=each.bias)[0] for each in up_and_gate]
+        up, gate = outputs[0], outputs[-1]
         pairs, width = up.shape
         grads = up.new_empty(len(outputs), pairs, width, dtype=self.dtype)
         grid = ceil_div(pairs, _ROWS.value), ceil_div(width, _COLUMNS.value)
-        tensors = grads[0], grads[-1], hidden, up, gate, d_hidden, self.weights, self.order
+        tensors = grads[0], grads[-1], up, gate, d_hidden, self.weights, self.order
         limit, alpha = float(function.limit), float(function.alpha)
         scalars = pairs, limit, alpha, width, _FUNCTIONS[function.name].value
         runtime.launch(_activation_grads, grid, *tensors, *scalars)
-        return hidden, grads
+        return up, grads
 
     def write_down_grads(
         self, down: Projection, dy: Tensor, hidden: Tensor, d_hidden: Tensor
@@ -239,13 +243,14 @@ def experts(
     d_weights = pairs.write_down_grads(down, dy_rows, hidden, through_weight)
     if adapter:
         order = pairs.order.long()
-        shares = adapter.write(hidden.to(dtype), pairs.weights.index_select(0, order)[:, None])
+        rows = hidden.to(dtype).index_select(0, order)
+        shares = adapter.write(rows, pairs.weights.index_select(0, order)[:, None])
         d_weights += torch.empty_like(shares).index_copy_(0, order, shares)
     d_weights = d_weights.view(ids.shape)
     if down.bias is not None:
         d_weights = d_weights + (dy @ down.bias.T).gather(1, ids)
 
-    rows_of = functools.cache(lambda quantizer: pairs.gather(quantizer(x) if quantizer else x))
+    rows_of = cache(lambda quantizer: pairs.gather(quantizer(x) if quantizer else x))
     dx = x.new_empty(ids.numel(), x.shape[1])
     for index, (projection, d_output) in enumerate(zip(up_and_gate, d_outputs, strict=True)):
         rounded = None if projection.d_weight is None else rows_of(projection.quantizer)
