@@ -1,15 +1,18 @@
-"""Syncing Granite in block FP8, on 2 threads: in process, and as a delta over HTTP.
+"""Syncing Granite on 2 threads, in process and over HTTP: whole, as a delta, and as adapters.
 
-The peers only quantize the same matrices. The delta follows one AdamW step at a learning rate of
-1e-6 on the BF16 weights, with the gradient of 4 GSM8K solutions.
+In block FP8, the peers only quantize the same matrices. The delta follows one AdamW step at a
+learning rate of 1e-6 on the BF16 weights, with the gradient of 4 GSM8K solutions. Adapters of rank
+16 are timed beside a whole sync in NVFP4, each by the median of 5 after 2 to warm up.
 
 python benchmarks/sync.py GSM8K_FOLDER
+python benchmarks/sync.py adapters
 """
 
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,6 +25,7 @@ import quantize
 from harness import FAIR_MALLOC, GRANITE, TOY, measure_apart, report, server, show, toy_folder
 
 ROUNDS = 1 if TOY else 5
+TARGETS = {"attention": ["self_attn"], "attention and experts": ["self_attn", "experts"]}
 
 
 def timed(run: Callable[[], object]) -> float:
@@ -82,10 +86,41 @@ def deltas(policy: PreTrainedModel, data: Path) -> None:
     show(*rows)
 
 
+def adapters(policy: PreTrainedModel) -> None:
+    """Time syncs of adapters beside a whole one, and check that both engines then serve them."""
+    engine = lowroll.Engine(policy, "nvfp4")
+    policies: dict[str, torch.nn.Module] = {"the whole model": policy}
+    for name, targets in TARGETS.items():
+        policies[f"adapters on {name}"] = adapted = lowroll.lora_policy(engine, targets=targets)
+        for parameter in adapted.parameters():
+            torch.nn.init.normal_(parameter, std=0.01)
+    rows = [["NVFP4", "MiB sent", "milliseconds", "of a whole sync's time"]]
+    options = "--enable-weight-updates", "--format", "nvfp4"
+    with server(*options) as (url, _), lowroll.connect(url) as remote:
+        ways = {
+            "in process": (engine, engine.sync),
+            "over HTTP": (remote, partial(remote.sync, delta=False)),
+        }
+        for way, (target, sync) in ways.items():
+            medians = []
+            for name, each in policies.items():
+                seconds = [timed(partial(sync, each)) for _ in range(ROUNDS + 2)]
+                medians.append(statistics.median(seconds[2:]))
+                size = f"{remote.last_update.nbytes / 2**20:.1f}" if target is remote else ""
+                figures = f"{1000 * medians[-1]:.1f}", f"{medians[-1] / medians[0]:.3f}"
+                rows.append([f"{way}, {name}", size, *figures])
+            rollouts = target.generate([[1, 2]], max_tokens=8)
+            assert torch.equal(lowroll.score(each, rollouts)[0], rollouts[0].logprobs)
+    show(*rows)
+
+
 def main() -> None:
     policy = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
     if sys.argv[1:] == ["race"]:
         report(seconds=race(policy))
+        return
+    adapters(policy)
+    if sys.argv[1:] == ["adapters"]:
         return
     seconds = measure_apart("race", **FAIR_MALLOC)["seconds"]
     best = min(each for name, each in seconds.items() if "lowroll" not in name)

@@ -113,7 +113,7 @@ def vllm(version="0.32.0", backend="lowroll", transport=None):
     http = mock.Mock(url="the server")
     http.fetch.return_value = {"version": version, "vllm_config": config}
     http.post.return_value = {"results": [{"gpu": "theirs", "error": ""}]}
-    return VllmUpdater(http, None, SyncOptions(None, None, None, transport, True))
+    return VllmUpdater(http, None, SyncOptions(None, None, None, transport, True), None)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
+import lora
 import pytest
 import torch
 from transformers import AutoConfig
@@ -188,3 +189,10 @@ def test_audit_and_train_take_a_url(sglang, saved, command):
     assert mock.weight_version == "5"
     refused = command("train", "run.toml", "mismatch.handling=exact", "--out", "x")
     assert "needs `lowroll serve`" in refused.stderr
+
+
+def test_sglang_refuses_a_lora_policy_and_is_left_as_it_was(sglang, saved):
+    _, remote = sglang
+    with pytest.raises(LowrollError, match=r"holds only adapters, and .* only whole models"):
+        remote.sync(lora.trained(Engine(saved("qwen3_moe"), "fp8")))
+    assert remote.generate(PROMPTS[:1], max_tokens=1)[0].version == remote.version == 0

@@ -24,7 +24,7 @@ SGLANG_VARIABLES = {
 }
 
 
-def start_vllm(model, format, *options, tp_size=1, plugin=True, name=None):
+def start_vllm(model, format, *options, tp_size=1, plugin=True, name=None, variables=None):
     """Convert a model, and serve it by the command that `lowroll plan --target vllm` gives.
 
     Without the `plugin`, vLLM's own `nccl` backend is asked for, and its gloo twin stands in.
@@ -44,7 +44,7 @@ def start_vllm(model, format, *options, tp_size=1, plugin=True, name=None):
     variable, value = words[1].split("=")  # the one that the command sets
     # The server's plugin is to be the code under test, wherever lowroll is installed from.
     path = os.pathsep.join(map(str, (PEER_PROGRAMS, Path(lowroll.__file__).parents[1])))
-    variables = VLLM_VARIABLES | {variable: value, "PYTHONPATH": path}
+    variables = VLLM_VARIABLES | {variable: value, "PYTHONPATH": path} | (variables or {})
     log = model.with_name(f"{name}.log")
     return peer_server(VLLM, [*arguments, *options], "startup complete", log, variables)
 

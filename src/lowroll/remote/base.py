@@ -51,7 +51,8 @@ class RemoteEngine(AbstractContextManager["RemoteEngine"]):
         """Replace the weights, as `Engine.sync` does, and return their version.
 
         With a sharded policy, every rank calls this and the first one sends. With `delta`, only
-        what has changed since the last sync travels, where the engine can take that.
+        what has changed since the last sync travels, where the engine can take that. Of a LoRA
+        policy only the adapters do.
         """
 
     @abstractmethod

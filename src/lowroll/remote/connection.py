@@ -52,7 +52,8 @@ def connect(
         api_key: by default LOWROLL_API_KEY, if that is set.
         timeout: seconds to wait for the server's next byte, or for room in its queue.
         model: the checkpoint that vLLM or SGLang loaded, if it has another path here.
-        folder: sync into vLLM or SGLang through this folder, which both sides can reach.
+        folder: sync into vLLM or SGLang through this folder, which both sides can reach. vLLM
+            reads adapters from it too, and needs none for them if it is on loopback.
         tolerance: after a sync into vLLM or SGLang, how far its logprobs may lie from the policy's
             on average. By default that follows from the format and from earlier syncs.
         transport: how weights travel to vLLM or SGLang: `broadcast` between GPUs, `ipc` on GPUs

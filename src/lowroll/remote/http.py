@@ -83,6 +83,7 @@ class HttpClient:
     Attributes:
         url: the server's address without any credentials, for messages.
         host: the host in that address.
+        is_loopback: whether that host is this machine.
         timeout: seconds to wait for the server's next byte.
         waits_for_server: whether `fetch` and `post` try again after a 429 or a 503. They do so for
             `timeout` seconds, but for two minutes at most after a 503.
@@ -98,6 +99,7 @@ class HttpClient:
             raise LowrollError(message) from error
         self.url = str(base.copy_with(userinfo=b""))
         self.host = base.host
+        self.is_loopback = base.host in ("127.0.0.1", "::1", "localhost")
         self.timeout = timeout
         self.waits_for_server = False
         self._client = httpx2.Client(
@@ -106,7 +108,7 @@ class HttpClient:
             timeout=httpx2.Timeout(timeout, connect=_CONNECT_SECONDS),
             # A kept connection may have been closed, and a commit sent on it could not be repeated.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=base.host not in ("127.0.0.1", "::1", "localhost"),  # no proxy reaches these
+            trust_env=not self.is_loopback,  # no proxy reaches that
         )
 
     def __getstate__(self) -> NoReturn:

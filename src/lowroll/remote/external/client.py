@@ -121,7 +121,7 @@ class ExternalEngine(RemoteEngine):
 
     def _generate(self, request: GenerateRequest) -> None:
         self._check_sampling(request.sampling)
-        self._updater.version = retry(self._updater.fetch_version)
+        self._refresh()
         threads = ThreadPoolExecutor(_MAX_OPEN_REQUESTS)
         try:
             jobs = {
@@ -135,6 +135,10 @@ class ExternalEngine(RemoteEngine):
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
+    def _refresh(self) -> None:
+        with self._updater.gate.admit(), self._translate_parse_errors():
+            retry(self._updater.refresh)
+
     def _sample_prompt(self, request: GenerateRequest, index: int) -> list[Rollout]:
         """Sample one of the prompts, and label its rollouts with the version that drew them."""
         with self._updater.gate.admit(), self._translate_parse_errors():
@@ -147,6 +151,7 @@ class ExternalEngine(RemoteEngine):
             rollouts = self._sample(ids, seed, request.n, request.sampling)
         if not all(rollout.logprobs.isfinite().all() for rollout in rollouts):
             raise LowrollError(f"{self._http.url} gives logprobs that are not finite.")
+        version = max(version, rollouts[0].version)  # Adapters have a version of their own.
         return [replace(each, version=version, sampling=request.sampling) for each in rollouts]
 
     def _encode(self, prompt: Any, chat: ChatOptions) -> list[int]:

@@ -35,8 +35,14 @@ class WrongWeights(LowrollError):
     """The server reported success, but holds other weights than the policy's."""
 
 
-def _gap(first: Tensor, second: Tensor) -> float:
+def mean_distance(first: Tensor, second: Tensor) -> float:
+    """Return the gap between two sets of logprobs, which is infinite if either is not finite."""
     return float((first - second).abs().mean().nan_to_num(torch.inf, torch.inf))
+
+
+def fewest_bits(plan: Plan) -> int:
+    """Return the width of a plan's coarsest format, which decides how large a gap may be."""
+    return min(entry.scheme.bits if entry.scheme else 16 for entry in plan.entries)
 
 
 def policy_logprobs(policy: Policy, ids: list[int], url: str) -> Tensor | None:
@@ -75,16 +81,19 @@ class SyncCheck:
         if self.last_served is None:
             self.last_served = self.fetch_logprobs()
 
-    def verify(self, expected: Tensor | None, plan: Plan) -> None:
-        """Raise `WrongWeights` unless the server's logprobs are finite, new and near enough."""
-        served = self.fetch_logprobs()
+    def verify(self, expected: Tensor | None, plan: Plan, served: Tensor | None = None) -> None:
+        """Raise `WrongWeights` unless the server's logprobs are finite, new and near enough.
+
+        They are fetched, unless they are given as `served`.
+        """
+        served = self.fetch_logprobs() if served is None else served
         prefix = f"{self.name} reported success, but its logprobs"
         if not served.isfinite().all():
             raise WrongWeights(f"{prefix} are not finite.")
         if expected is not None:
             if self._is_stale(served, expected):
                 raise WrongWeights(f"{prefix} are those of the old weights.")
-            if (gap := _gap(served, expected)) > (limit := self._limit(expected, plan)):
+            if (gap := mean_distance(served, expected)) > (limit := self._limit(expected, plan)):
                 raise WrongWeights(
                     f"{prefix} lie {gap:.3g} from the policy's on average, where at most "
                     f"{limit:.3g} was expected. Its weights are wrong; or, if {plan.format} "
@@ -98,21 +107,23 @@ class SyncCheck:
         """The gap at the last accepted sync."""
         assert self.last_served is not None
         assert self.last_expected is not None
-        return _gap(self.last_served, self.last_expected)
+        return mean_distance(self.last_served, self.last_expected)
 
     def _is_stale(self, served: Tensor, expected: Tensor) -> bool:
         """Say whether the server's logprobs stayed the same although the policy's changed."""
         if self.last_served is None or self.last_expected is None:
             return False
-        has_changed = _gap(expected, self.last_expected) > _MIN_CHANGE
+        has_changed = mean_distance(expected, self.last_expected) > _MIN_CHANGE
         return has_changed and torch.equal(served, self.last_served)
 
     def _limit(self, expected: Tensor, plan: Plan) -> float:
         """Return the largest gap that this sync may leave."""
         if self.tolerance:
             return self.tolerance
-        bits = min(entry.scheme.bits if entry.scheme else 16 for entry in plan.entries)
+        bits = fewest_bits(plan)
         if self.last_served is None:
             return _CEILING_BY_BITS[bits]
         reference = expected if self.last_expected is None else self.last_expected
-        return min(_CEILING_BY_BITS[bits], _GROWTH * _gap(self.last_served, reference) + _SLACK)
+        return min(
+            _CEILING_BY_BITS[bits], _GROWTH * mean_distance(self.last_served, reference) + _SLACK
+        )

@@ -26,6 +26,7 @@ from lowroll.rollout import RUNNING_MODES
 from lowroll.sync import UpdateInfo, one_update_at_a_time
 from lowroll.utils.isolation import warn
 from lowroll.weights import Policy
+from lowroll.weights.lora import Lora, lora_of
 from lowroll.weights.merge_error import ENGINE_REMEDY, RoundingLoss
 from lowroll.weights.policy import NamedTensors, send_once
 from lowroll.weights.quantizing import check_finite_shard
@@ -156,6 +157,17 @@ class WeightUpdater(ABC):
     def _resume_memory(self, tags: Sequence[str]) -> None:
         """Have the server take these parts of its memory back."""
 
+    def refresh(self) -> None:
+        """Find out what the server holds now. No update of this connection may be landing."""
+        self.version = self.fetch_version()
+
+    def _sync_adapters(self, policy: Policy, lora: Lora, running: str) -> int:
+        """Replace the server's adapters with a policy's `lora`, and return the new version."""
+        raise LowrollError(
+            f"A LoRA policy holds only adapters, and {self._http.url} is sent only whole models. "
+            "Sample with `lowroll serve` or vLLM, or train with the adapters merged."
+        )
+
     @property
     def _uses_buckets(self) -> bool:
         """Whether updates go by `_open_transport`. If not, `_load` checks them whole itself."""
@@ -189,6 +201,8 @@ class WeightUpdater(ABC):
         """Replace the weights, and verify them. Every rank of a sharded policy must call this."""
         check_choice("running", running, RUNNING_MODES)
         with one_update_at_a_time(self._lock):
+            if lora := lora_of(policy):
+                return self._sync_adapters(policy, lora, running)
             expected = sync_check.policy_logprobs(policy, self._probe_ids, self._http.url)
             if not (self._folder or isinstance(policy, Iterator)):
                 send_once(policy, self._validate)
@@ -215,7 +229,8 @@ class WeightUpdater(ABC):
     ) -> int:
         """Load whole tensors into the server, from this rank alone, and verify the result."""
         self._check_server()
-        version = self.fetch_version()
+        self.refresh()
+        version = self.version
         self._found_paused = not self._asleep and self._is_paused()
         if version != self._synced_version:  # Another trainer has synced, or the server is new.
             self.close()

@@ -1,14 +1,18 @@
 """Sampling from a vLLM server."""
 
 import warnings
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from lowroll.errors import LowrollError
+from lowroll.remote.base import GenerateRequest
 from lowroll.remote.external.client import ExternalEngine, logprobs_tensor
+from lowroll.remote.http import NotFound, retry
 from lowroll.remote.lowroll_server import decode_experts
+from lowroll.remote.vllm.adapters import ServedAdapter
 from lowroll.remote.vllm.updater import VllmUpdater
 from lowroll.rollout import Rollout, Sampling
 
@@ -21,7 +25,7 @@ class VllmClient(ExternalEngine):
 
     @cached_property
     def _updater(self) -> VllmUpdater:
-        return VllmUpdater(self._http, self._served, self._options)
+        return VllmUpdater(self._http, self._served, self._options, self._trial_logprobs)
 
     @property
     def _config(self) -> dict[str, Any]:
@@ -61,21 +65,37 @@ class VllmClient(ExternalEngine):
         variables = body.get("chat_template_kwargs", {}) | {"tools": body["tools"]}
         return body | {"tools": None, "chat_template_kwargs": variables}
 
+    def _model_name(self, adapter: ServedAdapter | None) -> str:
+        return adapter.name if adapter else self._card["id"]
+
     def _complete(
         self, ids: list[int], headers: dict[str, str] | None, **settings: Any
     ) -> list[dict[str, Any]]:
         """Post one prompt to /v1/completions, and return its choices in order."""
-        body = {"model": self._card["id"], "prompt": ids, "return_token_ids": True}
+        body = {"prompt": ids, "return_token_ids": True}
         choices = self._http.post("/v1/completions", body | _NEUTRAL | settings, headers)["choices"]
         return sorted(choices, key=lambda choice: choice["index"])
 
+    def _sample_prompt(self, request: GenerateRequest, index: int) -> list[Rollout]:
+        while True:
+            adapter = self._updater.adapter
+            try:
+                return super()._sample_prompt(request, index)
+            except NotFound:  # Another connection may have replaced the adapters.
+                self._refresh()
+                if self._updater.adapter == adapter:
+                    raise
+
     def _sample(self, ids: list[int], seed: int, n: int, sampling: Sampling) -> list[Rollout]:
         settings = sampling.document() | {"seed": seed, "spaces_between_special_tokens": False}
-        choices = self._complete(ids, None, **settings, n=n, logprobs=0)
+        adapter = self._updater.adapter
+        model = self._model_name(adapter)
+        choices = self._complete(ids, None, **settings, model=model, n=n, logprobs=0)
         if not choices[0].get("routed_experts"):
             remedy = "For an MoE on GPUs, start it with --enable-return-routed-experts."
             self._warn_no_experts(remedy)
-        return [self._to_rollout(ids, choice) for choice in choices]
+        version = adapter.version if adapter else 0
+        return [replace(self._to_rollout(ids, choice), version=version) for choice in choices]
 
     def _to_rollout(self, ids: list[int], choice: dict[str, Any]) -> Rollout:
         experts = decode_experts(choice.get("routed_experts"))
@@ -89,7 +109,15 @@ class VllmClient(ExternalEngine):
         )
 
     def _prompt_logprobs(self, ids: list[int], replica: int = 0) -> Tensor:
+        return self._logprobs_of(self._model_name(self._updater.adapter), ids, replica)
+
+    def _trial_logprobs(self, model: str, ids: list[int], replica: int) -> Tensor:
+        with self._translate_parse_errors():
+            return retry(lambda: self._logprobs_of(model, ids, replica))
+
+    def _logprobs_of(self, model: str, ids: list[int], replica: int) -> Tensor:
         headers = {"X-data-parallel-rank": str(replica)} if self._updater.replicas > 1 else None
-        (choice,) = self._complete(ids, headers, max_tokens=1, temperature=0, prompt_logprobs=0)
+        settings = {"model": model, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        (choice,) = self._complete(ids, headers, **settings)
         rows = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
         return logprobs_tensor(row[str(token)]["logprob"] for token, row in rows)

@@ -2,27 +2,40 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lowroll.checkpoint.writer.layout import Layout
 from lowroll.compat.launch import VLLM_BACKEND, VLLM_WORKER
 from lowroll.compat.releases import VllmRelease
 from lowroll.errors import LowrollError
 from lowroll.planning import Plan
+from lowroll.policy.lora import LoraPolicy
+from lowroll.remote.external import sync_check
 from lowroll.remote.external.buckets import BucketTransport
 from lowroll.remote.external.checksums import Checksums
-from lowroll.remote.external.updater import MEMORY_TAGS, WeightUpdater, parse_version
-from lowroll.remote.http import NotFound
+from lowroll.remote.external.updater import (
+    MEMORY_TAGS,
+    ServedModel,
+    SyncOptions,
+    WeightUpdater,
+    parse_version,
+)
+from lowroll.remote.http import HttpClient, NotFound
 from lowroll.remote.vllm import transports
+from lowroll.remote.vllm.adapter_files import for_served_model
+from lowroll.remote.vllm.adapters import AdapterRoutes, ServedAdapter
 from lowroll.remote.vllm.session import PluginSession, UpdateSession
 from lowroll.remote.vllm.stream import StreamTransport
-from lowroll.sync import Sender
+from lowroll.sync import Sender, UpdateInfo
 from lowroll.utils.isolation import warn
-from lowroll.weights.policy import NamedTensors
+from lowroll.weights.lora import Lora
+from lowroll.weights.policy import NamedTensors, Policy
 
 _OWN_BACKENDS = {"nccl": "broadcast", "ipc": "ipc"}  # and the transport that each of them takes
 _CHECKSUM_KEY = re.compile(r"dp(\d+):(.*:)(.*)")
@@ -30,7 +43,26 @@ _AS_PLANNED = "as `lowroll plan --target vllm` shows"
 
 
 class VllmUpdater(WeightUpdater):
-    """The updater for vLLM, with or without lowroll's plugin."""
+    """The updater for vLLM, with or without lowroll's plugin.
+
+    Args:
+        trial_logprobs: `served.probe_logprobs`, for the adapters whose name it is given first.
+
+    Attributes:
+        adapter: the adapters in use, as last seen.
+    """
+
+    def __init__(
+        self,
+        http: HttpClient,
+        served: ServedModel,
+        options: SyncOptions,
+        trial_logprobs: Callable[[str, list[int], int], Tensor],
+    ) -> None:
+        super().__init__(http, served, options)
+        self.adapter: ServedAdapter | None = None
+        self._trial_logprobs = trial_logprobs
+        self._last_label = 0  # which stands in for a server that keeps no version
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -49,9 +81,84 @@ class VllmUpdater(WeightUpdater):
         return self.config.get("parallel_config", {}).get("data_parallel_size", 1)
 
     def fetch_version(self) -> int:
-        if not (self.config and self._release.has_weight_version):
-            return self.version  # which counts this connection's syncs
-        return parse_version(self._http.fetch("/weight_info").get("weight_version"))
+        return self._fetch_served()[0]
+
+    def refresh(self) -> None:
+        self.version, self.adapter = self._fetch_served()
+
+    def _fetch_served(self) -> tuple[int, ServedAdapter | None]:
+        """Ask for the version and the adapters in use. Their name holds their version."""
+        version = self._last_label
+        if self._keeps_version:
+            version = parse_version(self._http.fetch("/weight_info").get("weight_version"))
+        adapter = max(self._adapters.accepted(), default=None)
+        return max(version, adapter.version if adapter else 0), adapter
+
+    @property
+    def _keeps_version(self) -> bool:
+        return bool(self.config) and self._release.has_weight_version
+
+    # Adapters.
+
+    @cached_property
+    def _adapters(self) -> AdapterRoutes:
+        return AdapterRoutes(self._http, self.config, self._options.folder)
+
+    def _sync_adapters(self, policy: Policy, lora: Lora, running: str) -> int:
+        """Try adapters beside those in use, and switch to them only if they pass every check."""
+        if running == "abort" and not self.config:
+            raise LowrollError(
+                f"{self._http.url} aborts requests only with VLLM_SERVER_DEV_MODE=1."
+            )
+        if lora.factors:
+            self._adapters.check_server(lora)
+            lora = for_served_model(lora, self._layout.plan)
+        self.wake()
+        if self.error or (self.config and self._is_paused()):
+            problem = self.error or f"{self._http.url} is paused, and may hold half an update."
+            raise LowrollError(f"{problem} Sync a whole model before any adapters.")
+        self.refresh()
+        version = self.version + 1
+        if lora.factors:
+            self._replace_adapters(policy, lora, running, version)
+        else:
+            with self._between_requests(running):
+                self._set_version(version)
+                self.version = version
+            for check in self._sync_checks:
+                check.last_served = check.last_expected = None
+        nbytes = sum(tensor.numel() for tensor in lora.tensors) * torch.float32.itemsize
+        self.last_update = UpdateInfo(version, False, nbytes)
+        return version
+
+    def _replace_adapters(self, policy: Policy, lora: Lora, running: str, version: int) -> None:
+        plan, ids = self._layout.plan, self._probe_ids
+        expected = sync_check.policy_logprobs(policy, ids, self._http.url)
+        modules = policy.modules() if isinstance(policy, torch.nn.Module) else ()
+        plans = [plan, *(module.plan for module in modules if isinstance(module, LoraPolicy))]
+        coarsest = min(plans, key=sync_check.fewest_bits)
+        self._adapters.check_applied(lora, plan, lambda name: self._trial_logprobs(name, ids, 0))
+        with self._adapters.on_trial(lora, plan) as (name, path):
+            for replica, check in enumerate(self._sync_checks):
+                try:
+                    check.verify(expected, coarsest, self._trial_logprobs(name, ids, replica))
+                except sync_check.WrongWeights as error:
+                    raise LowrollError(
+                        f"{error} The adapters may be for another model. The old ones still serve."
+                    ) from error
+            with self._between_requests(running):
+                self.adapter = self._adapters.accept(path, lora, plan, version)
+                self.version = version
+
+    @contextmanager
+    def _between_requests(self, running: str) -> Iterator[None]:
+        """Wait until none of this connection's requests is open, as none can change adapters."""
+        with self.gate.closed(drain=False):
+            if running == "abort":
+                self._pause(running)
+                self._http.post("/resume")
+            with self.gate.closed(drain=True):
+                yield
 
     # Choosing a transport.
 
@@ -175,8 +282,12 @@ class VllmUpdater(WeightUpdater):
         self._set_version(version)
 
     def _set_version(self, version: int) -> None:
-        if self._release.has_weight_version:
+        """Label the weights, and unload the adapters, which belonged to an earlier version."""
+        self._adapters.unload_all()
+        self.adapter = None
+        if self._keeps_version:
             self._commit("/update_weight_version", {"new_version": str(version)}, version)
+        self._last_label = version
 
     def _fetch_checksums(self) -> Checksums | None:
         if not self._release.has_checksums:
