@@ -10,12 +10,15 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+import torch
 
 import lowroll
 from lowroll.kernels import load_backend
 
 import folders
 import tiny
+
+LONG = () if torch.cuda.is_available() else pytest.mark.long
 
 pytestmark = pytest.mark.filterwarnings("ignore:Do not load this checkpoint")
 
@@ -132,9 +135,10 @@ def test_three_training_steps(train, model, device, handling):
     assert saved.read_bytes() != (model / saved.name).read_bytes()
 
 
-def test_three_steps_on_unmerged_adapters(train, model, device):
+@pytest.mark.parametrize("rank", [pytest.param(2, marks=LONG)])
+def test_three_steps_on_unmerged_adapters(train, model, device, rank):
     name = "cuda" if device.type == "cuda" else device
-    settings = f"model={model}", "steps=3", "lora.rank=2", "lora.merge=false", "eval.every=0"
+    settings = f"model={model}", "steps=3", f"lora.rank={rank}", "lora.merge=false", "eval.every=0"
     steps = train(*settings, "task.reward=rewards.py:checksum", "--device", name)[-3:]
     assert [step["rollout_corr/k3_kl"] for step in steps] == [0, 0, 0]
     assert all(0 < step["actor/grad_norm"] < math.inf for step in steps)

@@ -40,9 +40,7 @@ def test_no_bit_differs_over_some_steps_and_gradients_are_like_torchs(
         engine.sync(policy)
         before, rollouts = rollouts, sample(engine, seed=step, temperature=0.7, top_k=40)
         assert_exact(policy, rollouts)
-    if ON_A_GPU:
-        assert not same_bits(score(policy, before)[0].detach().cpu(), before[0].logprobs)
-        found = gradients(policy, rollouts)
-        monkeypatch.delattr(triton, "backward")
-        expected = gradients(lora_policy(engine), rollouts)
-        assert_gradients_match(found, expected, 0.04)
+    assert not same_bits(score(policy, before)[0].detach().cpu(), before[0].logprobs)
+    found = gradients(policy, rollouts)
+    monkeypatch.delattr(triton, "backward")
+    assert_gradients_match(found, gradients(lora_policy(engine), rollouts), 0.04)
