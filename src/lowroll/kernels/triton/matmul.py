@@ -47,7 +47,6 @@ class _Place(NamedTuple):
         first_input: where its part of K begins.
         end_input: where that ends.
         output_axis: the axis of the sums along which the outputs lie. It is a constant.
-        unroll: the steps in one turn of the loop along K, also a constant.
     """
 
     matrix: Any
@@ -58,7 +57,6 @@ class _Place(NamedTuple):
     first_input: Any
     end_input: Any
     output_axis: Any
-    unroll: Any
 
 
 @triton.jit
@@ -189,7 +187,7 @@ def _sums(weight: Operand, gate: Operand, x: Operand, at: _Place) -> tuple[tl.te
     TYPE: tl.constexpr = tl.int32 if IS_WHOLE else tl.float32
     total = tl.zeros((_by_output(at.outputs, at) + _by_token(at.tokens, at)).shape, TYPE)
     gates = total
-    for k in tl.range(at.first_input, at.end_input, STEP, loop_unroll_factor=at.unroll):
+    for k in range(at.first_input, at.end_input, STEP):
         inputs = load_rows(x.data, (0, at.tokens), k, x.width, STEP)
         total = _step(total, weight, x, inputs, at, k)
         if gate is not None:
@@ -288,7 +286,6 @@ def _matmul(
     OUTPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUT_AXIS: tl.constexpr,
-    UNROLL: tl.constexpr,
 ) -> None:
     """Compute out[pair] = its matrix @ x[pair // TOP_K], for each of some weights and their outs.
 
@@ -339,7 +336,7 @@ def _matmul(
             gate_x,
             gate_adapter,
             gate_bias,
-            _Place(*place, *depth, OUTPUT_AXIS, UNROLL),
+            _Place(*place, *depth, OUTPUT_AXIS),
             limit,
             alpha,
             FUNCTION,
@@ -406,7 +403,6 @@ def multiply(
         PARTS=parts,
         OUTPUTS=tile.outputs,
         OUTPUT_AXIS=tile.output_axis,
-        UNROLL=tile.unroll,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

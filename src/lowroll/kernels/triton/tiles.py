@@ -21,7 +21,6 @@ class MatmulTile(NamedTuple):
     output_axis: int
     warps: int
     stages: int
-    unroll: int = 1
 
 
 class AttentionTile(NamedTuple):
