@@ -96,7 +96,8 @@ def activate(
     if function.name == "gpt_oss":
         gate = gate.clamp(max=limit).to(dtype)
         return (gate * F.sigmoid(function.alpha * gate)).float() * (up.clamp(-limit, limit) + 1)
-    return F.silu(gate.to(dtype)).float().clamp(max=limit) * up.clamp(-limit, limit)
+    gate = F.silu(gate.to(dtype)).float()
+    return gate * up if limit == torch.inf else gate.clamp(max=limit) * up.clamp(-limit, limit)
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: ExpertWeights) -> Tensor:
