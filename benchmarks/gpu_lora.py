@@ -26,7 +26,7 @@ TARGETS = {"Attention": ["self_attn"], "Attention and experts": ["self_attn", "e
 if TOY:
     TARGETS = {"The output projection": ["o_proj"]}
 GROUPS, SAMPLES, NEW = (1, 2, 1) if TOY else (4, 8, 256)
-STEPS = 1 if TOY else 3
+STEPS = 1 if TOY else 2
 GIB = 2**30
 
 

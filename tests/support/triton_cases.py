@@ -62,9 +62,10 @@ UNBIASED = (False, False, False)
 
 
 def width(size, held):
-    """Round a width up to whole groups, in the formats that need them."""
+    """Round a width up to whole groups, in the formats that need them, or to whole bytes."""
     is_grouped = getattr(held.storage, "is_grouped", False)
-    return size + -size % max(32, held.storage.block[1]) if is_grouped else size
+    odd = size % 2 if getattr(held.storage, "is_int4", False) else 0
+    return size + -size % max(32, held.storage.block[1]) if is_grouped else size + odd
 
 
 def ragged_experts(held):

@@ -47,6 +47,7 @@ class _Place(NamedTuple):
         first_input: where its part of K begins.
         end_input: where that ends.
         output_axis: the axis of the sums along which the outputs lie. It is a constant.
+        unroll: the steps in one turn of the loop along K, also a constant.
     """
 
     matrix: Any
@@ -57,6 +58,7 @@ class _Place(NamedTuple):
     first_input: Any
     end_input: Any
     output_axis: Any
+    unroll: Any
 
 
 @triton.jit
@@ -187,7 +189,7 @@ def _sums(weight: Operand, gate: Operand, x: Operand, at: _Place) -> tuple[tl.te
     TYPE: tl.constexpr = tl.int32 if IS_WHOLE else tl.float32
     total = tl.zeros((_by_output(at.outputs, at) + _by_token(at.tokens, at)).shape, TYPE)
     gates = total
-    for k in range(at.first_input, at.end_input, STEP):
+    for k in tl.range(at.first_input, at.end_input, STEP, loop_unroll_factor=at.unroll):
         inputs = load_rows(x.data, (0, at.tokens), k, x.width, STEP)
         total = _step(total, weight, x, inputs, at, k)
         if gate is not None:
@@ -286,6 +288,7 @@ def _matmul(
     OUTPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUT_AXIS: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     """Compute out[pair] = its matrix @ x[pair // TOP_K], for each of some weights and their outs.
 
@@ -336,7 +339,7 @@ def _matmul(
             gate_x,
             gate_adapter,
             gate_bias,
-            _Place(*place, *depth, OUTPUT_AXIS),
+            _Place(*place, *depth, OUTPUT_AXIS, UNROLL),
             limit,
             alpha,
             FUNCTION,
@@ -403,6 +406,7 @@ def multiply(
         PARTS=parts,
         OUTPUTS=tile.outputs,
         OUTPUT_AXIS=tile.output_axis,
+        UNROLL=tile.unroll,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
