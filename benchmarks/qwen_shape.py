@@ -50,7 +50,7 @@ def write_whole(folder: Path) -> None:
     One layer is converted, and stored under each layer's names.
     """
     config = copy.deepcopy(QWEN)
-    layers, config.num_hidden_layers = 2 if TOY else config.num_hidden_layers, 1
+    layers, config.num_hidden_layers = 2 if TOY else 48, 1
     config.vocab_size = VOCABULARY if TOY else config.vocab_size
     lowroll.convert(_random_model(config), folder, "nvfp4")
     AutoTokenizer.from_pretrained(GRANITE).save_pretrained(folder)

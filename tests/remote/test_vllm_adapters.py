@@ -69,7 +69,7 @@ def loaded(remote):
     return [card["id"] for card in remote._http.fetch("/v1/models")["data"][1:]]
 
 
-@pytest.mark.long
+@pytest.mark.peer
 def test_rollouts_follow_the_adapters_until_none_or_a_whole_model_is_synced(dense, tmp_path):
     engine, url = dense
     remote = lowroll.connect(url)
@@ -96,7 +96,7 @@ def test_rollouts_follow_the_adapters_until_none_or_a_whole_model_is_synced(dens
     remote.sync(tiny.model("qwen3"))
 
 
-@pytest.mark.long
+@pytest.mark.peer
 def test_bad_adapters_are_refused_by_name_and_the_old_ones_serve(dense, tmp_path):
     engine, url = dense
     remote = lowroll.connect(url, folder=tmp_path / "shared")
