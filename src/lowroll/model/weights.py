@@ -64,6 +64,7 @@ class ModelWeights:
         packed: each matrix's parts: one, or gate and up.
         matrices: the same, each with its adapter if it has one.
         adapters: the adapters in use, if there are any.
+        fingerprints: what tells these weights from another model's of the same shapes.
         epoch: how many times the packed weights have been replaced.
         on_move: called when the kernels' arguments change although the weights are pinned.
         vectors: norms and biases, in fp32.
@@ -100,7 +101,7 @@ class ModelWeights:
         self._retired: _Matrices = {}  # always on the host
         self._retired_adapters: HeldAdapters | None = None
         self._entries = {entry.name: entry for entry in plan.entries}
-        self._fingerprints: dict[str, str] = {}
+        self.fingerprints: dict[str, str] = {}
         self._allocators: dict[tuple[str, ...], list[Callable[[], Weight]]] = {}  # by tied names
         self._originals: dict[str, Tensor | QuantizedTensor] = {}  # of rearranged matrices
         for entry in plan.entries:
@@ -130,11 +131,6 @@ class ModelWeights:
         parts = {id(part): part for matrix in self.packed.values() for part in matrix}
         held: list[Weight | Tensor] = [*parts.values(), *self.vectors.values()]
         return sum(each.nbytes for each in held) + (self.adapters.nbytes if self.adapters else 0)
-
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        """What tells these weights from another model's of the same shapes, in any format."""
-        return self._fingerprints
 
     def rearrange(self, name: str, into_stacks: Rearrangement) -> None:
         """Hold a matrix as these stacks. Scales do not survive that, so it is dequantized."""
@@ -227,7 +223,7 @@ class ModelWeights:
                     matrices[entry.name] = gate
 
         def swap() -> None:
-            self._originals, self._fingerprints = originals, marks
+            self._originals, self.fingerprints = originals, marks
             self.epoch += 1
             if self.adapters:  # they belonged to the old weights
                 self._use_adapters(None)
@@ -247,7 +243,7 @@ class ModelWeights:
         swap retires is filled by the next call.
         """
         lora.check_shapes(self.plan)
-        lora.check_base(self._fingerprints)
+        lora.check_base(self.fingerprints)
         staged, self._retired_adapters = self._retired_adapters, None
         staged = self._hold(lora, self.location, staged)
         self._with_adapters(staged)  # refuses kernels that apply none
@@ -265,8 +261,7 @@ class ModelWeights:
     def _hold(self, lora: Lora, where: torch.device, spare: HeldAdapters | None) -> HeldAdapters:
         """Copy adapters to a device, into the `spare` memory if that fits them."""
         if not (spare and spare.fits(lora, where)):
-            needed = sum(tensor.numel() for tensor in lora.tensors) * torch.float32.itemsize
-            memory.require(needed, "holding the adapters", "Lower their rank.", where)
+            memory.require(lora.nbytes, "holding the adapters", "Lower their rank.", where)
             spare = HeldAdapters(lora, self._entries, self.rearranged, where)
         spare.fill(lora)
         return spare

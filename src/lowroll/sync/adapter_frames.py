@@ -32,8 +32,7 @@ class OutgoingAdapters(OutgoingUpdate):
                 check_tensor(tensor, f"the adapter of {name}")
 
     def _frames(self) -> Iterator[bytes | memoryview]:
-        size = sum(tensor.numel() for tensor in self.lora.tensors) * _ITEM_BYTES
-        fields = self.manifest | {"fingerprints": dict(self.lora.base), "size": size}
+        fields = self.manifest | {"fingerprints": dict(self.lora.base), "size": self.lora.nbytes}
         yield MAGIC
         yield encode_header(format_version=ADAPTERS_VERSION, **fields)
         headers = []

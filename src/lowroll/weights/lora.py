@@ -1,6 +1,7 @@
 """LoRA adapters that stay apart from the weights, as an engine applies them."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -57,6 +58,11 @@ class Lora:
         """Each entry's `a` and then its `b`."""
         return [tensor for each in self.factors.values() for tensor in (each.a, each.b)]
 
+    @property
+    def nbytes(self) -> int:
+        """Their size in fp32, in which they are held and sent."""
+        return sum(tensor.numel() for tensor in self.tensors) * torch.float32.itemsize
+
     def check_shapes(self, plan: Plan) -> None:
         """Refuse adapters that a model has no place for. No value is read."""
         entries = {entry.name: entry for entry in adaptable(plan)}
@@ -95,13 +101,13 @@ class Lora:
             check_finite(each.b, f"lora_B of {name}")
 
 
-class LoraModule(nn.Module):
+class LoraModule(nn.Module, ABC):
     """A module whose parameters are unmerged adapters. A sync of it moves nothing else."""
 
     @property
+    @abstractmethod
     def lora(self) -> Lora:
         """The adapters in use, as views of the parameters."""
-        raise NotImplementedError
 
 
 def lora_of(policy: object) -> Lora | None:
