@@ -2,10 +2,11 @@
 
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError, check_integer
@@ -13,11 +14,15 @@ from lowroll.errors import LowrollError, check_integer
 MAX_SAMPLES = 65_536
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+MAX_TOP_LOGPROBS = 4096
 _TEMPERATURE_RANGE = (1e-6, 1e6)
 
 RUNNING_MODES = ("wait", "abort", "keep")
 """The ways in which a sync may treat running requests, named as vLLM's pause modes."""
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "max_turns", "error"]
+
+# Older servers and readers do not know these settings, so a document names them only when set.
+_NAMED_WHEN_SET = ("stop_token_ids", "include_stop_str_in_output", "min_tokens", "top_logprobs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +40,10 @@ class Sampling:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    stop_token_ids: tuple[int, ...] = ()
+    include_stop_str_in_output: bool = False
+    min_tokens: int = 0
+    top_logprobs: int = 0
 
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, least=1)
@@ -50,10 +59,14 @@ class Sampling:
             )
         if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
             raise LowrollError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
-        if not isinstance(self.skip_special_tokens, bool):
-            raise LowrollError(
-                f"skip_special_tokens must be true or false, not {self.skip_special_tokens!r:.40}."
-            )
+        for name in ("skip_special_tokens", "include_stop_str_in_output"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise LowrollError(f"{name} must be true or false, not {value!r:.40}.")
+        check_integer("min_tokens", self.min_tokens, least=0, most=self.max_tokens)
+        check_integer("top_logprobs", self.top_logprobs, least=0, most=MAX_TOP_LOGPROBS)
+        check_integer("The number of stop tokens", len(self.stop_token_ids), 0, most=MAX_STOPS)
+        for token in self.stop_token_ids:
+            check_integer("A stop token's id", token, least=0, most=2**31 - 1)
         check_integer("The number of stop strings", len(self.stop), least=0, most=MAX_STOPS)
         for text in self.stop:
             if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
@@ -64,7 +77,8 @@ class Sampling:
 
     def document(self) -> dict[str, Any]:
         """Return the settings as requests, stored rollouts and `generate` name them."""
-        return asdict(self)
+        settings = asdict(self).items()
+        return {name: value for name, value in settings if value or name not in _NAMED_WHEN_SET}
 
     @property
     def distribution(self) -> tuple[float, int, float]:
@@ -79,24 +93,34 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rollout:
-    """One sample for one prompt.
+    """One sample for one prompt, or one episode of several turns.
 
     Attributes:
         prompt_ids: the prompt's tokens.
-        token_ids: every sampled token, the one that ended the sample included.
-        logprobs: fp32, one for each sampled token, after temperature and truncation.
+        token_ids: every sampled token, the one that ended the sample included. An episode's run
+            over all its turns and the messages between them, and end with a sampled token.
+        logprobs: fp32, one for each of `token_ids`, after temperature and truncation. They are 0
+            where `mask` is false.
         text: what the sample adds to the prompt's text, without its stop string; empty with no
             tokenizer. Special tokens are left out, or with `skip_special_tokens=False` only the
             end-of-sequence token that ended it.
         finish_reason: `stop` at an end-of-sequence token or a stop string, `abort` if a sync was
-            told to cut it short, else `length`.
+            told to cut it short, else `length`. An episode may also end with `max_turns`, or with
+            `error` if its environment failed.
         experts: int16 [tokens, MoE layers, top_k], best first, for the prompt and the sample
             except its last token, which was never fed to the model. None for a dense model, or
             after an abort.
         version: the weights that it was sampled from; 0 until the first `Engine.sync`.
         later_versions: if a sync was told to keep it running, the index of the first token of each
             later version, and that version.
-        sampling: the settings.
+        sampling: the settings. In an episode they hold for each turn.
+        mask: for each of `token_ids`, whether it was sampled. By default all were.
+        messages: an episode's whole conversation, its prompt included; otherwise None.
+        top_token_ids: with `top_logprobs=K`, the K likeliest tokens at each position, best first:
+            int32 [tokens, K].
+        top_logprobs: their logprobs, fp32 [tokens, K]. They are -inf where fewer than K tokens
+            could be sampled, and where `mask` is false.
+        suppressed_ids: the tokens that `min_tokens` kept from being sampled early in each turn.
     """
 
     prompt_ids: list[int]
@@ -108,6 +132,26 @@ class Rollout:
     version: int = 0
     later_versions: tuple[tuple[int, int], ...] = ()
     sampling: Sampling = Sampling()
+    mask: Tensor = field(default_factory=lambda: torch.ones(0, dtype=torch.bool, device="cpu"))
+    messages: list[dict[str, Any]] | None = None
+    top_token_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
+    suppressed_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        mask = torch.as_tensor(self.mask, dtype=torch.bool, device="cpu")
+        # A mask that hides nothing follows the tokens, also through `dataclasses.replace`.
+        if mask.shape != (length := len(self.token_ids),):
+            if not mask.all():
+                raise LowrollError(
+                    f"A rollout of {length} tokens has a mask of shape {list(mask.shape)}."
+                )
+            mask = mask.new_ones(length)
+        object.__setattr__(self, "mask", mask)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Give a rollout that an earlier release pickled the fields that it lacks."""
+        vars(self).update(vars(Rollout(**state)))
 
     @property
     def fed_ids(self) -> list[int]:
@@ -115,10 +159,27 @@ class Rollout:
         return [*self.prompt_ids, *self.token_ids[:-1]]
 
 
-def make_sampling(*, seed: int | None, stop: str | Iterable[str] | None, **rest: Any) -> Sampling:
+def turn_spans(rollout: Rollout) -> list[range]:
+    """Return where each turn lies in `token_ids`: the runs of sampled tokens."""
+    edge = rollout.mask.new_zeros(1)
+    changes = rollout.mask.diff(prepend=edge, append=edge).nonzero()[:, 0].tolist()
+    return list(map(range, changes[::2], changes[1::2]))
+
+
+def make_sampling(
+    *,
+    seed: int | None,
+    stop: str | Iterable[str] | None,
+    stop_token_ids: Iterable[int] | None = None,
+    **rest: Any,
+) -> Sampling:
     """Build sampling parameters from the arguments of `generate`. A seed of None is random."""
-    stops = () if stop is None else tuple(as_iterable(stop))
-    return Sampling(seed=secrets.randbits(63) if seed is None else seed, stop=stops, **rest)
+    return Sampling(
+        seed=secrets.randbits(63) if seed is None else seed,
+        stop=() if stop is None else tuple(as_iterable(stop)),
+        stop_token_ids=() if stop_token_ids is None else tuple(as_iterable(stop_token_ids)),
+        **rest,
+    )
 
 
 def as_iterable(items: Any) -> Iterable[Any]:
