@@ -199,15 +199,18 @@ class PolicyTrainer:
             old_logprobs=pad(old),
             rollout_logprobs=pad(sample.rollout.logprobs for sample in samples),
             advantage=torch.tensor([[sample.advantage] for sample in samples], device=device),
-            mask=pad(torch.ones_like(row, dtype=torch.bool) for row in logprobs),
+            mask=pad(sample.rollout.mask for sample in samples),
             reference_logprobs=pad(reference) if reference else None,
             mean_weight=mean_weight,
         )
 
     def _mismatch(self, mini_batches: list[Samples]) -> Metrics:
         """Measure the mismatch on all ranks' samples that were scored before any weight moved."""
-        pairs = ((sample.old_logprobs, sample.rollout.logprobs) for sample in chain(*mini_batches))
-        scored = [(old.cpu(), rollout) for old, rollout in pairs if old is not None]
-        old, rollout = zip(*self.ranks.all_gather(scored), strict=True)
-        _, _, metrics = correct(old, rollout, **self.config.mismatch.correct_kwargs)
-        return mismatch(old, rollout) | metrics
+        scored = [
+            (sample.old_logprobs.cpu(), sample.rollout.logprobs, sample.rollout.mask)
+            for sample in chain(*mini_batches)
+            if sample.old_logprobs is not None
+        ]
+        old, rollout, mask = zip(*self.ranks.all_gather(scored), strict=True)
+        _, _, metrics = correct(old, rollout, mask, **self.config.mismatch.correct_kwargs)
+        return mismatch(old, rollout, mask) | metrics

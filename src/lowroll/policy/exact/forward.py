@@ -23,7 +23,7 @@ from lowroll.rollout import Rollout
 from lowroll.utils.isolation import isolated
 
 PerToken = Callable[[Tensor, slice], Tensor]
-"""A function from some selected tokens' logits, and which tokens those are, to a value each."""
+"""A function from some selected tokens' logits, and which tokens those are, to values for each."""
 
 # Trainers pass these keywords, which change no logit.
 _IGNORED = ("use_cache", "return_dict", "num_items_in_batch", "cache_position", "shift_labels")
@@ -126,7 +126,7 @@ class EngineForward(ABC):
         """Run a causal LM's forward pass. The logits are fp32, and zero at padding.
 
         Given a mask `logits_at` [B, T], the logits are only those that it selects: [count, V].
-        Given `per_token` too, its results take their place: [count].
+        Given `per_token` too, its results take their place: [count, ...].
         """
         given = (key for key, value in kwargs.items() if value is not None and value is not False)
         if unknown := [key for key in given if key not in _IGNORED]:
