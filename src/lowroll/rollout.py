@@ -103,10 +103,10 @@ class Rollout:
             where `mask` is false.
         text: what the sample adds to the prompt's text, without its stop string; empty with no
             tokenizer. Special tokens are left out, or with `skip_special_tokens=False` only the
-            end-of-sequence token that ended it.
-        finish_reason: `stop` at an end-of-sequence token or a stop string, `abort` if a sync was
-            told to cut it short, else `length`. An episode may also end with `max_turns`, or with
-            `error` if its environment failed.
+            end-of-sequence token that ended it. `include_stop_str_in_output` keeps the stop.
+        finish_reason: `stop` at an end-of-sequence token, a stop token or a stop string, `abort` if
+            a sync or a pause was told to cut it short, else `length`. An episode may also end with
+            `max_turns`, or with `error` if its environment failed.
         experts: int16 [tokens, MoE layers, top_k], best first, for the prompt and the sample
             except its last token, which was never fed to the model. None for a dense model, or
             after an abort.
@@ -166,6 +166,27 @@ def turn_spans(rollout: Rollout) -> list[range]:
     return list(map(range, changes[::2], changes[1::2]))
 
 
+def suppressed_positions(rollout: Rollout) -> Tensor:
+    """Mark the `token_ids` that could not be a suppressed id: each turn's first `min_tokens`."""
+    marks = torch.zeros_like(rollout.mask)
+    for turn in turn_spans(rollout):
+        marks[turn.start : min(turn.stop, turn.start + rollout.sampling.min_tokens)] = True
+    return marks
+
+
+def suppress_tokens(logits: Tensor, rows: Tensor, token_ids: Sequence[int]) -> Tensor:
+    """Return logits [R, V] with these tokens at -inf in the rows that a bool [R] marks.
+
+    This comes before temperature, top-k and top-p. The logits given are left as they are.
+    """
+    if not (token_ids and rows.any()):
+        return logits
+    columns = torch.zeros(logits.shape[1], dtype=torch.bool, device="cpu")
+    columns[list(token_ids)] = True
+    rows, columns = (marks.to(logits.device, non_blocking=True) for marks in (rows, columns))
+    return logits.masked_fill(rows[:, None] & columns, -torch.inf)
+
+
 def make_sampling(
     *,
     seed: int | None,
@@ -213,4 +234,8 @@ def check_rollouts(rollouts: Iterable[Rollout], vocab_size: int) -> list[Rollout
     for index, rollout in enumerate(given):
         check_token_ids(rollout.prompt_ids, vocab_size, f"The prompt of rollout {index}")
         check_token_ids(rollout.token_ids, vocab_size, f"The sample of rollout {index}")
+        if rollout.suppressed_ids:
+            check_token_ids(
+                rollout.suppressed_ids, vocab_size, f"suppressed_ids of rollout {index}"
+            )
     return given

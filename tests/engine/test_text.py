@@ -50,6 +50,25 @@ def test_a_stop_string_is_sought_in_the_samples_own_text(scripted_engine, stop, 
     assert (rollout.text, len(rollout.token_ids)) == (text, count)
 
 
+@pytest.mark.parametrize(
+    ("settings", "text", "count"),
+    [
+        ({"stop_token_ids": ids("▁c")}, " b", 2),
+        ({"stop_token_ids": ids("▁c"), "ignore_eos": True}, " b", 2),
+        ({"stop_token_ids": ids("▁c"), "include_stop_str_in_output": True}, " b c", 2),
+        ({"stop": "b ", "include_stop_str_in_output": True}, " b ", 2),
+        ({"include_stop_str_in_output": True}, " b c", 3),
+        ({"include_stop_str_in_output": True, "skip_special_tokens": False}, " b c</s>", 3),
+        ({"stop": " ", "min_tokens": 1}, " b", 2),
+        ({"stop": "b c", "min_tokens": 1}, " ", 2),
+        ({"stop": "b", "min_tokens": 1}, " b c", 3),
+    ],
+)
+def test_stops_end_a_sample_and_its_text_as_in_vllm(scripted_engine, settings, text, count):
+    (rollout,) = scripted_engine.generate("a", **settings)
+    assert (rollout.text, len(rollout.token_ids), rollout.finish_reason) == (text, count, "stop")
+
+
 def test_a_stop_string_spans_a_special_token_that_the_text_leaves_out(scripted_engine):
     (rollout,) = scripted_engine.generate("a", stop="cé", ignore_eos=True, max_tokens=6)
     assert (rollout.text, rollout.finish_reason, len(rollout.token_ids)) == (" b ", "stop", 5)

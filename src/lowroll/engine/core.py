@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,10 +18,10 @@ from lowroll.engine.sampler import SampleState, sample_tokens
 from lowroll.engine.scheduler import Scheduler
 from lowroll.engine.sequence import Chunk
 from lowroll.engine.text import TextProcessor
-from lowroll.errors import LowrollError, short_message
+from lowroll.errors import LowrollError, check_choice, short_message
 from lowroll.kernels import PAGE_SIZE
 from lowroll.model import InferenceModel, ModelWeights
-from lowroll.rollout import FinishReason, Rollout
+from lowroll.rollout import RUNNING_MODES, FinishReason, Rollout
 from lowroll.sync import Receiver
 from lowroll.utils import memory
 
@@ -43,6 +44,7 @@ class EngineCore:
         receiver: takes weight updates.
         num_sampled_tokens: how many tokens have been sampled so far.
         is_asleep: whether it has given up its device's memory, and so refuses to sample.
+        is_paused: whether it holds every sample back until `resume`.
     """
 
     def __init__(
@@ -59,10 +61,12 @@ class EngineCore:
         self._budget = budget
         self._use_cache(kv_cache)
         self.is_asleep = False
+        self.is_paused = False
         self.receiver = Receiver(weights, self._commit)
         weights.on_move = self.clear_graphs
         self.num_sampled_tokens = 0
         self._input_queue: deque[EngineRequest] = deque()
+        self._held: deque[SampleRequest] = deque()  # what has come in during a pause
         self._active: dict[SampleRequest, None] = {}  # an ordered set
         self._request_of: dict[SampleState, SampleRequest] = {}
         self._step_lock = threading.Lock()
@@ -78,8 +82,11 @@ class EngineCore:
 
     @property
     def is_idle(self) -> bool:
-        """Whether no request is queued or running."""
-        return not (self._input_queue or self._active)
+        """Whether a step would find nothing to do. In a pause, requests may still be waiting."""
+        if self.is_paused:
+            frozen = list(self._active) + list(self._held)
+            return not (self._input_queue or any(request.cancelled for request in frozen))
+        return not (self._input_queue or self._active or self._held)
 
     def submit(self, request: EngineRequest) -> None:
         """Queue a request for the next step. Any thread may call this."""
@@ -117,6 +124,23 @@ class EngineCore:
         if self.is_asleep:
             memory.release(self.model.device)  # what quantizing took
 
+    def pause(self, mode: str = "abort", clear_cache: bool = True) -> None:
+        """Stop sampling until `resume`. New requests wait, and updates of the weights still land.
+
+        Args:
+            mode: what becomes of earlier requests: `wait` lets them finish first, `abort` ends
+                them, and `keep` freezes them.
+            clear_cache: whether to drop all that is cached, so that frozen samples are recomputed.
+        """
+        check_choice("mode", mode, RUNNING_MODES)
+        action = partial(setattr, self, "is_paused", True)
+        self.run(ControlRequest(action=action, running=mode, clears_cache=clear_cache))
+
+    def resume(self) -> None:
+        """End a pause. A loop that went to rest as the engine was idle has to be woken."""
+        action = partial(setattr, self, "is_paused", False)
+        self.run(ControlRequest(action=action, running="keep", clears_cache=False))
+
     def sleep(self) -> None:
         """Give up the device's memory, once any update and the earlier requests have ended."""
         with self.receiver.weights_lock:
@@ -131,6 +155,8 @@ class EngineCore:
 
     def _fall_asleep(self) -> None:
         """Offload the weights first, so that the engine goes on serving if that fails."""
+        if self._active:
+            raise LowrollError("The engine cannot sleep while a pause keeps samples. Resume first.")
         self.clear_graphs()
         with memory.translate_out_of_memory("moving the weights to the host", "Free some of it."):
             self.weights.offload()
@@ -168,13 +194,19 @@ class EngineCore:
             self.runner.graphs.clear()
 
     def step(self) -> bool:
-        """Take up new requests and run one step. Return False if another thread is doing that."""
+        """Take up new requests and run one step.
+
+        Return False if the caller should rest before the next: another thread is running a step,
+        or the engine is paused.
+        """
         if not self._step_lock.acquire(blocking=False):
             return False
         try:
             for request in [request for request in self._active if request.cancelled]:
                 self._abort(request)
             self._process_input_queue()
+            if self.is_paused:
+                return False
             with torch.no_grad(), memory.translate_out_of_memory("running a step", _STEP_REMEDY):
                 if chunks := self.scheduler.schedule():
                     self._process_logits(chunks, self.runner.run(chunks))
@@ -187,10 +219,13 @@ class EngineCore:
 
     def _process_input_queue(self) -> None:
         """Start queued requests in order, up to a control request that has to wait."""
+        for held in [held for held in self._held if held.cancelled]:
+            self._held.remove(held)
+            held.end()
         while self._input_queue:
             request = self._input_queue[0]
             waits = isinstance(request, ControlRequest) and request.running == "wait"
-            if waits and self._active and not request.cancelled:
+            if waits and self._active and not (request.cancelled or self.is_paused):
                 return
             self._input_queue.popleft()
             if request.cancelled or (isinstance(request, SampleRequest) and not request.samples):
@@ -198,7 +233,9 @@ class EngineCore:
             elif isinstance(request, ControlRequest):
                 self._run_control(request)
             elif isinstance(request, SampleRequest):
-                self._start(request)
+                self._held.append(request)
+            while self._held and not self.is_paused:
+                self._start(self._held.popleft())
 
     def _start(self, request: SampleRequest) -> None:
         """Hand a request's samples to the scheduler, or end it with why they cannot run."""
@@ -215,11 +252,12 @@ class EngineCore:
         self.scheduler.add(sample for sample in request.samples if sample.index[1] == 0)
 
     def _run_control(self, control: ControlRequest) -> None:
-        """Run a control request's action with nothing cached, and hand any error to its caller."""
+        """Run a control request's action, and hand any error to its caller."""
         if control.running == "abort":
             for request in list(self._active):
                 self._abort(request)
-        self.scheduler.preempt_all()
+        if control.clears_cache:
+            self.scheduler.preempt_all()
         try:
             control.action()
         except Exception as error:  # it belongs to the thread that asked
@@ -297,6 +335,7 @@ class EngineCore:
     def _finish(self, sample: SampleState, reason: FinishReason) -> None:
         """Turn a sample into its rollout, and free its pages."""
         request = self._request_of.pop(sample)
+        top_token_ids, top_logprobs = sample.top_tensors()
         sample.rollout = Rollout(
             prompt_ids=sample.ids[: sample.prompt_length],
             token_ids=sample.ids[sample.prompt_length :],
@@ -307,6 +346,9 @@ class EngineCore:
             version=sample.versions[0][1] if sample.versions else self.receiver.version,
             later_versions=tuple(sample.versions[1:]),
             sampling=sample.sampling,
+            top_token_ids=top_token_ids,
+            top_logprobs=top_logprobs,
+            suppressed_ids=sample.suppressed_ids,
         )
         self.scheduler.finish(sample)
         request.num_tokens_done += sample.sampling.max_tokens - len(sample.logprobs)

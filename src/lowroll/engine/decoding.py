@@ -47,6 +47,10 @@ class Decoder:
         """
         return self._after(self._context(ids, start), ids[start:end])
 
+    def num_chars(self, ids: list[int], start: int, end: int) -> int:
+        """Count the whole characters that `ids[start:end]` add to the text."""
+        return len(self.added_text(ids, start, end).rstrip(_REPLACEMENT)) if end > start else 0
+
     def tail_start(self, ids: list[int], count: int, start: int) -> int:
         """Find where the last `count` unskipped tokens of `ids[start:]` begin."""
         shown = (i for i in reversed(range(start, len(ids))) if ids[i] not in self.skipped)

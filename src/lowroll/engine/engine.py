@@ -200,6 +200,10 @@ class Engine(Handle):
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
         skip_special_tokens: bool = True,
+        stop_token_ids: Iterable[int] | None = None,
+        include_stop_str_in_output: bool = False,
+        min_tokens: int = 0,
+        top_logprobs: int = 0,
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
@@ -223,6 +227,14 @@ class Engine(Handle):
             ignore_eos: go on past an end-of-sequence token.
             skip_special_tokens: leave them out of `Rollout.text`. The end-of-sequence token that
                 ended a sample is left out either way.
+            stop_token_ids: further tokens that end a sample, even with `ignore_eos`. Such a token
+                is the last of `token_ids`, and is left out of the text.
+            include_stop_str_in_output: keep the stop string or token that ended a sample in its
+                text. A special token is still subject to `skip_special_tokens`.
+            min_tokens: for this many tokens no stop string counts, and the end-of-sequence and stop
+                tokens have probability 0. The logprobs are those of that distribution.
+            top_logprobs: record this many of the likeliest tokens at each position, in
+                `Rollout.top_token_ids` and `Rollout.top_logprobs`.
             tools: for the chat template: JSON schemas, or functions with type hints and docstrings.
             chat_template_kwargs: the chat template's own variables, such as `enable_thinking`.
             continue_final_message: where a chat ends with an assistant message, continue that.
@@ -241,6 +253,10 @@ class Engine(Handle):
             stop=stop,
             ignore_eos=ignore_eos,
             skip_special_tokens=skip_special_tokens,
+            stop_token_ids=stop_token_ids,
+            include_stop_str_in_output=include_stop_str_in_output,
+            min_tokens=min_tokens,
+            top_logprobs=top_logprobs,
         )
         chat = ChatOptions(
             tools=tools,

@@ -6,6 +6,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 
+def hash_salt(cache_salt: str) -> bytes:
+    """Return the hash that stands before a sequence's first page."""
+    salt = cache_salt.encode(errors="surrogatepass")
+    return hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
+
+
 def hash_page(parent_hash: bytes, tokens: list[int]) -> bytes:
     """Hash a full page's tokens and, through the previous page's hash, all that came before."""
     return hashlib.blake2b(parent_hash + array("q", tokens).tobytes(), digest_size=16).digest()

@@ -12,7 +12,14 @@ from lowroll.engine.requests import SampleRequest
 from lowroll.engine.sampler import SampleState, TopLogprobs, log_softmax, top_tokens
 from lowroll.engine.text import Prompt, PromptTooLong, TextProcessor
 from lowroll.kernels import Backend
-from lowroll.rollout import Rollout, Sampling, check_num_samples, check_rollouts
+from lowroll.rollout import (
+    Rollout,
+    Sampling,
+    check_num_samples,
+    check_rollouts,
+    suppress_tokens,
+    suppressed_positions,
+)
 
 
 @dataclass
@@ -44,12 +51,25 @@ class InputProcessor:
         first_index: int = 0,
         top_logprobs: int = 0,
         chat: ChatOptions = NO_OPTIONS,
+        *,
+        cache_salt: str | None = None,
+        priority: int = 0,
     ) -> SampleRequest:
-        """Build the request for `n` samples of each prompt. Prompts count from `first_index`."""
+        """Build the request for `n` samples of each prompt. Prompts count from `first_index`.
+
+        `top_logprobs` has the samples record that many tokens, even if their rollouts get none.
+        `Sequence` describes `cache_salt` and `priority`.
+        """
         check_num_samples(n)
-        if sampling.stop:
-            self.text.require_tokenizer("A stop string")
-        new_sample = partial(SampleState, sampling=sampling, num_top=top_logprobs)
+        self.text.check_stops(sampling)
+        new_sample = partial(
+            SampleState,
+            sampling=sampling,
+            num_top=max(top_logprobs, sampling.top_logprobs),
+            suppressed_ids=self.text.suppressed_ids(sampling),
+            cache_salt=cache_salt or "",
+            priority=priority,
+        )
         samples = []
         for index, prompt in enumerate(prompts, start=first_index):
             what = f"Prompt {index}"
@@ -66,8 +86,8 @@ class InputProcessor:
 
         def record(positions: range, logits: Tensor) -> None:
             rows = log_softmax(self.backend, logits, [Sampling()])
+            scores.top_logprobs += top_tokens(rows, sample.num_top)
             for position, row in zip(positions, rows, strict=True):
-                scores.top_logprobs.append(top_tokens(row, sample.num_top))
                 scores.logprobs.append(float(row[sample.ids[position + 1]]))
 
         sample.on_prompt_logits = record
@@ -87,16 +107,22 @@ class InputProcessor:
             sampling = rollout.sampling
             sample = SampleState(ids, num_prompt - 1, index=(index, 0), sampling=sampling)
             sample.generates = False
-            sample.on_prompt_logits = partial(self._write_logprobs, logprobs[-1], rollout)
+            early = suppressed_positions(rollout)
+            sample.on_prompt_logits = partial(self._write_logprobs, logprobs[-1], rollout, early)
             samples.append(sample)
         return SampleRequest(samples=samples), logprobs
 
     def _write_logprobs(
-        self, out: Tensor, rollout: Rollout, positions: range, logits: Tensor
+        self, out: Tensor, rollout: Rollout, early: Tensor, positions: range, logits: Tensor
     ) -> None:
-        """Write the logprobs at these positions of a rollout into their rows of `out`."""
+        """Write the logprobs at these positions of a rollout into their rows of `out`.
+
+        `early` marks the tokens that `min_tokens` held for.
+        """
         start = positions.start + 1 - len(rollout.prompt_ids)
-        out[start : start + len(logits)] = log_softmax(self.backend, logits, [rollout.sampling])
+        rows = slice(start, start + len(logits))
+        logits = suppress_tokens(logits, early[rows], rollout.suppressed_ids)
+        out[rows] = log_softmax(self.backend, logits, [rollout.sampling])
 
     def check_fits(self, request: SampleRequest) -> None:
         """Refuse a request that was built for a larger KV cache, as it could never finish."""

@@ -44,12 +44,15 @@ class SampleRequest(EngineRequest):
 
 @dataclass(eq=False, kw_only=True)
 class ControlRequest(EngineRequest):
-    """A change to what the model computes, made between two steps. It resets the prefix cache.
+    """A change to the engine, made between two steps.
 
     Attributes:
         action: makes the change, such as a swap of weights.
-        running: what becomes of running requests: `wait`, `abort` or `keep`.
+        running: what becomes of running requests: `wait`, `abort` or `keep`. A paused engine could
+            wait for ever, so there `wait` keeps them.
+        clears_cache: whether all that is cached is dropped first, and so is computed again.
     """
 
     action: Callable[[], object]
     running: str = "wait"
+    clears_cache: bool = True

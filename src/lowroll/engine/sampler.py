@@ -1,6 +1,6 @@
 """Sampling tokens, each sequence from a random stream of its own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,12 +10,25 @@ from torch import Tensor
 from lowroll.engine.runner import check_logits
 from lowroll.engine.sequence import Sequence
 from lowroll.kernels import Backend
-from lowroll.rollout import Rollout, Sampling
+from lowroll.rollout import Rollout, Sampling, suppress_tokens
 
 _DRAWN_TOGETHER = 32  # starting a generator takes longer than all their random numbers
 
-TopLogprobs = list[tuple[int, float]]
-"""The likeliest tokens at one position with their logprobs, best first."""
+
+@dataclass(frozen=True, slots=True)
+class TopLogprobs:
+    """The likeliest tokens at one position (int32) and their logprobs (fp32), best first.
+
+    Where too few tokens can be sampled, both end in padding: token 0 at -inf. Iterating gives each
+    token with its logprob, without the padding.
+    """
+
+    token_ids: np.ndarray
+    logprobs: np.ndarray
+
+    def __iter__(self) -> Iterator[tuple[int, float]]:
+        possible = self.logprobs > -np.inf
+        return zip(self.token_ids[possible].tolist(), self.logprobs[possible].tolist(), strict=True)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,6 +43,7 @@ class SampleState(Sequence):
         generates: whether tokens are to follow the prompt.
         on_prompt_logits: is given the positions and the logits that are needed but not sampled.
         num_top: how many of the likeliest tokens to record at each position.
+        suppressed_ids: the tokens that cannot be among its first `min_tokens`.
         prompt_length: how many of `ids` it began with.
         logprobs: one for each token sampled so far.
         top_logprobs: the likeliest tokens at each of those, if any are to be recorded.
@@ -42,6 +56,7 @@ class SampleState(Sequence):
     generates: bool = True
     on_prompt_logits: Callable[[range, Tensor], None] | None = None
     num_top: int = 0
+    suppressed_ids: tuple[int, ...] = ()
     prompt_length: int = field(init=False)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
@@ -57,6 +72,16 @@ class SampleState(Sequence):
         """The rollout of a sample that is known to have ended."""
         assert self.rollout
         return self.rollout
+
+    def top_tensors(self) -> tuple[Tensor | None, Tensor | None]:
+        """Return its rollout's `top_token_ids` and `top_logprobs`."""
+        if not (count := self.sampling.top_logprobs):
+            return None, None
+        token_ids = np.array([top.token_ids[:count] for top in self.top_logprobs], np.int32)
+        logprobs = np.array([top.logprobs[:count] for top in self.top_logprobs], np.float32)
+        return torch.from_numpy(token_ids).view(-1, count), torch.from_numpy(logprobs).view(
+            -1, count
+        )
 
     def uniform(self) -> float:
         """Return the next token's random number, a function of seed, index and position alone."""
@@ -89,11 +114,33 @@ def log_softmax(backend: Backend, logits: Tensor, settings: list[Sampling]) -> T
     )
 
 
-def top_tokens(logprobs: Tensor, count: int) -> TopLogprobs:
-    """List the likeliest tokens of one distribution, without any that top-k or top-p cut off."""
-    values, tokens = logprobs.topk(min(count, len(logprobs)))
-    pairs = zip(tokens.tolist(), values.tolist(), strict=True)
-    return [(token, logprob) for token, logprob in pairs if logprob > -torch.inf]
+def top_tokens(logprobs: Tensor, count: int) -> list[TopLogprobs]:
+    """Find the `count` likeliest tokens in each row of logprobs [R, V]."""
+    values, tokens = (each.cpu().numpy() for each in logprobs.topk(min(count, logprobs.shape[1])))
+    padding = (0, 0), (0, count - values.shape[1])
+    tokens = np.pad(np.where(values > -np.inf, tokens, 0).astype(np.int32), padding)
+    return list(map(TopLogprobs, tokens, np.pad(values, padding, constant_values=-np.inf)))
+
+
+def _suppress_stops(logits: Tensor, samples: list[SampleState]) -> Tensor:
+    """Rule out the tokens that would end a sample before its `min_tokens`, in that sample's row."""
+    ruled_out = [
+        sample.suppressed_ids if len(sample.logprobs) < sample.sampling.min_tokens else ()
+        for sample in samples
+    ]
+    for token_ids in filter(None, set(ruled_out)):
+        rows = torch.tensor([each == token_ids for each in ruled_out], device="cpu")
+        logits = suppress_tokens(logits, rows, token_ids)
+    return logits
+
+
+def _record_top_tokens(logprobs: Tensor, samples: list[SampleState]) -> None:
+    """Give the likeliest tokens of its row to each sample that asks for them."""
+    # Ties may fall otherwise for another count, so each count is found apart.
+    for count in {sample.num_top for sample in samples} - {0}:
+        for sample, top in zip(samples, top_tokens(logprobs, count), strict=True):
+            if sample.num_top == count:
+                sample.top_logprobs.append(top)
 
 
 def sample_tokens(
@@ -105,14 +152,14 @@ def sample_tokens(
     if rows != list(range(len(logits))):
         logits = logits.index_select(0, _send(rows, torch.int64, logits.device))
     check_logits(logits)
+    logits = _suppress_stops(logits, samples)
     logprobs = log_softmax(backend, logits, [sample.sampling for sample in samples])
     tokens = backend.sample(logprobs, uniforms)
     if any(greedy := [sample.sampling.temperature == 0 for sample in samples]):
         tokens = torch.where(_send(greedy, torch.bool, logits.device), logits.argmax(1), tokens)
     token_logprobs = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+    _record_top_tokens(logprobs, samples)
     for row, (sample, token) in enumerate(zip(samples, tokens.tolist(), strict=True)):
-        if sample.num_top:
-            sample.top_logprobs.append(top_tokens(logprobs[row], sample.num_top))
         sample.logits_from = len(sample.ids)
         sample.ids.append(token)
         sample.logprobs.append(token_logprobs[row])

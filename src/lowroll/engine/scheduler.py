@@ -1,15 +1,18 @@
 """Continuous batching: which tokens each step computes, and in which pages."""
 
+from bisect import insort_left, insort_right
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from lowroll.engine.cache import KVCache, pages_for
-from lowroll.engine.pages import PagePool, hash_page
+from lowroll.engine.pages import PagePool, hash_page, hash_salt
 from lowroll.engine.sequence import Chunk, Sequence
 from lowroll.kernels import PAGE_SIZE
 
 _MAX_SCORED_TOKENS = 512
+_PRIORITY = attrgetter("priority")
 
 
 def max_logits(max_batch_tokens: int, max_sequences: int) -> int:
@@ -55,8 +58,9 @@ class Scheduler:
         self.running: list[Sequence] = []
 
     def add(self, sequences: Iterable[Sequence]) -> None:
-        """Queue sequences behind those that are waiting."""
-        self.waiting.extend(sequences)
+        """Queue sequences behind those that are waiting with the same or a lower `priority`."""
+        for sequence in sequences:
+            insort_right(self.waiting, sequence, key=_PRIORITY)
 
     def clear(self) -> None:
         """Drop every sequence and every cached prefix."""
@@ -164,13 +168,15 @@ class Scheduler:
         hashes = sequence.page_hashes
         while (known := len(hashes)) <= index:
             tokens = sequence.ids[known * PAGE_SIZE : (known + 1) * PAGE_SIZE]
-            hashes.append(hash_page(hashes[-1] if hashes else b"", tokens))
+            hashes.append(
+                hash_page(hashes[-1] if hashes else hash_salt(sequence.cache_salt), tokens)
+            )
         return hashes[index]
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Free a sequence's pages, and put it first in line to be recomputed."""
+        """Free a sequence's pages, and put it first among its priority to be recomputed."""
         self._release(sequence)
-        self.waiting.appendleft(sequence)
+        insort_left(self.waiting, sequence, key=_PRIORITY)
         self.stats.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:

@@ -11,6 +11,8 @@ class Sequence:
         ids: every token so far.
         logits_from: the first position whose logits are still needed. No cache can stand in for it.
         forks: sequences with the same prompt, which wait to share this one's prefill.
+        priority: as in vLLM, a lower number leaves the queue sooner.
+        cache_salt: it shares cached tokens only with sequences that have the same salt.
         num_computed_tokens: how many tokens have their keys and values in the cache.
         block_table: the pages that hold those tokens, in order.
         state_rows: its row of the recurrent states, once it runs in a model that has them. It is
@@ -21,6 +23,8 @@ class Sequence:
     ids: list[int]
     logits_from: int
     forks: list["Sequence"] = field(default_factory=list)
+    priority: int = 0
+    cache_salt: str = ""
     num_computed_tokens: int = 0
     block_table: list[int] = field(default_factory=list)
     state_rows: list[int] = field(default_factory=list)

@@ -177,7 +177,7 @@ class TextProcessor:
 
     def finish_reason(self, ids: list[int], start: int, sampling: Sampling) -> FinishReason | None:
         """Tell why the sample `ids[start:]` ends with its latest token, if it does."""
-        if self.is_eos(ids[-1], sampling) or self._reached_stop(ids, start, sampling):
+        if self.is_stop_token(ids[-1], sampling) or self._reached_stop(ids, start, sampling):
             return "stop"
         return "length" if len(ids) - start == sampling.max_tokens else None
 
@@ -185,29 +185,68 @@ class TextProcessor:
         """Tell whether a token is an end-of-sequence token that these settings stop at."""
         return token in self._eos_token_ids and not sampling.ignore_eos
 
+    def is_stop_token(self, token: int, sampling: Sampling) -> bool:
+        """Tell whether a token ends a sample, as an end-of-sequence token or a stop token."""
+        return self.is_eos(token, sampling) or token in sampling.stop_token_ids
+
+    def suppressed_ids(self, sampling: Sampling) -> tuple[int, ...]:
+        """Return the tokens that `min_tokens` rules out. As in vLLM, `ignore_eos` spares none."""
+        if not sampling.min_tokens:
+            return ()
+        ids = self._eos_token_ids.union(map(int, sampling.stop_token_ids))
+        return tuple(sorted(token for token in ids if 0 <= token < self.vocab_size))
+
+    def check_stops(self, sampling: Sampling) -> None:
+        """Refuse stop strings and stop tokens that this model cannot follow."""
+        if sampling.stop:
+            self.require_tokenizer("A stop string")
+        if sampling.stop_token_ids:
+            check_token_ids(sampling.stop_token_ids, self.vocab_size, "stop_token_ids")
+        if len(self.suppressed_ids(sampling)) == self.vocab_size:
+            raise LowrollError("Every token is a stop token, so min_tokens leaves none to sample.")
+
     def _reached_stop(self, ids: list[int], start: int, sampling: Sampling) -> bool:
         """Tell whether the latest token completed a stop string.
 
         One may name a special token, or span one that the sample's text leaves out.
         """
-        if not sampling.stop:
+        if not sampling.stop or len(ids) - start <= sampling.min_tokens:
             return False
         # A token is at least a byte, so a string that has just ended lies within this many.
         count = 4 * max(map(len, sampling.stop)) + 1
-        decoders = map(self.decoder, {False, sampling.skip_special_tokens})
-        tails = (d.added_text(ids, d.tail_start(ids, count, start)) for d in decoders)
-        return any(stop in tail for tail in tails for stop in sampling.stop)
+        for decoder in map(self.decoder, {False, sampling.skip_special_tokens}):
+            first = decoder.tail_start(ids, count, start)
+            tail = decoder.added_text(ids, first)
+            exempt = decoder.num_chars(ids, first, start + sampling.min_tokens)
+            if _find_stops(tail, sampling.stop, exempt):
+                return True
+        return False
 
     def decode(self, ids: list[int], start: int, sampling: Sampling) -> str:
         """Return what the sample `ids[start:]` adds to its prompt's text, up to a stop string."""
         if self.tokenizer is None or start == len(ids):
             return ""
-        drops_last = not sampling.skip_special_tokens and self.is_eos(ids[-1], sampling)
+        keeps_stop = sampling.include_stop_str_in_output
+        hides_eos = not sampling.skip_special_tokens and self.is_eos(ids[-1], sampling)
+        drops_last = not keeps_stop and (hides_eos or ids[-1] in sampling.stop_token_ids)
         end = len(ids) - 1 if drops_last else len(ids)
-        text = self.decoder(sampling.skip_special_tokens).added_text(ids, start, end)
-        return before_stop(text, sampling.stop)
+        decoder = self.decoder(sampling.skip_special_tokens)
+        text = decoder.added_text(ids, start, end)
+        exempt = decoder.num_chars(ids, start, start + sampling.min_tokens)
+        return (through_stop if keeps_stop else before_stop)(text, sampling.stop, exempt)
 
 
-def before_stop(text: str, stops: tuple[str, ...]) -> str:
-    """Cut a text before the first stop string in it."""
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+def _find_stops(text: str, stops: tuple[str, ...], exempt: int) -> list[range]:
+    """Find where each stop string first occurs, unless it ends within `exempt` characters."""
+    found = ((text.find(stop, max(0, exempt - len(stop) + 1)), len(stop)) for stop in stops)
+    return [range(at, at + length) for at, length in found if at >= 0]
+
+
+def before_stop(text: str, stops: tuple[str, ...], exempt: int = 0) -> str:
+    """Cut a text before its first stop string that ends after the first `exempt` characters."""
+    return text[: min((span.start for span in _find_stops(text, stops, exempt)), default=None)]
+
+
+def through_stop(text: str, stops: tuple[str, ...], exempt: int = 0) -> str:
+    """Cut a text after its first stop string that ends after the first `exempt` characters."""
+    return text[: min((span.stop for span in _find_stops(text, stops, exempt)), default=None)]

@@ -92,6 +92,10 @@ class RemoteEngine(AbstractContextManager["RemoteEngine"]):
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
         skip_special_tokens: bool = True,
+        stop_token_ids: Iterable[int] | None = None,
+        include_stop_str_in_output: bool = False,
+        min_tokens: int = 0,
+        top_logprobs: int = 0,
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
@@ -114,6 +118,10 @@ class RemoteEngine(AbstractContextManager["RemoteEngine"]):
             stop=stop,
             ignore_eos=ignore_eos,
             skip_special_tokens=skip_special_tokens,
+            stop_token_ids=stop_token_ids,
+            include_stop_str_in_output=include_stop_str_in_output,
+            min_tokens=min_tokens,
+            top_logprobs=top_logprobs,
         )
         chat = ChatOptions(
             tools=tools,
