@@ -17,3 +17,14 @@ def add(a: int) -> int:
         a: a number.
     """
     return a + 2
+
+
+# This one writes reasoning and calls as Qwen3's does, and drops reasoning before a user's message.
+TOOL_TEMPLATE = (
+    "{% if tools %}<|turn|>tools: {{ tools | tojson }}<|end|>{% endif %}"
+    "{% for m in messages %}<|turn|>{{ m.role }}: "
+    "{% if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant: {% endif %}"
+)

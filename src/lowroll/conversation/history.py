@@ -1,0 +1,131 @@
+"""A conversation that grows in tokens: sampled ones stay, and only new messages are tokenized."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from lowroll.chat import ChatOptions
+from lowroll.conversation.chat_template import ANSWER, ANSWERED, ASKED, QUESTION, THOUGHT, Message
+from lowroll.conversation.response_format import ResponseFormat
+from lowroll.conversation.stream import Response
+from lowroll.errors import LowrollError
+
+
+class Conversation:
+    """One episode's messages, and the tokens that the model saw and sampled.
+
+    Call `add_turn`, `bridge` and `add_messages` in turn.
+
+    Attributes:
+        messages: the conversation so far.
+        ids: its tokens, beginning with the prompt's.
+    """
+
+    def __init__(
+        self,
+        format: ResponseFormat,
+        messages: Sequence[Message],
+        prompt_ids: Sequence[int],
+        chat: ChatOptions,
+    ) -> None:
+        self.messages = [dict(message) for message in messages]
+        self.ids = list(prompt_ids)
+        self._format = format
+        self._template = format.template
+        self._chat = chat
+        self._continues = chat.continue_final_message and messages[-1]["role"] == "assistant"
+        self._has_reasoned = False
+
+    def add_turn(self, token_ids: Sequence[int]) -> Response:
+        """Append sampled tokens as they are, and the message that they spell."""
+        response = self._format.parse(self.ids, token_ids, self._chat.tools)
+        self.ids += token_ids
+        message = copy.deepcopy(response.message)  # a tool may change its arguments
+        if not self._template.written_call:
+            message["content"] += response.calls_text  # the only place where the template shows it
+        if self._continues:
+            begun, self._continues = self.messages.pop(), False
+            for key in ("content", "reasoning_content"):
+                if isinstance(begun.get(key), str):
+                    message[key] = begun[key] + message.get(key, "")
+        self.messages.append(message)
+        self._has_reasoned |= "reasoning_content" in message
+        return response
+
+    def bridge(self, messages: Sequence[Message]) -> list[int]:
+        """Return the tokens that close the last turn, hold these messages and open the next turn.
+
+        The messages are rendered after a stand-in for the history, so the cost does not grow with
+        it, and it does not matter how the template would rewrite it. Nothing is changed.
+        """
+        tokens = self._template.control_tokens
+        system = [message for message in self.messages[:1] if message["role"] == "system"]
+        new = tokens.hide(messages)
+        for turn in self._stand_ins():
+            text = self._template.render([*system, ASKED, turn, *new], self._chat)
+            if (rest := self._after_turn(text, turn)) is not None:
+                self._warn_if_rewritten(system, text)
+                return tokens.encode(self._without_sampled_closing(rest), begins=False)
+        raise LowrollError(
+            "The chat template does not show an assistant's content, so no turn can follow one."
+        )
+
+    def add_messages(self, messages: Sequence[Message], ids: Sequence[int]) -> None:
+        """Append messages, with the tokens that `bridge` gave for them."""
+        self.messages += map(dict, messages)
+        self.ids += ids
+
+    def tool_message(self, call: Message | None, content: str) -> dict[str, Any]:
+        """Build the message that shows a call's result, or the error of a malformed call (None)."""
+        if call is None:
+            return {"role": self._template.error_role, "content": content}
+        link = {"tool_call_id": call["id"]} if "id" in call else {}
+        name = call["function"]["name"]
+        return {"role": self._template.result_role, "name": name, **link, "content": content}
+
+    def _stand_ins(self) -> list[Message]:
+        """List messages that can take the last turn's place, the most faithful first."""
+        thought = {self._template.reasoning_key: THOUGHT} if self._has_reasoned else {}
+        plain = {**ANSWERED, **thought}
+        if not (self._template.written_call and "tool_calls" in self.messages[-1]):
+            return [plain]
+        # Some templates head a result with the name of its call.
+        calls = [
+            {**call, "function": {"name": call["function"]["name"], "arguments": {"text": ANSWER}}}
+            for call in self._template.control_tokens.hide(self.messages[-1]["tool_calls"])
+        ]
+        return [self._template.with_calls({"role": "assistant", **thought}, calls), plain]
+
+    def _after_turn(self, text: str, turn: Message) -> str | None:
+        """Return the rendered text that follows what a model would write of a stand-in."""
+        _, found, rest = text.rpartition(ANSWER)
+        if "tool_calls" not in turn:
+            return rest if found else None
+        ends = {*self._format.end_tokens.values(), self._template.inner_closing}
+        tokens = self._template.control_tokens.pattern.finditer(rest if found else "")
+        return next((rest[token.start() :] for token in tokens if token[0] in ends), None)
+
+    def _without_sampled_closing(self, text: str) -> str:
+        """Leave out the token that closes the turn, if the model has sampled it."""
+        sampled = self._format.end_tokens.get(self.ids[-1])
+        if sampled is None:
+            return text
+        # gpt-oss ends an answer with one token, which its template replaces later on.
+        is_final = sampled == self._template.final_closing
+        for closing in (sampled, self._template.inner_closing if is_final else None):
+            if closing and text.lstrip().startswith(closing):
+                return text.partition(closing)[2]
+        return text
+
+    def _warn_if_rewritten(self, system: Sequence[Message], text: str) -> None:
+        """Warn if `text`, in which messages follow a stand-in, shows that turn differently."""
+        prompt = self._template.probe([*system, ASKED], self._chat).rpartition(QUESTION)[2]
+        keeps_prompt = text.rpartition(QUESTION)[2].startswith(prompt.rstrip())
+        if not keeps_prompt or (self._has_reasoned and THOUGHT not in text):
+            warnings.warn(
+                "This chat template rewrites earlier turns, as by dropping their reasoning. "
+                "Episodes keep the tokens that were sampled, so the model sees more of its "
+                "earlier turns than apply_chat_template would show it.",
+                stacklevel=1,
+            )
