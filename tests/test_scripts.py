@@ -26,6 +26,7 @@ MODEL = "<the toy model>"
 SCRIPTS = {
     "benchmarks/attribution.py": (["--toy"], "mxfp4"),
     "benchmarks/convert.py": (["--toy", "--large"], "lowroll nvfp4"),
+    "benchmarks/episodes.py": (["--toy"], "0 to 200 ms"),
     "benchmarks/growth.py": (["--toy"], "640 new tokens"),
     "benchmarks/head.py": (["--toy"], "INT8, untied"),
     "benchmarks/learning.py": (["--toy", "runs"], "NVFP4, exact"),

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lowroll.compat import plan
     from lowroll.conversion import convert
     from lowroll.engine import Engine
+    from lowroll.episodes import run_episodes
     from lowroll.formats import QuantizedTensor
     from lowroll.kernels import MoeBackend, Supports, quantize, route
     from lowroll.offpolicy import correct, mismatch
@@ -42,6 +43,7 @@ __all__ = [
     "plan",
     "quantize",
     "route",
+    "run_episodes",
     "score",
 ]
 
@@ -64,6 +66,7 @@ _HOMES = {
     "plan": "compat",
     "quantize": "kernels",
     "route": "kernels",
+    "run_episodes": "episodes",
     "score": "policy",
 }
 

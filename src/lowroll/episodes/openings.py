@@ -1,0 +1,152 @@
+"""How each episode begins: its prompt's tokens, and who answers it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from lowroll.chat import ChatOptions, Tool, is_chat
+from lowroll.conversation import Conversation, ResponseFormat
+from lowroll.engine.text import TextProcessor
+from lowroll.episodes.environments import (
+    Message,
+    PerEpisode,
+    Responder,
+    Setup,
+    ToolEnvironment,
+    UserEnvironment,
+)
+from lowroll.episodes.limits import Limits
+from lowroll.episodes.tasks import Task, Worker, wait
+from lowroll.errors import LowrollError
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The start of an episode.
+
+    Attributes:
+        messages: its prompt.
+        chat: the options that the prompt was rendered with.
+        ids: the prompt's tokens.
+        responder: who answers its turns, or why nobody does.
+        finish: see `Setup`.
+    """
+
+    messages: list[Message]
+    chat: ChatOptions
+    ids: list[int]
+    responder: Responder | LowrollError
+    finish: Callable[[], object] | None = None
+
+
+class Opener:
+    """Checks and tokenizes a call's prompts, and gives each episode its environment.
+
+    Attributes:
+        max_length: the most tokens in an episode, its prompt included.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        environment: Callable[..., Any] | PerEpisode | None,
+        tools: Sequence[Tool] | None,
+        chat_template_kwargs: Mapping[str, Any] | None,
+        limits: Limits,
+    ) -> None:
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            raise LowrollError(
+                f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}."
+            )
+        if not (environment is None or callable(environment) or type(environment) is PerEpisode):
+            raise LowrollError(
+                f"environment is of type {type(environment).__name__}. It must be a class or a "
+                "function that takes a prompt, and returns a new object with step(message)."
+            )
+        self._chat = ChatOptions(tools=tools, chat_template_kwargs=chat_template_kwargs)
+        if environment is None and not tools:
+            raise LowrollError("Episodes need an environment or tools. For one turn, use generate.")
+        self.max_length = max_length
+        sizes: dict[str, Any] = {
+            "vocab_size": len(tokenizer),
+            "max_position_embeddings": max_length,
+        }
+        self._text = TextProcessor(tokenizer, PreTrainedConfig(**sizes))
+        self._format = ResponseFormat(tokenizer)
+        self._environment = environment
+        self._tools = tools
+        self._limits = limits
+        if tools:
+            self._format.require_tools()
+        # Unless episodes bring their own, they share the tools, which hold no state of ours.
+        self._responder = ToolEnvironment(tools if tools and not environment else [], limits)
+
+    def prompt(self, messages: Any, what: str) -> Opening:
+        """Check and tokenize one of the call's prompts. Errors call it `what`."""
+        ids = self._encode(messages, self._chat, what)
+        return Opening(list(messages), self._chat, ids, self._responder)
+
+    def open(self, prompt: Opening, workers: Mapping[int, Worker]) -> Task[list[Opening]]:
+        """Set up a prompt's episodes side by side, given each one's worker by its index.
+
+        One whose setup fails keeps the plain prompt, so that it still has a turn to return.
+        """
+        if self._environment is None:
+            return [prompt] * len(workers)
+        calls = [
+            worker.call("Creating the environment", self._factory(index, prompt))
+            for index, worker in workers.items()
+        ]
+        openings = []
+        try:
+            for call in calls:
+                try:
+                    openings.append(self._apply((yield from wait(call)), prompt))
+                except LowrollError as problem:
+                    openings.append(replace(prompt, responder=problem))
+        finally:
+            for call in calls:
+                call.cancel()
+        return openings
+
+    def conversation(self, opening: Opening) -> Conversation:
+        """Begin a conversation that shares nothing with the prompt's others."""
+        messages = deepcopy(opening.messages)
+        return Conversation(self._format, messages, list(opening.ids), opening.chat)
+
+    def _factory(self, index: int, prompt: Opening) -> Callable[[], Any]:
+        assert self._environment
+        if isinstance(self._environment, PerEpisode):
+            return partial(self._environment.setup, index, deepcopy(prompt.messages))
+        return partial(self._environment, deepcopy(prompt.messages))
+
+    def _apply(self, made: Any, prompt: Opening) -> Opening:
+        """Open an episode with what its factory made: an environment, or a whole `Setup`."""
+        if not isinstance(made, Setup):
+            return replace(prompt, responder=UserEnvironment(made, self._limits))
+        tools = self._tools if made.tools is None else made.tools
+        variables = made.chat_template_kwargs or self._chat.chat_template_kwargs
+        chat = ChatOptions(tools=tools or None, chat_template_kwargs=variables)
+        if tools:
+            self._format.require_tools()
+        responder: Responder
+        if made.environment is None:
+            responder = ToolEnvironment(tools or [], self._limits)
+        else:
+            responder = UserEnvironment(made.environment, self._limits)
+        messages = prompt.messages if made.messages is None else made.messages
+        ids = self._encode(messages, chat, "The environment's prompt")
+        return Opening(deepcopy(list(messages)), chat, ids, responder, made.finish)
+
+    def _encode(self, messages: Any, chat: ChatOptions, what: str) -> list[int]:
+        if not is_chat(messages):
+            raise LowrollError(
+                f"{what} is no chat. Episodes begin with a list of messages, such as "
+                '[{"role": "user", "content": "..."}], and `chats` is a list of those.'
+            )
+        return self._text.encode(messages, 1, what, chat)

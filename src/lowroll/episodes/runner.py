@@ -1,0 +1,171 @@
+"""The course of each episode, and the loop that advances them all."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from lowroll.conversation import Conversation
+from lowroll.episodes.environments import Message
+from lowroll.episodes.limits import Limits
+from lowroll.episodes.openings import Opener, Opening
+from lowroll.episodes.samplers import TurnSampler
+from lowroll.episodes.tasks import Task, TaskGroup, Worker, wait
+from lowroll.episodes.transcript import Transcript
+from lowroll.errors import LowrollError
+from lowroll.rollout import FinishReason, Rollout, Sampling
+from lowroll.utils.progress import Advance
+
+# An episode that has waited this long for its environment no longer keeps another from starting.
+_PATIENCE_SECONDS = 1.0
+# No vocabulary's tokens average this many characters, so longer messages are never tokenized.
+_MAX_CHARS_PER_TOKEN = 256
+
+
+def turn_seed(seed: int, sample_index: int, turn: int) -> int:
+    """Derive the seed of a turn that is sampled alone. The engine adds the prompt's index."""
+    sequence = np.random.SeedSequence(int(seed), spawn_key=(sample_index, turn))
+    return int(sequence.generate_state(1, np.uint64)[0]) >> 1
+
+
+@dataclass(kw_only=True)
+class EpisodeRunner:
+    """One call of `run_episodes`, whose arguments these are.
+
+    Attributes:
+        rollouts: the episodes that have ended, by their index in the result.
+        failures: why each that ended with `error` did so.
+    """
+
+    sampler: TurnSampler
+    opener: Opener
+    n: int
+    sampling: Sampling
+    limits: Limits
+    first_prompt_index: int
+    progress: Advance
+    finished: Callable[[int, Rollout], object] | None
+    rollouts: dict[int, Rollout] = field(default_factory=dict, init=False)
+    failures: dict[int, str] = field(default_factory=dict, init=False)
+    _tasks: TaskGroup = field(default_factory=TaskGroup, init=False)
+    _workers: dict[int, Worker] = field(default_factory=dict, init=False)  # of the open episodes
+    _most_added: int = field(default=0, init=False)  # tokens, by an episode that has ended
+
+    def run(self, prompts: Sequence[Opening]) -> None:
+        """Play `n` episodes of each prompt."""
+        waiting = deque(enumerate(prompts))
+        with ExitStack() as stack:
+            stack.callback(self._close_workers)
+            stack.enter_context(closing(self._tasks))
+            stack.enter_context(closing(self.sampler))
+            while waiting or self._tasks:
+                while waiting and self._has_room(waiting[0][1]):
+                    self._tasks.run(self._start_group(*waiting.popleft()))
+                self._tasks.advance(block=not self.sampler.step())
+
+    def _close_workers(self) -> None:
+        for worker in self._workers.values():
+            worker.close()
+
+    def _has_room(self, prompt: Opening) -> bool:
+        """Tell whether a prompt's episodes can start without evicting an open one's earlier turns.
+
+        Until an episode has ended, each is taken to use all its turns.
+        """
+        if self._workers and len(self._workers) + self.n > self.limits.max_concurrent:
+            return False
+        num_stalled = sum(call.seconds > _PATIENCE_SECONDS for call in self._tasks.calls())
+        num_active = len(self._workers) - num_stalled
+        added = self._most_added or self.limits.max_turns * self.sampling.max_tokens
+        tokens_each = min(len(prompt.ids) // self.n + added, self.opener.max_length)
+        return num_active == 0 or num_active + self.n <= self.sampler.capacity(tokens_each)
+
+    def _start_group(self, number: int, prompt: Opening) -> Task[None]:
+        """Set up a prompt's episodes, and start their first turns: as one request, if they can."""
+        indices = range(number * self.n, (number + 1) * self.n)
+        self._workers |= {index: Worker(self.limits.timeout) for index in indices}
+        openings = yield from self.opener.open(prompt, {i: self._workers[i] for i in indices})
+        ids = openings[0].ids
+        if all(opening.ids == ids for opening in openings):
+            sampling = self._fitted(self.sampling, ids)
+            prompt_index = self.first_prompt_index + number
+            turns = self.sampler.sample(ids, self.n, sampling, prompt_index, continues=False)
+        else:
+            turns = [self._sample(i, 0, o.ids) for i, o in zip(indices, openings, strict=True)]
+        for index, opening, turn in zip(indices, openings, turns, strict=True):
+            self._tasks.run(self._play(index, opening, turn))
+
+    def _sample(self, index: int, turn: int, ids: list[int]) -> Future[Rollout]:
+        """Start one turn of one episode."""
+        number, sample_index = divmod(index, self.n)
+        seed = turn_seed(self.sampling.seed, sample_index, turn)
+        sampling = self._fitted(replace(self.sampling, seed=seed), ids)
+        prompt_index = self.first_prompt_index + number
+        return self.sampler.sample(ids, 1, sampling, prompt_index, continues=turn > 0)[0]
+
+    def _fitted(self, sampling: Sampling, ids: list[int]) -> Sampling:
+        """Shorten a turn to the room that its prompt leaves."""
+        most = min(sampling.max_tokens, self.opener.max_length - len(ids))
+        return replace(sampling, max_tokens=most, min_tokens=min(sampling.min_tokens, most))
+
+    def _play(self, index: int, opening: Opening, first_turn: Future[Rollout]) -> Task[None]:
+        """Alternate between the model and the environment, until either or a limit ends it."""
+        conversation = self.opener.conversation(opening)
+        transcript = Transcript((yield from wait(first_turn)))
+        while True:
+            self.progress(self.sampling.max_tokens)
+            try:
+                outcome = yield from self._answer(index, opening, conversation, transcript)
+            except LowrollError as error:
+                self.failures[index], outcome = str(error), "error"
+            if isinstance(outcome, str):
+                break
+            messages, bridge = outcome
+            turn = yield from wait(self._sample(index, len(transcript), conversation.ids + bridge))
+            if not turn.token_ids:  # a sync aborted it before its first token
+                outcome = "abort"
+                break
+            conversation.add_messages(messages, bridge)
+            transcript.add(turn)
+        if opening.finish and outcome not in ("error", "abort"):
+            try:
+                yield from wait(self._workers[index].call("Ending the environment", opening.finish))
+            except LowrollError as error:
+                self.failures[index], outcome = str(error), "error"
+        self._finish(index, transcript, conversation.messages, outcome)
+
+    def _answer(
+        self, index: int, opening: Opening, conversation: Conversation, transcript: Transcript
+    ) -> Task[FinishReason | tuple[list[Message], list[int]]]:
+        """Return the messages that follow the last turn with their tokens, or why none do."""
+        turn = transcript.last
+        response = conversation.add_turn(turn.token_ids)
+        if turn.finish_reason == "abort":
+            return "abort"
+        if isinstance(opening.responder, LowrollError):
+            raise opening.responder
+        messages = yield from opening.responder.answer(response, conversation, self._workers[index])
+        if not messages:
+            return turn.finish_reason
+        room = self.opener.max_length - len(conversation.ids)
+        if room > 0 and len(transcript) == self.limits.max_turns:
+            return "max_turns"
+        if sum(len(str(message["content"])) for message in messages) > room * _MAX_CHARS_PER_TOKEN:
+            return "length"
+        bridge = conversation.bridge(messages)
+        return (messages, bridge) if len(bridge) < room else "length"
+
+    def _finish(
+        self, index: int, transcript: Transcript, messages: list[Message], reason: FinishReason
+    ) -> None:
+        rollout = transcript.join(finish_reason=reason, messages=messages, sampling=self.sampling)
+        self.rollouts[index] = rollout
+        self._most_added = max(self._most_added, len(rollout.token_ids))
+        self._workers.pop(index).close()
+        self.sampler.release(transcript.last)
+        self.progress((self.limits.max_turns - len(transcript)) * self.sampling.max_tokens)
+        if self.finished:
+            self.finished(index, rollout)
