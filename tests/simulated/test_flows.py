@@ -79,6 +79,16 @@ def test_a_family_samples_syncs_and_trains_as_on_the_cpu(device, name, format):
 
 
 @pytest.mark.exhaustive
+def test_the_padding_of_graphs_spoils_no_kept_ending(device):
+    engine, twin = engines(families.model("lfm2_moe"), "bf16", device)
+    first = engine.generate(PROMPTS, **SAMPLING | {"min_tokens": 2, "top_logprobs": 2})
+    prompts = [[*rollout.prompt_ids, *rollout.token_ids, 7] for rollout in first[1:4]]
+    settings = SAMPLING | {"n": 1, "min_tokens": 2, "stop_token_ids": range(100)}
+    assert same_rollouts(engine.generate(prompts, **settings), twin.generate(prompts, **settings))
+    assert engine.stats.cached_tokens == sum(len(prompt) - 2 for prompt in prompts)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "format"), [("deepseek_v3", "nvfp4"), ("olmoe", "fp8_tensor")])
 def test_graphs_follow_a_new_calibration(device, name, format):
     hf_model = families.model(name)

@@ -67,6 +67,7 @@ class EngineCore:
         self.num_sampled_tokens = 0
         self._input_queue: deque[EngineRequest] = deque()
         self._held: deque[SampleRequest] = deque()  # what has come in during a pause
+        self._dropped: deque[SampleState] = deque()
         self._active: dict[SampleRequest, None] = {}  # an ordered set
         self._request_of: dict[SampleState, SampleRequest] = {}
         self._step_lock = threading.Lock()
@@ -97,6 +98,20 @@ class EngineCore:
             )
         self._pid = os.getpid()
         self._input_queue.append(request)
+
+    def max_open_episodes(self, tokens_each: int) -> int:
+        """Count the episodes of this length that can be under way with none computed again.
+
+        That holds if `drop_ending` is told of each episode that has ended.
+        """
+        return self.scheduler.max_open_episodes(tokens_each)
+
+    def drop_ending(self, sample: SampleState) -> None:
+        """Say that no prompt will extend a finished sample, so that it is evicted first.
+
+        Any thread may call this.
+        """
+        self._dropped.append(sample)
 
     def steps(self, request: EngineRequest) -> Generator[None, None, None]:
         """Submit a request, and yield after each step until it is done. Closing this cancels it."""
@@ -204,6 +219,8 @@ class EngineCore:
         try:
             for request in [request for request in self._active if request.cancelled]:
                 self._abort(request)
+            while self._dropped:
+                self.scheduler.prefix_cache.drop_ending(self._dropped.popleft())
             self._process_input_queue()
             if self.is_paused:
                 return False
@@ -333,7 +350,7 @@ class EngineCore:
                 self._finish(sample, reason)
 
     def _finish(self, sample: SampleState, reason: FinishReason) -> None:
-        """Turn a sample into its rollout, and free its pages."""
+        """Turn a sample into its rollout, and release its pages."""
         request = self._request_of.pop(sample)
         top_token_ids, top_logprobs = sample.top_tensors()
         sample.rollout = Rollout(

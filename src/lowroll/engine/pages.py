@@ -1,27 +1,20 @@
-"""The allocator of the KV cache's pages (vLLM's blocks), with the prefix cache."""
+"""The allocator of the KV cache's pages (vLLM's blocks), and of the rows of recurrent states."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, KeysView
+from typing import Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
 
 
-def hash_salt(cache_salt: str) -> bytes:
-    """Return the hash that stands before a sequence's first page."""
-    salt = cache_salt.encode(errors="surrogatepass")
-    return hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
-
-
-def hash_page(parent_hash: bytes, tokens: list[int]) -> bytes:
-    """Hash a full page's tokens and, through the previous page's hash, all that came before."""
-    return hashlib.blake2b(parent_hash + array("q", tokens).tobytes(), digest_size=16).digest()
-
-
-class PagePool:
-    """Reference counts for a number of pages, and the hashes of those that hold a cached prefix.
+class PagePool(Generic[Key]):
+    """Reference counts for a number of pages, and the keys of those that hold a cached prefix.
 
     A page that nobody refers to is free, or evictable if it is cached. An evictable page goes on
     serving its prefix until no free page is left.
+
+    A claim on a cached page says that a later sequence is expected to continue from it. The page
+    is evicted like any other, but while there is room it is copied rather than written to.
     """
 
     def __init__(self, num_pages: int) -> None:
@@ -31,15 +24,21 @@ class PagePool:
     def reset(self) -> None:
         """Free every page and forget every prefix."""
         self._ref_counts = [0] * self.num_pages
+        self._claims = [0] * self.num_pages
         self._free = list(reversed(range(self.num_pages)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._hash_to_page: dict[bytes, int] = {}
-        self._page_to_hash: dict[int, bytes] = {}
+        self._key_to_page: dict[Key, int] = {}
+        self._page_to_key: dict[int, Key] = {}
 
     @property
     def num_free(self) -> int:
         """The number of pages that can be allocated: free or evictable."""
         return len(self._free) + len(self._evictable)
+
+    @property
+    def cached_keys(self) -> KeysView[Key]:
+        """The keys of all cached pages."""
+        return self._key_to_page.keys()
 
     def is_shared(self, page: int) -> bool:
         """Say whether several sequences refer to a page, so that none may write to it."""
@@ -47,20 +46,20 @@ class PagePool:
 
     def allocate(self) -> int:
         """Take a free page, or else evict the least recently used prefix."""
-        if self._free:
-            page = self._free.pop()
-        else:
-            page, _ = self._evictable.popitem(last=False)
-            del self._hash_to_page[self._page_to_hash.pop(page)]
+        page = self._free.pop() if self._free else self._evictable.popitem(last=False)[0]
+        self._forget(page)
         self._ref_counts[page] = 1
         return page
 
-    def copy_on_write(self, shared: int, copy_contents: Callable[[int, int], None]) -> int:
-        """Trade a reference to a shared page for a copy of one's own."""
-        page = self.allocate()
-        copy_contents(shared, page)
-        self.release([shared])
-        return page
+    def copy_on_write(self, page: int, copy_contents: Callable[[int, int], None]) -> int:
+        """Trade a reference to a page for one that may be written to: a copy, or itself."""
+        if not (self.is_shared(page) or (self._claims[page] and self.num_free)):
+            self._forget(page)
+            return page
+        copy = self.allocate()
+        copy_contents(page, copy)
+        self.release([page])
+        return copy
 
     def share(self, pages: list[int]) -> list[int]:
         """Add a reference to each page, and return them as a new block table."""
@@ -75,17 +74,40 @@ class PagePool:
         for page in reversed(pages):
             self._ref_counts[page] -= 1
             if self._ref_counts[page] == 0:
-                if page in self._page_to_hash:
+                if page in self._page_to_key:
                     self._evictable[page] = None
                 else:
                     self._free.append(page)
 
-    def cache_page(self, page_hash: bytes, page: int) -> None:
-        """Enter a full page in the prefix cache, unless another already holds that prefix."""
-        if page_hash not in self._hash_to_page:
-            self._hash_to_page[page_hash] = page
-            self._page_to_hash[page] = page_hash
+    def cache_page(self, key: Key, page: int) -> int:
+        """Enter a page in the cache, unless another holds that prefix. Return the one that does."""
+        if key not in self._key_to_page:
+            self._key_to_page[key] = page
+            self._page_to_key[page] = key
+        return self._key_to_page[key]
 
-    def cached_page(self, page_hash: bytes) -> int | None:
+    def cached_page(self, key: Key) -> int | None:
         """Look a prefix up, without adding a reference."""
-        return self._hash_to_page.get(page_hash)
+        return self._key_to_page.get(key)
+
+    def claim(self, keys: Iterable[Key], pages: list[int]) -> list[int]:
+        """Cache and claim a block table's pages. Trade it for the pages that hold those keys."""
+        cached = self.share([self.cache_page(*each) for each in zip(keys, pages, strict=True)])
+        for page in cached:
+            self._claims[page] += 1
+        self.release(pages)
+        return cached
+
+    def unclaim(self, keys: Iterable[Key]) -> None:
+        """Take a claim off each page that is still cached. One with none left is evicted first."""
+        for page in map(self.cached_page, keys):
+            if page is not None and self._claims[page]:
+                self._claims[page] -= 1
+                if not self._claims[page] and page in self._evictable:
+                    self._evictable.move_to_end(page, last=False)
+
+    def _forget(self, page: int) -> None:
+        """Take a page out of the cache, as it is about to be written to."""
+        if page in self._page_to_key:
+            del self._key_to_page[self._page_to_key.pop(page)]
+            self._claims[page] = 0

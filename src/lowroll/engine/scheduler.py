@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from lowroll.engine.cache import KVCache, pages_for
-from lowroll.engine.pages import PagePool, hash_page, hash_salt
+from lowroll.engine.prefix_cache import PrefixCache
 from lowroll.engine.sequence import Chunk, Sequence
 from lowroll.kernels import PAGE_SIZE
 
@@ -41,14 +41,13 @@ class Scheduler:
     When the cache is full the youngest sequence is preempted, and later recomputed. No sequence is
     longer than the whole cache, so the oldest can always go on.
 
-    Recurrent states are pooled like pages, and copied when a fork first writes to one. They exist
-    only for a sequence's latest token, so such models have no prefix cache.
+    Recurrent states are pooled like pages, and copied when a fork first writes to one.
     """
 
     def __init__(self, kv_cache: KVCache, max_batch_tokens: int, max_sequences: int) -> None:
         self.kv_cache = kv_cache
-        self.pool = PagePool(kv_cache.num_pages)
-        self.state_pool = PagePool(kv_cache.num_states)
+        self.prefix_cache = PrefixCache(kv_cache.num_pages, kv_cache.num_states)
+        self.pool, self.state_pool = self.prefix_cache.pages, self.prefix_cache.states
         self.max_batch_tokens = max_batch_tokens
         self.max_sequences = max_sequences
         if kv_cache.num_states:  # one state is left for the forks that are not yet scheduled
@@ -56,6 +55,11 @@ class Scheduler:
         self.stats = Stats()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+
+    def max_open_episodes(self, tokens_each: int) -> int:
+        """Count the sequences of this length that the cache can keep, running or finished."""
+        by_pages = max(1, self.pool.num_pages // pages_for(max(1, tokens_each)))
+        return min(by_pages, self.max_sequences) if self.state_pool.num_pages else by_pages
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         """Queue sequences behind those that are waiting with the same or a lower `priority`."""
@@ -66,14 +70,13 @@ class Scheduler:
         """Drop every sequence and every cached prefix."""
         self.waiting.clear()
         self.running.clear()
-        self.pool.reset()
-        self.state_pool.reset()
+        self.prefix_cache.reset()
 
     def preempt_all(self) -> None:
         """Preempt every running sequence and reset the prefix cache, so that all is recomputed."""
         while self.running:
             self._preempt(self.running.pop())
-        self.pool.reset()
+        self.prefix_cache.reset()
 
     def schedule(self) -> list[Chunk]:
         """Choose the next step's chunks, which the caller must then run; none when all are done."""
@@ -113,9 +116,13 @@ class Scheduler:
         return forks
 
     def finish(self, sequence: Sequence) -> None:
-        """Remove a sequence and free its pages. It may be waiting, or a fork that has not begun."""
+        """Remove a sequence, and leave its tokens to the prefix cache.
+
+        It may be waiting, or a fork that has not begun.
+        """
         if sequence in self.running:
             self.running.remove(sequence)
+            self.prefix_cache.keep_ending(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
         self._release(sequence)
@@ -126,17 +133,13 @@ class Scheduler:
         if not self.waiting or (is_recurrent and self.state_pool.num_free == 0):
             return False
         sequence = self.waiting[0]
-        cached = []
-        for index in range(sequence.logits_from // PAGE_SIZE):
-            if (page := self.pool.cached_page(self._page_hash(sequence, index))) is None:
-                break
-            cached.append(page)
-        sequence.block_table = self.pool.share(cached)
-        sequence.num_computed_tokens = len(cached) * PAGE_SIZE
-        if pages_for(len(sequence.ids)) - len(cached) > self.pool.num_free:
+        self.prefix_cache.attach(sequence)
+        if pages_for(len(sequence.ids)) - len(sequence.block_table) > self.pool.num_free:
             self._release(sequence)
             return False
-        sequence.state_rows = [self.state_pool.allocate()] if is_recurrent else []
+        self.prefix_cache.take_ending(sequence)
+        if is_recurrent and not sequence.state_rows:
+            sequence.state_rows = [self.state_pool.allocate()]
         self.stats.cached_tokens += sequence.num_computed_tokens
         self.running.append(self.waiting.popleft())
         return True
@@ -144,34 +147,24 @@ class Scheduler:
     def _allocate_slots(self, sequence: Sequence, positions: range) -> bool:
         """Give a sequence pages of its own for these positions, or say that there is no room."""
         block_table, state_rows = sequence.block_table, sequence.state_rows
-        copies_page = positions.start % PAGE_SIZE > 0 and self.pool.is_shared(block_table[-1])
+        last = len(block_table) - 1
+        continues_page = positions.start % PAGE_SIZE > 0
+        copies_page = continues_page and self.pool.is_shared(block_table[last])
         copies_state = any(map(self.state_pool.is_shared, state_rows))
         num_new_pages = pages_for(positions.stop) - len(block_table)
         lacks_pages = num_new_pages + copies_page > self.pool.num_free
         if lacks_pages or copies_state > self.state_pool.num_free:
             return False
-        if copies_page:
-            block_table[-1] = self.pool.copy_on_write(block_table[-1], self.kv_cache.copy_page)
-        if copies_state:
-            state_rows[0] = self.state_pool.copy_on_write(state_rows[0], self.kv_cache.copy_state)
         block_table.extend(self.pool.allocate() for _ in range(num_new_pages))
-        if not state_rows:
-            # A layer writes the whole step's keys before it attends to any, so a page that this
-            # step fills can already serve another sequence in the same step.
-            for index in range(positions.start // PAGE_SIZE, positions.stop // PAGE_SIZE):
-                self.pool.cache_page(self._page_hash(sequence, index), block_table[index])
+        if continues_page:
+            block_table[last] = self.pool.copy_on_write(block_table[last], self.kv_cache.copy_page)
+        if state_rows:
+            state_rows[0] = self.state_pool.copy_on_write(state_rows[0], self.kv_cache.copy_state)
+        # A layer writes the whole step's keys before it attends to any, so a page that this step
+        # fills can already serve another sequence in the same step.
+        self.prefix_cache.cache_full_pages(sequence, positions)
         sequence.num_computed_tokens = positions.stop
         return True
-
-    def _page_hash(self, sequence: Sequence, index: int) -> bytes:
-        """Return the hash of a sequence's full page, computing any that are missing up to it."""
-        hashes = sequence.page_hashes
-        while (known := len(hashes)) <= index:
-            tokens = sequence.ids[known * PAGE_SIZE : (known + 1) * PAGE_SIZE]
-            hashes.append(
-                hash_page(hashes[-1] if hashes else hash_salt(sequence.cache_salt), tokens)
-            )
-        return hashes[index]
 
     def _preempt(self, sequence: Sequence) -> None:
         """Free a sequence's pages, and put it first among its priority to be recomputed."""

@@ -17,7 +17,8 @@ class Sequence:
         block_table: the pages that hold those tokens, in order.
         state_rows: its row of the recurrent states, once it runs in a model that has them. It is
             a list of at most one, so that rows are shared and freed as pages are.
-        page_hashes: the prefix cache's key for each full page.
+        page_hashes: the hash of its salt, and then that of its tokens up to each full page's end.
+        ending_length: once it has finished, how many of its tokens it left in the prefix cache.
     """
 
     ids: list[int]
@@ -29,6 +30,7 @@ class Sequence:
     block_table: list[int] = field(default_factory=list)
     state_rows: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
+    ending_length: int = 0
 
 
 @dataclass(frozen=True)
