@@ -126,7 +126,7 @@ def test_brackets_in_text_and_token_ids_count_toward_no_limit(http):
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "no variable of a template"),
         ({"continue_final_message": True}, "ends with an assistant message"),
         ({"add_generation_prompt": False}, "add_generation_prompt must be"),
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"tools": [{"type": "function"}]}, "Tool 0 must have the form"),
     ],
 )
 def test_a_chat_that_would_be_misread_is_refused(http, options, message):

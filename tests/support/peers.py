@@ -111,6 +111,12 @@ FLASHINFER = ("flashinfer-python==0.7.8",)
 LM_EVAL = ("lm-eval[api]==0.4.13",)
 """lm-eval needs no torch, so it is installed with its own requirements."""
 
+RENDERERS = (
+    *("renderers==0.1.12", "openai==2.54.0", "prime-pydantic-config==0.4.3", "tiktoken==0.14.0"),
+    *("openai-harmony==0.0.8", "httpx==0.28.1", "httpcore==1.0.9", "distro==1.9.0", *_REQUESTS),
+)
+"""verifiers' token client, with the `openai` that verifiers pins."""
+
 TRITON = ("triton==3.9.0",)
 """The current Triton, whose interpreter and compiler need no GPU."""
 
@@ -217,7 +223,8 @@ def build_ik_llama_cpp() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL, TRITON, OLDEST_TRITON):
+    tritons = TRITON, OLDEST_TRITON
+    for requirements in (READERS, LLM_COMPRESSOR, FLASHINFER, LM_EVAL, RENDERERS, *tritons):
         print(install_peers(*requirements, whole=requirements is LM_EVAL))
     for environment in (VLLM, SGLANG, TRL, VERL):
         print(environment.install())

@@ -25,7 +25,13 @@ def serve(
     api_key: options.ApiKey = None,
     served_model_name: Annotated[str | None, Option(help="By default, MODEL.")] = None,
     enable_weight_updates: Annotated[
-        bool, Option("--enable-weight-updates", help="Take lowroll.connect(url).sync.")
+        bool, Option("--enable-weight-updates", help="Take lowroll.connect(url).sync, and /pause.")
+    ] = False,
+    enable_reasoning: Annotated[
+        bool, Option("--enable-reasoning", help="Split every chat's reasoning from its content.")
+    ] = False,
+    enable_return_routed_experts: Annotated[
+        bool, Option("--enable-return-routed-experts", help="Return routed experts unasked.")
     ] = False,
     watch_folder: Annotated[
         Path | None, Option(metavar="DIR", help="Take lowroll.connect(DIR).sync.")
@@ -49,7 +55,7 @@ def serve(
     max_queued_seqs: Annotated[int, Option(min=1, help="Beyond this many, answer 429.")] = 4096,
     max_body_bytes: Annotated[int, Option(min=1, help="Beyond this size, answer 413.")] = 2**24,
 ) -> None:
-    """Serve a model over OpenAI's completion and chat routes."""
+    """Serve a model over OpenAI's completion and chat routes, and vLLM's for tokens."""
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise LowrollError("Serving needs lowroll's `serve` extra: pip install 'lowroll[serve]'.")
     if api_key is not None and not api_key.strip():
@@ -63,6 +69,8 @@ def serve(
         name=served_model_name or model,
         api_key=api_key,
         weight_updates=enable_weight_updates,
+        reasoning=enable_reasoning,
+        routed_experts=enable_return_routed_experts,
         max_model_len=max_model_len,
         max_logprobs=max_logprobs,
         max_queued_seqs=max_queued_seqs,

@@ -24,9 +24,10 @@ from lowroll.rollout import (
 
 @dataclass
 class PromptLogprobs:
-    """The logprob of each token of a prompt but the first, and the likeliest tokens there."""
+    """Each prompt token but the first: its logprob, its rank from 1, and the likeliest there."""
 
     logprobs: list[float] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
 
 
@@ -80,15 +81,17 @@ class InputProcessor:
             samples += group
         return SampleRequest(samples=samples)
 
-    def score_prompt(self, sample: SampleState) -> PromptLogprobs:
+    def score_prompt(self, sample: SampleState, num_top: int) -> PromptLogprobs:
         """Ask for a prompt's logprobs. Its prefill fills them in, and so skips the prefix cache."""
         scores = PromptLogprobs()
 
         def record(positions: range, logits: Tensor) -> None:
             rows = log_softmax(self.backend, logits, [Sampling()])
-            scores.top_logprobs += top_tokens(rows, sample.num_top)
+            scores.top_logprobs += top_tokens(rows, num_top)
             for position, row in zip(positions, rows, strict=True):
-                scores.logprobs.append(float(row[sample.ids[position + 1]]))
+                logprob = row[sample.ids[position + 1]]
+                scores.ranks.append(1 + int((row > logprob).sum()))
+                scores.logprobs.append(float(logprob))
 
         sample.on_prompt_logits = record
         sample.logits_from = 0

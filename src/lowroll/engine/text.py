@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
+from lowroll.conversation import ControlTokens
+from lowroll.conversation.chat_template import TEMPLATE_ERRORS
 from lowroll.engine.decoding import Decoder
 from lowroll.engine.prompts import to_list
 from lowroll.errors import LowrollError, short_message
@@ -23,8 +24,7 @@ _MAX_CHARS_PER_TOKEN = 256
 # Tokenizing takes hundreds of bytes a character, so longer text is first counted in such chunks.
 _CHUNK_CHARS = 2**15
 _CUT_SLACK = 64  # more tokens than cutting a text in two could add
-# A chat template runs Python's operators and methods, so it can raise their errors too.
-_PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_RESULT_ROLES = ("tool", "tool_response", "ipython", "function")
 
 
 class PromptTooLong(LowrollError):
@@ -82,11 +82,15 @@ class TextProcessor:
         what: str,
         chat: ChatOptions = NO_OPTIONS,
         max_length: int | None = None,
+        *,
+        add_special_tokens: bool = True,
+        add_generation_prompt: bool = True,
     ) -> list[int]:
         """Return the ids of a prompt that up to `max_tokens` will follow. Errors call it `what`.
 
         A caller that takes fewer tokens than the context passes that `max_length`, so that text far
-        beyond it is refused early. The exact check is the caller's.
+        beyond it is refused early. The exact check is the caller's. `add_special_tokens` is for
+        text, and `add_generation_prompt` for a chat.
         """
         items: Any = to_list(prompt)
         limit = min(self.context_length, max_length or self.context_length)
@@ -100,9 +104,10 @@ class TextProcessor:
         if isinstance(items, str):
             bos = self.require_tokenizer("A text prompt").bos_token
             self._check_text(items, what, limit)
-            items = self._tokenize(items, special=not (bos and items.startswith(bos)))
+            has_bos = bos and items.startswith(bos)
+            items = self._tokenize(items, special=add_special_tokens and not has_bos)
         elif is_chat(items):
-            items = self._chat_ids(items, what, chat, limit)
+            items = self._chat_ids(items, what, chat, limit, add_generation_prompt)
         self.check_length(len(items), max_tokens, what)
         check_token_ids(items, self.vocab_size, what)
         return [int(token) for token in items]
@@ -138,9 +143,9 @@ class TextProcessor:
         return tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
 
     def _chat_ids(
-        self, messages: Sequence[Any], what: str, chat: ChatOptions, limit: int
+        self, messages: Sequence[Any], what: str, chat: ChatOptions, limit: int, opens_turn: bool
     ) -> list[int]:
-        """Check a chat, put it in the template and tokenize it."""
+        """Check a chat, put it in the template and tokenize it. Tools' results stay text."""
         tokenizer = self.require_tokenizer("A chat prompt")
         if not tokenizer.chat_template:
             raise LowrollError(f"{what} is a chat, but the model has no chat template; pass text.")
@@ -148,25 +153,31 @@ class TextProcessor:
             raise LowrollError(f"{what} has a message without a role.")
         if not any(str(message.get("content") or "").strip() for message in messages):
             raise LowrollError(f"{what} is empty: none of its messages has any content.")
-        continues = chat.continues(messages)
+        continues = (opens_turn or chat.continue_final_message) and chat.continues(messages)
         apply = partial(
             tokenizer.apply_chat_template,
-            list(messages),
             tools=chat.tools,
-            add_generation_prompt=not continues,
+            add_generation_prompt=opens_turn and not continues,
             continue_final_message=continues,
             **chat.chat_template_kwargs or {},
         )
         try:
-            self._check_text(text := apply(tokenize=False), what, limit)
+            self._check_text(text := apply(list(messages), tokenize=False), what, limit)
             # Such a tokenizer keeps control tokens inside messages as text, which `text` hides.
             if getattr(tokenizer, "sanitize_control_tokens", False):
-                return apply(return_dict=False)
-        except (TemplateError, *_PYTHON_ERRORS) as error:
+                return apply(list(messages), return_dict=False)
+            hidden = [self._control_tokens.hide(m) if _is_result(m) else m for m in messages]
+            if hidden != list(messages):
+                return self._control_tokens.encode(apply(hidden, tokenize=False))
+        except TEMPLATE_ERRORS as error:
             raise LowrollError(
                 f"{what} does not fit the chat template: {short_message(error)}"
             ) from error
         return self._tokenize(text)
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self.require_tokenizer("A chat prompt"))
 
     def decoder(self, skip_special_tokens: bool) -> Decoder:
         """Return the decoder for this setting. It is built at its first use."""
@@ -205,22 +216,29 @@ class TextProcessor:
         if len(self.suppressed_ids(sampling)) == self.vocab_size:
             raise LowrollError("Every token is a stop token, so min_tokens leaves none to sample.")
 
-    def _reached_stop(self, ids: list[int], start: int, sampling: Sampling) -> bool:
-        """Tell whether the latest token completed a stop string.
+    def stop_reason(self, ids: list[int], start: int, sampling: Sampling) -> int | str | None:
+        """Return the stop token or the stop string at which a sample ended. EOS is neither."""
+        if len(ids) == start or self.is_eos(ids[-1], sampling):
+            return None
+        is_stop_token = ids[-1] in sampling.stop_token_ids
+        return ids[-1] if is_stop_token else self._reached_stop(ids, start, sampling)
+
+    def _reached_stop(self, ids: list[int], start: int, sampling: Sampling) -> str | None:
+        """Return the stop string that the latest token completed, if it completed one.
 
         One may name a special token, or span one that the sample's text leaves out.
         """
         if not sampling.stop or len(ids) - start <= sampling.min_tokens:
-            return False
+            return None
         # A token is at least a byte, so a string that has just ended lies within this many.
         count = 4 * max(map(len, sampling.stop)) + 1
         for decoder in map(self.decoder, {False, sampling.skip_special_tokens}):
             first = decoder.tail_start(ids, count, start)
             tail = decoder.added_text(ids, first)
             exempt = decoder.num_chars(ids, first, start + sampling.min_tokens)
-            if _find_stops(tail, sampling.stop, exempt):
-                return True
-        return False
+            if spans := _find_stops(tail, sampling.stop, exempt):
+                return tail[spans[0].start : spans[0].stop]
+        return None
 
     def decode(self, ids: list[int], start: int, sampling: Sampling) -> str:
         """Return what the sample `ids[start:]` adds to its prompt's text, up to a stop string."""
@@ -234,6 +252,11 @@ class TextProcessor:
         text = decoder.added_text(ids, start, end)
         exempt = decoder.num_chars(ids, start, start + sampling.min_tokens)
         return (through_stop if keeps_stop else before_stop)(text, sampling.stop, exempt)
+
+
+def _is_result(message: Mapping[str, Any]) -> bool:
+    """Tell whether a message holds a tool's output."""
+    return message["role"] in _RESULT_ROLES or "tool_call_id" in message
 
 
 def _find_stops(text: str, stops: tuple[str, ...], exempt: int) -> list[range]:

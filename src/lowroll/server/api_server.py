@@ -14,7 +14,13 @@ from lowroll.errors import LowrollError, short_message
 from lowroll.server import errors, middleware, weight_updates
 from lowroll.server.async_engine import AsyncEngine
 from lowroll.server.config import ServerConfig
-from lowroll.server.protocol import ChatCompletionRequest, CompletionRequest, TokenizeRequest
+from lowroll.server.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerateRequest,
+    TokenizeRequest,
+)
 from lowroll.server.serving import OpenAIServing
 
 
@@ -32,9 +38,17 @@ def build_app(engine: AsyncEngine) -> FastAPI:
     async def create_chat_completion(body: ChatCompletionRequest, raw_request: Request) -> Response:
         return await serving.generate(body, raw_request)
 
+    @router.post("/inference/v1/generate")
+    async def generate_tokens(body: GenerateRequest, raw_request: Request) -> Response:
+        return await serving.generate(body, raw_request)
+
     @router.post("/tokenize")
     def tokenize(body: TokenizeRequest) -> Response:
         return errors.json_response(serving.tokenize(body))
+
+    @router.post("/detokenize")
+    def detokenize(body: DetokenizeRequest) -> Response:
+        return errors.json_response(serving.detokenize(body))
 
     @router.get("/v1/models")
     def list_models() -> Response:
@@ -76,6 +90,18 @@ def create_server_socket(host: str, port: int, config: ServerConfig) -> socket.s
     return sock
 
 
+class _Uvicorn(uvicorn.Server):
+    """uvicorn's server, which tells the engine when it begins to wait for the last requests."""
+
+    def __init__(self, options: uvicorn.Config, engine: AsyncEngine) -> None:
+        super().__init__(options)
+        self._engine = engine
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._engine.drain()
+        await super().shutdown(sockets)
+
+
 class Server:
     """An HTTP server around an engine. It listens from the start, and answers once it is run."""
 
@@ -85,7 +111,7 @@ class Server:
         app = build_app(self._engine)
         # Keep-alive is long, as a connection that closes just as it is reused fails that request.
         options = uvicorn.Config(app, log_level="warning", timeout_keep_alive=120, ws="none")
-        self._uvicorn = uvicorn.Server(options)
+        self._uvicorn = _Uvicorn(options, self._engine)
         host, port, *_ = sock.getsockname()
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         sock.listen(options.backlog)

@@ -35,6 +35,7 @@ class AsyncEngine:
         self._instance_id = secrets.token_hex(8)
         self._num_queued_seqs = 0  # Only the event loop changes it, so it needs no lock.
         self._has_work = threading.Event()
+        self._is_draining = False
         self._is_shutting_down = False
         self._tasks: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
 
@@ -48,7 +49,7 @@ class AsyncEngine:
         synced = f"{self._instance_id}-{state.version}"
         if state.digest:
             synced = state.digest + (state.adapters or "")
-        return {
+        card = {
             "id": self.config.name,
             "object": "model",
             "created": self._created,
@@ -59,17 +60,36 @@ class AsyncEngine:
             "weight_version": state.version,
             "fingerprint": self.config.fingerprint + (f"-{synced}" if state.version else ""),
         }
+        if num_states := self.core.scheduler.kv_cache.num_states:
+            card["max_open_episodes"] = num_states // 2
+        return card
 
     def run_busy_loop(self) -> None:
         """Run the engine's steps until `shutdown`."""
         while self._has_work.wait() and not self._is_shutting_down:
             self._has_work.clear()
+            if self._is_draining and self.core.is_paused:
+                self.core.resume()
             while not (self.core.is_idle or self._is_shutting_down):
                 try:
                     if not self.core.step():  # An update's thread is running the steps.
                         time.sleep(0.01)
                 except Exception as error:  # Its requests have been told, and others may succeed.
                     logging.getLogger("uvicorn.error").error("A step failed.", exc_info=error)
+
+    def pause(self, mode: str, clear_cache: bool) -> None:
+        """Stop sampling, as `EngineCore.pause` does. This blocks, as does `resume`."""
+        self.core.pause(mode, clear_cache)
+        self._has_work.set()
+
+    def resume(self) -> None:
+        self.core.resume()
+        self._has_work.set()
+
+    def drain(self) -> None:
+        """End any pause from now on, as no client could, so that the open requests finish."""
+        self._is_draining = True
+        self._has_work.set()
 
     def shutdown(self) -> None:
         self._is_shutting_down = True
@@ -106,7 +126,7 @@ class AsyncEngine:
             elif stream:
                 loop.call_soon_threadsafe(has_output.set)
 
-        task = loop.create_task(_abort_on_disconnect(request, receive))
+        task = loop.create_task(self._abort_on_disconnect(request, receive))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         self._num_queued_seqs += len(request.samples)
@@ -115,11 +135,11 @@ class AsyncEngine:
         self._has_work.set()
         return _wait_for_outputs(request, has_output)
 
-
-async def _abort_on_disconnect(request: SampleRequest, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":  # It is also sent after the response.
-        pass
-    request.cancelled = True
+    async def _abort_on_disconnect(self, request: SampleRequest, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":  # It is also sent after the response.
+            pass
+        request.cancelled = True
+        self._has_work.set()  # A paused engine frees the request too.
 
 
 async def _wait_for_outputs(request: SampleRequest, event: asyncio.Event) -> AsyncIterator[None]:

@@ -15,6 +15,7 @@ class TextDelta:
     Attributes:
         text: all deltas' texts add up to the choice's.
         ids: the prompt, and the sample so far.
+        sampled_ids: the sample's tokens that are new.
         positions: which of `ids` are new. The first delta's include an echoed prompt.
         token_texts: if asked for, what each of those adds to the text.
         offsets: where each of these texts begins in the choice's.
@@ -24,6 +25,7 @@ class TextDelta:
 
     text: str
     ids: list[int]
+    sampled_ids: list[int]
     positions: range
     token_texts: list[str]
     offsets: list[int]
@@ -41,7 +43,8 @@ class IncrementalDetokenizer:
 
     def __post_init__(self) -> None:
         skip_special = self.sample.sampling.skip_special_tokens
-        self.decoder = None if self.text.tokenizer is None else self.text.decoder(skip_special)
+        has_text = self.body.wants_text and self.text.tokenizer is not None
+        self.decoder = self.text.decoder(skip_special) if has_text else None
         self._read_offset = self.sample.prompt_length  # The first token that is in no delta yet.
         self._stable_text = ""
         self._num_sent_chars = 0
@@ -65,14 +68,15 @@ class IncrementalDetokenizer:
         else:
             if self.decoder:
                 del ids[self.decoder.stable_length(ids, start) :]
-            if len(ids) == start or self.text.is_eos(ids[-1], sample.sampling):
+            if len(ids) == start or self.text.is_stop_token(ids[-1], sample.sampling):
                 return None
             self._stable_text += self.decoder.added_text(ids, start) if self.decoder else ""
-            full_text = _hold_back_stops(self._stable_text, sample.sampling.stop)
+            full_text = _hold_back_stops(self._stable_text, sample.sampling.stop, self._exempt(ids))
         full_text = self._strip_first_space(full_text)
         text = full_text[self._num_sent_chars :]
         self._num_sent_chars = len(full_text)
         is_first = not self._has_started
+        sampled_ids = ids[start:]
         if self.body.echo and is_first:
             text = self._prompt_text(ids) + text
             start = 0
@@ -82,7 +86,16 @@ class IncrementalDetokenizer:
         self._has_started = True
         self._has_ended = rollout is not None
         positions = range(start, len(ids))
-        return TextDelta(text, ids, positions, token_texts, offsets, is_first, self._has_ended)
+        return TextDelta(
+            text, ids, sampled_ids, positions, token_texts, offsets, is_first, self._has_ended
+        )
+
+    def _exempt(self, ids: list[int]) -> int:
+        """Count the characters in which, because of `min_tokens`, no stop string counts."""
+        start, sampling = self.sample.prompt_length, self.sample.sampling
+        if not (self.decoder and sampling.stop):
+            return 0
+        return self.decoder.num_chars(ids, start, start + sampling.min_tokens)
 
     def _strip_first_space(self, text: str) -> str:
         """Drop the space that Llama-style tokenizers put before a new message's first word."""
@@ -106,9 +119,9 @@ class IncrementalDetokenizer:
         return texts
 
 
-def _hold_back_stops(text: str, stops: tuple[str, ...]) -> str:
+def _hold_back_stops(text: str, stops: tuple[str, ...], exempt: int) -> str:
     """Cut a text before its first stop string, or before an ending that may grow into one."""
-    text = before_stop(text, stops)
+    text = before_stop(text, stops, exempt)
     end = len(text)
     for stop in stops:
         at = text.find(stop[0], max(0, len(text) - len(stop) + 1), end)

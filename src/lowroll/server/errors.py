@@ -58,10 +58,10 @@ def _from_validation_error(error: RequestValidationError) -> APIError:
     first = error.errors()[0]
     if first["type"] == "json_invalid":
         return APIError(400, f"The body is not JSON: {first['ctx']['error']}.")
-    _, *keys = map(str, first["loc"])  # A location begins with "body".
+    _, *keys = map(str, first["loc"])  # A location begins with "body" or "query".
     if not keys:
         return APIError(400, "The body must be a JSON object, sent as application/json.")
-    param = keys[0][:100]
+    param = ".".join(keys[: 2 if keys[0] == "sampling_params" else 1])[:100]
     if first["type"] == "extra_forbidden":
         return APIError(400, f"The parameter {'.'.join(keys):.100} is not supported.", param)
     return APIError(400, f"{param}: {first['msg']}", param)

@@ -22,6 +22,7 @@ from lowroll.server.errors import APIError
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
 _STRUCTURE = re.compile(_STRING + r"|[\[\]{}]", re.DOTALL)
 _STRUCTURE_AND_COMMAS = re.compile(_STRING + r"|[\[\]{},]", re.DOTALL)
+_ROUTES_WITH_IDS = ("/v1/completions", "/inference/v1/generate", "/detokenize")
 
 
 @dataclass(frozen=True)
@@ -76,14 +77,14 @@ class BodyLimitMiddleware:
 def bounded_json_route(max_prompts: int) -> type[APIRoute]:
     """Make a class of routes that parse JSON off the event loop, and at a bounded cost.
 
-    A completion may hold `max_prompts` more values than others, and its token ids do not count.
+    Where a route takes token ids they do not count, and a body may hold `max_prompts` more values.
     """
 
     class BoundedJsonRequest(Request):
         async def json(self) -> Any:
-            has_ids = self.scope["path"] == "/v1/completions"
+            has_ids = self.scope["path"] in _ROUTES_WITH_IDS
             max_values = MAX_JSON_VALUES + (max_prompts if has_ids else 0)
-            return await run_in_threadpool(_parse_json, await self.body(), max_values, has_ids)
+            return await run_in_threadpool(_parse_body, await self.body(), max_values, has_ids)
 
     class BoundedJsonRoute(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -97,8 +98,12 @@ def bounded_json_route(max_prompts: int) -> type[APIRoute]:
     return BoundedJsonRoute
 
 
-def _parse_json(data: bytes, max_values: int, has_ids: bool) -> Any:
-    text = data.decode("utf-8-sig", "surrogatepass")
+def _parse_body(data: bytes, max_values: int, has_ids: bool) -> Any:
+    return parse_json(data.decode("utf-8-sig", "surrogatepass"), max_values, has_ids)
+
+
+def parse_json(text: str, max_values: int = MAX_JSON_VALUES, has_ids: bool = False) -> Any:
+    """Parse a client's JSON, unless it is beyond the limits. With `has_ids`, numbers are free."""
     _check_json_size(text, max_values, _STRUCTURE if has_ids else _STRUCTURE_AND_COMMAS)
     # The parser holds the GIL unless it calls Python code, which these hooks make it do.
     return json.loads(text, parse_int=lambda x: int(x), parse_float=lambda x: float(x))

@@ -12,7 +12,7 @@ from anyio import CapacityLimiter, to_thread
 from lowroll.engine.requests import SampleRequest
 from lowroll.server.choices import ChoiceBuilder
 from lowroll.server.errors import JSON_ENCODER, APIError
-from lowroll.server.protocol import AnyCompletionRequest, ChatCompletionRequest
+from lowroll.server.protocol import AnyCompletionRequest, ChatCompletionRequest, GenerateRequest
 
 _BATCH_BYTES = 2**16  # A response writes this much, and then lets others have the thread.
 _LONG_CHOICE_TOKENS = 256
@@ -29,14 +29,7 @@ class ResponseWriter:
     limiter: CapacityLimiter
 
     def __post_init__(self) -> None:
-        is_chat = isinstance(self.body, ChatCompletionRequest)
-        chat_object = "chat.completion.chunk" if self.body.stream else "chat.completion"
-        header = {
-            "id": ("chatcmpl-" if is_chat else "cmpl-") + secrets.token_hex(16),
-            "object": chat_object if is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": self.model,
-        }
+        header = _identity(self.body) | {"created": int(time.time()), "model": self.model}
         # Each choice is encoded by itself, so a document is put together from text.
         self._opening = JSON_ENCODER.encode(header).removesuffix("}") + ',"choices":['
 
@@ -44,26 +37,44 @@ class ResponseWriter:
         """Wait until the request is done, and return its document."""
         async for _ in outputs:
             pass
-        return self._with_usage(",".join([",".join(batch) async for batch in self._deltas()]))
+        choices = ",".join([",".join(batch) async for batch in self._deltas()])
+        return self._document(choices, self._usage() + await self._prompt_fields())
 
     async def stream(self, outputs: AsyncIterator[None]) -> AsyncIterator[str]:
         """Yield a server-sent event for each delta of a choice, whenever `outputs` yields."""
         try:
+            once = await self._prompt_fields()
             async for _ in outputs:
                 async for batch in self._deltas():
-                    yield "".join(_event(self._opening + delta + "]}") for delta in batch)
+                    documents = [self._document(batch[0], once), *map(self._document, batch[1:])]
+                    yield "".join(map(_event, documents))
+                    once = ""
             if self.body.stream_options and self.body.stream_options.include_usage:
-                yield _event(self._with_usage(""))
+                yield _event(self._document("", self._usage()))
         except APIError as error:
             yield _event(JSON_ENCODER.encode(error.to_dict()))
         yield _event("[DONE]")
 
-    def _with_usage(self, choices: str) -> str:
-        """Make a document of encoded choices, and the count of the tokens sent so far."""
-        prompt = sum(sample.prompt_length for sample in self.request.samples[:: self.body.n])
+    def _document(self, choices: str, fields: str = "") -> str:
+        """Make a document of encoded choices, and of further fields that each follow a comma."""
+        return f"{self._opening}{choices}]{fields}}}"
+
+    async def _prompt_fields(self) -> str:
+        """Encode the fields that describe the prompt once for all choices."""
+
+        def encode() -> str:
+            fields = self.choices[0].response_fields()
+            return "," + _encode_slowly(fields)[1:-1] if fields else ""
+
+        return await to_thread.run_sync(encode, limiter=self.limiter)
+
+    def _usage(self) -> str:
+        """Encode the count of the tokens sent so far."""
+        firsts = self.request.samples[:: self.body.sampling_params.n]
+        prompt = sum(sample.prompt_length for sample in firsts)
         sent = sum(choice.num_sent_tokens for choice in self.choices)
         usage = {"prompt_tokens": prompt, "completion_tokens": sent, "total_tokens": prompt + sent}
-        return f'{self._opening}{choices}],"usage":{JSON_ENCODER.encode(usage)}}}'
+        return f',"usage":{JSON_ENCODER.encode(usage)}'
 
     async def _deltas(self) -> AsyncIterator[list[str]]:
         """Yield what is new in every choice, encoded, in batches."""
@@ -73,6 +84,17 @@ class ResponseWriter:
             batch, is_last = await to_thread.run_sync(_encode_batch, choices, limiter=self.limiter)
             if batch:
                 yield batch
+
+
+def _identity(body: AnyCompletionRequest) -> dict[str, str]:
+    """Return the fields that name a response and its kind."""
+    name = body.request_id or secrets.token_hex(16)
+    if isinstance(body, GenerateRequest):
+        return {"request_id": f"generate-tokens-{name}", "output_mode": body.output_mode}
+    if isinstance(body, ChatCompletionRequest):
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        return {"id": f"chatcmpl-{name}", "object": kind}
+    return {"id": f"cmpl-{name}", "object": "text_completion"}
 
 
 def _encode_batch(choices: Iterator[ChoiceBuilder]) -> tuple[list[str], bool]:
@@ -89,11 +111,15 @@ def _encode_batch(choices: Iterator[ChoiceBuilder]) -> tuple[list[str], bool]:
 
 
 def _encode_delta(delta: dict[str, Any]) -> str:
-    """Encode a delta. A long one takes the slower way, which lets other threads have the GIL."""
-    if all(len(entries) <= _LONG_CHOICE_TOKENS for entries in (delta["logprobs"] or {}).values()):
-        return JSON_ENCODER.encode(delta)
+    lists = *(delta["logprobs"] or {}).values(), delta.get("prompt_logprobs", ())
+    is_long = any(len(entries) > _LONG_CHOICE_TOKENS for entries in lists)
+    return _encode_slowly(delta) if is_long else JSON_ENCODER.encode(delta)
+
+
+def _encode_slowly(document: dict[str, Any]) -> str:
+    """Encode a long document piece by piece, which lets other threads have the GIL."""
     text = io.StringIO()
-    text.writelines(JSON_ENCODER.iterencode(delta))
+    text.writelines(JSON_ENCODER.iterencode(document))
     return text.getvalue()
 
 

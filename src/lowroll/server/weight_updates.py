@@ -1,4 +1,7 @@
-"""The routes that replace the weights. An update is one request, so it ends with its connection."""
+"""The routes that replace the weights, and those that pause sampling meanwhile.
+
+An update is one request, so it ends with its connection.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +19,7 @@ _READ_AHEAD_BYTES = 2**21
 
 
 def build_router(engine: AsyncEngine) -> APIRouter:
-    """Build the routes under /weights, which answer 403 unless updates are enabled."""
+    """Build the routes, which answer 403 unless updates are enabled."""
 
     async def check_enabled() -> None:
         if not engine.config.weight_updates:
@@ -47,7 +50,27 @@ def build_router(engine: AsyncEngine) -> APIRouter:
         engine.metrics.weight_updates.labels("landed").inc()
         return {"version": version}
 
+    @router.post("/pause", dependencies=[Depends(_refuse_browsers)])
+    def pause(mode: str = "abort", clear_cache: bool = True) -> dict[str, str]:
+        engine.pause(mode, clear_cache)
+        return {"status": "paused"}
+
+    @router.post("/resume", dependencies=[Depends(_refuse_browsers)])
+    def resume() -> dict[str, str]:
+        engine.resume()
+        return {"status": "resumed"}
+
+    @router.get("/is_paused")
+    async def is_paused() -> dict[str, bool]:
+        return {"is_paused": engine.core.is_paused}
+
     return router
+
+
+async def _refuse_browsers(request: Request) -> None:
+    """Refuse a web page's request. Any page may send an empty POST, but it then has an origin."""
+    if "origin" in request.headers:
+        raise APIError(403, "A web page may not pause or resume this server.")
 
 
 def _body_chunks(request: Request) -> Iterator[bytes]:

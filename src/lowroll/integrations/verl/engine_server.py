@@ -102,7 +102,7 @@ class EngineServer:
             [list(prompt_ids)], 1, sampling, next(self._request_numbers)
         )
         (sample,) = request.samples
-        scores = processor.score_prompt(sample) if scores_prompt else None
+        scores = processor.score_prompt(sample, sample.num_top) if scores_prompt else None
         await self._run(request)
         if scores:  # as verl's own servers give them, with a last row for no token
             extra_fields["prompt_logprobs"] = [[each] for each in (*scores.logprobs, 0.0)]
