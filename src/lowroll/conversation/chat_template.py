@@ -48,11 +48,17 @@ _PROBE_TOOLS = ChatOptions(tools=[{"type": "function", "function": _PROBE_SCHEMA
 
 
 class ChatTemplate:
-    """A tokenizer's chat template. Where the tokenizer has none, every probe finds nothing."""
+    """A tokenizer's chat template. Where the tokenizer has none, every probe finds nothing.
+
+    Attributes:
+        reasoning_tags: the tags that open and close reasoning, if the template has any.
+        is_known_to_rewrite: whether a conversation has warned that it rewrites earlier turns.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.control_tokens = ControlTokens(tokenizer)
+        self.is_known_to_rewrite = False
         self._source = template_source(tokenizer)
         self.reasoning_tags = next(
             (tags for cue, tags in REASONING_TAGS.items() if cue in self._source), None
@@ -92,12 +98,13 @@ class ChatTemplate:
 
     @cached_property
     def turn_opening(self) -> str:
-        """The generation prompt, without any reasoning that it begins."""
-        asked, prompt = self.probe([ASKED], prompts=False), self.probe([ASKED])
-        opening = prompt[len(commonprefix([asked, prompt])) :]  # noqa: RUF071, as these are no paths
+        """The text that opens an assistant's turn, without any reasoning that it begins."""
+        asked = self.probe([ASKED], prompts=False).rpartition(QUESTION)[2]
+        prompt = self.probe([ASKED]).rpartition(QUESTION)[2]
         for tag in self.reasoning_tags or ():
-            opening = opening.partition(tag)[0]
-        return opening.rstrip("\n") if self.reasoning_tags else opening
+            prompt = prompt.partition(tag)[0].rstrip("\n")
+        # Some templates have no generation prompt, as they open the turn with the user's message.
+        return prompt[len(commonprefix([asked, prompt])) :] or prompt  # noqa: RUF071, not paths
 
     @cached_property
     def final_closing(self) -> str | None:
@@ -116,29 +123,28 @@ class ChatTemplate:
     @cached_property
     def written_call(self) -> str:
         """A turn that calls the probe's tool, or nothing if the template does not write calls."""
-        called = self.with_calls({"role": "assistant", "content": ""}, [_PROBE_CALL])
+        called = self.with_calls({}, [_PROBE_CALL])
         text = self.probe([ASKED, called], _PROBE_TOOLS, prompts=False).rpartition(QUESTION)[2]
         return text if ANSWER in text else ""
 
     def with_calls(self, message: Message, calls: Sequence[Message]) -> dict[str, Any]:
-        """Give a message these calls, in the form that the template takes."""
-        return _with_calls(message, calls, *self._call_form)
+        """Give an assistant's message these calls, in the form that the template takes."""
+        return _with_calls(message, calls, as_json=self._takes_json_arguments)
 
     @cached_property
-    def _call_form(self) -> tuple[bool, str | None]:
-        """Whether arguments are given as a JSON string, and what stands for no content."""
-        forms = [(as_json, empty) for as_json in (False, True) for empty in ("", None)]
-        for form in forms:
-            called = _with_calls({"role": "assistant"}, [_PROBE_CALL], *form)
-            text = self.probe([ASKED, called], _PROBE_TOOLS, prompts=False)
-            if ANSWER in text and str(PROBE_FUNCTION["arguments"]) not in text:
-                return form
-        return forms[0]
+    def _takes_json_arguments(self) -> bool:
+        """Whether a dictionary of arguments fails, or comes out as Python prints it."""
+        as_dict, as_json = (
+            self.probe([ASKED, _with_calls({}, [_PROBE_CALL], as_json)], _PROBE_TOOLS)
+            for as_json in (False, True)
+        )
+        takes_dict = ANSWER in as_dict and str(PROBE_FUNCTION["arguments"]) not in as_dict
+        return ANSWER in as_json and not takes_dict
 
     @cached_property
     def result_role(self) -> str:
         """The role of the message that holds a call's result."""
-        called = self.with_calls({"role": "assistant"}, [_PROBE_CALL])
+        called = self.with_calls({}, [_PROBE_CALL])
         return self._role_after(called, _PROBE_RESULT)
 
     @cached_property
@@ -161,12 +167,11 @@ class ChatTemplate:
         return next(read, keys[0])
 
 
-def _with_calls(
-    message: Message, calls: Sequence[Message], as_json: bool, empty: str | None
-) -> dict[str, Any]:
+def _with_calls(message: Message, calls: Sequence[Message], as_json: bool) -> dict[str, Any]:
     def converted(call: Message) -> Message:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return {**call, "function": {**call["function"], "arguments": arguments}}
 
     written = [converted(call) if as_json else call for call in calls]
-    return {**message, "content": message.get("content") or empty, "tool_calls": written}
+    content = message.get("content") or ""
+    return {**message, "role": "assistant", "content": content, "tool_calls": written}

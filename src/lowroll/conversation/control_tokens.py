@@ -13,7 +13,7 @@ from lowroll.errors import LowrollError
 
 # Letters and digits pass through a template's filters unchanged, and no message can guess these.
 _KEY = uuid.uuid4().hex
-_PLACEHOLDER = re.compile(rf"{_KEY}(\d+)x")
+_PLACEHOLDER = re.compile(rf"{_KEY}(\d*)x")  # without an id, it only keeps two texts apart
 
 
 class ControlTokens:
@@ -43,7 +43,10 @@ class ControlTokens:
         if isinstance(value, str):
             return self.pattern.sub(lambda match: f"{_KEY}{self.ids[match[0]]}x", value)
         if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            hidden = {self.hide(key): self.hide(item) for key, item in value.items()}
+            if isinstance(hidden.get("text"), str):
+                hidden["text"] = self._kept_apart(hidden["text"])
+            return hidden
         if isinstance(value, list | tuple):
             return [self.hide(item) for item in value]
         return value
@@ -59,10 +62,22 @@ class ControlTokens:
         pieces = [lead, *self.pattern.split(text), ""]
         ids = []
         for before, piece, after in zip(pieces[:-1:2], pieces[1::2], pieces[2::2], strict=True):
-            shown = _PLACEHOLDER.sub(lambda match: self._spellings[int(match[1])], piece)
+            shown = _PLACEHOLDER.sub(
+                lambda match: self._spellings.get(int(match[1] or -1), ""), piece
+            )
             ids += self._encode_between(before, shown, after) if shown else []
             ids += [self.ids[after]] if after else []
         return ids
+
+    def _kept_apart(self, part: str) -> str:
+        """Keep the next part of a message's content from completing a token that this begins."""
+        text = part.rstrip()
+        begins_token = text.endswith(self._beginnings)
+        return f"{text}{_KEY}x{part[len(text) :]}" if begins_token else part
+
+    @cached_property
+    def _beginnings(self) -> tuple[str, ...]:
+        return tuple({token[:length] for token in self.ids for length in range(1, len(token))})
 
     def _encode_between(self, before: str, text: str, after: str) -> list[int]:
         """Tokenize the text between two control tokens, which may absorb its whitespace."""

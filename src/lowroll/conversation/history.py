@@ -6,7 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowroll.chat import ChatOptions
-from lowroll.conversation.chat_template import ANSWER, ANSWERED, ASKED, QUESTION, THOUGHT, Message
+from lowroll.conversation.chat_template import (
+    ANSWER,
+    ANSWERED,
+    ASKED,
+    QUESTION,
+    RESULT,
+    THOUGHT,
+    Message,
+)
 from lowroll.conversation.response_format import ResponseFormat
 from lowroll.conversation.stream import Response
 from lowroll.errors import LowrollError
@@ -36,19 +44,19 @@ class Conversation:
         self._chat = chat
         self._continues = chat.continue_final_message and messages[-1]["role"] == "assistant"
         self._has_reasoned = False
+        # A system message may hold switches that the template reads.
+        self._opening = [*(first for first in messages[:1] if first["role"] == "system"), ASKED]
 
     def add_turn(self, token_ids: Sequence[int]) -> Response:
         """Append sampled tokens as they are, and the message that they spell."""
-        response = self._format.parse(self.ids, token_ids, self._chat.tools)
+        response = self._format.parse(self.ids, token_ids, self._chat.tools, echo=self._continues)
         self.ids += token_ids
         message = copy.deepcopy(response.message)  # a tool may change its arguments
         if not self._template.written_call:
-            message["content"] += response.calls_text  # the only place where the template shows it
+            message["content"] = response.raw_content  # the template shows calls nowhere else
         if self._continues:
-            begun, self._continues = self.messages.pop(), False
-            for key in ("content", "reasoning_content"):
-                if isinstance(begun.get(key), str):
-                    message[key] = begun[key] + message.get(key, "")
+            self.messages.pop()
+            self._continues = False
         self.messages.append(message)
         self._has_reasoned |= "reasoning_content" in message
         return response
@@ -60,12 +68,12 @@ class Conversation:
         it, and it does not matter how the template would rewrite it. Nothing is changed.
         """
         tokens = self._template.control_tokens
-        system = [message for message in self.messages[:1] if message["role"] == "system"]
         new = tokens.hide(messages)
         for turn in self._stand_ins():
-            text = self._template.render([*system, ASKED, turn, *new], self._chat)
+            text = self._template.render([*self._opening, turn, *new], self._chat)
             if (rest := self._after_turn(text, turn)) is not None:
-                self._warn_if_rewritten(system, text)
+                self._check_shown(turn, new, rest)
+                self._warn_if_rewritten(text)
                 return tokens.encode(self._without_sampled_closing(rest), begins=False)
         raise LowrollError(
             "The chat template does not show an assistant's content, so no turn can follow one."
@@ -95,16 +103,31 @@ class Conversation:
             {**call, "function": {"name": call["function"]["name"], "arguments": {"text": ANSWER}}}
             for call in self._template.control_tokens.hide(self.messages[-1]["tool_calls"])
         ]
-        return [self._template.with_calls({"role": "assistant", **thought}, calls), plain]
+        return [self._template.with_calls(thought, calls), plain]
 
     def _after_turn(self, text: str, turn: Message) -> str | None:
         """Return the rendered text that follows what a model would write of a stand-in."""
         _, found, rest = text.rpartition(ANSWER)
-        if "tool_calls" not in turn:
+        if not found or "tool_calls" not in turn:
             return rest if found else None
         ends = {*self._format.end_tokens.values(), self._template.inner_closing}
-        tokens = self._template.control_tokens.pattern.finditer(rest if found else "")
-        return next((rest[token.start() :] for token in tokens if token[0] in ends), None)
+        tokens = self._template.control_tokens.pattern.finditer(rest)
+        end = next((token.start() for token in tokens if token[0] in ends), len(rest))
+        # Where no token closes a turn, the first that could lies beyond some new message.
+        is_only_call = self._template.written_call.rpartition(ANSWER)[2].startswith(rest[:end])
+        return rest[end:] if is_only_call else None
+
+    def _check_shown(self, turn: Message, messages: Sequence[Message], text: str) -> None:
+        """Refuse a message that the template has left out of `text`."""
+        for index, message in enumerate(messages):
+            content = message.get("content")
+            if isinstance(content, str) and content.strip() not in text:  # or it was only escaped
+                marked = [*messages[:index], {**message, "content": RESULT}, *messages[index + 1 :]]
+                if RESULT not in self._template.probe([*self._opening, turn, *marked], self._chat):
+                    raise LowrollError(
+                        f"The chat template leaves out a message with the role "
+                        f"{message.get('role')!r:.40} here. Give it another role, such as 'user'."
+                    )
 
     def _without_sampled_closing(self, text: str) -> str:
         """Leave out the token that closes the turn, if the model has sampled it."""
@@ -118,11 +141,14 @@ class Conversation:
                 return text.partition(closing)[2]
         return text
 
-    def _warn_if_rewritten(self, system: Sequence[Message], text: str) -> None:
-        """Warn if `text`, in which messages follow a stand-in, shows that turn differently."""
-        prompt = self._template.probe([*system, ASKED], self._chat).rpartition(QUESTION)[2]
+    def _warn_if_rewritten(self, text: str) -> None:
+        """Warn once if `text`, in which messages follow a stand-in, shows that turn changed."""
+        if self._template.is_known_to_rewrite:
+            return
+        prompt = self._template.probe(self._opening, self._chat).rpartition(QUESTION)[2]
         keeps_prompt = text.rpartition(QUESTION)[2].startswith(prompt.rstrip())
         if not keeps_prompt or (self._has_reasoned and THOUGHT not in text):
+            self._template.is_known_to_rewrite = True
             warnings.warn(
                 "This chat template rewrites earlier turns, as by dropping their reasoning. "
                 "Episodes keep the tokens that were sampled, so the model sees more of its "

@@ -72,21 +72,24 @@ class ResponseFormat:
         prompt_ids: Sequence[int],
         token_ids: Sequence[int],
         tools: Sequence[Any] | None = None,
+        *,
+        echo: bool = False,
     ) -> Response:
-        """Read a sampled turn. If `tools` is None, calls stay in the content."""
+        """Read a sampled turn. `ResponseStream` describes `tools` and `echo`."""
         is_ended = len(token_ids) > 0 and token_ids[-1] in self.end_tokens
         context = prompt_ids[-_CONTEXT_TOKENS:]
         text = self._decode([*context, *token_ids[: len(token_ids) - is_ended]])
-        stream = self.stream(prompt_ids, tools)
+        stream = self.stream(prompt_ids, tools, echo=echo)
         stream.feed(text[len(self._decode(context)) :])
         return stream.finish(is_cut=not is_ended)[1]
 
     def stream(
-        self, prompt_ids: Sequence[int], tools: Sequence[Any] | None = None
+        self, prompt_ids: Sequence[int], tools: Sequence[Any] | None = None, *, echo: bool = False
     ) -> ResponseStream:
         """Begin to read the turn that follows a prompt."""
         ends = (i for i in reversed(range(len(prompt_ids))) if prompt_ids[i] in self.end_tokens)
-        return ResponseStream(self._grammar, self._decode(prompt_ids[next(ends, 0) :]), tools)
+        prompt = self._decode(prompt_ids[next(ends, 0) :])
+        return ResponseStream(self._grammar, prompt, tools, echo)
 
     def adapt(self, message: Message) -> dict[str, Any]:
         """Bring a message from the usual form, as `parse` gives it, to the chat template's own.

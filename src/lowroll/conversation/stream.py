@@ -15,7 +15,7 @@ _TEXT_FIELDS = {
     "content": "content",
     **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "reasoning_content"),
 }
-_PARSING_ERRORS = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
+_PARSING_ERRORS = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Response:
     Attributes:
         message: its `role` and `content`, with `reasoning_content` and `tool_calls` if it has any.
         error: why a call is malformed. The message then has no calls, and their text is content.
-        calls_text: the turn's text from its first call on, if the calls are well-formed.
+        raw_content: the content with the text of the calls left in it.
     """
 
     message: dict[str, Any]
     error: str | None = None
-    calls_text: str = ""
+    raw_content: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,22 +53,32 @@ class TurnGrammar:
         # transformers has this package only since the releases that the engine needs.
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
+        def load(fields: Mapping[str, Any]) -> Any:
+            return load_response_template({**template, "defaults": {}, "fields": fields})
+
         try:
-            self.whole = load_response_template(dict(template))
-            fields = {name: each for name, each in template["fields"].items() if name != _CALLS}
-            self.calls = self.whole.fields.get(_CALLS)
-            if "content" not in fields or (self.calls and not self.calls.open_re):
+            given = load_response_template(template).fields
+            self.calls = given.get(_CALLS)
+            if "content" not in given or (self.calls and not self.calls.open_re):
                 raise ValueError("it needs a field 'content', and an opening for 'tool_calls'.")
-            self.without_calls = load_response_template({**template, "fields": fields})
+            # Text is taken as it streams, so nothing is kept that could fail when a field closes.
+            texts = {
+                name: {key: field[key] for key in field if key.startswith(("open", "close"))}
+                | {"transform": "{content}"}
+                for name, field in template["fields"].items()
+                if name in _TEXT_FIELDS
+            }
+            self.strips = {name: given[name].content_args.get("strip", True) for name in texts}
+            self.whole = self.until_calls = self.without_calls = load(texts)
             if self.calls:
-                opening = f"(?P<opening>{self.calls.open_re.pattern})"
-                fields[_CALLS] = {
-                    "open_pattern": opening,
+                self.whole = load({**texts, _CALLS: template["fields"][_CALLS]})
+                rest = {
+                    "open_pattern": f"(?P<opening>{self.calls.open_re.pattern})",
                     "content_args": {"strip": False},
                     "transform": ["{opening}", "{content}"],
                 }
-            self.until_calls = load_response_template({**template, "fields": fields})
-        except (AttributeError, *_PARSING_ERRORS) as error:
+                self.until_calls = load({**texts, _CALLS: rest})
+        except _PARSING_ERRORS as error:
             raise LowrollError(
                 f"The response template is not valid: {short_message(error)}"
             ) from error
@@ -85,9 +95,12 @@ class ResponseStream:
         grammar: how the turn is written.
         prompt: the end of the prompt, which may have opened the reasoning or begun the content.
         tools: the schemas that give arguments their types. If None, calls stay in the content.
+        echo: whether the response includes what the prompt has written of the turn.
     """
 
-    def __init__(self, grammar: TurnGrammar, prompt: str, tools: Sequence[Any] | None) -> None:
+    def __init__(
+        self, grammar: TurnGrammar, prompt: str, tools: Sequence[Any] | None, echo: bool = False
+    ) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
         self._grammar = grammar
@@ -98,9 +111,10 @@ class ResponseStream:
         # Without an anchor, the parser would read the user's text as the assistant's.
         is_anchored = template.start_anchor_re.search(prompt)
         self._parser = ResponseParser(template, prefix=prompt if is_anchored else "")
-        for event in self._parser.initial_events:
-            if event["field"] in _TEXT_FIELDS and event.get("text", "").strip():
-                self._held_space[_TEXT_FIELDS[event["field"]]] = ""
+        self._text_deltas(self._parser.initial_events)
+        if not echo:
+            self._pieces = {name: [] for name in self._pieces}
+            self._held_space = dict.fromkeys(self._held_space, "")
 
     def feed(self, text: str) -> list[Delta]:
         """Take more text, which shows special tokens, but not the one that ends the turn."""
@@ -111,7 +125,9 @@ class ResponseStream:
         parsed, events = self._parser.finalize()
         deltas = self._text_deltas(events)
         rest = "".join(parsed.get(_CALLS, ()))
-        calls, error = [], None
+        before = "".join(self._pieces["content"]) + self._held_space.get("content", "")
+        calls: list[dict[str, Any]] = []
+        error = None
         if rest:
             try:
                 calls, events = self._read_calls(rest, is_cut)
@@ -123,7 +139,7 @@ class ResponseStream:
         texts = {name: "".join(pieces) for name, pieces in self._pieces.items()}
         message = {"role": "assistant", **texts, _CALLS: calls}
         message = {name: value for name, value in message.items() if value or name == "content"}
-        return deltas, Response(message, error, rest if calls else "")
+        return deltas, Response(message, error, before + rest if rest else texts["content"])
 
     def _read_calls(self, text: str, is_cut: bool) -> tuple[list[dict[str, Any]], list[Any]]:
         """Parse a text that begins with a call, for its calls and the parser's events."""
@@ -148,8 +164,7 @@ class ResponseStream:
         deltas = []
         for event in events:
             if event["type"] == "region_chunk" and (name := _TEXT_FIELDS.get(event["field"])):
-                options = self._grammar.whole.fields[event["field"]].content_args
-                deltas += self._add(name, event["text"], options.get("strip", True))
+                deltas += self._add(name, event["text"], self._grammar.strips[event["field"]])
         return deltas
 
     def _add(self, name: str, text: str, strips: bool) -> list[Delta]:

@@ -136,7 +136,7 @@ CALL_SYNTAXES = {
     ),
     "mistral": CallSyntax(
         _json(r"\[TOOL_CALLS\](?:(?P<name>[^\s\[]+)\[ARGS\])?", r"(?=\[TOOL_CALLS\])"),
-        anchors=("[/INST]", "[/TOOL_RESULTS]"),
+        anchors=("[/TOOL_RESULTS]",),
     ),
     "bare_json": CallSyntax(
         _json(r'(?:^|<\|python_tag\|>)\s*\{"name": ?"(?P<name>[^"]*)", ?"parameters":', r"\}\s*\Z"),
