@@ -10,6 +10,7 @@ from lowroll import Engine, LowrollError
 from lowroll.tasks.readers.rollouts import read_rollouts
 
 import tiny
+from turns import joined_turns
 
 PROMPTS = [[3 * n, 3 * n + 1, 7] for n in range(12)]
 
@@ -64,6 +65,13 @@ def causes(command, model):
         ]
 
     return diagnose
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """A function that writes some records to a file, and reads it for a vocabulary of 9."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *records: read_rollouts(write_rollouts(records), 9, {})
 
 
 def assert_only(found, *words):
@@ -151,3 +159,86 @@ def test_a_kl_that_overflows_is_not_shown_as_zero(model, command):
     assert (
         "k3_kl not finite" in command("audit", model, "--rollouts", write_rollouts(records)).stdout
     )
+
+
+def test_only_the_sampled_tokens_of_episodes_are_audited(causes, model, command):
+    engine = Engine(model, "fp8")
+    settings = {"max_tokens": 6, "min_tokens": 3, "stop_token_ids": range(0, 200, 2)}
+    episodes = [joined_turns(engine, p, [[9] * 8, [4, 5]], **settings)[0] for p in PROMPTS]
+    records = [
+        {"prompt_ids": e.prompt_ids, "token_ids": e.token_ids, "logprobs": e.logprobs.tolist()}
+        | {"mask": e.mask.tolist(), "min_tokens": 3, "suppressed_ids": e.suppressed_ids}
+        for e in episodes
+    ]
+    result = command("audit", model, "--rollouts", write_rollouts(records), "--json")
+    found = json.loads(result.stdout)
+    assert (found["causes"], found["tokens"]) == ([], sum(int(e.mask.sum()) for e in episodes))
+    assert found["gap"] == pytest.approx(found["expected_gap"], rel=1e-3)
+    late = [r | {"logprobs": [0, *r["logprobs"][:-1]]} for r in records]
+    assert_only(causes(late), "shift:", "token before")
+
+
+EPISODE = {"prompt_ids": [1, 2], "token_ids": [3, 4, 5, 6], "logprobs": [-0.5, 0, 0, -1]}
+EPISODE |= {"mask": [True, False, False, True]}
+TRACE = {
+    "nodes": [
+        {"parent": None, "token_ids": [1], "mask": [False]},
+        {"parent": 0, "token_ids": [2, 3], "mask": [False, True], "logprobs": [-0.5]},
+        {"parent": 1, "token_ids": [8], "mask": [True], "logprobs": [-9]},
+        {"parent": 1, "token_ids": [4], "mask": [False]},
+        {"parent": 3, "token_ids": [5, 6], "mask": [False, True], "logprobs": [-1]},
+    ]
+}
+EPISODES = {
+    "lowroll": EPISODE,
+    "a mask over the prompt too": EPISODE | {"mask": [0, 0, 1, 0, 0, 1]},
+    "logprobs of sampled tokens alone": EPISODE | {"logprobs": [-0.5, -1]},
+    "verl": {"prompt_ids": [1, 2], "response_ids": [3, 4, 5, 6], "response_mask": [1, 0, 0, 1]}
+    | {"response_logprobs": [-0.5, 0.0, 0.0, -1.0]},
+    "TRL's rollout_func": {"prompt_ids": [1, 2], "completion_ids": [3, 4, 5, 6]}
+    | {"env_mask": [1, 0, 0, 1], "logprobs": [-0.5, None, float("nan"), -1]},
+    "TRL's padded batch": {"prompt_ids": [0, 1, 2], "prompt_mask": [0, 1, 1]}
+    | {"completion_ids": [3, 4, 5, 6, -100], "completion_mask": [1, 1, 1, 1, 0]}
+    | {"tool_mask": [1.0, 0.0, 0.0, 1.0, 1.0], "logprobs": [-0.5, 0, 0, -1, 0]},
+    "slime": {"tokens": [1, 2, 3, 4, 5, 6], "response_length": 4, "loss_mask": [1, 0, 0, 1]}
+    | {"rollout_log_probs": [-0.5, 0, 0, -1]},
+    "prime-rl": {"prompt_ids": [1, 2], "prompt_mask": [0, 0], "completion_ids": [3, 4, 5, 6]}
+    | {"completion_mask": [1, 0, 0, 1], "completion_logprobs": [-0.5, 0, 0, -1]},
+    "a trace of verifiers": TRACE,
+    "an episode of verifiers": {"traces": [TRACE]},
+}
+
+
+@pytest.mark.parametrize("record", EPISODES.values(), ids=EPISODES)
+def test_every_trainers_mask_reads_alike(read, record):
+    (rollout,) = read(record)
+    found = {key: torch.as_tensor(getattr(rollout, key)).tolist() for key in EPISODE}
+    assert found == EPISODE
+
+
+def test_a_rollout_that_its_mask_hides_is_left_out_with_a_warning(read):
+    hidden = EPISODE | {"mask": [0] * 4}
+    with pytest.warns(UserWarning, match="every token of 1 of the 2 rollouts"):
+        assert len(read(hidden, EPISODE)) == 1
+    with pytest.raises(LowrollError, match="hide every token"):
+        read(hidden)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (EPISODE | {"mask": [1, 0, 1]}, "4 tokens and a mask of 3"),
+        (EPISODE | {"loss_mask": [1, 0.5, 0, 1]}, "loss_mask must be a list of ones and zeros"),
+        (EPISODE | {"logprobs": [-1] * 3}, "2 sampled tokens among 4, and 3 logprobs"),
+        (EPISODE | {"logprobs": [-1, 0, 0, None]}, "Logprob 3 is None"),
+        (EPISODE | {"token_ids": [3, 40, 5, 6]}, "holds 40"),
+        (EPISODE | {"suppressed_ids": [2]}, "min_tokens, beside suppressed_ids"),
+        (EPISODES["slime"] | {"response_length": 7}, "response_length"),
+        ({"nodes": [{"parent": 0, "token_ids": [1]}]}, "not an earlier node"),
+        ({"nodes": [{"token_ids": 3}]}, "nodes.0.token_ids"),
+        ({"nodes": [{"message": {}}]}, "token client"),
+    ],
+)
+def test_an_episode_that_does_not_add_up_is_refused(read, record, message):
+    with pytest.raises(LowrollError, match=f"line 2: .*{message}"):
+        read(EPISODE, record)

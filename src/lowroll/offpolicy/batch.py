@@ -1,14 +1,18 @@
 """The trainer's and the engine's logprobs as one padded batch, and verl's masked means over it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lowroll.errors import LowrollError
+from lowroll.rollout import Rollout
 
 Logprobs = Tensor | Sequence[Tensor]
+RolloutLogprobs = Logprobs | Sequence[Rollout]
+"""The engine's logprobs, or the rollouts that hold them and their masks."""
 RawMetrics = dict[str, Tensor | float]
 """Metrics before they are made floats and given the prefix `rollout_corr/`."""
 
@@ -31,10 +35,11 @@ class LogprobBatch:
     """
 
     def __init__(
-        self, trainer_logprobs: Logprobs, rollout_logprobs: Logprobs, mask: Logprobs | None
+        self, trainer_logprobs: Logprobs, rollout_logprobs: RolloutLogprobs, mask: Logprobs | None
     ) -> None:
         trainer, present = _pad(trainer_logprobs, "trainer_logprobs")
-        rollout, in_rollout = _pad(rollout_logprobs, "rollout_logprobs")
+        rows, sampled = _unpack(rollout_logprobs)
+        rollout, in_rollout = _pad(rows, "rollout_logprobs")
         flags, in_mask = (present.double(), present) if mask is None else _pad(mask, "mask")
         for name, other in (("rollout_logprobs", in_rollout), ("mask", in_mask)):
             if not torch.equal(other, present):
@@ -45,7 +50,7 @@ class LogprobBatch:
                 )
         if not ((flags == 0) | (flags == 1)).all():
             raise LowrollError("The mask must hold only 0 and 1.")
-        self.mask = flags.bool()
+        self.mask = flags.bool() & sampled
         if not self.mask.any():
             raise LowrollError("The mask selects no token, so there is nothing to measure.")
         for name, values in (("trainer_logprobs", trainer), ("rollout_logprobs", rollout)):
@@ -68,6 +73,14 @@ class LogprobBatch:
         """Compute the standard deviation over all tokens under the mask, dividing by n."""
         variance = self.token_mean(values.square()) - self.token_mean(values).square()
         return variance.clamp(min=0).sqrt() if self.mask.sum() > 1 else 0.0
+
+
+def _unpack(given: Any) -> tuple[Logprobs, Tensor | bool]:
+    """Return the engine's logprobs, and which were sampled: all, unless rollouts say otherwise."""
+    if isinstance(given, Sequence) and given and all(isinstance(each, Rollout) for each in given):
+        masks = pad_sequence([rollout.mask for rollout in given], batch_first=True)
+        return [rollout.logprobs for rollout in given], masks
+    return given, True
 
 
 def _pad(values: Logprobs, name: str) -> tuple[Tensor, Tensor]:

@@ -4,19 +4,25 @@ import math
 
 import torch
 
-from lowroll.offpolicy.batch import LogprobBatch, Logprobs, RawMetrics, clamp_log_ratio
+from lowroll.offpolicy.batch import (
+    LogprobBatch,
+    Logprobs,
+    RawMetrics,
+    RolloutLogprobs,
+    clamp_log_ratio,
+)
 from lowroll.utils.isolation import isolated
 
 
 @isolated()
 def mismatch(
-    trainer_logprobs: Logprobs, rollout_logprobs: Logprobs, mask: Logprobs | None = None
+    trainer_logprobs: Logprobs, rollout_logprobs: RolloutLogprobs, mask: Logprobs | None = None
 ) -> dict[str, float]:
     """Measure how far the sampled tokens' logprobs differ. docs/mismatch.md defines each metric.
 
     Args:
         trainer_logprobs: padded [B, T], or one 1-D tensor a rollout, as `score` returns.
-        rollout_logprobs: likewise, from the engine.
+        rollout_logprobs: likewise, from the engine. Or the rollouts, whose masks then hold too.
         mask: 1 for the tokens that count. By default all do, but for the padding added to lists.
             What the others hold is never read, even NaN.
     """

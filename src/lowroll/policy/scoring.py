@@ -17,7 +17,7 @@ from lowroll.planning import unwrap_model
 from lowroll.policy.exact import EngineForward
 from lowroll.policy.exact.logprobs import candidate_logprobs
 from lowroll.policy.replay import check_routes, replaying
-from lowroll.rollout import Rollout, check_rollouts
+from lowroll.rollout import Rollout, check_rollouts, suppress_tokens, suppressed_positions
 from lowroll.utils.batching import token_batches
 
 BATCH_TOKENS = 2048
@@ -103,6 +103,11 @@ def _candidates(rollout: Rollout, with_top: bool) -> Tensor:
     return torch.cat([sampled, rollout.top_token_ids[rollout.mask].where(is_real, sampled)], 1)
 
 
+def _too_early(rollout: Rollout) -> Tensor:
+    """Mark the sampled positions at which `min_tokens` kept a turn from ending."""
+    return suppressed_positions(rollout)[rollout.mask]
+
+
 def _spread(rows: Tensor, mask: Tensor) -> Tensor:
     """Put the rows where a mask is true, and zeros where it is false."""
     sources = (mask.cumsum(0) * mask).to(rows.device)
@@ -141,8 +146,9 @@ def _sampled_logits(policy: nn.Module, batch: list[Rollout], replay: bool) -> It
 
 
 def _log_softmax(logits: Tensor, rollout: Rollout, candidates: Tensor) -> Tensor:
-    """Apply a rollout's temperature, top-k and top-p in torch, but keep every candidate."""
+    """Apply a rollout's sampling settings in torch, but let no candidate be cut off."""
     temperature, top_k, top_p = rollout.sampling.distribution
+    logits = suppress_tokens(logits, _too_early(rollout), rollout.suppressed_ids)
     logits = logits.float() / temperature
     if top_k == 0 and top_p == 1:
         return logits.log_softmax(-1)
@@ -167,8 +173,14 @@ def _exact_scores(
     tokens = torch.cat(candidates).to(ids.device)
     counts = list(map(len, candidates))
     settings = [r.sampling for r, count in zip(batch, counts, strict=True) for _ in range(count)]
+    early = {
+        suppressed: torch.cat([_too_early(r) & (r.suppressed_ids == suppressed) for r in batch])
+        for suppressed in {rollout.suppressed_ids for rollout in batch} - {()}
+    }
 
     def logprobs(logits: Tensor, rows: slice) -> Tensor:
+        for suppressed, marks in early.items():
+            logits = suppress_tokens(logits, marks[rows], suppressed)
         return candidate_logprobs(backend, logits, tokens[rows], settings[rows])
 
     output = policy(input_ids=ids, attention_mask=mask, logits_at=selected, per_token=logprobs)

@@ -21,8 +21,8 @@ from lowroll.engine import Engine
 from lowroll.kernels import kernel_device
 from lowroll.offpolicy import mismatch
 from lowroll.offpolicy.metrics import as_json
-from lowroll.policy.scoring import gather_sampled
-from lowroll.rollout import Rollout, Sampling
+from lowroll.policy.scoring import gather_sampled, sampled_ids
+from lowroll.rollout import Rollout, turn_spans
 from lowroll.utils import memory
 from lowroll.utils.progress import Progress
 
@@ -83,7 +83,7 @@ class _SortedLogits:
 
     def __init__(self, logits: Tensor, rollout: Rollout) -> None:
         self._sorted, order = logits.sort(dim=1, descending=True, stable=True)
-        is_sampled = order == torch.tensor(rollout.token_ids)[:, None]
+        is_sampled = order == sampled_ids(rollout)[:, None]
         self._rank = is_sampled.byte().argmax(1, keepdim=True)  # [tokens, 1]
         self._by_temperature: dict[float, tuple[Tensor, Tensor]] = {}
 
@@ -130,8 +130,13 @@ def _hypotheses(rollout: Rollout, trainer: _SortedLogits) -> Iterator[tuple[Caus
         )
         yield Cause("truncation", message), trainer.logprobs(temperature, k, p)
     shift = "The logprobs are shifted by one: each belongs to the token {} its own."
-    yield Cause("shift", shift.format("before")), torch.cat([rollout.logprobs[:1], declared[:-1]])
-    yield Cause("shift", shift.format("after")), torch.cat([declared[1:], rollout.logprobs[-1:]])
+    # At the edge of a turn there is no neighbor to compare with, so the reported value stands.
+    reported = rollout.logprobs[rollout.mask]
+    lengths = torch.tensor(list(map(len, turn_spans(rollout))))
+    ends = lengths.cumsum(0)
+    for side, step, edges in (("before", 1, ends - lengths), ("after", -1, ends - 1)):
+        shifted = declared.roll(step).index_put((edges,), reported[edges])
+        yield Cause("shift", shift.format(side)), shifted
 
 
 def diagnose(
@@ -154,14 +159,17 @@ def diagnose(
     progress.begin("scoring", 2 * len(rollouts))
     needed = trainer_bytes(planned, device)
     memory.require(needed, f"holding {model} as a trainer", "Close other programs.", device)
-    untempered = [replace(rollout, sampling=Sampling()) for rollout in rollouts]
+    untempered = [
+        replace(r, sampling=replace(r.sampling, temperature=1, top_k=0, top_p=1)) for r in rollouts
+    ]
     longest = max(len(rollout.fed_ids) for rollout in rollouts) + 1
     engine = load(device=device, kv_cache_tokens=max(longest, 4096))
     our_logprobs = []
     for rollout, plain in zip(rollouts, untempered, strict=True):
         ((logits, _),) = engine.evaluate([plain])
         temperature, _, _ = rollout.sampling.distribution
-        our_logprobs.append(gather_sampled((logits / temperature).log_softmax(1), rollout))
+        logprobs = (logits[rollout.mask] / temperature).log_softmax(1)
+        our_logprobs.append(gather_sampled(logprobs, rollout))
         progress.advance()
     del engine
     gc.collect()  # An engine is part of a reference cycle, and the trainer needs its memory.
@@ -180,7 +188,7 @@ def diagnose(
             tails += torch.stack([trainer.tail_counts(temperature, m) for m in _TAIL_MASSES])
         progress.advance()
 
-    reported = [rollout.logprobs for rollout in rollouts]
+    reported = [rollout.logprobs[rollout.mask] for rollout in rollouts]
     expected = torch.cat(our_gaps).abs()
     gaps = {cause: (torch.cat(rows) - torch.cat(reported)).abs() for cause, rows in fits.items()}
     causes, tokens_needed = _sure_causes(gaps, tails, expected, planned.format)
