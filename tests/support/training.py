@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 REWARDS = """
@@ -39,3 +40,17 @@ def checkpoint_tensors(run):
 
 def untimed(rows):
     return [{k: v for k, v in row.items() if not k.startswith("timing_s")} for row in rows]
+
+
+def first_gradient(train, *overrides):
+    """Run one step, and return its gradient and metrics. Adam's first moment is a tenth of it."""
+    out = f"gradient-{len(list(Path().glob('gradient-*')))}"
+    rows = train("steps=1", "eval.every=0", "optimizer.dtype=float32", *overrides, out=out)
+    means = [
+        v.flatten() for k, v in sorted(checkpoint_tensors(out).items()) if k.startswith("mean.")
+    ]
+    return torch.cat(means) * 10, rows[-1]
+
+
+def distance(a, b):
+    return float((a - b).norm() / b.norm())

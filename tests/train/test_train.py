@@ -25,21 +25,7 @@ from lowroll.utils import memory, runs
 
 import families
 import tiny
-from training import REWARDS, checkpoint_tensors, untimed
-
-
-def first_gradient(train, *overrides):
-    """Run one step, and return its gradient and metrics. Adam's first moment is a tenth of it."""
-    out = f"gradient-{len(list(Path().glob('gradient-*')))}"
-    rows = train("steps=1", "eval.every=0", "optimizer.dtype=float32", *overrides, out=out)
-    means = [
-        v.flatten() for k, v in sorted(checkpoint_tensors(out).items()) if k.startswith("mean.")
-    ]
-    return torch.cat(means) * 10, rows[-1]
-
-
-def distance(a, b):
-    return float((a - b).norm() / b.norm())
+from training import REWARDS, checkpoint_tensors, distance, first_gradient, untimed
 
 
 def test_a_run_leaves_metrics_a_plot_and_a_model_that_transformers_loads(train, command, saved):
@@ -146,8 +132,10 @@ def test_groups_without_signal_are_replaced_while_tries_last(train):
 
 
 def test_a_large_mismatch_is_warned_of_once(train, monkeypatch):
-    score = trainer.score
-    monkeypatch.setattr(trainer, "score", lambda *a, **k: [row - 0.5 for row in score(*a, **k)])
+    score = trainer.score_candidates
+    monkeypatch.setattr(
+        trainer, "score_candidates", lambda *a, **k: [row - 0.5 for row in score(*a, **k)]
+    )
     train()
     assert train.stderr.count("rollout_corr/kl is 0.") == 1
 
@@ -156,7 +144,7 @@ def test_after_any_failure_the_last_checkpoint_is_whole_and_the_run_goes_on(trai
     expected = train(out="whole")
     train("steps=1")
     before = checkpoint_tensors("out")
-    score = trainer.score
+    score = trainer.score_candidates
 
     def full_disk(tensors, path):
         path.write_bytes(b"half")
@@ -178,7 +166,7 @@ def test_after_any_failure_the_last_checkpoint_is_whole_and_the_run_goes_on(trai
     rewards.write_text(REWARDS)
     for module, name, fault, message in [
         (checkpoints, "save_file", full_disk, "disk is too full"),
-        (trainer, "score", poisoned, "is not finite, so no weight was changed"),
+        (trainer, "score_candidates", poisoned, "is not finite, so no weight was changed"),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(module, name, fault)
@@ -241,7 +229,7 @@ def test_plots_average_seeds_and_name_what_differs(train, command):
         (["steps"], "An override is KEY=VALUE"),
         (["--format", "fp9"], "Unknown format 'fp9'"),
         (["mismatch.handling=exakt"], "Did you mean 'exact'"),
-        (["mismatch.handling=['exact', 'tis']"], "only tis, rejection and replay combine"),
+        (["mismatch.handling=['exact', 'tis']"], "replay and score_centering combine"),
         (["mismatch.rollout_is_threshold=5_1"], "in rising order"),
         (["grpo.mini_batches=5"], "more than rollout.prompts"),
         (["task.name=gsm8k"], "either task.name"),

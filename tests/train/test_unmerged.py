@@ -74,8 +74,10 @@ def test_a_run_has_no_mismatch_saves_its_adapters_and_resumes_to_the_same_bits(
 
 def test_tis_costs_no_pass_for_old_logprobs(train, monkeypatch):
     scored = []
-    score = trainer.score
-    monkeypatch.setattr(trainer, "score", lambda m, r, **k: scored.extend(r) or score(m, r, **k))
+    score = trainer.score_candidates
+    monkeypatch.setattr(
+        trainer, "score_candidates", lambda m, r, **k: scored.extend(r) or score(m, r, **k)
+    )
     settings = "mismatch.handling=tis", "grpo.mini_batches=2", "steps=1", "eval.every=0"
     (row,) = train(*UNMERGED, *settings)
     assert (len(scored), row["rollout_corr/rollout_is_max"]) == (16, 1)

@@ -23,10 +23,10 @@ SETTINGS = {
     "mismatch": (
         "handling=tis bypass=false loss_type=ppo_clip rollout_is=token rollout_is_threshold=2 "
         "rollout_is_batch_normalize=false rollout_rs=seq_mean_k3 rollout_rs_threshold=0.01 "
-        "count_rejected=false"
+        "count_rejected=false top_logprobs=128"
     ),
     "grpo": (
-        "mini_batches=1 clip_ratio_low=0.2 clip_ratio_high=0.28 clip_ratio_c=3 "
+        "mini_batches=1 loss_mode=vanilla clip_ratio_low=0.2 clip_ratio_high=0.28 clip_ratio_c=3 "
         "loss_agg_mode=token-mean norm_adv_by_std_in_grpo=true filter_groups=false "
         "max_num_gen_batches=10 overlong_buffer=0 overlong_penalty=1 kl_coef=0"
     ),
@@ -47,7 +47,8 @@ _CHOICES = {
     "rollout.format": f"{FORMATS}, bf16, a plan's .json, or stored, which is the default for a "
     "quantized model.",
     "rollout.activations": ACTIVATIONS,
-    "mismatch.handling": "none, tis, rejection, replay or exact.",
+    "mismatch.handling": "none, tis, rejection, replay, score_centering or exact.",
+    "grpo.loss_mode": "vanilla, gspo, cispo, dppo_tv or dppo_kl. Each has its own default clips.",
     "lora.merge": "false trains the adapters on the engine's packed weights, with no mismatch. A "
     "quantized model implies it.",
 }

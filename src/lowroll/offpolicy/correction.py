@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from lowroll.errors import LowrollError, check_choice
-from lowroll.offpolicy.batch import EPSILON, LogprobBatch, Logprobs, RawMetrics, clamp_log_ratio
+from lowroll.offpolicy.batch import (
+    EPSILON,
+    LogprobBatch,
+    Logprobs,
+    RawMetrics,
+    RolloutLogprobs,
+    clamp_log_ratio,
+)
 from lowroll.offpolicy.metrics import diagnostics, with_prefix
 from lowroll.utils.isolation import isolated
 
@@ -25,7 +32,7 @@ REJECTION_RULES = (
 @isolated()
 def correct(
     trainer_logprobs: Logprobs,
-    rollout_logprobs: Logprobs,
+    rollout_logprobs: RolloutLogprobs,
     mask: Logprobs | None = None,
     *,
     rollout_is: str | None = None,
@@ -38,7 +45,7 @@ def correct(
 
     Args:
         trainer_logprobs: padded [B, T], or one 1-D tensor a rollout, as `score` returns.
-        rollout_logprobs: likewise, from the engine.
+        rollout_logprobs: likewise, from the engine. Or the rollouts, whose masks then hold too.
         mask: 1 for the tokens that count. What the others hold is never read, even NaN.
         rollout_is: importance weights for each `token` or `sequence`.
         rollout_is_threshold: a number caps them (TIS); `"0.5_5.0"` zeroes those outside (IcePop).
@@ -83,17 +90,25 @@ class ImportanceSampling:
         """Compute the weights [B, T] and their metrics."""
         log_ratio = batch.log_ratio if self._by_token else batch.log_ratio.sum(-1, keepdim=True)
         ratios = clamp_log_ratio(log_ratio).exp() * batch.mask
-        outside = (ratios < self._lower) | (ratios > self._upper)
-        weights = ratios.clamp(max=self._upper) if self._is_tis else ratios.masked_fill(outside, 0)
+        weights = self.truncate(ratios)
         metrics = self._metrics(batch, ratios, weights)
         if not self._is_tis:
-            metrics["oob_ratio"] = batch.token_mean(outside)
+            metrics["oob_ratio"] = batch.token_mean(self._is_outside(ratios))
         if self._normalize:
             seq_weights = batch.seq_means(weights)[batch.mask.any(-1)]
             mean = float(batch.token_mean(weights) if self._by_token else seq_weights.mean())
             metrics["batch_norm_factor"] = factor = mean if mean > EPSILON else 1.0
             weights = weights / factor
         return weights, {f"rollout_is_{name}": value for name, value in metrics.items()}
+
+    def truncate(self, ratios: Tensor) -> Tensor:
+        """Turn ratios into weights, by capping them or by zeroing those outside the interval."""
+        if self._is_tis:
+            return ratios.clamp(max=self._upper)
+        return ratios.masked_fill(self._is_outside(ratios), 0)
+
+    def _is_outside(self, ratios: Tensor) -> Tensor:
+        return (ratios < self._lower) | (ratios > self._upper)
 
     def _metrics(self, batch: LogprobBatch, ratios: Tensor, weights: Tensor) -> RawMetrics:
         # verl's max and min are of a sequence's ratio before truncation, and of a token's after it.

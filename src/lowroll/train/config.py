@@ -7,7 +7,15 @@ values against each other.
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    model_validator,
+)
 
 from lowroll.chat import ChatOptions
 from lowroll.errors import LowrollError, check_choice
@@ -16,7 +24,7 @@ from lowroll.kernels import KV_FORMATS
 from lowroll.offpolicy.correction import ImportanceSampling, RejectionSampling
 from lowroll.planning import Precision, needs_calibration, resolve_format
 from lowroll.rewards.scoring import DEFAULT_TIMEOUT_SECONDS, DEFAULT_WORKERS
-from lowroll.rollout import MAX_SAMPLES, Sampling, make_sampling
+from lowroll.rollout import MAX_SAMPLES, MAX_TOP_LOGPROBS, Sampling, make_sampling
 from lowroll.utils.devices import device_name
 from lowroll.weights.lora import MAX_RANK
 
@@ -33,10 +41,22 @@ DeviceName = Annotated[NonEmptyStr, AfterValidator(device_name)]
 
 STORED = "stored"
 """The value of `rollout.format` that holds the model as its files do."""
-HANDLINGS = ("none", "tis", "rejection", "replay", "exact")
+HANDLINGS = ("none", "tis", "rejection", "replay", "score_centering", "exact")
 _CORRECT_KWARGS = {
     "tis": ("rollout_is", "rollout_is_threshold", "rollout_is_batch_normalize"),
     "rejection": ("rollout_rs", "rollout_rs_threshold"),
+}
+
+# Each loss reads the clips in its own units, so each has defaults of its own.
+_LOSS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gspo": {
+        "clip_ratio_low": 3e-4,
+        "clip_ratio_high": 4e-4,
+        "loss_agg_mode": "seq-mean-token-mean",
+    },
+    "cispo": {"clip_ratio_low": 10.0, "clip_ratio_high": 0.2},
+    "dppo_tv": {"clip_ratio_low": 0.15, "clip_ratio_high": 0.15, "clip_ratio_c": 20.0},
+    "dppo_kl": {"clip_ratio_low": 0.05, "clip_ratio_high": 0.05, "clip_ratio_c": 20.0},
 }
 
 
@@ -150,6 +170,21 @@ class MismatchConfig(ConfigSection):
     rollout_rs: str = "seq_mean_k3"
     rollout_rs_threshold: float | str = 0.01
     count_rejected: bool = False
+    top_logprobs: Annotated[int, Field(ge=1, le=MAX_TOP_LOGPROBS)] = 128
+
+    @property
+    def centers_scores(self) -> bool:
+        return "score_centering" in self.handling
+
+    @property
+    def is_reinforce(self) -> bool:
+        """True if the loss is REINFORCE's, which clips nothing."""
+        return self.loss_type == "reinforce" or self.centers_scores
+
+    @property
+    def bypasses_old_logprobs(self) -> bool:
+        """True if the policy is compared with the engine, and never with its own old logprobs."""
+        return self.bypass or self.centers_scores
 
     @property
     def correct_kwargs(self) -> dict[str, Any]:
@@ -166,8 +201,18 @@ class MismatchConfig(ConfigSection):
         for name in self.handling:
             check_choice("mismatch.handling", name, HANDLINGS)
         if len(set(self.handling)) > 1 and {"none", "exact"} & set(self.handling):
-            raise LowrollError("Of mismatch.handling, only tis, rejection and replay combine.")
-        if self.loss_type == "reinforce" and not self.bypass:
+            raise LowrollError(
+                "Of mismatch.handling, only tis, rejection, replay and score_centering combine."
+            )
+        by_sequence = "tis" in self.handling and self.rollout_is != "token"
+        if self.centers_scores and (
+            by_sequence or self.normalizes_weights or "rejection" in self.handling
+        ):
+            raise LowrollError(
+                "Score centering needs each token's weight to depend on that token alone. Leave "
+                "out rejection, mismatch.rollout_is and mismatch.rollout_is_batch_normalize."
+            )
+        if self.loss_type == "reinforce" and not self.bypasses_old_logprobs:
             raise LowrollError("mismatch.loss_type = 'reinforce' needs mismatch.bypass = true.")
         # The constructors validate these settings, even where `handling` leaves them unused.
         ImportanceSampling(self.rollout_is, self.rollout_is_threshold, normalize=False)
@@ -178,7 +223,8 @@ class GrpoConfig(ConfigSection):
     """The section `[grpo]`: the advantages and the loss."""
 
     mini_batches: PositiveInt = 1
-    clip_ratio_low: Fraction = 0.2
+    loss_mode: Literal["vanilla", "gspo", "cispo", "dppo_tv", "dppo_kl"] = "vanilla"
+    clip_ratio_low: NonNegativeFloat = 0.2
     clip_ratio_high: NonNegativeFloat = 0.28
     clip_ratio_c: Annotated[float, Field(gt=1)] = 3.0
     loss_agg_mode: Literal[
@@ -190,6 +236,20 @@ class GrpoConfig(ConfigSection):
     overlong_buffer: NonNegativeInt = 0
     overlong_penalty: NonNegativeFloat = 1.0
     kl_coef: NonNegativeFloat = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_loss_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return _LOSS_DEFAULTS.get(str(given.get("loss_mode")), {}) | given
+
+    def model_post_init(self, context: object) -> None:
+        if self.clip_ratio_low >= 1 and self.loss_mode in ("vanilla", "gspo"):
+            raise LowrollError(
+                f"grpo.clip_ratio_low must be less than 1, not {self.clip_ratio_low:g}, where "
+                f"grpo.loss_mode is {self.loss_mode}."
+            )
 
 
 class OptimizerConfig(ConfigSection):
@@ -288,6 +348,11 @@ class Config(ConfigSection):
         return by_construction or "exact" in self.mismatch.handling
 
     @property
+    def top_logprobs(self) -> int:
+        """How many of the engine's likeliest tokens the loss needs at each position."""
+        return self.mismatch.top_logprobs if self.mismatch.centers_scores else 0
+
+    @property
     def checkpoints_activations(self) -> bool:
         """True if activations are recomputed. It gains little with `make_exact`, so is opt-in."""
         setting = self.optimizer.activation_checkpointing
@@ -318,6 +383,11 @@ class Config(ConfigSection):
         ):
             if value > limit:
                 raise LowrollError(f"grpo.{key} is {value}, more than rollout.{bound}, {limit}.")
+        if self.mismatch.is_reinforce and self.grpo.loss_mode != "vanilla":
+            raise LowrollError(
+                "Score centering and mismatch.loss_type = 'reinforce' are losses of their own, so "
+                f"they do not go with grpo.loss_mode = '{self.grpo.loss_mode}'."
+            )
         if self.rollout.staleness and (self.is_exact or not self.samples_elsewhere):
             raise LowrollError("rollout.staleness needs rollout.url or --ray, and is never exact.")
         if self.rollout.colocate and (self.rollout.staleness or not self.rollout.url):

@@ -7,7 +7,10 @@ from torch import Tensor
 
 from lowroll.offpolicy import correct
 from lowroll.offpolicy.batch import clamp_log_ratio
+from lowroll.offpolicy.centering import score_center
+from lowroll.offpolicy.correction import ImportanceSampling
 from lowroll.train.config import GrpoConfig, MismatchConfig
+from lowroll.train.objectives import OBJECTIVES, Tokens
 
 
 def advantages(rewards: Tensor, by_std: bool) -> Tensor:
@@ -49,7 +52,7 @@ class LossSums:
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    """The PPO-clip or REINFORCE loss, with rollout correction and a KL penalty.
+    """The loss of `grpo.loss_mode` or of REINFORCE, with rollout correction and a KL penalty.
 
     `seq-mean-token-sum-norm` divides by `max_tokens`.
     """
@@ -67,6 +70,7 @@ class PolicyLoss:
         mask: Tensor,
         reference_logprobs: Tensor | None = None,
         mean_weight: float = 1.0,
+        top_logprobs: tuple[Tensor, Tensor] | None = None,
     ) -> LossSums:
         """Compute the loss of a micro-batch. Every tensor is [B, T], or broadcasts to that.
 
@@ -78,25 +82,30 @@ class PolicyLoss:
             mask: true for the sampled tokens.
             reference_logprobs: the reference model's, if there is a KL penalty.
             mean_weight: what importance weights are divided by. It is the whole batch's mean.
+            top_logprobs: for score centering, the policy's and the engine's logprobs of the
+                engine's likeliest tokens, each [B, T, K].
         """
-        bypass = self.mismatch.bypass
+        bypass = self.mismatch.bypasses_old_logprobs
         options = self.mismatch.correct_kwargs
         # The weights are normalized below, over the whole batch rather than this micro-batch.
         options["rollout_is_batch_normalize"] = False
         trainer_logprobs = logprobs if bypass else old_logprobs
         weights, kept, _ = correct(trainer_logprobs, rollout_logprobs, mask, **options)
         anchor_logprobs = rollout_logprobs if bypass else old_logprobs
-        log_ratio = clamp_log_ratio((logprobs - anchor_logprobs).where(kept, 0))
+        tokens = Tokens(logprobs.where(kept, 0), anchor_logprobs.where(kept, 0), advantage, kept)
         metrics: dict[str, Tensor] = {}
-        if self.mismatch.loss_type == "reinforce":
-            losses = -advantage * logprobs
+        if self.mismatch.is_reinforce:
+            losses = -advantage * tokens.logprobs
         else:
-            losses, metrics = self._ppo_clip(log_ratio, advantage)
-            if bypass:  # PPO's ratio is then the importance weight
+            losses, clipped, capped = OBJECTIVES[self.grpo.loss_mode](tokens, self.grpo)
+            metrics = {"actor/pg_clipfrac": clipped, "actor/pg_clipfrac_lower": capped}
+            if bypass:  # The loss's own ratio is then the importance weight
                 weights = None
         if weights is not None:
             losses = losses * (weights / mean_weight)
-        metrics["actor/ppo_kl"] = -log_ratio
+        if top_logprobs:
+            losses = losses + advantage * self._center(*top_logprobs)
+        metrics["actor/ppo_kl"] = -tokens.log_ratio
         if reference_logprobs is not None:
             to_reference = clamp_log_ratio((reference_logprobs - logprobs).where(kept, 0))
             metrics["actor/kl_loss"] = k3 = (to_reference.expm1() - to_reference).clamp(max=10)
@@ -106,17 +115,12 @@ class PolicyLoss:
         sums = {name: float(values.detach()[kept].sum()) for name, values in metrics.items()}
         return LossSums(total, denominator, int(kept.sum()), sums)
 
-    def _ppo_clip(self, log_ratio: Tensor, advantage: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Compute each token's dual-clip PPO loss, and mark where either clip applies."""
-        grpo = self.grpo
-        ratio = log_ratio.exp()
-        unclipped = -advantage * ratio
-        clipped = -advantage * ratio.clamp(1 - grpo.clip_ratio_low, 1 + grpo.clip_ratio_high)
-        losses = unclipped.maximum(clipped)
-        cap = -advantage * grpo.clip_ratio_c
-        is_capped = (advantage < 0) & (losses > cap)
-        metrics = {"actor/pg_clipfrac": clipped > unclipped, "actor/pg_clipfrac_lower": is_capped}
-        return torch.where(is_capped, cap, losses), metrics
+    def _center(self, top_logprobs: Tensor, rollout_top_logprobs: Tensor) -> Tensor:
+        """Compute what score centering takes from each token's weighted logprob."""
+        if "tis" not in self.mismatch.handling:
+            return score_center(top_logprobs, rollout_top_logprobs, torch.ones_like)
+        tis = ImportanceSampling("token", self.mismatch.rollout_is_threshold, normalize=False)
+        return score_center(top_logprobs, rollout_top_logprobs, tis.truncate)
 
     def _aggregate(self, seq_losses: Tensor, lengths: Tensor) -> tuple[Tensor, float]:
         """Reduce each sequence's summed loss to the total and denominator of `loss_agg_mode`."""

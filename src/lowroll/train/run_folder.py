@@ -38,7 +38,12 @@ _TAIL_BYTES = 2**20
 # These cannot change on resuming: a checkpoint's tensors and place in the prompts depend on them.
 _FIXED_KEYS = ("model", "seed", "task.", "lora.", "optimizer.dtype")
 # Earlier releases refuse these keys, so run.json has them only where they are not the defaults.
-_LATER_SETTINGS = (("rollout", "quantize_head", False), ("lora", "merge", True))
+_LATER_SETTINGS = (
+    ("rollout", "quantize_head", False),
+    ("lora", "merge", True),
+    ("grpo", "loss_mode", "vanilla"),
+    ("mismatch", "top_logprobs", 128),
+)
 BOOKKEEPING_KEYS = (
     *("out", "steps", "tensorboard", "samples", "eval.", "checkpoint.", "cluster."),
     *("task.reward_workers", "task.reward_timeout", "task.reward_on_timeout"),

@@ -94,7 +94,10 @@ class GroupSampler:
         """Draw the next prompts, and return every rank's groups for them."""
         problems = self.task.draw(self.drawn, self.config.rollout.prompts)
         seed = (self.config.seed << 32) + self.drawn
-        groups = self._generate(problems, step, self.config.rollout.n, seed=seed)
+        config = self.config
+        groups = self._generate(
+            problems, step, config.rollout.n, seed=seed, top_logprobs=config.top_logprobs
+        )
         self.drawn += len(problems)
         return self.ranks.all_gather(groups)
 

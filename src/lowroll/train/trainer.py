@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lowroll.offpolicy import correct, mismatch
-from lowroll.policy.scoring import BATCH_TOKENS, score
+from lowroll.policy.scoring import BATCH_TOKENS, score_candidates
 from lowroll.rollout import Rollout
 from lowroll.train.config import Config
 from lowroll.train.grpo import LossSums, PolicyLoss
@@ -42,6 +42,11 @@ class TrainingSample:
 
 
 Samples = list[TrainingSample]
+
+
+def _own(logprobs: Tensor) -> Tensor:
+    """Copy the sampled tokens' logprobs out of [tokens, 1 + K], so that the rest can be freed."""
+    return logprobs.detach()[:, 0].clone()
 
 
 @dataclass(eq=False)
@@ -86,7 +91,7 @@ class PolicyTrainer:
         samples = list(chain(*mini_batches))
         if config.mismatch.normalizes_weights:
             needs_old = samples
-        elif config.is_exact or config.mismatch.bypass:
+        elif config.is_exact or config.mismatch.bypasses_old_logprobs:
             needs_old = []
         else:
             needs_old = samples[len(mini_batches[0]) :]
@@ -134,14 +139,19 @@ class PolicyTrainer:
         return batches + [[] for _ in range(most - len(batches))]
 
     def _forward(self, model: nn.Module, micro_batch: Samples) -> list[Tensor]:
-        """Score a micro-batch. An empty one scores a dummy, to join the others' collectives."""
+        """Score a micro-batch. An empty one scores a dummy, to join the others' collectives.
+
+        A sample's logprobs are [tokens, 1 + K]: its own tokens', then any for score centering.
+        """
+        config = self.config.mismatch
         rollouts = [sample.rollout for sample in micro_batch] or [self._dummy_rollout]
-        return score(model, rollouts, replay="replay" in self.config.mismatch.handling)
+        replay = "replay" in config.handling
+        return score_candidates(model, rollouts, replay=replay, with_top=config.centers_scores)
 
     def _score(self, model: nn.Module, samples: Samples) -> Iterator[tuple[TrainingSample, Tensor]]:
         """Pair each sample with its logprobs under a model. A dummy's are left over."""
         for micro_batch in self._micro_batches(samples):
-            yield from zip(micro_batch, self._forward(model, micro_batch), strict=False)
+            yield from zip(micro_batch, map(_own, self._forward(model, micro_batch)), strict=False)
 
     def _forward_backward(
         self, mini_batch: Samples, is_on_policy: bool, mean_weight: float
@@ -165,7 +175,7 @@ class PolicyTrainer:
                     continue
                 if is_on_policy:
                     for sample, row in zip(micro_batch, logprobs, strict=True):
-                        sample.old_logprobs = row.detach()
+                        sample.old_logprobs = _own(row)
                 loss = self._loss(micro_batch, logprobs, mean_weight)
                 if needs_grad:
                     loss.total.backward()
@@ -194,14 +204,17 @@ class PolicyTrainer:
         def pad(rows: Iterable[Tensor]) -> Tensor:
             return pad_sequence([row.to(device) for row in rows], batch_first=True)
 
+        padded = pad(logprobs)
+        top = [s.rollout.top_logprobs for s in samples if s.rollout.top_logprobs is not None]
         return self._policy_loss(
-            logprobs=pad(logprobs),
+            logprobs=padded[..., 0],
             old_logprobs=pad(old),
             rollout_logprobs=pad(sample.rollout.logprobs for sample in samples),
             advantage=torch.tensor([[sample.advantage] for sample in samples], device=device),
             mask=pad(sample.rollout.mask for sample in samples),
             reference_logprobs=pad(reference) if reference else None,
             mean_weight=mean_weight,
+            top_logprobs=(padded[..., 1:], pad(top)) if self.config.top_logprobs else None,
         )
 
     def _mismatch(self, mini_batches: list[Samples]) -> Metrics:
