@@ -1,6 +1,7 @@
 """Pools of servers, and the guards around an external one. SGLang is a mock here."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
@@ -14,9 +15,10 @@ import lowroll
 from lowroll import Engine, LowrollError
 from lowroll.train import run_folder
 
+import families
 import folders
 import tiny
-from checks import same_rollouts
+from checks import same_bits, same_rollouts
 from mock_sglang import HangUp, MockSglang, fail_once, running
 from serving import served
 
@@ -61,6 +63,39 @@ def test_a_pool_gives_the_bits_of_one_engine_and_outlives_a_member(saved):
         pool.generate(PROMPTS)
 
 
+def test_a_pool_spreads_episodes_and_sends_each_turn_to_the_same_member():
+    engines = [Engine(families.model("lfm2_moe"), kv_cache_tokens=size) for size in (480, 320)]
+    prompts = [[index + 1] * 3 for index in range(16)]
+
+    def two_turns(index):
+        options = {"first_prompt_index": index, "max_tokens": 4, "ignore_eos": True}
+        (first,) = pool.generate([prompts[index]], **options)
+        pool.generate([[*first.prompt_ids, *first.token_ids, 7]], **options)
+        return first
+
+    with served(engines[0]) as a, served(engines[1]) as b, lowroll.connect([a, b]) as pool:
+        assert (pool.max_model_len, pool.max_open_episodes) == (320, 128)
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            rollouts = list(threads.map(two_turns, range(len(prompts))))
+    assert [engine.stats.computed_tokens for engine in engines] == [8 * (3 + 4 + 1 + 3)] * 2
+    assert same_rollouts(rollouts, engines[0].generate(prompts, max_tokens=4, ignore_eos=True))
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_stop_tokens_min_tokens_and_top_logprobs_reach_a_server(saved, top_k):
+    engine = Engine(saved("qwen3_moe"))
+    settings = SETTINGS | {"stop_token_ids": range(90), "min_tokens": 2, "top_logprobs": 5}
+    settings |= {"include_stop_str_in_output": True, "top_k": top_k}
+    with served(engine) as url, lowroll.connect(url) as remote:
+        rollouts = remote.generate(PROMPTS, **settings)
+    expected = engine.generate(PROMPTS, **settings)
+    assert same_rollouts(rollouts, expected)
+    for ours, theirs in zip(rollouts, expected, strict=True):
+        assert (ours.text, ours.suppressed_ids) == (theirs.text, theirs.suppressed_ids)
+        assert same_bits(ours.top_token_ids, theirs.top_token_ids)
+        assert same_bits(ours.top_logprobs, theirs.top_logprobs)
+
+
 @pytest.mark.parametrize(
     ("max_queued_seqs", "max_items", "sizes"), [(4, 2**20, [2, 2, 1]), (1024, 8, [2, 1, 1, 1])]
 )
@@ -98,6 +133,10 @@ def test_rollouts_after_a_sync_are_those_of_the_new_weights(sglang, tmp_path):
         assert rollout.version == 3
     with pytest.raises(LowrollError, match="leave out top-k and top-p"):
         remote.generate(PROMPTS, top_p=0.9)
+    with pytest.raises(LowrollError, match="Use min_tokens=0"):
+        remote.generate(PROMPTS, min_tokens=1)
+    with pytest.raises(LowrollError, match="ignore_eos also ignores stop_token_ids"):
+        remote.generate(PROMPTS, stop_token_ids=[1], ignore_eos=True)
 
 
 def test_routed_experts_come_back_for_a_model_that_cannot_be_planned(sglang, tmp_path):

@@ -10,6 +10,7 @@ from lowroll.compat.launch import API_KEY, Deployment, launch_settings
 from lowroll.remote.external import buckets
 
 import tiny
+from checks import assert_sampled_among_top
 from peer_servers import start_sglang
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore:.*no routed experts")]
@@ -49,6 +50,18 @@ def test_after_each_sync_it_samples_from_the_new_weights(url, way, tmp_path, mon
             assert len({tuple(rollout.token_ids) for rollout in rollouts}) == 6
             reported = torch.cat([rollout.logprobs for rollout in rollouts])
             assert (torch.cat(lowroll.score(trained, rollouts)) - reported).abs().median() < 0.05
+
+
+def test_it_takes_stop_tokens_gives_top_logprobs_and_fills_its_stated_length(url):
+    with lowroll.connect(url, api_key=SECRET, timeout=120) as remote:
+        settings = {"temperature": 0, "max_tokens": 4, "top_logprobs": 3}
+        (free,) = remote.generate(PROMPTS[2:], **settings)
+        assert free.top_token_ids.shape == (4, 3)
+        assert_sampled_among_top(free)
+        (stopped,) = remote.generate(PROMPTS[2:], stop_token_ids=free.token_ids[:1], **settings)
+        assert (stopped.token_ids, stopped.finish_reason) == (free.token_ids[:1], "stop")
+        (last,) = remote.generate([[1] * (remote.max_model_len - 1)], max_tokens=1)
+        assert len(last.token_ids) == 1
 
 
 @pytest.mark.filterwarnings("ignore:Tensors cannot be run")

@@ -14,6 +14,7 @@ from lowroll.sync import frames
 
 import folders
 import tiny
+from checks import assert_sampled_among_top
 from outside import PEER_PROGRAMS, run_beside
 from peer_servers import start_vllm
 from peers import VLLM, VLLM_VARIABLES
@@ -60,6 +61,22 @@ def test_vllm_runs_block_fp8_on_our_kernels_and_reports_logprobs_as_sampled(urls
         for rollout, (rows, _) in zip(rollouts, engine.evaluate(rollouts), strict=True)
     ]
     assert torch.cat(gaps).median() < 0.12  # its activations are BF16; raw logprobs lie 0.4 away
+
+
+def test_vllm_takes_stop_tokens_and_reports_min_tokens_in_its_top_logprobs(urls, model):
+    remote = lowroll.connect(urls["bf16"])
+    engine = Engine(model)
+    settings = {"stop_token_ids": range(100), "min_tokens": 3, "top_k": 6, "top_logprobs": 8}
+    (ours,) = engine.generate([IDS], **settings)
+    assert remote.max_model_len == tiny.model("qwen3_moe").config.max_position_embeddings
+    for rollout in remote.generate([IDS], n=4, **settings):
+        assert rollout.suppressed_ids == ours.suppressed_ids
+        assert min(rollout.token_ids[:-1]) >= 100
+        assert (rollout.finish_reason, len(rollout.token_ids) > 3) == ("stop", True)
+        assert rollout.top_logprobs[:, -1].isneginf().all()
+        assert torch.allclose(rollout.top_logprobs.exp().sum(1), torch.ones(()), atol=1e-4)
+        assert rollout.top_token_ids[:3, :6].min() >= 100
+        assert_sampled_among_top(rollout)
 
 
 def test_after_each_training_step_the_server_matches_a_fresh_load(urls, model, command):

@@ -20,6 +20,15 @@ def same_rollouts(first, second):
     )
 
 
+def assert_sampled_among_top(rollout):
+    """Assert that the top logprobs are in order, and hold each sampled token with its logprob."""
+    assert torch.equal(rollout.top_logprobs, rollout.top_logprobs.sort(descending=True).values)
+    is_sampled = rollout.top_token_ids == torch.tensor(rollout.token_ids)[:, None]
+    assert torch.equal(
+        rollout.top_logprobs[is_sampled & rollout.top_logprobs.isfinite()], rollout.logprobs
+    )
+
+
 def assert_exact(policy, rollouts):
     with torch.no_grad():
         for logprobs, rollout in zip(score(policy, rollouts), rollouts, strict=True):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -177,6 +178,16 @@ def test_two_replicas_give_the_bits_of_one_even_if_one_is_killed_while_it_sample
         with pytest.raises(LowrollError, match="another model"):  # which no restart may replay
             replicas.sync(lora.trained(build()))
         assert same_rollouts(replicas.generate(prompts, **settings), expected)
+
+        # A call that comes second ends first, so they share the replica's batch.
+        with ThreadPoolExecutor(1) as thread:
+            slow = thread.submit(replicas.generate, prompts[:1], **settings | {"n": 64})
+            actor = replicas._members[0].actor
+            eventually(lambda: not ray_get(actor.__ray_call__.remote(lambda a: a._core.is_idle)))
+            replicas.generate(prompts[:1], max_tokens=1)
+            assert not ray_get(actor.__ray_call__.remote(lambda a: a._core.is_idle))
+            assert same_rollouts(slow.result()[:4], expected[:4])
+        assert (replicas.max_model_len, replicas.max_open_episodes) == (512, None)
 
         victim = psutil.Process(
             ray_get(replicas._members[1].actor.__ray_call__.remote(lambda _: os.getpid()))

@@ -106,6 +106,15 @@ class EngineCore:
         """
         return self.scheduler.max_open_episodes(tokens_each)
 
+    @property
+    def max_remote_episodes(self) -> int | None:
+        """The most episodes for a client that cannot call `drop_ending`, or None for any number.
+
+        Half of a recurrent model's states are left to episodes that have ended, as the states of
+        those are evicted no sooner than any other.
+        """
+        return self.scheduler.kv_cache.num_states // 2 or None
+
     def drop_ending(self, sample: SampleState) -> None:
         """Say that no prompt will extend a finished sample, so that it is evicted first.
 

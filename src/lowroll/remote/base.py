@@ -78,6 +78,16 @@ class RemoteEngine(AbstractContextManager["RemoteEngine"]):
         """The version of the weights that the engine holds."""
         return self.about.version
 
+    @property
+    def max_model_len(self) -> int | None:
+        """The most tokens in a prompt with its sample, if the server tells."""
+        return None
+
+    @property
+    def max_open_episodes(self) -> int | None:
+        """How many episodes the server can keep a recurrent model's states for, if it tells."""
+        return None
+
     @isolated()
     def generate(
         self,
@@ -105,7 +115,8 @@ class RemoteEngine(AbstractContextManager["RemoteEngine"]):
     ) -> list[Rollout]:
         """Sample as `Engine.generate` does.
 
-        This may take several requests, and a sync may land between them.
+        This may take several requests, and a sync may land between them. Many threads may call it
+        at once. A setting that the server's logprobs would not reflect is refused.
         """
         check_num_samples(n)
         check_integer("first_prompt_index", first_prompt_index, least=0)

@@ -15,6 +15,7 @@ from lowroll.chat import ChatOptions, is_chat
 from lowroll.errors import LowrollError, Unreachable
 from lowroll.remote.base import GenerateRequest, RemoteEngine, ServerInfo, chat_request
 from lowroll.remote.http import HttpClient, retry
+from lowroll.remote.top_logprobs import completion_pairs, completion_settings, with_top_logprobs
 from lowroll.rollout import Rollout, Sampling
 from lowroll.sync import OutgoingUpdate, ReceiverState, Sender, Transport, UpdateInfo, frames
 from lowroll.utils.batching import token_batches
@@ -24,6 +25,7 @@ from lowroll.weights import Policy
 _MAX_SEQUENCES = 1024
 _CHUNK_BYTES = 2**20  # small enough that its copies on the way to the socket stay in the cache
 _MAX_ITEMS = 2**20
+_MAX_TOP_LOGPROBS = 2**22  # in one answer, which is the server's limit
 _EXTRA_OUTPUTS = ("token_ids", "tokens_as_token_ids", "routed_experts", "weight_version")
 
 
@@ -66,6 +68,15 @@ class LowrollClient(RemoteEngine):
         self._http = http
         self._sender = Sender(HttpTransport(http))
         self._max_sequences = min(_MAX_SEQUENCES, card["max_queued_seqs"])
+        self._card = card
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self._card.get("max_model_len")
+
+    @property
+    def max_open_episodes(self) -> int | None:
+        return self._card.get("max_open_episodes")
 
     @property
     def about(self) -> ServerInfo:
@@ -89,7 +100,9 @@ class LowrollClient(RemoteEngine):
 
     def _generate(self, request: GenerateRequest) -> None:
         prompts = (self._render_chat(prompt, request.chat) for prompt in request.prompts)
-        max_prompts = max(1, self._max_sequences // request.n)
+        num_top = request.sampling.max_tokens * request.sampling.top_logprobs
+        max_sequences = min(self._max_sequences, _MAX_TOP_LOGPROBS // max(1, num_top))
+        max_prompts = max(1, max_sequences // request.n)
 
         def cost(prompt: Any) -> int:
             """Count a short prompt as so long that at most `max_prompts` fit in the budget."""
@@ -113,9 +126,10 @@ class LowrollClient(RemoteEngine):
 
         A batch that is tried again draws the same samples, so each is passed on only once.
         """
-        body = request.sampling.document() | {f"return_{name}": True for name in _EXTRA_OUTPUTS}
+        body = completion_settings(request.sampling)
+        body |= {f"return_{name}": True for name in _EXTRA_OUTPUTS}
         body |= {"prompt": batch, "first_prompt_index": request.first_index + first}
-        body |= {"n": request.n, "logprobs": 0, "stream": True}
+        body |= {"n": request.n, "stream": True}
         if request.sampling.skip_special_tokens:  # the default, which an older server may not know
             del body["skip_special_tokens"]
         chunks: dict[int, list[dict[str, Any]]] = {}
@@ -146,7 +160,7 @@ def _join_chunks(chunks: list[dict[str, Any]], sampling: Sampling) -> Rollout:
     """Build a rollout from the streamed chunks of one choice."""
     last = chunks[-1]
     logprobs = [value for chunk in chunks for value in chunk["logprobs"]["token_logprobs"]]
-    return Rollout(
+    rollout = Rollout(
         prompt_ids=chunks[0]["prompt_token_ids"],
         token_ids=[token for chunk in chunks for token in chunk["token_ids"]],
         logprobs=torch.tensor(logprobs, dtype=torch.float32),
@@ -156,4 +170,9 @@ def _join_chunks(chunks: list[dict[str, Any]], sampling: Sampling) -> Rollout:
         version=last["weight_version"],
         later_versions=tuple(map(tuple, last["later_versions"])),
         sampling=sampling,
+        suppressed_ids=tuple(last["suppressed_ids"]) if sampling.min_tokens else (),
     )
+    if not sampling.top_logprobs:
+        return rollout
+    rows = (row for chunk in chunks for row in chunk["logprobs"]["top_logprobs"])
+    return with_top_logprobs(rollout, list(map(completion_pairs, rows)), sampling.top_logprobs)

@@ -20,6 +20,14 @@ from lowroll.weights.lora import lora_of
 class PoolMember(Protocol):
     """What a pool needs of a member in order to sample."""
 
+    @property
+    def max_model_len(self) -> int | None:
+        """As `RemoteEngine.max_model_len`."""
+
+    @property
+    def max_open_episodes(self) -> int | None:
+        """As `RemoteEngine.max_open_episodes`."""
+
     def generate(self, *arguments: Any, **options: Any) -> object:
         """Sample as `Engine.generate` does, passing each rollout to `finished`."""
 
@@ -33,8 +41,9 @@ Member = TypeVar("Member", bound=PoolMember)
 class EnginePool(RemoteEngine, Generic[Member]):
     """A pool whose members each sample a slice of the prompts. A subclass says how to sync them.
 
-    Each prompt keeps the seed that it has in the whole list. A member that does not answer, or
-    that missed an update, is left out until a sync reaches it.
+    Each prompt keeps the seed that it has in the whole list. A prompt that comes alone goes to the
+    member that its index picks, so an episode's turns find their cache and episodes are spread. A
+    member that does not answer, or that missed an update, is left out until a sync reaches it.
     """
 
     def __init__(self, members: Sequence[Member]) -> None:
@@ -45,6 +54,16 @@ class EnginePool(RemoteEngine, Generic[Member]):
         if usable := [member for member in self._members if member not in self._left_out]:
             return usable
         raise LowrollError("None of the servers is both reachable and up to date. Sync again.")
+
+    @property
+    def max_model_len(self) -> int | None:
+        lengths = (member.max_model_len for member in self._usable_members())
+        return min(filter(None, lengths), default=None)
+
+    @property
+    def max_open_episodes(self) -> int | None:
+        counts = [member.max_open_episodes for member in self._usable_members()]
+        return len(counts) * min(filter(None, counts), default=0) or None
 
     def close(self) -> None:
         for member in self._members:
@@ -80,6 +99,9 @@ class EnginePool(RemoteEngine, Generic[Member]):
 
         def distribute(indices: range) -> None:
             members = self._usable_members()
+            if len(indices) == 1:
+                sample(members[(request.first_index + indices.start) % len(members)], indices)
+                return
             shares = split_evenly(len(indices), len(members))
             with ThreadPoolExecutor(len(members)) as threads:
                 jobs = [

@@ -60,8 +60,8 @@ class AsyncEngine:
             "weight_version": state.version,
             "fingerprint": self.config.fingerprint + (f"-{synced}" if state.version else ""),
         }
-        if num_states := self.core.scheduler.kv_cache.num_states:
-            card["max_open_episodes"] = num_states // 2
+        if max_episodes := self.core.max_remote_episodes:
+            card["max_open_episodes"] = max_episodes
         return card
 
     def run_busy_loop(self) -> None:

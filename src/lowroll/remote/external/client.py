@@ -57,6 +57,7 @@ class ExternalEngine(RemoteEngine):
         self._card = card
         self._options = options
         self._meta_model_lock = threading.Lock()
+        _ = self._updater  # Threads that all came to it first would each build their own.
 
     # What a subclass provides.
 
@@ -94,6 +95,10 @@ class ExternalEngine(RemoteEngine):
         digest = hashlib.sha256(json.dumps([self._http.url, settings]).encode()).hexdigest()
         version = self._updater.fetch_version()
         return ServerInfo(settings["model"], settings["format"], digest[:32], version)
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self._card.get("max_model_len")
 
     def close(self) -> None:
         with suppress(LowrollError):  # No other client could tell that SGLang is asleep.

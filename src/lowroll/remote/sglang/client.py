@@ -12,6 +12,7 @@ from torch import Tensor
 from lowroll.errors import LowrollError
 from lowroll.remote.external.client import ExternalEngine, derive_seed, logprobs_tensor
 from lowroll.remote.sglang.updater import SglangUpdater
+from lowroll.remote.top_logprobs import with_top_logprobs
 from lowroll.rollout import Rollout, Sampling
 
 
@@ -34,12 +35,27 @@ class SglangClient(ExternalEngine):
             "kv": self._info.get("kv_cache_dtype"),
         }
 
+    @property
+    def max_model_len(self) -> int | None:
+        # SGLang refuses a prompt that leaves less than a few tokens of its context or its cache.
+        return self._info.get("max_req_input_len") or super().max_model_len
+
     def _check_sampling(self, sampling: Sampling) -> None:
         _, top_k, top_p = sampling.distribution
         if top_k != 0 or top_p != 1:
             raise LowrollError(
                 f"{self._http.url} is SGLang, whose logprobs leave out top-k and top-p, so they "
                 "would not be those that were sampled from. Use top_k=0 and top_p=1."
+            )
+        if sampling.min_tokens:
+            raise LowrollError(
+                f"{self._http.url} is SGLang, which does not tell which tokens min_tokens rules "
+                "out, so the trainer could not score them as they were sampled. Use min_tokens=0."
+            )
+        if sampling.stop_token_ids and sampling.ignore_eos:
+            raise LowrollError(
+                f"{self._http.url} is SGLang, in which ignore_eos also ignores stop_token_ids. "
+                "Use only one of them."
             )
         if not self._info.get("enable_return_routed_experts"):
             self._warn_no_experts("For an MoE, start it with --enable-return-routed-experts.")
@@ -64,6 +80,8 @@ class SglangClient(ExternalEngine):
             "top_p": 1.0,
             "repetition_penalty": 1.0,
             "stop": list(sampling.stop) or None,
+            "stop_token_ids": list(sampling.stop_token_ids) or None,
+            "no_stop_trim": sampling.include_stop_str_in_output,
             "ignore_eos": sampling.ignore_eos,
             "skip_special_tokens": sampling.skip_special_tokens,
             "spaces_between_special_tokens": False,
@@ -72,18 +90,20 @@ class SglangClient(ExternalEngine):
             "input_ids": [ids] * n,
             "sampling_params": [params | {"sampling_seed": derive_seed(seed, i)} for i in range(n)],
             "return_logprob": True,
+            "top_logprobs_num": sampling.top_logprobs,
             "return_routed_experts": bool(self._info.get("enable_return_routed_experts")),
         }
-        return [self._to_rollout(ids, output) for output in self._http.post("/generate", body)]
+        outputs = self._http.post("/generate", body)
+        return [self._to_rollout(ids, output, sampling.top_logprobs) for output in outputs]
 
-    def _to_rollout(self, ids: list[int], output: dict[str, Any]) -> Rollout:
+    def _to_rollout(self, ids: list[int], output: dict[str, Any], num_top: int) -> Rollout:
         meta_info = output["meta_info"]
         sampled = meta_info["output_token_logprobs"]  # a logprob, an id and a text for each token
         experts = None
         if encoded := meta_info.get("routed_experts"):
             flat = torch.from_numpy(np.frombuffer(base64.b64decode(encoded), np.int32).copy())
             experts = self._drop_dense_layers(flat.view(len(ids) + len(sampled) - 1, -1))
-        return Rollout(
+        rollout = Rollout(
             prompt_ids=list(ids),
             token_ids=[token for _, token, _ in sampled],
             logprobs=logprobs_tensor(logprob for logprob, _, _ in sampled),
@@ -91,6 +111,13 @@ class SglangClient(ExternalEngine):
             finish_reason=meta_info["finish_reason"]["type"],
             experts=experts,
         )
+        if not num_top:
+            return rollout
+        rows = [
+            [(token, logprob) for logprob, token, _ in row if logprob is not None]
+            for row in meta_info["output_top_logprobs"]
+        ]
+        return with_top_logprobs(rollout, rows, num_top)
 
     def _prompt_logprobs(self, ids: list[int], replica: int = 0) -> Tensor:
         body = {"input_ids": ids, "return_logprob": True, "logprob_start_len": 0}

@@ -1,27 +1,27 @@
 """Engines as Ray actors. Updates reach them through the object store."""
 
 import json
-import os
 import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
-from lowroll.engine import Engine, core_of
+from lowroll.engine import Engine
 from lowroll.errors import LowrollError, short_message
 from lowroll.remote.base import ServerInfo
 from lowroll.remote.pool import EnginePool
-from lowroll.rollout import Rollout
-from lowroll.sync import OutgoingUpdate, ReceiverState, Sender, Transport, frames
+from lowroll.sync import OutgoingUpdate, ReceiverState, Sender, Transport
 from lowroll.sync.adapter_frames import OutgoingAdapters
+from lowroll.train.ray.engine_actor import EngineActor, StoredUpdate
 from lowroll.weights import Policy
 
 _MAX_RESTARTS = 3  # of one replica, within one call
+_MAX_CONCURRENT_CALLS = 256  # to one replica; further ones wait
 
 
 def ray_get(reference: Any) -> Any:
@@ -34,77 +34,44 @@ def ray_get(reference: Any) -> Any:
         raise
 
 
-@dataclass(frozen=True)
-class _StoredUpdate:
-    """An update whose buckets are references into the object store."""
-
-    version: int
-    buckets: list[Any]
-    is_adapters: bool
-
-
-class _EngineActor:
-    """The actor that holds an engine.
-
-    It counts versions as the trainer does, since a restarted engine has missed earlier updates.
-    """
-
-    def start(self, build: Callable[[], Engine], folder: Path) -> None:
-        os.chdir(folder)  # the model's path may be relative
-        self._engine = build()
-        self._receiver = core_of(self._engine).receiver
-        self._version = 0
-
-    def state(self) -> ReceiverState:
-        return self._receiver.state
-
-    def plan_document(self) -> bytes:
-        return self._receiver.plan_document
-
-    def receive(self, update: _StoredUpdate) -> None:
-        """Apply an update, unless it has been applied already."""
-        if update.version > self._version:
-            self._receiver.receive(frames.read_from(map(ray.get, update.buckets)))
-            self._version = update.version
-
-    def generate(self, prompts: list[Any], options: dict[str, Any]) -> list[Rollout]:
-        rollouts = self._engine.generate(prompts, **options)
-        return [replace(rollout, version=self._version) for rollout in rollouts]
-
-
 class Replica:
     """A handle on one actor. If that dies, a new one takes the kept updates and the call."""
 
     def __init__(self, build: Callable[[], Engine], resources: dict[str, Any]) -> None:
-        self._kept: list[_StoredUpdate] = []  # the latest weights, and the latest adapters on them
+        self._kept: list[StoredUpdate] = []  # the latest weights, and the latest adapters on them
         self._build = build
-        self._actor_class = ray.remote(_EngineActor).options(**resources)
+        self._actor_class = ray.remote(EngineActor).options(
+            max_concurrency=_MAX_CONCURRENT_CALLS, **resources
+        )
         self._restart_lock = threading.Lock()
         self._start()
 
     def _start(self) -> None:
-        """Start an actor. It takes its calls in order, so its setup comes before any other."""
-        actor = self._actor_class.remote()
-        self._setup = [actor.start.remote(self._build, Path.cwd())]
-        self._setup += [actor.receive.remote(update) for update in self._kept]
-        self.actor = actor
+        self.actor = self._actor_class.remote(self._build, Path.cwd(), self._kept)
 
-    def receive(self, update: _StoredUpdate) -> None:
+    @property
+    def max_model_len(self) -> int:
+        return self.call("max_model_len")
+
+    @property
+    def max_open_episodes(self) -> int | None:
+        return self.call("max_open_episodes")
+
+    def receive(self, update: StoredUpdate) -> None:
         """Apply an update, and keep it for a restart unless it is refused."""
         self.call("receive", update)
         with self._restart_lock:
             weights = [old for old in self._kept if update.is_adapters and not old.is_adapters]
             self._kept = [*weights, update]
-            self.actor.receive.remote(update)  # in case another thread has just restarted it
+        self.call("receive", update)  # in case another thread has just restarted it
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call one of the actor's methods, restarting the actor if it has died."""
         restarts = 0
         while True:
             with self._restart_lock:
-                actor, setup = self.actor, self._setup
+                actor = self.actor
             try:
-                ray_get(setup)
                 return ray_get(getattr(actor, method).remote(*arguments))
             except RayActorError as error:
                 if restarts == _MAX_RESTARTS:
@@ -139,7 +106,7 @@ class ObjectStoreTransport(Transport):
 
     def send(self, update: OutgoingUpdate) -> int:
         buckets = [ray.put(bucket) for bucket in update.buckets()]
-        stored = _StoredUpdate(self.version + 1, buckets, isinstance(update, OutgoingAdapters))
+        stored = StoredUpdate(self.version + 1, buckets, isinstance(update, OutgoingAdapters))
         for replica in self.replicas:
             replica.actor.receive.remote(stored)  # not waited for, so that all read it at once
         for replica in self.replicas:
