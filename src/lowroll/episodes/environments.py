@@ -4,6 +4,7 @@ import inspect
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -63,21 +64,22 @@ class Responder(Protocol):
 
 
 class UserEnvironment:
-    """The user's environment, whose answers are checked."""
+    """The user's environment, which may still be in creation. Its answers are checked."""
 
-    def __init__(self, environment: Environment, limits: Limits) -> None:
-        if not callable(getattr(environment, "step", None)):
-            raise LowrollError(
-                f"The environment is of type {type(environment).__name__}, which has no method "
-                "step(message)."
-            )
+    def __init__(self, environment: Future[Any], limits: Limits) -> None:
         self._environment = environment
         self._max_output = limits.max_tool_output
 
     def answer(
         self, response: Response, conversation: Conversation, worker: Worker
     ) -> Task[list[Message]]:
-        step = partial(self._environment.step, deepcopy(response.message))
+        environment = yield from wait(self._environment)
+        if not callable(getattr(environment, "step", None)):
+            raise LowrollError(
+                f"The environment is of type {type(environment).__name__}, which has no method "
+                "step(message)."
+            )
+        step = partial(environment.step, deepcopy(response.message))
         answer = yield from wait(worker.call("The environment's step", step))
         if answer is None:
             return []

@@ -20,8 +20,10 @@ from lowroll.episodes.environments import (
     UserEnvironment,
 )
 from lowroll.episodes.limits import Limits
-from lowroll.episodes.tasks import Task, Worker, wait
+from lowroll.episodes.tasks import Task, Worker, done, wait
 from lowroll.errors import LowrollError
+
+_CREATING = "Creating the environment"
 
 
 @dataclass(frozen=True)
@@ -92,26 +94,25 @@ class Opener:
         return Opening(list(messages), self._chat, ids, self._responder)
 
     def open(self, prompt: Opening, workers: Mapping[int, Worker]) -> Task[list[Opening]]:
-        """Set up a prompt's episodes side by side, given each one's worker by its index.
+        """Open a prompt's episodes, given each one's worker by its index.
 
-        One whose setup fails keeps the plain prompt, so that it still has a turn to return.
+        Their environments are created side by side, and are waited for only if they may change the
+        prompt. An episode whose setup fails keeps the plain one, so that it has a turn to return.
         """
-        if self._environment is None:
+        if (environment := self._environment) is None:
             return [prompt] * len(workers)
-        calls = [
-            worker.call("Creating the environment", self._factory(index, prompt))
-            for index, worker in workers.items()
-        ]
+        calls = []
+        for index, worker in workers.items():
+            create = environment if callable(environment) else partial(environment.setup, index)
+            calls.append(worker.call(_CREATING, partial(create, deepcopy(prompt.messages))))
+        if callable(environment):
+            return [replace(prompt, responder=UserEnvironment(c, self._limits)) for c in calls]
         openings = []
-        try:
-            for call in calls:
-                try:
-                    openings.append(self._apply((yield from wait(call)), prompt))
-                except LowrollError as problem:
-                    openings.append(replace(prompt, responder=problem))
-        finally:
-            for call in calls:
-                call.cancel()
+        for call in calls:
+            try:
+                openings.append(self._apply((yield from wait(call)), prompt))
+            except LowrollError as error:
+                openings.append(replace(prompt, responder=error))
         return openings
 
     def conversation(self, opening: Opening) -> Conversation:
@@ -119,29 +120,21 @@ class Opener:
         messages = deepcopy(opening.messages)
         return Conversation(self._format, messages, list(opening.ids), opening.chat)
 
-    def _factory(self, index: int, prompt: Opening) -> Callable[[], Any]:
-        assert self._environment
-        if isinstance(self._environment, PerEpisode):
-            return partial(self._environment.setup, index, deepcopy(prompt.messages))
-        return partial(self._environment, deepcopy(prompt.messages))
-
-    def _apply(self, made: Any, prompt: Opening) -> Opening:
-        """Open an episode with what its factory made: an environment, or a whole `Setup`."""
-        if not isinstance(made, Setup):
-            return replace(prompt, responder=UserEnvironment(made, self._limits))
-        tools = self._tools if made.tools is None else made.tools
-        variables = made.chat_template_kwargs or self._chat.chat_template_kwargs
+    def _apply(self, setup: Setup, prompt: Opening) -> Opening:
+        """Open an episode with what it has of its own, and otherwise the call's arguments."""
+        tools = self._tools if setup.tools is None else setup.tools
+        variables = setup.chat_template_kwargs or self._chat.chat_template_kwargs
         chat = ChatOptions(tools=tools or None, chat_template_kwargs=variables)
         if tools:
             self._format.require_tools()
         responder: Responder
-        if made.environment is None:
+        if setup.environment is None:
             responder = ToolEnvironment(tools or [], self._limits)
         else:
-            responder = UserEnvironment(made.environment, self._limits)
-        messages = prompt.messages if made.messages is None else made.messages
+            responder = UserEnvironment(done(setup.environment), self._limits)
+        messages = prompt.messages if setup.messages is None else setup.messages
         ids = self._encode(messages, chat, "The environment's prompt")
-        return Opening(deepcopy(list(messages)), chat, ids, responder, made.finish)
+        return Opening(deepcopy(list(messages)), chat, ids, responder, setup.finish)
 
     def _encode(self, messages: Any, chat: ChatOptions, what: str) -> list[int]:
         if not is_chat(messages):

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -52,34 +51,33 @@ class EpisodeRunner:
     failures: dict[int, str] = field(default_factory=dict, init=False)
     _tasks: TaskGroup = field(default_factory=TaskGroup, init=False)
     _workers: dict[int, Worker] = field(default_factory=dict, init=False)  # of the open episodes
-    _most_added: int = field(default=0, init=False)  # tokens, by an episode that has ended
+    _most_added: int = field(default=0, init=False)  # tokens, to the prompt of any episode
 
     def run(self, prompts: Sequence[Opening]) -> None:
         """Play `n` episodes of each prompt."""
         waiting = deque(enumerate(prompts))
-        with ExitStack() as stack:
-            stack.callback(self._close_workers)
-            stack.enter_context(closing(self._tasks))
-            stack.enter_context(closing(self.sampler))
+        try:
             while waiting or self._tasks:
                 while waiting and self._has_room(waiting[0][1]):
                     self._tasks.run(self._start_group(*waiting.popleft()))
                 self._tasks.advance(block=not self.sampler.step())
-
-    def _close_workers(self) -> None:
-        for worker in self._workers.values():
-            worker.close()
+        finally:
+            self.sampler.close()
+            for worker in self._workers.values():
+                worker.close()
 
     def _has_room(self, prompt: Opening) -> bool:
-        """Tell whether a prompt's episodes can start without evicting an open one's earlier turns.
+        """Tell whether a prompt's episodes can start, and leave the open ones' turns in the cache.
 
-        Until an episode has ended, each is taken to use all its turns.
+        Episodes are taken to grow as long as any has so far, and until most have ended, by two full
+        turns at least. The worst case would starve the batch, and a wrong guess only costs time.
         """
-        if self._workers and len(self._workers) + self.n > self.limits.max_concurrent:
+        num_open = len(self._workers)
+        if num_open and num_open + self.n > self.limits.max_concurrent:
             return False
-        num_stalled = sum(call.seconds > _PATIENCE_SECONDS for call in self._tasks.calls())
-        num_active = len(self._workers) - num_stalled
-        added = self._most_added or self.limits.max_turns * self.sampling.max_tokens
+        num_active = sum(w.busy_seconds < _PATIENCE_SECONDS for w in self._workers.values())
+        num_turns = min(2, self.limits.max_turns) if len(self.rollouts) <= num_open else 0
+        added = max(self._most_added, num_turns * self.sampling.max_tokens)
         tokens_each = min(len(prompt.ids) // self.n + added, self.opener.max_length)
         return num_active == 0 or num_active + self.n <= self.sampler.capacity(tokens_each)
 
@@ -143,6 +141,7 @@ class EpisodeRunner:
         """Return the messages that follow the last turn with their tokens, or why none do."""
         turn = transcript.last
         response = conversation.add_turn(turn.token_ids)
+        self._most_added = max(self._most_added, len(conversation.ids) - len(opening.ids))
         if turn.finish_reason == "abort":
             return "abort"
         if isinstance(opening.responder, LowrollError):
@@ -163,7 +162,6 @@ class EpisodeRunner:
     ) -> None:
         rollout = transcript.join(finish_reason=reason, messages=messages, sampling=self.sampling)
         self.rollouts[index] = rollout
-        self._most_added = max(self._most_added, len(rollout.token_ids))
         self._workers.pop(index).close()
         self.sampler.release(transcript.last)
         self.progress((self.limits.max_turns - len(transcript)) * self.sampling.max_tokens)

@@ -26,8 +26,16 @@ Task = Generator[Future[Any], None, T]
 
 def wait(future: Future[T]) -> Task[T]:
     """Suspend a task until a future is done, and return its result."""
-    yield future
+    if not future.done():
+        yield future
     return future.result()
+
+
+def done(result: T) -> Future[T]:
+    """Wrap a result that is already there."""
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
 
 
 class Call(Future[Any]):
@@ -51,6 +59,7 @@ class Call(Future[Any]):
 
     def settle(self, result: Any, error: BaseException | None) -> None:
         """Record what the code returned or raised, unless nobody waits for it any longer."""
+        self.check_deadline()  # which the waiting thread may have been too busy to do
         if error is None:
             with suppress(InvalidStateError):
                 self.set_result(result)
@@ -75,6 +84,12 @@ class Worker:
         self._timeout = timeout
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Call] | None] | None = None
         self._returned = threading.Event()
+        self._call: Call | None = None
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the present call has taken, or 0 if there is none."""
+        return self._call.seconds if self._call and not self._call.done() else 0
 
     def call(self, what: str, function: Callable[[], Any]) -> Call:
         """Start a plain or an async function. The previous call must be done or overdue."""
@@ -84,11 +99,14 @@ class Worker:
             arguments = self._jobs, self._returned
             threading.Thread(target=_work, args=arguments, name="lowroll-call", daemon=True).start()
         self._returned.clear()
-        self._jobs.put((function, call := Call(what, self._timeout)))
-        return call
+        self._call = Call(what, self._timeout)
+        self._jobs.put((function, self._call))
+        return self._call
 
     def close(self) -> None:
-        """Let the thread end, once its call has returned."""
+        """Give up any call, and let the thread end once that has returned."""
+        if self._call:
+            self._call.cancel()
         if self._jobs:
             self._jobs.put(None)
         self._jobs = None
@@ -143,10 +161,6 @@ class TaskGroup:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def calls(self) -> list[Call]:
-        """List the calls of the user's code that tasks are waiting for."""
-        return [future for future in self._waiting if isinstance(future, Call)]
-
     def run(self, task: Task[object]) -> None:
         """Run a task until it waits or ends. Its errors are raised here, or from `advance`."""
         if (future := next(task, None)) is not None:
@@ -155,16 +169,10 @@ class TaskGroup:
 
     def advance(self, block: bool) -> None:
         """Resume the tasks whose futures are done. With `block`, wait a moment for the first."""
-        for call in self.calls():
-            call.check_deadline()
+        for future in self._waiting:
+            if isinstance(future, Call):
+                future.check_deadline()
         with suppress(Empty):
             self._done.put(self._done.get(block, POLL_SECONDS))
         for _ in range(self._done.qsize()):
             self.run(self._waiting.pop(self._done.get()))
-
-    def close(self) -> None:
-        """Give up every task, and whatever it waits for."""
-        while self._waiting:
-            future, task = self._waiting.popitem()
-            future.cancel()
-            task.close()
