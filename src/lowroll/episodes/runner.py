@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from lowroll.conversation import Conversation
+from lowroll.episodes.admission import Admission
 from lowroll.episodes.environments import Message
 from lowroll.episodes.limits import Limits
 from lowroll.episodes.openings import Opener, Opening
@@ -18,8 +20,6 @@ from lowroll.errors import LowrollError
 from lowroll.rollout import FinishReason, Rollout, Sampling
 from lowroll.utils.progress import Advance
 
-# An episode that has waited this long for its environment no longer keeps another from starting.
-_PATIENCE_SECONDS = 1.0
 # No vocabulary's tokens average this many characters, so longer messages are never tokenized.
 _MAX_CHARS_PER_TOKEN = 256
 
@@ -50,79 +50,72 @@ class EpisodeRunner:
     rollouts: dict[int, Rollout] = field(default_factory=dict, init=False)
     failures: dict[int, str] = field(default_factory=dict, init=False)
     _tasks: TaskGroup = field(default_factory=TaskGroup, init=False)
-    _workers: dict[int, Worker] = field(default_factory=dict, init=False)  # of the open episodes
-    _most_added: int = field(default=0, init=False)  # tokens, to the prompt of any episode
+
+    def __post_init__(self) -> None:
+        def capacity(tokens_each: int) -> int:
+            return self.sampler.capacity(min(tokens_each, self.opener.max_length))
+
+        self._admission = Admission(capacity, self.sampling.max_tokens, self.limits)
 
     def run(self, prompts: Sequence[Opening]) -> None:
         """Play `n` episodes of each prompt."""
         waiting = deque(enumerate(prompts))
-        try:
+        with closing(self._admission), closing(self.sampler):
             while waiting or self._tasks:
-                while waiting and self._has_room(waiting[0][1]):
+                self._admission.fill_seats()
+                while waiting and self._admission.has_room(self.n):
                     self._tasks.run(self._start_group(*waiting.popleft()))
                 self._tasks.advance(block=not self.sampler.step())
-        finally:
-            self.sampler.close()
-            for worker in self._workers.values():
-                worker.close()
-
-    def _has_room(self, prompt: Opening) -> bool:
-        """Tell whether a prompt's episodes can start, and leave the open ones' turns in the cache.
-
-        Episodes are taken to grow as long as any has so far, and until most have ended, by two full
-        turns at least. The worst case would starve the batch, and a wrong guess only costs time.
-        """
-        num_open = len(self._workers)
-        if num_open and num_open + self.n > self.limits.max_concurrent:
-            return False
-        num_active = sum(w.busy_seconds < _PATIENCE_SECONDS for w in self._workers.values())
-        num_turns = min(2, self.limits.max_turns) if len(self.rollouts) <= num_open else 0
-        added = max(self._most_added, num_turns * self.sampling.max_tokens)
-        tokens_each = min(len(prompt.ids) // self.n + added, self.opener.max_length)
-        return num_active == 0 or num_active + self.n <= self.sampler.capacity(tokens_each)
 
     def _start_group(self, number: int, prompt: Opening) -> Task[None]:
         """Set up a prompt's episodes, and start their first turns: as one request, if they can."""
         indices = range(number * self.n, (number + 1) * self.n)
-        self._workers |= {index: Worker(self.limits.timeout) for index in indices}
-        openings = yield from self.opener.open(prompt, {i: self._workers[i] for i in indices})
+        workers = {i: self._admission.open(i, len(prompt.ids) // self.n) for i in indices}
+        openings = yield from self.opener.open(prompt, workers)
         ids = openings[0].ids
         if all(opening.ids == ids for opening in openings):
             sampling = self._fitted(self.sampling, ids)
             prompt_index = self.first_prompt_index + number
-            turns = self.sampler.sample(ids, self.n, sampling, prompt_index, continues=False)
+            turns = self.sampler.sample(ids, self.n, sampling, prompt_index, after=None)
         else:
-            turns = [self._sample(i, 0, o.ids) for i, o in zip(indices, openings, strict=True)]
+            turns = [self._sample(i, o.ids, None) for i, o in zip(indices, openings, strict=True)]
         for index, opening, turn in zip(indices, openings, turns, strict=True):
-            self._tasks.run(self._play(index, opening, turn))
+            self._tasks.run(self._play(index, opening, workers[index], turn))
 
-    def _sample(self, index: int, turn: int, ids: list[int]) -> Future[Rollout]:
-        """Start one turn of one episode."""
+    def _sample(self, index: int, ids: list[int], earlier: Transcript | None) -> Future[Rollout]:
+        """Start the turn of one episode that follows its `earlier` ones."""
         number, sample_index = divmod(index, self.n)
-        seed = turn_seed(self.sampling.seed, sample_index, turn)
+        seed = turn_seed(self.sampling.seed, sample_index, len(earlier or ()))
         sampling = self._fitted(replace(self.sampling, seed=seed), ids)
         prompt_index = self.first_prompt_index + number
-        return self.sampler.sample(ids, 1, sampling, prompt_index, continues=turn > 0)[0]
+        return self.sampler.sample(
+            ids, 1, sampling, prompt_index, after=earlier.last if earlier else None
+        )[0]
 
     def _fitted(self, sampling: Sampling, ids: list[int]) -> Sampling:
         """Shorten a turn to the room that its prompt leaves."""
         most = min(sampling.max_tokens, self.opener.max_length - len(ids))
         return replace(sampling, max_tokens=most, min_tokens=min(sampling.min_tokens, most))
 
-    def _play(self, index: int, opening: Opening, first_turn: Future[Rollout]) -> Task[None]:
+    def _play(
+        self, index: int, opening: Opening, worker: Worker, first_turn: Future[Rollout]
+    ) -> Task[None]:
         """Alternate between the model and the environment, until either or a limit ends it."""
         conversation = self.opener.conversation(opening)
         transcript = Transcript((yield from wait(first_turn)))
         while True:
             self.progress(self.sampling.max_tokens)
             try:
-                outcome = yield from self._answer(index, opening, conversation, transcript)
+                outcome = yield from self._answer(opening, worker, conversation, transcript)
             except LowrollError as error:
                 self.failures[index], outcome = str(error), "error"
             if isinstance(outcome, str):
                 break
             messages, bridge = outcome
-            turn = yield from wait(self._sample(index, len(transcript), conversation.ids + bridge))
+            ids = conversation.ids + bridge
+            self._admission.record(index, len(transcript), len(ids) - len(opening.ids))
+            yield from wait(self._admission.seat(index))
+            turn = yield from wait(self._sample(index, ids, transcript))
             if not turn.token_ids:  # a sync aborted it before its first token
                 outcome = "abort"
                 break
@@ -130,23 +123,22 @@ class EpisodeRunner:
             transcript.add(turn)
         if opening.finish and outcome not in ("error", "abort"):
             try:
-                yield from wait(self._workers[index].call("Ending the environment", opening.finish))
+                yield from wait(worker.call("Ending the environment", opening.finish))
             except LowrollError as error:
                 self.failures[index], outcome = str(error), "error"
         self._finish(index, transcript, conversation.messages, outcome)
 
     def _answer(
-        self, index: int, opening: Opening, conversation: Conversation, transcript: Transcript
+        self, opening: Opening, worker: Worker, conversation: Conversation, transcript: Transcript
     ) -> Task[FinishReason | tuple[list[Message], list[int]]]:
         """Return the messages that follow the last turn with their tokens, or why none do."""
         turn = transcript.last
         response = conversation.add_turn(turn.token_ids)
-        self._most_added = max(self._most_added, len(conversation.ids) - len(opening.ids))
         if turn.finish_reason == "abort":
             return "abort"
         if isinstance(opening.responder, LowrollError):
             raise opening.responder
-        messages = yield from opening.responder.answer(response, conversation, self._workers[index])
+        messages = yield from opening.responder.answer(response, conversation, worker)
         if not messages:
             return turn.finish_reason
         room = self.opener.max_length - len(conversation.ids)
@@ -162,7 +154,8 @@ class EpisodeRunner:
     ) -> None:
         rollout = transcript.join(finish_reason=reason, messages=messages, sampling=self.sampling)
         self.rollouts[index] = rollout
-        self._workers.pop(index).close()
+        self._admission.record(index, len(transcript), len(rollout.token_ids))
+        self._admission.end(index)
         self.sampler.release(transcript.last)
         self.progress((self.limits.max_turns - len(transcript)) * self.sampling.max_tokens)
         if self.finished:

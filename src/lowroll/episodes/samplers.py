@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine import Engine, core_of
 from lowroll.engine.requests import SampleRequest
+from lowroll.engine.sampler import SampleState
 from lowroll.errors import LowrollError
 from lowroll.rollout import Rollout, Sampling
 
@@ -30,9 +31,9 @@ class TurnSampler(Protocol):
         """Count the episodes of this length that can be open without being computed again."""
 
     def sample(
-        self, ids: list[int], n: int, sampling: Sampling, prompt_index: int, continues: bool
+        self, ids: list[int], n: int, sampling: Sampling, prompt_index: int, after: Rollout | None
     ) -> list[Future[Rollout]]:
-        """Start `n` samples of one prompt, which may continue an earlier sample."""
+        """Start `n` samples of one prompt, which may continue the sample `after`."""
 
     def release(self, rollout: Rollout) -> None:
         """Say that nothing will continue a sample."""
@@ -64,25 +65,29 @@ class LocalSampler:
     def __init__(self, engine: Engine) -> None:
         self._core = core_of(engine)
         self._requests: set[SampleRequest] = set()
+        self._endings: dict[Rollout | None, SampleState] = {}  # that may yet be continued
         self.max_model_len = self._core.processor.max_model_len
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._core.text.require_tokenizer("An episode")
 
     def capacity(self, tokens_each: int) -> int:
-        return self._core.scheduler.max_sequences
+        return self._core.max_open_episodes(tokens_each)
 
     def sample(
-        self, ids: list[int], n: int, sampling: Sampling, prompt_index: int, continues: bool
+        self, ids: list[int], n: int, sampling: Sampling, prompt_index: int, after: Rollout | None
     ) -> list[Future[Rollout]]:
+        # A continuation goes first, so that its ending is not evicted while it waits.
         request = self._core.processor.generation_request(
-            [ids], n, sampling, prompt_index, priority=-1 if continues else 0
+            [ids], n, sampling, prompt_index, priority=-1 if after else 0
         )
+        self._endings.pop(after, None)
         futures: list[Future[Rollout]] = [Future() for _ in range(n)]
         pending = dict(zip(request.samples, futures, strict=True))
 
         def deliver() -> None:
             for sample in request.finished[n - len(pending) :]:
+                self._endings[sample.result] = sample
                 _settle(pending.pop(sample), sample.result)
             if request.done.is_set():
                 self._requests.discard(request)
@@ -95,7 +100,8 @@ class LocalSampler:
         return futures
 
     def release(self, rollout: Rollout) -> None:
-        pass
+        if sample := self._endings.pop(rollout, None):
+            self._core.drop_ending(sample)
 
     def step(self) -> bool:
         return bool(self._requests) and self._core.step()
@@ -103,6 +109,8 @@ class LocalSampler:
     def close(self) -> None:
         for request in list(self._requests):
             request.cancelled = True
+        while self._endings:
+            self._core.drop_ending(self._endings.popitem()[1])
 
 
 class RemoteSampler:
@@ -129,7 +137,7 @@ class RemoteSampler:
         return self._capacity
 
     def sample(
-        self, ids: list[int], n: int, sampling: Sampling, prompt_index: int, continues: bool
+        self, ids: list[int], n: int, sampling: Sampling, prompt_index: int, after: Rollout | None
     ) -> list[Future[Rollout]]:
         futures: list[Future[Rollout]] = [Future() for _ in range(n)]
         prompt = list(ids)
