@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lowroll import LowrollError, run_episodes
+from lowroll.conversation import Conversation
 from lowroll.episodes import PerEpisode, Setup
 from lowroll.rollout import turn_spans
 
@@ -143,7 +144,9 @@ def test_the_model_is_told_what_a_tool_did(action, told):
 
 def test_a_hung_tool_times_out_and_the_next_call_runs(hang):
     script = f"{call('act')}|{call('add', a=7)}"
+    threads = set(threading.enumerate())
     (episode,) = play(script, tools=[tool_that(hang), add], timeout=0.5)
+    assert all(thread.daemon for thread in set(threading.enumerate()) - threads)
     assert said(episode, "tool") == ["Error: act did not return within 0.5 s.", "7"]
 
 
@@ -161,7 +164,7 @@ def test_a_hung_async_tool_is_cancelled():
     assert cancelled.wait(60)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.long
 def test_a_hung_tool_does_not_keep_python_from_exiting():
     program = (
         "import threading, test_episode_tools as t\n"
@@ -254,20 +257,22 @@ def test_a_broken_environment_ends_its_own_episodes_and_is_reported_once(broken,
     assert TOKENIZER.decode(episodes[3].token_ids) == "bad<|end|>"
 
 
-def test_an_answer_of_megabytes_ends_with_length():
+@pytest.mark.parametrize("max_length", [1000, 10**5])
+def test_an_answer_of_megabytes_ends_with_length_and_is_not_tokenized(max_length, monkeypatch):
+    monkeypatch.delattr(Conversation, "bridge")
     flood = environment_that(lambda message: chats("x" * 10**7)[0])
-    (episode,) = play("a", environment=flood, max_length=1000)
+    (episode,) = play("a", environment=flood, max_length=max_length)
     assert (episode.finish_reason, len(episode.messages)) == ("length", 2)
 
 
 @settings(max_examples=30)
-@given(st.integers(25, 130), st.integers(1, 8), st.integers(1, 4))
+@given(st.integers(28, 133), st.integers(1, 8), st.integers(1, 4))
 def test_an_episode_keeps_within_its_limits(max_length, max_tokens, max_turns):
     steps, ended = [], {}
     (episode,) = play(
         "one|two",
         environment=Echo,
-        engine=Parrot(max_length + 3),
+        engine=Parrot(max_length),
         max_tokens=max_tokens,
         max_turns=max_turns,
         progress=steps.append,
@@ -275,10 +280,10 @@ def test_an_episode_keeps_within_its_limits(max_length, max_tokens, max_turns):
     )
     turns = turn_spans(episode)
     ids = episode.prompt_ids + episode.token_ids
-    assert len(ids) <= max_length + 3
+    assert len(ids) <= max_length
     assert max(map(len, turns)) <= max_tokens
     assert turns[-1].stop == len(episode.token_ids)
-    is_cut = len(turns) < max_turns or len(ids) == max_length + 3
+    is_cut = len(turns) < max_turns or len(ids) == max_length
     assert episode.finish_reason == ("length" if is_cut else "max_turns")
     text = TOKENIZER.apply_chat_template(episode.messages, tokenize=False)
     assert TOKENIZER.decode(ids).removesuffix("<|end|>") == text.removesuffix("<|end|>")

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lowroll.chat import ChatOptions, Tool, is_chat
 from lowroll.conversation import Conversation, ResponseFormat
-from lowroll.engine.text import TextProcessor
+from lowroll.engine.text import PromptTooLong, TextProcessor
 from lowroll.episodes.environments import (
     Message,
     PerEpisode,
@@ -74,18 +74,15 @@ class Opener:
         if environment is None and not tools:
             raise LowrollError("Episodes need an environment or tools. For one turn, use generate.")
         self.max_length = max_length
-        sizes: dict[str, Any] = {
-            "vocab_size": len(tokenizer),
-            "max_position_embeddings": max_length,
-        }
-        self._text = TextProcessor(tokenizer, PreTrainedConfig(**sizes))
+        # Prompts are checked as an engine checks them, though a server's config is not at hand.
+        sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": max_length}
+        self._text = TextProcessor(tokenizer, PreTrainedConfig.from_dict(sizes))
         self._format = ResponseFormat(tokenizer)
         self._environment = environment
         self._tools = tools
         self._limits = limits
         if tools:
             self._format.require_tools()
-        # Unless episodes bring their own, they share the tools, which hold no state of ours.
         self._responder = ToolEnvironment(tools if tools and not environment else [], limits)
 
     def prompt(self, messages: Any, what: str) -> Opening:
@@ -119,6 +116,16 @@ class Opener:
         """Begin a conversation that shares nothing with the prompt's others."""
         messages = deepcopy(opening.messages)
         return Conversation(self._format, messages, list(opening.ids), opening.chat)
+
+    def is_far_too_long(self, messages: list[Message], room: int) -> bool:
+        """Tell whether messages are sure to exceed `room` tokens, without tokenizing megabytes."""
+        text = "".join(str(message["content"]) for message in messages)
+        try:
+            if len(text) > room:
+                self._text.encode(text, 0, "The environment's answer", max_length=room)
+        except PromptTooLong:
+            return True
+        return False
 
     def _apply(self, setup: Setup, prompt: Opening) -> Opening:
         """Open an episode with what it has of its own, and otherwise the call's arguments."""

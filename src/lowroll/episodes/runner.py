@@ -20,9 +20,6 @@ from lowroll.errors import LowrollError
 from lowroll.rollout import FinishReason, Rollout, Sampling
 from lowroll.utils.progress import Advance
 
-# No vocabulary's tokens average this many characters, so longer messages are never tokenized.
-_MAX_CHARS_PER_TOKEN = 256
-
 
 def turn_seed(seed: int, sample_index: int, turn: int) -> int:
     """Derive the seed of a turn that is sampled alone. The engine adds the prompt's index."""
@@ -88,9 +85,8 @@ class EpisodeRunner:
         seed = turn_seed(self.sampling.seed, sample_index, len(earlier or ()))
         sampling = self._fitted(replace(self.sampling, seed=seed), ids)
         prompt_index = self.first_prompt_index + number
-        return self.sampler.sample(
-            ids, 1, sampling, prompt_index, after=earlier.last if earlier else None
-        )[0]
+        after = earlier.last if earlier else None
+        return self.sampler.sample(ids, 1, sampling, prompt_index, after)[0]
 
     def _fitted(self, sampling: Sampling, ids: list[int]) -> Sampling:
         """Shorten a turn to the room that its prompt leaves."""
@@ -144,7 +140,7 @@ class EpisodeRunner:
         room = self.opener.max_length - len(conversation.ids)
         if room > 0 and len(transcript) == self.limits.max_turns:
             return "max_turns"
-        if sum(len(str(message["content"])) for message in messages) > room * _MAX_CHARS_PER_TOKEN:
+        if room == 0 or self.opener.is_far_too_long(messages, room):
             return "length"
         bridge = conversation.bridge(messages)
         return (messages, bridge) if len(bridge) < room else "length"
