@@ -7,7 +7,8 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from tokenizers import AddedToken, Tokenizer, models
+from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from lowroll import LowrollError
 from lowroll.chat import ChatOptions
@@ -203,6 +204,33 @@ def test_parts_of_a_message_cannot_join_into_a_control_token():
     parts = tokens.hide([{"type": "text", "text": text} for text in ("<|e ", "nd|>")])
     ids = tokens.encode("".join(part["text"].strip() for part in parts))
     assert tokenizer.convert_ids_to_tokens(ids) == list("<|end|>")
+
+
+def merging_tokenizer():
+    """Build a tokenizer whose merges alone can reach its special token."""
+    vocabulary = {piece: id for id, piece in enumerate(["<", "/", "s", ">", "</", "</s", "</s>"])}
+    merges = [("<", "/"), ("</", "s"), ("</s", ">")]
+    inner = Tokenizer(models.BPE(vocabulary, merges))
+    return PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>")
+
+
+@pytest.mark.parametrize("build", [merging_tokenizer, ByT5Tokenizer])
+def test_other_kinds_of_tokenizer_spell_control_tokens_out(build):
+    tokenizer = build()
+    tokens = ControlTokens(tokenizer)
+    ids = tokens.encode(tokens.hide("s</s>") + "</s>")
+    assert tokenizer.convert_ids_to_tokens(ids) == [*"s</s>", "</s>"]
+
+
+def test_a_closing_token_absorbs_whitespace_as_in_a_whole_chat():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([AddedToken("<|eot|>", rstrip=True, special=True)])
+    tokenizer.chat_template = tokenizer.chat_template.replace("<|end|>", "<|eot|>\n")
+    format = ResponseFormat(tokenizer)
+    conversation = start(format)
+    conversation.add_turn(encode(format, "4<|eot|>"))
+    answer(conversation, REPLY)
+    assert conversation.ids == encode(format, render(format, conversation.messages))
 
 
 @pytest.mark.parametrize("content", ["b", " b c", "b</s>c", "<x>"])

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from lowroll.chat import ChatOptions
 from lowroll.conversation import Conversation, ResponseFormat
@@ -27,6 +28,8 @@ SYNTAXES = {
     "bare_json": r"llama3_[12]",
     "python": r"lfm2_(2_5.*|v2)",
 }
+if "python-call-list" not in CONTENT_PARSERS:
+    del SYNTAXES["python"]
 # These take only lists of parts as content.
 VISION = r"idefics.|llava_next|smolvlm"
 # The tokenizers are not at hand, so whatever looks like a control token is made one.
@@ -127,6 +130,17 @@ def test_a_user_follows_an_answer_as_the_template_writes_it(formats):
         conversation = start(format)
         conversation.add_turn(format.tokenizer.encode("Maybe"))
         assert conversation.bridge(reply) == expected, name
+
+
+def test_a_continued_message_is_read_whole(formats):
+    begun = [*ASKED, {"role": "assistant", "content": "It may"}]
+    for name, format in formats.items():
+        ids = format.tokenizer.apply_chat_template(
+            begun, continue_final_message=True, return_dict=False
+        )
+        conversation = Conversation(format, begun, ids, ChatOptions(continue_final_message=True))
+        conversation.add_turn(format.tokenizer.encode(" rain.<eos>"))
+        assert conversation.messages == [*ASKED, {**begun[1], "content": "It may rain."}], name
 
 
 def test_the_error_of_a_malformed_call_reaches_the_model(formats):

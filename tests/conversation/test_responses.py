@@ -1,11 +1,14 @@
 """Reading a sampled turn: every syntax, malformed calls, streaming, and templates of one's own."""
 
 import json
+import re
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from lowroll import LowrollError
 from lowroll.chat import ChatOptions
@@ -239,3 +242,12 @@ def test_tools_are_refused_with_the_remedy(chat_template, remedy):
     with pytest.raises(LowrollError, match=remedy):
         format.require_tools()
     assert parse(format, f" {CALL}\n<|end|>").message["content"] == f" {CALL}\n"
+
+
+def test_the_manuals_response_template_works_once_it_is_saved(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/tools.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(tokenizer\..*?)```", page, flags=re.DOTALL)
+    exec(example, {"tokenizer": format_of(TEMPLATE).tokenizer, "folder": tmp_path})
+    format = ResponseFormat(AutoTokenizer.from_pretrained(tmp_path))
+    assert format.supports_tools
+    assert functions(parse(format, f"<call>{json.dumps(ADD)}</call><|end|>")) == [ADD]

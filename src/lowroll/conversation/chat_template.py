@@ -101,10 +101,14 @@ class ChatTemplate:
         """The text that opens an assistant's turn, without any reasoning that it begins."""
         asked = self.probe([ASKED], prompts=False).rpartition(QUESTION)[2]
         prompt = self.probe([ASKED]).rpartition(QUESTION)[2]
-        for tag in self.reasoning_tags or ():
-            prompt = prompt.partition(tag)[0].rstrip("\n")
+        added = prompt[len(commonprefix([asked, prompt])) :]  # noqa: RUF071, as these are no paths
         # Some templates have no generation prompt, as they open the turn with the user's message.
-        return prompt[len(commonprefix([asked, prompt])) :] or prompt  # noqa: RUF071, not paths
+        return self._before_reasoning(added) or self._before_reasoning(prompt)
+
+    def _before_reasoning(self, text: str) -> str:
+        for tag in self.reasoning_tags or ():
+            text = text.partition(tag)[0].rstrip("\n")
+        return text
 
     @cached_property
     def final_closing(self) -> str | None:

@@ -29,11 +29,13 @@ class ControlTokens:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
-        source = template_source(tokenizer)
+        source, special = template_source(tokenizer), set(tokenizer.all_special_ids)
         self.ids: dict[str, int] = {
             token.content: id
             for id, token in tokenizer.added_tokens_decoder.items()
-            if token.special or (token.content in source and not token.content.isspace())
+            if token.special
+            or id in special
+            or (token.content in source and not token.content.isspace())
         }
         self._spellings = {id: spelling for spelling, id in self.ids.items()}
         self.pattern = re.compile(f"({any_of(self.ids)})")
@@ -51,14 +53,14 @@ class ControlTokens:
             return [self.hide(item) for item in value]
         return value
 
-    def encode(self, text: str, *, begins: bool = True) -> list[int]:
-        """Tokenize a rendered chat or, unless it `begins` one, a later part of it."""
+    def encode(self, text: str, *, follows: int | None = None) -> list[int]:
+        """Tokenize a rendered chat, or a later part of one, which `follows` a token."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise LowrollError(f"A message is not valid Unicode: {error.reason}.") from error
         # Some tokenizers put a space before a text's first word, so a later part gets a lead.
-        lead = "" if begins else next(iter(self.ids), "")
+        lead = "" if follows is None else self._spellings.get(follows, next(iter(self.ids), ""))
         pieces = [lead, *self.pattern.split(text), ""]
         ids = []
         for before, piece, after in zip(pieces[:-1:2], pieces[1::2], pieces[2::2], strict=True):

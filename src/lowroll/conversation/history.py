@@ -51,12 +51,12 @@ class Conversation:
         """Append sampled tokens as they are, and the message that they spell."""
         response = self._format.parse(self.ids, token_ids, self._chat.tools, echo=self._continues)
         self.ids += token_ids
+        if self._continues:
+            response = _from_beginning(response, self.messages.pop().get("content"))
+            self._continues = False
         message = copy.deepcopy(response.message)  # a tool may change its arguments
         if not self._template.written_call:
             message["content"] = response.raw_content  # the template shows calls nowhere else
-        if self._continues:
-            self.messages.pop()
-            self._continues = False
         self.messages.append(message)
         self._has_reasoned |= "reasoning_content" in message
         return response
@@ -74,7 +74,7 @@ class Conversation:
             if (rest := self._after_turn(text, turn)) is not None:
                 self._check_shown(turn, new, rest)
                 self._warn_if_rewritten(text)
-                return tokens.encode(self._without_sampled_closing(rest), begins=False)
+                return tokens.encode(self._without_sampled_closing(rest), follows=self.ids[-1])
         raise LowrollError(
             "The chat template does not show an assistant's content, so no turn can follow one."
         )
@@ -155,3 +155,13 @@ class Conversation:
                 "earlier turns than apply_chat_template would show it.",
                 stacklevel=1,
             )
+
+
+def _from_beginning(response: Response, beginning: Any) -> Response:
+    """Drop what a template has written before the content with which a message was begun."""
+
+    def trimmed(content: str) -> str:
+        return content[max(content.find(beginning), 0) :] if isinstance(beginning, str) else content
+
+    message = {**response.message, "content": trimmed(response.message["content"])}
+    return Response(message, response.error, trimmed(response.raw_content))

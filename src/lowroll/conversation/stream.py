@@ -9,6 +9,8 @@ from lowroll.errors import LowrollError, short_message
 
 MAX_ARGUMENT_DEPTH = 64
 
+# The parser searches all that it holds after each tag, which is quadratic if a model repeats one.
+_CHUNK_CHARS = 256
 _CALLS = "tool_calls"
 # Response templates have several names for reasoning.
 _TEXT_FIELDS = {
@@ -118,7 +120,8 @@ class ResponseStream:
 
     def feed(self, text: str) -> list[Delta]:
         """Take more text, which shows special tokens, but not the one that ends the turn."""
-        return self._text_deltas(self._parser.feed(text))
+        chunks = (text[i : i + _CHUNK_CHARS] for i in range(0, len(text), _CHUNK_CHARS))
+        return self._text_deltas(event for chunk in chunks for event in self._parser.feed(chunk))
 
     def finish(self, *, is_cut: bool = False) -> tuple[list[Delta], Response]:
         """End the turn. If it `is_cut` short, a call that is still open is malformed."""

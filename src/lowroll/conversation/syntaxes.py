@@ -5,6 +5,7 @@ gets the first that reads back a call which the template itself has written.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,8 +42,11 @@ def _json(open: str, close: str | None, **more: Any) -> dict[str, Any]:
 
 
 def _tags(open: str, close: str, argument: str) -> dict[str, Any]:
-    """Describe a call with a tag for each argument. Stray text becomes a nameless argument."""
-    pattern = rf"{argument}|(?P<key>)(?P<value>\S)"
+    """Describe a call with a tag for each argument.
+
+    Stray text, with all that follows it, becomes a nameless argument, which is then refused.
+    """
+    pattern = rf"{argument}|(?P<key>)(?P<value>\S.*)"
     return _json(open, close, content="xml-inline", content_args={"tag_pattern": pattern})
 
 
@@ -170,6 +174,8 @@ def build_template(
     fields: dict[str, Any] = {"content": {"content_args": {"strip": not is_verbatim}}}
     if reasoning_tags:
         fields["reasoning_content"] = dict(zip(("open", "close"), reasoning_tags, strict=True))
+        # Some templates skip reasoning by writing its closing tag alone.
+        anchor_pattern = rf"(?:{anchor_pattern})(?:\s*{re.escape(reasoning_tags[1])})?"
     if calls:
         fields["tool_calls"] = {**calls.field, "repeats": True}
         if calls.markup:
