@@ -3,10 +3,8 @@
 import asyncio
 import json
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import httpx2
 import pytest
@@ -17,7 +15,7 @@ from lowroll.engine import core_of
 from lowroll.engine.requests import ControlRequest
 
 import tiny
-from serving import choices_of, eventually, served
+from serving import choices_of, eventually, serve_command, served
 
 USER = {"role": "user", "content": "a"}
 
@@ -159,18 +157,6 @@ def test_ctrl_c_during_a_sync_reaches_the_thread_that_drives_the_engine(engine):
     with pytest.raises(KeyboardInterrupt):
         core_of(engine).step()
     assert isinstance(request.error, LowrollError)
-
-
-@contextmanager
-def serve_command(model):
-    """Run `lowroll serve` on a free port, and yield its process and its URL."""
-    arguments = [sys.executable, "-m", "lowroll", "serve", model, "--port", "0"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            announcement = next(line for line in server.stderr if line.startswith("Serving"))
-            yield server, announcement.split()[-1]
-        finally:
-            server.kill()
 
 
 @pytest.mark.slow

@@ -3,8 +3,6 @@
 import json
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -214,6 +212,8 @@ def test_refusals_have_openais_shape(http, body, status, param, message):
         ),
         ("/v1/embeddings", b"{}", 404),
         ("/weights", b"", 403),
+        ("/pause", b"", 403),
+        ("/resume", b"", 403),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -248,7 +248,15 @@ def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_it(http, engine
 def test_the_key_guards_every_route_but_health(engine):
     with serving.served(engine, api_key="secret") as url, http_client(url) as http:
         assert http.get("/health").status_code == 200
-        for path in ("/v1/models", "/metrics", "/weights", "/weights/plan", "/tokenize", "/x"):
+        for path in (
+            "/v1/models",
+            "/metrics",
+            "/weights",
+            "/weights/plan",
+            "/tokenize",
+            "/pause",
+            "/x",
+        ):
             for headers in (
                 {},
                 {"Authorization": "Bearer secre"},
@@ -290,18 +298,13 @@ def test_a_port_in_use_is_refused_before_the_model_is_looked_for(command, http):
 
 @pytest.mark.slow
 def test_the_command_serves_on_loopback_and_sigterm_drains(saved):
-    arguments = [sys.executable, "-m", "lowroll", "serve", saved("granitemoe"), "--port", "0"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
-            assert url.startswith("http://127.0.0.1:")
-            signals = iter([signal.SIGTERM])
-            (rollout,) = lowroll.connect(url).generate(
-                [[1]],
-                max_tokens=400,
-                ignore_eos=True,
-                progress=lambda _: [server.send_signal(s) for s in signals],
-            )
-            assert (len(rollout.token_ids), server.wait(60)) == (400, 0)
-        finally:
-            server.kill()
+    with serving.serve_command(saved("granitemoe")) as (server, url):
+        assert url.startswith("http://127.0.0.1:")
+        signals = iter([signal.SIGTERM])
+        (rollout,) = lowroll.connect(url).generate(
+            [[1]],
+            max_tokens=400,
+            ignore_eos=True,
+            progress=lambda _: [server.send_signal(s) for s in signals],
+        )
+        assert (len(rollout.token_ids), server.wait(60)) == (400, 0)

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -30,6 +31,18 @@ def served(engine, **settings):
         finally:
             server.drain()
             thread.join(60)
+
+
+@contextmanager
+def serve_command(model):
+    """Run `lowroll serve` on a free port, and yield its process and its URL."""
+    arguments = [sys.executable, "-m", "lowroll", "serve", model, "--port", "0"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            announcement = next(line for line in server.stderr if line.startswith("Serving"))
+            yield server, announcement.split()[-1]
+        finally:
+            server.kill()
 
 
 @contextmanager
@@ -74,14 +87,19 @@ def post_head(path, content_type, size):
     return "\r\n".join([*lines, "", ""]).encode()
 
 
-def choices_of(http, path, body):
-    """Return each choice's text and the lists in its logprobs, joined over a stream's chunks."""
+def chunks_of(http, path, body):
+    """Return a reply's one document, or those of its stream."""
     response = http.post(path, json=body)
     assert response.status_code == 200, response.text
     events = response.text.split("\n\n")[:-2] if body.get("stream") else [response.text]
+    return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def choices_of(http, path, body):
+    """Return each choice's text and the lists in its logprobs, joined over a stream's chunks."""
     choices = {}
-    for event in events:
-        for chunk in json.loads(event.removeprefix("data: "))["choices"]:
+    for document in chunks_of(http, path, body):
+        for chunk in document["choices"]:
             message = chunk.get("message") or chunk.get("delta") or {"content": chunk["text"]}
             choice = choices.setdefault(chunk["index"], {})
             for name, more in {"text": message["content"], **(chunk["logprobs"] or {})}.items():
