@@ -93,7 +93,7 @@ def test_ids_decode_to_what_a_real_template_gives(name, turns):
 def test_granite_calls_tools_in_its_own_way():
     format = real_format(GRANITE)
     conversation = start(format)
-    written = f"<|tool_call|>{json.dumps([ADD, ADD])}"
+    written = f"<tool_call>{json.dumps([ADD, ADD])}"
     response = conversation.add_turn(encode(format, written + "<|end_of_text|>"))
     calls = [{"type": "function", "function": ADD}] * 2
     assert response.message == {"role": "assistant", "content": "", "tool_calls": calls}
@@ -248,6 +248,7 @@ def test_a_tokenizer_that_begins_a_text_with_a_space_adds_none(content):
     ("message", "cause"),
     [
         ({"role": "user", "content": "\ud800"}, "not valid Unicode"),
+        ({**REPLY[0], "extra": json.loads("[" * 100 + "]" * 100)}, "more than 100 levels"),
         ({"role": "user", "content": 3}, "do not fit the chat template"),
         ({"role": "tool", "content": "3"}, "leaves out a message with the role 'tool'"),
     ],

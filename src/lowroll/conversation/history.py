@@ -16,8 +16,10 @@ from lowroll.conversation.chat_template import (
     Message,
 )
 from lowroll.conversation.response_format import ResponseFormat
-from lowroll.conversation.stream import Response
+from lowroll.conversation.stream import Response, exceeds_depth
 from lowroll.errors import LowrollError
+
+MAX_MESSAGE_DEPTH = 100
 
 
 class Conversation:
@@ -67,6 +69,8 @@ class Conversation:
         The messages are rendered after a stand-in for the history, so the cost does not grow with
         it, and it does not matter how the template would rewrite it. Nothing is changed.
         """
+        if any(exceeds_depth(message, MAX_MESSAGE_DEPTH) for message in messages):
+            raise LowrollError(f"A message is nested more than {MAX_MESSAGE_DEPTH} levels deep.")
         tokens = self._template.control_tokens
         new = tokens.hide(messages)
         for turn in self._stand_ins():

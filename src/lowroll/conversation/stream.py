@@ -194,7 +194,7 @@ def _checked_call(call: Any) -> dict[str, Any]:
     arguments = function.get("arguments", {} if len(function) == 1 else None)
     if not isinstance(arguments, dict) or "" in arguments:
         raise ValueError("its arguments are not pairs of a name and a value.")
-    if _exceeds_depth(arguments, MAX_ARGUMENT_DEPTH):
+    if exceeds_depth(arguments, MAX_ARGUMENT_DEPTH):
         raise RecursionError
     checked = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
     checked |= {"type": "function", "function": {"name": name, "arguments": arguments}}
@@ -202,11 +202,12 @@ def _checked_call(call: Any) -> dict[str, Any]:
     return checked
 
 
-def _exceeds_depth(value: Any, depth: int) -> bool:
-    if not isinstance(value, dict | list):
+def exceeds_depth(value: Any, depth: int) -> bool:
+    """Tell whether lists and dictionaries are nested more than `depth` levels deep."""
+    if not isinstance(value, Mapping | list | tuple):
         return False
-    items = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_exceeds_depth(item, depth - 1) for item in items)
+    items = value.values() if isinstance(value, Mapping) else value
+    return depth == 0 or any(exceeds_depth(item, depth - 1) for item in items)
 
 
 def _reason(error: Exception) -> str:

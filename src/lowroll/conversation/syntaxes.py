@@ -56,7 +56,8 @@ def _write_json(functions: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _write_json_list(functions: Sequence[Mapping[str, Any]]) -> str:
-    return "<|tool_call|>" + json.dumps(functions, ensure_ascii=False)
+    # Granite 3.1 writes this plain tag, although its system prompt asks for the special token.
+    return "<tool_call>" + json.dumps(functions, ensure_ascii=False)
 
 
 _EACH = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}
