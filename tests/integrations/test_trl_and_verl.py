@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pyarrow
 import pytest
+import tool_user
 from pyarrow import parquet
 from safetensors.torch import load_file
 
@@ -25,8 +26,10 @@ def trl_runs(saved, tmp_path_factory):
     """The logs of TRL's runs, the messages of its refusals, and the folder that it ran in."""
     folder = tmp_path_factory.mktemp("trl")
     quantized = folders.convert(saved("qwen3_moe"), folder / "quantized", "fp8_block")
+    calling = tool_user.save(folder / "tool_user", max_position_embeddings=128)
     with chdir(folder):
-        output = run_beside(TRL, PEER_PROGRAMS / "trl_steps.py", saved("qwen3_moe"), quantized)
+        models = saved("qwen3_moe"), quantized, calling
+        output = run_beside(TRL, PEER_PROGRAMS / "trl_steps.py", *models)
     return *json.loads(output.rpartition("RESULT ")[2]), folder
 
 
@@ -56,6 +59,16 @@ def test_trl_trains_a_lora_policy_and_resumes_it_to_the_same_bits(trl_runs):
     assert logs["packed, another engine"][0]["rollout_corr/rollout_is_max"] > 1
     for message, cause in zip(refusals, ("Give engine=", "peft_config", "entropies"), strict=True):
         assert cause in message
+
+
+def test_trls_own_tools_and_environments_train_without_a_mismatch(trl_runs):
+    logs, _, _ = trl_runs
+    for row in logs["tools"] + logs["environment"]:
+        assert row["tools/call_frequency"] > 1
+        assert row["tools/failure_frequency"] == 0
+        assert row["rollout_corr/kl"] == row["rollout_corr/k3_kl"] == 0
+        assert 0 < row["grad_norm"] < math.inf
+    assert all(row["rewards/Counter/mean"] > 0 for row in logs["environment"])
 
 
 def test_verl_loads_the_plugin_and_its_engine_carries_our_checkpoint(saved, command, tmp_path):

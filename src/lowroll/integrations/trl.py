@@ -1,6 +1,7 @@
 """TRL's GRPO on lowroll's rollouts, with their mismatch corrected or removed."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from lowroll.engine import Engine, core_of
+from lowroll.engine.text import context_length
 from lowroll.errors import LowrollError, short_list
 from lowroll.integrations.trainer_policy import ReferencePolicy, TrainerPolicy
 from lowroll.offpolicy import correct, mismatch
@@ -144,9 +146,28 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._calls_in_step = 0
         rank = self.accelerator.process_index
         seed = hash((self.args.seed, rank, step, self._calls_in_step)) % 2**63
-        sampling = replace(self._sampling, seed=seed)
-        rollouts = self.engine.generate(prompt_ids, **sampling.document())
+        rollouts = self._sample(prompt_ids, replace(self._sampling, seed=seed))
         return [r.token_ids for r in rollouts], [r.logprobs.tolist() for r in rollouts], None
+
+    def _sample(self, prompts: list[list[int]], sampling: Sampling) -> list[Rollout]:
+        """Sample once for each prompt. In a tool loop, a turn ends where the context is full."""
+        if not self.tools:
+            return self.engine.generate(prompts, **sampling.document())
+        # TRL appends the tools' results to the token that it expects a turn to end with.
+        sampling = replace(sampling, stop_token_ids=tuple(self.eos_token_ids))
+        limit = _max_model_len(self.engine) or context_length(self.model.config.get_text_config())
+        by_room = defaultdict[int, list[int]](list)
+        for index, ids in enumerate(prompts):
+            by_room[max(1, min(sampling.max_tokens, limit - len(ids)))].append(index)
+        rollouts = dict[int, Rollout]()
+        for room, indices in by_room.items():
+            sampled = self.engine.generate(
+                [prompts[index] for index in indices],
+                first_prompt_index=len(rollouts),
+                **replace(sampling, max_tokens=room).document(),
+            )
+            rollouts.update(zip(indices, sampled, strict=True))
+        return [rollouts[index] for index in range(len(prompts))]
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         """Add each token's importance weight to TRL's batch, and log the mismatch."""
@@ -235,6 +256,13 @@ def _is_on_own_engine(policy: LoraPolicy, engine: object, must_be: bool) -> bool
         other = "" if must_be else ", or what lowroll.connect gives"
         raise LowrollError(f"Give engine= the Engine that this lora_policy was made from{other}.")
     return is_own
+
+
+def _max_model_len(engine: Engine | RemoteEngine) -> int | None:
+    """Return the most tokens that an engine takes in a prompt with its sample, if it says."""
+    if isinstance(engine, Engine):
+        return core_of(engine).processor.max_model_len
+    return engine.max_model_len
 
 
 def _refuse(unsupported: Mapping[str, object]) -> None:
