@@ -13,6 +13,7 @@ from pathlib import Path
 import lora
 import psutil
 import pytest
+import tool_user
 import torch
 
 from lowroll import Engine, LowrollError
@@ -140,6 +141,24 @@ def test_ray_with_two_ranks_and_two_replicas_trains_as_one_process_does(train):
     train("ray", *settings, "--ray", "local", "cluster.ranks=2", "cluster.replicas=2")
     assert_alike("ray", "one", 1e-4)
     assert Path("ray/checkpoints/step-000001/adapter/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.long
+def test_ranks_and_replicas_play_the_episodes_of_one_process(train):
+    Path("agent.py").write_text(tool_user.CODE)
+    Path("rows.jsonl").write_text("".join(f'{{"prompt": "Q", "start": {n}}}\n' for n in range(5)))
+    settings = (
+        f"model={tool_user.save(Path('tool_user').resolve())}",
+        "task={prompts = 'rows.jsonl', environment_factory = 'agent.py:Counter'}",
+        *("task.reward=agent.py:doubled", "rollout.max_turns=3", "samples=15"),
+    )
+    train("one", *settings)
+    train("ranks", *settings, ranks=2)
+    train("ray", *settings, "--ray", "local", "cluster.replicas=2")
+    for run in ("ranks", "ray"):
+        assert_alike(run, "one", 1e-4)
+        logs = (Path(name, "samples/step-000001.jsonl").read_text() for name in (run, "one"))
+        assert len(set(logs)) == 1
 
 
 @pytest.mark.long

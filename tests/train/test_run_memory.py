@@ -24,7 +24,7 @@ def test_the_cache_shrinks_to_leave_the_trainer_room_and_is_counted(saved, tmp_p
         rollout = {{prompts = 16, n = 8, max_tokens = 8000}}
     """)
     config = config_loader.load_config(tmp_path / "run.toml")
-    task = SimpleNamespace(problems=[SimpleNamespace(ids=[1] * 100)], held_out=[])
+    task = SimpleNamespace(problems=[SimpleNamespace(ids=[1] * 100)], held_out=[], max_length=None)
     plan = lowroll.plan(config.model, "fp8_block")
     wanted = 17 * 100 + 128 * 8032
     assert tokens_with(MIB) == wanted  # on the CPU, pages take memory only once they are used
@@ -38,3 +38,5 @@ def test_the_cache_shrinks_to_leave_the_trainer_room_and_is_counted(saved, tmp_p
     assert tokens_with(taken + 509 * budget.page_bytes) == 8132
     with pytest.raises(lowroll.LowrollError, match=r"training .* or rollout\.max_tokens"):
         tokens_with(taken + 508 * budget.page_bytes)
+    task.max_length = 20_000  # which an episode may reach, however small the cache is
+    assert tokens_with(taken + 2000 * budget.page_bytes) == 20_032

@@ -147,7 +147,7 @@ def test_a_30b_model_is_let_into_24_gb_unless_its_adapters_are_too_large(shared,
     monkeypatch.setattr(memory, "available_on", lambda device: 24 * 10**9)
     plan = models.checked_plan(config, Ranks())
     monkeypatch.setattr(run_memory, "resolve_device", lambda name: torch.device("meta"))
-    task = SimpleNamespace(problems=[SimpleNamespace(ids=[1] * 200)], held_out=[])
+    task = SimpleNamespace(problems=[SimpleNamespace(ids=[1] * 200)], held_out=[], max_length=None)
     assert run_memory.kv_cache_tokens(config, task, plan, 1) >= 4096
     for changes, remedy in [
         ({"lora.targets": ["experts"]}, "lower lora.rank"),

@@ -12,13 +12,14 @@ SETTINGS = {
     "task": (
         "name data largest=99 prompts eval_prompts column answer_column raw=false "
         "filter_overlong_prompts=false chat_template_kwargs continue_final_message=false reward "
-        "reward_weights reward_kwargs reward_workers=8 reward_timeout=300 reward_on_timeout"
+        "reward_weights reward_kwargs reward_workers=8 reward_timeout=300 reward_on_timeout "
+        "tools environment environment_factory"
     ),
     "rollout": (
         "format=fp8_block activations keep quantize_router=false quantize_head=false "
         "kv_format=bf16 prompts=8 n=8 max_tokens=128 temperature=1 top_p=1 top_k=0 stop "
-        "skip_special_tokens=true url served_model sync_folder transport colocate=false tolerance "
-        "staleness=0"
+        "skip_special_tokens=true max_turns=8 max_length tool_timeout=60 max_tool_output=10000 "
+        "url served_model sync_folder transport colocate=false tolerance staleness=0"
     ),
     "mismatch": (
         "handling=tis bypass=false loss_type=ppo_clip rollout_is=token rollout_is_threshold=2 "
@@ -44,6 +45,8 @@ SETTINGS = {
 _CHOICES = {
     "task.name": "gsm8k or arithmetic. For your own, give task.prompts=FILE and "
     "task.reward=file.py:function.",
+    "task.tools": "file.py:function, or a list of them. task.environment names a class with "
+    "step(message), and task.environment_factory one in TRL's convention.",
     "rollout.format": f"{FORMATS}, bf16, a plan's .json, or stored, which is the default for a "
     "quantized model.",
     "rollout.activations": ACTIVATIONS,

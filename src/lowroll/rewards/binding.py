@@ -1,7 +1,8 @@
 """Binding a reward function: deciding which value each of its parameters is given.
 
 A value is named as a column is, or else `prompt`, `solution_str` (the sample's text),
-`completion_ids` or `ANSWER`. An "offer" maps the name of a parameter to the name of its value.
+`completion_ids`, or by one of the constants below. An "offer" maps the name of a parameter to the
+name of its value.
 """
 
 import warnings
@@ -16,11 +17,14 @@ from lowroll.rewards.forms import FORMS_HINT, LOWROLL_PARAMS, Call, RewardInput,
 
 ANSWER = "<answer>"
 """The name of the value that lowroll's form takes for its answer, in which numbers are text."""
+MESSAGES = "<messages>"
+"""The name of an episode's whole conversation. Only a task of episodes lists it as a column."""
+ENVIRONMENT = "<environment>"
+"""The name of an episode's environment, which only a task with environments lists."""
+_TRANSCRIPT = "<transcript>"  # verl's text, which runs over all of an episode's turns
 
 _TRL_LOGGERS = ("log_extra", "log_metric")
 _COMPLETION_NAMES = ("text", "completion", "response", "output", "model_output", "prediction")
-# verl adds these to every row's extra_info. A prompt and its reply are two turns.
-_VERL_EXTRA_INFO: dict[str, Any] = {"num_turns": 2, "rollout_reward_scores": {}}
 
 
 @dataclass(frozen=True)
@@ -58,16 +62,25 @@ class Binding:
         return Call(args, {key: self._value(sample, name) for key, name in self.keywords.items()})
 
     def _value(self, sample: RewardInput, name: str) -> Any:
+        if episode := sample.episode:
+            known = {MESSAGES: episode.opening + episode.replies, ENVIRONMENT: episode.environment}
+            known[_TRANSCRIPT] = episode.transcript
+            if self.is_trl:
+                known |= {"prompt": episode.opening, "solution_str": episode.replies}
+            if name in known:
+                return known[name]
         if name == "prompt":
             return sample.prompt
         if name == "completion_ids":
             return sample.token_ids
-        if name == "solution_str":
+        if name in ("solution_str", _TRANSCRIPT):
             as_chat = self.is_trl and not isinstance(sample.prompt, str)
             return [{"role": "assistant", "content": sample.text}] if as_chat else sample.text
         value = sample.values.get(name)
         if name == "extra_info" and not self.is_trl and isinstance(value, dict | None):
-            return _VERL_EXTRA_INFO | (value or {})
+            # verl adds these to every row's. It counts a prompt and its reply as two turns.
+            replies = sum(m["role"] == "assistant" for m in episode.replies) if episode else 1
+            return {"num_turns": 2 * replies, "rollout_reward_scores": {}} | (value or {})
         return "unknown" if name == "data_source" and value is None else value
 
 
@@ -77,8 +90,9 @@ def bind(
     """Decide how to call a function, or refuse it. Any further parameter is given its column."""
     params = set(signature.named)
     # These are the offers of the file's columns, of verl's form and of lowroll's.
-    data = {column: column for column in columns if column != ANSWER}
+    data = _column_offer(columns, is_trl=bool(params.intersection(forms.TRL_PARAMS)))
     verl = {key: key for key in forms.VERL_PARAMS if key != "ground_truth" or key in columns}
+    verl["solution_str"] = _TRANSCRIPT
     answer = "answer" if "answer" in columns and not answer_column else ANSWER
     ours = {"prompt": "prompt", "text": "solution_str", "answer": answer}
 
@@ -89,6 +103,8 @@ def bind(
     elif params.intersection(forms.VERL_BATCH_PARAMS):
         plurals = {f"{key}s": value for key, value in verl.items()}
         binding = Binding((), _accepted(signature, data | plurals), is_batch=True)
+    elif _takes_episode(signature, data):
+        binding = Binding((), _accepted(signature, data | verl | ours))
     elif _is_positional(signature, data, answer_column):
         binding = _bind_positional(name, signature, data, verl, answer_column)
     elif "solution_str" in params or (signature.has_kwargs and params & {*forms.VERL_PARAMS}):
@@ -117,6 +133,16 @@ def bind(
     return binding
 
 
+def _column_offer(columns: Collection[str], is_trl: bool) -> dict[str, str]:
+    """Offer each column under its name. An episode's conversation replaces a column `messages`."""
+    offer = {column: column for column in columns if column not in (ANSWER, MESSAGES, ENVIRONMENT)}
+    if MESSAGES in columns:
+        offer["messages"] = MESSAGES
+    if ENVIRONMENT in columns:
+        offer.setdefault("environments" if is_trl else "environment", ENVIRONMENT)
+    return offer
+
+
 def _accepted(signature: RewardSignature, offer: Mapping[str, str]) -> dict[str, str]:
     """Return the part of an offer that a function takes.
 
@@ -124,6 +150,13 @@ def _accepted(signature: RewardSignature, offer: Mapping[str, str]) -> dict[str,
     """
     settings = set(signature.settings) - forms.KNOWN_PARAMS
     return {k: value for k, value in offer.items() if signature.accepts(k) and k not in settings}
+
+
+def _takes_episode(signature: RewardSignature, offer: Mapping[str, str]) -> bool:
+    """Tell whether a function names an episode's values where the sample would go by position."""
+    first = signature.positional[:3]
+    names = first if len(first) == 3 else signature.named
+    return any(offer.get(name) in (MESSAGES, ENVIRONMENT) for name in names)
 
 
 def _is_positional(

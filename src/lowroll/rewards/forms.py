@@ -33,6 +33,23 @@ Outcome = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
+class EpisodeInput:
+    """What a reward can see of an episode, beyond its last turn's text.
+
+    Attributes:
+        opening: the messages that it began with.
+        replies: all later ones, the model's and the environment's.
+        transcript: the decoded tokens of those.
+        environment: a `Snapshot` of its environment at the end, if a reward takes that.
+    """
+
+    opening: list[dict[str, Any]]
+    replies: list[dict[str, Any]]
+    transcript: str
+    environment: object = None
+
+
+@dataclass(frozen=True, slots=True)
 class RewardInput:
     """A sample as a reward sees it. `values` holds its row's columns, and `where` its location."""
 
@@ -41,6 +58,7 @@ class RewardInput:
     token_ids: list[int]
     values: Mapping[str, Any]
     where: str | None = None
+    episode: EpisodeInput | None = None
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,9 @@ class RewardColumns:
     required: set[str]
     optional: set[str] = field(default_factory=set)
 
+    def __or__(self, other: "RewardColumns") -> "RewardColumns":
+        return RewardColumns(self.required | other.required, self.optional | other.optional)
+
 
 class Reward(Protocol):
     """The interface of a reward, as training and evaluation use it."""

@@ -7,7 +7,6 @@ thread, where it may use signals, as math-verify does.
 
 import asyncio
 import faulthandler
-import importlib.util
 import inspect
 import json
 import os
@@ -19,15 +18,14 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 from numbers import Real
-from pathlib import Path
 from statistics import fmean
-from types import ModuleType
 from typing import Any
 
 from lowroll.errors import short_message
 from lowroll.rewards.forms import KNOWN_PARAMS, Call, Outcome, RewardSignature
+from lowroll.utils.importing import import_object
 
 Function = Callable[..., Any]
 
@@ -73,7 +71,7 @@ def _watch_parent(parent_pid: int) -> None:
 
 def _load_reward(name: str, options: Mapping[str, Any]) -> tuple[Function, dict[str, Any]]:
     """Return the function with those of the options that it takes, and a description of it."""
-    function = _import_object(name)
+    function = import_object(name)
     signature = RewardSignature.from_callable(function)
     taken = {key: value for key, value in options.items() if signature.accepts(key)}
     if _is_factory(function, signature, taken):
@@ -83,25 +81,6 @@ def _load_reward(name: str, options: Mapping[str, Any]) -> tuple[Function, dict[
         function = partial(function, **taken)
         signature = signature.without(taken)
     return function, {"signature": vars(signature), "options": list(taken)}
-
-
-def _import_object(name: str) -> Any:
-    """Import `package.module:function`, or `file.py:function`."""
-    source, _, attribute = name.rpartition(":" if ":" in name else ".")
-    file = Path(source).expanduser()
-    # It can import its neighbours, as under `python file.py` and `python -m module`.
-    sys.path.append(str(file.resolve().parent if source.endswith(".py") else Path.cwd()))
-    if source.endswith(".py"):
-        # Under its own name, its functions can be pickled for a pool of processes of its own.
-        spec = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
-        is_importable = spec and spec.origin == str(file.resolve())
-        module = ModuleType(file.stem if is_importable else "lowroll_reward")
-        sys.modules[module.__name__] = module
-        module.__file__ = str(file)
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    else:
-        module = importlib.import_module(source)
-    return reduce(getattr, attribute.split("."), module)
 
 
 def _is_factory(function: Function, signature: RewardSignature, options: Collection[str]) -> bool:

@@ -3,24 +3,31 @@
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from lowroll.chat import ChatOptions
 from lowroll.engine.text import PromptTooLong
 from lowroll.errors import LowrollError
 from lowroll.rewards.binding import ANSWER
 from lowroll.rewards.forms import RewardInput
-from lowroll.rewards.scoring import Reward, RewardColumns
+from lowroll.rewards.scoring import RewardColumns
 from lowroll.tasks.encoding import PromptEncoder
 from lowroll.tasks.readers.prompts import Row, parse_rows, read_table
 
 ColumnReaders = dict[str, Callable[[], list[Any]]]
 
 _GROUND_TRUTH = "reward_model.ground_truth"
+
+
+class TakesColumns(Protocol):
+    """A reward, or anything else that is given some of each row's values."""
+
+    def bind(self, columns: Collection[str], answer_column: str | None) -> RewardColumns:
+        """Say which of a task's columns it takes, or refuse."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +113,7 @@ def built_in_dataset(
 
 
 def bind_problems(
-    datasets: Sequence[Dataset], reward: Reward, answer_column: str | None
+    datasets: Sequence[Dataset], reward: TakesColumns, answer_column: str | None
 ) -> list[list[Problem]]:
     """Bind the reward, and list each dataset's problems. A column that one lacks is None there."""
     columns = dict.fromkeys(name for each in datasets for name in each.columns)

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from lowroll.chat import ChatOptions
+from lowroll.episodes.limits import MAX_TURNS, Limits
 from lowroll.errors import LowrollError, check_choice
 from lowroll.formats import activations_for, scheme_for
 from lowroll.kernels import KV_FORMATS
@@ -67,7 +68,7 @@ class ConfigSection(BaseModel):
 
 
 class TaskConfig(ConfigSection):
-    """The section `[task]`: the prompts and their reward."""
+    """The section `[task]`: the prompts, their reward, and any tools or environment."""
 
     name: Literal["gsm8k", "arithmetic"] | None = None
     data: NonEmptyStr | None = None
@@ -86,6 +87,19 @@ class TaskConfig(ConfigSection):
     reward_workers: Annotated[int, Field(ge=1, le=1024)] = DEFAULT_WORKERS
     reward_timeout: Annotated[float, Field(gt=0, le=86_400)] = DEFAULT_TIMEOUT_SECONDS
     reward_on_timeout: float | None = None
+    tools: StrList = []
+    environment: NonEmptyStr | None = None
+    environment_factory: NonEmptyStr | None = None
+
+    @property
+    def has_environments(self) -> bool:
+        """True if each episode has an object of its own, which may also score it."""
+        return bool(self.environment or self.environment_factory)
+
+    @property
+    def has_episodes(self) -> bool:
+        """True if tools or an environment answer the model, so that a sample has several turns."""
+        return bool(self.tools) or self.has_environments
 
     @property
     def chat(self) -> ChatOptions:
@@ -95,14 +109,23 @@ class TaskConfig(ConfigSection):
         )
 
     def model_post_init(self, context: object) -> None:
-        if (self.name is None) == (self.prompts is None):
+        if (self.name and self.prompts) or not (
+            self.name or self.prompts or self.environment_factory
+        ):
             raise LowrollError("Give either task.name (gsm8k or arithmetic) or task.prompts.")
-        if self.prompts and not self.reward:
+        if self.prompts and not (self.reward or self.has_environments):
             raise LowrollError("task.prompts needs a task.reward, such as 'rewards.py:score'.")
-        if self.name and (self.eval_prompts or self.column or self.answer_column):
+        if not self.prompts and (self.eval_prompts or self.column or self.answer_column):
             raise LowrollError("task.eval_prompts and the columns go with task.prompts.")
         if not self.reward and (self.reward_weights or self.reward_kwargs):
             raise LowrollError("task.reward_weights and task.reward_kwargs go with task.reward.")
+        if self.environment and self.environment_factory:
+            raise LowrollError("Give either task.environment or task.environment_factory.")
+        if self.has_episodes and (self.raw or self.continue_final_message):
+            raise LowrollError(
+                "Tools and environments answer whole turns of a chat, so they take neither "
+                "task.raw nor task.continue_final_message."
+            )
         ChatOptions(chat_template_kwargs=self.chat_template_kwargs)  # which validates them
 
 
@@ -123,6 +146,10 @@ class RolloutConfig(ConfigSection):
     top_k: int = 0
     stop: StrList = []
     skip_special_tokens: bool = True
+    max_turns: Annotated[int, Field(ge=1, le=MAX_TURNS)] = Limits.max_turns
+    max_length: PositiveInt | None = None
+    tool_timeout: Annotated[float, Field(gt=0, le=86_400)] = Limits.timeout
+    max_tool_output: PositiveInt = Limits.max_tool_output
     url: StrList = []
     served_model: NonEmptyStr | None = None
     sync_folder: NonEmptyStr | None = None
@@ -156,6 +183,12 @@ class RolloutConfig(ConfigSection):
             activations_for(scheme_for(format), self.activations)
         check_choice("kv_format", self.kv_format, KV_FORMATS)
         make_sampling(seed=0, **self.sampling)  # which validates them
+
+
+EPISODE_DEFAULTS = RolloutConfig().model_dump(
+    include={"max_turns", "max_length", "tool_timeout", "max_tool_output"}
+)
+"""The defaults of the keys of `[rollout]` that only a task with tools or an environment takes."""
 
 
 class MismatchConfig(ConfigSection):
@@ -339,6 +372,11 @@ class Config(ConfigSection):
         return bool(self.rollout.url or self.cluster.ray)
 
     @property
+    def max_sampled_tokens(self) -> int:
+        """The most tokens that are sampled for one rollout, over all its turns."""
+        return self.rollout.max_tokens * (self.rollout.max_turns if self.task.has_episodes else 1)
+
+    @property
     def is_exact(self) -> bool:
         """True if the policy's logprobs at the start of a step are known to be the engine's.
 
@@ -388,6 +426,11 @@ class Config(ConfigSection):
                 "Score centering and mismatch.loss_type = 'reinforce' are losses of their own, so "
                 f"they do not go with grpo.loss_mode = '{self.grpo.loss_mode}'."
             )
+        for key, default in EPISODE_DEFAULTS.items():
+            if getattr(self.rollout, key) != default and not self.task.has_episodes:
+                raise LowrollError(
+                    f"rollout.{key} needs task.tools, task.environment or task.environment_factory."
+                )
         if self.rollout.staleness and (self.is_exact or not self.samples_elsewhere):
             raise LowrollError("rollout.staleness needs rollout.url or --ray, and is never exact.")
         if self.rollout.colocate and (self.rollout.staleness or not self.rollout.url):

@@ -93,7 +93,7 @@ class Run:
         config = self.config
         step = self.global_step + 1
         metrics: Metrics = {STEP: step}
-        total_tokens = config.rollout.prompts * config.rollout.n * config.rollout.max_tokens
+        total_tokens = config.rollout.prompts * config.rollout.n * config.max_sampled_tokens
         started = time.perf_counter()
 
         with self._timed(metrics, "gen", "Sampling", total_tokens):
@@ -165,7 +165,7 @@ class Run:
     def _evaluate(self, step: int) -> Metrics:
         """Sample the held-out prompts, and return their rewards and the time taken."""
         metrics = Metrics()
-        total_tokens = len(self.task.held_out) * self.config.eval.n * self.config.rollout.max_tokens
+        total_tokens = len(self.task.held_out) * self.config.eval.n * self.config.max_sampled_tokens
         with self._timed(metrics, "testing", "Evaluating", total_tokens):
             metrics |= self._rollouts.evaluate(step)
         return metrics

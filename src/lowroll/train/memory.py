@@ -20,6 +20,7 @@ from lowroll.weights.lora import factor_shapes, lora_targets
 _LAYER_ACTIVATIONS = 60  # the fp32 values that a token leaves in a layer, in hidden sizes
 _MAX_BATCH_TOKENS, _MAX_SEQUENCES = 512, 128  # the engine's defaults
 _EXACT_ACTIVATIONS = 10  # as `_LAYER_ACTIVATIONS`, on the engine's kernels
+_USUAL_ANSWER_TOKENS = 64  # what tools or an environment add to a turn
 _FP32 = torch.float32.itemsize
 
 
@@ -52,7 +53,13 @@ def kv_cache_tokens(config: Config, task: Task, plan: Plan, world_size: int) -> 
     longest_sample = config.rollout.max_tokens + 2 * PAGE_SIZE
     samples = min(_MAX_SEQUENCES, config.rollout.prompts * config.rollout.n)
     prompts = samples // config.rollout.n + 1
-    wanted = max(MIN_DEFAULT_TOKENS, prompts * longest_prompt + samples * longest_sample)
+    least = max(MIN_DEFAULT_TOKENS, longest_prompt + longest_sample)
+    if task.max_length:
+        # No episode may end for want of cache, though few are as long as they may be.
+        least = max(least, task.max_length + 2 * PAGE_SIZE)
+        usual = config.max_sampled_tokens + config.rollout.max_turns * _USUAL_ANSWER_TOKENS
+        longest_sample = min(usual, task.max_length) + 2 * PAGE_SIZE
+    wanted = max(least, prompts * longest_prompt + samples * longest_sample)
     device = resolve_device(config.device)
     if device == memory.HOST:
         return wanted
@@ -66,7 +73,7 @@ def kv_cache_tokens(config: Config, task: Task, plan: Plan, world_size: int) -> 
     # The peak is an estimate, so the cache takes no more than half of what that leaves.
     share = (memory.available_on(device) - held - fixed_bytes) // 2
     fitting = share // max(1, budget.page_bytes) * PAGE_SIZE
-    tokens = max(MIN_DEFAULT_TOKENS, longest_prompt + longest_sample, min(wanted, fitting))
+    tokens = max(least, min(wanted, fitting))
     if not config.cluster.ray:
         check_memory(config, plan, world_size, fixed_bytes + pages_for(tokens) * budget.page_bytes)
     return tokens

@@ -20,7 +20,7 @@ from lowroll.errors import LowrollError
 from lowroll.offpolicy.metrics import as_json
 from lowroll.planning import PrecisionMap, resolve_format
 from lowroll.rollout import as_iterable
-from lowroll.train.config import Config
+from lowroll.train.config import EPISODE_DEFAULTS, Config
 from lowroll.train.sample_log import format_samples
 from lowroll.train.sampling import Metrics, RolloutGroup
 from lowroll.utils.documents import DocumentFormat, read_journal
@@ -43,10 +43,15 @@ _LATER_SETTINGS = (
     ("lora", "merge", True),
     ("grpo", "loss_mode", "vanilla"),
     ("mismatch", "top_logprobs", 128),
+    ("task", "tools", []),
+    ("task", "environment", None),
+    ("task", "environment_factory", None),
+    *(("rollout", key, default) for key, default in EPISODE_DEFAULTS.items()),
 )
 BOOKKEEPING_KEYS = (
     *("out", "steps", "tensorboard", "samples", "eval.", "checkpoint.", "cluster."),
     *("task.reward_workers", "task.reward_timeout", "task.reward_on_timeout"),
+    "rollout.tool_timeout",
 )
 """The prefixes of the settings that do not bear on what a run learns."""
 
@@ -109,9 +114,11 @@ def is_unused(folder: Path) -> bool:
 
 
 def input_digests(config: Config, prompt_digests: Mapping[str, str]) -> dict[str, str]:
-    """Add hashes of the rewards' files, any plan file and the model to those of the prompts."""
+    """Add hashes of the user's code, any plan file and the model to those of the prompts."""
+    task = config.task
+    code = *as_iterable(task.reward or ()), *task.tools, task.environment, task.environment_factory
     digests = dict(prompt_digests)
-    for source in (name.rpartition(":")[0] for name in as_iterable(config.task.reward or ())):
+    for source in (name.rpartition(":")[0] for name in code if name):
         if source.endswith(".py"):
             digests[source] = _tail_digest([Path(source).expanduser()])
     if isinstance(format := resolve_format(config.rollout.precision.format), PrecisionMap):

@@ -39,6 +39,8 @@ def _line(group: RolloutGroup, index: int) -> str:
         "advantage": group.advantages[index],
         "extras": _to_json(group.scores[index].extras),
     }
+    if (messages := group.rollouts[index].messages) is not None:
+        record["messages"] = _to_json(messages)
     return json.dumps(record, ensure_ascii=False) + "\n"
 
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from lowroll.errors import LowrollError
 from lowroll.rewards.scoring import Score, collect_metrics, group_by_source
-from lowroll.rollout import Rollout
+from lowroll.rollout import Rollout, turn_spans
 from lowroll.sync import RolloutEngine
 from lowroll.tasks.problems import Problem
 from lowroll.train import grpo
 from lowroll.train.config import Config
+from lowroll.train.episodes import episode_metrics, has_failed
 from lowroll.train.ranks import Ranks
 from lowroll.train.task import Task
 from lowroll.utils.progress import Advance
@@ -32,7 +34,7 @@ class RolloutGroup:
     @property
     def is_useful(self) -> bool:
         """Whether its scores differ. DAPO's dynamic sampling drops the groups where they do not."""
-        return len({score.value for score in self.scores}) > 1
+        return len({self.scores[index].value for index in _compared(self.rollouts)}) > 1
 
 
 @dataclass
@@ -64,12 +66,19 @@ class GroupSampler:
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         metrics = _score_metrics(groups) | {
             "critic/rewards/mean": fmean(reward for group in groups for reward in group.rewards),
-            "response_length/mean": fmean(len(rollout.token_ids) for rollout in rollouts),
+            "response_length/mean": fmean(int(rollout.mask.sum()) for rollout in rollouts),
             "response_length/clip_ratio": fmean(r.finish_reason == "length" for r in rollouts),
             "prompt_length/mean": fmean(len(rollout.prompt_ids) for rollout in rollouts),
             "train/num_gen_batches": len(groups) // batch_size,
             "train/useful_groups": len(useful) / len(groups),
         }
+        if self.config.task.has_episodes:
+            metrics |= episode_metrics(rollouts)
+        if not _compared(rollouts):
+            raise LowrollError(
+                f"All {len(rollouts):,} episodes of step {step + 1} ended with an error, so there "
+                "is nothing to learn from. The warning above gives the first one's cause."
+            )
         return (useful if filters and useful else groups)[:batch_size], metrics
 
     def evaluate(self, step: int) -> Metrics:
@@ -107,18 +116,15 @@ class GroupSampler:
         """Sample and score this rank's share of the problems, as a single rank would have."""
         share = self.ranks.local_range(len(problems))
         local = problems[share.start : share.stop]
-        rollouts = self.engine.generate(
-            [problem.ids for problem in local],
-            n=n,
+        rollouts, scores = self.task.play(
+            self.engine,
+            local,
+            step,
+            n,
             first_prompt_index=share.start,
             progress=lambda tokens: self.progress(tokens * self.ranks.world_size),
             **self.config.rollout.sampling | settings,
         )
-        samples = [
-            local[index // n].reward_input(rollout.text, rollout.token_ids)
-            for index, rollout in enumerate(rollouts)
-        ]
-        scores = self.task.reward.score(samples, step, self.config.steps)
         return [
             self._make_group(problem, rollouts[start : start + n], scores[start : start + n])
             for problem, start in zip(local, range(0, len(rollouts), n), strict=True)
@@ -129,13 +135,23 @@ class GroupSampler:
     ) -> RolloutGroup:
         """Add the length penalty to one prompt's scores, and compute their advantages."""
         max_tokens = self.config.rollout.max_tokens
+        # `max_tokens` bounds each turn, so the penalty is that of the turn nearest to it.
+        lengths = (max(map(len, turn_spans(rollout)), default=0) for rollout in rollouts)
         rewards = [
-            score.value + grpo.overlong_reward(len(rollout.token_ids), max_tokens, self.config.grpo)
-            for score, rollout in zip(scores, rollouts, strict=True)
+            score.value + grpo.overlong_reward(length, max_tokens, self.config.grpo)
+            for score, length in zip(scores, lengths, strict=True)
         ]
         in_fp64 = torch.tensor(rewards, dtype=torch.float64)
-        advantages = grpo.advantages(in_fp64, self.config.grpo.norm_adv_by_std_in_grpo)
+        advantages = torch.zeros_like(in_fp64)
+        if len(compared := _compared(rollouts)) > 1:
+            by_std = self.config.grpo.norm_adv_by_std_in_grpo
+            advantages[compared] = grpo.advantages(in_fp64[compared], by_std)
         return RolloutGroup(problem, rollouts, scores, rewards, advantages.tolist())
+
+
+def _compared(rollouts: list[Rollout]) -> list[int]:
+    """Index the rollouts that are compared. An environment's failure says nothing of the policy."""
+    return [index for index, rollout in enumerate(rollouts) if not has_failed(rollout)]
 
 
 def _scores_with_sources(groups: list[RolloutGroup]) -> list[tuple[str | None, Score]]:
