@@ -181,6 +181,6 @@ def test_granites_template_gets_its_calls_and_results_in_its_own_form():
     with served(engine) as url, httpx2.Client(base_url=url, trust_env=False, timeout=60) as http:
         ids = prompt_of(http, history(result="<|end_of_text|>"), tools=TOOLS)
     text = tokenizer.decode(ids)
-    assert '<|tool_call|>[{"name": "add", "arguments": {"a": 2}}]<|end_of_text|>' in text
+    assert '<tool_call>[{"name": "add", "arguments": {"a": 2}}]<|end_of_text|>' in text
     assert "tool_response<|end_of_role|><|end_of_text|><|end_of_text|>" in text
     assert ids.count(tokenizer.eos_token_id) == text.count("<|end_of_text|>") - 1
