@@ -111,9 +111,14 @@ def test_two_ranks_match_one_and_a_run_resumes_on_another_world_size(train):
     assert_alike("resumed", "two", 1e-4)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
-    "more", [(), ("lora.rank=4",), ("optimizer.dtype=bfloat16", "--ray", "local")], ids=str
+    "more",
+    [
+        (),
+        pytest.param(("lora.rank=4",), marks=pytest.mark.long),
+        pytest.param(("optimizer.dtype=bfloat16", "--ray", "local"), marks=pytest.mark.long),
+    ],
+    ids=str,
 )
 def test_two_exact_ranks_have_no_mismatch_and_match_one(train, more):
     settings = "mismatch.handling=exact", "grpo.mini_batches=2", "grpo.kl_coef=0.1", *more
