@@ -5,10 +5,14 @@ os.environ.setdefault("NUMBA_NUM_THREADS", str(max(3, min(8, os.cpu_count() or 1
 # Tests run side by side, and a thread that spins while it waits would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+import ctypes
+import gc
+import platform
 import sys
 from pathlib import Path
 from subprocess import CompletedProcess
 
+import psutil
 import pytest
 import torch
 from hypothesis import Phase, settings
@@ -29,10 +33,25 @@ settings.load_profile("seeded")
 
 # These take minutes each. Started last, they would leave the other workers idle.
 _LONGEST = ("test_verl_training.py", "test_triton.py", "test_simulated.py", "test_trl_and_verl.py")
+_TIDY_ABOVE_BYTES = 3 * 2**30
 
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in _LONGEST)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Give back what a test of a real model left, or the workers would starve the peers' servers.
+
+    Its models are garbage in cycles, and glibc keeps the memory of those that were freed.
+    """
+    result = yield
+    if psutil.Process().memory_info().rss > _TIDY_ABOVE_BYTES:
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+    return result
 
 
 @pytest.fixture(scope="session")
