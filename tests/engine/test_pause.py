@@ -57,6 +57,15 @@ def test_a_pause_holds_samples_back_until_it_ends(engine, mode, clear_cache, len
     assert engine.stats.preemptions == (mode == "keep" and clear_cache)
 
 
+def test_an_abort_in_the_prefill_gives_empty_rollouts():
+    core = core_of(Engine(tiny.model("granitemoe"), max_batch_tokens=4))
+    request = core.processor.generation_request([[1] * 9], 2, Sampling(top_logprobs=3))
+    core.submit(request)
+    core.step()
+    core.pause("abort", clear_cache=False)
+    assert [sample.result.top_logprobs.shape for sample in request.samples] == [(0, 3)] * 2
+
+
 def test_an_update_lands_in_a_pause_though_it_would_wait_for_frozen_samples(engine):
     core = core_of(engine)
     (frozen,) = submit(core, [1, 2], steps=3).samples

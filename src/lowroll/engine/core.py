@@ -1,4 +1,4 @@
-"""The engine's loop: schedule, run the model, sample, and finish what has ended."""
+"""The engine's loop, which takes up requests and runs steps, and its pauses and its sleep."""
 
 import os
 import threading
@@ -7,21 +7,20 @@ from collections.abc import Callable, Generator
 from functools import partial
 
 import torch
-from torch import Tensor
 
+from lowroll.engine.active import ActiveRequests
 from lowroll.engine.budget import MemoryBudget
 from lowroll.engine.cache import KVCache
 from lowroll.engine.processor import InputProcessor
 from lowroll.engine.requests import ControlRequest, EngineRequest, SampleRequest
-from lowroll.engine.runner import ModelRunner, check_logits
-from lowroll.engine.sampler import SampleState, sample_tokens
+from lowroll.engine.runner import ModelRunner
+from lowroll.engine.sampler import SampleState
 from lowroll.engine.scheduler import Scheduler
-from lowroll.engine.sequence import Chunk
 from lowroll.engine.text import TextProcessor
 from lowroll.errors import LowrollError, check_choice, short_message
 from lowroll.kernels import PAGE_SIZE
 from lowroll.model import InferenceModel, ModelWeights
-from lowroll.rollout import RUNNING_MODES, FinishReason, Rollout
+from lowroll.rollout import RUNNING_MODES
 from lowroll.sync import Receiver
 from lowroll.utils import memory
 
@@ -59,17 +58,15 @@ class EngineCore:
         self.weights = weights
         self.text = text
         self._budget = budget
-        self._use_cache(kv_cache)
         self.is_asleep = False
         self.is_paused = False
         self.receiver = Receiver(weights, self._commit)
+        self._use_cache(kv_cache)
         weights.on_move = self.clear_graphs
         self.num_sampled_tokens = 0
         self._input_queue: deque[EngineRequest] = deque()
         self._held: deque[SampleRequest] = deque()  # what has come in during a pause
         self._dropped: deque[SampleState] = deque()
-        self._active: dict[SampleRequest, None] = {}  # an ordered set
-        self._request_of: dict[SampleState, SampleRequest] = {}
         self._step_lock = threading.Lock()
         self._pid = os.getpid()
 
@@ -80,14 +77,17 @@ class EngineCore:
         self.runner = ModelRunner(model, kv_cache, use_graphs)
         self.scheduler = Scheduler(kv_cache, budget.max_batch_tokens, budget.max_sequences)
         self.processor = InputProcessor(self.text, model.backend, kv_cache.num_pages * PAGE_SIZE)
+        self._active = ActiveRequests(self.scheduler, model.backend, self.text, self.receiver)
 
     @property
     def is_idle(self) -> bool:
         """Whether a step would find nothing to do. In a pause, requests may still be waiting."""
+        if self._step_lock.locked():  # a request may be on its way from one queue to the next
+            return False
         if self.is_paused:
-            frozen = list(self._active) + list(self._held)
+            frozen = list(self._active.requests) + list(self._held)
             return not (self._input_queue or any(request.cancelled for request in frozen))
-        return not (self._input_queue or self._active or self._held)
+        return not (self._input_queue or self._active.requests or self._held)
 
     def submit(self, request: EngineRequest) -> None:
         """Queue a request for the next step. Any thread may call this."""
@@ -179,7 +179,7 @@ class EngineCore:
 
     def _fall_asleep(self) -> None:
         """Offload the weights first, so that the engine goes on serving if that fails."""
-        if self._active:
+        if self._active.requests:
             raise LowrollError("The engine cannot sleep while a pause keeps samples. Resume first.")
         self.clear_graphs()
         with memory.translate_out_of_memory("moving the weights to the host", "Free some of it."):
@@ -226,8 +226,8 @@ class EngineCore:
         if not self._step_lock.acquire(blocking=False):
             return False
         try:
-            for request in [request for request in self._active if request.cancelled]:
-                self._abort(request)
+            for request in [request for request in self._active.requests if request.cancelled]:
+                self._active.abort(request)
             while self._dropped:
                 self.scheduler.prefix_cache.drop_ending(self._dropped.popleft())
             self._process_input_queue()
@@ -235,9 +235,10 @@ class EngineCore:
                 return False
             with torch.no_grad(), memory.translate_out_of_memory("running a step", _STEP_REMEDY):
                 if chunks := self.scheduler.schedule():
-                    self._process_logits(chunks, self.runner.run(chunks))
+                    logits = self.runner.run(chunks)
+                    self.num_sampled_tokens += self._active.process_logits(chunks, logits)
         except BaseException as error:
-            self._fail_all(error)
+            self._active.fail_all(error)
             raise
         finally:
             self._step_lock.release()
@@ -251,7 +252,7 @@ class EngineCore:
         while self._input_queue:
             request = self._input_queue[0]
             waits = isinstance(request, ControlRequest) and request.running == "wait"
-            if waits and self._active and not (request.cancelled or self.is_paused):
+            if waits and self._active.requests and not (request.cancelled or self.is_paused):
                 return
             self._input_queue.popleft()
             if request.cancelled or (isinstance(request, SampleRequest) and not request.samples):
@@ -271,17 +272,14 @@ class EngineCore:
             self.processor.check_fits(request)
         except LowrollError as error:
             request.end(error)
-            return
-        self._active[request] = None
-        self._request_of |= dict.fromkeys(request.samples, request)
-        # A prompt's other samples are forked from its first, after the prefill.
-        self.scheduler.add(sample for sample in request.samples if sample.index[1] == 0)
+        else:
+            self._active.add(request)
 
     def _run_control(self, control: ControlRequest) -> None:
         """Run a control request's action, and hand any error to its caller."""
         if control.running == "abort":
-            for request in list(self._active):
-                self._abort(request)
+            for request in list(self._active.requests):
+                self._active.abort(request)
         if control.clears_cache:
             self.scheduler.preempt_all()
         try:
@@ -293,97 +291,3 @@ class EngineCore:
             raise
         else:
             control.end()
-
-    def _abort(self, request: SampleRequest) -> None:
-        """End a request, with the tokens that its unfinished samples have so far."""
-        for sample in request.samples:
-            if sample.rollout is None:
-                self._finish(sample, "abort")
-        self._notify(request)
-
-    def _fail_all(self, error: BaseException) -> None:
-        """End every running request with the error of a step."""
-        # An interrupted step leaves pages that are listed as cached but were not written.
-        self.scheduler.clear()
-        for request in self._active:
-            request.end(LowrollError(f"A step of the engine failed: {short_message(error)}"))
-        self._active.clear()
-        self._request_of.clear()
-
-    def _process_logits(self, chunks: list[Chunk], logits: Tensor) -> None:
-        """Hand out a step's logits: those within a prompt to be scored, and its last to be sampled.
-
-        A prompt's forks start here, and sample their first token from the same row.
-        """
-        samples: list[SampleState] = []
-        rows = []
-        updated: dict[SampleRequest, None] = {}
-        end = 0
-        for chunk in chunks:
-            sample = chunk.sequence
-            positions = chunk.logits_positions
-            assert isinstance(sample, SampleState)
-            start, end = end, end + len(positions)
-            is_computed = sample.num_computed_tokens == len(sample.ids)
-            needs_token = is_computed and sample.generates
-            if sample.on_prompt_logits:
-                scored = positions[:-1] if needs_token else positions
-                if scored:
-                    check_logits(logits[start : start + len(scored)])
-                    sample.on_prompt_logits(scored, logits[start : start + len(scored)])
-                    sample.logits_from = scored.stop
-            if is_computed:
-                updated[self._request_of[sample]] = None
-            if needs_token:
-                group = [sample, *self.scheduler.fork(sample)]
-                samples += [each for each in group if isinstance(each, SampleState)]
-                rows += [end - 1] * len(group)
-            elif is_computed:
-                self._finish(sample, "length")
-        self._sample(samples, logits, rows)
-        for request in updated:
-            self._notify(request)
-
-    def _sample(self, samples: list[SampleState], logits: Tensor, rows: list[int]) -> None:
-        """Give each sample a token from its row of the logits, and finish those that stop."""
-        # Forks may outnumber a step's sequences, so they are sampled in batches of that size.
-        for start in range(0, len(samples), self.scheduler.max_sequences):
-            batch = slice(start, start + self.scheduler.max_sequences)
-            sample_tokens(self.model.backend, logits, rows[batch], samples[batch])
-        self.num_sampled_tokens += len(samples)
-        for sample in samples:
-            self._request_of[sample].num_tokens_done += 1
-            if not sample.versions or sample.versions[-1][1] != self.receiver.version:
-                sample.versions.append((len(sample.logprobs) - 1, self.receiver.version))
-            if reason := self.text.finish_reason(sample.ids, sample.prompt_length, sample.sampling):
-                self._finish(sample, reason)
-
-    def _finish(self, sample: SampleState, reason: FinishReason) -> None:
-        """Turn a sample into its rollout, and release its pages."""
-        request = self._request_of.pop(sample)
-        top_token_ids, top_logprobs = sample.top_tensors()
-        sample.rollout = Rollout(
-            prompt_ids=sample.ids[: sample.prompt_length],
-            token_ids=sample.ids[sample.prompt_length :],
-            logprobs=torch.tensor(sample.logprobs, dtype=torch.float32),
-            text=self.text.decode(sample.ids, sample.prompt_length, sample.sampling),
-            finish_reason=reason,
-            experts=None if reason == "abort" else self.scheduler.kv_cache.routed_experts(sample),
-            version=sample.versions[0][1] if sample.versions else self.receiver.version,
-            later_versions=tuple(sample.versions[1:]),
-            sampling=sample.sampling,
-            top_token_ids=top_token_ids,
-            top_logprobs=top_logprobs,
-            suppressed_ids=sample.suppressed_ids,
-        )
-        self.scheduler.finish(sample)
-        request.num_tokens_done += sample.sampling.max_tokens - len(sample.logprobs)
-        request.finished.append(sample)
-
-    def _notify(self, request: SampleRequest) -> None:
-        """Tell a request of new output, and end it if all its samples have finished."""
-        if len(request.finished) < len(request.samples):
-            request.notify()
-        else:
-            del self._active[request]
-            request.end()

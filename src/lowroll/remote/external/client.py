@@ -56,7 +56,7 @@ class ExternalEngine(RemoteEngine):
         self._http = http
         self._card = card
         self._options = options
-        self._meta_model_lock = threading.Lock()
+        self._checkpoint_lock = threading.Lock()
         _ = self._updater  # Threads that all came to it first would each build their own.
 
     # What a subclass provides.
@@ -192,7 +192,7 @@ class ExternalEngine(RemoteEngine):
 
         vLLM's come as [tokens, layers, top_k], and SGLang's as [tokens, layers * top_k].
         """
-        with self._meta_model_lock:  # or each of the first requests' threads would build one
+        with self._checkpoint_lock:  # or each of the first requests' threads would build one
             is_moe = self._is_moe_layer
         if experts.ndim == 2:
             experts = experts.unflatten(1, (len(is_moe), -1))

@@ -65,7 +65,7 @@ class VllmClient(ExternalEngine):
     def _suppressed_ids(self, sampling: Sampling) -> tuple[int, ...]:
         if not sampling.min_tokens:
             return ()
-        with self._meta_model_lock:  # or each of the first requests' threads would read the files
+        with self._checkpoint_lock:  # or each of the first requests' threads would read the files
             return tuple(sorted(self._eos_token_ids.union(sampling.stop_token_ids)))
 
     def _check_sampling(self, sampling: Sampling) -> None:
