@@ -222,7 +222,7 @@ def table():
     rows = [titles, ["---"] * len(titles)]
     for name, settings in (SETTINGS | DENSE).items():
         tensors = planning.meta_model(moe_types.config(name, **_SIZES | settings)).state_dict()
-        engine = "Yes, without a prefix cache" if any(".conv" in key for key in tensors) else "Yes"
+        engine = "Yes; caches only endings" if any(".conv" in key for key in tensors) else "Yes"
         models, features = FEATURES[name]
         real = REAL_WEIGHTS.get(name, "Not tried")
         rows.append((f"`{name}`", models, "Yes", engine, "Yes", real, features))
