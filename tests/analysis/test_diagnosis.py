@@ -191,6 +191,7 @@ TRACE = {
 }
 EPISODES = {
     "lowroll": EPISODE,
+    "keys that mean something else": EPISODE | {"traces": [], "nodes": 2, "response_length": 1},
     "a mask over the prompt too": EPISODE | {"mask": [0, 0, 1, 0, 0, 1]},
     "logprobs of sampled tokens alone": EPISODE | {"logprobs": [-0.5, -1]},
     "verl": {"prompt_ids": [1, 2], "response_ids": [3, 4, 5, 6], "response_mask": [1, 0, 0, 1]}

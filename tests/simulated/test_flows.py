@@ -15,6 +15,7 @@ from lowroll.engine import core_of
 import families
 from checks import assert_exact, assert_gradients_match, gradients, same_bits, same_rollouts
 from simulated_device import SimulatedTensor
+from turns import joined_turns
 
 PROMPTS = [[3, 10, 17, 24, 31, 38, 45, 52], [5, 6]]
 SAMPLING = {"n": 3, "max_tokens": 3, "temperature": 0.8, "top_p": 0.9, "ignore_eos": True}
@@ -121,6 +122,16 @@ def test_a_remote_sync_quantizes_on_the_policys_device(device, tmp_path, monkeyp
             assert quantized
             twin.sync(on_host)
             assert_same_samples(engine, twin)
+
+
+def test_an_episode_is_scored_as_on_the_host(device):
+    on_host = families.model(QUICK)
+    engine = Engine(on_host, "fp8_block", device=device, kv_cache_tokens=256)
+    settings = {"max_tokens": 2, "min_tokens": 1, "stop_token_ids": range(50), "top_p": 0.9}
+    episode, _ = joined_turns(engine, PROMPTS[1], [[7, 8, 9]], **settings)
+    policy = copy.deepcopy(on_host).to(device)
+    assert_same_gradients(policy, on_host, [episode], device)
+    assert_exact(make_exact(policy, engine), [episode])
 
 
 def test_a_policy_on_the_host_syncs_but_is_not_exact(device):

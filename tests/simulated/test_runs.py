@@ -85,10 +85,11 @@ def test_a_training_step_of_a_family(train, model, device):
     "settings",
     [
         ("mismatch.handling=['replay', 'rejection']", "grpo.kl_coef=0.1"),
+        ("mismatch.handling=['score_centering', 'tis']", "rollout.top_p=0.9"),
         ("mismatch.handling=exact", "lora.rank=2"),
         ("lora.rank=2", "lora.merge=false", "grpo.kl_coef=0.1"),
     ],
-    ids=["replay", "adapters", "unmerged"],
+    ids=["replay", "centered", "adapters", "unmerged"],
 )
 def test_a_run_resumes_as_it_would_have_gone_on(train, device, settings):
     settings = *settings, *SMALL_STEPS, "--device", device

@@ -132,6 +132,14 @@ def test_two_exact_ranks_have_no_mismatch_and_match_one(train, more):
         assert_alike("first", "one", 1e-4)
 
 
+@pytest.mark.long
+def test_ranks_and_replicas_center_their_scores_as_one_process_does(train):
+    settings = "mismatch.handling=score_centering", "mismatch.top_logprobs=16", "rollout.top_p=0.9"
+    train("one", *settings)
+    train("ray", *settings, "--ray", "local", "cluster.ranks=2", "cluster.replicas=2")
+    assert_alike("ray", "one", 1e-4)
+
+
 def test_a_bf16_model_with_fp32_routers_is_sharded(train):
     tiny.save(families.model("deepseek_v3"), "deepseek")
     settings = "model=deepseek", "optimizer.dtype=bfloat16", "eval.every=0"

@@ -10,13 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from lowroll import correct
+from lowroll import Engine, correct
 from lowroll.train.config import GrpoConfig, MismatchConfig
 from lowroll.train.grpo import PolicyLoss
 from lowroll.train.objectives import OBJECTIVES
 
 import outside
 import peers
+from serving import served
 from training import distance, first_gradient
 
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean")
@@ -151,6 +152,16 @@ def test_a_run_centers_its_scores(train):
     assert distance(both, tis) < 1e-4
     assert 1e-3 < distance(centered, plain) < 0.2
     assert row["rollout_corr/k3_kl"] > 0
+
+
+def test_a_server_gives_the_top_logprobs_or_names_its_limit(train, saved):
+    settings = "steps=1", "eval.every=0", "mismatch.handling=score_centering"
+    (local,) = train(*settings, "mismatch.top_logprobs=8")
+    with served(Engine(saved("granitemoe"), "fp8_block")) as url:
+        settings = *settings, f"rollout.url={url}"
+        (remote,) = train(*settings, "mismatch.top_logprobs=8", out="served")
+        assert "at most 20, not 128" in train(*settings, out="refused", fails=True)
+    assert remote["actor/grad_norm"] == local["actor/grad_norm"] > 0
 
 
 @pytest.mark.parametrize(

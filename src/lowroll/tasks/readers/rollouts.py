@@ -46,10 +46,8 @@ def read_rollouts(path: Path, vocab_size: int, overrides: Mapping[str, float]) -
             records = jsonfile.locate_items(collect_rows(document, path), path)
     rollouts = []
     for where, record in records:
-        # A line of verifiers' traces.jsonl has a trace for each of its agents.
-        traces = record.get("traces") if isinstance(record, dict) else None
         try:
-            for each in traces if isinstance(traces, list) else [record]:
+            for each in _traces_in(record):
                 rollouts.append(_parse_rollout(each, defaults, overrides, vocab_size))
         except LowrollError as error:
             raise LowrollError(f"{where}: {error}") from None
@@ -63,13 +61,23 @@ def read_rollouts(path: Path, vocab_size: int, overrides: Mapping[str, float]) -
     return sampled
 
 
+def _lacks_tokens(record: Mapping[str, Any]) -> bool:
+    return all(record.get(key) is None for key in _ALIASES["token_ids"])
+
+
+def _traces_in(record: Any) -> list[Any]:
+    """List the traces in a line of verifiers' traces.jsonl. Any other record stands for itself."""
+    is_episode = isinstance(record, dict) and isinstance(record.get("traces"), list)
+    return record["traces"] if is_episode and _lacks_tokens(record) else [record]
+
+
 def _parse_rollout(
     record: Any, defaults: Any, overrides: Mapping[str, float], vocab_size: int
 ) -> Rollout | None:
     """Read one record. It gives None if its mask hides every token."""
     if not isinstance(record, dict):
         raise LowrollError("A rollout is an object with prompt_ids, token_ids and logprobs.")
-    if not any(record.get(key) is not None for key in _ALIASES["token_ids"]):
+    if _lacks_tokens(record):
         if "nodes" in record:
             record = record | flatten_trace(record)
         elif "response_length" in record:
