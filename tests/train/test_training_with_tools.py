@@ -112,6 +112,15 @@ def tool_results(sample):
     return [int(m["content"]) for m in sample["messages"] if m["role"] == "tool"]
 
 
+def test_the_loss_is_a_mean_over_sampled_tokens_and_centering_finds_no_drift(train, played):
+    (row,) = train(*TOOLS)
+    counts = [int(rollout.mask.sum()) for rollout in played[0]]
+    total = sum(s["advantage"] * count for s, count in zip(samples_of(), counts, strict=True))
+    assert row["actor/pg_loss"] == pytest.approx(-total / sum(counts), rel=1e-4) != 0
+    (centered,) = train(*TOOLS, "mismatch.handling=score_centering", out="centered")
+    assert centered["actor/grad_norm"] == pytest.approx(row["actor/grad_norm"], rel=1e-4)
+
+
 def test_tools_train_without_a_mismatch_and_only_sampled_tokens_count(train, played):
     before, row = train(*TOOLS, "task.eval_prompts=rows.jsonl", "grpo.overlong_buffer=2")
     assert row[GAP] == 0 < row["actor/grad_norm"]
