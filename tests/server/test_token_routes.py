@@ -68,6 +68,20 @@ def test_generate_has_the_engines_tokens_logprobs_and_experts(http, engine, stre
             assert [each["rank"] for each in entry["top_logprobs"]] == ranks
 
 
+@pytest.mark.parametrize(
+    "defaults",
+    [
+        {"min_tokens": 1, "include_stop_str_in_output": True, "top_k": -1, "stop": None},
+        {"top_k": -1, "min_p": 0.0, "return_token_ids": True, "skip_special_tokens": False},
+        {"repetition_penalty": 1.0, "top_k": 0, "min_p": 0.0, "output_kind": 2},
+    ],
+    ids=["SkyRL", "prime-rl", "TRL"],
+)
+def test_what_rl_frameworks_send_unasked_is_taken(http, defaults):
+    (reply,) = generate(http, defaults | {"max_tokens": 1}, features=None)
+    assert len(reply["choices"][0]["token_ids"]) == 1
+
+
 def test_generate_gives_text_if_asked_and_fills_the_context_by_default(http, engine):
     settings = {"seed": 1, "ignore_eos": True}
     (expected,) = engine.generate([PROMPT * 12], max_tokens=32, **settings)

@@ -28,6 +28,7 @@ async def main(url, folder, tools):
     shared = {"client": client, "renderer": renderer, "model": folder, "tools": tools}
     shared |= {"messages": [{"role": "user", "content": "2+2?"}], "cache_salt": "0", "priority": 1}
     params = {"temperature": 16.0, "seed": 1}
+    params |= {"top_k": -1, "min_p": 0.0, "return_token_ids": True}  # prime-rl's defaults
     first = await generate(**shared, sampling_params=params)
     ids = first["prompt_ids"], first["completion_ids"]
     bridged = renderer.bridge_to_next_turn(*ids, [{"role": "tool", "content": "4"}], tools=tools)

@@ -15,6 +15,7 @@ _NEUTRAL_VALUES: dict[str, object] = {
     "frequency_penalty": 0,
     "logit_bias": {},
     "min_p": 0,
+    "min_tokens": 0,
     "presence_penalty": 0,
     "repetition_penalty": 1,
     "response_format": {"type": "text"},

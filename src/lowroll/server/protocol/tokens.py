@@ -16,6 +16,7 @@ class SamplingParams(SamplingFields):
     logprobs: NonNegativeInt | None = None
     detokenize: bool = True
     output_kind: Literal[0, 1, 2] | None = None
+    return_token_ids: Literal[True] = True  # prime-rl sends it here, and choices always have them.
 
 
 class GenerateRequest(RequestFields):
