@@ -42,12 +42,12 @@ def is_full(http):
     return http.post("/v1/completions", json={"prompt": []}).status_code == 429
 
 
-def stall_until_paused(core, monkeypatch):
-    """Let the engine sample three tokens, and no more until a pause has been asked for."""
+def stall_until_paused(core, monkeypatch, tokens=3):
+    """Let the engine sample so many tokens, and no more until a pause has been asked for."""
     step, submit, is_asked = core.step, core.submit, threading.Event()
 
     def stalling_step():
-        return (core.num_sampled_tokens < 3 or is_asked.is_set()) and step()
+        return (core.num_sampled_tokens < tokens or is_asked.is_set()) and step()
 
     def watched_submit(request):
         submit(request)
@@ -98,6 +98,22 @@ def test_a_request_waits_out_a_pause_and_one_whose_client_leaves_is_freed(engine
         assert core_of(engine).num_sampled_tokens == 0
         http.post("/resume")
         assert len(waiting.result()["token_ids"]) == 9
+
+
+def test_a_sample_that_is_aborted_before_its_first_token_has_an_empty_choice(
+    engine, http, monkeypatch
+):
+    stall_until_paused(core_of(engine), monkeypatch, tokens=0)
+    params = SETTINGS | {"logprobs": 1, "prompt_logprobs": 1}
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(chunks_of, http, GENERATE, BODY | {"sampling_params": params})
+        eventually(lambda: not core_of(engine).is_idle)
+        http.post("/pause")
+        (reply,) = running.result()
+    (choice,) = reply["choices"]
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("abort", None)
+    assert choice["token_ids"] == choice["logprobs"]["content"] == choice["weight_versions"] == []
+    assert reply["prompt_logprobs"] == [None]
 
 
 def test_a_paused_server_that_is_told_to_stop_finishes_its_requests(engine):

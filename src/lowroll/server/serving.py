@@ -111,7 +111,9 @@ class OpenAIServing:
             ("prompt_logprobs", params.prompt_logprobs or 0),
         ):
             if count > limit:
-                raise APIError(400, f"{param} must be at most {limit}, not {count}.", param)
+                remedy = "Ask for fewer, or start the server with a higher --max-logprobs."
+                message = f"{param} must be at most {limit}, not {count}. {remedy}"
+                raise APIError(400, message, param)
         self._engine.check_capacity(params.n * len(body.prompts))
 
     def _prepare(self, body: AnyCompletionRequest) -> tuple[SampleRequest, list[ChoiceBuilder]]:
@@ -161,10 +163,8 @@ class OpenAIServing:
         limit = self._engine.max_model_len
         num_new = body.max_new_tokens or 1
         if isinstance(body, ChatCompletionRequest):
-            named_prompts, chat = (
-                {"The chat": self._tool_use.history(body)},
-                body.template_options(),
-            )
+            named_prompts = {"The chat": self._tool_use.history(body)}
+            chat = body.template_options()
         else:
             named_prompts, chat = body.named_prompts(), NO_OPTIONS
         prompts = []
