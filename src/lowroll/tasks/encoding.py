@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from lowroll.checkpoint import load_tokenizer
 from lowroll.engine.text import PromptTooLong, TextProcessor
@@ -10,7 +11,7 @@ from lowroll.tasks.readers.cells import TextOrChat
 from lowroll.tasks.readers.prompts import Row
 
 
-def as_chat(prompt: TextOrChat) -> TextOrChat:
+def as_chat(prompt: TextOrChat) -> list[dict[str, Any]]:
     """Make text a user's turn in a chat."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 

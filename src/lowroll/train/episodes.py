@@ -100,11 +100,15 @@ class Episodes:
         return rollouts, scores
 
     def _reward_input(self, episode: Episode, rollout: Rollout) -> RewardInput:
-        skips = self._config.rollout.skip_special_tokens
+        transcript = self._tokenizer.decode(
+            rollout.token_ids,
+            skip_special_tokens=self._config.rollout.skip_special_tokens,
+            clean_up_tokenization_spaces=False,
+        )
         seen = EpisodeInput(
             opening=episode.opening,
             replies=(rollout.messages or [])[len(episode.opening) :],
-            transcript=str(self._tokenizer.decode(rollout.token_ids, skip_special_tokens=skips)),
+            transcript=str(transcript),
             environment=Snapshot(episode.environment) if self._gives_environments else None,
         )
         return replace(episode.problem.reward_input(rollout.text, rollout.token_ids), episode=seen)
