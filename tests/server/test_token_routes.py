@@ -1,6 +1,10 @@
 """vLLM's routes and parameters for clients that work with token ids."""
 
+import base64
+from concurrent.futures import ThreadPoolExecutor
+
 import httpx2
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -17,7 +21,7 @@ from lowroll.server.protocol import CompletionRequest
 import scripted
 import tiny
 from chats import ASKED, BEGUN
-from serving import chunks_of, served
+from serving import chunks_of, eventually, served
 
 GENERATE = "/inference/v1/generate"
 PROMPT = list(range(60, 100))
@@ -80,6 +84,42 @@ def test_generate_has_the_engines_tokens_logprobs_and_experts(http, engine, stre
 def test_what_rl_frameworks_send_unasked_is_taken(http, defaults):
     (reply,) = generate(http, defaults | {"max_tokens": 1}, features=None)
     assert len(reply["choices"][0]["token_ids"]) == 1
+
+
+def test_raw_routed_experts_are_bytes_with_a_shape_and_a_start(http, engine):
+    params = {"max_tokens": 3, "seed": 0, "routed_experts_prompt_start": 7}
+    expected = decode_experts(generate(http, params)[0]["choices"][0]["routed_experts"])
+    with (
+        served(engine, routed_experts=True, raw_experts=True) as url,
+        httpx2.Client(base_url=url, trust_env=False, timeout=60) as other,
+    ):
+        given = generate(other, params)[0]["choices"][0]["routed_experts"]
+    assert (given["start"], given["dtype"]) == (7, "uint8")
+    experts = np.frombuffer(base64.b64decode(given["data"]), np.uint8).reshape(given["shape"])
+    assert experts.tolist() == expected.tolist()
+
+
+def test_a_lower_priority_leaves_the_queue_sooner(monkeypatch):
+    engine = Engine(tiny.model("llama", num_hidden_layers=1), max_sequences=1)
+    core = core_of(engine)
+    run, started = core.runner.run, []
+
+    def record(chunks):
+        started.extend(chunk.sequence.ids[0] for chunk in chunks)
+        return run(chunks)
+
+    monkeypatch.setattr(core.runner, "run", record)
+    with (
+        served(engine) as url,
+        httpx2.Client(base_url=url, trust_env=False, timeout=60) as http,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        http.post("/pause")
+        for token, priority in enumerate((5, None, -1)):
+            pool.submit(generate, http, {"max_tokens": 1}, token_ids=[token], priority=priority)
+            eventually(lambda count=token + 1: len(core._held) == count)
+        http.post("/resume")
+    assert started == [2, 1, 0]
 
 
 def test_generate_gives_text_if_asked_and_fills_the_context_by_default(http, engine):

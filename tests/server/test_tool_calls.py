@@ -128,6 +128,19 @@ def test_the_flag_splits_reasoning_unasked_and_needs_a_template_that_has_some(en
         pass
 
 
+@pytest.mark.parametrize(
+    ("effort", "variables", "shown"),
+    [("low", {}, "low True"), ("none", {}, "none False"), ("max", {"enable_thinking": 0}, "max 0")],
+)
+def test_reasoning_effort_reaches_the_template_and_switches_thinking(
+    http, engine, monkeypatch, effort, variables, shown
+):
+    template = "{{ reasoning_effort }} {{ enable_thinking }}"
+    monkeypatch.setattr(engine.tokenizer, "chat_template", template)
+    ids = prompt_of(http, ASKED, reasoning_effort=effort, chat_template_kwargs=variables)
+    assert engine.tokenizer.decode(ids) == shown
+
+
 def test_the_template_gets_arguments_as_an_object_and_reasoning_by_its_own_name(http, engine):
     as_template = history({"a": 2})
     as_template[1] |= {"content": "", "reasoning_content": "I add."}
@@ -153,6 +166,7 @@ def test_control_tokens_in_a_tools_result_stay_text(http, engine):
 @pytest.mark.parametrize(
     ("body", "param", "message"),
     [
+        ({"reasoning_effort": "hihg"}, "reasoning_effort", "'high'"),
         ({"tool_choice": "required"}, "tool_choice", "does not constrain"),
         ({"tool_choice": {"function": {"name": "add"}}}, "tool_choice", "does not constrain"),
         ({"tools": [{"function": {"name": "add", "strict": True}}]}, "tools", "not be strict"),

@@ -33,6 +33,9 @@ def serve(
     enable_return_routed_experts: Annotated[
         bool, Option("--enable-return-routed-experts", help="Return routed experts unasked.")
     ] = False,
+    raw_routed_experts: Annotated[
+        bool, Option("--raw-routed-experts", help="The same, as verifiers and prime-rl read them.")
+    ] = False,
     watch_folder: Annotated[
         Path | None, Option(metavar="DIR", help="Take lowroll.connect(DIR).sync.")
     ] = None,
@@ -70,7 +73,8 @@ def serve(
         api_key=api_key,
         weight_updates=enable_weight_updates,
         reasoning=enable_reasoning,
-        routed_experts=enable_return_routed_experts,
+        routed_experts=enable_return_routed_experts or raw_routed_experts,
+        raw_experts=raw_routed_experts,
         max_model_len=max_model_len,
         max_logprobs=max_logprobs,
         max_queued_seqs=max_queued_seqs,

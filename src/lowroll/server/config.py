@@ -21,6 +21,7 @@ class ServerConfig:
         fingerprint: names the weights that the engine was loaded with.
         reasoning: whether every chat's reasoning is split from its content.
         routed_experts: the default of a request's `return_routed_experts`.
+        raw_experts: whether the token route gives those in prime-rl's form, and not in vLLM's.
         stall_seconds: how long a request's body, or an update, may bring nothing new.
     """
 
@@ -30,6 +31,7 @@ class ServerConfig:
     weight_updates: bool = False
     reasoning: bool = False
     routed_experts: bool = False
+    raw_experts: bool = False
     max_model_len: int | None = None
     max_logprobs: int = 20
     max_queued_seqs: int = 4096

@@ -19,6 +19,7 @@ from lowroll.server.choices import (
     CompletionChoiceBuilder,
     GenerateChoiceBuilder,
     ParsedChatChoiceBuilder,
+    RawExpertsChoiceBuilder,
 )
 from lowroll.server.config import MAX_RESPONSE_ENTRIES
 from lowroll.server.errors import APIError
@@ -150,7 +151,7 @@ class OpenAIServing:
     def _choose_builder(self, body: AnyCompletionRequest) -> Callable[..., ChoiceBuilder]:
         """Choose the builder of the choices. One that parses makes the body keep special tokens."""
         if isinstance(body, GenerateRequest):
-            return GenerateChoiceBuilder
+            return RawExpertsChoiceBuilder if self._config.raw_experts else GenerateChoiceBuilder
         if not isinstance(body, ChatCompletionRequest):
             return CompletionChoiceBuilder
         if (format := self._tool_use.reply_format(body)) is None:

@@ -3,4 +3,4 @@
 from lowroll.server.choices.base import ChoiceBuilder
 from lowroll.server.choices.chat import ChatChoiceBuilder, ParsedChatChoiceBuilder
 from lowroll.server.choices.completion import CompletionChoiceBuilder
-from lowroll.server.choices.tokens import GenerateChoiceBuilder
+from lowroll.server.choices.tokens import GenerateChoiceBuilder, RawExpertsChoiceBuilder

@@ -88,9 +88,13 @@ class ChoiceBuilder(ABC):
             fields["routed_experts"] = None
             if rollout.experts is not None:
                 start = self.body.sampling_params.routed_experts_prompt_start
-                np.save(file := io.BytesIO(), rollout.experts[start:].numpy())
-                fields["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+                fields["routed_experts"] = self._format_experts(rollout.experts[start:].numpy())
         return fields
+
+    def _format_experts(self, experts: np.ndarray) -> Any:
+        """Lay out routed experts [tokens, layers, top_k] as vLLM does: a .npy file in base64."""
+        np.save(file := io.BytesIO(), experts)
+        return base64.b64encode(file.getvalue()).decode()
 
     def _stop_reason(self) -> int | str | None:
         sample = self.sample

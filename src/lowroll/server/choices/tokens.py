@@ -1,6 +1,9 @@
 """The choices of /inference/v1/generate."""
 
+import base64
 from typing import Any
+
+import numpy as np
 
 from lowroll.rollout import Rollout
 from lowroll.server.choices.base import ChoiceBuilder, Logprob, openai_logprob
@@ -42,6 +45,19 @@ class GenerateChoiceBuilder(ChoiceBuilder):
         ]
         fields = {"stop_reason": self._stop_reason(), "weight_versions": spans}
         return super()._final_fields(rollout) | fields
+
+
+class RawExpertsChoiceBuilder(GenerateChoiceBuilder):
+    """A choice of token ids whose routed experts have the form that verifiers reads."""
+
+    def _format_experts(self, experts: np.ndarray) -> dict[str, Any]:
+        narrow = experts.astype(np.min_scalar_type(experts.max(initial=0)))
+        return {
+            "data": base64.b64encode(narrow.tobytes()).decode(),
+            "dtype": narrow.dtype.name,
+            "shape": narrow.shape,
+            "start": self.body.sampling_params.routed_experts_prompt_start,
+        }
 
 
 def _plain_logprob(token: Logprob) -> dict[str, Any]:

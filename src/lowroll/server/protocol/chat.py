@@ -1,7 +1,7 @@
 """The body of a chat completion."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -11,6 +11,7 @@ from lowroll.server.protocol.base import OpenAIRequest
 from lowroll.server.protocol.messages import MESSAGE_LIMITS, ChatMessage, ChatTemplateFields
 
 _UNCONSTRAINED = "this server does not constrain what is sampled"
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ChatCompletionRequest(OpenAIRequest, ChatTemplateFields):
@@ -24,7 +25,7 @@ class ChatCompletionRequest(OpenAIRequest, ChatTemplateFields):
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: _Effort | None = None
 
     echo: ClassVar[bool] = False
     top_logprobs_param: ClassVar[str] = "top_logprobs"
@@ -35,10 +36,15 @@ class ChatCompletionRequest(OpenAIRequest, ChatTemplateFields):
         return [self.messages]
 
     def template_options(self) -> ChatOptions:
-        """Return the chat template's options. `reasoning_effort` is one of its variables."""
+        """Return the chat template's options.
+
+        `reasoning_effort` is one of its variables. As in vLLM it also sets `enable_thinking`, for
+        the templates that know only that.
+        """
         variables = dict(self.chat_template_kwargs or {})
         if self.reasoning_effort:
             variables["reasoning_effort"] = self.reasoning_effort
+            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
         options = self.chat_options(self.messages)
         return replace(options, tools=self.tools or None, chat_template_kwargs=variables)
 
