@@ -3,10 +3,12 @@
 import json
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import tool_user
+import torch
 from torch.testing import assert_close
 
 import lowroll
@@ -57,6 +59,10 @@ class Unscored:
 
 
 def undocumented(a): ...
+
+
+def echo(prompt, text, answer):
+    return {"score": 0, "prompt": prompt}
 '''
 
 
@@ -156,8 +162,11 @@ def test_rows_choose_their_environment_or_it_gives_the_prompts(train):
     train("task.environment_factory=agent.py:BOTH")
     seen = {(sample["messages"][0]["content"], *sample["extras"]) for sample in samples_of()}
     assert seen == {("Q0 Start at 0.", "Counter"), ("Q1Other.", "Other")}
-    train("task.environment_factory=agent.py:Other", prompts=(), out="own")
-    assert {sample["messages"][0]["content"] for sample in samples_of(out="own")} == {"Other."}
+    echo = "task.reward=agent.py:echo"
+    train("task.environment_factory=agent.py:Other", echo, prompts=(), out="own")
+    samples = samples_of(out="own")
+    seen = {(sample["messages"][0]["content"], sample["extras"]["prompt"]) for sample in samples}
+    assert seen == {("Other.", "Other.")}
 
 
 def test_an_episode_whose_environment_fails_is_left_out_of_its_group(train, played, model):
@@ -170,6 +179,19 @@ def test_an_episode_whose_environment_fails_is_left_out_of_its_group(train, play
     assert {sample["advantage"] for sample in failed} == {0}  # though 0 is the best score
     assert sum(sample["advantage"] for sample in group) == pytest.approx(0, abs=1e-9)
     assert any(sample["advantage"] > 0 for sample in group)
+
+
+def test_episodes_that_were_aborted_before_their_first_token_are_left_out(train, monkeypatch):
+    def abort_five(*arguments, **options):  # all of the first group, and one of the second
+        rollouts = lowroll.run_episodes(*arguments, **options)
+        empty = {"token_ids": [], "logprobs": torch.empty(0), "mask": [], "finish_reason": "abort"}
+        return [replace(each, **empty) for each in rollouts[:5]] + rollouts[5:]
+
+    monkeypatch.setattr(episodes, "run_episodes", abort_five)
+    (row,) = train(FACTORY, "grpo.mini_batches=2")
+    assert "aborted 5 of the samples" in train.stderr
+    assert row[GAP] == 0 < row["actor/grad_norm"]
+    assert row["episodes/error_ratio"] == 5 / 8
 
 
 def test_a_run_with_an_environment_resumes_to_the_same_bits(train):
@@ -239,5 +261,5 @@ def test_a_row_must_have_what_its_environment_takes(train):
 
 def test_a_step_whose_episodes_all_fail_stops_the_run_with_the_cause(train):
     message = train("task.environment=agent.py:Broken", "rollout.prompts=1", fails=True)
-    assert "All 4 episodes of step 1 ended with an error" in message
+    assert "All 4 samples of step 1 ended with an error" in message
     assert "finite number, not nan" in message

@@ -35,6 +35,7 @@ class Episodes:
         self._config = config
         self._reward = reward
         self._environments = environments
+        self._has_prompts = bool(config.task.name or config.task.prompts)
         self._gives_environments = False
         if not (reward or environments.may_own_reward):
             raise _no_reward()
@@ -70,10 +71,9 @@ class Episodes:
         self, engine: RolloutEngine, problems: Sequence[Problem], step: int, n: int, **settings: Any
     ) -> tuple[list[Rollout], list[Score]]:
         """Sample and score `n` episodes of each problem. One that has failed scores 0."""
-        task, rollout = self._config.task, self._config.rollout
-        has_prompts = task.name or task.prompts
+        rollout = self._config.rollout
         episodes = [
-            Episode(problem, as_chat(problem.row.prompt if has_prompts else ""))
+            Episode(problem, as_chat(problem.row.prompt if self._has_prompts else ""))
             for problem in problems
             for _ in range(n)
         ]
@@ -111,7 +111,9 @@ class Episodes:
             transcript=str(transcript),
             environment=Snapshot(episode.environment) if self._gives_environments else None,
         )
-        return replace(episode.problem.reward_input(rollout.text, rollout.token_ids), episode=seen)
+        sample = episode.problem.reward_input(rollout.text, rollout.token_ids)
+        prompt = sample.prompt if self._has_prompts else episode.opening[-1]["content"]
+        return replace(sample, prompt=prompt, episode=seen)
 
 
 def _with_own_score(score: Score | None, episode: Episode) -> Score:
@@ -132,8 +134,8 @@ def _no_reward() -> LowrollError:
 
 
 def has_failed(rollout: Rollout) -> bool:
-    """Tell an episode that its environment or its server broke off, which no reward is given."""
-    return rollout.messages is not None and rollout.finish_reason in ("error", "abort")
+    """Tell whether its environment or its server broke a rollout off, so that it is left out."""
+    return rollout.finish_reason in ("error", "abort")
 
 
 def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:

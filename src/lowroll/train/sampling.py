@@ -16,6 +16,7 @@ from lowroll.train.config import Config
 from lowroll.train.episodes import episode_metrics, has_failed
 from lowroll.train.ranks import Ranks
 from lowroll.train.task import Task
+from lowroll.utils.isolation import warn
 from lowroll.utils.progress import Advance
 
 Metrics = dict[str, float]
@@ -34,7 +35,12 @@ class RolloutGroup:
     @property
     def is_useful(self) -> bool:
         """Whether its scores differ. DAPO's dynamic sampling drops the groups where they do not."""
-        return len({self.scores[index].value for index in _compared(self.rollouts)}) > 1
+        return len({self.scores[index].value for index in _intact(self.rollouts)}) > 1
+
+    @property
+    def trained(self) -> list[tuple[Rollout, float]]:
+        """The rollouts to train on, each with its advantage."""
+        return [(self.rollouts[index], self.advantages[index]) for index in _intact(self.rollouts)]
 
 
 @dataclass
@@ -74,12 +80,13 @@ class GroupSampler:
         }
         if self.config.task.has_episodes:
             metrics |= episode_metrics(rollouts)
-        if not _compared(rollouts):
+        batch = (useful if filters and useful else groups)[:batch_size]
+        if not any(group.trained for group in batch):
             raise LowrollError(
-                f"All {len(rollouts):,} episodes of step {step + 1} ended with an error, so there "
-                "is nothing to learn from. The warning above gives the first one's cause."
+                f"All {batch_size * self.config.rollout.n:,} samples of step {step + 1} ended with "
+                "an error, so there is nothing to learn from. The warning above gives the cause."
             )
-        return (useful if filters and useful else groups)[:batch_size], metrics
+        return batch, metrics
 
     def evaluate(self, step: int) -> Metrics:
         """Return the engine's mean rewards on the held-out problems, always with the same seed."""
@@ -125,6 +132,8 @@ class GroupSampler:
             progress=lambda tokens: self.progress(tokens * self.ranks.world_size),
             **self.config.rollout.sampling | settings,
         )
+        if aborted := sum(rollout.finish_reason == "abort" for rollout in rollouts):
+            warn(f"A pause or a sync of the server aborted {aborted:,} of the samples.")
         return [
             self._make_group(problem, rollouts[start : start + n], scores[start : start + n])
             for problem, start in zip(local, range(0, len(rollouts), n), strict=True)
@@ -143,14 +152,14 @@ class GroupSampler:
         ]
         in_fp64 = torch.tensor(rewards, dtype=torch.float64)
         advantages = torch.zeros_like(in_fp64)
-        if len(compared := _compared(rollouts)) > 1:
+        if len(compared := _intact(rollouts)) > 1:
             by_std = self.config.grpo.norm_adv_by_std_in_grpo
             advantages[compared] = grpo.advantages(in_fp64[compared], by_std)
         return RolloutGroup(problem, rollouts, scores, rewards, advantages.tolist())
 
 
-def _compared(rollouts: list[Rollout]) -> list[int]:
-    """Index the rollouts that are compared. An environment's failure says nothing of the policy."""
+def _intact(rollouts: list[Rollout]) -> list[int]:
+    """Index those that have not failed. The others say nothing of the policy, and may be empty."""
     return [index for index, rollout in enumerate(rollouts) if not has_failed(rollout)]
 
 

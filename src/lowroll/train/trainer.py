@@ -85,7 +85,8 @@ class PolicyTrainer:
         engine's. So with one mini-batch, or in exact mode, there is no pass for them.
         """
         config = self.config
-        self._dummy_rollout = groups[0].rollouts[0]
+        groups = [group for group in groups if group.trained]
+        self._dummy_rollout, _ = groups[0].trained[0]
         count = min(config.grpo.mini_batches, len(groups))
         mini_batches = [self._local_samples(groups[i::count]) for i in range(count)]
         samples = list(chain(*mini_batches))
@@ -122,7 +123,7 @@ class PolicyTrainer:
 
     def _local_samples(self, groups: list[RolloutGroup]) -> Samples:
         """Deal the groups' samples out to the ranks in turn, and return this rank's."""
-        samples = [s for g in groups for s in map(TrainingSample, g.rollouts, g.advantages)]
+        samples = [TrainingSample(*pair) for group in groups for pair in group.trained]
         return samples[self.ranks.rank :: self.ranks.world_size]
 
     def _micro_batches(self, samples: Samples) -> list[Samples]:
