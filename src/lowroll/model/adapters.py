@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lowroll.errors import LowrollError
 from lowroll.kernels import Kernels, LowRank, Weight
-from lowroll.planning import Entry, Role
+from lowroll.planning import Entry, Plan, Role
+from lowroll.utils import memory
 from lowroll.weights.lora import Lora, LoraFactors
 from lowroll.weights.shards import split_parts
 
@@ -101,6 +102,16 @@ class HeldAdapters:
 
         return self._values.device == device and layout(lora) == layout(self.lora)
 
+    def attach(self, packed: dict[str, list[Weight]], kernels: Kernels) -> dict[str, list[Weight]]:
+        """Return a copy of a table of packed weights, in which each has its adapter."""
+        return packed | {
+            name: [
+                adapt(kernels, self._entries[name], weight, adapter)
+                for weight, adapter in zip(packed[name], parts, strict=True)
+            ]
+            for name, parts in self.parts.items()
+        }
+
     @torch.no_grad()
     def fill(self, lora: Lora) -> None:
         """Copy in adapters that it `fits`, and refuse any that are not finite."""
@@ -113,3 +124,25 @@ class HeldAdapters:
                 torch._foreach_copy_([p.b for p in parts], [p.b for p in self._split(name)])
         if not torch.stack(self._values.aminmax()).isfinite().all():
             self.lora.check_finite()
+
+
+class AdapterPool:
+    """The memory for one model's adapters.
+
+    Attributes:
+        spare: adapters that are no longer in use, whose memory the next ones take if they fit.
+    """
+
+    def __init__(self, plan: Plan, rearranged: Mapping[str, Rearrangement]) -> None:
+        self.spare: HeldAdapters | None = None
+        self._entries = {entry.name: entry for entry in plan.entries}
+        self._rearranged = rearranged
+
+    def hold(self, lora: Lora, device: torch.device) -> HeldAdapters:
+        """Copy adapters to a device."""
+        held, self.spare = self.spare, None
+        if not (held and held.fits(lora, device)):
+            memory.require(lora.nbytes, "holding the adapters", "Lower their rank.", device)
+            held = HeldAdapters(lora, self._entries, self._rearranged, device)
+        held.fill(lora)
+        return held

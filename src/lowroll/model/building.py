@@ -23,7 +23,8 @@ from lowroll.model.layers import (
 from lowroll.model.moe import Experts, MergedMlp, Mlp, Moe, Router, mlp_projections
 from lowroll.model.positions import RotaryEmbedding
 from lowroll.model.recurrent import GatedDeltaNet, Mamba2, ShortConvolution
-from lowroll.model.weights import ModelWeights, WeightSource
+from lowroll.model.source import WeightSource
+from lowroll.model.weights import ModelWeights
 from lowroll.planning import MoeBlock, Plan, family_of, moe_blocks, requirements_of
 from lowroll.utils.devices import device_type
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lowroll.kernels import Backend, LayerCache, PagedBatch
-from lowroll.model.weights import WeightSource
+from lowroll.model.source import WeightSource
 from lowroll.planning import Family, MoeBlock
 
 

@@ -1,8 +1,7 @@
 """The weights that the kernels read: staged from a stream of shards, and swapped in whole."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from lowroll.errors import LowrollError
 from lowroll.formats import QuantizedTensor, Scheme
 from lowroll.kernels import ActivationQuantizer, Kernels, StaticScale, Weight
-from lowroll.model.adapters import HeldAdapters, Rearrangement, adapt
+from lowroll.model.adapters import AdapterPool, HeldAdapters, Rearrangement
 from lowroll.planning import Entry, Plan, Role
 from lowroll.planning.multimodal import name_translator, rename_plan
 from lowroll.utils import memory
@@ -22,37 +21,6 @@ from lowroll.weights.quantizing import quantize_shard, with_overall_scales, writ
 _Matrices = dict[str, list[Weight]]
 
 _FP8_KV_SCHEME = Scheme(block=(None, None))
-
-
-class WeightSource(Protocol):
-    """The table in which layers look up their weights, by name, at every call.
-
-    The engine uses `ModelWeights`. Exact mode's `TrainedWeights` adds gradients, and the analysis
-    has a source that picks each matrix from one of several formats.
-    """
-
-    plan: Plan
-    kernels: Kernels
-
-    @property
-    def matrices(self) -> Mapping[str, Sequence[Any]]:
-        """The parts of each matrix, as `kernels` take them: one, or gate and up."""
-
-    @property
-    def vectors(self) -> Mapping[str, Tensor]:
-        """Norms and biases, in fp32."""
-
-    def round_input(self, name: str, x: Tensor) -> Tensor:
-        """Quantize and dequantize the input of a matrix, if the plan asks for that."""
-
-    def cache_scales(self, attention: str, owner: str) -> tuple[StaticScale, ...]:
-        """Return an attention module's key and value scales; none unless the cache is FP8.
-
-        `owner` is the module whose part of the cache it uses: itself, or an earlier one.
-        """
-
-    def rearrange(self, name: str, into_stacks: Rearrangement) -> None:
-        """Ask, before any weights are loaded, that a matrix be held as these stacks."""
 
 
 class ModelWeights:
@@ -99,8 +67,7 @@ class ModelWeights:
         self.rearranged: dict[str, Rearrangement] = {}
         self.fused_calls: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {}
         self._retired: _Matrices = {}  # always on the host
-        self._retired_adapters: HeldAdapters | None = None
-        self._entries = {entry.name: entry for entry in plan.entries}
+        self._adapter_pool = AdapterPool(plan, self.rearranged)
         self.fingerprints: dict[str, str] = {}
         self._allocators: dict[tuple[str, ...], list[Callable[[], Weight]]] = {}  # by tied names
         self._originals: dict[str, Tensor | QuantizedTensor] = {}  # of rearranged matrices
@@ -244,9 +211,8 @@ class ModelWeights:
         """
         lora.check_shapes(self.plan)
         lora.check_base(self.fingerprints)
-        staged, self._retired_adapters = self._retired_adapters, None
-        staged = self._hold(lora, self.location, staged)
-        self._with_adapters(staged)  # refuses kernels that apply none
+        staged = self._adapter_pool.hold(lora, self.location)
+        staged.attach(self.packed, self.kernels)  # refuses kernels that apply none
 
         def swap() -> None:
             in_use = self.adapters
@@ -254,34 +220,19 @@ class ModelWeights:
                 in_use.fill(staged.lora)
             else:
                 self._use_adapters(staged)
-                self._retired_adapters = in_use if self.location == HOST else None
+                self._adapter_pool.spare = in_use if self.location == HOST else None
 
         return swap
 
-    def _hold(self, lora: Lora, where: torch.device, spare: HeldAdapters | None) -> HeldAdapters:
-        """Copy adapters to a device, into the `spare` memory if that fits them."""
-        if not (spare and spare.fits(lora, where)):
-            memory.require(lora.nbytes, "holding the adapters", "Lower their rank.", where)
-            spare = HeldAdapters(lora, self._entries, self.rearranged, where)
-        spare.fill(lora)
-        return spare
-
-    def _with_adapters(self, adapters: HeldAdapters | None) -> _Matrices:
-        """Return the table of the packed weights with these adapters."""
-        if not adapters:
-            return self.packed
-        return self.packed | {
-            name: [
-                adapt(self.kernels, self._entries[name], weight, adapter)
-                for weight, adapter in zip(self.packed[name], parts, strict=True)
-            ]
-            for name, parts in adapters.parts.items()
-        }
-
     def _use_adapters(self, adapters: HeldAdapters | None) -> None:
         self.fused_calls.clear()
-        self.matrices, self.adapters = self._with_adapters(adapters), adapters
+        self.adapters = adapters
+        self._attach_adapters()
         self.on_move()
+
+    def _attach_adapters(self) -> None:
+        adapters = self.adapters
+        self.matrices = adapters.attach(self.packed, self.kernels) if adapters else self.packed
 
     def _copy_in(self, matrices: _Matrices, vectors: dict[str, Tensor]) -> None:
         """Copy staged weights into those in use, whose addresses stay the same."""
@@ -306,7 +257,7 @@ class ModelWeights:
         elif where == HOST:
             self._retired = {}  # they have been filled, and are now in use
         self.packed, self.vectors, self.location = matrices, vectors, where
-        self.matrices = self._with_adapters(self.adapters)
+        self._attach_adapters()
 
     def overwrite(self, shards: Iterable[WeightShard]) -> None:
         """Quantize a whole model into the memory of the one in use. An error leaves it broken."""
@@ -328,7 +279,7 @@ class ModelWeights:
     def trim(self) -> None:
         """Free the retired matrices and adapters, which are kept for the next update."""
         self._retired = {}
-        self._retired_adapters = None
+        self._adapter_pool.spare = None
 
     def offload(self) -> None:
         """Move the weights to the host, unless they are there. An error changes nothing."""
@@ -358,7 +309,7 @@ class ModelWeights:
         # Only `read` needs these, and it takes them from anywhere.
         self._originals = {name: values.to(HOST) for name, values in self._originals.items()}
         if self.adapters:
-            self.adapters = self._hold(self.adapters.lora, where, None)
+            self.adapters = self._adapter_pool.hold(self.adapters.lora, where)
         self._replace(matrices, vectors, where)
 
     @property
