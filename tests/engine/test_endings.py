@@ -69,6 +69,31 @@ def test_an_ending_does_not_outlive_its_weights(recurrent):
     assert computed_by(recurrent, prompts, max_tokens=1)[1] == len(prompts[0])
 
 
+@pytest.mark.parametrize("name", ["lfm2_moe", "qwen3_5_moe"])
+def test_a_recurrent_model_computes_a_common_beginning_only_twice(name):
+    engine = Engine(families.model(name), max_sequences=3)
+    prompts = [PROMPTS[2][:32] + [token] * 3 for token in range(8)]
+    rollouts, computed = computed_by(engine, prompts)
+    assert computed == 2 * 32 + len(prompts) * (3 + SETTINGS["max_tokens"] - 1)
+    core_of(engine).scheduler.clear()
+    cold = engine.generate(prompts[-1:], first_prompt_index=7, **SETTINGS)
+    assert same_rollouts(rollouts[-1:], cold)
+
+
+def test_endings_take_few_states_until_a_prompt_extends_one():
+    engine = Engine(families.model("lfm2_moe"))
+    states = core_of(engine).scheduler.state_pool
+
+    def sample_in_turn(tokens):
+        return [engine.generate([[token]], max_tokens=1)[0] for token in tokens]
+
+    first, *_ = sample_in_turn(range(12))
+    assert len(states.cached_keys) == 8
+    engine.generate(next_prompts([first]), max_tokens=1)
+    sample_in_turn(range(12, 24))
+    assert len(states.cached_keys) == 8 + 1 + 12
+
+
 def test_only_the_same_salt_shares_the_cache():
     engine = Engine(tiny.model("llama"))
     core = core_of(engine)

@@ -125,15 +125,17 @@ def longest(prompts, new, turns, reply, **_):
     max_batch_tokens=st.integers(1, 100),
     max_sequences=st.integers(1, 9),
     num_states=st.sampled_from([0, 0, 2, 3, 10]),
+    max_evictable=st.sampled_from([1, 10]),
     salts=st.sampled_from([[""], ["", "a"]]),
     **EPISODES,
 )
 def test_every_sequence_finishes_and_reads_only_its_own_history(
-    spare_pages, max_batch_tokens, max_sequences, num_states, salts, **episodes
+    spare_pages, max_batch_tokens, max_sequences, num_states, max_evictable, salts, **episodes
 ):
     cache = ToyCache(pages_for(longest(**episodes)) + spare_pages, num_states)
     scheduler = Scheduler(cache, max_batch_tokens, max_sequences)
     assert scheduler.max_sequences <= max_sequences
+    scheduler.state_pool.max_evictable = max_evictable
     play(scheduler, salts=salts, **episodes)
 
 

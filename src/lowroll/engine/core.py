@@ -25,6 +25,9 @@ from lowroll.sync import Receiver
 from lowroll.utils import memory
 
 _POLL_SECONDS = 0.02
+# On the CPU a recurrent state takes memory once used. So until some prompt extends an ending, only
+# this many are kept beside those of running sequences.
+_SINGLE_TURN_STATES = 8
 _STEP_REMEDY = "Lower max_batch_tokens, max_sequences or kv_cache_tokens."
 _WAKE_REMEDY = "The engine is still asleep. Free memory on its device, or lower kv_cache_tokens."
 
@@ -76,6 +79,8 @@ class EngineCore:
         use_graphs = self.weights.kernels.name == "triton" and model.device.type != "cpu"
         self.runner = ModelRunner(model, kv_cache, use_graphs)
         self.scheduler = Scheduler(kv_cache, budget.max_batch_tokens, budget.max_sequences)
+        if kv_cache.device == memory.HOST:
+            self.scheduler.state_pool.max_evictable = _SINGLE_TURN_STATES
         self.processor = InputProcessor(self.text, model.backend, kv_cache.num_pages * PAGE_SIZE)
         self._active = ActiveRequests(self.scheduler, model.backend, self.text, self.receiver)
 

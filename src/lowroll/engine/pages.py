@@ -15,10 +15,14 @@ class PagePool(Generic[Key]):
 
     A claim on a cached page says that a later sequence is expected to continue from it. The page
     is evicted like any other, but while there is room it is copied rather than written to.
+
+    Attributes:
+        max_evictable: with this many evictable pages, one is evicted even if others are free. On
+            the CPU, a page that was never used takes no memory.
     """
 
     def __init__(self, num_pages: int) -> None:
-        self.num_pages = num_pages
+        self.num_pages = self.max_evictable = num_pages
         self.reset()
 
     def reset(self) -> None:
@@ -46,7 +50,8 @@ class PagePool(Generic[Key]):
 
     def allocate(self) -> int:
         """Take a free page, or else evict the least recently used prefix."""
-        page = self._free.pop() if self._free else self._evictable.popitem(last=False)[0]
+        takes_free = self._free and len(self._evictable) < self.max_evictable
+        page = self._free.pop() if takes_free else self._evictable.popitem(last=False)[0]
         self._forget(page)
         self._ref_counts[page] = 1
         return page

@@ -4,13 +4,13 @@ Full pages are cached under a hash of their tokens and of all that came before. 
 also leaves its *ending*: its partly filled last page and, in a recurrent model, its state. A prompt
 that extends those tokens, as an episode's next turn does, resumes from exactly there.
 
-A recurrent state exists only for a sequence's latest token, so such a model starts only from
-endings.
+A recurrent state exists only for a sequence's latest token, so such a model can start only where a
+state was kept: at an ending, or at the *branch point*, where prompts that begin alike part. The
+second of those prompts finds the first one's pages without a state, and leaves its own there.
 """
 
 import hashlib
 from array import array
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from lowroll.engine.pages import PagePool
@@ -31,11 +31,18 @@ class PrefixCache:
     def __init__(self, num_pages: int, num_states: int) -> None:
         self.pages = PagePool[Prefix](num_pages)
         self.states = PagePool[Prefix](num_states)
+        # Only the latest is kept, in the one state that a full batch leaves over.
+        self._branch_point: Prefix | None = None
 
     def reset(self) -> None:
         """Free every page and state, and forget every prefix."""
         self.pages.reset()
         self.states.reset()
+        self._branch_point = None
+
+    def expect_continuations(self) -> None:
+        """Let endings take every state that is free."""
+        self.states.max_evictable = self.states.num_pages
 
     def attach(self, sequence: Sequence) -> None:
         """Give a sequence that holds nothing its longest cached prefix."""
@@ -44,30 +51,54 @@ class PrefixCache:
             if (page := self.pages.cached_page(_prefix(sequence, length))) is None:
                 break
             pages.append(page)
-        length, state_rows = len(pages) * PAGE_SIZE, []
-        if ending := self._longest_ending(sequence, length):
-            length = ending.length
-            pages = pages[: length // PAGE_SIZE]
-            if length % PAGE_SIZE:
-                pages += _look_up(self.pages, ending)
-            state_rows = _look_up(self.states, ending)
-        elif self.states.num_pages:
-            length, pages = 0, []
+        length = len(pages) * PAGE_SIZE
+        in_next_page = range(min(sequence.logits_from, length + PAGE_SIZE - 1), length, -1)
+        endings = (n for n in in_next_page if _prefix(sequence, n) in self.pages.cached_keys)
+        length = next(endings, length)
+        if self.states.num_pages:
+            length = self._attach_state(sequence, length)
+        pages = pages[: length // PAGE_SIZE]
+        if length % PAGE_SIZE:
+            pages += _look_up(self.pages, _prefix(sequence, length))
         sequence.block_table = self.pages.share(pages)
-        sequence.state_rows = self.states.share(state_rows)
         sequence.num_computed_tokens = length
+
+    def _attach_state(self, sequence: Sequence, cached_length: int) -> int:
+        """Give a sequence the latest state within its cached pages, and return its position."""
+        lengths = {key.length for key in self.states.cached_keys if key.length <= cached_length}
+        length = 0
+        for key in (_prefix(sequence, each) for each in sorted(lengths, reverse=True)):
+            if key in self.states.cached_keys and key in self.pages.cached_keys:
+                sequence.state_rows = self.states.share(_look_up(self.states, key))
+                length = key.length
+                break
+        # An ending's page outlasts its state, and so shows a continuation that came too late.
+        if extends_ending := cached_length % PAGE_SIZE > 0:
+            self.expect_continuations()
+        # A few prompts that have a little more in common must not take the state from all others.
+        branches = not extends_ending and cached_length > 2 * length
+        sequence.branch_point = cached_length if branches else 0
+        return length
 
     def take_ending(self, sequence: Sequence) -> None:
         """Have a sequence that was attached at an ending use up one claim on it."""
-        if sequence.state_rows or sequence.num_computed_tokens % PAGE_SIZE:
-            self._unclaim(sequence, sequence.num_computed_tokens)
+        length = sequence.num_computed_tokens
+        is_at_ending = sequence.state_rows or length % PAGE_SIZE
+        if is_at_ending and _prefix(sequence, length) != self._branch_point:
+            self._unclaim(sequence, length)
 
     def cache_full_pages(self, sequence: Sequence, positions: range) -> None:
-        """Cache the pages that these positions fill, if they are of use without a state."""
-        if not self.states.num_pages:
-            for index in range(positions.start // PAGE_SIZE, positions.stop // PAGE_SIZE):
-                key = _prefix(sequence, (index + 1) * PAGE_SIZE)
-                self.pages.cache_page(key, sequence.block_table[index])
+        """Cache the pages that these positions fill."""
+        for index in range(positions.start // PAGE_SIZE, positions.stop // PAGE_SIZE):
+            key = _prefix(sequence, (index + 1) * PAGE_SIZE)
+            self.pages.cache_page(key, sequence.block_table[index])
+
+    def keep_branch_point(self, sequence: Sequence) -> None:
+        """Cache the state of a sequence that has reached its branch point, in place of the last."""
+        self.states.unclaim(filter(None, [self._branch_point]))
+        self._branch_point = _prefix(sequence, sequence.branch_point)
+        sequence.state_rows = self.states.claim([self._branch_point], sequence.state_rows)
+        sequence.branch_point = 0
 
     def keep_ending(self, sequence: Sequence) -> None:
         """Cache all that a finished sequence has computed, and claim it for one continuation.
@@ -90,18 +121,11 @@ class PrefixCache:
         self.pages.unclaim(keys)
         self.states.unclaim(keys[-1:])
 
-    def _longest_ending(self, sequence: Sequence, cached_length: int) -> Prefix | None:
-        """Find the longest ending that a sequence extends, if all its full pages are cached."""
-        most = min(sequence.logits_from, cached_length + PAGE_SIZE - 1)
-        lengths: Iterable[int] = range(cached_length + 1, most + 1)
-        if is_recurrent := self.states.num_pages > 0:
-            lengths = {key.length for key in self.states.cached_keys if key.length <= most}
-        for length in sorted(lengths, reverse=True):
-            key = _prefix(sequence, length)
-            has_state = not is_recurrent or key in self.states.cached_keys
-            if has_state and key in self.pages.cached_keys:
-                return key
-        return None
+
+def share_branch_point(first: Sequence, second: Sequence) -> bool:
+    """Tell whether two sequences are both on their way to the same branch point."""
+    length = first.branch_point
+    return 0 < length == second.branch_point and _prefix(first, length) == _prefix(second, length)
 
 
 def _look_up(pool: PagePool[Prefix], key: Prefix) -> list[int]:

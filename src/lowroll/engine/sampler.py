@@ -78,10 +78,8 @@ class SampleState(Sequence):
         if not (count := self.sampling.top_logprobs):
             return None, None
         token_ids = np.array([top.token_ids[:count] for top in self.top_logprobs], np.int32)
-        logprobs = np.array([top.logprobs[:count] for top in self.top_logprobs], np.float32)
-        return torch.from_numpy(token_ids).view(-1, count), torch.from_numpy(logprobs).view(
-            -1, count
-        )
+        values = np.array([top.logprobs[:count] for top in self.top_logprobs], np.float32)
+        return torch.from_numpy(token_ids).view(-1, count), torch.from_numpy(values).view(-1, count)
 
     def uniform(self) -> float:
         """Return the next token's random number, a function of seed, index and position alone."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from lowroll.engine.cache import KVCache, pages_for
-from lowroll.engine.prefix_cache import PrefixCache
+from lowroll.engine.prefix_cache import PrefixCache, share_branch_point
 from lowroll.engine.sequence import Chunk, Sequence
 from lowroll.kernels import PAGE_SIZE
 
@@ -50,7 +50,7 @@ class Scheduler:
         self.pool, self.state_pool = self.prefix_cache.pages, self.prefix_cache.states
         self.max_batch_tokens = max_batch_tokens
         self.max_sequences = max_sequences
-        if kv_cache.num_states:  # one state is left for the forks that are not yet scheduled
+        if kv_cache.num_states:  # one state is left for unscheduled forks, or the branch point
             self.max_sequences = min(max_sequences, kv_cache.num_states - 1)
         self.stats = Stats()
         self.waiting: deque[Sequence] = deque()
@@ -90,8 +90,11 @@ class Scheduler:
                 break
             sequence = self.running[len(chunks)]
             start = sequence.num_computed_tokens
+            if 0 < start == sequence.branch_point:
+                self.prefix_cache.keep_branch_point(sequence)
+            stop = sequence.branch_point or len(sequence.ids)
             logits_stop = max(start, sequence.logits_from) + logits_budget
-            positions = range(start, min(len(sequence.ids), start + token_budget, logits_stop))
+            positions = range(start, min(stop, start + token_budget, logits_stop))
             if self._allocate_slots(sequence, positions):
                 chunks.append(Chunk(sequence, positions))
                 token_budget -= len(positions)
@@ -134,7 +137,8 @@ class Scheduler:
             return False
         sequence = self.waiting[0]
         self.prefix_cache.attach(sequence)
-        if pages_for(len(sequence.ids)) - len(sequence.block_table) > self.pool.num_free:
+        lacks_pages = pages_for(len(sequence.ids)) - len(sequence.block_table) > self.pool.num_free
+        if lacks_pages or self._awaits_state(sequence):
             self._release(sequence)
             return False
         self.prefix_cache.take_ending(sequence)
@@ -143,6 +147,11 @@ class Scheduler:
         self.stats.cached_tokens += sequence.num_computed_tokens
         self.running.append(self.waiting.popleft())
         return True
+
+    def _awaits_state(self, sequence: Sequence) -> bool:
+        """Tell whether a running sequence is about to leave the state that this one needs."""
+        others = self.running if sequence.branch_point else ()
+        return any(share_branch_point(sequence, other) for other in others)
 
     def _allocate_slots(self, sequence: Sequence, positions: range) -> bool:
         """Give a sequence pages of its own for these positions, or say that there is no room."""

@@ -18,6 +18,8 @@ class Sequence:
         state_rows: its row of the recurrent states, once it runs in a model that has them. It is
             a list of at most one, so that rows are shared and freed as pages are.
         page_hashes: the hash of its salt, and then that of its tokens up to each full page's end.
+        branch_point: in a recurrent model, the position at which it is yet to leave its state for
+            other prompts that begin alike; or 0.
         ending_length: once it has finished, how many of its tokens it left in the prefix cache.
     """
 
@@ -30,6 +32,7 @@ class Sequence:
     block_table: list[int] = field(default_factory=list)
     state_rows: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
+    branch_point: int = 0
     ending_length: int = 0
 
 
