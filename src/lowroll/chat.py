@@ -29,6 +29,7 @@ _RESERVED_KWARGS = {
     "tools",
     "truncation",
 }
+_RESULT_ROLES = ("tool", "tool_response", "ipython", "function")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +92,11 @@ def is_chat(prompt: Any, *, strict: bool = False) -> bool:
     """
     first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
     return isinstance(first, Mapping) and (not strict or {"role", "content"} <= first.keys())
+
+
+def is_tool_result(message: Mapping[str, Any]) -> bool:
+    """Tell whether a message holds a tool's output, under any of the roles that templates use."""
+    return message["role"] in _RESULT_ROLES or "tool_call_id" in message
 
 
 def _tool_schemas(tools: Any) -> list[dict[str, Any]]:

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import pytest
 from dialogues import Echo, Parrot, call, chats
 from hypothesis import given, settings
@@ -119,6 +121,27 @@ def test_the_model_is_told_of_a_bad_call_and_goes_on(turn, told):
     assert (result, episode.finish_reason) == ("7", "stop")
 
 
+def test_lists_and_choices_are_checked():
+    def order(items: list[int], how: Literal["up", "down"] | None = None) -> list:
+        """Sort numbers.
+
+        Args:
+            items: the numbers.
+            how: the direction.
+        """
+        return sorted(items, reverse=how == "down")
+
+    arguments = [("21", "up"), ([1, 2], "desc"), ([1, 2], "down"), ([2, 1], None)]
+    turn = "".join(call("order", items=items, how=how) for items, how in arguments)
+    (episode,) = play(turn, tools=[order], max_tokens=999)
+    assert said(episode, "tool") == [
+        "Error: Wrong arguments for order: items must be of type array.",
+        'Error: Wrong arguments for order: how must be one of ["up", "down"].',
+        "[2, 1]",
+        "[1, 2]",
+    ]
+
+
 @pytest.mark.parametrize(
     ("action", "told"),
     [
@@ -202,6 +225,22 @@ def test_an_environment_sees_every_turn_and_may_answer_the_calls_of_schemas():
     assert len(seen) == 2
 
 
+@pytest.mark.parametrize("role", ["tool", "tool_response"])
+def test_an_environments_results_are_bounded_under_any_role(role):
+    flood = environment_that(lambda message: {"role": role, "content": "x" * 10**6})
+    (episode,) = play("a", environment=flood, max_turns=2, max_tool_output=3)
+    assert said(episode, role)[0].startswith("xxx\nError: The output has 1,000,000 characters")
+
+
+def test_a_prompt_may_be_an_array_and_its_last_message_continued():
+    chat = np.array([*chats("ter|Yes")[0], {"role": "assistant", "content": "Wa"}])
+    options = {"max_turns": 2, "continue_final_message": True, "tokenizer": TOKENIZER}
+    (episode,) = run_episodes(PARROT, [chat], Echo, **options)
+    assert said(episode, "assistant") == ["Water", "Yes"]
+    text = TOKENIZER.apply_chat_template(episode.messages, tokenize=False)
+    assert TOKENIZER.decode(episode.prompt_ids + episode.token_ids) == text
+
+
 def test_an_environment_keeps_to_one_thread():
     class Database:
         def __init__(self, prompt):
@@ -241,6 +280,7 @@ def test_async_code_keeps_its_loop_between_calls_and_beside_a_running_one():
         (environment_that(lambda message: [{"content": "x"}]), "each with a role and content"),
         (environment_that(lambda message: chats("x")[0] * 1025), "at most 1,024 messages"),
         (environment_that(lambda message: chats(threading.Lock())[0]), "returned list"),
+        (environment_that(lambda message: chats(b"<|end|>")[0]), "content is of type bytes"),
         (environment_that(lambda message: chats("\ud800")[0]), "Unicode"),
         (None, "step did not return within 0.5 s"),
     ],
@@ -334,7 +374,8 @@ def test_each_episode_may_have_its_own_prompt_and_tools():
         ({"engine": "gpt2"}, "need an Engine"),
         ({"chats": ["text"]}, "Prompt 0 is no chat"),
         ({"chats": chats("a")[0]}, "Prompt 0 is no chat"),
-        ({"chats": chats("a", "b" * 99), "max_length": 90}, "Prompt 1 is too long"),
+        ({"chats": chats("a", "b" * 99), "max_length": 90}, "Prompt 1 is too long: .* 90 "),
+        ({"chats": [[{"role": "user", "content": "a", "lock": threading.Lock()}]]}, "be copied"),
         ({"max_turns": 0}, "max_turns must be at least 1"),
         ({"timeout": float("nan")}, "timeout must be a number"),
         ({"max_tool_output": None}, "max_tool_output must be an integer"),

@@ -81,6 +81,18 @@ def test_episodes_are_exact_and_no_turn_is_computed_again(family):
     assert_exact(policy, play(engine))
 
 
+@pytest.mark.parametrize(("n", "num_prompts"), [(2, 8), (12, 1)])
+def test_a_recurrent_model_shares_a_system_prompt_and_takes_a_large_group_in_turn(n, num_prompts):
+    hf_model = families.model("lfm2_moe")
+    system = {"role": "system", "content": "Be brief. " * 10}
+    options = {"prompts": [[system, *chat] for chat in chats(*"abcdefgh"[:num_prompts])], "n": n}
+    small = build(hf_model, max_sequences=4)
+    episodes = play(small, max_turns=5, **options)
+    assert small.stats.computed_tokens <= 1.1 * distinct_tokens(episodes)
+    assert same_episodes(episodes, play(build(hf_model), max_turns=5, **options))
+    assert_exact(make_exact(hf_model, small), episodes)
+
+
 @pytest.mark.parametrize("max_tokens", [7, 40])
 def test_episodes_that_overflow_the_cache_take_it_in_turn(hf_model, engine, max_tokens):
     """Short turns leave most tokens to the environment, so the first estimate is far too low."""
@@ -146,6 +158,20 @@ def test_a_slow_environment_holds_up_no_other_and_changes_nothing(
             others_ended.set()
 
     assert same_episodes(play(engine, Slow, finished=finished), episodes)
+
+
+def test_an_episode_gets_its_seat_though_its_environment_is_never_made(monkeypatch):
+    monkeypatch.setattr(admission, "_PATIENCE_SECONDS", 0)
+    engine, released = build(families.model("lfm2_moe"), max_sequences=1), threading.Event()
+    with pytest.warns(UserWarning, match="2 of 2 episodes .* did not return"):
+        play(engine, lambda prompt: released.wait(), CHATS[:1], timeout=0.05)
+    released.set()
+
+
+def test_a_wave_starts_though_the_cache_has_fewer_seats():
+    hf_model, options = families.model("lfm2_moe"), {"prompts": CHATS[:1], "n": 5}
+    small = build(hf_model, max_sequences=3, kv_cache_tokens=128)
+    assert same_episodes(play(small, **options), play(build(hf_model), **options))
 
 
 def test_steps_run_on_the_calling_thread_and_only_for_a_turn(engine, monkeypatch):

@@ -37,7 +37,8 @@ class ActiveRequests:
         self.requests[request] = None
         self._request_of |= dict.fromkeys(request.samples, request)
         # A prompt's other samples are forked from its first, after the prefill.
-        self._scheduler.add(sample for sample in request.samples if sample.index[1] == 0)
+        forks = {fork for sample in request.samples for fork in sample.forks}
+        self._scheduler.add(sample for sample in request.samples if sample not in forks)
 
     def abort(self, request: SampleRequest) -> None:
         """End a request, with the tokens that its unfinished samples have so far."""

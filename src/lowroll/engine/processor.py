@@ -55,9 +55,11 @@ class InputProcessor:
         *,
         cache_salt: str | None = None,
         priority: int = 0,
+        first_sample: int = 0,
     ) -> SampleRequest:
         """Build the request for `n` samples of each prompt. Prompts count from `first_index`.
 
+        A prompt's samples count from `first_sample`, so a group can be drawn in parts.
         `top_logprobs` has the samples record that many tokens, even if their rollouts get none.
         `Sequence` describes `cache_salt` and `priority`.
         """
@@ -76,7 +78,8 @@ class InputProcessor:
             what = f"Prompt {index}"
             ids = self.text.encode(prompt, sampling.max_tokens, what, chat, self.kv_cache_tokens)
             self._check_fits_cache(len(ids) + sampling.max_tokens, what)
-            group = [new_sample(list(ids), len(ids) - 1, index=(index, i)) for i in range(n)]
+            numbers = range(first_sample, first_sample + n)
+            group = [new_sample(list(ids), len(ids) - 1, index=(index, i)) for i in numbers]
             group[0].forks = list(group[1:])
             samples += group
         return SampleRequest(samples=samples)

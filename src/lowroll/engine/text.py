@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat
+from lowroll.chat import NO_OPTIONS, ChatOptions, is_chat, is_tool_result
 from lowroll.conversation import ControlTokens
 from lowroll.conversation.chat_template import TEMPLATE_ERRORS
 from lowroll.engine.decoding import Decoder
@@ -24,7 +24,6 @@ _MAX_CHARS_PER_TOKEN = 256
 # Tokenizing takes hundreds of bytes a character, so longer text is first counted in such chunks.
 _CHUNK_CHARS = 2**15
 _CUT_SLACK = 64  # more tokens than cutting a text in two could add
-_RESULT_ROLES = ("tool", "tool_response", "ipython", "function")
 
 
 class PromptTooLong(LowrollError):
@@ -166,7 +165,7 @@ class TextProcessor:
             # Such a tokenizer keeps control tokens inside messages as text, which `text` hides.
             if getattr(tokenizer, "sanitize_control_tokens", False):
                 return apply(list(messages), return_dict=False)
-            hidden = [self._control_tokens.hide(m) if _is_result(m) else m for m in messages]
+            hidden = [self._control_tokens.hide(m) if is_tool_result(m) else m for m in messages]
             if hidden != list(messages):
                 return self._control_tokens.encode(apply(hidden, tokenize=False))
         except TEMPLATE_ERRORS as error:
@@ -252,11 +251,6 @@ class TextProcessor:
         text = decoder.added_text(ids, start, end)
         exempt = decoder.num_chars(ids, start, start + sampling.min_tokens)
         return (through_stop if keeps_stop else before_stop)(text, sampling.stop, exempt)
-
-
-def _is_result(message: Mapping[str, Any]) -> bool:
-    """Tell whether a message holds a tool's output."""
-    return message["role"] in _RESULT_ROLES or "tool_call_id" in message
 
 
 def _find_stops(text: str, stops: tuple[str, ...], exempt: int) -> list[range]:

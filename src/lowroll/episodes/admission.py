@@ -40,7 +40,7 @@ class Admission:
         self._max_tokens = max_tokens
         self._limits = limits
         self._open: dict[int, _Open] = {}
-        self._unseated: dict[int, Future[None]] = {}
+        self._unseated: dict[int, tuple[Future[None], int]] = {}
         self._num_ended = self._most_added = self._most_turns = 0
 
     def has_room(self, n: int) -> bool:
@@ -62,17 +62,23 @@ class Admission:
         self._most_added = max(self._most_added, added)
         self._most_turns = max(self._most_turns, turns)
 
-    def seat(self, index: int) -> Future[None]:
-        """Return a future that is done once an episode may take its next turn."""
-        future = self._unseated[index] = Future()
+    def seat(self, index: int, together: int = 1) -> Future[None]:
+        """Return a future that is done once an episode may take its next turn.
+
+        It may be the last of several that start `together`, which need not wait for each other.
+        """
+        future: Future[None] = Future()
+        self._unseated[index] = future, together
         self.fill_seats()
         return future
 
     def fill_seats(self) -> None:
         """Wake the waiting episodes that are now among the oldest."""
         if self._unseated:
-            for index in self._unseated.keys() & self._active()[: self._num_seats()]:
-                self._unseated.pop(index).set_result(None)
+            num_seats = self._num_seats()
+            for rank, index in enumerate(self._active()):
+                if index in self._unseated and rank < max(num_seats, self._unseated[index][1]):
+                    self._unseated.pop(index)[0].set_result(None)
 
     def end(self, index: int) -> None:
         """Close an episode."""
@@ -85,8 +91,12 @@ class Admission:
             self.end(index)
 
     def _active(self) -> list[int]:
-        items = self._open.items()
-        return [index for index, each in items if each.worker.busy_seconds < _PATIENCE_SECONDS]
+        """List the open episodes, oldest first, except those that only a slow call holds up."""
+        return [
+            index
+            for index, each in self._open.items()
+            if index in self._unseated or each.worker.busy_seconds < _PATIENCE_SECONDS
+        ]
 
     def _num_seats(self) -> int:
         """Count the seats, for episodes as long as the longest so far.

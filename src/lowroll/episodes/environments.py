@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from lowroll.chat import ChatOptions, Tool
+from lowroll.chat import ChatOptions, Tool, is_tool_result
 from lowroll.conversation import Conversation, Response
 from lowroll.episodes.limits import MAX_CALLS, MAX_MESSAGES, Limits
 from lowroll.episodes.tasks import Task, Worker, wait
@@ -18,7 +18,13 @@ from lowroll.errors import LowrollError, short_list, short_message
 
 Message = dict[str, Any]
 
-_SCALARS = {"integer": (int,), "number": (int, float), "string": (str,), "boolean": (bool,)}
+_JSON_TYPES = {
+    "integer": (int,),
+    "number": (int, float),
+    "string": (str,),
+    "boolean": (bool,),
+    "array": (list,),
+}
 
 
 class Environment(Protocol):
@@ -90,8 +96,15 @@ class UserEnvironment:
                 f"or a list of at most {MAX_MESSAGES:,} messages, each with a role and content."
             )
         for message in messages:
-            if message["role"] == "tool":
-                message["content"] = _tool_output(message["content"], self._max_output)
+            content = message["content"]
+            if is_tool_result(message):
+                message["content"] = _tool_output(content, self._max_output)
+            elif not isinstance(content, str | list):
+                # A template would print it, and special tokens in that would not stay text.
+                raise LowrollError(
+                    "The environment's step returned a message whose content is of type "
+                    f"{type(content).__name__}. It must be a string, or a list of parts."
+                )
         return messages
 
 
@@ -147,14 +160,21 @@ class ToolEnvironment:
         except TypeError as error:
             raise LowrollError(f"Wrong arguments for {name}: {short_message(error)}.") from error
         for key, value in arguments.items():
-            # Python would go on with the wrong type, and add "1" and "2" to "12".
-            schema = properties.get(key, {})
-            types = _SCALARS.get(str(schema.get("type")))
-            if types and type(value) not in types and not (value is None and "nullable" in schema):
-                raise LowrollError(
-                    f"Wrong arguments for {name}: {key} must be of type {schema['type']}."
-                )
+            if rule := _broken_rule(value, properties.get(key, {})):
+                raise LowrollError(f"Wrong arguments for {name}: {key} must be {rule}.")
         return partial(tool, **deepcopy(arguments))
+
+
+def _broken_rule(value: Any, schema: Mapping[str, Any]) -> str | None:
+    """Say what an argument should be, if it is not. Python would add "1" and "2" to "12"."""
+    if value is None and "nullable" in schema:
+        return None
+    types = _JSON_TYPES.get(str(schema.get("type")))
+    if types and type(value) not in types:
+        return f"of type {schema['type']}"
+    if "enum" in schema and value not in schema["enum"]:
+        return f"one of {json.dumps(schema['enum'], ensure_ascii=False, default=str)}"
+    return None
 
 
 def _error(problem: str) -> str:

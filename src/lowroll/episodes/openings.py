@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lowroll.chat import ChatOptions, Tool, is_chat
 from lowroll.conversation import Conversation, ResponseFormat
+from lowroll.engine.prompts import to_list
 from lowroll.engine.text import PromptTooLong, TextProcessor
 from lowroll.episodes.environments import (
     Message,
@@ -21,7 +22,7 @@ from lowroll.episodes.environments import (
 )
 from lowroll.episodes.limits import Limits
 from lowroll.episodes.tasks import Task, Worker, done, wait
-from lowroll.errors import LowrollError
+from lowroll.errors import LowrollError, short_message
 
 _CREATING = "Creating the environment"
 
@@ -58,7 +59,7 @@ class Opener:
         max_length: int,
         environment: Callable[..., Any] | PerEpisode | None,
         tools: Sequence[Tool] | None,
-        chat_template_kwargs: Mapping[str, Any] | None,
+        chat: ChatOptions,
         limits: Limits,
     ) -> None:
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
@@ -70,7 +71,7 @@ class Opener:
                 f"environment is of type {type(environment).__name__}. It must be a class or a "
                 "function that takes a prompt, and returns a new object with step(message)."
             )
-        self._chat = ChatOptions(tools=tools, chat_template_kwargs=chat_template_kwargs)
+        self._chat = chat
         if environment is None and not tools:
             raise LowrollError("Episodes need an environment or tools. For one turn, use generate.")
         self.max_length = max_length
@@ -87,8 +88,14 @@ class Opener:
 
     def prompt(self, messages: Any, what: str) -> Opening:
         """Check and tokenize one of the call's prompts. Errors call it `what`."""
+        messages = to_list(messages)  # pandas reads a list as an array
         ids = self._encode(messages, self._chat, what)
-        return Opening(list(messages), self._chat, ids, self._responder)
+        try:
+            return Opening(deepcopy(list(messages)), self._chat, ids, self._responder)
+        except (TypeError, RecursionError) as error:
+            raise LowrollError(
+                f"{what} cannot be copied for its episodes: {short_message(error)}"
+            ) from error
 
     def open(self, prompt: Opening, workers: Mapping[int, Worker]) -> Task[list[Opening]]:
         """Open a prompt's episodes, given each one's worker by its index.
@@ -131,7 +138,7 @@ class Opener:
         """Open an episode with what it has of its own, and otherwise the call's arguments."""
         tools = self._tools if setup.tools is None else setup.tools
         variables = setup.chat_template_kwargs or self._chat.chat_template_kwargs
-        chat = ChatOptions(tools=tools or None, chat_template_kwargs=variables)
+        chat = replace(self._chat, tools=tools or None, chat_template_kwargs=variables)
         if tools:
             self._format.require_tools()
         responder: Responder
@@ -147,6 +154,14 @@ class Opener:
         if not is_chat(messages):
             raise LowrollError(
                 f"{what} is no chat. Episodes begin with a list of messages, such as "
-                '[{"role": "user", "content": "..."}], and `chats` is a list of those.'
+                '[{"role": "user", "content": "..."}], and `chats` is a list of those, such as '
+                'dataset["prompt"].'
             )
-        return self._text.encode(messages, 1, what, chat)
+        try:
+            return self._text.encode(messages, 1, what, chat)
+        except PromptTooLong as error:  # whose remedy is for `generate`
+            raise PromptTooLong(
+                f"{what} is too long: it leaves no room for a turn within an episode's "
+                f"{self.max_length:,} tokens. Shorten it. That limit is the least of max_length, "
+                "the model's context and the KV cache."
+            ) from error

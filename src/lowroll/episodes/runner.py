@@ -65,19 +65,28 @@ class EpisodeRunner:
                 self._tasks.advance(block=not self.sampler.step())
 
     def _start_group(self, number: int, prompt: Opening) -> Task[None]:
-        """Set up a prompt's episodes, and start their first turns: as one request, if they can."""
+        """Set up a prompt's episodes, and start their first turns: as one request, if they can.
+
+        A group that is larger than the engine can keep starts in waves, with the same samples.
+        """
         indices = range(number * self.n, (number + 1) * self.n)
         workers = {i: self._admission.open(i, len(prompt.ids) // self.n) for i in indices}
         openings = yield from self.opener.open(prompt, workers)
         ids = openings[0].ids
-        if all(opening.ids == ids for opening in openings):
-            sampling = self._fitted(self.sampling, ids)
-            prompt_index = self.first_prompt_index + number
-            turns = self.sampler.sample(ids, self.n, sampling, prompt_index, after=None)
-        else:
-            turns = [self._sample(i, o.ids, None) for i, o in zip(indices, openings, strict=True)]
-        for index, opening, turn in zip(indices, openings, turns, strict=True):
-            self._tasks.run(self._play(index, opening, workers[index], turn))
+        is_shared = all(opening.ids == ids for opening in openings)
+        for start in range(0, self.n, self.sampler.max_group):
+            samples = range(self.n)[start : start + self.sampler.max_group]
+            wave = {indices[i]: openings[i] for i in samples}
+            if start:
+                yield from wait(self._admission.seat(max(wave), together=len(wave)))
+            if is_shared:
+                sampling = self._fitted(self.sampling, ids)
+                prompt_index = self.first_prompt_index + number
+                turns = self.sampler.sample(ids, samples, sampling, prompt_index, after=None)
+            else:
+                turns = [self._sample(index, opening.ids, None) for index, opening in wave.items()]
+            for (index, opening), turn in zip(wave.items(), turns, strict=True):
+                self._tasks.run(self._play(index, opening, workers[index], turn))
 
     def _sample(self, index: int, ids: list[int], earlier: Transcript | None) -> Future[Rollout]:
         """Start the turn of one episode that follows its `earlier` ones."""
@@ -86,7 +95,7 @@ class EpisodeRunner:
         sampling = self._fitted(replace(self.sampling, seed=seed), ids)
         prompt_index = self.first_prompt_index + number
         after = earlier.last if earlier else None
-        return self.sampler.sample(ids, 1, sampling, prompt_index, after)[0]
+        return self.sampler.sample(ids, range(1), sampling, prompt_index, after)[0]
 
     def _fitted(self, sampling: Sampling, ids: list[int]) -> Sampling:
         """Shorten a turn to the room that its prompt leaves."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lowroll.chat import Tool
+from lowroll.chat import ChatOptions, Tool
 from lowroll.engine.prompts import list_prompts
 from lowroll.episodes.environments import Message, PerEpisode
 from lowroll.episodes.limits import Limits
@@ -42,6 +42,7 @@ def run_episodes(
     skip_special_tokens: bool = True,
     top_logprobs: int = 0,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    continue_final_message: bool = False,
     tokenizer: PreTrainedTokenizerBase | None = None,
     first_prompt_index: int = 0,
     timeout: float = Limits.timeout,
@@ -56,6 +57,7 @@ def run_episodes(
     tokenized again. Episodes advance independently, and no result depends on their timing.
 
     The settings that are not listed here are those of `Engine.generate`, and hold for each turn.
+    Only the first can `continue_final_message`.
 
     Args:
         engine: an `Engine`, or a server that `lowroll.connect` reached.
@@ -106,7 +108,12 @@ def run_episodes(
     max_length = min(filter(None, [sampler.max_model_len, max_length]), default=None)
     if max_length is None:
         raise LowrollError("The server does not tell how long its context is. Pass max_length=.")
-    opener = Opener(tokenizer, max_length, environment, tools, chat_template_kwargs, limits)
+    options = ChatOptions(
+        tools=tools,
+        chat_template_kwargs=chat_template_kwargs,
+        continue_final_message=continue_final_message,
+    )
+    opener = Opener(tokenizer, max_length, environment, tools, options, limits)
     numbered = enumerate(list_prompts(chats), start=first_prompt_index)
     prompts = [opener.prompt(chat, f"Prompt {index}") for index, chat in numbered]
 

@@ -12,7 +12,7 @@ from lowroll.engine import Engine, core_of
 from lowroll.engine.requests import SampleRequest
 from lowroll.engine.sampler import SampleState
 from lowroll.errors import LowrollError
-from lowroll.rollout import Rollout, Sampling
+from lowroll.rollout import MAX_SAMPLES, Rollout, Sampling
 
 _MAX_REMOTE_REQUESTS = 256
 
@@ -24,6 +24,10 @@ class TurnSampler(Protocol):
     def max_model_len(self) -> int | None:
         """The most tokens in a prompt with its sample, if that is known."""
 
+    @property
+    def max_group(self) -> int:
+        """The most samples of one prompt to start together. Only later ones count from above 0."""
+
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """Find the model's tokenizer, or refuse."""
 
@@ -31,9 +35,9 @@ class TurnSampler(Protocol):
         """Count the episodes of this length that can be open without being computed again."""
 
     def sample(
-        self, ids: list[int], n: int, sampling: Sampling, prompt_index: int, after: Rollout | None
+        self, ids: list[int], samples: range, sampling: Sampling, prompt: int, after: Rollout | None
     ) -> list[Future[Rollout]]:
-        """Start `n` samples of one prompt, which may continue the sample `after`."""
+        """Start the samples with these indices of a numbered prompt, which may continue `after`."""
 
     def release(self, rollout: Rollout) -> None:
         """Say that nothing will continue a sample."""
@@ -67,6 +71,8 @@ class LocalSampler:
         self._requests: set[SampleRequest] = set()
         self._endings: dict[Rollout | None, SampleState] = {}  # that may yet be continued
         self.max_model_len = self._core.processor.max_model_len
+        self.max_group = self.capacity(tokens_each=1)
+        self._core.scheduler.prefix_cache.expect_continuations()
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._core.text.require_tokenizer("An episode")
@@ -75,14 +81,15 @@ class LocalSampler:
         return self._core.max_open_episodes(tokens_each)
 
     def sample(
-        self, ids: list[int], n: int, sampling: Sampling, prompt_index: int, after: Rollout | None
+        self, ids: list[int], samples: range, sampling: Sampling, prompt: int, after: Rollout | None
     ) -> list[Future[Rollout]]:
         # A continuation goes first, so that its ending is not evicted while it waits.
+        n, priority = len(samples), -1 if after else 0
         request = self._core.processor.generation_request(
-            [ids], n, sampling, prompt_index, priority=-1 if after else 0
+            [ids], n, sampling, prompt, priority=priority, first_sample=samples.start
         )
         self._endings.pop(after, None)
-        futures: list[Future[Rollout]] = [Future() for _ in range(n)]
+        futures: list[Future[Rollout]] = [Future() for _ in samples]
         pending = dict(zip(request.samples, futures, strict=True))
 
         def deliver() -> None:
@@ -116,6 +123,8 @@ class LocalSampler:
 class RemoteSampler:
     """Calls a remote engine's `generate` for each turn, on a daemon thread."""
 
+    max_group = MAX_SAMPLES  # as no server can be asked for a group's later samples alone
+
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._slots = threading.Semaphore(_MAX_REMOTE_REQUESTS)
@@ -137,19 +146,18 @@ class RemoteSampler:
         return self._capacity
 
     def sample(
-        self, ids: list[int], n: int, sampling: Sampling, prompt_index: int, after: Rollout | None
+        self, ids: list[int], samples: range, sampling: Sampling, prompt: int, after: Rollout | None
     ) -> list[Future[Rollout]]:
-        futures: list[Future[Rollout]] = [Future() for _ in range(n)]
-        prompt = list(ids)
+        futures: list[Future[Rollout]] = [Future() for _ in samples]
 
         def generate() -> None:
             try:
                 with self._slots:
                     self._check_open()
                     self._engine.generate(
-                        [prompt],
-                        n=n,
-                        first_prompt_index=prompt_index,
+                        [ids],
+                        n=len(samples),
+                        first_prompt_index=prompt,
                         progress=self._check_open,
                         finished=lambda index, rollout: _settle(futures[index], rollout),
                         **sampling.document(),
