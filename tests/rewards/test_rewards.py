@@ -17,7 +17,7 @@ from pyarrow import parquet
 from lowroll import LowrollError
 from lowroll.rewards.binding import ANSWER, bind
 from lowroll.rewards.forms import RewardInput, RewardSignature
-from lowroll.rewards.scoring import CustomReward
+from lowroll.rewards.scoring import CustomReward, collect_metrics
 
 from serving import eventually
 from training import read_lines
@@ -168,6 +168,18 @@ def test_several_rewards_add_up_with_their_weights_and_keep_their_keys(load_rewa
     first, second = score("aaa", "b")
     assert (first.value, second.value) == (223, 220)
     assert first.extras == {"f": 3, "f/batch": 2, "f/first": "a", "g": 2, "g/acc": True, "make": 2}
+
+
+def test_a_function_called_reward_is_not_hidden_by_the_total(load_reward):
+    source = """
+        def reward(prompt, text, answer):
+            return 1
+        def bonus(prompt, text, answer):
+            return 2
+    """
+    metrics = collect_metrics(load_reward(source, ["reward", "bonus"])("a"))
+    by_function = {name.rpartition("/")[2]: values for name, values in metrics.items()}
+    assert by_function == {"reward": [3], "mine.py:reward": [1], "bonus": [2]}
 
 
 def test_calls_run_side_by_side(load_reward):

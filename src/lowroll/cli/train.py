@@ -85,7 +85,8 @@ def train(
         document = {"out": str(folder), "metrics": as_json_values(metrics)}
         terminal.echo_json({"format_version": FORMAT_VERSION, **document})
     else:
-        terminal.echo(f"Trained for {metrics[run_folder.STEP]} steps. The run is in {folder}.")
+        steps = metrics[run_folder.STEP]
+        terminal.echo(f"Trained for {steps} step{'s' * (steps != 1)}. The run is in {folder}.")
 
 
 def _resume_hint(folder: Path) -> str:

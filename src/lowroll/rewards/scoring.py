@@ -99,7 +99,8 @@ class CustomReward:
             raise LowrollError("A reward's weight, and its score on a timeout, must be finite.")
         self._names = names
         self._weights = weights or [1.0] * len(names)
-        labels = [name.rpartition(":")[2] for name in names]
+        # The total goes by the name `reward`, so a function of that name keeps its file's too.
+        labels = [name if name.endswith(":reward") else name.rpartition(":")[2] for name in names]
         self._labels = labels if len(set(labels)) == len(labels) else names
         self._timeout = timeout
         self._on_timeout = on_timeout

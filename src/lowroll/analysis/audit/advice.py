@@ -146,7 +146,7 @@ def recommend(
         commands=_commands(training, handling, folder, is_decoded),
         note=(
             "Before training, write your reward in reward.py as reward(prompt, text, answer), or "
-            "change task.reward."
+            "change task.reward. If the file has answers, name them by task.answer_column."
             if settings.prompt_file
             else "This trains on GSM8K. For your own task, replace task.name with "
             "task.prompts=FILE and task.reward=FILE.py:FUNCTION."
