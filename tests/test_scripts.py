@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+import chats
 import tiny
 from outside import installed
 from peers import TRITON
@@ -29,7 +30,7 @@ SCRIPTS = {
     "benchmarks/episodes.py": (["--toy"], "0 to 200 ms"),
     "benchmarks/growth.py": (["--toy"], "640 new tokens"),
     "benchmarks/head.py": (["--toy"], "INT8, untied"),
-    "benchmarks/learning.py": (["--toy", "runs"], "NVFP4, exact"),
+    "benchmarks/learning.py": (["--toy", "runs"], "four times in five"),
     "benchmarks/limits.py": (["--toy"], "Attention over own tokens"),
     "benchmarks/lora_rollouts.py": (["--toy"], "With the experts"),
     "benchmarks/lora_step.py": (["--toy"], "lowroll nvfp4"),
@@ -42,12 +43,15 @@ SCRIPTS = {
     "benchmarks/start.py": (["--toy"], "Seconds"),
     "benchmarks/sync.py": (["--toy"], "delta"),
     "benchmarks/train.py": (["--toy"], "exact"),
+    "examples/calculator.py": ([MODEL, "1", "2"], "Held-out reward after"),
     "examples/measure_mismatch.py": ([MODEL], "weights 1"),
     "examples/plain_loop.py": ([MODEL, "2", "--exact"], "1  reward"),
     "examples/tiny_adder.py": (["adder", "0.001"], ""),
 }
 # What runs each of the other files.
 RUN_BY = {
+    "benchmarks/chains.py": "benchmarks/learning.py",
+    "benchmarks/chains_model.py": "benchmarks/learning.py",
     "benchmarks/contenders.py": "benchmarks/rollout.py",
     "benchmarks/engines.py": "benchmarks/rollout.py",
     "benchmarks/fidelity.py": "benchmarks/rollout.py",
@@ -57,6 +61,8 @@ RUN_BY = {
     "benchmarks/gpu_figures.py": "benchmarks/gpu.py",
     "benchmarks/gpu_lora.py": "benchmarks/gpu.py",
     "benchmarks/harness.py": "every benchmark",
+    "benchmarks/learning.toml": "benchmarks/learning.py",
+    "benchmarks/learning_report.py": "benchmarks/learning.py",
     "benchmarks/llama_engines.py": "benchmarks/rollout.py, in a real measurement",
     "benchmarks/qwen_shape.py": "benchmarks/rollout.py",
     "benchmarks/remote_sender.py": "benchmarks/remote_sync.py",
@@ -66,7 +72,7 @@ RUN_BY = {
     "examples/arithmetic.toml": "a test below",
     "examples/gsm8k.toml": "benchmarks/lora_step.py",
     "examples/gsm8k_full.toml": "benchmarks/train.py",
-    "examples/tiny_adder.toml": "benchmarks/learning.py",
+    "examples/tiny_adder.toml": "tests/train/test_learning.py",
 }
 
 
@@ -95,7 +101,9 @@ else:
 @pytest.fixture(scope="module")
 def toy_model(tmp_path_factory):
     model = tiny.model("granitemoe", max_position_embeddings=1024, **tiny.BLOCKS)
-    return tiny.save(model, tmp_path_factory.mktemp("toy"))
+    folder = tiny.save(model, tmp_path_factory.mktemp("toy"))
+    (folder / "chat_template.jinja").write_text(chats.TOOL_TEMPLATE)
+    return folder
 
 
 def test_no_script_is_left_out():
