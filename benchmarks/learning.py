@@ -1,4 +1,4 @@
-"""When does the mismatch hurt, and what cures it? GRPO in nine arms, with five seeds each.
+"""When does the mismatch hurt, and what cures it? GRPO in ten arms, with five seeds each.
 
 python benchmarks/learning.py FOLDER           # the experiment
 python benchmarks/learning.py FOLDER --pilot   # the choice of learning rates, on other seeds
@@ -34,6 +34,7 @@ ARMS = {
     "BF16": "rollout.format=bf16",
     "FP8, router quantized": "rollout.format=fp8_block rollout.quantize_router=true",
     "FP8": "rollout.format=fp8_block",
+    "FP8, TIS": "rollout.format=fp8_block mismatch.handling=tis",
     "NVFP4": NVFP4,
     "NVFP4, TIS": f"{NVFP4} mismatch.handling=tis",
     "NVFP4, replay": f"{NVFP4} mismatch.handling=replay",

@@ -197,6 +197,12 @@ def test_a_faster_choice_is_named_unless_it_was_audited(audited, options, hint):
     assert hint in reason if hint else "--" not in reason
 
 
+def test_at_a_large_kl_tis_is_not_the_fallback():
+    advice = recommend_among({"nvfp4": (56, 0.12)})
+    assert advice.handling == "exact"
+    assert "Do not rely on TIS alone" in advice.reason
+
+
 @pytest.mark.parametrize(("kl", "flag"), [(0.005, "rollout.quantize_head=true"), (0.02, "-head")])
 def test_the_commands_have_int8_inputs_only_for_a_format_that_takes_them(kl, flag):
     options = {"activations": "int8", "quantize_head": True}

@@ -36,7 +36,11 @@ _SUMMARIES = {
 _FROM_A_PLAN = "a search cannot start from a plan"
 _EXACT = (
     "Exact mode trains on the engine's own arithmetic, so that no mismatch is left. It needs "
-    "lowroll's engine."
+    "lowroll's engine, and wins back no accuracy that the format loses."
+)
+_WITHOUT_EXACT = (
+    "On another engine, lower the KL with a plan from `lowroll plan --max-bytes`. Do not rely on "
+    "TIS alone: on a small MoE at a KL of 0.12, it learned less than no correction did."
 )
 _MADE_ANEW = (
     "Training starts from the source, and quantizes it anew in the checkpoint's formats, with the "
@@ -232,10 +236,8 @@ def _reason(chosen: VariantResult, handling: str, obstacle: str | None, prompts:
     elif limit == TIS_KL:
         text += f"too much to leave to TIS, and {obstacle}. {_EXACT}"
     else:
-        text += (
-            f"so a plan within {TIS_KL:g} would give up much of the saving. {_EXACT} Without "
-            "those, use TIS and a plan from `lowroll plan --max-bytes`."
-        )
+        text += f"so a plan within {TIS_KL:g} would give up much of the saving. "
+        text += f"{_EXACT} {_WITHOUT_EXACT}"
     if kl.prompts_needed(prompts, limit):
         text += " With too few prompts to be sure, this errs on the safe side."
     return text
