@@ -117,6 +117,7 @@ def test_a_connection_offers_only_its_documented_names_and_is_not_pickled(engine
     expected = {"sync", "last_update"}
     if isinstance(target, str):
         expected |= {"about", "close", "generate", "sleep", "version", "wake"}
+        expected |= {"max_model_len", "max_open_episodes"}
     assert {name for name in dir(remote) if not name.startswith("_")} == expected
     with pytest.raises(LowrollError, match=r"cannot be pickled or copied\. Call lowroll\.connect"):
         pickle.dumps(remote)
