@@ -169,8 +169,9 @@ def turn_spans(rollout: Rollout) -> list[range]:
 def suppressed_positions(rollout: Rollout) -> Tensor:
     """Mark the `token_ids` that could not be a suppressed id: each turn's first `min_tokens`."""
     marks = torch.zeros_like(rollout.mask)
-    for turn in turn_spans(rollout):
-        marks[turn.start : min(turn.stop, turn.start + rollout.sampling.min_tokens)] = True
+    if min_tokens := rollout.sampling.min_tokens:
+        for turn in turn_spans(rollout):
+            marks[turn.start : min(turn.stop, turn.start + min_tokens)] = True
     return marks
 
 

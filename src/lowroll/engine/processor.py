@@ -91,10 +91,10 @@ class InputProcessor:
         def record(positions: range, logits: Tensor) -> None:
             rows = log_softmax(self.backend, logits, [Sampling()])
             scores.top_logprobs += top_tokens(rows, num_top)
-            for position, row in zip(positions, rows, strict=True):
-                logprob = row[sample.ids[position + 1]]
-                scores.ranks.append(1 + int((row > logprob).sum()))
-                scores.logprobs.append(float(logprob))
+            tokens = sample.ids[positions.start + 1 : positions.stop + 1]
+            logprobs = rows.gather(1, torch.tensor(tokens, device=rows.device)[:, None])
+            scores.ranks += (1 + (rows > logprobs).sum(1)).tolist()
+            scores.logprobs += logprobs[:, 0].tolist()
 
         sample.on_prompt_logits = record
         sample.logits_from = 0
